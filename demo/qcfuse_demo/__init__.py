@@ -1,0 +1,6 @@
+"""The sample corpus, about an invented ferry cooperative, and questions on it. Internal to QCFuse."""
+
+from pathlib import Path
+
+CORPUS = Path(__file__).parent / "corpus"
+QUESTIONS = Path(__file__).parent / "questions.json"

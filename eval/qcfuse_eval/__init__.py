@@ -1,0 +1,1 @@
+"""Datasets and benchmarks. Internal to QCFuse: use them through the `qcfuse` command."""

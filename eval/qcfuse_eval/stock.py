@@ -1,0 +1,35 @@
+"""The baseline: unmodified Transformers, at its best."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from time import perf_counter
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+class StockPrefill:
+    """SDPA, last-token logits only, and the KV kept as decoding would need it."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+        self._model.to(device).eval()
+
+    @classmethod
+    def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "StockPrefill":
+        """In whichever dtype prefills `tokens` fastest here. Only one copy is loaded at a time."""
+
+        def trial(dtype: torch.dtype) -> float:
+            stock = cls(folder, device, dtype)
+            return min(stock.ttft_ms(tokens) for _ in range(2))
+
+        other = torch.float16 if device.type == "cuda" else torch.float32
+        return cls(folder, device, min((torch.bfloat16, other), key=trial))
+
+    @torch.inference_mode()
+    def ttft_ms(self, tokens: Sequence[int]) -> float:
+        started = perf_counter()
+        ids = torch.tensor([tokens], device=self._model.device)
+        int(self._model(ids, logits_to_keep=1, use_cache=True).logits.argmax())  # Waits for the device.
+        return (perf_counter() - started) * 1000

@@ -1,0 +1,49 @@
+"""Where a batch's query rows stand, and where their keys live."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+class RowLayout:
+    """Built once for a forward pass and shared by its layers, so that no layer waits for the device.
+
+    For each request, `positions` is [rows], ascending and on the CPU, and `slots` is [positions]:
+    the pool slot of each position up to its last row's, on the pool's device.
+    """
+
+    def __init__(self, positions: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
+        self.slots: list[Tensor] = []
+        for rows, table in zip(positions, slots, strict=True):
+            if bool((rows.diff() <= 0).any()):
+                raise ValueError("a request's positions must ascend")
+            seen = int(rows[-1]) + 1 if len(rows) else 0
+            if seen > len(table):
+                raise ValueError(f"position {seen - 1} is beyond a slot table of {len(table)}")
+            self.slots.append(table[:seen])
+        self.positions = torch.cat(list(positions)).to(slots[0].device)
+        self.flat_slots = torch.cat(self.slots)
+        self._row_starts = [0, *accumulate(map(len, positions))]
+        self._slot_starts = [0, *accumulate(map(len, self.slots))]
+        self._block_tables: dict[int, Tensor] = {}
+
+    def blocks(self, request: int, size: int) -> Iterator[slice]:
+        """The request's rows, in blocks of at most `size`."""
+        first, end = self._row_starts[request : request + 2]
+        return (slice(start, min(start + size, end)) for start in range(first, end, size))
+
+    def block_table(self, size: int) -> Tensor:
+        """[blocks, 3]: each block's first row, its end, and its request's start in `flat_slots`."""
+        if size not in self._block_tables:
+            table = [
+                (block.start, block.stop, self._slot_starts[request])
+                for request in range(len(self.slots))
+                for block in self.blocks(request, size)
+            ]
+            # Late blocks see the most keys. Launched first, they do not straggle.
+            self._block_tables[size] = torch.tensor(
+                table[::-1], dtype=torch.int32, device=self.positions.device
+            )
+        return self._block_tables[size]

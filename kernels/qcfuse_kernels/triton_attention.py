@@ -1,0 +1,119 @@
+"""The Triton path: one program for each block of rows and each query head."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qcfuse_kernels.layout import RowLayout
+
+
+@triton.jit
+def attention_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    result: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    blocks: tl.tensor,
+    scale_log2: tl.tensor,
+    query_row_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    kv_head_stride: tl.tensor,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    block = blocks + 3 * tl.program_id(1)
+    head = tl.program_id(0)
+    first_row, end_row = tl.load(block), tl.load(block + 1)
+    slots += tl.load(block + 2)
+    keys += (head // GROUP).to(tl.int64) * kv_head_stride
+    values += (head // GROUP).to(tl.int64) * kv_head_stride
+
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    dims = tl.arange(0, BLOCK_DIMS)[None, :]
+    real = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
+    # Padding rows stand at position 0, so they see one key and their softmax stays finite.
+    row_positions = tl.load(positions + rows, mask=rows < end_row, other=0).to(tl.int32)
+    key_end = tl.load(positions + end_row - 1).to(tl.int32) + 1
+    wide_rows = rows.to(tl.int64)[:, None]
+    query = tl.load(
+        queries + wide_rows * query_row_stride + head * query_head_stride + dims, mask=real, other=0.0
+    )
+
+    # Online softmax: the running maximum, the sum of weights under it, and the weighted values.
+    peak = tl.full([BLOCK_ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
+    for start in range(0, key_end, BLOCK_KEYS):
+        key_positions = start + tl.arange(0, BLOCK_KEYS)
+        seen = key_positions < key_end
+        key_slots = tl.load(slots + key_positions, mask=seen, other=0).to(tl.int64)
+        offsets = key_slots[:, None] * slot_stride + dims
+        present = seen[:, None] & (dims < HEAD_SIZE)
+        key = tl.load(keys + offsets, mask=present, other=0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+        scores = tl.where(key_positions[None, :] <= row_positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        value = tl.load(values + offsets, mask=present, other=0.0)
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        total = total * decay + tl.sum(weights, 1)
+        peak = new_peak
+
+    target = result + (wide_rows * tl.num_programs(0) + head) * HEAD_SIZE + dims
+    tl.store(target, (weighted / total[:, None]).to(result.dtype.element_ty), mask=real)
+
+
+def launch_settings(dtype: torch.dtype, head_size: int, group: int) -> dict[str, Any]:
+    """The kernel's constants and launch options, sized to fit registers and shared memory."""
+    dims = max(16, triton.next_power_of_2(head_size))
+    narrow = dtype.itemsize == 2 and dims <= 128
+    return {
+        "GROUP": group,
+        "HEAD_SIZE": head_size,
+        "BLOCK_DIMS": dims,
+        "BLOCK_ROWS": 64 if narrow else 32,
+        "BLOCK_KEYS": 64 if narrow else 32,
+        "num_warps": 4,
+        "num_stages": 2,
+    }
+
+
+def triton_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float
+) -> Tensor:
+    """See `sparse_attention`. One launch serves every request."""
+    if keys.stride() != values.stride() or keys.stride(2) != 1 or queries.stride(2) != 1:
+        raise ValueError("keys and values must share their strides, and each head must be contiguous")
+    if not queries.is_cuda and queries.dtype == torch.bfloat16:
+        # Triton's interpreter multiplies bfloat16 matrices wrongly, and says nothing.
+        return triton_attention(queries.float(), keys.float(), values.float(), layout, scale).bfloat16()
+    _, heads, head_size = queries.shape
+    settings = launch_settings(queries.dtype, head_size, heads // keys.shape[1])
+    blocks = layout.block_table(settings["BLOCK_ROWS"])
+    result = queries.new_empty(queries.shape)
+    with torch.cuda.device_of(queries):
+        attention_kernel[heads, len(blocks)](
+            queries,
+            keys,
+            values,
+            result,
+            layout.positions,
+            layout.flat_slots,
+            blocks,
+            scale * math.log2(math.e),
+            *queries.stride()[:2],
+            *keys.stride()[:2],
+            **settings,
+        )
+    return result

@@ -1,0 +1,49 @@
+"""Query-centric KV cache fusion for retrieval-augmented generation.
+
+The names in `__all__` are the public interface. Every submodule is internal and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qcfuse.errors import DocumentError, ModelError, QCFuseError, RequestError, StoreError
+from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
+
+if TYPE_CHECKING:
+    from qcfuse._api import QCFuse
+    from qcfuse._stream import Stream
+    from qcfuse.fusion.methods import QueryAttention
+    from qcfuse.fusion.select import Context, Selector
+
+__all__ = [
+    "Answer",
+    "Context",
+    "DocumentError",
+    "IndexReport",
+    "ModelError",
+    "Passage",
+    "QCFuse",
+    "QCFuseError",
+    "QueryAttention",
+    "RequestError",
+    "Selector",
+    "Source",
+    "Stats",
+    "StoreError",
+    "Stream",
+]
+
+# These import torch, which `qcfuse --help` should not wait for.
+_LAZY = {
+    "QCFuse": "_api",
+    "Stream": "_stream",
+    "QueryAttention": "fusion.methods",
+    "Context": "fusion.select",
+    "Selector": "fusion.select",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'qcfuse' has no attribute {name!r}")
+    return getattr(import_module(f"qcfuse.{_LAZY[name]}"), name)

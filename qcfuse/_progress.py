@@ -1,0 +1,19 @@
+"""Progress and notices, on standard error."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import rich.progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+
+def track(items: Sequence[T], label: str, *, enabled: bool) -> Iterable[T]:
+    if not enabled or not items:
+        return items
+    return rich.progress.track(items, label, console=Console(stderr=True))
+
+
+def notice(text: str) -> None:
+    Console(stderr=True).print(text, markup=False, highlight=False, soft_wrap=True)

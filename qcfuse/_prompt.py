@@ -1,0 +1,124 @@
+"""From messages and passages to token ids, through the model's own chat template."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from qcfuse._model import ModelSpec
+from qcfuse._passages import owner_of, render
+from qcfuse.engines.base import Chunk, Prompt
+from qcfuse.errors import ModelError, RequestError
+from qcfuse.types import Passage
+
+DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
+
+# Changing any of these turns every primed entry of every store into a miss.
+_PRIMER_SYSTEM = "Answer the question from the passages. Be brief."
+_PRIMER_DATE = datetime(2024, 7, 26)
+_PRIMER_PASSAGES = (
+    Passage("A river is a natural stream of water that flows towards a lake or the sea.", "River"),
+    Passage("A calendar is a system that organises days into weeks, months and years.", "Calendar"),
+)
+
+
+def _without_leading_space(part: Any) -> Any:
+    """A tokenizer's description, less the space that it would put before a text."""
+    if isinstance(part, list):
+        return [_without_leading_space(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    changes = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: changes.get(key, _without_leading_space(value)) for key, value in part.items()}
+
+
+class PromptBuilder:
+    """Safe to share between threads: no tokenizer changes after it is made."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        try:
+            self._template = AutoTokenizer.from_pretrained(spec.folder)
+            description = json.loads(self._template.backend_tokenizer.to_str())
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise ModelError(f"Cannot load the tokenizer of model {spec.name!r}: {error}") from error
+        if not self._template.chat_template:
+            raise ModelError(f"Model {spec.name!r} has no chat template. Choose an instruction-tuned model.")
+        description.update(truncation=None, padding=None)
+        self.tokenizer = Tokenizer.from_str(json.dumps(description))
+
+        # Pieces after the first continue a text: in the template's markup, or in text that stays text.
+        for part in ("normalizer", "pre_tokenizer"):
+            description[part] = _without_leading_space(description[part])
+        self._markup = Tokenizer.from_str(json.dumps(description))
+        added = description["added_tokens"]
+        special = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        for token in added:  # Such as Qwen3's <think>, which is markup though not marked special.
+            token["special"] |= token["content"] in str(self._template.chat_template)
+        self._text = Tokenizer.from_str(json.dumps(description))
+        self._text.encode_special_tokens = True
+
+        ends = spec.generation.eos_token_id
+        ends = self._template.eos_token_id if ends is None else ends
+        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+
+    def chunk(self, passage: Passage, tenant: str) -> Chunk:
+        """A passage has the same tokens wherever it stands."""
+        return Chunk(self._encode(self._text, render(passage)), owner_of(passage, tenant))
+
+    def build(
+        self, messages: Sequence[Mapping[str, Any]], chunks: Sequence[Chunk], options: Mapping[str, Any]
+    ) -> Prompt:
+        """The chunks go at the start of the last message. With none, the prompt is the template's own."""
+        marker = uuid.uuid4().hex
+
+        def escape(text: str) -> str:
+            return self._special.sub(lambda found: f"{marker}{found[0].encode().hex()}{marker}", text)
+
+        turns = [{**message, "content": escape(message["content"])} for message in messages]
+        if chunks:
+            if turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": DEFAULT_SYSTEM})
+            turns[-1]["content"] = f"{marker}{marker}Question: {turns[-1]['content']}"
+        try:
+            text = self._template.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, **options
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RequestError(f"The model's chat template rejects these messages: {error}") from error
+
+        # Markup alternates with marked text: an escaped special token, or nothing for the chunks' place.
+        sides: list[tuple[int, ...]] = [()]
+        for index, piece in enumerate(text.split(marker)):
+            if index % 2 == 0:
+                sides[-1] += self._encode(self._markup if index else self.tokenizer, piece)
+            elif piece:
+                sides[-1] += self._encode(self._text, bytes.fromhex(piece).decode())
+            else:
+                sides.append(())
+        if len(sides) != (2 if chunks else 1):
+            raise ModelError("The model's chat template does not show the last message exactly once.")
+        return Prompt(sides[0], tuple(chunks), sides[1]) if chunks else Prompt((), (), sides[0])
+
+    @cached_property
+    def primer(self) -> tuple[int, ...]:
+        """What stands before a chunk in the primed encoding. It depends on no request, and on no date."""
+        prompt = self.build(
+            [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
+            [self.chunk(passage, "") for passage in _PRIMER_PASSAGES],
+            {"strftime_now": _PRIMER_DATE.strftime},
+        )
+        return prompt.tokens[: prompt.question_start]
+
+    @staticmethod
+    def _encode(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,144 @@
+"""An open store and a loaded engine: what stands behind the Python API and the command."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rich.filesize import decimal
+
+from qcfuse._clock import Stopwatch
+from qcfuse._hashing import digest
+from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+from qcfuse._progress import notice, track
+from qcfuse._prompt import PromptBuilder
+from qcfuse._query import Query
+from qcfuse._stream import Stream
+from qcfuse.corpus.corpus import Corpus
+from qcfuse.engines.base import Engine, Recipe, Request, Sampling
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.errors import RequestError
+from qcfuse.fusion.anchors import anchor_count
+from qcfuse.fusion.methods import Reuse, resolve_method
+from qcfuse.fusion.select import Selector
+from qcfuse.store.cache import KVCache
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.entry import EntrySpec
+from qcfuse.store.folder import Settings, StoreFolder
+from qcfuse.types import Passage, Source
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_CHUNKS_A_CALL = 8
+
+
+class Runtime:
+    def __init__(
+        self, folder: StoreFolder, settings: Settings, engine: str, device: str, embedder: str | None
+    ) -> None:
+        if engine != "transformers":
+            raise RequestError(f"There is no engine {engine!r}. Choose transformers.")
+        where = choose_device(device)
+        self.spec = ModelSpec.find(settings.model)
+        dtype = choose_dtype(settings.dtype, where, self.spec)
+        kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
+        self.prompts = PromptBuilder(self.spec)
+        model = TransformersModel(self.spec, where, dtype)
+
+        # Only settings that have worked are remembered.
+        folder.save(settings.overridden(model=self.spec.name))
+        self.folder = folder
+        cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget)
+        self.engine: Engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype)
+        self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, str(where))
+
+    def stream(self, query: Query, clock: Stopwatch) -> Stream:
+        selector = resolve_method(query.method)
+        sources = query.passages
+        if sources is None:
+            sources = self._retrieve(query)
+            clock.lap("retrieve")
+        chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
+        prompt = self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
+        room = self._room_after(
+            len(prompt.tokens), "The prompt", "Use fewer or shorter passages or messages."
+        )
+        sampling = Sampling(
+            max_tokens=min(query.max_tokens, room),
+            end_tokens=self.prompts.end_tokens,
+            temperature=query.temperature,
+            repetition_penalty=self.spec.generation.repetition_penalty or 1.0,
+            top_logprobs=query.top_logprobs,
+        )
+        request = Request(
+            prompt=prompt,
+            selector=selector if chunks else None,
+            ratio=0.0 if isinstance(selector, Reuse) else query.ratio,
+            recipe=self._recipe(selector or Reuse(), query.tenant, query.salt),
+            on_miss=query.on_miss,
+            sampling=sampling,
+        )
+        clock.lap("prompt")
+        return Stream(request, self.engine.generate(request, clock), sources, self.prompts.tokenizer, clock)
+
+    def precompute(
+        self,
+        items: Sequence[T],
+        load: Callable[[T], Passage | None],
+        method: str | Selector,
+        tenant: str,
+        salt: str = "",
+        progress: bool = False,
+    ) -> int:
+        """Encode the passages that lack KV, loading a few at a time so that memory stays bounded."""
+        selector = resolve_method(method)
+        if selector is None:
+            raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
+        recipe = self._recipe(selector, tenant, salt)
+        sizes = [self._file_bytes(load(item), selector, number) for number, item in enumerate(items, 1)]
+        total, budget = sum(sizes), self.folder.settings.disk_budget
+        if progress:
+            notice(
+                f"The KV of {len(items):,} chunks takes {decimal(total)} of a budget of {decimal(budget)}."
+            )
+        # Encoding more than fits would only evict the earlier chunks again.
+        first = 0
+        while total > budget:
+            total -= sizes[first]
+            first += 1
+        if first:
+            log.warning(
+                f"The disk budget ({decimal(budget)}) holds the KV of {len(items) - first:,} of "
+                f"{len(items):,} chunks. The rest will be computed when they are asked for."
+            )
+        encoded = 0
+        for start in track(range(first, len(items), _CHUNKS_A_CALL), "Computing KV", enabled=progress):
+            passages = filter(None, map(load, items[start : start + _CHUNKS_A_CALL]))
+            encoded += self.engine.precompute([self.prompts.chunk(p, tenant) for p in passages], recipe)
+        return encoded
+
+    def _retrieve(self, query: Query) -> list[Source]:
+        self.corpus.catalogue.require_documents(query.tenant)
+        return self.corpus.search(query.tenant, query.query or query.messages[-1]["content"], query.top_k)
+
+    def _recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
+        primer = self.prompts.primer if selector.encoding == "primed" else ()
+        return Recipe(primer, selector.anchor_rule, selector.anchor_share, digest(tenant, salt))
+
+    def _file_bytes(self, passage: Passage | None, selector: Selector, number: int) -> int:
+        if passage is None:
+            return 0
+        tokens = len(self.prompts.chunk(passage, "").tokens)
+        self._room_after(tokens, f"Passage {number}", "Split it.")
+        anchors = anchor_count(tokens, selector.anchor_share)
+        return EntrySpec("", self.engine.stored_geometry, tokens, anchors).max_file_bytes
+
+    def _room_after(self, tokens: int, what: str, remedy: str) -> int:
+        window, kind = self.spec.window
+        if tokens >= window:
+            raise RequestError(
+                f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {kind} "
+                f"of {self.spec.name} ({window:,} tokens). {remedy}"
+            )
+        return window - tokens

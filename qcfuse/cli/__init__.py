@@ -1,0 +1,34 @@
+"""The `qcfuse` command. Torch is imported only once a command's arguments have been checked."""
+
+import os
+import sys
+
+import typer
+
+from qcfuse.cli import ask, bench, index, store
+from qcfuse.cli.output import printable, show_warnings
+from qcfuse.errors import QCFuseError
+
+app = typer.Typer(
+    help="Answer questions over documents, with a first token made fast by KV cache fusion.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(index.index)
+app.command()(index.precompute)
+app.command()(ask.ask)
+app.add_typer(store.app, name="store")
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    show_warnings()
+    try:
+        app(prog_name="qcfuse")
+    except QCFuseError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

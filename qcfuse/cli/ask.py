@@ -1,0 +1,96 @@
+"""`qcfuse ask`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import qcfuse
+from qcfuse._progress import notice
+from qcfuse._query import (
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_METHOD,
+    DEFAULT_RATIO,
+    DEFAULT_TOP_K,
+    Query,
+    as_messages,
+    check_tenant,
+)
+from qcfuse.cli import options
+from qcfuse.cli.index import summarise
+from qcfuse.cli.output import print_json, printable
+from qcfuse.corpus.walk import absolute_paths
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.folder import StoreFolder
+from qcfuse.types import Answer
+
+
+def _describe(answer: Answer) -> str:
+    lines = ["", "", "Sources"]
+    for source in answer.sources:
+        path = Path(source.path or source.metadata["document"])
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        lines.append(f"  {source.score:5.2f}  {shown}")
+    stats = answer.stats
+    lines += [
+        "",
+        f"First token in {stats.ttft_ms:,.0f} ms, then {stats.decode_tokens_per_s:.1f} tokens/s.",
+        f"{stats.method_used}: recomputed {stats.recomputed_tokens:,} of {stats.context_tokens:,} passage "
+        f"tokens; {stats.chunk_hits} chunk hits, {stats.chunk_misses} misses.",
+    ]
+    if stats.fallback_reason:
+        lines.append(f"Fell back: {stats.fallback_reason}.")
+    if answer.finish_reason == "length":
+        lines.append("The answer was cut short by --max-tokens or the model's window.")
+    return "\n".join(lines)
+
+
+def ask(
+    question: Annotated[str, Argument(metavar="QUESTION")],
+    store: options.Store = options.STORE,
+    docs: Annotated[list[Path] | None, Option(metavar="PATH", help="Index this first.")] = None,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: options.Ratio = DEFAULT_RATIO,
+    top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
+    max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    model: options.Model = None,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    kv_dtype: options.KVDtype = None,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a question from the store's documents."""
+    tenant = check_tenant(tenant)
+    Query(messages=as_messages(question, system), ratio=ratio, top_k=top_k, max_tokens=max_tokens)
+    if docs:
+        absolute_paths(docs, must_exist=True)
+    else:
+        Catalogue(StoreFolder(store).require().catalogue).require_documents(tenant)
+
+    from qcfuse.fusion.methods import resolve_method
+
+    resolve_method(method)
+    with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
+        if docs:
+            notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
+        stream = rag.stream(
+            question,
+            method=method,
+            ratio=ratio,
+            top_k=top_k,
+            max_tokens=max_tokens,
+            system=system,
+            tenant=tenant,
+        )
+        for piece in stream:
+            if not as_json:
+                print(printable(piece), end="", flush=True)
+    assert stream.answer is not None
+    if as_json:
+        print_json(asdict(stream.answer))
+    else:
+        print(printable(_describe(stream.answer)))

@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from qcfuse.store.folder import DEFAULT_STORE, Settings
+
+STORE = Path(DEFAULT_STORE)
+
+
+def _remembered(what: str, default: object) -> str:
+    return f"{what}  [default: the store's, or {default}]"
+
+
+Store = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
+Model = Annotated[str | None, Option("--model", help=_remembered("A hub name or a folder.", Settings.model))]
+Embedder = Annotated[str | None, Option("--embedder", help="A new store's sentence-transformers model.")]
+Engine = Annotated[str, Option("--engine", help="What runs the model.")]
+Device = Annotated[str, Option("--device", help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str | None, Option("--dtype", help=_remembered("float32, bfloat16 or float16.", "auto"))]
+KVDtype = Annotated[str | None, Option("--kv-dtype", help=_remembered("The dtype of stored KV.", "auto"))]
+DiskBudget = Annotated[
+    str | None, Option("--disk-budget", metavar="SIZE", help=_remembered("The most KV on disk.", "20GB"))
+]
+MemoryBudget = Annotated[
+    str | None, Option("--memory-budget", metavar="SIZE", help=_remembered("Memory for anchors.", "1GB"))
+]
+Tenant = Annotated[str | None, Option("--tenant", help="Whose documents and KV.")]
+Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, reuse or full.")]
+Ratio = Annotated[float, Option("--ratio", help="The share of passage tokens to recompute, from 0 to 1.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

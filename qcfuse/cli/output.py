@@ -1,0 +1,31 @@
+"""Writing to a terminal."""
+
+import json
+import logging
+import re
+from typing import Any
+
+# Control characters but for tab and newline, direction overrides, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a document or a model, with whatever would steer a terminal spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{record.levelname.capitalize()}: {printable(super().format(record))}"
+
+
+def show_warnings() -> None:
+    logger = logging.getLogger("qcfuse")
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_Formatter())
+        logger.addHandler(handler)

@@ -1,0 +1,1 @@
+"""Documents: finding, reading, chunking, embedding and retrieving them. Internal to QCFuse."""

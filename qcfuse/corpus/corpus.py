@@ -1,0 +1,148 @@
+"""Keeping the catalogue in step with the user's files, and searching it."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from qcfuse._hashing import digest
+from qcfuse._passages import owner_of, render
+from qcfuse._progress import track
+from qcfuse.corpus.chunker import CHUNK_TOKENS, split
+from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
+from qcfuse.corpus.readers import read_bytes, reader_for
+from qcfuse.corpus.retriever import Retriever
+from qcfuse.corpus.walk import walk
+from qcfuse.errors import DocumentError, StoreError
+from qcfuse.store.catalogue import Catalogue, Document, chunk_id
+from qcfuse.types import IndexReport, Passage, Source
+
+log = logging.getLogger(__name__)
+
+_CHUNKS_A_COMMIT = 256
+
+
+class Corpus:
+    """Needs no language model. `forget` is told the owners of chunks that leave, to remove their KV."""
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        forget: Callable[[Sequence[str]], object],
+        embedder: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        self.catalogue, self._forget, self._device = catalogue, forget, device
+        if embedder and Path(embedder).expanduser().is_dir():
+            embedder = str(Path(embedder).expanduser().resolve())
+        self._asked_embedder = embedder
+        self._embedder_name()
+        self._embedder: Embedder | None = None
+        self._retrievers: dict[str, Retriever] = {}
+        self._lock = threading.Lock()
+
+    def embedder(self) -> Embedder:
+        with self._lock:
+            if self._embedder is None:
+                self._embedder = Embedder(self._embedder_name(), self._device)
+                self._asked_embedder = self._embedder_name()
+            return self._embedder
+
+    def search(self, tenant: str, query: str, top_k: int) -> list[Source]:
+        embedder = self.embedder()
+        pieces = split(Passage(query), embedder.count_tokens, embedder.max_tokens)
+        retriever = self._retrievers.setdefault(tenant, Retriever(self.catalogue, tenant))
+        return retriever.search(embedder.query([piece.text for piece in pieces]), top_k)
+
+    def add(self, roots: Sequence[Path], tenant: str, progress: bool) -> tuple[IndexReport, list[int]]:
+        """Index what has changed under `roots`. Also returns the numbers of all the chunks there."""
+        report = IndexReport()
+        files = list(dict.fromkeys(path for root in roots for path in walk(root, report.skipped)))
+        pending: list[tuple[Document, list[Passage]]] = []
+        for path in track(files, "Reading and embedding", enabled=progress):
+            try:
+                pending += self._read_if_changed(path, tenant, report)
+            except DocumentError as error:
+                report.skipped[str(path)] = str(error)
+            if sum(len(chunks) for _, chunks in pending) >= _CHUNKS_A_COMMIT:
+                self.put(tenant, pending)
+                pending = []
+        self.put(tenant, pending)
+        gone = [name for name in self.under(roots, tenant) if _is_gone(Path(name))]
+        report.removed = self.remove(tenant, gone)
+
+        for name, reason in report.skipped.items():
+            log.warning("Skipped %s: %s.", name, reason)
+        documents = (self.catalogue.document(tenant, str(path)) for path in files)
+        numbers = list(dict.fromkeys(n for document in documents if document for n in document.chunks))
+        report.chunks = len(numbers)
+        return report, numbers
+
+    def chunks(self, sections: Sequence[Passage]) -> list[Passage]:
+        embedder = self.embedder()
+        limit = min(CHUNK_TOKENS, embedder.max_tokens)
+        return [chunk for section in sections for chunk in split(section, embedder.count_tokens, limit)]
+
+    def put(self, tenant: str, documents: Sequence[tuple[Document, list[Passage]]]) -> None:
+        """Add or replace chunked documents, embedding only the chunks that are new."""
+        if not documents:
+            return
+        chunks = [chunk for _, own in documents for chunk in own]
+        vectors = self.catalogue.known_vectors(tenant, chunks)
+        if new := {chunk_id(chunk): render(chunk) for chunk in chunks if chunk_id(chunk) not in vectors}:
+            embedded = self.embedder().documents(list(new.values()))
+            vectors.update(zip(new, (vector.astype("<f4").tobytes() for vector in embedded), strict=True))
+            self.catalogue.fix_setting("embedder", self._embedder_name())
+            self._embedder_name()  # Another process may have fixed another first.
+        self._release(tenant, self.catalogue.update(tenant, put=documents, vectors=vectors))
+
+    def under(self, roots: Sequence[Path], tenant: str) -> list[str]:
+        """The ids of the indexed files at or under `roots`."""
+        wanted = set(roots)
+        return [
+            document.id
+            for document in self.catalogue.documents(tenant)
+            if document.path and not wanted.isdisjoint([Path(document.path), *Path(document.path).parents])
+        ]
+
+    def remove(self, tenant: str, ids: Sequence[str]) -> int:
+        if ids:
+            self._release(tenant, self.catalogue.update(tenant, remove=ids))
+        return len(ids)
+
+    def _read_if_changed(
+        self, path: Path, tenant: str, report: IndexReport
+    ) -> list[tuple[Document, list[Passage]]]:
+        reader, data = reader_for(path), read_bytes(path)
+        document = Document(str(path), str(path), digest(data))
+        known = self.catalogue.document(tenant, document.id)
+        if known and known.fingerprint == document.fingerprint:
+            report.unchanged += 1
+            return []
+        chunks = self.chunks(reader(data))
+        if known:
+            report.changed += 1
+        elif chunks:
+            report.added += 1
+        else:
+            raise DocumentError("it holds no text")
+        return [(document, chunks)]
+
+    def _release(self, tenant: str, removed: Sequence[Passage]) -> None:
+        if removed:
+            self._forget([owner_of(passage, tenant) for passage in removed])
+
+    def _embedder_name(self) -> str:
+        saved, asked = self.catalogue.setting("embedder"), self._asked_embedder
+        if saved and asked and saved != asked:
+            raise StoreError(f"This store was embedded with {saved!r}. To use {asked!r}, make a new store.")
+        return saved or asked or DEFAULT_EMBEDDER
+
+
+def _is_gone(path: Path) -> bool:
+    """Only a file that certainly does not exist: one that cannot be reached keeps its text."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,50 @@
+"""Text to unit vectors."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcfuse.errors import ModelError
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Embedder:
+    def __init__(self, name: str, device: str | None) -> None:
+        # Slow to import, and callers who bring their own passages never need it.
+        from sentence_transformers import SentenceTransformer
+        from tokenizers import Tokenizer
+
+        try:
+            self._model = SentenceTransformer(name, device=device)
+            self._counter = Tokenizer.from_str(self._model.tokenizer.backend_tokenizer.to_str())
+        except Exception as error:  # The hub client's and the loader's errors have no common base.
+            raise ModelError(
+                f"Cannot load embedder {name!r} ({type(error).__name__}). "
+                "Name a sentence-transformers model or folder, and check the network."
+            ) from error
+        self._counter.no_truncation()
+        self._counter.no_padding()
+        self.max_tokens: int = self._model.max_seq_length - self._counter.num_special_tokens_to_add(False)
+        self._lock = threading.Lock()  # Encoding changes the tokenizer's padding settings.
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._counter.encode(text, add_special_tokens=False))
+
+    def documents(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        with self._lock:
+            vectors = self._model.encode_document(
+                list(texts), normalize_embeddings=True, show_progress_bar=False
+            )
+        return np.asarray(vectors, np.float32)
+
+    def query(self, pieces: Sequence[str]) -> NDArray[np.float32]:
+        """[1, dimensions]: the mean direction of a query's pieces."""
+        with self._lock:
+            vectors = self._model.encode_query(
+                list(pieces), normalize_embeddings=True, show_progress_bar=False
+            )
+        mean = np.asarray(vectors, np.float32).mean(0, keepdims=True)
+        return mean / np.linalg.norm(mean)

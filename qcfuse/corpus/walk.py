@@ -1,0 +1,44 @@
+"""Finding the files under the paths that a user names."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from qcfuse.errors import DocumentError
+from qcfuse.store.folder import MANIFEST
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def absolute_paths(paths: Any, *, must_exist: bool) -> list[Path]:
+    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    for path in given:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise DocumentError(f"{path!r} is not a path. Name a file or a folder.")
+        if must_exist and not os.path.exists(Path(path).expanduser()):  # noqa: PTH110 (never raises)
+            raise DocumentError(f"{path} does not exist. Check the path.")
+    return [Path(os.path.realpath(Path(path).expanduser())) for path in given]
+
+
+def walk(root: Path, skipped: dict[str, str]) -> Iterator[Path]:
+    """The files under `root` in a fixed order, less hidden ones and stores. Links are followed, once."""
+    if not root.is_dir():
+        yield root
+        return
+
+    def note(error: OSError) -> None:
+        skipped[error.filename] = f"the folder cannot be listed ({error.strerror})"
+
+    seen = set()
+    for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        if MANIFEST in names:
+            names.remove(MANIFEST)
+            subfolders[:] = set(subfolders) - {"catalogue", "kv"}
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))

@@ -1,0 +1,1 @@
+"""The engines, which run their own model code under fusion. Internal to QCFuse."""

@@ -1,0 +1,117 @@
+"""What an engine is asked, in token ids, and what it answers."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import NamedTuple, Protocol
+
+from qcfuse._clock import Stopwatch
+from qcfuse.fusion.seam import Geometry
+from qcfuse.fusion.select import Selector
+
+
+class Chunk(NamedTuple):
+    tokens: tuple[int, ...]
+    owner: str
+    """Names the passage and its tenant."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prefix: tuple[int, ...]
+    """The template's header, the system prompt and earlier turns. Its KV is always exact."""
+    chunks: tuple[Chunk, ...]
+    question: tuple[int, ...]
+    """With the template's suffix."""
+
+    @cached_property
+    def tokens(self) -> tuple[int, ...]:
+        return (*self.prefix, *chain.from_iterable(chunk.tokens for chunk in self.chunks), *self.question)
+
+    @property
+    def chunk_starts(self) -> list[int]:
+        return list(accumulate((len(chunk.tokens) for chunk in self.chunks), initial=len(self.prefix)))[:-1]
+
+    @property
+    def question_start(self) -> int:
+        return len(self.tokens) - len(self.question)
+
+    @property
+    def context(self) -> range:
+        return range(len(self.prefix), self.question_start)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that shapes or separates a KV entry, besides the model and the chunk."""
+
+    primer: tuple[int, ...]
+    anchor_rule: str
+    anchor_share: float
+    namespace: str
+    """Names the tenant and the salt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    end_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 means no limit."""
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Prompt
+    selector: Selector | None
+    """None asks for an ordinary prefill."""
+    ratio: float
+    recipe: Recipe
+    on_miss: str
+    sampling: Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prefill:
+    """How a prompt's KV came about."""
+
+    recomputed: Sequence[int]
+    """The context positions that ran through the model."""
+    fused: bool = False
+    cached_prefix: int = 0
+    hits: int = 0
+    misses: int = 0
+    fallback_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    token: int
+    logprob: float | None = None
+    top_logprobs: dict[int, float] = field(default_factory=dict)
+    prefill: Prefill | None = None
+    """Comes with the first token."""
+
+
+class Engine(Protocol):
+    stored_geometry: Geometry
+    """The shape and dtype of stored KV, all ranks together."""
+
+    def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
+        """One step a token, the end token included. Closing it cancels the request."""
+
+    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
+        """Store the KV of those chunks that lack it, and return how many did."""
+
+    def forget(self, owners: Sequence[str]) -> int:
+        """Remove these passages' KV, and return the number of entries."""
+
+    def close(self) -> None: ...

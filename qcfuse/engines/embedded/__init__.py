@@ -1,0 +1,1 @@
+"""The embedded engine: Transformers' model code in the caller's process."""

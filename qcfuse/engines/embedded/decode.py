@@ -1,0 +1,92 @@
+"""Ordinary prefill and decoding, over a request's own contiguous KV."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import (
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from qcfuse.engines.base import Sampling, Step
+from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.fusion.seam import KV
+
+_GREEDY_BELOW = 1e-5
+
+
+def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
+    """Add a whole prompt (at 0) or a single token to the stacked `kv`, and return the next logits."""
+    end = start + len(tokens)
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
+        keys, values = kv.keys[layer, :end], kv.values[layer, :end]
+        keys[start:], values[start:] = fresh
+        heads_first = [part.transpose(0, 1)[None] for part in (queries, keys, values)]
+        attended = scaled_dot_product_attention(
+            heads_first[0],
+            heads_first[1],
+            heads_first[2],
+            is_causal=start == 0,
+            scale=model.scale,
+            enable_gqa=True,
+        )
+        return attended[0].transpose(0, 1)
+
+    positions = torch.arange(start, end, device=model.device)
+    return model.next_logits(model.run(torch.tensor(tokens, device=model.device), positions, attend))
+
+
+class _Sampler:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], device: torch.device) -> None:
+        self._sampling = sampling
+        self._seen = torch.tensor([prompt], device=device)
+        self._prompt_length = len(prompt)
+        self._steps = LogitsProcessorList()
+        self._random: torch.Generator | None = None
+        if sampling.repetition_penalty != 1:
+            self._steps.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+        if sampling.temperature >= _GREEDY_BELOW:
+            self._random = torch.Generator(device)
+            self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
+            self._steps.append(TemperatureLogitsWarper(float(sampling.temperature)))
+            if sampling.top_k:
+                self._steps.append(TopKLogitsWarper(sampling.top_k))
+            if sampling.top_p < 1:
+                self._steps.append(TopPLogitsWarper(sampling.top_p))
+
+    @torch.inference_mode()
+    def step(self, logits: Tensor) -> Step:
+        sampling, scores = self._sampling, logits
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = self._seen[0, self._prompt_length :].bincount(minlength=len(logits))
+            scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        scores = self._steps(self._seen, scores[None])
+        if self._random is None:
+            token = scores.argmax(-1, keepdim=True)
+        else:
+            token = scores.softmax(-1).multinomial(1, generator=self._random)
+        self._seen = torch.cat([self._seen, token], dim=1)
+        if not sampling.top_logprobs:
+            return Step(int(token))
+        logprobs = logits.log_softmax(-1)
+        top = logprobs.topk(min(sampling.top_logprobs, len(logits)))
+        likeliest = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        return Step(int(token), float(logprobs[int(token)]), likeliest)
+
+
+def decode(
+    model: TransformersModel, kv: KV, prompt: Sequence[int], logits: Tensor, sampling: Sampling
+) -> Iterator[Step]:
+    """Generate from a prefilled prompt, whose last position gave `logits`."""
+    sampler = _Sampler(sampling, prompt, model.device)
+    yield (step := sampler.step(logits))
+    for position in range(len(prompt), len(prompt) + sampling.max_tokens - 1):
+        if step.token in sampling.end_tokens:
+            return
+        yield (step := sampler.step(extend(model, kv, [step.token], position)))

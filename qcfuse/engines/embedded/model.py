@@ -1,0 +1,70 @@
+"""The seam, on a Transformers model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from qcfuse._model import ModelSpec
+from qcfuse.errors import ModelError
+from qcfuse.fusion.seam import KV, Attend
+
+
+class _Stopped(Exception):
+    """Unwinds the model's layer loop."""
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, qcfuse_attend: Attend, **_: Any
+) -> tuple[Tensor, None]:
+    queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
+    attended = qcfuse_attend(module.layer_idx, queries, KV(keys, values))
+    if attended is None:
+        raise _Stopped
+    return attended[None], None
+
+
+class TransformersModel:
+    """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
+        spec.weight_files()
+        AttentionInterface.register("qcfuse", _attention)
+        try:
+            # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
+            module, loading = AutoModelForCausalLM.from_pretrained(
+                spec.folder,
+                dtype=dtype,
+                attn_implementation="qcfuse",
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+            self.module = module.to(device).eval().requires_grad_(False)
+        except Exception as error:  # The loader's errors have no common base.
+            raise ModelError(f"Cannot load model {spec.name!r} on {device}: {error}") from error
+        if missing := sorted(loading["missing_keys"]):
+            raise ModelError(f"The weights of model {spec.name!r} lack {missing[0]}. Fetch them again.")
+        self.geometry = spec.geometry(dtype)
+        self.device: torch.device = self.module.device
+        self.scale: float = self.module.model.layers[0].self_attn.scaling
+        self.frequencies: Tensor = self.module.model.rotary_emb.inv_freq.float()
+
+    @torch.inference_mode()
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        try:
+            output = self.module.model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, qcfuse_attend=attend
+            )
+        except _Stopped:
+            return None
+        return output.last_hidden_state[0]
+
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    @torch.inference_mode()
+    def next_logits(self, hidden: Tensor | None) -> Tensor:
+        """[vocabulary], float32, from the last of the hidden states of a whole pass."""
+        assert hidden is not None
+        return self.module.lm_head(hidden[-1:])[0].float()

@@ -1,0 +1,21 @@
+"""Errors that the user can mend. Each message names the cause and the remedy."""
+
+
+class QCFuseError(Exception):
+    """The base of every error that QCFuse raises on purpose."""
+
+
+class RequestError(QCFuseError, ValueError):
+    """An argument is wrong."""
+
+
+class ModelError(QCFuseError):
+    """A model cannot be found, loaded or fused correctly."""
+
+
+class DocumentError(QCFuseError):
+    """A file cannot be found or read."""
+
+
+class StoreError(QCFuseError):
+    """A store cannot be opened or written."""

@@ -1,0 +1,87 @@
+"""The layer pipeline: load cached KV, overwrite the planned rows, attend, and read ahead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qcfuse.fusion.rotary import Mover
+from qcfuse.fusion.seam import KV, KVSource, Model, Pool
+from qcfuse_kernels import RowLayout, sparse_attention
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One request's share of a forward pass."""
+
+    tokens: Tensor
+    """[positions], on the CPU: the prompt."""
+    slots: Tensor
+    """[positions], on the model's device: each position's slot in the pool, up to the window's end."""
+    window: range
+    """The positions to fill now. Those before it are in the pool, and stay as they are."""
+    plan: Tensor | None = None
+    """[rows], ascending, on the CPU: the positions to compute. None means all of them."""
+    source: KVSource | None = None
+    """Has every position that the plan leaves out."""
+
+    @property
+    def rows(self) -> Tensor:
+        """The positions to compute now."""
+        if self.plan is None:
+            return torch.arange(self.window.start, self.window.stop)
+        return self.plan[(self.plan >= self.window.start) & (self.plan < self.window.stop)]
+
+
+class _Loader:
+    """Copies a window's cached KV into the pool, always reading one layer ahead."""
+
+    def __init__(self, model: Model, fill: Fill, source: KVSource) -> None:
+        self._source = source
+        self._next = source.layer(0)
+        self._layers = model.geometry.layers
+        bounds = torch.tensor([fill.window.start, fill.window.stop])
+        self._rows = slice(*torch.searchsorted(source.positions, bounds).tolist())
+        self._slots = fill.slots[source.positions[self._rows].to(model.device)]
+        self._mover = Mover(model, source.shifts[self._rows])
+
+    def load(self, layer: int, pool: KV) -> None:
+        reading = self._next
+        if layer + 1 < self._layers:
+            self._next = self._source.layer(layer + 1)
+        pool.write(self._slots, self._mover.kv(reading.result().rows(self._rows)))
+
+
+@torch.inference_mode()
+def recompute(model: Model, pool: Pool, fills: Sequence[Fill], *, kv_only: bool = False) -> Tensor | None:
+    """Fill each window in the pool, in one pass over the layers.
+
+    Returns the final hidden states of all rows, the requests end to end, or None if there are no
+    rows. With `kv_only` it stops, and returns None, as soon as the last layer's KV is written.
+    """
+    sources = [(fill, fill.source.touching(fill.window)) for fill in fills if fill.source]
+    loaders = [_Loader(model, fill, source) for fill, source in sources if len(source.positions)]
+    rows = [fill.rows for fill in fills]
+    layout = RowLayout(rows, [fill.slots for fill in fills])
+    tokens = torch.cat([fill.tokens[own] for fill, own in zip(fills, rows, strict=True)])
+    slots = torch.cat([fill.slots[own.to(model.device)] for fill, own in zip(fills, rows, strict=True)])
+
+    def load(layer: int) -> KV:
+        stored = pool(layer)
+        for loader in loaders:
+            loader.load(layer, stored)
+        return stored
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
+        stored = load(layer)
+        stored.write(slots, fresh)
+        if kv_only and layer == model.geometry.layers - 1:
+            return None
+        return sparse_attention(queries, stored.keys, stored.values, layout, model.scale)
+
+    if len(tokens):
+        return model.run(tokens.to(model.device), layout.positions, attend)
+    for layer in range(model.geometry.layers):
+        load(layer)
+    return None

@@ -1,0 +1,108 @@
+"""What fusion asks of an engine, and of whatever holds the cached KV."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class KV(NamedTuple):
+    """Keys (already rotated) and values, each [tokens, KV heads, head size] for one layer.
+
+    Where a docstring says "stacked", each has a leading axis of layers.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    def layer(self, index: int) -> "KV":
+        return KV(self.keys[index], self.values[index])
+
+    def rows(self, index: Tensor | slice) -> "KV":
+        return KV(self.keys[..., index, :, :], self.values[..., index, :, :])
+
+    def write(self, slots: Tensor, source: "KV") -> None:
+        self.keys.index_copy_(-3, slots, source.keys)
+        self.values.index_copy_(-3, slots, source.values)
+
+    @staticmethod
+    def join(parts: Sequence["KV"]) -> "KV":
+        return KV(*(torch.cat(halves, dim=-3) for halves in zip(*parts, strict=True)))
+
+
+Pool = Callable[[int], KV]
+"""Gives a layer's KV storage, with a row for each slot."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The shape of one rank's KV."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
+
+    def empty(self, tokens: int, device: torch.device) -> KV:
+        """Stacked, uninitialised KV."""
+        shape = (2, self.layers, tokens, self.kv_heads, self.head_size)
+        return KV(*torch.empty(shape, dtype=self.dtype, device=device))
+
+
+Attend = Callable[[int, Tensor, KV], Tensor | None]
+"""Attention for one layer: (layer, rotated queries [rows, heads, head size], the rows' fresh KV).
+
+Returns a tensor shaped like the queries, or None to stop the model there.
+"""
+
+
+class Model(Protocol):
+    """An engine's own model code, with attention left to us."""
+
+    geometry: Geometry
+    device: torch.device
+    scale: float
+    """What attention multiplies query-key products by."""
+    frequencies: Tensor
+    """[head size / 2], float32: the rotary angle for each step in position."""
+
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped."""
+
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor:
+        """Average over tensor-parallel ranks. Every rank must call it at the same point."""
+
+
+class Anchors(NamedTuple):
+    """The few tokens that stand in for their chunks during the probe."""
+
+    rows: Tensor
+    """[anchors]: which tokens they are."""
+    kv: KV
+    """Stacked, from layer 0."""
+
+
+class KVSource(Protocol):
+    """The cached KV of a prompt's chunks, end to end, as it was encoded. Reads run in the background."""
+
+    positions: Tensor
+    """[tokens], ascending: where each token stands in the prompt."""
+    shifts: Tensor
+    """[tokens]: its position now, less the position at which it was encoded."""
+
+    def anchors(self, depth: int) -> Future[Anchors]:
+        """The anchors, with their KV at the first `depth` layers."""
+
+    def keys(self, layer: int) -> Future[Tensor]: ...
+
+    def layer(self, layer: int) -> Future[KV]: ...
+
+    def touching(self, window: range) -> "KVSource":
+        """The chunks that have a position in `window`."""

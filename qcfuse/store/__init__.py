@@ -1,0 +1,1 @@
+"""What QCFuse keeps on disk: the catalogue of text, and the cache of its KV. Internal to QCFuse."""

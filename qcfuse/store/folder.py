@@ -1,0 +1,94 @@
+"""A store's folder, its format version and its remembered settings."""
+
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qcfuse._sizes import parse_size
+from qcfuse.errors import StoreError
+
+FORMAT = 1
+MANIFEST = "qcfuse-store.json"
+DEFAULT_STORE = ".qcfuse"
+DEFAULT_TENANT = "default"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What later calls may leave out."""
+
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    dtype: str = "auto"
+    kv_dtype: str = "auto"
+    disk_budget: int = 20 * 10**9
+    memory_budget: int = 10**9
+
+    def overridden(self, **given: Any) -> "Settings":
+        """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
+        changes: dict[str, Any] = {}
+        for name, value in given.items():
+            if value is not None and name.endswith("budget"):
+                changes[name] = parse_size(value, name)
+            elif value is not None:
+                changes[name] = str(value).removeprefix("torch." if name.endswith("dtype") else "")
+        return replace(self, **changes)
+
+
+class StoreFolder:
+    """Opening one reads the manifest and writes nothing."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.catalogue = self.path / "catalogue"
+        self.kv = self.path / "kv"
+        self._manifest = self.path / MANIFEST
+        if self.path.exists() and not self.path.is_dir():
+            raise StoreError(f"{self.path} is a file. A store is a folder: choose another path.")
+        self.settings = self._read() if self.exists() else Settings()
+
+    def exists(self) -> bool:
+        return self._manifest.exists()
+
+    def require(self) -> "StoreFolder":
+        if not self.exists():
+            raise StoreError(f"There is no store at {self.path}. Make one with `qcfuse index PATH`.")
+        return self
+
+    def save(self, settings: Settings) -> None:
+        """Create the store if it is new, and remember `settings` if it is writable."""
+        if not self.exists() or (settings != self.settings and os.access(self.path, os.W_OK)):
+            draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                with draft.open("w") as file:
+                    json.dump({"format": FORMAT, **asdict(settings)}, file, indent=2)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self._manifest)
+            except OSError as error:
+                if draft.exists():
+                    draft.unlink()
+                raise StoreError(
+                    f"Cannot write to {self.path}: {error.strerror}. Choose a writable folder with room."
+                ) from error
+        self.settings = settings
+
+    def _read(self) -> Settings:
+        try:
+            saved = json.loads(self._manifest.read_bytes())
+            if saved["format"] > FORMAT:
+                raise StoreError(
+                    f"The store at {self.path} has format {saved['format']}, and this version of QCFuse "
+                    f"reads up to {FORMAT}. Upgrade QCFuse."
+                )
+            return Settings(
+                **{name: type(default)(saved[name]) for name, default in asdict(Settings()).items()}
+            )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StoreError(
+                f"Cannot read {self._manifest} ({error!r}). Restore it, or delete it and index again: "
+                "it holds settings only."
+            ) from error

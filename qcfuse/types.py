@@ -1,0 +1,75 @@
+"""What callers pass in and get back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Text to put before the question. The model sees its title and text, and nothing else."""
+
+    text: str
+    title: str | None = None
+    id: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Source(Passage):
+    """A passage that an answer was given. `path` and `score` are None unless it was retrieved."""
+
+    path: str | None = None
+    score: float | None = None
+    """Cosine similarity to the query."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    prompt_tokens: int
+    context_tokens: int
+    """The passages' tokens: the recomputed ones and the reused ones."""
+    recomputed_tokens: int
+    reused_tokens: int
+    cached_prefix_tokens: int
+    """Tokens before the passages whose exact KV was at hand."""
+    chunk_hits: int
+    chunk_misses: int
+    method_used: str
+    fallback_reason: str | None
+    """Why the request was not served as it asked, if it was not."""
+    ttft_ms: float
+    """From the call to the first token: the sum of `phases_ms`."""
+    decode_tokens_per_s: float
+    """0 if there was only one token."""
+    phases_ms: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    text: str
+    finish_reason: str
+    """Either "stop", if the model ended its answer, or "length", if `max_tokens` or its window did."""
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    top_logprobs: list[dict[int, float]]
+    """For each generated token, the likeliest ids and their log-probabilities, if asked for."""
+    sources: list[Source]
+    recomputed_positions: list[int]
+    """Indices into `prompt_token_ids`."""
+    stats: Stats
+
+
+@dataclass(kw_only=True)
+class IndexReport:
+    """What `add` did. The first four count documents."""
+
+    added: int = 0
+    changed: int = 0
+    unchanged: int = 0
+    removed: int = 0
+    chunks: int = 0
+    """Distinct chunks in the added, changed and unchanged documents."""
+    encoded: int = 0
+    """Chunks whose KV was computed."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The files that could not be read, and why."""
