@@ -12,7 +12,8 @@ T = TypeVar("T")
 def track(items: Sequence[T], label: str, *, enabled: bool) -> Iterable[T]:
     if not enabled or not items:
         return items
-    return rich.progress.track(items, label, console=Console(stderr=True))
+    # Redrawn between items, not by a thread that would compete with the model.
+    return rich.progress.track(items, label, console=Console(stderr=True), auto_refresh=False)
 
 
 def notice(text: str) -> None:

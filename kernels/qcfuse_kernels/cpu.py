@@ -11,26 +11,27 @@ BLOCK_ROWS = 64
 
 def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float) -> Tensor:
     """See `sparse_attention`. A block reads no key past its last position, and its mask has no head axis."""
-    kv_heads, head_size = keys.shape[1:]
-    group = queries.shape[1] // kv_heads
     result = queries.new_empty(queries.shape)
-    # The query heads that share a KV head become rows of one taller, faster matrix product.
-    grouped = queries.unflatten(1, (kv_heads, group)).permute(1, 2, 0, 3)
-    grouped_result = result.unflatten(1, (kv_heads, group)).permute(1, 2, 0, 3)
     for request, slots in enumerate(layout.slots):
-        own_keys = keys.index_select(0, slots).transpose(0, 1)[None]
-        own_values = values.index_select(0, slots).transpose(0, 1)[None]
+        length = len(slots)
+        if length == 0:
+            continue
+        in_place = int(slots[-1] - slots[0]) == length - 1 and bool((slots.diff() == 1).all())
+        own = slice(int(slots[0]), int(slots[-1]) + 1) if in_place else slots
+        own_keys, own_values = keys[own].transpose(0, 1)[None], values[own].transpose(0, 1)[None]
+        # Every row's mask is a window onto this one line.
+        line = queries.new_zeros(2 * length)
+        line[length:] = -torch.inf
         for block in layout.blocks(request, BLOCK_ROWS):
             positions = layout.positions[block]
-            first, end = int(positions[0]), int(positions[-1]) + 1
-            mask = queries.new_zeros(group, len(positions), end)
-            mask[..., first:].masked_fill_(torch.arange(first, end) > positions[:, None], -torch.inf)
+            end = int(positions[-1]) + 1
             attended = scaled_dot_product_attention(
-                grouped[:, :, block].reshape(1, kv_heads, -1, head_size),
+                queries[block].transpose(0, 1)[None],
                 own_keys[:, :, :end],
                 own_values[:, :, :end],
-                attn_mask=mask.flatten(0, 1),
+                attn_mask=line.unfold(0, end, 1).index_select(0, length - 1 - positions),
                 scale=scale,
+                enable_gqa=True,
             )
-            grouped_result[:, :, block] = attended[0].unflatten(1, (group, -1))
+            result[block] = attended[0].transpose(0, 1)
     return result

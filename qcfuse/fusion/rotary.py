@@ -16,13 +16,15 @@ class Mover:
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._device, self._dtype = model.device, model.geometry.dtype
         angles = shifts.to(self._device, torch.float32)[:, None, None] * model.frequencies
-        self._cos = angles.cos().repeat(1, 1, 2)
-        self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+        self._cos, self._sin = angles.cos().repeat(1, 1, 2), angles.sin()
 
     def keys(self, stored: Tensor) -> Tensor:
         keys = stored.to(self._device, non_blocking=True).float()
-        swapped = keys.roll(keys.shape[-1] // 2, dims=-1)
-        return swapped.mul_(self._sin).addcmul_(keys, self._cos).to(self._dtype)
+        moved = keys * self._cos
+        (low, high), (moved_low, moved_high) = keys.chunk(2, dim=-1), moved.chunk(2, dim=-1)
+        moved_low.addcmul_(high, self._sin, value=-1)
+        moved_high.addcmul_(low, self._sin)
+        return moved.to(self._dtype)
 
     def kv(self, stored: KV) -> KV:
         values = stored.values.to(self._device, non_blocking=True)

@@ -90,14 +90,14 @@ class Anchors(NamedTuple):
 
 
 class KVSource(Protocol):
-    """The cached KV of a prompt's chunks, end to end, as it was encoded. Reads run in the background."""
+    """The cached KV of a prompt's chunks, end to end, as it was encoded. Layers are read in the background."""
 
     positions: Tensor
     """[tokens], ascending: where each token stands in the prompt."""
     shifts: Tensor
     """[tokens]: its position now, less the position at which it was encoded."""
 
-    def anchors(self, depth: int) -> Future[Anchors]:
+    def anchors(self, depth: int) -> Anchors:
         """The anchors, with their KV at the first `depth` layers."""
 
     def keys(self, layer: int) -> Future[Tensor]: ...

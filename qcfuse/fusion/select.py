@@ -48,10 +48,9 @@ class Context:
         if not layers or not all(0 <= layer < self.layers for layer in layers):
             raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {self.layers - 1}.")
         model, source = self._model, self._source
-        reading_anchors = source.anchors(depth=max(layers))
         reading_keys = [source.keys(layer) for layer in layers]
 
-        rows, stored = reading_anchors.result()
+        rows, stored = source.anchors(depth=max(layers))
         anchors = Mover(model, source.shifts[rows]).kv(stored)
         queries = probe(
             model,

@@ -3,9 +3,10 @@
 import json
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import safetensors.torch
 import torch
@@ -13,8 +14,6 @@ import xxhash
 from torch import Tensor
 
 from qcfuse.fusion.seam import KV, Anchors, Geometry
-
-Half = Literal["keys", "values"]
 
 _HEADER_BYTES_PER_TENSOR = 160
 
@@ -44,14 +43,14 @@ class Entry(Protocol):
     @property
     def spec(self) -> EntrySpec: ...
 
-    def read(self, layer: int, half: Half, into: Tensor) -> None:
-        """Fill `into`, a contiguous CPU tensor [tokens, KV heads, head size]."""
+    def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        """Fill one buffer with a layer's keys, or two with its keys and values."""
 
     def read_anchors(self) -> Anchors:
         """The anchors at every layer."""
 
 
-def _bytes(tensor: Tensor) -> memoryview:
+def as_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
@@ -60,8 +59,8 @@ def _checksum(entry: str, tensor: str, data: memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data, seed=xxhash.xxh3_64_intdigest(f"{entry}/{tensor}".encode()))
 
 
-def _layer_name(layer: int, half: Half) -> str:
-    return f"layers.{layer:03}.{half}"
+def _layer_names(layer: int) -> tuple[str, str]:
+    return f"layers.{layer:03}.keys", f"layers.{layer:03}.values"
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,9 @@ class MemoryEntry:
     kv: KV
     anchors: Anchors
 
-    def read(self, layer: int, half: Half, into: Tensor) -> None:
-        _bytes(into)[:] = _bytes(getattr(self.kv, half)[layer])  # No torch threads beside the compute.
+    def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        for buffer, half in zip(into, self.kv.layer(layer), strict=False):
+            buffer[:] = as_bytes(half)  # Not `copy_`, which would start torch threads beside the compute.
 
     def read_anchors(self) -> Anchors:
         return self.anchors
@@ -85,8 +85,8 @@ class MemoryEntry:
             "anchors.values": self.anchors.kv.values.contiguous(),
         }
         for layer in range(self.spec.geometry.layers):
-            tensors[_layer_name(layer, "keys")], tensors[_layer_name(layer, "values")] = self.kv.layer(layer)
-        checksums = {name: _checksum(self.spec.name, name, _bytes(t)) for name, t in tensors.items()}
+            tensors.update(zip(_layer_names(layer), self.kv.layer(layer), strict=True))
+        checksums = {name: _checksum(self.spec.name, name, as_bytes(t)) for name, t in tensors.items()}
         return safetensors.torch.save(tensors, metadata=checksums)
 
 
@@ -113,15 +113,15 @@ class FileEntry:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedEntry(spec.name, f"bad header: {error}") from error
 
-    def read(self, layer: int, half: Half, into: Tensor) -> None:
-        self._read(_layer_name(layer, half), into)
+    def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        self._read(_layer_names(layer)[: len(into)], into)
 
     def read_anchors(self) -> Anchors:
-        geometry = self.spec.geometry
         rows = torch.empty(self.spec.anchors, dtype=torch.int64)
-        kv = geometry.empty(self.spec.anchors, torch.device("cpu"))
-        for name, tensor in (("rows", rows), ("keys", kv.keys), ("values", kv.values)):
-            self._read(f"anchors.{name}", tensor)
+        kv = self.spec.geometry.empty(self.spec.anchors, torch.device("cpu"))
+        if self.spec.anchors:
+            for name, tensor in (("rows", rows), ("keys", kv.keys), ("values", kv.values)):
+                self._read([f"anchors.{name}"], [as_bytes(tensor)])
         return Anchors(rows, kv)
 
     def verify(self) -> None:
@@ -132,17 +132,15 @@ class FileEntry:
                 size = min(max(end - start, 0), self.spec.max_file_bytes)
             except (ValueError, LookupError, TypeError) as error:
                 raise DamagedEntry(self.spec.name, f"bad header: {error!r}") from error
-            self._read(name, torch.empty(size, dtype=torch.uint8))
+            self._read([name], [memoryview(bytearray(size))])
 
-    def _read(self, name: str, into: Tensor) -> None:
-        if into.numel() == 0:
-            return
-        buffer = _bytes(into)
+    def _read(self, names: Sequence[str], into: Sequence[memoryview]) -> None:
+        """Read tensors that follow one another in the file, with one call."""
         try:
-            offset = self._data_start + self._header[name]["data_offsets"][0]
-            complete = os.preadv(self._file, [buffer], offset) == len(buffer)
-            sound = complete and _checksum(self.spec.name, name, buffer) == self._checksums[name]
+            offset = self._data_start + self._header[names[0]]["data_offsets"][0]
+            complete = os.preadv(self._file, into, offset) == sum(map(len, into))
+            for name, buffer in zip(names, into, strict=True):
+                if not complete or _checksum(self.spec.name, name, buffer) != self._checksums[name]:
+                    raise DamagedEntry(self.spec.name, f"{name} fails its checksum")
         except (OSError, LookupError, TypeError, OverflowError) as error:
-            raise DamagedEntry(self.spec.name, f"cannot read {name}: {error!r}") from error
-        if not sound:
-            raise DamagedEntry(self.spec.name, f"{name} fails its checksum")
+            raise DamagedEntry(self.spec.name, f"cannot read {names[0]}: {error!r}") from error

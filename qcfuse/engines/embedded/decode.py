@@ -27,16 +27,19 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
         keys[start:], values[start:] = fresh
-        heads_first = [part.transpose(0, 1)[None] for part in (queries, keys, values)]
-        attended = scaled_dot_product_attention(
-            heads_first[0],
-            heads_first[1],
-            heads_first[2],
-            is_causal=start == 0,
-            scale=model.scale,
-            enable_gqa=True,
-        )
-        return attended[0].transpose(0, 1)
+        keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+        if start == 0:
+            return scaled_dot_product_attention(
+                queries.transpose(0, 1)[None],
+                keys,
+                values,
+                is_causal=True,
+                scale=model.scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        # One token needs no mask, so the heads that share a KV head can be rows of one product.
+        grouped = queries.unflatten(1, (keys.shape[1], -1))
+        return scaled_dot_product_attention(grouped, keys, values, scale=model.scale).flatten(1, 2)
 
     positions = torch.arange(start, end, device=model.device)
     return model.next_logits(model.run(torch.tensor(tokens, device=model.device), positions, attend))

@@ -1,7 +1,8 @@
 """A request from start to end: look up, probe and select, recompute, decode."""
 
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -20,6 +21,7 @@ from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry
 
 _PREFIX_TOKENS_KEPT = 4096
+_SPARE_TOKENS = 512
 
 
 class EmbeddedEngine:
@@ -34,22 +36,23 @@ class EmbeddedEngine:
         self._prefixes: LRUCache[tuple[str, tuple[int, ...]], KV] = LRUCache(
             _PREFIX_TOKENS_KEPT, getsizeof=lambda kv: kv.keys.shape[1]
         )
+        self._spare: KV | None = None
         self._lock = threading.Lock()
 
     def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
         model, prompt = self.model, request.prompt
-        kv = model.geometry.empty(len(prompt.tokens) + request.sampling.max_tokens, model.device)
-        if request.selector is None:
-            logits, prefill = extend(model, kv, prompt.tokens, 0), Prefill(recomputed=prompt.context)
-            clock.lap("prefill")
-        else:
-            logits, prefill = self._fuse(request, request.selector, kv, clock)
-        steps = decode(model, kv, prompt.tokens, logits, request.sampling)
-        try:
-            yield replace(next(steps), prefill=prefill)
-            yield from steps
-        finally:
-            self.chunks.cache.flush()
+        with self._kv_for(len(prompt.tokens) + request.sampling.max_tokens) as kv:
+            if request.selector is None:
+                logits, prefill = extend(model, kv, prompt.tokens, 0), Prefill(recomputed=prompt.context)
+                clock.lap("prefill")
+            else:
+                logits, prefill = self._fuse(request, request.selector, kv, clock)
+            steps = decode(model, kv, prompt.tokens, logits, request.sampling)
+            try:
+                yield replace(next(steps), prefill=prefill)
+                yield from steps
+            finally:
+                self.chunks.cache.flush()
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe)
@@ -60,6 +63,19 @@ class EmbeddedEngine:
     def close(self) -> None:
         self.chunks.reader.shutdown()
         self.chunks.cache.flush()
+
+    @contextmanager
+    def _kv_for(self, tokens: int) -> Iterator[KV]:
+        """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""
+        with self._lock:
+            kv, self._spare = self._spare, None
+        if kv is None or kv.keys.shape[1] < tokens:
+            del kv
+            kv = self.model.geometry.empty(tokens + _SPARE_TOKENS, self.model.device)
+        try:
+            yield kv
+        finally:
+            self._spare = kv
 
     def _fuse(self, request: Request, selector: Selector, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
         model, prompt = self.model, request.prompt
