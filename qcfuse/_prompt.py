@@ -4,7 +4,6 @@ import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +21,7 @@ DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
 
 # Changing any of these turns every primed entry of every store into a miss.
 _PRIMER_SYSTEM = "Answer the question from the passages. Be brief."
-_PRIMER_DATE = datetime(2024, 7, 26)
+_PRIMER_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 _PRIMER_PASSAGES = (
     Passage("A river is a natural stream of water that flows towards a lake or the sea.", "River"),
     Passage("A calendar is a system that organises days into weeks, months and years.", "Calendar"),
@@ -115,7 +114,7 @@ class PromptBuilder:
         prompt = self.build(
             [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
             [self.chunk(passage, "") for passage in _PRIMER_PASSAGES],
-            {"strftime_now": _PRIMER_DATE.strftime},
+            {"chat_template": _PRIMER_DATE + self._template.get_chat_template()},
         )
         return prompt.tokens[: prompt.question_start]
 

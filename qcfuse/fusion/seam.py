@@ -90,7 +90,7 @@ class Anchors(NamedTuple):
 
 
 class KVSource(Protocol):
-    """The cached KV of a prompt's chunks, end to end, as it was encoded. Layers are read in the background."""
+    """A prompt's cached chunks, end to end, as they were encoded. Layers are read in the background."""
 
     positions: Tensor
     """[tokens], ascending: where each token stands in the prompt."""

@@ -1,0 +1,104 @@
+import json
+import os
+import sys
+from functools import cache
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from qcfuse import QCFuse
+from qcfuse.cli import main
+from qcfuse.corpus import corpus
+from tiny import FAMILIES, save_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --all")
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="needs --all"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _load_each_embedder_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "Embedder", cache(corpus.Embedder))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a family's tiny model."""
+    return cache(lambda family="llama": save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=FAMILIES)
+def family_folder(request, tiny):
+    return tiny(request.param)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def open_rag(tiny, store):
+    """Opens a QCFuse, by default on the tiny Llama and this test's store, and closes it afterwards."""
+    opened = []
+
+    def open_(model=None, **options):
+        defaults = {"store": store, "device": "cpu", "dtype": "float32"}
+        opened.append(QCFuse(model or tiny(), **defaults | options))
+        return opened[-1]
+
+    yield open_
+    for rag in opened:
+        rag.close()
+
+
+@pytest.fixture
+def rag(open_rag):
+    return open_rag()
+
+
+@pytest.fixture
+def docs(tmp_path):
+    folder = tmp_path / "docs"
+    (folder / "fleet").mkdir(parents=True)
+    (folder / "fleet" / "tern.md").write_text(
+        "# Marigold Tern\n\nThe ferry's captain is Ysolde Brackwater.\n"
+    )
+    (folder / "refunds.txt").write_text("Refunds are paid within ten days at the harbour office.\n")
+    (folder / "pets.md").write_text("Dogs travel free, but they must stay on a lead.\n")
+    return folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process. Returns its exit status, output and errors."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["qcfuse", *map(str, args)])
+        monkeypatch.setattr("qcfuse.cli.show_warnings", lambda: None)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        output, errors = capsys.readouterr()
+        return exit_.value.code, json.loads(output) if output and "--json" in args else output, errors
+
+    return run

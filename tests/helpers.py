@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from qcfuse.fusion.seam import KV
+
+ROOT = Path(__file__).parent.parent
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+A = "The Marigold Tern is a ferry with a yellow funnel. It sails to Gull Hollow twice on each weekday."
+B = "Ysolde Brackwater has been captain of the Marigold Tern for nine years. She trained as a pilot."
+C = "Refunds are paid within ten days, at the harbour office, to the person who bought the ticket."
+QUESTION = "Who is the captain of the ferry that sails to Gull Hollow?"
+
+
+def stock_model(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
+
+
+def stock_tokens(model, prompt, count):
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return output[0, len(prompt) :].tolist()
+
+
+def stock_prefill(model, tokens):
+    """The last token's logits, and the stacked KV."""
+    output = model(tokens[None], use_cache=True)
+    (cache,) = {id(value): value for value in output.values() if isinstance(value, DynamicCache)}.values()
+    keys = torch.stack([layer.keys[0].transpose(0, 1) for layer in cache.layers])
+    values = torch.stack([layer.values[0].transpose(0, 1) for layer in cache.layers])
+    return output.logits[0, -1], KV(keys, values)
+
+
+def assert_same_distribution(answer, other, tolerance=1e-3):
+    assert answer.token_ids == other.token_ids
+    assert answer.top_logprobs, "ask with top_logprobs"
+    for ours, theirs in zip(answer.top_logprobs, other.top_logprobs, strict=True):
+        assert ours == pytest.approx(theirs, abs=tolerance)
+
+
+def counts(answer):
+    return answer.stats.chunk_hits, answer.stats.chunk_misses
+
+
+def kv_files(store):
+    return sorted(Path(store).glob("kv/*/*.safetensors"))
+
+
+def python(code, *args, **options):
+    """Start Python on `code`, in which the tests' helpers can be imported."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    env.pop("TRITON_INTERPRET", None)
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, **options)
+
+
+def output_of(process, timeout=240):
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return output
+
+
+class GivenSource:
+    """A `KVSource` over stacked KV that already stands at its positions."""
+
+    def __init__(self, kv, positions):
+        self.kv, self.positions, self.shifts = kv.rows(positions), positions, torch.zeros_like(positions)
+
+    def layer(self, layer):
+        future = Future()
+        future.set_result(self.kv.layer(layer))
+        return future
+
+    def touching(self, window):
+        return self

@@ -1,0 +1,30 @@
+"""The pipeline on CUDA, with no network. The kernel's own GPU cases are in test_kernels.py."""
+
+import pytest
+
+from helpers import QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_tokens
+
+pytestmark = pytest.mark.gpu
+
+ASK = {"passages": [A, B, C] * 3, "max_tokens": 8, "top_logprobs": 3}
+
+
+@pytest.mark.parametrize("method", ["full", "qcfuse"])
+def test_ratio_1_gives_stock_greedy_tokens(open_rag, family_folder, method):
+    answer = open_rag(family_folder, device="cuda").ask(QUESTION, method=method, ratio=1, **ASK)
+    assert answer.token_ids == stock_tokens(stock_model(family_folder).cuda(), answer.prompt_token_ids, 8)
+
+
+def test_cuda_selects_and_answers_as_the_cpu_does(open_rag, tmp_path):
+    expected = open_rag(store=tmp_path / "cpu").ask(QUESTION, **ASK)
+    answer = open_rag(device="cuda").ask(QUESTION, **ASK)
+    assert answer.recomputed_positions == expected.recomputed_positions
+    assert_same_distribution(answer, expected, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_repeat_in_16_bits_hits_and_gives_the_same_answer(open_rag, dtype):
+    rag = open_rag(device="cuda", dtype=dtype)
+    first, second = (rag.ask(QUESTION, **ASK) for _ in range(2))
+    assert counts(second) == (9, 0)
+    assert_same_distribution(first, second)

@@ -1,0 +1,119 @@
+import json
+import random
+
+import pytest
+import torch
+
+from helpers import output_of, python
+from qcfuse_kernels import RowLayout, cpu
+from qcfuse_kernels.cpu import cpu_attention
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+CUDA = torch.cuda.is_available()
+
+
+def triton_attention(*arguments):
+    pytest.importorskip("triton")
+    from qcfuse_kernels.triton_attention import triton_attention
+
+    return triton_attention(*arguments)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((cpu_attention, "cpu"), id="cpu"),
+        pytest.param(
+            (triton_attention, "cpu"), id="interpreter", marks=pytest.mark.skipif(CUDA, reason="GPU")
+        ),
+        pytest.param((triton_attention, "cuda"), id="cuda", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request):
+    return request.param
+
+
+def random_case(seed, head_size, group, dtype, device):
+    """Ragged requests whose slots are shuffled through a pool. Every slot that no row sees holds NaN."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads = draw.choice([1, 2])
+    lengths = [draw.choice([1, 63, 64, 65, 130, 257]) for _ in range(draw.randint(1, 3))]
+    positions = [torch.randperm(n)[: draw.randint(1, min(n, 90))].sort().values for n in lengths]
+    slots = list(torch.randperm(sum(lengths) + 9)[: sum(lengths)].split(lengths))
+    keys, values = torch.full((2, sum(lengths) + 9, kv_heads, head_size), torch.nan)
+    for rows, table in zip(positions, slots, strict=True):
+        seen = table[: rows[-1] + 1]
+        keys[seen], values[seen] = torch.randn(2, len(seen), kv_heads, head_size)
+    # Heads first in memory, as Transformers hands them over.
+    queries = 2 * torch.randn(kv_heads * group, sum(map(len, positions)), head_size).transpose(0, 1)
+    tensors = [tensor.to(device, dtype) for tensor in (queries, keys, values)]
+    return *tensors, positions, [table.to(device) for table in slots]
+
+
+def reference(queries, keys, values, positions, slots, scale):
+    group = queries.shape[1] // keys.shape[1]
+    seen = [table[: position + 1] for rows, table in zip(positions, slots, strict=True) for position in rows]
+    rows = []
+    for query, own in zip(queries.double(), seen, strict=True):
+        key, value = (half[own].double().repeat_interleave(group, dim=1) for half in (keys, values))
+        weights = (torch.einsum("hd,thd->ht", query, key) * scale).softmax(-1)
+        rows.append(torch.einsum("ht,thd->hd", weights, value))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("head_size", "group"), [(64, 1), (64, 3), (128, 4), (128, 7), (80, 2), (8, 2)])
+def test_matches_float64(backend, dtype, head_size, group):
+    attention, device = backend
+    seed = head_size + 1000 * group + 10000 * list(TOLERANCE).index(dtype)
+    *tensors, positions, slots = random_case(seed, head_size, group, dtype, device)
+    result = attention(*tensors, RowLayout(positions, slots), head_size**-0.5)
+    expected = reference(*tensors, positions, slots, head_size**-0.5)
+    assert result.dtype == dtype
+    torch.testing.assert_close(result.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+def test_a_request_may_have_no_rows(backend):
+    attention, device = backend
+    *tensors, positions, slots = random_case(1, 64, 2, torch.float32, device)
+    expected = attention(*tensors, RowLayout(positions, slots), 0.1)
+    layout = RowLayout([positions[0][:0], *positions], [slots[0], *slots])
+    assert torch.equal(attention(*tensors, layout, 0.1), expected)
+
+
+def test_keys_past_a_blocks_last_position_are_never_read(backend):
+    # Masking alone would fail here, because a weight of zero times NaN is NaN.
+    attention, device = backend
+    queries, (keys, values) = torch.randn(65, 2, 64, device=device), torch.randn(2, 300, 1, 64, device=device)
+    positions = torch.cat([torch.arange(0, 128, 2), torch.tensor([299])])
+    values[127:] = torch.nan
+    result = attention(queries, keys, values, RowLayout([positions], [torch.arange(300, device=device)]), 0.1)
+    assert result[:64].isfinite().all()
+    assert result[64].isnan().all()
+
+
+def test_the_cpu_path_allocates_for_one_block_and_no_head_axis():
+    rows, keys, heads = 1024, 2048, 8
+    layout = RowLayout([torch.arange(0, keys, 2)], [torch.arange(keys)])
+    arguments = torch.randn(rows, heads, 8), *torch.randn(2, keys, 2, 8), layout, 0.1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        cpu_attention(*arguments)
+    assert 0 < max(event.self_cpu_memory_usage for event in run.events()) < cpu.BLOCK_ROWS * keys * heads * 4
+
+
+@pytest.mark.parametrize(("positions", "message"), [([3, 1], "ascend"), ([1, 4], "beyond")])
+def test_a_bad_layout_is_refused(positions, message):
+    with pytest.raises(ValueError, match=message):
+        RowLayout([torch.tensor(positions)], [torch.arange(4)])
+
+
+def test_compiles_for_ampere_and_hopper_without_spills():
+    pytest.importorskip("triton")
+    builds = json.loads(output_of(python("import compile_kernels; compile_kernels.main()")))
+    assert {(build["arch"], build["dtype"]) for build in builds} == {
+        (arch, dtype) for arch in (80, 90) for dtype in ("fp16", "bf16")
+    }
+    for build in builds:
+        assert build["cubin_bytes"] > 0
+        assert build["STACK"] == build["LOCAL"] == 0, build
+        assert build["shared"] <= 99 * 1024, build  # The least that any Ampere card offers.
