@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from qcfuse.fusion.seam import KV
 
 ROOT = Path(__file__).parent.parent
+SOURCE_FOLDERS = (".", "kernels", "eval", "demo", "tests")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 A = "The Marigold Tern is a ferry with a yellow funnel. It sails to Gull Hollow twice on each weekday."
@@ -55,7 +56,7 @@ def kv_files(store):
 
 def python(code, *args, **options):
     """Start Python on `code`, in which the tests' helpers can be imported."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in SOURCE_FOLDERS)}
     env.pop("TRITON_INTERPRET", None)
     command = [sys.executable, "-c", code, *map(str, args)]
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, **options)
