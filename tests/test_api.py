@@ -123,10 +123,10 @@ def test_unknown_options_and_closed_objects_are_refused(rag):
 
 def test_a_real_model_answers_from_the_sample_corpus(open_rag):
     rag = open_rag(SMALL_MODEL)
-    rag.add(sorted(CORPUS.glob("policy-*")), precompute=False)
-    question = "At what wind speed are all sailings cancelled?"
+    rag.add(CORPUS, precompute=False)
+    question = "Who owns the Nettlecombe Oven Bakery?"
     answer = rag.ask(question, top_k=3, max_tokens=24)
-    assert "42 knots" in answer.text
+    assert "Philippa Garrowdene" in answer.text
     assert answer.stats.reused_tokens > 3 * answer.stats.recomputed_tokens
     exact = rag.ask(question, top_k=3, max_tokens=8, ratio=1)
     assert exact.token_ids == stock_tokens(stock_model(SMALL_MODEL), exact.prompt_token_ids, 8)
