@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Every submodule is internal and
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qcfuse.errors import DocumentError, ModelError, QCFuseError, RequestError, StoreError
+from qcfuse.errors import DocumentError, EngineError, ModelError, QCFuseError, RequestError, StoreError
 from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "Answer",
     "Context",
     "DocumentError",
+    "EngineError",
     "IndexReport",
     "ModelError",
     "Passage",

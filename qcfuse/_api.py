@@ -1,7 +1,7 @@
 """The Python API."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
@@ -53,15 +53,16 @@ class QCFuse:
         memory_budget: int | str | None = None,
         *,
         embedder: str | None = None,
+        sglang_url: str | None = None,
+        sglang_args: Sequence[str] = (),
     ) -> None:
         folder = StoreFolder(store)
         settings = folder.settings.overridden(
             model=model, dtype=dtype, kv_dtype=kv_dtype, disk_budget=disk_budget, memory_budget=memory_budget
         )
-        self._open: Runtime | None = Runtime(folder, settings, engine, device, embedder)
-        corpus = self._runtime.corpus
-        if any(tenant.chunks for tenant in corpus.catalogue.tenants()):
-            corpus.embedder()  # Now, rather than within the first question's time.
+        self._open: Runtime | None = Runtime(
+            folder, settings, engine, device, embedder, sglang_url, sglang_args
+        )
 
     def add(
         self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False
@@ -98,11 +99,7 @@ class QCFuse:
 
     def ask(self, question: Question, **options: Unpack[AskOptions]) -> Answer:
         """Answer a question, or the last of a list of chat messages."""
-        stream = self.stream(question, **options)
-        for _ in stream:
-            pass
-        assert stream.answer is not None
-        return stream.answer
+        return self.stream(question, **options)._finish()
 
     def stream(self, question: Question, **options: Unpack[AskOptions]) -> Stream:
         """Like `ask`, but returns as soon as the first token is known."""

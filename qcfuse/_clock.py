@@ -1,5 +1,6 @@
 """Splitting a request's time into phases."""
 
+from collections.abc import Mapping
 from time import perf_counter
 
 
@@ -10,8 +11,14 @@ class Stopwatch:
         self.phases_ms: dict[str, float] = {}
         self._last = perf_counter()
 
-    def lap(self, phase: str) -> None:
-        """Charge the time since the last lap to `phase`."""
-        now = perf_counter()
-        self.phases_ms[phase] = self.phases_ms.get(phase, 0.0) + (now - self._last) * 1000
+    def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
+        """Charge the time since the last lap to `phase`, but for the parts of it timed elsewhere."""
+        now, parts_ms = perf_counter(), parts_ms or {}
+        rest_ms = (now - self._last) * 1000 - sum(parts_ms.values())
+        for name, ms in (*parts_ms.items(), (phase, rest_ms)):
+            self.phases_ms[name] = self.phases_ms.get(name, 0.0) + ms
         self._last = now
+
+    def skip(self) -> None:
+        """Charge the time since the last lap to nothing."""
+        self._last = perf_counter()

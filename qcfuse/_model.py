@@ -119,16 +119,20 @@ class ModelSpec:
             raise ModelError(f"Model {self.name!r} has no {missing[0]}. Save its weights as safetensors.")
         return [self.folder / name for name in names]
 
+    def signature(self) -> str:
+        """A hash of the config, whatever the model is called."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        for label in ("_name_or_path", "transformers_version"):
+            config.pop(label, None)
+        return digest(json.dumps(config, sort_keys=True))
+
     def fingerprint(self) -> str:
-        """A hash of the weights and config, whatever the model is called."""
+        """A hash of the weights and the config."""
         weights = xxhash.xxh3_128()
         for path in self.weight_files():
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 weights.update(data)
-        config = json.loads((self.folder / "config.json").read_bytes())
-        for label in ("_name_or_path", "transformers_version"):
-            config.pop(label, None)
-        return digest(weights.digest(), json.dumps(config, sort_keys=True))
+        return digest(weights.digest(), self.signature())
 
 
 def choose_device(name: str) -> torch.device:

@@ -84,7 +84,11 @@ class Query:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     on_miss: str = "inline"
     tenant: str = DEFAULT_TENANT
+    # The rest come from the service, which checks them.
     salt: str = ""
+    stop: Sequence[str] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """More fields of `Sampling`."""
 
     def __post_init__(self) -> None:
         check_number(self.top_k, "top_k", 1, whole=True)
@@ -94,8 +98,8 @@ class Query:
         check_number(self.top_logprobs, "top_logprobs", 0, whole=True)
         if self.query is not None and not check_text(self.query, "query").strip():
             raise RequestError("The query is empty. Leave it out to retrieve with the question.")
-        if self.on_miss != "inline":
-            raise RequestError(f"on_miss {self.on_miss!r} is not supported. Use 'inline'.")
+        if self.on_miss not in ("inline", "background"):
+            raise RequestError(f"There is no on_miss {self.on_miss!r}. Choose inline or background.")
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise RequestError("chat_template_kwargs must be a mapping of the template's variables.")
         if reserved := _RESERVED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs):

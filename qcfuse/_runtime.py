@@ -7,6 +7,7 @@ from typing import TypeVar
 from rich.filesize import decimal
 
 from qcfuse._clock import Stopwatch
+from qcfuse._detokenizer import Detokenizer
 from qcfuse._hashing import digest
 from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse._progress import notice, track
@@ -17,6 +18,8 @@ from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.sglang.client import SGLangEngine
+from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.methods import Reuse, resolve_method
@@ -35,23 +38,49 @@ _CHUNKS_A_CALL = 8
 
 class Runtime:
     def __init__(
-        self, folder: StoreFolder, settings: Settings, engine: str, device: str, embedder: str | None
+        self,
+        folder: StoreFolder,
+        settings: Settings,
+        engine: str = "transformers",
+        device: str = "auto",
+        embedder: str | None = None,
+        sglang_url: str | None = None,
+        sglang_args: Sequence[str] = (),
     ) -> None:
-        if engine != "transformers":
-            raise RequestError(f"There is no engine {engine!r}. Choose transformers.")
+        if engine not in ("transformers", "sglang"):
+            raise RequestError(f"There is no engine {engine!r}. Choose transformers or sglang.")
+        if (sglang_url or sglang_args) and (engine != "sglang" or (sglang_url and sglang_args)):
+            raise RequestError("Give SGLang's URL or its arguments, not both, and only with engine sglang.")
         where = choose_device(device)
         self.spec = ModelSpec.find(settings.model)
         dtype = choose_dtype(settings.dtype, where, self.spec)
         kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
         self.prompts = PromptBuilder(self.spec)
-        model = TransformersModel(self.spec, where, dtype)
-
-        # Only settings that have worked are remembered.
-        folder.save(settings.overridden(model=self.spec.name))
         self.folder = folder
-        cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget)
-        self.engine: Engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype)
-        self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, str(where))
+        settings = settings.overridden(model=self.spec.name)
+
+        # Settings are remembered only once they have worked.
+        self.engine: Engine
+        if engine == "transformers":
+            model = TransformersModel(self.spec, where, dtype)
+            folder.save(settings)
+            cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget)
+            self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype)
+        elif sglang_url:
+            self.engine = SGLangEngine(sglang_url, self.spec)
+        else:
+            worker = Launched(self.spec, folder.path, settings, where, dtype, sglang_args)
+            self.engine = SGLangEngine(worker.url, self.spec, worker)
+        try:
+            folder.save(settings)
+            # SGLang plans on having its GPU to itself.
+            embed_on = str(where) if engine == "transformers" else "cpu"
+            self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, embed_on)
+            if any(tenant.chunks for tenant in self.corpus.catalogue.tenants()):
+                self.corpus.embedder()  # Now, rather than within the first question's time.
+        except BaseException:
+            self.engine.close()
+            raise
 
     def stream(self, query: Query, clock: Stopwatch) -> Stream:
         selector = resolve_method(query.method)
@@ -68,8 +97,8 @@ class Runtime:
             max_tokens=min(query.max_tokens, room),
             end_tokens=self.prompts.end_tokens,
             temperature=query.temperature,
-            repetition_penalty=self.spec.generation.repetition_penalty or 1.0,
             top_logprobs=query.top_logprobs,
+            **{"repetition_penalty": self.spec.generation.repetition_penalty or 1.0, **query.sampling},
         )
         request = Request(
             prompt=prompt,
@@ -80,7 +109,8 @@ class Runtime:
             sampling=sampling,
         )
         clock.lap("prompt")
-        return Stream(request, self.engine.generate(request, clock), sources, self.prompts.tokenizer, clock)
+        text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
+        return Stream(request, self.engine.generate(request, clock), sources, text, clock)
 
     def precompute(
         self,

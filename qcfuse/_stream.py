@@ -1,13 +1,10 @@
 """An engine's steps as text, and then as an `Answer`."""
 
-from collections.abc import Generator, Iterator
-from itertools import chain
+from collections.abc import Generator
 from time import perf_counter
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
 from qcfuse._clock import Stopwatch
+from qcfuse._detokenizer import Detokenizer, Piece
 from qcfuse.engines.base import Request, Step
 from qcfuse.types import Answer, Source, Stats
 
@@ -22,55 +19,69 @@ class Stream:
         request: Request,
         steps: Generator[Step, None, None],
         sources: list[Source],
-        tokenizer: Tokenizer,
+        detokenizer: Detokenizer,
         clock: Stopwatch,
     ) -> None:
-        self._request, self._steps, self._sources, self._tokenizer = request, steps, sources, tokenizer
+        self._request, self._steps, self._sources, self._detokenizer = request, steps, sources, detokenizer
         # Prefill now, so that errors come from the call and a slow reader does not lengthen the TTFT.
-        self._taken = [next(steps)]
+        first = next(steps)
         clock.lap("first_token")
-        self._phases_ms = dict(clock.phases_ms)
-        self._decode_s = 0.0
-        self._pieces = self._read()
+        assert first.prefill is not None
+        self._prefill, self._phases_ms = first.prefill, dict(clock.phases_ms)
+        self._first: Step | None = first
+        self._first_at = self._last_at = perf_counter()
+        self._taken: list[Step] = []
+        self._closed = False
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        while event := self._advance():
+            if event[0].text:
+                return event[0].text
+        raise StopIteration
 
     def close(self) -> None:
         """Stop generating."""
-        self._pieces.close()
+        self._closed = True
         self._steps.close()
 
-    def _later_steps(self) -> Iterator[Step]:
-        started = perf_counter()
-        for step in self._steps:
-            self._decode_s += perf_counter() - started
-            self._taken.append(step)
-            yield step
-            started = perf_counter()
+    def _advance(self) -> tuple[Piece, Step | None] | None:
+        """One token and its text; at the end, any text held back; and after that None."""
+        if self._closed:
+            return None
+        step, self._first = self._first, None
+        try:
+            if step is None and not self._detokenizer.stopped and (step := next(self._steps, None)):
+                self._last_at = perf_counter()
+        except BaseException:
+            self.close()
+            raise
+        if step is None:
+            self.close()
+            piece = self._detokenizer.flush()
+            self.answer = self._answer()
+            return piece, None
+        self._taken.append(step)
+        return Piece() if step.ends else self._detokenizer.push(step.token), step
 
-    def _read(self) -> Generator[str, None, None]:
-        decoder = DecodeStream(skip_special_tokens=True)
-        text, shown = "", []
-        for step in chain(self._taken[:1], self._later_steps()):
-            if step.token not in self._request.sampling.end_tokens:
-                shown.append(step.token)
-                if piece := decoder.step(self._tokenizer, step.token):
-                    text += piece
-                    yield piece
-        # The decoder holds back a character whose bytes never all came.
-        if rest := self._tokenizer.decode(shown)[len(text) :]:
-            text += rest
-            yield rest
-        self.answer = self._finish(text)
+    def _finish(self) -> Answer:
+        while self._advance():
+            pass
+        assert self.answer is not None
+        return self.answer
 
-    def _finish(self, text: str) -> Answer:
-        request, steps, prefill = self._request, self._taken, self._taken[0].prefill
-        assert prefill is not None
-        prompt = request.prompt
+    @property
+    def _cached_tokens(self) -> int:
+        """The prompt tokens that did not run through the model."""
+        context, cached = self._request.prompt.context, self._prefill.cached_prefix
+        outside = min(cached, context.start) + max(0, cached - context.stop)
+        return outside + len(context) - len(self._prefill.recomputed)
+
+    def _answer(self) -> Answer:
+        request, steps, prefill, prompt = self._request, self._taken, self._prefill, self._request.prompt
+        decode_s = self._last_at - self._first_at
         stats = Stats(
             prompt_tokens=len(prompt.tokens),
             context_tokens=len(prompt.context),
@@ -82,12 +93,13 @@ class Stream:
             method_used=request.selector.name if request.selector and prefill.fused else "full",
             fallback_reason=prefill.fallback_reason if prompt.chunks else "there are no passages to fuse",
             ttft_ms=sum(self._phases_ms.values()),
-            decode_tokens_per_s=(len(steps) - 1) / self._decode_s if len(steps) > 1 else 0.0,
+            decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
             phases_ms=self._phases_ms,
         )
         return Answer(
-            text=text,
-            finish_reason="stop" if steps[-1].token in request.sampling.end_tokens else "length",
+            text=self._detokenizer.text,
+            reasoning=self._detokenizer.reasoning,
+            finish_reason="stop" if steps[-1].ends or self._detokenizer.stopped else "length",
             token_ids=[step.token for step in steps],
             prompt_token_ids=list(prompt.tokens),
             top_logprobs=[step.top_logprobs for step in steps] if request.sampling.top_logprobs else [],

@@ -17,5 +17,9 @@ class DocumentError(QCFuseError):
     """A file cannot be found or read."""
 
 
+class EngineError(QCFuseError):
+    """SGLang cannot be started or reached, or cannot serve fusion as it is set up."""
+
+
 class StoreError(QCFuseError):
     """A store cannot be opened or written."""

@@ -47,6 +47,8 @@ class Stats:
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
+    reasoning: str
+    """What a reasoning model thought before `text`."""
     finish_reason: str
     """Either "stop", if the model ended its answer, or "length", if `max_tokens` or its window did."""
     token_ids: list[int]

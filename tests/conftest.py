@@ -15,6 +15,8 @@ from qcfuse.cli import main
 from qcfuse.corpus import corpus
 from tiny import FAMILIES, save_model
 
+pytest_plugins = ["servers"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")

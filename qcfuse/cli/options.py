@@ -17,7 +17,7 @@ def _remembered(what: str, default: object) -> str:
 Store = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
 Model = Annotated[str | None, Option("--model", help=_remembered("A hub name or a folder.", Settings.model))]
 Embedder = Annotated[str | None, Option("--embedder", help="A new store's sentence-transformers model.")]
-Engine = Annotated[str, Option("--engine", help="What runs the model.")]
+Engine = Annotated[str, Option("--engine", help="transformers or sglang.")]
 Device = Annotated[str, Option("--device", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str | None, Option("--dtype", help=_remembered("float32, bfloat16 or float16.", "auto"))]
 KVDtype = Annotated[str | None, Option("--kv-dtype", help=_remembered("The dtype of stored KV.", "auto"))]

@@ -37,7 +37,7 @@ class Prompt:
     def question_start(self) -> int:
         return len(self.tokens) - len(self.question)
 
-    @property
+    @cached_property
     def context(self) -> range:
         return range(len(self.prefix), self.question_start)
 
@@ -95,6 +95,8 @@ class Prefill:
 @dataclass(frozen=True)
 class Step:
     token: int
+    ends: bool
+    """Whether it is an end token."""
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
     prefill: Prefill | None = None
@@ -113,5 +115,8 @@ class Engine(Protocol):
 
     def forget(self, owners: Sequence[str]) -> int:
         """Remove these passages' KV, and return the number of entries."""
+
+    def check(self) -> None:
+        """Raise `EngineError` unless it can take requests."""
 
     def close(self) -> None: ...

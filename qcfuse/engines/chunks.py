@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 1024
 
+# Costs in rows of an ordinary prefill: a question token's run through the probe, and a cached token's load.
+_PROBE_COST = 0.6
+_LOAD_COST = 0.1
+
 
 def batches(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[list[Chunk]]:
     """Runs of chunks with at most `tokens` in all. A longer chunk goes alone."""
@@ -113,6 +117,17 @@ class Lease:
     def hits(self) -> int:
         return len(self._prompt.chunks) - self.misses
 
+    def why_fusion_loses(self, ratio: float, exact: int = 0) -> str | None:
+        """Why an ordinary prefill would be quicker, if it would, given `exact` leading tokens at hand."""
+        cached = sum(max(0, placed.end - max(placed.start, exact)) for placed in self._placed())
+        if not self._entries:
+            return "no passage was cached"
+        if cached * (1 - ratio) <= cached * _LOAD_COST + len(self._prompt.question) * _PROBE_COST:
+            return (
+                f"fusion would lose: {cached} cached tokens at ratio {ratio} save less than the probe costs"
+            )
+        return None
+
     def encode_missing(self) -> None:
         for batch in batches(self.missing):
             entries = self._store.encode(batch, self._recipe)
@@ -141,11 +156,13 @@ class Lease:
                 self._missed.add(chunk)
 
     def source(self) -> ChunkSource:
-        store, prompt = self._store, self._prompt
-        placed = [
+        store = self._store
+        pinned = store.model.device.type == "cuda"
+        return ChunkSource(self._placed(), len(self._recipe.primer), store.cache, store.reader, pinned)
+
+    def _placed(self) -> list[Placed]:
+        return [
             Placed(self._entries[chunk], start)
-            for chunk, start in zip(prompt.chunks, prompt.chunk_starts, strict=True)
+            for chunk, start in zip(self._prompt.chunks, self._prompt.chunk_starts, strict=True)
             if chunk in self._entries
         ]
-        pinned = store.model.device.type == "cuda"
-        return ChunkSource(placed, len(self._recipe.primer), store.cache, store.reader, pinned)

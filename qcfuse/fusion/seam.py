@@ -1,12 +1,13 @@
 """What fusion asks of an engine, and of whatever holds the cached KV."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+T_co = TypeVar("T_co", covariant=True)
 
 
 class KV(NamedTuple):
@@ -63,6 +64,10 @@ Returns a tensor shaped like the queries, or None to stop the model there.
 """
 
 
+class Stopped(Exception):
+    """How an engine unwinds its model's layer loop when `Attend` returns None."""
+
+
 class Model(Protocol):
     """An engine's own model code, with attention left to us."""
 
@@ -89,6 +94,12 @@ class Anchors(NamedTuple):
     """Stacked, from layer 0."""
 
 
+class Pending(Protocol[T_co]):
+    """A read that has begun."""
+
+    def result(self) -> T_co: ...
+
+
 class KVSource(Protocol):
     """A prompt's cached chunks, end to end, as they were encoded. Layers are read in the background."""
 
@@ -100,9 +111,9 @@ class KVSource(Protocol):
     def anchors(self, depth: int) -> Anchors:
         """The anchors, with their KV at the first `depth` layers."""
 
-    def keys(self, layer: int) -> Future[Tensor]: ...
+    def keys(self, layer: int) -> Pending[Tensor]: ...
 
-    def layer(self, layer: int) -> Future[KV]: ...
+    def layer(self, layer: int) -> Pending[KV]: ...
 
     def touching(self, window: range) -> "KVSource":
         """The chunks that have a position in `window`."""

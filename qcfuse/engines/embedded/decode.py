@@ -75,12 +75,13 @@ class _Sampler:
         else:
             token = scores.softmax(-1).multinomial(1, generator=self._random)
         self._seen = torch.cat([self._seen, token], dim=1)
+        chosen = int(token)
         if not sampling.top_logprobs:
-            return Step(int(token))
+            return Step(chosen, chosen in sampling.end_tokens)
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(min(sampling.top_logprobs, len(logits)))
         likeliest = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        return Step(int(token), float(logprobs[int(token)]), likeliest)
+        return Step(chosen, chosen in sampling.end_tokens, float(logprobs[chosen]), likeliest)
 
 
 def decode(
@@ -90,6 +91,6 @@ def decode(
     sampler = _Sampler(sampling, prompt, model.device)
     yield (step := sampler.step(logits))
     for position in range(len(prompt), len(prompt) + sampling.max_tokens - 1):
-        if step.token in sampling.end_tokens:
+        if step.ends:
             return
         yield (step := sampler.step(extend(model, kv, [step.token], position)))

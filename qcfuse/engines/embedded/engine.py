@@ -10,12 +10,13 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from qcfuse._clock import Stopwatch
+from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Step
 from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.embedded.decode import decode, extend
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.recompute import Fill, recompute
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, KVSource
 from qcfuse.fusion.select import Context, Selector, make_plan, select
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry
@@ -37,17 +38,15 @@ class EmbeddedEngine:
             _PREFIX_TOKENS_KEPT, getsizeof=lambda kv: kv.keys.shape[1]
         )
         self._spare: KV | None = None
+        self._running: set[object] = set()
         self._lock = threading.Lock()
+        self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(self._running))
 
     def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
-        model, prompt = self.model, request.prompt
-        with self._kv_for(len(prompt.tokens) + request.sampling.max_tokens) as kv:
-            if request.selector is None:
-                logits, prefill = extend(model, kv, prompt.tokens, 0), Prefill(recomputed=prompt.context)
-                clock.lap("prefill")
-            else:
-                logits, prefill = self._fuse(request, request.selector, kv, clock)
-            steps = decode(model, kv, prompt.tokens, logits, request.sampling)
+        prompt = request.prompt
+        with self._admit(len(prompt.tokens) + request.sampling.max_tokens) as kv:
+            logits, prefill = self._prefill(request, kv, clock)
+            steps = decode(self.model, kv, prompt.tokens, logits, request.sampling)
             try:
                 yield replace(next(steps), prefill=prefill)
                 yield from steps
@@ -58,61 +57,79 @@ class EmbeddedEngine:
         return self.chunks.precompute(chunks, recipe)
 
     def forget(self, owners: Sequence[str]) -> int:
+        self._backlog.cancel(owners)
         return self.chunks.cache.forget(owners)
 
+    def check(self) -> None:
+        """It lives and dies with its process."""
+
     def close(self) -> None:
+        self._backlog.close()
         self.chunks.reader.shutdown()
         self.chunks.cache.flush()
 
     @contextmanager
-    def _kv_for(self, tokens: int) -> Iterator[KV]:
+    def _admit(self, tokens: int) -> Iterator[KV]:
         """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""
         with self._lock:
             kv, self._spare = self._spare, None
         if kv is None or kv.keys.shape[1] < tokens:
             del kv
             kv = self.model.geometry.empty(tokens + _SPARE_TOKENS, self.model.device)
+        ticket = object()
+        self._running.add(ticket)
         try:
             yield kv
         finally:
             self._spare = kv
+            self._running.remove(ticket)
 
-    def _fuse(self, request: Request, selector: Selector, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
-        model, prompt = self.model, request.prompt
-        tokens = torch.tensor(prompt.tokens)
-        slots = torch.arange(len(tokens), device=model.device)
-        prefix, rest = len(prompt.prefix), range(len(prompt.prefix), len(tokens))
-        cached_prefix = self._fill_prefix(request, kv, Fill(tokens, slots, range(prefix)))
-        clock.lap("prefix")
-        lease = Lease(self.chunks, prompt, request.recipe)
+    def _prefill(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
+        if request.selector is None:
+            return self._prefill_all(request, kv, clock)
+        lease = Lease(self.chunks, request.prompt, request.recipe)
         clock.lap("lookup")
         while True:
-            if lease.missing:
+            if lease.missing and request.on_miss == "inline":
                 lease.encode_missing()
                 clock.lap("encode")
-            source = lease.source()
+            self._backlog.add(lease.missing, request.recipe)
+            reason = lease.why_fusion_loses(request.ratio) if request.on_miss == "background" else None
             try:
-                context = Context(
-                    model, kv.layer, slots[:prefix], tokens, prompt.question_start, source, clock
-                )
-                selected = select(selector, context, request.ratio)
-                clock.lap("select")
-                plan = make_plan(len(tokens), source.positions, selected)
-                logits = model.next_logits(
-                    recompute(model, kv.layer, [Fill(tokens, slots, rest, plan, source)])
-                )
-                clock.lap("recompute")
+                if reason:
+                    logits, prefill = self._prefill_all(request, kv, clock)
+                else:
+                    logits, prefill = self._fuse(request, request.selector, lease.source(), kv, clock)
             except DamagedEntry as damage:
                 lease.drop_damaged(damage)
                 clock.lap("repair")
-                continue
-            return logits, Prefill(
-                recomputed=selected.tolist(),
-                fused=True,
-                cached_prefix=cached_prefix,
-                hits=lease.hits,
-                misses=lease.misses,
-            )
+            else:
+                return logits, replace(prefill, hits=lease.hits, misses=lease.misses, fallback_reason=reason)
+
+    def _prefill_all(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
+        logits = extend(self.model, kv, request.prompt.tokens, 0)
+        clock.lap("prefill")
+        return logits, Prefill(recomputed=request.prompt.context)
+
+    def _fuse(
+        self, request: Request, selector: Selector, source: KVSource, kv: KV, clock: Stopwatch
+    ) -> tuple[Tensor, Prefill]:
+        model, prompt = self.model, request.prompt
+        tokens = torch.tensor(prompt.tokens)
+        slots = torch.arange(len(tokens), device=model.device)
+        prefix = len(prompt.prefix)
+        cached_prefix = self._fill_prefix(request, kv, Fill(tokens, slots, range(prefix)))
+        clock.lap("prefix")
+
+        context = Context(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source, clock)
+        plan = make_plan(len(tokens), source.positions, select(selector, context, request.ratio))
+        clock.lap("select")
+
+        hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(prefix, len(tokens)), plan, source)])
+        logits = model.next_logits(hidden)
+        clock.lap("recompute")
+        recomputed = [position for position in plan.tolist() if position in prompt.context]
+        return logits, Prefill(recomputed=recomputed, fused=True, cached_prefix=cached_prefix)
 
     def _fill_prefix(self, request: Request, kv: KV, fill: Fill) -> int:
         """Put the prefix's exact KV in `kv`. Returns how many tokens came from memory."""

@@ -1,5 +1,6 @@
 """The seam, on a Transformers model."""
 
+import threading
 from typing import Any
 
 import torch
@@ -8,11 +9,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from qcfuse._model import ModelSpec
 from qcfuse.errors import ModelError
-from qcfuse.fusion.seam import KV, Attend
-
-
-class _Stopped(Exception):
-    """Unwinds the model's layer loop."""
+from qcfuse.fusion.seam import KV, Attend, Stopped
 
 
 def _attention(
@@ -21,7 +18,7 @@ def _attention(
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
     attended = qcfuse_attend(module.layer_idx, queries, KV(keys, values))
     if attended is None:
-        raise _Stopped
+        raise Stopped
     return attended[None], None
 
 
@@ -45,6 +42,7 @@ class TransformersModel:
             raise ModelError(f"Cannot load model {spec.name!r} on {device}: {error}") from error
         if missing := sorted(loading["missing_keys"]):
             raise ModelError(f"The weights of model {spec.name!r} lack {missing[0]}. Fetch them again.")
+        self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
         self.geometry = spec.geometry(dtype)
         self.device: torch.device = self.module.device
         self.scale: float = self.module.model.layers[0].self_attn.scaling
@@ -53,10 +51,14 @@ class TransformersModel:
     @torch.inference_mode()
     def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
         try:
-            output = self.module.model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, qcfuse_attend=attend
-            )
-        except _Stopped:
+            with self._one_pass:
+                output = self.module.model(
+                    input_ids=tokens[None],
+                    position_ids=positions[None],
+                    use_cache=False,
+                    qcfuse_attend=attend,
+                )
+        except Stopped:
             return None
         return output.last_hidden_state[0]
 

@@ -1,0 +1,69 @@
+"""Generated tokens as text, as they come."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+
+class Piece(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+
+
+class Detokenizer:
+    """Keeps a reasoning model's thinking apart from its answer, and ends the answer at a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self.text = self.reasoning = ""
+        self.stopped = False
+        self._tokenizer, self._stop = tokenizer, stop
+        self._open, self._close = tokenizer.token_to_id("<think>"), tokenizer.token_to_id("</think>")
+        # Some templates open the thought themselves.
+        self._thinking = self._open in prompt[-3:] and self._close not in prompt[-3:]
+        self._thought = self._thinking
+        self._held = ""
+        self._begin_part()
+
+    def push(self, token: int) -> Piece:
+        if token == self._open and not self._thought and not self.text.strip():
+            self._thinking = self._thought = True
+            self._begin_part()
+            return Piece()
+        if token == self._close and self._thinking:
+            piece = self.flush()
+            self._thinking = False
+            self._begin_part()
+            return piece
+        self._tokens.append(token)
+        return self._release(self._decoder.step(self._tokenizer, token) or "", last=False)
+
+    def flush(self) -> Piece:
+        """What was held back: the start of a stop string, or a character whose bytes never all came."""
+        if self.stopped:
+            return Piece()
+        return self._release(self._tokenizer.decode(self._tokens)[self._decoded :], last=True)
+
+    def _begin_part(self) -> None:
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._tokens: list[int] = []
+        self._decoded = 0
+
+    def _release(self, new: str, *, last: bool) -> Piece:
+        self._decoded += len(new)
+        if self._thinking:
+            new = new if self.reasoning else new.lstrip()
+            self.reasoning += new
+            return Piece(reasoning=new)
+        text = self._held + new
+        if self._thought and not self.text:
+            text = text.lstrip()
+        end = len(text)
+        if found := [text.index(stop) for stop in self._stop if stop in text]:
+            end, self.stopped = min(found), True
+        elif self._stop and not last:
+            end = next(i for i in range(end + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
+        self._held = text[end:]
+        self.text += text[:end]
+        return Piece(text=text[:end])

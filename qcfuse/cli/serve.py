@@ -1,0 +1,79 @@
+"""`qcfuse serve`."""
+
+import logging
+import socket
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qcfuse._progress import notice
+from qcfuse.cli import options
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is known at once. It listens only when ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise RequestError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another.") from error
+    return listener
+
+
+def serve(
+    sglang_args: Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")] = None,
+    store: options.Store = options.STORE,
+    model: options.Model = None,
+    engine: options.Engine = "transformers",
+    sglang_url: Annotated[
+        str | None, Option(metavar="URL", help="Use this SGLang worker or router, and start none.")
+    ] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_keys: Annotated[
+        Path | None, Option(metavar="FILE", help='JSON that gives each key\'s tenant: {"KEY": "TENANT"}.')
+    ] = None,
+    max_running: Annotated[
+        int | None, Option(min=1, help="Requests served at once.  [default: 4, or 64 on SGLang]")
+    ] = None,
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More get status 429.")] = 64,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    kv_dtype: options.KVDtype = None,
+    disk_budget: options.DiskBudget = None,
+    memory_budget: options.MemoryBudget = None,
+) -> None:
+    """Serve an OpenAI-compatible API."""
+    from qcfuse.server.gate import is_loopback, read_keys
+
+    keys = read_keys(api_keys) if api_keys else {}
+    if not keys and not is_loopback(host):
+        log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)
+    folder = StoreFolder(store)
+    settings = folder.settings.overridden(
+        model=model, dtype=dtype, kv_dtype=kv_dtype, disk_budget=disk_budget, memory_budget=memory_budget
+    )
+    engine = "sglang" if sglang_url and engine == "transformers" else engine
+    running = max_running or (64 if engine == "sglang" else 4)
+    with _bind(host, port) as listener:
+        from qcfuse._runtime import Runtime
+        from qcfuse.server.app import create_app, run
+        from qcfuse.server.service import Service
+
+        def load() -> Runtime:
+            return Runtime(folder, settings, engine, device, None, sglang_url, sglang_args or ())
+
+        with closing(Service(load, embedded=engine != "sglang", running=running)) as service:
+            app = create_app(service, keys, running + max_queue, is_loopback(host))
+            listener.listen()
+            address = f"[{host}]" if ":" in host else host
+            notice(f"Serving {service.runtime.spec.name} at http://{address}:{listener.getsockname()[1]}")
+            run(app, listener)

@@ -1,0 +1,147 @@
+"""The SGLang engine, as its caller sees it: a worker or a router behind a URL."""
+
+import json
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import httpx
+import torch
+
+from qcfuse._clock import Stopwatch
+from qcfuse._hashing import digest
+from qcfuse._model import ModelSpec
+from qcfuse.engines.base import Chunk, Recipe, Request, Step
+from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.launch import Launched
+from qcfuse.errors import EngineError, RequestError
+
+_TIMEOUT = httpx.Timeout(600, connect=10)
+
+
+def _message(reply: str) -> str:
+    try:
+        body = json.loads(reply)
+        return str(body.get("error", body)["message"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return reply[:300]
+
+
+class SGLangEngine:
+    """Safe to call from several threads. Closing it stops `launched`."""
+
+    def __init__(self, url: str, spec: ModelSpec, launched: Launched | None = None) -> None:
+        self._url, self._launched = url.rstrip("/"), launched
+        # Workers are on a private network, where a proxy from the environment does not belong.
+        self._http = httpx.Client(
+            timeout=_TIMEOUT, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
+        try:
+            greetings = [self._greet(worker, spec) for worker in self._workers()]
+        except BaseException:
+            self.close()
+            raise
+        self.stored_geometry = spec.geometry(getattr(torch, greetings[0].kv_dtype))
+
+    def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
+        prompt = request.prompt
+        # The router sends like text to one worker. This is alike for one chat, and for one set of passages.
+        affinity = digest(request.recipe.namespace, prompt.prefix)[:8] + "".join(
+            sorted(chunk.owner[:8] for chunk in prompt.chunks)
+        )
+        with closing(self._send(self._url, wire.Generate.of(request), affinity)) as frames:
+            for frame in frames:
+                if frame.report:
+                    clock.lap("engine", frame.report.phases_ms)
+                    frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
+                yield from frame.steps
+
+    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
+        return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))
+
+    def forget(self, owners: Sequence[str]) -> int:
+        return self._tell_all(wire.Forget(owners=list(owners)))
+
+    def check(self) -> None:
+        self._workers()
+
+    def close(self) -> None:
+        self._http.close()
+        if self._launched:
+            self._launched.stop()
+
+    def _workers(self) -> list[str]:
+        """A router's healthy workers, or the URL itself if it is a worker's."""
+        try:
+            reply = self._http.get(f"{self._url}/workers", timeout=10)
+            if reply.status_code == httpx.codes.NOT_FOUND:
+                return [self._url]
+            workers = [w["url"] for w in reply.raise_for_status().json()["workers"] if w["is_healthy"]]
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise self._unreachable(self._url, error) from error
+        if not workers:
+            raise EngineError(f"The router at {self._url} has no healthy worker. Start one, or wait for it.")
+        return workers
+
+    def _greet(self, worker: str, spec: ModelSpec) -> wire.Greeting:
+        greeting = self._tell(worker, wire.Hello()).greeting
+        if greeting is None or greeting.protocol != wire.PROTOCOL:
+            raise EngineError(f"SGLang at {worker} has another version of QCFuse. Install this one there.")
+        if greeting.signature != spec.signature():
+            raise EngineError(
+                f"SGLang at {worker} serves {greeting.model}, whose config is not that of {spec.name}. "
+                "Name the same model on both sides."
+            )
+        return greeting
+
+    def _tell_all(self, job: wire.Job) -> int:
+        return max(self._tell(worker, job).count for worker in self._workers())
+
+    def _tell(self, worker: str, job: wire.Job) -> wire.Report:
+        first, *_ = self._send(worker, job, job.op)
+        assert first.report is not None
+        return first.report
+
+    def _send(self, url: str, job: wire.Job, affinity: str) -> Generator[wire.Frame, None, None]:
+        # A worker without the plugin completes `affinity`, so ask it for one token only.
+        body = {"model": "default", "prompt": affinity, "max_tokens": 1, "stream": True}
+        try:
+            with self._http.stream(
+                "POST",
+                f"{url}/v1/completions",
+                json={**body, "custom_params": {wire.KEY: job.model_dump_json()}},
+            ) as reply:
+                if reply.is_error:
+                    kind = RequestError if reply.status_code == httpx.codes.BAD_REQUEST else EngineError
+                    raise kind(
+                        f"SGLang refused the request: {_message(reply.read().decode(errors='replace'))}"
+                    )
+                complete = False
+                for line in reply.iter_lines():
+                    if line.startswith("data: {"):
+                        frame = self._parse(url, line.removeprefix("data: "))
+                        complete = frame.last
+                        yield frame
+        except httpx.HTTPError as error:
+            raise self._unreachable(url, error) from error
+        if not complete:
+            raise EngineError(f"SGLang at {url} broke off its answer. Look at its log.")
+
+    @staticmethod
+    def _parse(url: str, data: str) -> wire.Frame:
+        event = json.loads(data)
+        if wire.KEY not in event:
+            raise EngineError(
+                f"SGLang at {url} runs without the QCFuse plugin. Install QCFuse with its `sglang` extra in "
+                "that environment, add qcfuse to SGLANG_PLUGINS if that is set, and restart SGLang."
+            )
+        frame = wire.Frame.model_validate(event[wire.KEY])
+        if frame.report and frame.report.error:
+            raise EngineError(frame.report.error)
+        return frame
+
+    @staticmethod
+    def _unreachable(url: str, error: Exception) -> EngineError:
+        return EngineError(
+            f"SGLang does not answer at {url} ({error}). Check the URL, and that it is running."
+        )

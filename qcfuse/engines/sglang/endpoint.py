@@ -1,0 +1,161 @@
+"""In SGLang's HTTP server: check a job, run it as one of SGLang's own requests, and stream the result."""
+
+import asyncio
+import re
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.runtime_context import get_serving
+
+from qcfuse.engines.backlog import Backlog
+from qcfuse.engines.base import Chunk, Prefill, Recipe, Sampling, Step
+from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.support import check_arguments
+from qcfuse.errors import EngineError
+from qcfuse.fusion.anchors import ANCHOR_RULES
+
+
+def _sampling_params(sampling: Sampling) -> dict[str, Any]:
+    return {
+        "max_new_tokens": sampling.max_tokens,
+        "stop_token_ids": sorted(sampling.end_tokens),
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "sampling_seed": sampling.seed,
+    }
+
+
+def _event(frame: wire.Frame) -> str:
+    return f'data: {{"{wire.KEY}": {frame.model_dump_json()}}}\n\n'
+
+
+class Endpoint:
+    """The queue of missed chunks is here, and not with the client, so that it works behind a router."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager, self._loop = manager, asyncio.get_running_loop()
+        self._backlog = Backlog(self._encode_from_thread, busy=lambda: bool(manager.rid_to_state))
+
+    async def respond(self, text: Any, raw_request: Any) -> Response:
+        try:
+            check_arguments(self._manager.server_args)
+            job = wire.JOB.validate_json(text)
+            self._check(job)
+            if isinstance(job, wire.Forget):
+                await asyncio.to_thread(self._backlog.cancel, job.owners)
+            frames = self._run(job, raw_request)
+            first = await anext(frames)
+        except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
+            frame = wire.Frame(report=wire.Report(error=str(error)), last=True)
+            return Response(_event(frame), media_type="text/event-stream")
+        except ValueError as error:
+            return JSONResponse({"error": {"message": str(error)}}, status_code=400)
+
+        async def events() -> AsyncIterator[str]:
+            async with aclosing(frames):
+                yield _event(first)
+                async for frame in frames:
+                    yield _event(frame)
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    def _check(self, job: wire.Job) -> None:
+        """Refuse here whatever would raise in the scheduler."""
+        if isinstance(job, wire.Hello | wire.Forget):
+            return
+        config, recipe = self._manager.model_config, job.recipe
+        chunks = job.chunks if isinstance(job, wire.Precompute) else job.prompt.chunks
+        runs = [recipe.primer, *(chunk.tokens for chunk in chunks)]
+        if isinstance(job, wire.Generate):
+            job.make_selector()
+            runs += [job.prompt.prefix, job.prompt.question, tuple(job.sampling.end_tokens)]
+            if not job.prompt.question or (job.selector and not chunks):
+                raise ValueError("The prompt lacks a question, or passages to fuse.")
+            if not 0 <= job.sampling.top_logprobs <= config.vocab_size or job.sampling.max_tokens < 1:
+                raise ValueError("top_logprobs or max_tokens is out of range.")
+            seeded = job.sampling.seed is not None and job.sampling.temperature > 0
+            if seeded and not self._manager.server_args.enable_deterministic_inference:
+                raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
+        if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
+            raise ValueError("A token id is outside the model's vocabulary.")
+        if recipe.anchor_rule not in ANCHOR_RULES or not 0 <= recipe.anchor_share <= 1:
+            raise ValueError("The anchor rule or share is wrong.")
+        for chunk in chunks:
+            if not re.fullmatch("[0-9a-f]{32}", chunk.owner) or not chunk.tokens:
+                raise ValueError("A passage has no tokens, or a malformed owner.")
+            if len(recipe.primer) + len(chunk.tokens) > config.context_len:
+                raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
+
+    def _request(self, job: wire.Job) -> Any:
+        custom = {"custom_params": {wire.KEY: job.model_dump_json()}}
+        if isinstance(job, wire.Generate):
+            request = GenerateReqInput(
+                input_ids=list(job.prompt.tokens),
+                sampling_params={**_sampling_params(job.sampling), **(custom if job.selector else {})},
+                return_logprob=job.sampling.top_logprobs > 0,
+                top_logprobs_num=job.sampling.top_logprobs,
+                cache_salt=job.recipe.namespace,
+            )
+        else:  # A one-token request carries the job to every rank, in step with their forward passes.
+            request = GenerateReqInput(
+                input_ids=[0], sampling_params={"max_new_tokens": 1, **custom}, cache_salt=wire.KEY
+            )
+        request.rid, request.stream, request.qcfuse = uuid.uuid4().hex, True, True
+        return request
+
+    async def _run(self, job: wire.Job, raw_request: Any = None) -> AsyncGenerator[wire.Frame, None]:
+        request, sent = self._request(job), 0
+        try:
+            async for output in self._manager.generate_request(request, raw_request):
+                meta = output["meta_info"]
+                finish = meta.get("finish_reason") or {}
+                if finish.get("type") == "abort":
+                    raise EngineError(f"SGLang aborted the request: {finish.get('message')}")
+                steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
+                if steps or finish:
+                    report = None if sent else self._report(job, meta)
+                    yield wire.Frame(report=report, steps=steps, last=bool(finish))
+                    sent += len(steps)
+        finally:
+            self._manager.abort_request(request.rid)  # Does nothing to a finished request.
+
+    @staticmethod
+    def _steps(output: dict[str, Any], first: int) -> list[Step]:
+        meta, tokens = output["meta_info"], output["output_ids"]
+        stopped = (meta.get("finish_reason") or {}).get("type") == "stop"
+        steps = []
+        for index in range(first, len(tokens)):
+            logprob, likeliest = None, {}
+            if meta.get("output_top_logprobs"):
+                logprob = meta["output_token_logprobs"][index][0]
+                likeliest = {token: value for value, token, _ in meta["output_top_logprobs"][index]}
+            steps.append(Step(tokens[index], stopped and index == len(tokens) - 1, logprob, likeliest))
+        return steps
+
+    def _report(self, job: wire.Job, meta: dict[str, Any]) -> wire.Report:
+        if isinstance(job, wire.Generate) and not job.selector:
+            cached, context = meta["cached_tokens"], job.prompt.context
+            recomputed = list(range(max(cached, context.start), context.stop))
+            return wire.Report(prefill=Prefill(recomputed=recomputed, cached_prefix=cached))
+        if not meta.get(wire.KEY):
+            raise EngineError("The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log.")
+        report = wire.Report.model_validate_json(meta[wire.KEY][0])
+        if isinstance(job, wire.Generate):
+            self._backlog.add([job.prompt.chunks[index] for index in report.missing], job.recipe)
+        return report
+
+    def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        async def encode() -> None:
+            async for frame in self._run(wire.Precompute(chunks=list(chunks), recipe=recipe)):
+                if frame.report and frame.report.error:
+                    raise EngineError(frame.report.error)
+
+        asyncio.run_coroutine_threadsafe(encode(), self._loop).result(timeout=600)

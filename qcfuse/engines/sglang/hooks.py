@@ -1,0 +1,97 @@
+"""Where the plugin meets SGLang. Each hook wraps one function, and passes on all that is not a job.
+
+State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives and dies with them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+KEY = "qcfuse"
+
+Original = Callable[..., Any]
+
+
+def _job_text(custom_params: Any) -> Any:
+    return custom_params.get(KEY) if isinstance(custom_params, dict) else None
+
+
+async def _complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
+    if (text := _job_text(request.custom_params)) is None:
+        return await original(serving, request, raw_request)
+    from qcfuse.engines.sglang.endpoint import Endpoint
+
+    if not hasattr(serving, KEY):
+        serving.qcfuse = Endpoint(serving.tokenizer_manager)
+    return await serving.qcfuse.respond(text, raw_request)
+
+
+def _validate(original: Original, manager: Any, request: Any, input_ids: Any) -> Any:
+    params = request.sampling_params
+    if isinstance(params, dict) and _job_text(params.get("custom_params")) and not hasattr(request, KEY):
+        raise ValueError("QCFuse jobs are taken only on /v1/completions, where they are checked.")
+    return original(manager, request, input_ids)
+
+
+def _add_meta(
+    original: Original, manager: Any, meta: Any, state: Any, info: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not hasattr(state.obj, KEY):  # SGLang pads our reports out to every request of the batch.
+        info = {name: values for name, values in info.items() if name != KEY}
+    return original(manager, meta, state, info, *args, **kwargs)
+
+
+def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    forward_batch = original(cls, batch, *args, **kwargs)
+    if forward_batch.forward_mode.is_extend() and any(
+        _job_text(req.sampling_params.custom_params) for req in batch.reqs
+    ):
+        forward_batch.qcfuse = list(batch.reqs)
+    return forward_batch
+
+
+def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(batch, KEY):
+        return original(runner, batch, *args, **kwargs)
+    from qcfuse.engines.sglang.worker import forward
+
+    return forward(runner, batch, batch.qcfuse) or original(runner, batch, *args, **kwargs)
+
+
+def _publish_prefix(req: Any, tree_cache: Any) -> None:
+    """A fused request is barred from the radix cache, but what stands before its passages is exact."""
+    task = getattr(req, KEY, None)
+    if task and task.approximate and req.kv.holds_kv and req.kv.cache_protected_len < task.prefix_length:
+        tree_cache.checkpoint(req, up_to=min(task.prefix_length, req.extend_end))
+
+
+def _checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
+    _publish_prefix(req, tree_cache)
+    return original(req, tree_cache)
+
+
+def _release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
+    if checkpoint:
+        _publish_prefix(req, tree_cache)
+    return original(req, tree_cache, checkpoint=checkpoint)
+
+
+def _weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    scheduler.tp_worker.model_runner.qcfuse = (
+        "SGLang's weights were updated while it ran. Restart it to fuse."
+    )
+    return original(scheduler, *args, **kwargs)
+
+
+HOOKS: dict[str, Original] = {
+    f"sglang.srt.{target}": hook
+    for target, hook in (
+        ("entrypoints.openai.serving_completions.OpenAIServingCompletion.handle_request", _complete),
+        ("managers.tokenizer_manager.TokenizerManager._validate_one_request", _validate),
+        ("managers.tokenizer_manager.TokenizerManager.update_request_meta_info", _add_meta),
+        ("model_executor.forward_batch_info.ForwardBatch.init_new", _new_batch),
+        ("model_executor.model_runner.ModelRunner.forward", _forward),
+        ("mem_cache.common.checkpoint_kv_cache", _checkpoint),
+        ("mem_cache.common.release_kv_cache", _release),
+        ("managers.scheduler.Scheduler.record_weight_version_change", _weights_changed),
+    )
+}

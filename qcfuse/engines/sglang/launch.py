@@ -1,0 +1,118 @@
+"""Starting SGLang as a child process that cannot outlive its parent."""
+
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import httpx
+
+from qcfuse.engines.sglang.support import check_version
+from qcfuse.errors import EngineError
+from qcfuse.store.folder import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from qcfuse._model import ModelSpec
+
+_START_S = 1800
+_STOP_S = 15
+_CPU_POOL_TOKENS = 32768
+_OURS = ("--model", "--model-path", "--host", "--port")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _stop(process: subprocess.Popen[bytes], scratch: TemporaryDirectory[str]) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_S)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    scratch.cleanup()
+
+
+class Launched:
+    """A ready SGLang worker, with every socket on loopback. `arguments` override our defaults."""
+
+    def __init__(
+        self,
+        spec: "ModelSpec",
+        store: Path,
+        settings: Settings,
+        device: "torch.device",
+        dtype: "torch.dtype",
+        arguments: Sequence[str] = (),
+    ) -> None:
+        check_version()
+        if clash := [argument for argument in arguments if argument.split("=")[0] in _OURS]:
+            raise EngineError(
+                f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL."
+            )
+        spec.weight_files()
+        port, scratch = free_port(), TemporaryDirectory(prefix="qcfuse-")
+        self.url = f"http://127.0.0.1:{port}"
+        command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
+        command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
+        if device.type == "cpu":
+            # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
+            command += ["--max-total-tokens", str(_CPU_POOL_TOKENS), "--sleep-on-idle"]
+        elif device.index:
+            command += ["--base-gpu-id", str(device.index)]
+        environment = {
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.name}/rendezvous",
+            **os.environ,
+            "QCFUSE_STORE": str(store),
+            "QCFUSE_KV_DTYPE": settings.kv_dtype,
+            "QCFUSE_DISK_BUDGET": str(settings.disk_budget),
+            "QCFUSE_MEMORY_BUDGET": str(settings.memory_budget),
+        }
+        # Its output goes to our standard error, which leaves standard output to `--json`.
+        process = subprocess.Popen(
+            [*command, *arguments], env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
+        )
+        self.stop = weakref.finalize(self, _stop, process, scratch)
+        try:
+            self._wait(process)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> None:
+        deadline = time.monotonic() + _START_S
+        with httpx.Client(trust_env=False, timeout=30) as http:
+            while process.poll() is None and time.monotonic() < deadline:
+                with suppress(httpx.HTTPError):
+                    if http.get(f"{self.url}/ready").is_success:
+                        return
+                time.sleep(0.25)
+        raise EngineError("SGLang did not start. Its own message is above, on standard error.")
+
+
+def _die_with_parent() -> None:
+    os.read(0, 1)  # Returns only when the parent's end of the pipe closes.
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)

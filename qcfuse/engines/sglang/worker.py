@@ -1,0 +1,219 @@
+"""In each of SGLang's scheduler ranks: the forward pass of a batch that holds a job."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.model_runner import ModelRunnerOutput
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import get_parallel
+
+from qcfuse._model import ModelSpec, choose_kv_dtype
+from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.guard import Guard, GuardedCache
+from qcfuse.engines.sglang.hooks import HOOKS
+from qcfuse.engines.sglang.model import SGLangModel
+from qcfuse.engines.sglang.task import Task
+from qcfuse.errors import EngineError, QCFuseError
+from qcfuse.fusion.recompute import Fill, recompute
+from qcfuse.store.entry import DamagedEntry
+from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
+
+log = logging.getLogger(__name__)
+
+_DEADLINE_S = 2.0
+_WRITE_DEADLINE_FACTOR = 10
+_ATTEMPTS = 3
+
+
+def _why_not_shared(batch: Any) -> str | None:
+    """What another request in the batch needs that a pass over scattered rows cannot give."""
+    needs = {
+        "input embeddings": batch.input_embeds is not None or batch.replace_embeds is not None,
+        "hidden states": batch.capture_hidden_mode and batch.capture_hidden_mode.need_capture(),
+        "scoring": batch.token_indices_to_pool is not None or batch.multi_item_delimiter_indices is not None,
+    }
+    return next((f"a request in its batch needs {name}" for name, needed in needs.items() if needed), None)
+
+
+class Worker:
+    """Made at the first job. Every rank runs the same calls on it, and so reaches the same decisions."""
+
+    def __init__(self, runner: Any) -> None:
+        if missing := sorted(HOOKS.keys() - HookRegistry._patched):
+            raise EngineError(f"SGLang did not accept the hook on {missing[0]}. Look at its log.")
+        self.spec = ModelSpec.find(runner.model_config.model_path)
+        self.model = SGLangModel(runner, self.spec)
+        folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
+        settings = folder.settings.overridden(
+            **{
+                name: os.environ.get(f"QCFUSE_{name.upper()}")
+                for name in ("kv_dtype", "disk_budget", "memory_budget")
+            }
+        )
+        if not folder.exists():
+            folder.save(settings.overridden(model=self.spec.name))
+        self.guard = Guard(float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S)))
+        self.cache = GuardedCache(
+            folder.kv, settings.disk_budget, settings.memory_budget // self.model.ranks, self.guard
+        )
+        kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
+        self.store = ChunkStore(self.model, self.cache, self.spec.fingerprint(), kv_dtype, self.model.shard)
+
+    def control(self, job: wire.Precompute | wire.Forget | wire.Hello) -> wire.Report:
+        if isinstance(job, wire.Hello):
+            kv_dtype = str(self.store.geometry.dtype).removeprefix("torch.")
+            greeting = wire.Greeting(
+                protocol=wire.PROTOCOL,
+                model=self.spec.name,
+                signature=self.spec.signature(),
+                kv_dtype=kv_dtype,
+            )
+            return wire.Report(greeting=greeting)
+        self.guard.reset(_WRITE_DEADLINE_FACTOR)
+        if isinstance(job, wire.Forget):  # Ranks share a folder, so between them they remove every shard.
+            removed = torch.tensor(float(self.cache.forget(job.owners)))
+            count = round(float(self.model.mean_over_ranks(removed)))
+        else:
+            count = self.store.precompute(job.chunks, job.recipe)
+        failure, self.cache.write_failure = self.guard.failure or self.cache.write_failure, None
+        if self.store.on_any_rank([failure is not None])[0]:
+            return wire.Report(error=f"SGLang's KV store failed: {failure or 'on another rank'}")
+        return wire.Report(count=count)
+
+    def prefill(
+        self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task | None], windows: Sequence[range]
+    ) -> Any:
+        """The batch's output, or None if it is to be prefilled in the ordinary way."""
+        wholes = []
+        # From the batch and not the requests, which under overlapped scheduling lag a token behind.
+        for req, window, ids in zip(
+            reqs, windows, batch.input_ids.cpu().split(batch.extend_seq_lens_cpu), strict=True
+        ):
+            tokens = torch.cat([torch.zeros(window.start, dtype=torch.int64), ids.long()])
+            wholes.append(Fill(tokens, self.model.slots(req, window.stop), window))
+        fusing = {index: task for index, task in enumerate(tasks) if task}
+
+        for _ in range(_ATTEMPTS):
+            self.guard.reset()
+            fills = list(wholes)
+            for index, task in fusing.items():
+                if task.wants(windows[index]):
+                    fills[index] = task.fuse(wholes[index], self.model, self.store, self.guard)
+            hidden = None
+            if not (failed := self._failed()) and any(fill.source for fill in fills):
+                for task in fusing.values():
+                    task.clock.skip()
+                hidden = recompute(self.model, self.model.pool, fills)
+                failed = self._failed()
+            if not failed:
+                return self._output(batch, reqs, fusing, fills, hidden)
+            damage = self.guard.failure if isinstance(self.guard.failure, DamagedEntry) else None
+            if not self.store.on_any_rank([damage is not None])[0]:
+                break
+            for task in fusing.values():
+                if task.lease:
+                    task.lease.drop_damaged(damage)
+                task.replan()
+        raise EngineError(str(self.guard.failure or "the KV store of another rank failed"))
+
+    def _failed(self) -> bool:
+        if self.cache.write_failure:
+            log.warning("New KV serves this request but is not kept. %s", self.cache.write_failure)
+            self.cache.write_failure = None
+        return self.store.on_any_rank([self.guard.failure is not None])[0]
+
+    def _output(
+        self, batch: Any, reqs: Sequence[Any], fusing: dict[int, Task], fills: Sequence[Fill], hidden: Any
+    ) -> Any:
+        self.cache.flush()
+        if not any(fill.source for fill in fills):
+            return None
+        blank = torch.zeros(
+            1, self.spec.config.hidden_size, dtype=self.model.geometry.dtype, device=self.model.device
+        )
+        counts = [len(fill.rows) for fill in fills]
+        parts = (blank[:0] if hidden is None else hidden).split(counts)
+        # A window with no rows is not its prompt's last, so SGLang throws its logits away.
+        rows = [part if len(part) else blank for part in parts]
+        logits = self.model.logits(batch, rows, [fill.source is None for fill in fills])
+        for index, task in fusing.items():
+            if fills[index].source:
+                reqs[index].skip_radix_cache_insert = True
+                task.record(fills[index])
+        return ModelRunnerOutput(logits_output=logits, can_run_graph=False)
+
+
+def _worker(runner: Any) -> Worker:
+    """`runner.qcfuse` holds the worker, or the reason why there can be none."""
+    if not hasattr(runner, wire.KEY):
+        try:
+            runner.qcfuse = Worker(runner)
+        except Exception as error:
+            runner.qcfuse = _explain(error)
+        ranks = get_parallel().tp_group
+        if ranks.world_size > 1:
+            reasons: list[Any] = [None] * ranks.world_size
+            own = runner.qcfuse if isinstance(runner.qcfuse, str) else None
+            torch.distributed.all_gather_object(reasons, own, group=ranks.cpu_group)
+            runner.qcfuse = next(filter(None, reasons), runner.qcfuse)
+    if isinstance(runner.qcfuse, str):
+        raise EngineError(runner.qcfuse)
+    return runner.qcfuse
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, QCFuseError):
+        log.warning("QCFuse: %s", error)
+        return str(error)
+    log.error("QCFuse failed", exc_info=error)
+    return f"fusion failed with {error!r}"
+
+
+def _reply(req: Any, report: wire.Report) -> None:
+    req.customized_info = {**(req.customized_info or {}), wire.KEY: [report.model_dump_json()]}
+
+
+def _task(runner: Any, req: Any, window: range) -> Task | None:
+    """The request's task, if it asks for fusion. Any other job is carried out here and now."""
+    if not hasattr(req, wire.KEY):
+        req.qcfuse = None
+        if text := (req.sampling_params.custom_params or {}).get(wire.KEY):
+            try:
+                job = wire.JOB.validate_json(text)
+                if isinstance(job, wire.Generate):
+                    req.qcfuse = Task(job, cached_prefix=window.start)
+                else:
+                    _reply(req, _worker(runner).control(job))
+            except Exception as error:
+                _reply(req, wire.Report(error=_explain(error)))
+    return req.qcfuse
+
+
+def forward(runner: Any, batch: Any, reqs: Sequence[Any]) -> Any:
+    """The batch's output, or None to leave it to SGLang. An exception from here would stop the scheduler."""
+    lengths = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
+    windows = [range(start, start + length) for start, length in lengths]
+    tasks = [_task(runner, req, window) for req, window in zip(reqs, windows, strict=True)]
+    due = [task if task and task.wants(window) else None for task, window in zip(tasks, windows, strict=True)]
+    output = None
+    if any(due):
+        try:
+            if reason := _why_not_shared(batch):
+                raise EngineError(reason)
+            worker = _worker(runner)
+            limit, kind = worker.spec.window
+            if max(window.stop for window in windows) > limit:
+                raise EngineError(f"a request in its batch is longer than the model's {kind}")
+            output = worker.prefill(batch, reqs, due, windows)
+        except Exception as error:
+            reason = _explain(error)
+            for failed in filter(None, due):
+                failed.fall_back(reason)
+    for req, task, window in zip(reqs, tasks, windows, strict=True):
+        if task and window.start < len(task.job.prompt.tokens) <= window.stop and not req.output_ids:
+            _reply(req, task.report())
+    return output

@@ -1,0 +1,52 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from qcfuse.errors import DocumentError, EngineError, QCFuseError, RequestError
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
+
+
+def _describe_field(problem: dict[str, Any]) -> tuple[str, str | None]:
+    if problem["type"] == "json_invalid":
+        return "The body is not valid JSON.", None
+    # Pydantic also names the branches of a union in a location, in forms such as `list[Document]`.
+    field = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part))
+    if not field:
+        return f"The body must be a JSON object, sent as application/json: {problem['msg']}.", None
+    if problem["type"] == "extra_forbidden":
+        return f"`{field}` is not supported. Leave it out.", field
+    return f"`{field}`: {problem['msg']}.", field
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """An HTTP status and a body."""
+    field = None
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, RequestValidationError):
+        status, (message, field) = 400, _describe_field(max(error.errors(), key=lambda p: len(p["loc"])))
+    elif isinstance(error, RequestError | DocumentError):
+        status, message = 400, str(error)
+    elif isinstance(error, QCFuseError):
+        log.error("%s", error)
+        status, message = 503 if isinstance(error, EngineError) else 500, str(error)
+    else:
+        log.error("A request failed", exc_info=error)
+        status, message = 500, "The service failed. Its log has the cause."
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    message = message.encode(errors="backslashreplace").decode()  # It may quote half a surrogate pair.
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": _CODES.get(status)}}
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, body = describe(error)
+    return JSONResponse(body, status, getattr(error, "headers", None))

@@ -1,0 +1,38 @@
+"""Prometheus metrics. A cache helps hit rate and TTFT but not decoding, so each stands on its own."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from qcfuse.types import Stats
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"qcfuse_{name}", meaning, labels, registry=self.registry)
+
+        def histogram(name: str, meaning: str, first: float) -> Histogram:
+            buckets = [first * 2**step for step in range(13)]
+            return Histogram(f"qcfuse_{name}", meaning, ["method"], registry=self.registry, buckets=buckets)
+
+        self.requests = counter("requests", "Replies to POST and DELETE requests.", "status")
+        self.in_flight = Gauge("qcfuse_requests_in_flight", "Running or waiting.", registry=self.registry)
+        self.cancelled = counter("cancelled", "Answers whose client left.")
+        self._fallbacks = counter("fallbacks", "Answers with passages that fell back to ordinary prefill.")
+        self._chunk_hits = counter("chunk_hits", "Passages whose KV was cached.")
+        self._chunk_misses = counter("chunk_misses", "Passages whose KV was not.")
+        self._prefix_hits = counter("prefix_hit_tokens", "Prompt tokens that the exact prefix cache held.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens.")
+        self._ttft = histogram("ttft_seconds", "From a request's arrival to its first token.", 0.01)
+        self._decode = histogram("decode_tokens_per_second", "An answer's rate after its first token.", 0.5)
+
+    def record(self, stats: Stats) -> None:
+        self._fallbacks.inc(bool(stats.context_tokens and stats.fallback_reason))
+        self._chunk_hits.inc(stats.chunk_hits)
+        self._chunk_misses.inc(stats.chunk_misses)
+        self._prefix_hits.inc(stats.cached_prefix_tokens)
+        self._prompt_tokens.inc(stats.prompt_tokens)
+        self._ttft.labels(stats.method_used).observe(stats.ttft_ms / 1000)
+        if stats.decode_tokens_per_s:
+            self._decode.labels(stats.method_used).observe(stats.decode_tokens_per_s)

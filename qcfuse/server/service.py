@@ -1,0 +1,51 @@
+"""What the routes share: the runtime, and the threads that it runs on."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
+
+import anyio
+from fastapi import Depends, Request
+
+from qcfuse._runtime import Runtime
+from qcfuse.server.metrics import Metrics
+
+T = TypeVar("T")
+
+
+class Service:
+    """The embedded engine gets one thread, on which answers take turns a token at a time.
+
+    More would not be faster, and each would start an OpenMP team that slows the others. SGLang's
+    client only waits, so it gets a thread for each running request.
+    """
+
+    def __init__(self, load: Callable[[], Runtime], *, embedded: bool, running: int) -> None:
+        self._threads = ThreadPoolExecutor(1 if embedded else running, thread_name_prefix="qcfuse-serve")
+        # Starting SGLang takes minutes, and only the main thread hears Ctrl-C.
+        self.runtime = self._threads.submit(load).result() if embedded else load()
+        self.running = asyncio.Semaphore(running)
+        self.metrics = Metrics()
+
+    async def call(self, work: Callable[..., T], *args: Any) -> T:
+        """Runs to its end even if the client leaves, since a thread cannot be stopped."""
+        with anyio.CancelScope(shield=True):
+            result = await asyncio.wrap_future(self._threads.submit(work, *args))
+        return result
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.runtime.engine.close()
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _tenant(request: Request) -> str:
+    return request.state.tenant
+
+
+Shared = Annotated[Service, Depends(_service)]
+Tenant = Annotated[str, Depends(_tenant)]

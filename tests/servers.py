@@ -1,0 +1,116 @@
+"""Real services, SGLang workers and routers, all on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from helpers import SMALL_MODEL
+from qcfuse._model import ModelSpec
+from qcfuse.engines.sglang.launch import Launched, free_port
+from qcfuse.store.folder import Settings
+from qcfuse_eval.local_service import local_service
+
+KEYS = {"key-one": "one", "key-two": "two", "key-three": "three"}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result
+
+
+def metric(url, name, key="key-one"):
+    text = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"}).text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.name == f"qcfuse_{name}")
+
+
+@dataclass
+class Worker:
+    url: str
+    store: Path
+
+    def generate(self, tokens, count=4, **more):
+        """An ordinary request to SGLang itself."""
+        body = {"input_ids": tokens, "sampling_params": {"temperature": 0, "max_new_tokens": count}, **more}
+        return httpx.post(f"{self.url}/generate", json=body, timeout=300).raise_for_status().json()
+
+    def slots_in_use(self):
+        (load,) = httpx.get(f"{self.url}/v1/loads").json()["loads"]
+        return load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"]
+
+
+@contextmanager
+def sglang_worker(store, *arguments, model=SMALL_MODEL, **environment):
+    with mock.patch.dict(os.environ, environment):
+        os.environ.pop("TRITON_INTERPRET", None)
+        spec = ModelSpec.find(str(model))
+        launched = Launched(
+            spec, store, Settings(), torch.device("cpu"), torch.float32, list(map(str, arguments))
+        )
+    try:
+        yield Worker(launched.url, store)
+    finally:
+        launched.stop()
+
+
+@contextmanager
+def router(*workers):
+    url = f"http://127.0.0.1:{free_port()}"
+    command = [
+        sys.executable,
+        "-m",
+        "sglang_router.launch_router",
+        "--worker-urls",
+        *(w.url for w in workers),
+    ]
+    command += ["--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--policy", "round_robin"]
+    command += [
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        str(free_port()),
+        "--log-level",
+        "warn",
+    ]
+
+    def ready():
+        with suppress(httpx.HTTPError):
+            return sum(w["is_healthy"] for w in httpx.get(f"{url}/workers").json()["workers"]) == len(workers)
+
+    with subprocess.Popen(command) as process:
+        try:
+            eventually(ready, 120)
+            yield url
+        finally:
+            process.kill()
+
+
+@contextmanager
+def service_with_keys(folder, *arguments):
+    (folder / "keys.json").write_text(json.dumps(KEYS))
+    common = ["--store", folder / "store", "--api-keys", folder / "keys.json", "--device", "cpu"]
+    with local_service(
+        [*common, "--dtype", "float32", "--max-running", 4, "--max-queue", 4, *arguments]
+    ) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory):
+    """SGLang on the 135M model, as it comes."""
+    with sglang_worker(tmp_path_factory.mktemp("worker")) as started:
+        yield started
