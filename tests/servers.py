@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
+from urllib.request import Request, urlopen
 
 import httpx
 import pytest
@@ -33,7 +34,8 @@ def eventually(condition, seconds=60):
 
 
 def metric(url, name, key="key-one"):
-    text = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"}).text
+    with urlopen(Request(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"})) as reply:
+        text = reply.read().decode()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     return sum(sample.value for sample in samples if sample.name == f"qcfuse_{name}")
 

@@ -294,9 +294,11 @@ def test_another_model_behind_the_url_is_refused(worker, tiny, tmp_path):
 
 
 def test_a_worker_without_the_plugin_is_refused(tiny, tmp_path):
-    with sglang_worker(tmp_path / "bare", model=tiny(), SGLANG_PLUGINS="qcfuse-cpu") as bare:
-        with pytest.raises(EngineError, match="without the QCFuse plugin"), connected(bare, tmp_path, tiny()):
-            pass
+    with (
+        sglang_worker(tmp_path / "bare", model=tiny(), SGLANG_PLUGINS="qcfuse-cpu") as bare,
+        pytest.raises(EngineError, match="without the QCFuse plugin"),
+    ):
+        QCFuse(tiny(), tmp_path / "client", engine="sglang", sglang_url=bare.url)
     with pytest.raises(EngineError, match="does not answer"), connected(bare, tmp_path, tiny()):
         pass
 

@@ -32,7 +32,7 @@ class Service:
         """Runs to its end even if the client leaves, since a thread cannot be stopped."""
         with anyio.CancelScope(shield=True):
             result = await asyncio.wrap_future(self._threads.submit(work, *args))
-        return result
+        return result  # noqa: RET504 (to mypy, a cancel scope might swallow an exception)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
