@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 from qcfuse._clock import Stopwatch
@@ -68,12 +67,8 @@ class QCFuse:
         self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False
     ) -> IndexReport:
         """Index files and folders, doing only what has changed since they were last added."""
-        runtime, tenant = self._runtime, check_tenant(tenant)
-        report, numbers = runtime.corpus.add(absolute_paths(paths, must_exist=True), tenant, progress)
-        if precompute:
-            load = partial(runtime.corpus.catalogue.source, tenant)
-            report.encoded = runtime.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
-        return report
+        roots = absolute_paths(paths, must_exist=True)
+        return self._runtime.add(roots, check_tenant(tenant), precompute=precompute, progress=progress)
 
     def remove(self, paths: Paths, *, tenant: str | None = None) -> int:
         """Undo `add`, KV included. The files need not exist. Returns the number of documents removed."""

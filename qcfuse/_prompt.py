@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from jinja2 import TemplateError
@@ -73,6 +74,12 @@ class PromptBuilder:
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
         """A passage has the same tokens wherever it stands."""
         return Chunk(self._encode(self._text, render(passage)), owner_of(passage, tenant))
+
+    def spell(self, passage: Passage) -> list[str]:
+        """The text of each of a passage's tokens. Where several share a character, the last has it."""
+        text = render(passage)
+        starts = [start for start, _ in self._text.encode(text, add_special_tokens=False).offsets]
+        return [text[start:end] for start, end in pairwise([0, *starts[1:], len(text)])]
 
     def build(
         self, messages: Sequence[Mapping[str, Any]], chunks: Sequence[Chunk], options: Mapping[str, Any]

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from rich.filesize import decimal
@@ -12,7 +14,7 @@ from qcfuse._hashing import digest
 from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse._progress import notice, track
 from qcfuse._prompt import PromptBuilder
-from qcfuse._query import Query
+from qcfuse._query import DEFAULT_METHOD, Query
 from qcfuse._stream import Stream
 from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
@@ -28,7 +30,7 @@ from qcfuse.store.cache import KVCache
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.entry import EntrySpec
 from qcfuse.store.folder import Settings, StoreFolder
-from qcfuse.types import Passage, Source
+from qcfuse.types import IndexReport, Passage, Source
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -111,6 +113,15 @@ class Runtime:
         clock.lap("prompt")
         text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
         return Stream(request, self.engine.generate(request, clock), sources, text, clock)
+
+    def add(
+        self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False
+    ) -> IndexReport:
+        report, numbers = self.corpus.add(roots, tenant, progress)
+        if precompute:
+            load = partial(self.corpus.catalogue.source, tenant)
+            report.encoded = self.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
+        return report
 
     def precompute(
         self,

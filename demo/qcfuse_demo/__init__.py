@@ -1,4 +1,4 @@
-"""The sample corpus, about an invented ferry cooperative, and questions on it. Internal to QCFuse."""
+"""The web demo, and its sample corpus about an invented ferry cooperative. Internal to QCFuse."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Running `qcfuse serve` as a child process."""
+"""Running `qcfuse serve` or `qcfuse demo` as a child process."""
 
 import subprocess
 import sys
@@ -13,11 +13,11 @@ from qcfuse.errors import EngineError
 
 
 @contextmanager
-def local_service(arguments: Sequence[object]) -> Iterator[str]:
+def local_service(arguments: Sequence[object], name: str = "serve") -> Iterator[str]:
     """Yields the URL of a ready service, and stops it afterwards."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "qcfuse", "serve", "--port", str(port), *map(str, arguments)]
+    command = [sys.executable, "-m", "qcfuse", name, "--port", str(port), *map(str, arguments)]
     with subprocess.Popen(command) as process:
         try:
             while not _is_up(url):

@@ -16,7 +16,7 @@ from qcfuse.store.folder import StoreFolder
 log = logging.getLogger(__name__)
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is known at once. It listens only when ready."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -63,7 +63,7 @@ def serve(
     )
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)
-    with _bind(host, port) as listener:
+    with bind(host, port) as listener:
         from qcfuse._runtime import Runtime
         from qcfuse.server.app import create_app, run
         from qcfuse.server.service import Service

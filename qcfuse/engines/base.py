@@ -87,8 +87,8 @@ class Prefill:
     """The context positions that ran through the model."""
     fused: bool = False
     cached_prefix: int = 0
-    hits: int = 0
-    misses: int = 0
+    found: Sequence[bool] = ()
+    """For each chunk, whether it was a hit. Empty if none was looked for."""
     fallback_reason: str | None = None
 
 

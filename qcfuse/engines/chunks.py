@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import torch
 
+from qcfuse._clock import Stopwatch
 from qcfuse._hashing import digest
 from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
@@ -110,12 +111,9 @@ class Lease:
         return [chunk for chunk in dict.fromkeys(self._prompt.chunks) if chunk not in self._entries]
 
     @property
-    def misses(self) -> int:
-        return sum(chunk in self._missed for chunk in self._prompt.chunks)
-
-    @property
-    def hits(self) -> int:
-        return len(self._prompt.chunks) - self.misses
+    def found(self) -> list[bool]:
+        """For each of the prompt's chunks, whether it was a hit."""
+        return [chunk not in self._missed for chunk in self._prompt.chunks]
 
     def why_fusion_loses(self, ratio: float, exact: int = 0) -> str | None:
         """Why an ordinary prefill would be quicker, if it would, given `exact` leading tokens at hand."""
@@ -155,10 +153,10 @@ class Lease:
                 del self._entries[chunk]
                 self._missed.add(chunk)
 
-    def source(self) -> ChunkSource:
+    def source(self, clock: Stopwatch) -> ChunkSource:
         store = self._store
         pinned = store.model.device.type == "cuda"
-        return ChunkSource(self._placed(), len(self._recipe.primer), store.cache, store.reader, pinned)
+        return ChunkSource(self._placed(), len(self._recipe.primer), store.cache, store.reader, pinned, clock)
 
     def _placed(self) -> list[Placed]:
         return [

@@ -24,8 +24,10 @@ class QueryAttention(Selector):
     """Counted from 0. None means the middle layer."""
 
     def score(self, context: Context) -> Tensor:
-        layers = (context.layers // 2,) if self.critical_layers is None else self.critical_layers
-        return context.attention(layers).mean(0)
+        return context.attention(self._layers(context.layers)).mean(0)
+
+    def _layers(self, depth: int) -> tuple[int, ...]:
+        return (depth // 2,) if self.critical_layers is None else self.critical_layers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,24 @@
 """`/v1/chat/completions`."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import JSONResponse
 
 from qcfuse._clock import Stopwatch
 from qcfuse._passages import as_sources
 from qcfuse._query import Query, as_messages
-from qcfuse._stream import Stream
 from qcfuse.errors import RequestError
 from qcfuse.fusion.methods import resolve_method
 from qcfuse.server.errors import describe
-from qcfuse.server.reply import Event, Reply
+from qcfuse.server.generation import EventStream, generate
+from qcfuse.server.reply import Reply
 from qcfuse.server.schemas import Chat
-from qcfuse.server.service import Service, Shared, Tenant
+from qcfuse.server.service import Shared, Tenant
 
 router = APIRouter()
 
@@ -52,54 +50,12 @@ def _query(chat: Chat, tenant: str) -> Query:
     )
 
 
-async def _generate(
-    service: Service, query: Query, request: Request
-) -> AsyncGenerator[tuple[Stream, Event], None]:
-    """Holds a running place from the prefill to the last token, and stops when the client leaves."""
-    runtime, clock = service.runtime, Stopwatch()
-
-    def start() -> Stream:
-        clock.lap("queue")
-        empty = query.passages is None and not runtime.corpus.catalogue.totals(query.tenant).chunks
-        return runtime.stream(replace(query, passages=[]) if empty else query, clock)
-
-    async with service.running:
-        if await request.is_disconnected():
-            service.metrics.cancelled.inc()
-            return
-        stream = await service.call(start)
-        try:
-            # The first token is in hand, and must not queue behind another request's prefill.
-            event = stream._advance()
-            while event and not await request.is_disconnected():
-                yield stream, event
-                event = None if stream.answer else await service.call(stream._advance)
-        finally:
-            if stream.answer:
-                service.metrics.record(stream.answer.stats)
-            else:
-                service.metrics.cancelled.inc()
-                await service.call(stream.close)
-
-
-class _EventStream(StreamingResponse):
-    """Closes `source` however the response ends, even if it never begins."""
-
-    def __init__(self, chunks: AsyncIterator[str], source: AsyncGenerator[Any, None]) -> None:
-        super().__init__(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._source = source
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):
-            await super().__call__(scope, receive, send)
-
-
 @router.post("/v1/chat/completions")
 async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
     served = service.runtime.spec.name
     if chat.model not in (None, served, Path(served).name, "default", "qcfuse"):
         raise HTTPException(404, f"There is no model {chat.model!r} here. Ask for {served!r}.")
-    events = _generate(service, _query(chat, tenant), request)
+    events = generate(service, _query(chat, tenant), request, Stopwatch())
     first = await anext(events, None)  # Before the headers, so that a refusal has its own status.
     if first is None:
         return Response(status_code=_CLIENT_LEFT)
@@ -122,4 +78,4 @@ async def chat_completions(chat: Chat, request: Request, service: Shared, tenant
             yield encode([describe(error)[1]])
         yield "data: [DONE]\n\n"
 
-    return _EventStream(chunks(), events)
+    return EventStream(chunks(), events)

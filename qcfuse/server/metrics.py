@@ -27,6 +27,13 @@ class Metrics:
         self._ttft = histogram("ttft_seconds", "From a request's arrival to its first token.", 0.01)
         self._decode = histogram("decode_tokens_per_second", "An answer's rate after its first token.", 0.5)
 
+    def chunk_counts(self) -> tuple[int, int]:
+        """Hits and misses so far."""
+        hits, misses = (
+            self.registry.get_sample_value(f"qcfuse_chunk_{kind}_total") for kind in ("hits", "misses")
+        )
+        return int(hits or 0), int(misses or 0)
+
     def record(self, stats: Stats) -> None:
         self._fallbacks.inc(bool(stats.context_tokens and stats.fallback_reason))
         self._chunk_hits.inc(stats.chunk_hits)

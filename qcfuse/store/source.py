@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qcfuse._clock import Stopwatch
 from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import Entry, as_bytes
@@ -39,6 +40,7 @@ class ChunkSource:
     reader: Executor
     pinned: bool
     """Whether to read into pinned memory, from which a GPU copies without the host waiting."""
+    clock: Stopwatch
 
     def __post_init__(self) -> None:
         sizes = [chunk.entry.spec.tokens for chunk in self.chunks]
@@ -72,8 +74,9 @@ class ChunkSource:
         # Plain bytes from here on: each torch call would pass the GIL to the compute thread and back.
         data, token_bytes = as_bytes(buffer), buffer.nbytes // (halves * len(self.positions))
         starts = range(0, len(data), len(data) // halves)
-        for chunk, (first, end) in zip(self.chunks, pairwise(self._bounds), strict=True):
-            chunk.entry.read(
-                layer, [data[at + first * token_bytes : at + end * token_bytes] for at in starts]
-            )
+        with self.clock.span("read" if halves == 2 else "read keys", layer):
+            for chunk, (first, end) in zip(self.chunks, pairwise(self._bounds), strict=True):
+                chunk.entry.read(
+                    layer, [data[at + first * token_bytes : at + end * token_bytes] for at in starts]
+                )
         return buffer

@@ -15,6 +15,7 @@ from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Step
 from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.embedded.decode import decode, extend
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.timed import TimedModel
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.fusion.seam import KV, KVSource
 from qcfuse.fusion.select import Context, Selector, make_plan, select
@@ -99,12 +100,12 @@ class EmbeddedEngine:
                 if reason:
                     logits, prefill = self._prefill_all(request, kv, clock)
                 else:
-                    logits, prefill = self._fuse(request, request.selector, lease.source(), kv, clock)
+                    logits, prefill = self._fuse(request, request.selector, lease.source(clock), kv, clock)
             except DamagedEntry as damage:
                 lease.drop_damaged(damage)
                 clock.lap("repair")
             else:
-                return logits, replace(prefill, hits=lease.hits, misses=lease.misses, fallback_reason=reason)
+                return logits, replace(prefill, found=lease.found, fallback_reason=reason)
 
     def _prefill_all(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
         logits = extend(self.model, kv, request.prompt.tokens, 0)
@@ -114,7 +115,7 @@ class EmbeddedEngine:
     def _fuse(
         self, request: Request, selector: Selector, source: KVSource, kv: KV, clock: Stopwatch
     ) -> tuple[Tensor, Prefill]:
-        model, prompt = self.model, request.prompt
+        model, prompt = TimedModel(self.model, clock), request.prompt
         tokens = torch.tensor(prompt.tokens)
         slots = torch.arange(len(tokens), device=model.device)
         prefix = len(prompt.prefix)
@@ -126,7 +127,7 @@ class EmbeddedEngine:
         clock.lap("select")
 
         hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(prefix, len(tokens)), plan, source)])
-        logits = model.next_logits(hidden)
+        logits = self.model.next_logits(hidden)
         clock.lap("recompute")
         recomputed = [position for position in plan.tolist() if position in prompt.context]
         return logits, Prefill(recomputed=recomputed, fused=True, cached_prefix=cached_prefix)

@@ -61,7 +61,7 @@ class Task:
                 window = range(prefix, window.stop)
                 self.clock.lap("prefix")
             self._planned = self._select(
-                GuardedSource(lease.source(), store.geometry, guard), whole.slots, model
+                GuardedSource(lease.source(self.clock), store.geometry, guard), whole.slots, model
             )
         selected, source = self._planned
         # After a retraction the window runs on past the prompt, into the answer so far.
@@ -83,8 +83,7 @@ class Task:
             recomputed=[position for position in positions if position not in self._reused],
             fused=self.approximate,
             cached_prefix=self._cached_prefix,
-            hits=lease.hits if lease else 0,
-            misses=lease.misses if lease else 0,
+            found=lease.found if lease else (),
             fallback_reason=self.fallback_reason,
         )
         missing = [prompt.chunks.index(chunk) for chunk in lease.missing] if lease else []

@@ -1,0 +1,52 @@
+"""The service, with the demo's page and routes added."""
+
+from pathlib import Path
+
+from fastapi import FastAPI
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+
+from qcfuse._clock import Stopwatch
+from qcfuse._progress import notice
+from qcfuse._query import Query, as_messages
+from qcfuse._runtime import Runtime
+from qcfuse.server.app import create_app
+from qcfuse.server.service import Service
+from qcfuse.store.folder import DEFAULT_TENANT, Settings, StoreFolder
+from qcfuse_demo import CORPUS, asking, library
+
+_STATIC = Path(__file__).parent / "static"
+_PLACES = 16
+# The page runs its own scripts and nothing else, whatever a document holds.
+_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+
+
+def start_service(folder: StoreFolder, settings: Settings, device: str, *, samples: bool) -> Service:
+    """One request runs at a time, so that none is timed against another."""
+
+    def load() -> Runtime:
+        runtime = Runtime(folder, settings, device=device)
+        if samples:
+            notice("Indexing the sample corpus.")
+            runtime.add([CORPUS.resolve()], DEFAULT_TENANT, progress=True)
+        if runtime.corpus.catalogue.totals(DEFAULT_TENANT).chunks:
+            # A process's first passes are slow, which would count against whichever method went first.
+            for method in ("qcfuse", "full"):
+                query = Query(messages=as_messages("What is this about?", None), method=method, max_tokens=1)
+                runtime.stream(query, Stopwatch())._finish()
+        return runtime
+
+    return Service(load, embedded=True, running=1)
+
+
+def create_demo(service: Service) -> FastAPI:
+    app = create_app(service, keys={}, places=_PLACES, local=True)
+    app.include_router(asking.router)
+    app.include_router(library.router)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
+    @app.get("/")
+    async def page() -> FileResponse:
+        return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _POLICY})
+
+    return app

@@ -1,0 +1,131 @@
+"""The page's routes for one question. They run the real pipeline, and report what it did."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import asdict, replace
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from torch import Tensor
+
+from qcfuse import Context, QueryAttention, RequestError, Selector
+from qcfuse._clock import Stopwatch
+from qcfuse._passages import as_sources
+from qcfuse._query import Query, as_messages
+from qcfuse._stream import Stream
+from qcfuse.fusion.methods import resolve_method
+from qcfuse.server.generation import generate
+from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
+from qcfuse.server.service import Shared, Tenant
+from qcfuse_demo.events import Json, respond
+
+router = APIRouter(prefix="/demo")
+
+_MAX_TOKENS = 48
+
+
+class Retrieve(Body):
+    question: str = Field(max_length=MAX_PASSAGE_CHARACTERS)
+    top_k: int = Field(ge=1, le=64)
+
+
+class Ask(Body):
+    question: str = Field(max_length=MAX_PASSAGE_CHARACTERS)
+    passages: Passages = Field(min_length=1)
+    method: str
+    ratio: float = Field(ge=0, le=1)
+
+    def query(self, tenant: str) -> Query:
+        return Query(
+            messages=as_messages(self.question, None),
+            passages=as_sources(self.passages),
+            method=self.method,
+            ratio=self.ratio,
+            max_tokens=_MAX_TOKENS,
+            tenant=tenant,
+        )
+
+
+class _Seen(Exception):
+    """Ends a request once its probe has been seen."""
+
+
+class _Watcher(Selector):
+    """Passes for `inner`, and keeps its scores. With `every_layer` it looks further, and stops there."""
+
+    def __init__(self, inner: QueryAttention, *, every_layer: bool = False) -> None:
+        vars(self).update(vars(inner))
+        self._inner, self._every_layer = inner, every_layer
+        self.seen: Json = {}
+
+    def score(self, context: Context) -> Tensor:
+        scores = self._inner.score(context)
+        self.seen = {
+            "scores": scores.tolist(),
+            "anchors": context._source.anchors(depth=0).rows.tolist(),
+            "critical_layers": self._inner._layers(context.layers),
+        }
+        if self._every_layer:
+            self.seen["layers"] = context.attention(range(context.layers)).tolist()
+            raise _Seen
+        return scores
+
+
+@router.post("/retrieve")
+async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
+    as_messages(body.question, None)
+    corpus = service.runtime.corpus
+    async with service.running:
+        await service.call(corpus.catalogue.require_documents, tenant)
+        sources = await service.call(corpus.search, tenant, body.question, body.top_k)
+    return {"sources": [asdict(source) for source in sources]}
+
+
+@router.post("/run")
+async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
+    """The prefill as it happened, then the answer's pieces, then the stats."""
+    query, selector = body.query(tenant), resolve_method(body.method)
+    watcher = _Watcher(selector) if isinstance(selector, QueryAttention) else None
+
+    def prefill(stream: Stream, clock: Stopwatch) -> Json:
+        first = stream._request.prompt.context.start
+        return {
+            "ttft_ms": sum(clock.phases_ms.values()),
+            "tokens": [service.runtime.prompts.spell(passage) for passage in query.passages or ()],
+            "found": stream._prefill.found,
+            "recomputed": [position - first for position in stream._prefill.recomputed],
+            "spans": [span._asdict() for span in clock.spans],
+            **(watcher.seen if watcher else {}),
+        }
+
+    async def events() -> AsyncGenerator[Json, None]:
+        clock, begun = Stopwatch(), False
+        async with aclosing(
+            generate(service, replace(query, method=watcher or body.method), request, clock)
+        ) as steps:
+            async for stream, (piece, _) in steps:
+                if not begun:
+                    begun = True
+                    yield {"prefill": prefill(stream, clock)}
+                yield {"text": piece.text}
+                if stream.answer:
+                    yield {"stats": asdict(stream.answer.stats), "finish_reason": stream.answer.finish_reason}
+
+    return respond(events())
+
+
+@router.post("/attention")
+async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
+    """What a method's probe sees on the same prompt, at every layer."""
+    selector = resolve_method(body.method)
+    if not isinstance(selector, QueryAttention):
+        raise RequestError(f"Method {body.method!r} has no probe to look at.")
+    watcher = _Watcher(selector, every_layer=True)
+
+    def probe() -> None:
+        with suppress(_Seen):
+            service.runtime.stream(replace(body.query(tenant), method=watcher, ratio=1), Stopwatch())
+
+    async with service.running:
+        await service.call(probe)
+    return watcher.seen

@@ -1,0 +1,23 @@
+"""Replies that arrive a line of JSON at a time."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from fastapi import Response
+
+from qcfuse.server.errors import describe
+from qcfuse.server.generation import EventStream
+
+Json = dict[str, Any]
+
+
+def respond(events: AsyncGenerator[Json, None]) -> Response:
+    async def lines() -> AsyncIterator[str]:
+        try:
+            async for event in events:
+                yield json.dumps(event) + "\n"
+        except Exception as error:
+            yield json.dumps(describe(error)[1]) + "\n"
+
+    return EventStream(lines(), events)

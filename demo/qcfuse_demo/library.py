@@ -1,0 +1,87 @@
+"""The page's routes for the store: what it holds, and adding to it."""
+
+import json
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+from pydantic import Base64Bytes, Field
+
+from qcfuse import DocumentError, Passage, QueryAttention
+from qcfuse._hashing import digest
+from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO, DEFAULT_TOP_K
+from qcfuse.corpus.readers import READERS, reader_for
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.fusion.methods import METHODS
+from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
+from qcfuse.server.service import Shared, Tenant
+from qcfuse.store.catalogue import Document
+from qcfuse.store.ledger import Ledger
+from qcfuse_demo import CORPUS, QUESTIONS
+from qcfuse_demo.events import Json, respond
+
+router = APIRouter(prefix="/demo")
+
+
+class Upload(Body):
+    name: Name
+    """Only its extension is used, to choose a reader. No file is opened."""
+    content: Base64Bytes = Field(strict=False)
+
+
+@router.get("/state")
+def state(service: Shared, tenant: Tenant) -> Json:
+    runtime, engine = service.runtime, service.runtime.engine
+    assert isinstance(engine, EmbeddedEngine)
+    catalogue = runtime.corpus.catalogue
+    totals, (hits, misses) = catalogue.totals(tenant), service.metrics.chunk_counts()
+    samples = [
+        sample["question"]
+        for sample in json.loads(QUESTIONS.read_bytes())
+        if all(catalogue.document(tenant, str((CORPUS / name).resolve())) for name in sample["documents"])
+    ]
+    return {
+        "model": runtime.spec.name,
+        "device": str(engine.model.device),
+        "layers": engine.model.geometry.layers,
+        "methods": {name: {"probes": isinstance(method, QueryAttention)} for name, method in METHODS.items()},
+        "defaults": {"method": DEFAULT_METHOD, "ratio": DEFAULT_RATIO, "top_k": DEFAULT_TOP_K},
+        "samples": samples,
+        "uploads": {"types": list(READERS), "bytes": MAX_BODY_BYTES * 2 // 3},
+        "store": {
+            "documents": totals.documents,
+            "chunks": totals.chunks,
+            "disk_bytes": Ledger(runtime.folder.kv).usage()[1],
+            "anchor_bytes": engine.chunks.cache.anchor_bytes,
+            "hits": hits,
+            "misses": misses,
+        },
+    }
+
+
+@router.post("/documents")
+async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
+    """Progress, a chunk at a time."""
+    runtime = service.runtime
+
+    def index() -> list[Passage]:
+        try:
+            if not (chunks := runtime.corpus.chunks(reader_for(Path(upload.name))(upload.content))):
+                raise DocumentError("it holds no text")
+        except DocumentError as error:
+            raise DocumentError(f"{upload.name} was not added: {error}.") from None
+        runtime.corpus.put(tenant, [(Document(upload.name, None, digest(upload.content)), chunks)])
+        return chunks
+
+    async def events() -> AsyncGenerator[Json, None]:
+        async with service.running:
+            chunks = await service.call(index)
+        for done, chunk in enumerate(chunks):
+            yield {"done": done, "total": len(chunks)}
+            async with service.running:
+                await service.call(
+                    runtime.precompute, [chunk], lambda passage: passage, DEFAULT_METHOD, tenant
+                )
+        yield {"done": len(chunks), "total": len(chunks)}
+
+    return respond(events())

@@ -1,0 +1,32 @@
+"""A model that notes when each of its layers ran."""
+
+from itertools import pairwise
+
+from torch import Tensor
+
+from qcfuse._clock import Span, Stopwatch
+from qcfuse.fusion.seam import KV, Attend, Model
+
+
+class TimedModel:
+    """A layer's span runs from its attention to the next layer's. On a GPU these are the host's times."""
+
+    def __init__(self, model: Model, clock: Stopwatch) -> None:
+        self._model, self._clock = model, clock
+        self.geometry, self.device = model.geometry, model.device
+        self.scale, self.frequencies = model.scale, model.frequencies
+
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        marks = []
+
+        def marking(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
+            marks.append(self._clock.now_ms())
+            return attend(layer, queries, fresh)
+
+        hidden = self._model.run(tokens, positions, marking)
+        marks.append(self._clock.now_ms())
+        self._clock.spans += [Span("layer", layer, *ends) for layer, ends in enumerate(pairwise(marks))]
+        return hidden
+
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor:
+        return self._model.mean_over_ranks(tensor)
