@@ -12,6 +12,7 @@ from qcfuse._clock import Stopwatch
 from qcfuse._detokenizer import Detokenizer
 from qcfuse._hashing import digest
 from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+from qcfuse._passages import render
 from qcfuse._progress import notice, track
 from qcfuse._prompt import PromptBuilder
 from qcfuse._query import DEFAULT_METHOD, Query
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CHUNKS_A_CALL = 8
+_MOST_CHARACTERS_A_TOKEN = 64
 
 
 class Runtime:
@@ -87,6 +89,8 @@ class Runtime:
     def stream(self, query: Query, clock: Stopwatch) -> Stream:
         selector = resolve_method(query.method)
         sources = query.passages
+        texts = [query.query or "", *(m["content"] for m in query.messages), *map(render, sources or ())]
+        self._check_characters(sum(map(len, texts)), "The request")
         if sources is None:
             sources = self._retrieve(query)
             clock.lap("retrieve")
@@ -170,10 +174,20 @@ class Runtime:
     def _file_bytes(self, passage: Passage | None, selector: Selector, number: int) -> int:
         if passage is None:
             return 0
+        self._check_characters(len(render(passage)), f"Passage {number}")
         tokens = len(self.prompts.chunk(passage, "").tokens)
         self._room_after(tokens, f"Passage {number}", "Split it.")
         anchors = anchor_count(tokens, selector.anchor_share)
         return EntrySpec("", self.engine.stored_geometry, tokens, anchors).max_file_bytes
+
+    def _check_characters(self, count: int, what: str) -> None:
+        """A quick refusal of what would be slow even to tokenise or embed."""
+        window, kind = self.spec.window
+        if count > window * _MOST_CHARACTERS_A_TOKEN:
+            raise RequestError(
+                f"{what} has {count:,} characters, far more than the {kind} of {self.spec.name} "
+                f"({window:,} tokens) can hold. Send less text."
+            )
 
     def _room_after(self, tokens: int, what: str, remedy: str) -> int:
         window, kind = self.spec.window

@@ -82,6 +82,7 @@ def test_threads_share_one_object(rag):
         (QUESTION, {"passages": A}, "must be a list"),
         (QUESTION, {"passages": [A, {"body": B}]}, "Passage 2 has no text"),
         (QUESTION, {"passages": [A * 200]}, "context window"),
+        (QUESTION, {"passages": [A * 3000]}, "characters, far more"),
         (QUESTION, {"ratio": 1.5}, "ratio is 1.5"),
         (QUESTION, {"ratio": float("nan")}, "ratio is nan"),
         (QUESTION, {"max_tokens": 0}, "max_tokens"),

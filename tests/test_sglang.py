@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -38,11 +40,11 @@ def expected(embedded):
 
 
 @pytest.fixture(scope="module")
-def cramped(tmp_path_factory):
-    """Prefill chunks smaller than a passage, mixed with decoding; pages; and a retraction every few steps."""
-    arguments = ["--chunked-prefill-size", 64, "--enable-mixed-chunk", "--page-size", 16]
-    retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
-    with sglang_worker(tmp_path_factory.mktemp("cramped"), *arguments, **retracting) as started:
+def cramped(tmp_path_factory, embedded, expected):
+    """Prefill chunks smaller than a passage, mixed with decoding, in pages; on KV from the other engine."""
+    store = shutil.copytree(embedded._runtime.folder.path, tmp_path_factory.mktemp("cramped") / "store")
+    arguments = ["--chunked-prefill-size", 96, "--enable-mixed-chunk", "--page-size", 16]
+    with sglang_worker(store, *arguments) as started:
         yield started
 
 
@@ -84,20 +86,21 @@ def test_it_selects_and_answers_as_the_embedded_engine_does(rag, expected, tenan
     assert_all_agree(rag, expected, tenant)
 
 
-def test_it_agrees_in_small_chunks_among_plain_requests(cramped, worker, expected, tenant, tmp_path):
-    options = {"count": 12, "return_logprob": True, "logprob_start_len": 0}
-    alone, done = worker.generate(PLAIN, **options), threading.Event()
+def test_it_agrees_in_small_chunks_among_plain_requests(cramped, worker, expected, tmp_path):
+    alone, done = worker.generate(PLAIN, 16), threading.Event()
 
     def keep_asking():
         replies = []
         while not done.is_set():
-            replies.append(cramped.generate(PLAIN, 12, cache_salt=uuid.uuid4().hex))
+            replies.append(cramped.generate(PLAIN, 16))
         return replies
 
     with connected(cramped, tmp_path) as rag, ThreadPoolExecutor(1) as pool:
+        chunk = rag._runtime.prompts.chunk
+        assert all(max(len(chunk(p, "").tokens) for p in example.passages) > 96 for example, _ in expected)
         plain = pool.submit(keep_asking)
         try:
-            assert_all_agree(rag, expected, tenant)
+            assert_all_agree(rag, expected, None)
         finally:
             done.set()
     assert len(plain.result()) > 3
@@ -131,21 +134,23 @@ def flip_last_byte(path):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
-def test_a_retracted_request_keeps_its_answer(cramped, embedded, tenant, tmp_path):
-    orders, options = [[A, B, C], [C, B, A], [B, C, A]], {"max_tokens": 24, "top_logprobs": 3}
-    question = "Tell me everything that you know about the ferry."
-
-    def retractions():
-        return cramped.generate(PLAIN, 24, cache_salt=tenant)["meta_info"]["num_retractions"]
-
-    with connected(cramped, tmp_path) as rag, ThreadPoolExecutor(6) as pool:
-        rag.precompute([A, B, C], tenant=tenant)
-        answers = list(
-            pool.map(lambda order: rag.ask(question, passages=order, tenant=tenant, **options), orders)
-        )
-        assert sum(pool.map(lambda _: retractions(), range(3))) > 0, "this worker should retract"
+def test_a_retracted_request_keeps_its_answer(open_rag, tiny, tmp_path):
+    model, orders = tiny("mistral"), [[A, B, C], [C, B, A], [B, C, A]]
+    # The system prompt spans several prefill chunks.
+    options = {"max_tokens": 60, "top_logprobs": 3, "system": C * 3}
+    arguments = ["--chunked-prefill-size", 32, "--enable-mixed-chunk", "--page-size", 16, "--enable-metrics"]
+    retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "11"}
+    with (
+        sglang_worker(tmp_path / "worker", *arguments, model=model, **retracting) as worker,
+        connected(worker, tmp_path, model) as rag,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        answers = list(pool.map(lambda order: rag.ask(QUESTION, passages=order, **options), orders))
+        metrics = httpx.get(f"{worker.url}/metrics", follow_redirects=True).text
+        assert float(re.search(r"num_retracted_requests_total\S* (\S+)", metrics)[1]) > 0
+        eventually(lambda: worker.slots_in_use() == 0)
     for answer, order in zip(answers, orders, strict=True):
-        assert_agrees(answer, embedded.ask(question, passages=order, **options))
+        assert_agrees(answer, open_rag(model).ask(QUESTION, passages=order, **options))
 
 
 def test_plain_requests_keep_their_prompt_logprobs_in_a_fused_batch(rag, worker, tenant):
@@ -303,7 +308,7 @@ def test_a_worker_without_the_plugin_is_refused(tiny, tmp_path):
         pass
 
 
-@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2-yarn", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2-yarn", "qwen3"])
 def test_each_family_agrees_in_an_sglang_that_we_start(open_rag, tiny, family, tmp_path, docs, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     rag, reference = open_rag(tiny(family), engine="sglang"), open_rag(tiny(family), store=tmp_path / "own")

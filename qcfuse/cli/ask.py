@@ -39,6 +39,8 @@ def _describe(answer: Answer) -> str:
         f"{stats.method_used}: recomputed {stats.recomputed_tokens:,} of {stats.context_tokens:,} passage "
         f"tokens; {stats.chunk_hits} chunk hits, {stats.chunk_misses} misses.",
     ]
+    if answer.reasoning:
+        lines.append("The model thought before it answered; --json has that as `reasoning`.")
     if stats.fallback_reason:
         lines.append(f"Fell back: {stats.fallback_reason}.")
     if answer.finish_reason == "length":

@@ -48,11 +48,9 @@ class EmbeddedEngine:
         with self._admit(len(prompt.tokens) + request.sampling.max_tokens) as kv:
             logits, prefill = self._prefill(request, kv, clock)
             steps = decode(self.model, kv, prompt.tokens, logits, request.sampling)
-            try:
-                yield replace(next(steps), prefill=prefill)
-                yield from steps
-            finally:
-                self.chunks.cache.flush()
+            yield replace(next(steps), prefill=prefill)
+            yield from steps
+        self.chunks.cache.flush()
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe)
