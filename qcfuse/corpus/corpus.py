@@ -1,6 +1,7 @@
 """Keeping the catalogue in step with the user's files, and searching it."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from qcfuse._passages import owner_of, render
 from qcfuse._progress import track
 from qcfuse.corpus.chunker import CHUNK_TOKENS, split
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
-from qcfuse.corpus.readers import read_bytes, reader_for
+from qcfuse.corpus.files import is_gone, read_bytes
+from qcfuse.corpus.readers import reader_for
 from qcfuse.corpus.retriever import Retriever
 from qcfuse.corpus.walk import walk
 from qcfuse.errors import DocumentError, StoreError
@@ -63,12 +65,13 @@ class Corpus:
             try:
                 pending += self._read_if_changed(path, tenant, report)
             except DocumentError as error:
-                report.skipped[str(path)] = str(error)
+                kept = self.catalogue.document(tenant, str(path)) and not is_gone(path)
+                report.skipped[str(path)] = f"{error} (its earlier text is kept)" if kept else str(error)
             if sum(len(chunks) for _, chunks in pending) >= _CHUNKS_A_COMMIT:
                 self.put(tenant, pending)
                 pending = []
         self.put(tenant, pending)
-        gone = [name for name in self.under(roots, tenant) if _is_gone(Path(name))]
+        gone = [name for name in self.under(roots, tenant) if is_gone(Path(name))]
         report.removed = self.remove(tenant, gone)
 
         for name, reason in report.skipped.items():
@@ -113,7 +116,10 @@ class Corpus:
     def _read_if_changed(
         self, path: Path, tenant: str, report: IndexReport
     ) -> list[tuple[Document, list[Passage]]]:
-        reader, data = reader_for(path), read_bytes(path)
+        reader = reader_for(path)
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+            raise DocumentError("it is a broken link, or not a regular file that can be reached")
+        data = read_bytes(path)
         document = Document(str(path), str(path), digest(data))
         known = self.catalogue.document(tenant, document.id)
         if known and known.fingerprint == document.fingerprint:
@@ -137,12 +143,3 @@ class Corpus:
         if saved and asked and saved != asked:
             raise StoreError(f"This store was embedded with {saved!r}. To use {asked!r}, make a new store.")
         return saved or asked or DEFAULT_EMBEDDER
-
-
-def _is_gone(path: Path) -> bool:
-    """Only a file that certainly does not exist: one that cannot be reached keeps its text."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False

@@ -27,7 +27,10 @@ class Embedder:
             ) from error
         self._counter.no_truncation()
         self._counter.no_padding()
-        self.max_tokens: int = self._model.max_seq_length - self._counter.num_special_tokens_to_add(False)
+        # What the model adds to a text counts against its window too.
+        prompt = max((self.count_tokens(text or "") for text in self._model.prompts.values()), default=0)
+        added = self._counter.num_special_tokens_to_add(False) + prompt
+        self.max_tokens: int = self._model.max_seq_length - added
         self._lock = threading.Lock()  # Encoding changes the tokenizer's padding settings.
 
     def count_tokens(self, text: str) -> int:

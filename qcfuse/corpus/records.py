@@ -4,33 +4,34 @@ import json
 from pathlib import Path
 from typing import Any
 
+from qcfuse.corpus.files import read_bytes, warner
 from qcfuse.corpus.text import decode
 from qcfuse.errors import DocumentError
 
 
-def parse_records(text: str) -> list[tuple[str, Any]]:
-    """The records of JSON Lines or of one JSON list, each with its place, such as "line 3"."""
-    first_line = 1
+def _parse(text: str, first_line: int) -> Any:
     try:
-        if text.lstrip().startswith("["):
-            return [(f"record {number}", record) for number, record in enumerate(json.loads(text), 1)]
-        records = []
-        for first_line, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                records.append((f"line {first_line}", json.loads(line)))
+        return json.loads(text, parse_constant=lambda _: None)  # Pandas writes NaN for a missing value.
     except json.JSONDecodeError as error:
-        line_number = first_line + error.lineno - 1
-        raise DocumentError(f"line {line_number} is not valid JSON ({error.msg})") from None
-    return records
+        raise DocumentError(f"line {first_line + error.lineno - 1} is not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise DocumentError(f"line {first_line} nests too deeply, or has too long a number") from None
+
+
+def parse_records(text: str) -> tuple[str, list[tuple[int, Any]]]:
+    """The numbered records of JSON Lines or of one JSON list, after the word for what is numbered."""
+    if text.lstrip().startswith("["):
+        return "record", list(enumerate(_parse(text, 1), 1))
+    lines = enumerate(text.split("\n"), 1)
+    return "line", [(number, _parse(line, number)) for number, line in lines if line.strip()]
 
 
 def read_records(path: Path) -> list[tuple[str, Any]]:
+    """A file's records, each with its place, such as "line 3"."""
     try:
-        records = parse_records(decode(path.read_bytes(), normalise=False))
-    except OSError as error:
-        raise DocumentError(f"Cannot read {path}: {error.strerror}.") from error
+        unit, records = parse_records(decode(read_bytes(path), warner(path)))
     except DocumentError as error:
         raise DocumentError(f"Cannot read {path}: {error}.") from None
     if not records:
         raise DocumentError(f"{path} holds no records.")
-    return records
+    return [(f"{unit} {number}", record) for number, record in records]

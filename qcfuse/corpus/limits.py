@@ -1,0 +1,18 @@
+"""How much one file may ask of the machine. docs/documents.md states these."""
+
+from rich.filesize import decimal
+
+from qcfuse.errors import DocumentError
+
+MAX_FILE_BYTES = 250 * 10**6
+MAX_UNPACKED_BYTES = 100 * 10**6
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise DocumentError(f"it is {decimal(size)}, over the limit of {decimal(MAX_FILE_BYTES)}; split it")
+
+
+def check_unpacked_size(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise DocumentError(f"it unpacks to more than the limit of {decimal(MAX_UNPACKED_BYTES)}; split it")
