@@ -1,17 +1,33 @@
 """`qcfuse store`."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
+from typer import Argument, Option
 
+from qcfuse._query import check_tenant
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
+from qcfuse.corpus.walk import absolute_paths
+from qcfuse.errors import DocumentError
 from qcfuse.store.catalogue import Catalogue
-from qcfuse.store.folder import FORMAT, StoreFolder
-from qcfuse.store.ledger import Ledger
+from qcfuse.store.folder import FORMAT, LostCatalogue, StoreFolder
+from qcfuse.store.shelf import Shelf
+
+if TYPE_CHECKING:
+    from qcfuse.corpus.corpus import Corpus
+
+_PROBLEMS_SHOWN = 20
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
+
+
+def _corpus(folder: StoreFolder) -> "Corpus":
+    from qcfuse.corpus.corpus import Corpus  # NumPy and FAISS would slow `--help`.
+
+    return Corpus(Catalogue(folder.catalogue), lambda owners: Shelf(folder.kv).recover().forget(owners))
 
 
 @app.command()
@@ -20,7 +36,7 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     folder = StoreFolder(store).require()
     catalogue = Catalogue(folder.catalogue)
     tenants = {t.tenant: {"documents": t.documents, "chunks": t.chunks} for t in catalogue.tenants()}
-    entries, size = Ledger(folder.kv).usage()
+    entries, size = Shelf(folder.kv).recover().ledger.usage()
     facts = {
         "path": str(folder.path),
         "format": FORMAT,
@@ -39,3 +55,77 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
         print(printable(f"{name.replace('_', ' '):14} {'none' if shown is None else shown}"))
     for name, tenant in sorted(tenants.items()):
         print(printable(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks"))
+
+
+@app.command()
+def remove(
+    names: Annotated[list[str], Argument(metavar="PATH_OR_ID...", help="Files, folders or document ids.")],
+    store: options.Store = options.STORE,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Remove documents and their KV from a store. Their files are left alone, and need not exist."""
+    tenant = check_tenant(tenant)
+    corpus = _corpus(StoreFolder(store).require())
+    ids = []
+    for name in names:
+        known = corpus.catalogue.document(tenant, name)
+        found = [name] if known else corpus.under(absolute_paths(name, must_exist=False), tenant)
+        if not found:
+            corpus.remove(tenant, [])  # This may be the second try of a removal that was killed.
+            raise DocumentError(
+                f"Tenant {tenant!r} has no document at or under {name!r}, so nothing was removed. "
+                "Give the path or id that it was added with."
+            )
+        ids += found
+    removed = corpus.remove(tenant, ids)
+    if as_json:
+        print_json({"removed": removed})
+    else:
+        print(f"Documents removed: {removed}.")
+
+
+@app.command()
+def verify(
+    store: options.Store = options.STORE,
+    repair: Annotated[bool, Option("--repair", help="Mend what can be mended.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check all text, vectors and KV. Exits 1 if damage remains."""
+    from qcfuse.store import upkeep
+
+    try:
+        folder = StoreFolder(store).require()
+        verdict = upkeep.verify(folder, repair, lambda *chunks: _corpus(folder).embed_again(*chunks), True)
+    except LostCatalogue as error:
+        verdict = upkeep.Verdict(problems=[upkeep.Problem("catalogue", str(error), False)])
+    if as_json:
+        print_json({"sound": verdict.sound, **asdict(verdict)})
+    else:
+        for problem in verdict.problems[:_PROBLEMS_SHOWN]:
+            print(printable(f"{'Repaired' if problem.repaired else 'Damage'}: {problem.detail}"))
+        if more := len(verdict.problems[_PROBLEMS_SHOWN:]):
+            print(f"And {more} more; --json lists them all.")
+        if verdict.sound:
+            print(f"The store is sound. Chunks: {verdict.chunks}. KV entries: {verdict.kv_entries}.")
+        else:
+            print("Damage remains." if repair else "The store is damaged. Run this again with --repair.")
+    raise typer.Exit(0 if verdict.sound else 1)
+
+
+@app.command()
+def gc(
+    store: options.Store = options.STORE,
+    passages: Annotated[
+        bool, Option("--passages", help="Also remove the KV of passages that are in no document.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Free disk: remove the KV of models that the store no longer uses, and what killed runs left."""
+    from qcfuse.store.upkeep import collect
+
+    collected = collect(StoreFolder(store).require(), passages)
+    if as_json:
+        print_json(asdict(collected))
+    else:
+        print(f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}.")

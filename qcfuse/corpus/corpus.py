@@ -3,11 +3,11 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from qcfuse._hashing import digest
-from qcfuse._passages import owner_of, render
+from qcfuse._passages import render
 from qcfuse._progress import track
 from qcfuse.corpus.chunker import CHUNK_TOKENS, split
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
@@ -90,14 +90,23 @@ class Corpus:
         """Add or replace chunked documents, embedding only the chunks that are new."""
         if not documents:
             return
+        self.catalogue.database.require_writable()  # Before the embedding, not after it.
         chunks = [chunk for _, own in documents for chunk in own]
         vectors = self.catalogue.known_vectors(tenant, chunks)
-        if new := {chunk_id(chunk): render(chunk) for chunk in chunks if chunk_id(chunk) not in vectors}:
-            embedded = self.embedder().documents(list(new.values()))
-            vectors.update(zip(new, (vector.astype("<f4").tobytes() for vector in embedded), strict=True))
+        if new := {chunk_id(chunk): chunk for chunk in chunks if chunk_id(chunk) not in vectors}:
+            vectors.update(zip(new, self._embed(new.values()), strict=True))
             self.catalogue.fix_setting("embedder", self._embedder_name())
             self._embedder_name()  # Another process may have fixed another first.
-        self._release(tenant, self.catalogue.update(tenant, put=documents, vectors=vectors))
+        self.catalogue.update(tenant, put=documents, vectors=vectors)
+        self.catalogue.release(self._forget)
+
+    def embed_again(self, tenant: str, numbers: Sequence[int]) -> None:
+        for start in range(0, len(numbers), _CHUNKS_A_COMMIT):
+            batch = numbers[start : start + _CHUNKS_A_COMMIT]
+            chunks = {number: chunk for number in batch if (chunk := self.catalogue.source(tenant, number))}
+            self.catalogue.replace_vectors(
+                tenant, dict(zip(chunks, self._embed(chunks.values()), strict=True))
+            )
 
     def under(self, roots: Sequence[Path], tenant: str) -> list[str]:
         """The ids of the indexed files at or under `roots`."""
@@ -109,9 +118,13 @@ class Corpus:
         ]
 
     def remove(self, tenant: str, ids: Sequence[str]) -> int:
-        if ids:
-            self._release(tenant, self.catalogue.update(tenant, remove=ids))
-        return len(ids)
+        """Returns how many of the documents were there. Also finishes any removal that was cut short."""
+        present = [name for name in dict.fromkeys(ids) if self.catalogue.document(tenant, name)]
+        if present:
+            self.catalogue.update(tenant, remove=present)
+        if self.catalogue.database.writable:
+            self.catalogue.release(self._forget)
+        return len(present)
 
     def _read_if_changed(
         self, path: Path, tenant: str, report: IndexReport
@@ -134,9 +147,9 @@ class Corpus:
             raise DocumentError("it holds no text")
         return [(document, chunks)]
 
-    def _release(self, tenant: str, removed: Sequence[Passage]) -> None:
-        if removed:
-            self._forget([owner_of(passage, tenant) for passage in removed])
+    def _embed(self, chunks: Iterable[Passage]) -> list[bytes]:
+        vectors = self.embedder().documents([render(chunk) for chunk in chunks])
+        return [vector.astype("<f4").tobytes() for vector in vectors]
 
     def _embedder_name(self) -> str:
         saved, asked = self.catalogue.setting("embedder"), self._asked_embedder

@@ -38,7 +38,7 @@ def decode(data: bytes, warn: Warn, declared: str | None = None) -> str:
     try:
         text = data.decode(marked or "utf-8")
     except UnicodeDecodeError as error:
-        if marked or _COMMON_UTF8.search(data) and not declared:
+        if marked or (_COMMON_UTF8.search(data) and not declared):
             raise DocumentError(
                 f"byte {error.start} is not valid {error.encoding.upper()}, so the file is damaged or mixes "
                 "encodings; save it again as UTF-8"

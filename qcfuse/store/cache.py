@@ -2,8 +2,6 @@
 
 import logging
 import threading
-import time
-import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +11,9 @@ from cachetools import LRUCache
 from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
-from qcfuse.store.ledger import Ledger
+from qcfuse.store.shelf import Shelf
 
 log = logging.getLogger(__name__)
-
-_ABANDONED_AFTER_S = 600
 
 
 def _anchor_bytes(anchors: Anchors) -> int:
@@ -29,15 +25,13 @@ class KVCache:
 
     def __init__(self, folder: Path, disk_budget: int, memory_budget: int) -> None:
         self.disk_budget = disk_budget
-        self._ledger = Ledger(folder)
-        self._drafts = folder / "drafts"
+        self._shelf = Shelf(folder).recover()
+        self._ledger = self._shelf.ledger
         self._anchors: LRUCache[str, Anchors] = LRUCache(memory_budget, getsizeof=_anchor_bytes)
         self._used: dict[str, None] = {}
         self._lock = threading.Lock()
-        if self._ledger.writable:
-            self._sweep_drafts()
-            if self._ledger.usage()[1] > disk_budget:
-                self._ledger.reserve({}, disk_budget)
+        if self._ledger.writable and self._ledger.usage()[1] > disk_budget:
+            self._ledger.reserve({}, disk_budget)
 
     @property
     def anchor_bytes(self) -> int:
@@ -51,8 +45,11 @@ class KVCache:
             self.discard(damage)
             return None
         except OSError as error:
-            if self._ledger.names(spec.name):
-                log.warning("KV entry %s cannot be opened (%s); recomputing it.", spec.name, error.strerror)
+            with suppress(StoreError):  # Storing the new KV will report a damaged ledger.
+                if self._ledger.record(spec.name):
+                    log.warning(
+                        "KV entry %s cannot be opened (%s); recomputing it.", spec.name, error.strerror
+                    )
             return None
         with self._lock:
             self._used.pop(spec.name, None)
@@ -61,34 +58,18 @@ class KVCache:
 
     def discard(self, damage: DamagedEntry) -> None:
         log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
-        with suppress(StoreError, OSError):  # Where it cannot be removed, the next reader finds it again.
-            self._remove([damage.name])
+        self._drop_anchors([damage.name])
+        with suppress(StoreError):  # Where it cannot be removed, the next reader finds it again.
+            self._ledger.remove([damage.name])
 
     def put(self, entries: Sequence[MemoryEntry]) -> None:
-        """Write entries atomically, evicting the least recently used. No fsync: checksums catch the loss."""
+        """Write entries atomically, evicting the least recently used."""
         self.flush()
         contents = {entry.spec.name: entry.serialise() for entry in entries}
         for name in [name for name, data in contents.items() if len(data) > self.disk_budget]:
             log.warning("KV entry %s is larger than the whole disk budget, so it is not kept.", name)
             del contents[name]
-        drafts = {name: self._drafts / uuid.uuid4().hex for name in contents}
-        try:
-            self._ledger.reserve({name: len(data) for name, data in contents.items()}, self.disk_budget)
-            self._drafts.mkdir(exist_ok=True)
-            for name, data in contents.items():
-                drafts[name].write_bytes(data)
-            self._ledger.publish(drafts)
-        except OSError as error:
-            with suppress(StoreError, OSError):
-                self._ledger.remove(contents)
-            raise StoreError(
-                f"Cannot write KV under {self._drafts.parent}: {error.strerror}. "
-                "Make room on the disk, or lower the disk budget."
-            ) from error
-        finally:
-            for draft in drafts.values():
-                with suppress(OSError):
-                    draft.unlink()
+        self._shelf.write(contents, self.disk_budget)
 
     def anchors(self, entry: Entry, depth: int) -> Anchors:
         """An entry's anchors at the first `depth` layers, from memory if they are there."""
@@ -105,9 +86,8 @@ class KVCache:
 
     def forget(self, owners: Iterable[str]) -> int:
         """Remove every entry of these passages, whatever the model. Returns how many there were."""
-        names = [name for owner in set(owners) for name in self._ledger.names(owner)]
-        if names:
-            self._remove(names)
+        names = self._shelf.forget(owners)
+        self._drop_anchors(names)
         return len(names)
 
     def flush(self) -> None:
@@ -120,14 +100,7 @@ class KVCache:
             except StoreError as error:
                 log.warning("Cache hits were not recorded. %s", error)
 
-    def _remove(self, names: Sequence[str]) -> None:
+    def _drop_anchors(self, names: Sequence[str]) -> None:
         with self._lock:
             for name in names:
                 self._anchors.pop(name, None)
-        self._ledger.remove(names)
-
-    def _sweep_drafts(self) -> None:
-        for draft in self._drafts.glob("*"):
-            with suppress(OSError):
-                if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_S:
-                    draft.unlink()

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
@@ -10,38 +10,17 @@ from weakref import WeakValueDictionary
 import lmdb
 
 from qcfuse.errors import StoreError
+from qcfuse.store import environment
+from qcfuse.store.transaction import DamagedDatabase, DamagedRow, Transaction
 
 T = TypeVar("T")
 
 _FIRST_MAP_BYTES = 16 << 20
-
-
-class Transaction:
-    """A transaction over tables named by strings."""
-
-    def __init__(self, inner: Any, tables: dict[str, Any]) -> None:
-        self._inner, self._tables = inner, tables
-
-    def get(self, table: str, key: bytes) -> bytes | None:
-        return self._inner.get(key, db=self._tables[table])
-
-    def put(self, table: str, key: bytes, value: bytes) -> None:
-        self._inner.put(key, value, db=self._tables[table])
-
-    def pop(self, table: str, key: bytes) -> bytes | None:
-        return self._inner.pop(key, db=self._tables[table])
-
-    def count(self, table: str) -> int:
-        return self._inner.stat(self._tables[table])["entries"]
-
-    def scan(self, table: str, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
-        """In order, the items whose keys begin with `prefix`, from `prefix + start` on."""
-        cursor = self._inner.cursor(db=self._tables[table])
-        if cursor.set_range(prefix + start):
-            for key, value in cursor:
-                if not key.startswith(prefix):
-                    return
-                yield key, value
+_DAMAGE = (
+    *(DamagedRow, lmdb.BadDbiError, lmdb.BadTxnError, lmdb.CorruptedError, lmdb.CursorFullError),
+    *(lmdb.IncompatibleError, lmdb.InvalidError, lmdb.NotFoundError, lmdb.PageNotFoundError),
+    lmdb.VersionMismatchError,
+)
 
 
 class Database:
@@ -57,21 +36,24 @@ class Database:
     @classmethod
     def open(cls, folder: Path, tables: Sequence[str]) -> "Database":
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            environment.prepare(folder, tables)
             # By inode, since a moved store has a new path, and a deleted one may have a successor.
-            (folder / "data.mdb").open("ab" if os.access(folder, os.W_OK) else "rb").close()
-            status = (folder / "data.mdb").stat()
-        except OSError as error:
-            raise StoreError(f"Cannot open {folder}: {error.strerror}. Check its permissions.") from error
+            status = (folder / environment.DATA).stat()
+        except (OSError, lmdb.Error) as error:
+            raise StoreError(
+                f"Cannot open {folder}: {getattr(error, 'strerror', error)}. "
+                "Check its permissions, and that the disk has room."
+            ) from error
         with cls._opening:
             database = cls._open.get((status.st_dev, status.st_ino))
             if database is None:
                 database = cls._open[status.st_dev, status.st_ino] = cls(folder, tables)
+            database._folder = folder
             return database
 
     def __init__(self, folder: Path, tables: Sequence[str]) -> None:
         self._folder, self._names = folder, tables
-        self.writable = os.access(folder, os.W_OK)
+        self.writable = environment.is_writable(folder)
         self._lock = threading.Lock()
         self._env: Any = None
         self._tables: dict[str, Any] = {}
@@ -82,13 +64,42 @@ class Database:
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         """Run `work` atomically and durably. It runs again if the map had to grow."""
-        if not self.writable:
-            raise StoreError(f"{self._folder} is read-only. Make it writable, or use a copy of the store.")
+        self.require_writable()
         return self._run(work, write=True)
 
-    def _connect(self) -> None:
+    def require_writable(self) -> None:
+        if not self.writable:
+            raise StoreError(f"{self._folder} is read-only. Make it writable, or use a copy of the store.")
+
+    def check_pages(self) -> None:
+        """Raise `DamagedDatabase` if reading would crash this process. It reads the whole file."""
+        if environment.kills_its_reader(self._folder, self._names):
+            raise self._damaged("its file is cut short or has bad pages")
+
+    def destroy(self) -> None:
+        """Delete the files. The next `open` makes new ones."""
+        with self._lock:
+            self._disconnect()
+            for name in (environment.LOCK, environment.DATA):
+                (self._folder / name).unlink(missing_ok=True)
+        with self._opening:
+            for key in [key for key, database in self._open.items() if database is self]:
+                del self._open[key]
+
+    def _damaged(self, cause: object) -> DamagedDatabase:
+        error = DamagedDatabase(f"{self._folder} is damaged ({cause}). Run `qcfuse store verify --repair`.")
+        error.cause = str(cause)
+        return error
+
+    def _disconnect(self) -> None:
         if self._env is not None:
             self._env.close()
+        self._env, self._process = None, 0
+
+    def _connect(self) -> None:
+        self._disconnect()
+        if not (self._folder / environment.DATA).stat().st_size:  # LMDB would take it for a new one.
+            raise self._damaged("its file is empty")
         self._env = lmdb.open(
             str(self._folder),
             map_size=_FIRST_MAP_BYTES,
@@ -97,9 +108,11 @@ class Database:
             lock=self.writable,
             max_spare_txns=0,
         )
+        if environment.may_be_truncated(self._folder, self._env):
+            self.check_pages()
         if self.writable:
             self._env.reader_check()  # A killed reader would otherwise pin old pages for good.
-        self._tables = {name: self._env.open_db(name.encode(), create=self.writable) for name in self._names}
+        self._tables = {name: self._env.open_db(name.encode(), create=False) for name in self._names}
         self._process = os.getpid()
 
     def _run(self, work: Callable[[Transaction], T], *, write: bool) -> T:
@@ -114,8 +127,10 @@ class Database:
                     self._env.set_mapsize(2 * self._env.info()["map_size"])
                 except lmdb.MapResizedError:
                     self._env.set_mapsize(0)  # Take the size that another process set.
-                except lmdb.Error as error:
+                except _DAMAGE as error:
+                    raise self._damaged(error) from error
+                except (lmdb.Error, OSError) as error:
                     raise StoreError(
                         f"Cannot {'write' if write else 'read'} {self._folder} ({error}). "
-                        "Check that the disk has room; if the files are damaged, restore them from a copy."
+                        "Check that the disk has room and that the folder's permissions allow it."
                     ) from error

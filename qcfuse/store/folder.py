@@ -3,12 +3,15 @@
 import json
 import os
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from qcfuse._sizes import parse_size
 from qcfuse.errors import StoreError
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.environment import DATA
 
 FORMAT = 1
 MANIFEST = "qcfuse-store.json"
@@ -37,6 +40,10 @@ class Settings:
         return replace(self, **changes)
 
 
+class LostCatalogue(StoreError):
+    """Making a new one would pass the loss off as an empty store."""
+
+
 class StoreFolder:
     """Opening one reads the manifest and writes nothing."""
 
@@ -45,9 +52,17 @@ class StoreFolder:
         self.catalogue = self.path / "catalogue"
         self.kv = self.path / "kv"
         self._manifest = self.path / MANIFEST
-        if self.path.exists() and not self.path.is_dir():
-            raise StoreError(f"{self.path} is a file. A store is a folder: choose another path.")
-        self.settings = self._read() if self.exists() else Settings()
+        try:
+            if self.path.exists() and not self.path.is_dir():
+                raise StoreError(f"{self.path} is a file. A store is a folder: choose another path.")
+            self.settings = self._read() if self.exists() else Settings()
+            if self.exists() and not (self.catalogue / DATA).exists():
+                raise LostCatalogue(
+                    f"The store at {self.path} has lost its catalogue. "
+                    "Restore the store from a copy, or delete it and index again."
+                )
+        except OSError as error:
+            raise StoreError(f"Cannot open {self.path}: {error.strerror}. Check its permissions.") from error
 
     def exists(self) -> bool:
         return self._manifest.exists()
@@ -63,13 +78,14 @@ class StoreFolder:
             draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
+                Catalogue(self.catalogue)  # First, so that a manifest without one is always damage.
                 with draft.open("w") as file:
                     json.dump({"format": FORMAT, **asdict(settings)}, file, indent=2)
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(self._manifest)
             except OSError as error:
-                if draft.exists():
+                with suppress(OSError):
                     draft.unlink()
                 raise StoreError(
                     f"Cannot write to {self.path}: {error.strerror}. Choose a writable folder with room."

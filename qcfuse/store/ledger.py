@@ -1,12 +1,28 @@
-"""The size and last use of every KV file, shared by all processes."""
+"""The size, last use and model of every KV file, shared by all processes."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from qcfuse.store.database import Database, Transaction
+from qcfuse.errors import StoreError
+from qcfuse.store.database import Database
+from qcfuse.store.transaction import DamagedRow, Transaction
 
-_PAIR = struct.Struct(">QQ")  # Big-endian, so that ticks sort as bytes.
+UNKNOWN_MODEL = bytes(16)
+
+_TABLES = ("entries", "order", "doomed", "totals")
+_TOTALS = struct.Struct(">QQ")
+_RECORD = struct.Struct(">QQ?16s")
+
+
+class Record(NamedTuple):
+    size: int
+    tick: int
+    written: bool
+    """Whether the file has appeared. If it has and is not there now, something else deleted it."""
+    model: bytes
+    """A hash of the name of the model that last used it."""
 
 
 class _Book:
@@ -14,94 +30,169 @@ class _Book:
 
     def __init__(self, tables: Transaction) -> None:
         self.tables = tables
-        self.bytes, self.tick = _PAIR.unpack(tables.get("totals", b"totals") or bytes(_PAIR.size))
+        self.bytes, self.tick = _TOTALS.unpack(tables.get("totals", b"totals") or bytes(_TOTALS.size))
 
-    def drop(self, name: bytes) -> int | None:
-        """Returns the entry's size, if it was there."""
-        record = self.tables.pop("entries", name)
-        if record is None:
-            return None
-        size, tick = _PAIR.unpack(record)
-        self.tables.pop("order", tick.to_bytes(8, "big"))
-        self.bytes -= size
-        self._save()
-        return size
+    def get(self, name: str) -> Record | None:
+        saved = self.tables.get("entries", name.encode())
+        return Record(*_RECORD.unpack(saved)) if saved else None
 
-    def append(self, name: bytes, size: int) -> None:
+    def drop(self, name: str) -> None:
+        if record := self.get(name):
+            self.tables.delete("entries", name.encode())
+            self.tables.delete("order", record.tick.to_bytes(8, "big"))
+            self.bytes -= record.size
+            self._save()
+
+    def doom(self, name: str) -> None:
+        self.drop(name)
+        self.tables.put("doomed", name.encode(), b"")
+
+    def append(self, name: str, size: int, written: bool, model: bytes) -> None:
+        """Make it the most recently used."""
+        self.drop(name)
         self.tick += 1
         self.bytes += size
-        self.tables.put("entries", name, _PAIR.pack(size, self.tick))
-        self.tables.put("order", self.tick.to_bytes(8, "big"), name)
+        self.tables.delete("doomed", name.encode())
+        self.tables.put("entries", name.encode(), _RECORD.pack(size, self.tick, written, model))
+        self.tables.put("order", self.tick.to_bytes(8, "big"), name.encode())
         self._save()
 
+    def oldest(self) -> str:
+        for _, name in self.tables.scan("order"):
+            if self.get(name.decode()):
+                return name.decode()
+        raise DamagedRow("its total is more than its entries")
+
     def _save(self) -> None:
-        self.tables.put("totals", b"totals", _PAIR.pack(self.bytes, self.tick))
+        self.tables.put("totals", b"totals", _TOTALS.pack(self.bytes, self.tick))
 
 
 class Ledger:
     """Files change only inside its write transactions, so no two processes race over one.
 
-    An entry is recorded before its file appears and dropped after its file has gone. A kill can
-    therefore leave an entry without a file, which is a miss, but never a file that is not counted.
+    Each change is announced in one transaction and made in the next: an entry is recorded as unwritten
+    before its file appears, and is doomed before its file goes. So a kill leaves no file that the
+    ledger does not know, and nothing that looks like damage.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._files = folder
-        self._database = Database.open(folder / "ledger", ("entries", "order", "totals"))
-        self.writable = self._database.writable
+    def __init__(self, folder: Path, model: bytes = UNKNOWN_MODEL) -> None:
+        self.folder, self._model = folder, model
+        self.database = Database.open(folder / "ledger", _TABLES)
+        self.writable = self.database.writable
 
     def path(self, name: str) -> Path:
-        return self._files / name[:2] / f"{name}.safetensors"
+        return self.folder / name[:2] / f"{name}.safetensors"
 
     def usage(self) -> tuple[int, int]:
         """Entries and bytes."""
-        return self._database.read(lambda tables: (tables.count("entries"), _Book(tables).bytes))
+        return self.database.read(lambda tables: (tables.count("entries"), _Book(tables).bytes))
 
-    def names(self, prefix: str = "") -> list[str]:
-        return self._database.read(
-            lambda tables: [name.decode() for name, _ in tables.scan("entries", prefix.encode())]
+    def record(self, name: str) -> Record | None:
+        return self.database.read(lambda tables: _Book(tables).get(name))
+
+    def knows(self, name: str) -> bool:
+        key = name.encode()
+        return self.database.read(
+            lambda t: t.get("entries", key) is not None or t.get("doomed", key) is not None
         )
+
+    def records(self) -> dict[str, Record]:
+        """Every entry, once the tables have been checked against one another."""
+
+        def work(tables: Transaction) -> dict[str, Record]:
+            records = {
+                name.decode(): Record(*_RECORD.unpack(saved)) for name, saved in tables.scan("entries")
+            }
+            order = {int.from_bytes(tick, "big"): name.decode() for tick, name in tables.scan("order")}
+            total = sum(record.size for record in records.values())
+            if (
+                order != {record.tick: name for name, record in records.items()}
+                or total != _Book(tables).bytes
+            ):
+                raise DamagedRow("its tables disagree")
+            return records
+
+        return self.database.read(work)
 
     def touch(self, names: Iterable[str]) -> None:
         def work(tables: Transaction) -> None:
             book = _Book(tables)
-            for name in map(str.encode, names):
-                if (size := book.drop(name)) is not None:
-                    book.append(name, size)
+            for name in names:
+                if record := book.get(name):
+                    book.append(name, record.size, record.written, self._model)
 
-        self._database.write(work)
+        self.database.write(work)
 
-    def reserve(self, sizes: dict[str, int], budget: int) -> None:
+    def reserve(self, sizes: Mapping[str, int], budget: int) -> None:
         """Record new entries, then evict the least recently used until all fit in `budget`."""
 
         def work(tables: Transaction) -> None:
             book = _Book(tables)
             for name, size in sizes.items():
-                book.drop(name.encode())
-                book.append(name.encode(), size)
+                book.append(name, size, False, self._model)
             while book.bytes > budget:
-                _, oldest = next(tables.scan("order"))
-                self.path(oldest.decode()).unlink(missing_ok=True)
-                book.drop(oldest)
+                book.doom(book.oldest())
 
-        self._database.write(work)
+        self.database.write(work)
+        self.purge()
 
-    def publish(self, drafts: dict[str, Path]) -> None:
+    def publish(self, drafts: Mapping[str, Path]) -> None:
         """Move finished files into place, but for those that have been evicted since `reserve`."""
 
         def work(tables: Transaction) -> None:
+            book = _Book(tables)
             for name, draft in drafts.items():
-                if tables.get("entries", name.encode()):
-                    self.path(name).parent.mkdir(exist_ok=True)
-                    draft.replace(self.path(name))
+                if record := book.get(name):
+                    if draft.exists():  # It has moved already if this transaction is running again.
+                        self.path(name).parent.mkdir(exist_ok=True)
+                        draft.replace(self.path(name))
+                    book.append(name, record.size, True, record.model)
 
-        self._database.write(work)
+        self.database.write(work)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Record files that are there already, the oldest first."""
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            found = [(name, self.path(name).stat()) for name in names if self.path(name).exists()]
+            for name, status in sorted(found, key=lambda pair: pair[1].st_mtime):
+                book.append(name, status.st_size, True, UNKNOWN_MODEL)
+
+        self.database.write(work)
 
     def remove(self, names: Iterable[str]) -> None:
+        names = list(names)
+
         def work(tables: Transaction) -> None:
             book = _Book(tables)
             for name in names:
-                self.path(name).unlink(missing_ok=True)
-                book.drop(name.encode())
+                book.doom(name)
 
-        self._database.write(work)
+        self.database.require_writable()
+        try:
+            self.database.write(work)
+        except StoreError:  # On a full disk, only deleting the files makes room to record that they are gone.
+            for name in names:
+                self._unlink(name)
+            self.database.write(work)
+        self.purge()
+
+    def purge(self) -> None:
+        """Delete the files of doomed entries."""
+
+        def work(tables: Transaction) -> None:
+            for name, _ in list(tables.scan("doomed")):
+                self._unlink(name.decode())
+                tables.delete("doomed", name)
+
+        if self.database.read(lambda tables: tables.count("doomed")):
+            self.database.write(work)
+
+    def _unlink(self, name: str) -> None:
+        try:
+            self.path(name).unlink(missing_ok=True)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot delete {self.path(name)}: {error.strerror}. Check its folder."
+            ) from error

@@ -1,0 +1,145 @@
+"""Checking, repairing and tidying a whole store. Safe while other processes use it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from safetensors import SafetensorError, safe_open
+
+from qcfuse._progress import track
+from qcfuse.store.audit import audit, mend
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.folder import StoreFolder
+from qcfuse.store.ledger import UNKNOWN_MODEL
+from qcfuse.store.shelf import Shelf, owner_in
+from qcfuse.store.tensor_file import DamagedEntry, TensorFile
+from qcfuse.store.transaction import DamagedDatabase
+
+Embed = Callable[[str, Sequence[int]], None]
+"""Embeds a tenant's chunks again, by their numbers."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    """One of "text", "catalogue", "vectors", "ledger" and "kv"."""
+    detail: str
+    repaired: bool
+
+
+@dataclass
+class Verdict:
+    chunks: int = 0
+    kv_entries: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def sound(self) -> bool:
+        return all(problem.repaired for problem in self.problems)
+
+
+@dataclass(frozen=True)
+class Collected:
+    kv_entries_removed: int
+    bytes_freed: int
+
+
+def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = False) -> Verdict:
+    """Read every row and every KV file. Without `repair`, none of them is changed."""
+    verdict = Verdict()
+    try:
+        _verify_catalogue(Catalogue(folder.catalogue), repair, embed, verdict)
+    except DamagedDatabase as damage:
+        remedy = "Restore the store from a copy, or delete it and index again."
+        detail = f"The catalogue is damaged beyond repair ({damage.cause}). {remedy}"
+        verdict.problems.append(Problem("catalogue", detail, False))
+    _verify_kv(Shelf(folder.kv), repair, progress, verdict)
+    return verdict
+
+
+def collect(folder: StoreFolder, passages: bool) -> Collected:
+    """Remove what killed processes left and other models' KV; with `passages`, all KV of no document."""
+    catalogue, shelf = Catalogue(folder.catalogue), Shelf(folder.kv)
+    shelf.ledger.database.require_writable()
+    before = _sizes(shelf)
+    drafts = shelf.sweep_drafts(wait=True)
+    shelf.recover().adopt_strays()
+    catalogue.release(shelf.forget)
+    with shelf.no_writers():
+        records = shelf.ledger.records()
+        owners = catalogue.owners() if passages else None
+        shelf.ledger.remove(
+            name
+            for name, record in records.items()
+            if not shelf.ledger.path(name).exists()
+            or record.model not in (shelf.model, UNKNOWN_MODEL)
+            or (owners is not None and owner_in(name) not in owners)
+        )
+    shelf.ledger.reserve({}, folder.settings.disk_budget)
+    removed = before.keys() - set(shelf.names())
+    return Collected(len(removed), drafts + sum(before[name] for name in removed))
+
+
+def _sizes(shelf: Shelf) -> dict[str, int]:
+    sizes = {}
+    for name in shelf.names():
+        with suppress(FileNotFoundError):
+            sizes[name] = shelf.ledger.path(name).stat().st_size
+    return sizes
+
+
+def _verify_catalogue(catalogue: Catalogue, repair: bool, embed: Embed, verdict: Verdict) -> None:
+    catalogue.database.check_pages()
+    found = catalogue.database.read(audit)
+    if found.fixes:
+        if repair:
+            found = catalogue.database.write(mend)
+        detail = f"Rows of the catalogue are damaged or disagree: {len(found.fixes)}."
+        verdict.problems.append(Problem("catalogue", detail, repair))
+    for name in found.incomplete:
+        verdict.problems.append(Problem("text", f"{name} has lost text. Repair, then index it again.", False))
+    for tenant, numbers in found.unembedded.items():
+        if repair:
+            embed(tenant, numbers)
+        detail = f"Vectors of tenant {tenant!r} are damaged or missing: {len(numbers)}."
+        verdict.problems.append(Problem("vectors", detail, repair))
+    verdict.chunks = sum(totals.chunks for totals in catalogue.tenants())
+
+
+def _verify_kv(shelf: Shelf, repair: bool, progress: bool, verdict: Verdict) -> None:
+    recorded: list[str] = []
+    try:
+        shelf.ledger.database.check_pages()
+        recorded = list(shelf.ledger.records())
+        if strays := shelf.strays():
+            verdict.problems.append(
+                Problem("ledger", f"KV files are not in the ledger: {len(strays)}.", repair)
+            )
+            if repair:
+                shelf.adopt_strays()
+    except DamagedDatabase as damage:
+        verdict.problems.append(Problem("ledger", f"The KV ledger is damaged ({damage.cause}).", repair))
+        if repair:
+            shelf.rebuild()
+
+    damaged, expected = [], set(recorded)
+    for name in track(sorted(expected.union(shelf.names())), "Checking KV", enabled=progress):
+        try:
+            TensorFile(name, shelf.ledger.path(name)).verify()
+            with safe_open(shelf.ledger.path(name), "numpy"):  # The shapes and dtypes in the header.
+                verdict.kv_entries += 1
+        except (DamagedEntry, SafetensorError, OSError) as error:
+            if not isinstance(error, FileNotFoundError):
+                damaged.append((name, f"is damaged ({error})"))
+            elif name in expected and _was_deleted(shelf, name):
+                damaged.append((name, "has lost its file"))
+    if repair and damaged:
+        shelf.ledger.remove(name for name, _ in damaged)
+    verdict.problems += [Problem("kv", f"KV entry {name} {fault}.", repair) for name, fault in damaged]
+
+
+def _was_deleted(shelf: Shelf, name: str) -> bool:
+    """Rather than never finished, or evicted by another process while we looked."""
+    record = shelf.ledger.record(name)
+    missing = not shelf.ledger.path(name).exists()
+    return bool(record and record.written and missing and shelf.ledger.record(name) == record)
