@@ -1,0 +1,130 @@
+"""How the time and memory of indexing grow with the amount of text."""
+
+import random
+import re
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from qcfuse import QCFuse
+from qcfuse_demo import CORPUS
+from qcfuse_eval.ttft import hardware
+
+_FILE_BYTES = 20_000
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
+
+
+def save_tiny_model(folder: Path, vocabulary: int = 2000) -> Path:
+    """A random Llama so small that the time goes to QCFuse's own work. It serves as an embedder too."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train(sorted(map(str, CORPUS.iterdir())), trainer)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE
+    ).save_pretrained(folder)
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        eos_token_id=0,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def _write_text(folder: Path, size: int, seed: int) -> Path:
+    """Seeded paragraphs of the sample corpus's words. No two are alike, so none is stored once for two."""
+    words = re.findall(r"[a-z]+", " ".join(path.read_text() for path in sorted(CORPUS.iterdir())))
+    draw = random.Random(seed)
+    folder.mkdir()
+    for start in range(0, size, _FILE_BYTES):
+        length, text = min(_FILE_BYTES, size - start), ""
+        while len(text) < length:
+            sentence = " ".join(draw.choices(words, k=draw.randint(6, 24))).capitalize()
+            text += sentence + draw.choice([". ", ". ", ". ", ".\n\n"])
+        (folder / f"{start}.txt").write_text(text[:length])
+    return folder
+
+
+def _peak_memory() -> int:
+    if sys.platform == "linux":  # Where `ru_maxrss` would count the parent's peak too.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        QCFuse(model, Path(scratch, "store"), device="cpu", embedder=embedder) as rag,
+    ):
+        rag.add(_write_text(Path(scratch, "warm-up"), _FILE_BYTES, seed=0))
+        documents = _write_text(Path(scratch, "documents"), size, seed=1)
+        wall, cpu = time.perf_counter(), time.process_time()
+        report = rag.add(documents)
+        return {
+            "text_bytes": size,
+            "chunks": report.chunks,
+            "encoded": report.encoded,
+            "wall_s": time.perf_counter() - wall,
+            "cpu_s": time.process_time() - cpu,
+            "peak_memory_bytes": _peak_memory(),
+        }
+
+
+def measure_indexing(sizes: Sequence[int], model: str | None, embedder: str | None) -> dict[str, Any]:
+    """Read, chunk, embed and encode each amount of text, in a process of its own with a new store."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
+    ):
+        tiny = str(save_tiny_model(Path(scratch)))
+        runs = [pool.submit(_index, size, model or tiny, embedder or tiny).result() for size in sizes]
+    return {
+        "model": model or "a tiny random model",
+        "embedder": embedder or "a tiny random model",
+        "hardware": hardware(torch.device("cpu")),
+        "runs": runs,
+        "growth": {name: runs[-1][name] / runs[0][name] for name in ("wall_s", "cpu_s", "peak_memory_bytes")},
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    runs, growth = result["runs"], result["growth"]
+    lines = [
+        f"KV by {result['model']} and embeddings by {result['embedder']}, on {result['hardware']}",
+        "",
+        " text MB   chunks   wall s    CPU s  peak memory MB",
+    ]
+    lines += [
+        f"{run['text_bytes'] / 1e6:8.2f} {run['chunks']:8} {run['wall_s']:8.1f} {run['cpu_s']:8.1f} "
+        f"{run['peak_memory_bytes'] / 1e6:15.0f}"
+        for run in runs
+    ]
+    lines += [
+        "",
+        f"{runs[-1]['text_bytes'] / runs[0]['text_bytes']:.0f}x the text took "
+        f"{growth['wall_s']:.1f}x the time, {growth['cpu_s']:.1f}x the CPU time and "
+        f"{growth['peak_memory_bytes']:.2f}x the memory.",
+    ]
+    return "\n".join(lines)
