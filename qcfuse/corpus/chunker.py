@@ -25,9 +25,16 @@ def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> l
 
     if section.title and size(section.title, None) > limit // 4:  # Too long to repeat in every chunk.
         section = replace(section, text=f"{section.title}\n\n{section.text}", title=None)
+
+    def fitted(text: str) -> list[str]:
+        """The splitter can overshoot with the last piece of a long word."""
+        if len(text) <= 1 or size(text, section.title) <= limit:
+            return [text] if text else []
+        return fitted(text[: len(text) // 2].strip()) + fitted(text[len(text) // 2 :].strip())
+
     splitter = TextSplitter.from_callback(lambda text: size(text, section.title), limit)
-    window = _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit
-    return [replace(section, text=text) for text in _by_window(splitter, section.text, window)]
+    chunks = _by_window(splitter, section.text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit)
+    return [replace(section, text=text) for chunk in chunks for text in fitted(chunk)]
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:

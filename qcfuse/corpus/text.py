@@ -51,8 +51,8 @@ def decode(data: bytes, warn: Warn, declared: str | None = None) -> str:
 
 
 def tidy(text: str) -> str:
-    """One spelling for what looks the same: composed accents, and no space at the end of a line."""
-    lines = unicodedata.normalize("NFC", text).split("\n")
+    """One spelling for what looks the same: composed accents, plain spaces, and none at the end of a line."""
+    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").split("\n")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines)).strip()
 
 

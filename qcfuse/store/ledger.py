@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from qcfuse._hashing import digest
 from qcfuse.errors import StoreError
 from qcfuse.store.database import Database
+from qcfuse.store.folder import StoreFolder
 from qcfuse.store.transaction import DamagedRow, Transaction
 
 UNKNOWN_MODEL = bytes(16)
@@ -75,10 +78,16 @@ class Ledger:
     ledger does not know, and nothing that looks like damage.
     """
 
-    def __init__(self, folder: Path, model: bytes = UNKNOWN_MODEL) -> None:
-        self.folder, self._model = folder, model
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.database = Database.open(folder / "ledger", _TABLES)
         self.writable = self.database.writable
+
+    @cached_property
+    def model(self) -> bytes:
+        """The store's model. It is read at first use, since a store remembers one only once it has loaded."""
+        store = StoreFolder(self.folder.parent)
+        return bytes.fromhex(digest(store.settings.model)) if store.exists() else UNKNOWN_MODEL
 
     def path(self, name: str) -> Path:
         return self.folder / name[:2] / f"{name}.safetensors"
@@ -115,21 +124,24 @@ class Ledger:
         return self.database.read(work)
 
     def touch(self, names: Iterable[str]) -> None:
+        model = self.model
+
         def work(tables: Transaction) -> None:
             book = _Book(tables)
             for name in names:
                 if record := book.get(name):
-                    book.append(name, record.size, record.written, self._model)
+                    book.append(name, record.size, record.written, model)
 
         self.database.write(work)
 
     def reserve(self, sizes: Mapping[str, int], budget: int) -> None:
         """Record new entries, then evict the least recently used until all fit in `budget`."""
+        model = self.model if sizes else UNKNOWN_MODEL
 
         def work(tables: Transaction) -> None:
             book = _Book(tables)
             for name, size in sizes.items():
-                book.append(name, size, False, self._model)
+                book.append(name, size, False, model)
             while book.bytes > budget:
                 book.doom(book.oldest())
 

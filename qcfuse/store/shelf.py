@@ -7,9 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from qcfuse._hashing import digest
 from qcfuse.errors import StoreError
-from qcfuse.store.folder import StoreFolder
 from qcfuse.store.ledger import Ledger
 from qcfuse.store.locks import locked
 from qcfuse.store.transaction import DamagedDatabase
@@ -26,9 +24,7 @@ def owner_in(name: str) -> str:
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self._folder, self._drafts = folder, folder / "drafts"
-        # A store remembers a model once it has loaded, so this is the one whose KV is about to be used.
-        self.model = bytes.fromhex(digest(StoreFolder(folder.parent).settings.model))
-        self.ledger = Ledger(folder, self.model)
+        self.ledger = Ledger(folder)
 
     def recover(self) -> "Shelf":
         """Finish what a killed process left, and replace a ledger that is damaged or was deleted."""
@@ -62,7 +58,7 @@ class Shelf:
 
     def rebuild(self) -> int:
         self.ledger.database.destroy()
-        self.ledger = Ledger(self._folder, self.model)
+        self.ledger = Ledger(self._folder)
         return self.adopt_strays()
 
     def write(self, contents: Mapping[str, bytes], budget: int) -> None:

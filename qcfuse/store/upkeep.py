@@ -72,7 +72,7 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
             name
             for name, record in records.items()
             if not shelf.ledger.path(name).exists()
-            or record.model not in (shelf.model, UNKNOWN_MODEL)
+            or record.model not in (shelf.ledger.model, UNKNOWN_MODEL)
             or (owners is not None and owner_in(name) not in owners)
         )
     shelf.ledger.reserve({}, folder.settings.disk_budget)

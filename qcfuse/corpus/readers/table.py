@@ -40,6 +40,7 @@ def read_table(data: bytes, warn: Warn) -> list[Passage]:
 
 def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
     """The rows that are not blank."""
+    text = re.sub(f'" +(?=[\n{re.escape(delimiter)}]|$)', '"', text)  # Or they would count as stray quotes.
     number = 0
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)

@@ -1,0 +1,269 @@
+"""Files as people save them."""
+
+import io
+import os
+import random
+import time
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import pypdf
+import pytest
+from pypdf.generic import DecodedStreamObject, NameObject
+from reportlab.lib.pdfencrypt import StandardEncryption
+
+from documents import SCAN, pdf, word
+from qcfuse import DocumentError
+from qcfuse.corpus.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES
+from qcfuse.corpus.readers import reader_for
+from qcfuse.corpus.records import read_records
+from qcfuse.corpus.walk import walk
+
+CAFE = "The café opens at nine — “sharp”."
+CSV = f'route,fare,note\nGull Hollow,4,"{CAFE} Dogs, too; cats not."\nOmbry Sands,7,Zoë steers\n'
+CLEAN = {
+    "a.txt": f"{CAFE}\nZoë steers.\n\nFares are €4.\n",
+    "a.md": f"# Café\n\n{CAFE}\n\n- Zoë steers.\n",
+    "a.html": f"<title>Café</title>\n<p>{CAFE}\n<pre>Zoë\n  steers</pre>",
+    "a.jsonl": f'{{"title": "Café", "text": "{CAFE}"}}\n"Zoë steers."\n',
+    "a.csv": CSV,
+}
+SAVED = {
+    "UTF-8 with a BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 big-endian, with no BOM": lambda text: text.encode("utf-16-be"),
+    "Windows-1252": lambda text: text.encode("cp1252"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "no-break spaces": lambda text: text.replace("at nine", "at\xa0nine").encode(),
+    "blank lines and trailing spaces": lambda text: ("\n" + text.replace("\n", "  \n") + "\n\n").encode(),
+}
+
+
+def sections(name, data):
+    return reader_for(Path(name))(data.encode() if isinstance(data, str) else data)
+
+
+def read(name, data):
+    return [(section.title, section.text) for section in sections(name, data)]
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_a_file_reads_the_same_however_it_was_saved(name, saved):
+    text = CLEAN[name]
+    assert CAFE in read(name, text)[0][1]
+    assert read(name.upper(), SAVED[saved](text)) == read(name, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["é", "Informação é útil", "„Groß“ für 5 m² «\xa0été\xa0»", "Þýðing á íslensku", "¿Qué? ¡Sí! ————"],
+)
+def test_windows_1252_is_read_with_a_warning(text, caplog):
+    assert read("old.txt", text.encode("cp1252")) == read("new.txt", text)
+    assert caplog.messages == ["old.txt: it is not UTF-8, so it was read as Windows-1252."]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Паром отходит в девять.", "cp1251"),
+        ("渡轮九点出发。", "gbk"),
+        ("フェリーは九時に出ます。", "shift-jis"),
+        ("Prom odpływa o dziewiątej.", "cp1250"),
+        ("Le café est fermé en été.", "mac-roman"),
+    ],
+)
+def test_another_code_page_is_refused_unless_the_file_names_it(text, encoding):
+    with pytest.raises(DocumentError, match="save it as UTF-8"):
+        read("a.txt", text.encode(encoding))
+    assert read("a.html", f'<meta charset="{encoding}"><p>{text}'.encode(encoding)) == [(None, text)]
+
+
+ROWS = [("route", "fare", "note"), ("Gull Hollow", "4", f'"{CAFE} Dogs, too; cats not."')]
+ROWS += [("Ombry Sands", "7", "Zoë steers")]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", "|", ", "])
+@pytest.mark.parametrize(
+    ("above", "first_row"),
+    [("", 2), ("Fares\n", 3), ("Fares, 2024\nBy Zoë\n\n", 5), ("Fares{0}{0}\n{0}{0}\nDate:{0}May{0}\n", 5)],
+)
+def test_a_table_reads_the_same_with_any_separator_title_and_blank_rows(delimiter, above, first_row, caplog):
+    header, first, second = (delimiter.join(row) for row in ROWS)
+    text = f"{above.format(delimiter)}{header}\n{first}\n\n{delimiter * 2}\n{second}\n"
+    assert read("a.csv", text) == read("a.csv", CSV)
+    assert [section.metadata["row"] for section in sections("a.csv", text)] == [first_row, first_row + 3]
+    assert ("taken for the header" in caplog.text) == bool(above)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "name;fare\nGull;4,50\nOmbry;7,25", [(None, "name: Gull\nfare: 4,50"), ...]),
+        ("a.csv", "sep=;\na,b;c\n1,2;3", [(None, "a,b: 1,2\nc: 3")]),
+        ("a.csv", "note\nOne, two.\nThree.\nFour.", [(None, "note: One, two."), ..., ...]),
+        ("a.csv", 'Title,text\nTern,"One.\nTwo."', [("Tern", "text: One.\nTwo.")]),
+        ("a.csv", ",text\n0,One.", [(None, "column 1: 0\ntext: One.")]),
+        ("a.tsv", "a\tb\tc\n1\t\t3\n4", [(None, "a: 1\nc: 3"), (None, "a: 4")]),
+        ("a.csv", "id,text\n1," + "x" * 200_000, [(None, "id: 1\ntext: " + "x" * 200_000)]),
+        ("a.jsonl", '{"q": "Why?", "a": [1], "b": null}', [(None, "q: Why?\na: [1]")]),
+        ("a.jsonl", '{"Content": "One.", "title": NaN}', [(None, "One.")]),
+        ("a.md", "---\ntitle: 'Tern'\n---\nOne.", [("Tern", "One.")]),
+        ("a.md", "Tern\n====\nOne.", [("Tern", "One.")]),
+        ("a.html", "<h1>Tern</h1><nav>Home</nav><script>x</script><!--y-->A<b>b</b> c", [("Tern", "Ab c")]),
+        ("a.html", "<ul><li>1 &lt; 2<li>b<br>c</ul>d", [(None, "1 < 2\nb\nc\n\nd")]),
+        ("a.html", "<table><tr><td><p>a<td><td>c<tr><td>d</table>", [(None, "a | - | c\nd")]),
+        ("a.html", "<div>" * 3000 + "Deep.", [(None, "Deep.")]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_layouts(name, text, expected):
+    found = read(name, text)
+    assert [... if wanted is ... else got for got, wanted in zip(found, expected, strict=True)] == expected
+
+
+def test_a_word_file_keeps_its_title_paragraphs_and_tables():
+    data = word("Fares", CAFE, "1 < 2", table=[["route", "fare"], ["Gull Hollow", "4"]])
+    assert read("a.docx", data) == [("Fares", f"{CAFE}\n\n1 < 2\n\nroute | fare\nGull Hollow | 4")]
+
+
+def test_a_pdf_keeps_its_page_numbers_and_names_the_pages_that_are_pictures(caplog):
+    found = sections("a.pdf", pdf(CAFE, SCAN, "Three."))
+    assert [(s.title, s.text, s.metadata) for s in found] == [
+        (None, CAFE, {"page": 1}),
+        (None, "Three.", {"page": 3}),
+    ]
+    assert "a.pdf: no text was found on page 2" in caplog.text
+
+
+def rewritten(change):
+    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(pdf("One."))), io.BytesIO()
+    change(writer)
+    writer.write(file)
+    return file.getvalue()
+
+
+def test_a_pdf_that_is_locked_only_against_editing_is_read():
+    data = rewritten(lambda writer: writer.encrypt("", "owner", algorithm="AES-256"))
+    assert read("a.pdf", data) == [(None, "One.")]
+
+
+REFUSED = {
+    "scan.pdf": (pdf(SCAN), "scanned; run OCR"),
+    "locked.pdf": (pdf("One.", encrypt=StandardEncryption("secret")), "encrypted"),
+    "half.pdf": (pdf("One.")[:600], "damaged, or not a PDF"),
+    "locked.docx": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504), "encrypted"),
+    "half.docx": (word("One")[:600], "damaged, or not a Word document"),
+    "noise.txt": (random.Random(0).randbytes(4000).replace(b"\0", b""), "binary|mixes"),
+    "sheet.csv": (word("One"), "binary"),
+    "mixed.txt": ("café ".encode() + "café".encode("cp1252"), "byte 9 .* mixes encodings"),
+    "either.csv": (b"a,b;c\n1,2;3\n", "commas or by semicolons.*sep=;"),
+    "unclosed.csv": (b'a,b\n1,2\n3,"four\n5,6\n', "row 3 has a stray or unclosed quote"),
+    "wide.csv": (b"a,b\n1,2\n3,4\n5,six, seven\n", "row 4 has 3 cells"),
+    "header.csv": (b"a,b\n", "header but no rows"),
+    "broken.jsonl": (b'"One."\n{"text":\n', "line 2 is not valid JSON"),
+    "number.jsonl": (b"7\n", "line 1 is not an object"),
+    "half.jsonl": (b'"\\ud800"\n', "line 1 has invalid Unicode"),
+    "deep.jsonl": (b'{"a":' * 100_000, "line 1 nests too deeply"),
+    "old.doc": (b"x", "not supported"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_that_cannot_be_read_is_refused_with_its_cause(name):
+    data, cause = REFUSED[name]
+    with pytest.raises(DocumentError, match=cause):
+        read(name, data)
+
+
+def test_refused_files_are_named_and_counted_and_the_others_go_on(cli, tiny, docs, store, caplog):
+    for name, (data, _) in REFUSED.items():
+        (docs / name).write_bytes(data)
+    os.mkfifo(docs / "pipe.txt")
+    status, output, _ = cli("index", docs, "--store", store, "--model", tiny())
+    assert status == 0
+    assert f"3 added, 0 changed, 0 unchanged, 0 removed, {len(REFUSED) + 1} skipped" in output
+    assert all(f"Skipped {docs / name}: " in caplog.text for name in [*REFUSED, "pipe.txt"])
+
+
+def test_a_file_that_turns_unreadable_keeps_its_text_and_says_so(rag, docs):
+    rag.add(docs)
+    (docs / "pets.md").write_bytes(bytes(9))
+    report = rag.add(docs)
+    assert (report.chunks, report.removed) == (3, 0)
+    assert "earlier text is kept" in report.skipped[str(docs / "pets.md")]
+
+
+def test_sources_carry_file_title_and_page_or_row(rag, tmp_path):
+    folder = tmp_path / "Zoë's documents"
+    folder.mkdir()
+    files = {
+        "Année 2024.PDF": pdf("Fares rose.", "The bakery sells buns.", title="Report"),
+        "b.Docx": word("Pets", "Dogs travel free."),
+        "c.CSV": b"title;text\n\nStorms;Wind cancels sailings.",
+        "d.jsonl": b'\n{"id": "x7", "title": "Crew", "text": "The captain is Ysolde.", "metadata": {"v": 2}}',
+        os.fsdecode(b"caf\xe9.htm"): b"<title>Money</title>Refunds take ten days.",
+    }
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    assert rag.add(folder).added == 5
+    expected = [
+        ("bakery buns", "Report", {"page": 2}),
+        ("dogs", "Pets", {}),
+        ("wind", "Storms", {"row": 3}),
+        ("captain", "Crew", {"row": 2, "id": "x7", "v": 2}),
+        ("refunds", "Money", {}),
+    ]
+    for name, (question, title, place) in zip(files, expected, strict=True):
+        (source,) = rag.ask(question, top_k=1, max_tokens=1).sources
+        path = str(folder / name)
+        assert (source.path, source.title, source.metadata) == (path, title, {**place, "document": path})
+
+
+def test_a_file_past_the_size_limit_is_refused_unread(rag, docs):
+    with (docs / "huge.jsonl").open("wb") as file:
+        file.truncate(100 * MAX_FILE_BYTES)
+    assert "over the limit of 250.0 MB" in rag.add(docs).skipped[str(docs / "huge.jsonl")]
+    with pytest.raises(DocumentError, match="over the limit"):
+        read_records(docs / "huge.jsonl")
+
+
+def test_files_that_unpack_past_the_limit_are_refused_quickly():
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as file:
+        file.writestr("word/document.xml", b" " * (MAX_UNPACKED_BYTES + 1))
+
+    def swell(writer):
+        stream = DecodedStreamObject()
+        stream.set_data(b" " * (MAX_UNPACKED_BYTES + 1))
+        writer.pages[0][NameObject("/Contents")] = writer._add_object(stream.flate_encode(1))
+
+    for name, data in {"a.docx": archive.getvalue(), "a.pdf": rewritten(swell)}.items():
+        started = time.process_time()
+        with pytest.raises(DocumentError, match="unpacks to more than the limit"):
+            read(name, data)
+        assert time.process_time() - started < 3
+
+
+def test_a_walk_skips_hidden_files_and_the_store_and_survives_link_loops(open_rag, docs, tmp_path):
+    (docs / ".git").mkdir()
+    for path in (docs / ".git" / "notes.txt", docs / "~$open.docx", tmp_path / "beside.txt"):
+        path.write_text("Not wanted.")
+    (docs / "fleet" / "back").symlink_to(docs)
+    (docs / "up").symlink_to(tmp_path)
+    (docs / "self.txt").symlink_to(docs / "self.txt")
+    rag = open_rag(store=docs / "kb")
+    for _ in range(2):
+        report = rag.add(docs)
+        assert (report.chunks, list(report.skipped)) == (3, [str(docs / "self.txt")])
+    assert list(walk(docs / "kb", {})) == []
+
+
+def test_a_file_that_was_reached_through_a_link_is_removed_by_that_name(rag, docs, tmp_path):
+    (tmp_path / "elsewhere.txt").write_text("Linked.")
+    (docs / "link.txt").symlink_to(tmp_path / "elsewhere.txt")
+    assert (rag.add(docs).added, rag.remove(docs / "link.txt")) == (4, 1)

@@ -1,0 +1,105 @@
+"""Mistakes and unruly text, through the command."""
+
+import csv
+import io
+import resource
+import subprocess
+import sys
+
+import pytest
+
+from helpers import QUESTION, kv_files, python
+from qcfuse.cli.output import csv_cell, printable
+from qcfuse_eval.indexing import describe, measure_indexing
+
+STEERING = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "remedy"),
+    [
+        ([" \n"], "question is empty", "Ask something"),
+        (["Why?", "--tenant", "nobody"], "store is empty", "qcfuse index"),
+        (["Why?", "--ratio", "-0.1"], "ratio is -0.1", "from 0 to 1"),
+        (["Why?", "--ratio", "nan"], "ratio is nan", "from 0 to 1"),
+        (["Why?", "--method", "magic"], "no method 'magic'", "qcfuse-paper"),
+        (["Why?", "--model", "/no/such/model"], "/no/such/model", "Check the name"),
+        (["Why not? " * 1500], "context window", "shorter"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_request_gets_its_cause_and_remedy_and_changes_nothing(
+    rag, cli, docs, store, arguments, cause, remedy
+):
+    rag.add(docs, precompute=False)
+    manifest = (store / "qcfuse-store.json").read_bytes()
+    status, output, errors = cli("ask", *arguments, "--store", store)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert (cause in errors, remedy in errors) == (True, True)
+    assert (kv_files(store), (store / "qcfuse-store.json").read_bytes()) == ([], manifest)
+
+
+HEAVY = """
+import atexit, sys
+atexit.register(lambda: print(sorted({"torch", "numpy", "faiss", "pypdf", "mammoth"} & sys.modules.keys())))
+from qcfuse.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["store", "verify", "--help"], 0), (["index"], 2), (["asc"], 2), (["ask", ""], 2)],
+)
+def test_help_and_usage_errors_are_quick_and_import_nothing_heavy(arguments, status):
+    def cpu_seconds():  # Unlike the clock, this does not depend on what else is running.
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    times = []
+    for _ in range(2):  # The first may have to compile.
+        before = cpu_seconds()
+        process = python(HEAVY, *arguments, stderr=subprocess.DEVNULL)
+        assert (process.communicate()[0][-3:], process.returncode) == ("[]\n", status)
+        times.append(cpu_seconds() - before)
+    assert min(times) < 0.5
+
+
+def test_names_and_text_cannot_steer_the_terminal(cli, tiny, docs, store):
+    (docs / f"{STEERING}[bold].txt").write_text(f"The captain of the ferry is {STEERING}.")
+    results = [
+        cli("ask", QUESTION, "--docs", docs, "--store", store, "--model", tiny(), "--tenant", STEERING),
+        cli("store", "info", "--store", store),
+        cli("store", "remove", f"{STEERING}?", "--store", store),
+    ]
+    for _, output, errors in results:
+        assert r"\x1b]0;title\x07" in output + errors
+        assert not set(output + errors) & set("\x1b\x07\x9b\u202e\r")
+
+
+def test_a_warning_spells_out_what_would_steer_the_terminal():
+    code = (
+        "import logging, sys; from qcfuse.cli.output import show_warnings; show_warnings();"
+        "logging.getLogger('qcfuse.corpus').warning('Skipped %s', sys.argv[1])"
+    )
+    output, _ = python(code, "a\x1b[2J.txt", stderr=subprocess.STDOUT).communicate()
+    assert output == "Warning: Skipped a\\x1b[2J.txt\n"
+
+
+def test_text_that_the_terminal_cannot_encode_is_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert printable("Zoë") == r"Zo\xeb"
+
+
+def test_a_csv_cell_stays_text():
+    file = io.StringIO()
+    csv.writer(file).writerow(map(csv_cell, ["=1+1", "\t@SUM(A1)", "-2", "a = b, c", "\x1b[2J"]))
+    assert next(csv.reader([file.getvalue()])) == ["'=1+1", "'\t@SUM(A1)", "'-2", "a = b, c", r"\x1b[2J"]
+
+
+@pytest.mark.slow
+def test_ten_times_the_text_takes_about_ten_times_as_long_in_the_same_memory():
+    result = measure_indexing([200_000, 2_000_000], None, None)
+    assert all(run["encoded"] == run["chunks"] > run["text_bytes"] / 1000 for run in result["runs"])
+    assert result["growth"]["cpu_s"] < 15
+    assert result["growth"]["peak_memory_bytes"] < 1.1
+    assert "10x the text took" in describe(result)
