@@ -135,6 +135,7 @@ FILE_DAMAGE = {
     "deleted": lambda path: shutil.rmtree(path.parent),
     "emptied": lambda path: path.write_bytes(b""),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[: 3 * 4096]),
+    "flipped in its version": lambda path: flip(path, offset=21),
     "overwritten": lambda path: path.write_bytes(random.Random(0).randbytes(path.stat().st_size)),
 }
 

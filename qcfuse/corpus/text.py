@@ -74,8 +74,9 @@ def _decode_legacy(data: bytes, declared: str | None, warn: Warn) -> str:
     if _is_binary(data[:_SAMPLE].decode("latin-1")):
         raise DocumentError(_BINARY)
     with suppress(LookupError, ValueError):
-        if declared:  # As in browsers, Latin-1 means its superset.
-            return data.decode("cp1252" if codecs.lookup(declared).name == "iso8859-1" else declared)
+        # As in browsers, Latin-1 means its superset. A declared UTF would have been read by now, if true.
+        if declared and not (name := codecs.lookup(declared).name).startswith("utf"):
+            return data.decode("cp1252" if name == "iso8859-1" else name)
     with suppress(UnicodeDecodeError):
         text = data.decode("cp1252")
         odd = sum(map(len, _NOT_WESTERN.findall(text)))

@@ -73,7 +73,7 @@ class Database:
 
     def check_pages(self) -> None:
         """Raise `DamagedDatabase` if reading would crash this process. It reads the whole file."""
-        if environment.kills_its_reader(self._folder, self._names):
+        if environment.has_bad_pages(self._folder, self._names):
             raise self._damaged("its file is cut short or has bad pages")
 
     def destroy(self) -> None:
@@ -127,9 +127,9 @@ class Database:
                     self._env.set_mapsize(2 * self._env.info()["map_size"])
                 except lmdb.MapResizedError:
                     self._env.set_mapsize(0)  # Take the size that another process set.
-                except _DAMAGE as error:
-                    raise self._damaged(error) from error
-                except (lmdb.Error, OSError) as error:
+                except (DamagedRow, lmdb.Error, OSError) as error:
+                    if isinstance(error, _DAMAGE) or "LMDB data format" in str(error):  # It has no class.
+                        raise self._damaged(error) from error
                     raise StoreError(
                         f"Cannot {'write' if write else 'read'} {self._folder} ({error}). "
                         "Check that the disk has room and that the folder's permissions allow it."

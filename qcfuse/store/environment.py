@@ -1,6 +1,7 @@
 """An LMDB environment's files. LMDB maps them, so a hole or a bad page there is a signal, not an error."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,15 +15,25 @@ from qcfuse.store.locks import locked
 DATA, LOCK = "data.mdb", "lock.mdb"
 
 _LOCK_BYTES = 8192
-_READ_EVERY_PAGE = """
+_BAD_PAGE = 3
+# The write, which is never committed, is the only way to reach the list of free pages.
+_VISIT_EVERY_PAGE = f"""
 import resource, sys, lmdb
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-with lmdb.open(sys.argv[1], readonly=True, lock=sys.argv[2] == "True", max_dbs=64) as env:
+writable = sys.argv[2] == "True"
+try:
+    env = lmdb.open(sys.argv[1], readonly=not writable, lock=writable, max_dbs=64)
     tables = [env.open_db(name.encode(), create=False) for name in sys.argv[3:]]
     with env.begin() as transaction:
         for table in tables:
             for row in transaction.cursor(table):
                 pass
+    if writable:
+        transaction = env.begin(write=True)
+        transaction.put(b"trial", bytes(1 << 16))
+        transaction.abort()
+except (lmdb.CorruptedError, lmdb.PageNotFoundError):
+    sys.exit({_BAD_PAGE})
 """
 
 
@@ -53,7 +64,8 @@ def may_be_truncated(folder: Path, env: Any) -> bool:
     return (env.info()["last_pgno"] + 1) * env.stat()["psize"] > (folder / DATA).stat().st_size
 
 
-def kills_its_reader(folder: Path, tables: Sequence[str]) -> bool:
-    """Read it all in another process, and see whether that dies of a signal."""
-    command = [sys.executable, "-P", "-c", _READ_EVERY_PAGE, str(folder), str(is_writable(folder)), *tables]
-    return subprocess.run(command, capture_output=True, check=False).returncode < 0
+def has_bad_pages(folder: Path, tables: Sequence[str]) -> bool:
+    """Read it all in another process, which can be left to die of a signal."""
+    command = [sys.executable, "-P", "-c", _VISIT_EVERY_PAGE, str(folder), str(is_writable(folder)), *tables]
+    status = subprocess.run(command, capture_output=True, check=False).returncode
+    return -status in (signal.SIGBUS, signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE) or status == _BAD_PAGE

@@ -1,0 +1,67 @@
+"""Stores that earlier versions wrote. Every later version must open them, so they are never rewritten."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import kv_files
+from qcfuse._passages import owner_of
+from qcfuse.fusion.seam import Geometry
+from qcfuse.store.cache import KVCache
+from qcfuse.store.entry import EntrySpec, as_bytes
+from qcfuse.store.folder import FORMAT, StoreFolder
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def expected(request, store):
+    """Puts a copy of a format's store at `store`, and gives what it was known to hold when it was written."""
+    shutil.copytree(FIXTURES / f"store-format-{request.param}", store)
+    return json.loads((FIXTURES / f"store-format-{request.param}.json").read_text())
+
+
+def test_it_is_sound_and_keeps_its_settings(expected, cli, store):
+    status, verdict, _ = cli("store", "verify", "--store", store, "--json")
+    assert (status, verdict["chunks"], verdict["kv_entries"]) == (
+        0,
+        len(expected["chunks"]),
+        len(expected["kv"]),
+    )
+    assert expected["settings"].items() <= asdict(StoreFolder(store).settings).items()
+
+
+def test_its_text_sources_and_vectors_read(expected, rag):
+    for chunk in expected["chunks"]:
+        (source,) = rag.ask(chunk["question"], tenant=chunk["tenant"], top_k=1, max_tokens=1).sources
+        assert asdict(source) == {
+            **chunk["source"],
+            "score": pytest.approx(chunk["source"]["score"], abs=1e-3),
+        }
+
+
+def test_its_kv_reads(expected, store):
+    cache = KVCache(store / "kv", 10**6, 10**6)
+    geometry = Geometry(*expected["geometry"], torch.float16)
+    for name, held in expected["kv"].items():
+        entry = cache.open(EntrySpec(name, geometry, held["tokens"], len(held["anchor_rows"])))
+        kv = geometry.empty(held["tokens"], torch.device("cpu"))
+        for layer in range(geometry.layers):
+            entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
+        anchors = cache.anchors(entry, geometry.layers)
+        assert [half[-1, -1].flatten().tolist() for half in kv] == held["last_key_and_value"]
+        assert anchors.rows.tolist() == held["anchor_rows"]
+        assert all(map(torch.equal, anchors.kv, kv.rows(anchors.rows)))
+
+
+def test_it_can_be_added_to_and_removed_from(expected, rag, cli, docs, store):
+    source = rag.ask("Who steers?", tenant="crew", max_tokens=1, method="full").sources[0]
+    assert any(path.name.startswith(owner_of(source, "crew")) for path in kv_files(store))
+    assert cli("store", "remove", source.metadata["document"], "--tenant", "crew", "--store", store)[0] == 0
+    assert len(kv_files(store)) == len(expected["kv"]) - 1
+    assert rag.add(docs).added == 3
+    assert cli("store", "verify", "--store", store)[0] == 0
