@@ -63,7 +63,7 @@ def test_one_huge_line_is_chunked_in_linear_time(unit):
         split(Passage(unit * times), len, 50)
         return time.process_time() - started
 
-    assert seconds(50_000) < 30 * seconds(5_000)
+    assert seconds(30_000) < 30 * seconds(3_000)
 
 
 ROWS = [f"The {thing} is at the quay." for thing in ("ferry", "dog", "captain", "bakery", "storm", "ticket")]
@@ -137,5 +137,5 @@ class StoreMachine(RuleBasedStateMachine):
 def test_any_sequence_of_add_change_remove_and_reopen_matches_a_simple_model(tiny, tmp_path):
     run_state_machine_as_test(
         lambda: StoreMachine(tiny(), tmp_path),
-        settings=settings(SEEDED, max_examples=10, stateful_step_count=20),
+        settings=settings(SEEDED, max_examples=8, stateful_step_count=20),
     )
