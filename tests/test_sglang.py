@@ -147,7 +147,7 @@ def test_a_retracted_request_keeps_its_answer(open_rag, tiny, tmp_path):
     ):
         answers = list(pool.map(lambda order: rag.ask(QUESTION, passages=order, **options), orders))
         metrics = httpx.get(f"{worker.url}/metrics", follow_redirects=True).text
-        assert float(re.search(r"num_retracted_requests_total\S* (\S+)", metrics)[1]) > 0
+        assert float(re.search(r"num_retracted_requests_total\{.*} (\S+)", metrics)[1]) > 0
         eventually(lambda: worker.slots_in_use() == 0)
     for answer, order in zip(answers, orders, strict=True):
         assert_agrees(answer, open_rag(model).ask(QUESTION, passages=order, **options))

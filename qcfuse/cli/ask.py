@@ -31,7 +31,10 @@ def _describe(answer: Answer) -> str:
     for source in answer.sources:
         path = Path(source.path or source.metadata["document"])
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        lines.append(f"  {source.score:5.2f}  {shown}")
+        place = "".join(
+            f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata
+        )
+        lines.append(f"  {source.score:5.2f}  {shown}{place}")
     stats = answer.stats
     lines += [
         "",
