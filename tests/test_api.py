@@ -1,3 +1,4 @@
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from types import SimpleNamespace
@@ -120,6 +121,13 @@ def test_unknown_options_and_closed_objects_are_refused(rag):
     rag.close()
     with pytest.raises(QCFuseError, match="closed"):
         rag.ask(QUESTION, passages=[A])
+
+
+def test_closing_frees_the_model_at_once(rag):
+    rag.ask(QUESTION, passages=[A], max_tokens=2)
+    model = weakref.ref(rag._runtime.engine.model)
+    rag.close()
+    assert model() is None
 
 
 def test_a_real_model_answers_from_the_sample_corpus(open_rag):

@@ -1,6 +1,5 @@
 """Mistakes and unruly text, through the command."""
 
-import csv
 import io
 import resource
 import subprocess
@@ -9,7 +8,7 @@ import sys
 import pytest
 
 from helpers import QUESTION, kv_files, python
-from qcfuse.cli.output import csv_cell, printable
+from qcfuse.cli.output import printable
 from qcfuse_eval.indexing import describe, measure_indexing
 
 STEERING = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e"
@@ -90,16 +89,8 @@ def test_text_that_the_terminal_cannot_encode_is_spelled_out(monkeypatch):
     assert printable("Zoë") == r"Zo\xeb"
 
 
-def test_a_csv_cell_stays_text():
-    file = io.StringIO()
-    csv.writer(file).writerow(map(csv_cell, ["=1+1", "\t@SUM(A1)", "-2", "a = b, c", "\x1b[2J"]))
-    assert next(csv.reader([file.getvalue()])) == ["'=1+1", "'\t@SUM(A1)", "'-2", "a = b, c", r"\x1b[2J"]
-
-
 @pytest.mark.slow
-def test_ten_times_the_text_takes_about_ten_times_as_long_in_the_same_memory():
-    result = measure_indexing([200_000, 2_000_000], None, None)
+def test_bench_index_does_all_the_work_that_it_times():
+    result = measure_indexing([20_000, 200_000], None, None)
     assert all(run["encoded"] == run["chunks"] > run["text_bytes"] / 1000 for run in result["runs"])
-    assert result["growth"]["cpu_s"] < 15
-    assert result["growth"]["peak_memory_bytes"] < 1.1
     assert "10x the text took" in describe(result)

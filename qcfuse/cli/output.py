@@ -1,4 +1,4 @@
-"""Writing to a terminal or a spreadsheet."""
+"""Writing to a terminal."""
 
 import json
 import logging
@@ -10,20 +10,11 @@ from typing import Any
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _spelled_out(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
 def printable(text: str) -> str:
     """Text from a document or a model, with whatever would steer a terminal spelled out."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return _spelled_out(text).encode(encoding, "backslashreplace").decode(encoding)
-
-
-def csv_cell(text: str) -> str:
-    """Text that a spreadsheet will show, not run as a formula."""
-    text = _spelled_out(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_json(value: Any) -> None:

@@ -14,6 +14,9 @@ let busy = false;
 
 const fail = (error) => say($("error"), error.message);
 
+/** Lets the browser finish painting, which would otherwise take a core from the run being timed. */
+const settle = () => new Promise((resolve) => setTimeout(resolve, 400));
+
 function drawView() {
   $("ratio-value").textContent = `${$("ratio").value}%`;
   view?.draw().catch(fail);
@@ -61,6 +64,7 @@ async function compare(question, sources, idle) {
         await call("/v1/precompute", { documents: passages, method: run.method });
       }
       setBusy(`Running ${run.method}…`);
+      await settle();
       for await (const { text = "", ...rest } of events("/demo/run", { ...request, method: run.method })) {
         Object.assign(run, rest).text += text;
         if (rest.prefill && run === runs[0]) show(request, sources, rest.prefill, idle);

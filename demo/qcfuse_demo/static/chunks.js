@@ -14,7 +14,7 @@ export function drawChunks(sources, prefill, onChange) {
   let next = 0;
   const items = sources.map((source, index) => {
     const tokens = prefill.tokens[index].map((text) => {
-      const token = element("span", { className: "token" }, text);
+      const token = element("span", { className: text.includes("\n") ? "token newline" : "token" }, text);
       token.dataset.index = next++;
       return token;
     });

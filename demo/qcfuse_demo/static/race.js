@@ -9,7 +9,7 @@ const MEANINGS = {
   "qcfuse-paper": "fusion, as published",
 };
 
-const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu)?.join(" ") ?? "";
+const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
 
 /** `runs` are the chosen method's, full prefill's and the baseline's, each filled in as it streams. */
 export function drawRace(runs) {
@@ -47,5 +47,8 @@ function details(run, full) {
   if (!run.stats) return "";
   const work = `Computed ${count(run.stats.recomputed_tokens)} of ${count(run.stats.context_tokens)} tokens.`;
   if (run === full || !full.stats) return work;
-  return `${work} ${words(run.text) === words(full.text) ? "✓ Same answer as" : "≠ Differs from"} full prefill.`;
+  const [ours, theirs] = [words(run.text), words(full.text)];
+  if (ours.join() === theirs.join()) return `${work} ✓ The same words as full prefill.`;
+  const shared = theirs.filter((word) => ours.includes(word)).length;
+  return `${work} ≠ Differs from full prefill, with ${shared} of its ${theirs.length} words.`;
 }

@@ -19,7 +19,7 @@ export function drawTimeline({ spans, ttft_ms }) {
     return node;
   };
   const row = (name, blocks, className = "strip") => [element("span", {}, name), element("div", { className }, ...blocks)];
-  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => element("span", {}, share ? ms(share * ttft_ms) : "0"));
+  const ticks = [0, 0.5, 1].map((share) => element("span", {}, share ? ms(share * ttft_ms) : "0"));
   $("timeline").replaceChildren(
     ...row("Phase", phases.map((s) => block(s, `phase ${s.name}`, s.name, s.name))),
     ...row("Layers", layers.map((s) => block(s, `layer ${phaseOf(s)}`, s.layer, `${phaseOf(s)}, layer ${s.layer}`))),

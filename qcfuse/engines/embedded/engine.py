@@ -39,9 +39,10 @@ class EmbeddedEngine:
             _PREFIX_TOKENS_KEPT, getsizeof=lambda kv: kv.keys.shape[1]
         )
         self._spare: KV | None = None
-        self._running: set[object] = set()
+        running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
+        self._running = running
         self._lock = threading.Lock()
-        self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(self._running))
+        self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(running))
 
     def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
         prompt = request.prompt

@@ -11,12 +11,12 @@ KEY = "qcfuse"
 Original = Callable[..., Any]
 
 
-def _job_text(custom_params: Any) -> Any:
+def job_text(custom_params: Any) -> Any:
     return custom_params.get(KEY) if isinstance(custom_params, dict) else None
 
 
 async def _complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
-    if (text := _job_text(request.custom_params)) is None:
+    if (text := job_text(request.custom_params)) is None:
         return await original(serving, request, raw_request)
     from qcfuse.engines.sglang.endpoint import Endpoint
 
@@ -27,7 +27,7 @@ async def _complete(original: Original, serving: Any, request: Any, raw_request:
 
 def _validate(original: Original, manager: Any, request: Any, input_ids: Any) -> Any:
     params = request.sampling_params
-    if isinstance(params, dict) and _job_text(params.get("custom_params")) and not hasattr(request, KEY):
+    if isinstance(params, dict) and job_text(params.get("custom_params")) and not hasattr(request, KEY):
         raise ValueError("QCFuse jobs are taken only on /v1/completions, where they are checked.")
     return original(manager, request, input_ids)
 
@@ -43,7 +43,7 @@ def _add_meta(
 def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     forward_batch = original(cls, batch, *args, **kwargs)
     if forward_batch.forward_mode.is_extend() and any(
-        _job_text(req.sampling_params.custom_params) for req in batch.reqs
+        job_text(req.sampling_params.custom_params) for req in batch.reqs
     ):
         forward_batch.qcfuse = list(batch.reqs)
     return forward_batch

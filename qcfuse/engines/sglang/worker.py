@@ -9,12 +9,13 @@ import torch
 from sglang.srt.model_executor.model_runner import ModelRunnerOutput
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_parallel
+from torch.nn.functional import pad
 
 from qcfuse._model import ModelSpec, choose_kv_dtype
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.guard import Guard, GuardedCache
-from qcfuse.engines.sglang.hooks import HOOKS
+from qcfuse.engines.sglang.hooks import HOOKS, job_text
 from qcfuse.engines.sglang.model import SGLangModel
 from qcfuse.engines.sglang.task import Task
 from qcfuse.errors import EngineError, QCFuseError
@@ -88,13 +89,7 @@ class Worker:
         self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task | None], windows: Sequence[range]
     ) -> Any:
         """The batch's output, or None if it is to be prefilled in the ordinary way."""
-        wholes = []
-        # From the batch and not the requests, which under overlapped scheduling lag a token behind.
-        for req, window, ids in zip(
-            reqs, windows, batch.input_ids.cpu().split(batch.extend_seq_lens_cpu), strict=True
-        ):
-            tokens = torch.cat([torch.zeros(window.start, dtype=torch.int64), ids.long()])
-            wholes.append(Fill(tokens, self.model.slots(req, window.stop), window))
+        wholes = self._ordinary_fills(batch, reqs, windows)
         fusing = {index: task for index, task in enumerate(tasks) if task}
 
         for _ in range(_ATTEMPTS):
@@ -119,6 +114,14 @@ class Worker:
                     task.lease.drop_damaged(damage)
                 task.replan()
         raise EngineError(str(self.guard.failure or "the KV store of another rank failed"))
+
+    def _ordinary_fills(self, batch: Any, reqs: Sequence[Any], windows: Sequence[range]) -> list[Fill]:
+        # Tokens come from the batch, since under overlapped scheduling the requests lag one behind.
+        parts = batch.input_ids.cpu().long().split(batch.extend_seq_lens_cpu)
+        return [
+            Fill(pad(ids, (window.start, 0)), self.model.slots(req, window.stop), window)
+            for req, window, ids in zip(reqs, windows, parts, strict=True)
+        ]
 
     def _failed(self) -> bool:
         if self.cache.write_failure:
@@ -181,7 +184,7 @@ def _task(runner: Any, req: Any, window: range) -> Task | None:
     """The request's task, if it asks for fusion. Any other job is carried out here and now."""
     if not hasattr(req, wire.KEY):
         req.qcfuse = None
-        if text := (req.sampling_params.custom_params or {}).get(wire.KEY):
+        if text := job_text(req.sampling_params.custom_params):
             try:
                 job = wire.JOB.validate_json(text)
                 if isinstance(job, wire.Generate):
