@@ -4,12 +4,19 @@ import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from helpers import kv_files
+from helpers import SMALL_MODEL, A, kv_files
+from qcfuse import Passage
+from qcfuse._hashing import digest
+from qcfuse._model import ModelSpec
 from qcfuse._passages import owner_of
+from qcfuse._prompt import PromptBuilder
+from qcfuse.engines.base import Recipe
+from qcfuse.engines.chunks import ChunkStore
 from qcfuse.fusion.seam import Geometry
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import EntrySpec, as_bytes
@@ -65,3 +72,13 @@ def test_it_can_be_added_to_and_removed_from(expected, rag, cli, docs, store):
     assert len(kv_files(store)) == len(expected["kv"]) - 1
     assert rag.add(docs).added == 3
     assert cli("store", "verify", "--store", store)[0] == 0
+
+
+def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
+    """A change to the primer, the tokens, the fingerprint or the hash would leave every store's KV unused."""
+    spec = ModelSpec.find(SMALL_MODEL)
+    prompts, model = PromptBuilder(spec), SimpleNamespace(geometry=spec.geometry(torch.float32))
+    recipe = Recipe(prompts.primer, "high-norm", 0.1, digest("default", ""))
+    chunk = prompts.chunk(Passage(A, "Tern"), "default")
+    name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
+    assert name == "48399071385630d9e131526921c14702-763fa328ac9cbf8cbc4ad2cf84315b04"
