@@ -12,8 +12,9 @@ from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
 if TYPE_CHECKING:
     from qcfuse._api import QCFuse
     from qcfuse._stream import Stream
+    from qcfuse.fusion.context import Context
     from qcfuse.fusion.methods import QueryAttention
-    from qcfuse.fusion.select import Context, Selector
+    from qcfuse.fusion.select import Selector
 
 __all__ = [
     "Answer",
@@ -39,7 +40,7 @@ _LAZY = {
     "QCFuse": "_api",
     "Stream": "_stream",
     "QueryAttention": "fusion.methods",
-    "Context": "fusion.select",
+    "Context": "fusion.context",
     "Selector": "fusion.select",
 }
 

@@ -23,9 +23,26 @@ DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
 # Changing any of these turns every primed entry of every store into a miss.
 _PRIMER_SYSTEM = "Answer the question from the passages. Be brief."
 _PRIMER_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
+# Realistic passages matter: with two short definitions here, primed KV was little better than bare.
 _PRIMER_PASSAGES = (
-    Passage("A river is a natural stream of water that flows towards a lake or the sea.", "River"),
-    Passage("A calendar is a system that organises days into weeks, months and years.", "Calendar"),
+    Passage(
+        "Aldermere is a market town and civil parish on the River Tane, about 14 miles (23 km) north of "
+        "the county seat. It had a population of 8,412 at the 2011 census. The town grew around a wool "
+        "market, and its railway station opened in 1863.",
+        "Aldermere",
+    ),
+    Passage(
+        "The Long Harvest is a 1974 drama film directed by Marten Oske and starring Lena Varro and Paul "
+        "Edding. Based on the novel of the same name, it tells the story of two brothers who return to "
+        "their family's farm. It was released on 9 March 1974 and received mixed reviews.",
+        "The Long Harvest",
+    ),
+    Passage(
+        "Irena Solvay (born 17 June 1958) is a former long-distance runner and coach. She won the "
+        "national championship three times and retired in 1989. Her father was a schoolteacher, and she "
+        "is married to the writer Tomas Brill.",
+        "Irena Solvay",
+    ),
 )
 
 
@@ -73,7 +90,11 @@ class PromptBuilder:
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
         """A passage has the same tokens wherever it stands."""
-        return Chunk(self._encode(self._text, render(passage)), owner_of(passage, tenant))
+        return Chunk(self.text_tokens(render(passage)), owner_of(passage, tenant))
+
+    def text_tokens(self, text: str) -> tuple[int, ...]:
+        """As within a prompt: with no space put before it, and no special token."""
+        return self._encode(self._text, text)
 
     def spell(self, passage: Passage) -> list[str]:
         """The text of each of a passage's tokens. Where several share a character, the last has it."""
@@ -115,13 +136,18 @@ class PromptBuilder:
             raise ModelError("The model's chat template does not show the last message exactly once.")
         return Prompt(sides[0], tuple(chunks), sides[1]) if chunks else Prompt((), (), sides[0])
 
+    @property
+    def undated(self) -> dict[str, str]:
+        """Options of `build` with which a template that shows the date always shows the same one."""
+        return {"chat_template": _PRIMER_DATE + self._template.get_chat_template()}
+
     @cached_property
     def primer(self) -> tuple[int, ...]:
         """What stands before a chunk in the primed encoding. It depends on no request, and on no date."""
         prompt = self.build(
             [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
             [self.chunk(passage, "") for passage in _PRIMER_PASSAGES],
-            {"chat_template": _PRIMER_DATE + self._template.get_chat_template()},
+            self.undated,
         )
         return prompt.tokens[: prompt.question_start]
 

@@ -18,6 +18,8 @@ DEFAULT_METHOD = "qcfuse"
 DEFAULT_RATIO = 0.2
 DEFAULT_TOP_K = 5
 DEFAULT_MAX_TOKENS = 256
+PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
+"""Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
 
 _ROLES = ("system", "user", "assistant")
 # These steer `apply_chat_template` itself, or replace what we pass to the template.
@@ -77,7 +79,8 @@ class Query:
     query: str | None = None
     top_k: int = DEFAULT_TOP_K
     method: "str | Selector" = DEFAULT_METHOD
-    ratio: float = DEFAULT_RATIO
+    ratio: float | None = None
+    """None leaves it to the model's profile."""
     max_tokens: int = DEFAULT_MAX_TOKENS
     temperature: float = 0.0
     top_logprobs: int = 0
@@ -89,10 +92,13 @@ class Query:
     stop: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """More fields of `Sampling`."""
+    scored: tuple[int, ...] = ()
+    """From the evaluation: see `Request`."""
 
     def __post_init__(self) -> None:
         check_number(self.top_k, "top_k", 1, whole=True)
-        check_number(self.ratio, "ratio", 0, 1)
+        if self.ratio is not None:
+            check_number(self.ratio, "ratio", 0, 1)
         check_number(self.max_tokens, "max_tokens", 1, whole=True)
         check_number(self.temperature, "temperature", 0)
         check_number(self.top_logprobs, "top_logprobs", 0, whole=True)

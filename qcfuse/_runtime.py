@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +14,11 @@ from qcfuse._detokenizer import Detokenizer
 from qcfuse._hashing import digest
 from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse._passages import render
+from qcfuse._profile import load_profile
 from qcfuse._progress import notice, track
 from qcfuse._prompt import PromptBuilder
 from qcfuse._query import DEFAULT_METHOD, Query
+from qcfuse._registry import resolve_method
 from qcfuse._stream import Stream
 from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
@@ -24,8 +27,8 @@ from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
-from qcfuse.fusion.anchors import anchor_count
-from qcfuse.fusion.methods import Reuse, resolve_method
+from qcfuse.fusion.anchors import STORED_RULES, anchor_count
+from qcfuse.fusion.methods import QueryAttention, Reuse
 from qcfuse.fusion.select import Selector
 from qcfuse.store.cache import KVCache
 from qcfuse.store.catalogue import Catalogue
@@ -60,7 +63,8 @@ class Runtime:
         dtype = choose_dtype(settings.dtype, where, self.spec)
         kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
         self.prompts = PromptBuilder(self.spec)
-        self.folder = folder
+        self.folder, self.device, self.dtype = folder, where, dtype
+        self.profile = load_profile(folder, self.spec)
         settings = settings.overridden(model=self.spec.name)
 
         # Settings are remembered only once they have worked.
@@ -86,8 +90,16 @@ class Runtime:
             self.engine.close()
             raise
 
+    def selector(self, method: str | Selector) -> Selector | None:
+        """The method, with the critical layers of the profile if it has none of its own."""
+        selector = resolve_method(method)
+        if isinstance(selector, QueryAttention) and selector.critical_layers is None:
+            return replace(selector, critical_layers=self.profile.critical_layers)
+        return selector
+
     def stream(self, query: Query, clock: Stopwatch) -> Stream:
-        selector = resolve_method(query.method)
+        selector = self.selector(query.method)
+        ratio = self.profile.ratio if query.ratio is None else query.ratio
         sources = query.passages
         texts = [query.query or "", *(m["content"] for m in query.messages), *map(render, sources or ())]
         self._check_characters(sum(map(len, texts)), "The request")
@@ -97,7 +109,7 @@ class Runtime:
         chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
         prompt = self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
         room = self._room_after(
-            len(prompt.tokens), "The prompt", "Use fewer or shorter passages or messages."
+            len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
         )
         sampling = Sampling(
             max_tokens=min(query.max_tokens, room),
@@ -109,10 +121,11 @@ class Runtime:
         request = Request(
             prompt=prompt,
             selector=selector if chunks else None,
-            ratio=0.0 if isinstance(selector, Reuse) else query.ratio,
-            recipe=self._recipe(selector or Reuse(), query.tenant, query.salt),
+            ratio=0.0 if isinstance(selector, Reuse) else ratio,
+            recipe=self.recipe(selector or Reuse(), query.tenant, query.salt),
             on_miss=query.on_miss,
             sampling=sampling,
+            scored=query.scored,
         )
         clock.lap("prompt")
         text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
@@ -140,8 +153,8 @@ class Runtime:
         selector = resolve_method(method)
         if selector is None:
             raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
-        recipe = self._recipe(selector, tenant, salt)
-        sizes = [self._file_bytes(load(item), selector, number) for number, item in enumerate(items, 1)]
+        recipe = self.recipe(selector, tenant, salt)
+        sizes = [self._file_bytes(load(item), recipe, number) for number, item in enumerate(items, 1)]
         total, budget = sum(sizes), self.folder.settings.disk_budget
         if progress:
             notice(
@@ -167,17 +180,19 @@ class Runtime:
         self.corpus.catalogue.require_documents(query.tenant)
         return self.corpus.search(query.tenant, query.query or query.messages[-1]["content"], query.top_k)
 
-    def _recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
+    def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
         primer = self.prompts.primer if selector.encoding == "primed" else ()
-        return Recipe(primer, selector.anchor_rule, selector.anchor_share, digest(tenant, salt))
+        # A method that needs no anchors shares the entries of those with the usual ones.
+        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
+        return Recipe(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt))
 
-    def _file_bytes(self, passage: Passage | None, selector: Selector, number: int) -> int:
+    def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
         if passage is None:
             return 0
         self._check_characters(len(render(passage)), f"Passage {number}")
         tokens = len(self.prompts.chunk(passage, "").tokens)
         self._room_after(tokens, f"Passage {number}", "Split it.")
-        anchors = anchor_count(tokens, selector.anchor_share)
+        anchors = anchor_count(tokens, recipe.anchor_share)
         return EntrySpec("", self.engine.stored_geometry, tokens, anchors).max_file_bytes
 
     def _check_characters(self, count: int, what: str) -> None:

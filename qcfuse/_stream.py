@@ -1,11 +1,12 @@
 """An engine's steps as text, and then as an `Answer`."""
 
-from collections.abc import Generator
 from time import perf_counter
+
+from torch import Tensor
 
 from qcfuse._clock import Stopwatch
 from qcfuse._detokenizer import Detokenizer, Piece
-from qcfuse.engines.base import Request, Step
+from qcfuse.engines.base import Request, Step, Steps
 from qcfuse.types import Answer, Source, Stats
 
 
@@ -17,7 +18,7 @@ class Stream:
     def __init__(
         self,
         request: Request,
-        steps: Generator[Step, None, None],
+        steps: Steps,
         sources: list[Source],
         detokenizer: Detokenizer,
         clock: Stopwatch,
@@ -32,6 +33,8 @@ class Stream:
         self._first_at = self._last_at = perf_counter()
         self._taken: list[Step] = []
         self._closed = False
+        self._scored: Tensor | None = None
+        """What the engine returned at its end."""
 
     def __iter__(self) -> "Stream":
         return self
@@ -53,8 +56,11 @@ class Stream:
             return None
         step, self._first = self._first, None
         try:
-            if step is None and not self._detokenizer.stopped and (step := next(self._steps, None)):
+            if step is None and not self._detokenizer.stopped:
+                step = next(self._steps)
                 self._last_at = perf_counter()
+        except StopIteration as end:
+            self._scored = end.value
         except BaseException:
             self.close()
             raise

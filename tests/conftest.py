@@ -97,6 +97,7 @@ def cli(monkeypatch, capsys):
     def run(*args):
         monkeypatch.setattr(sys, "argv", ["qcfuse", *map(str, args)])
         monkeypatch.setattr("qcfuse.cli.show_warnings", lambda: None)
+        monkeypatch.setenv("QCFUSE_PLUGINS", "")  # So that what --plugin adds to it is undone.
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit_:
             main()

@@ -12,6 +12,7 @@ from qcfuse.fusion.seam import KV
 
 ROOT = Path(__file__).parent.parent
 SOURCE_FOLDERS = (".", "kernels", "eval", "demo", "tests")
+PLUGIN = ROOT / "tests" / "fixtures" / "plugin.py"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 A = "The Marigold Tern is a ferry with a yellow funnel. It sails to Gull Hollow twice on each weekday."

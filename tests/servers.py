@@ -16,7 +16,7 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from helpers import SMALL_MODEL
+from helpers import PLUGIN, SMALL_MODEL
 from qcfuse._model import ModelSpec
 from qcfuse.engines.sglang.launch import Launched, free_port
 from qcfuse.store.folder import Settings
@@ -113,6 +113,6 @@ def service_with_keys(folder, *arguments):
 
 @pytest.fixture(scope="session")
 def worker(tmp_path_factory):
-    """SGLang on the 135M model, as it comes."""
-    with sglang_worker(tmp_path_factory.mktemp("worker")) as started:
+    """SGLang on the 135M model, as it comes but for a user's selectors."""
+    with sglang_worker(tmp_path_factory.mktemp("worker"), QCFUSE_PLUGINS=str(PLUGIN)) as started:
         yield started

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
-from helpers import A, counts, kv_files
+from helpers import SMALL_MODEL, A, counts, kv_files, output_of, python
 from qcfuse import DocumentError, Passage, RequestError, StoreError
+from qcfuse._model import ModelSpec
 from qcfuse.corpus.chunker import split
 from qcfuse.corpus.embedder import Embedder
 from qcfuse_demo import CORPUS, QUESTIONS
@@ -130,3 +132,18 @@ def test_the_sample_questions_retrieve_their_answers(rag):
         if not set(sample["documents"]) <= {Path(source.path).name for source in sources}:
             missed.append(sample["question"])
     assert missed == []
+
+
+@pytest.mark.slow
+def test_downloaded_models_load_with_no_network():
+    Embedder("sentence-transformers/all-MiniLM-L6-v2", "cpu")
+    ModelSpec.find(SMALL_MODEL).weight_files()
+    with socket.socket() as closed:  # Bound but not listening, so every connection is refused.
+        closed.bind(("127.0.0.1", 0))
+        code = (
+            f"import os; os.environ['HF_ENDPOINT'] = 'http://127.0.0.1:{closed.getsockname()[1]}'\n"
+            "from qcfuse._model import ModelSpec; from qcfuse.corpus.embedder import *\n"
+            f"files = ModelSpec.find({SMALL_MODEL!r}).weight_files()\n"
+            "print(len(files), Embedder(DEFAULT_EMBEDDER, 'cpu').max_tokens)"
+        )
+        assert output_of(python(code), timeout=120).split() == ["1", "254"]

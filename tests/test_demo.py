@@ -100,6 +100,10 @@ def test_the_marks_are_the_engines_at_every_ratio_layer_and_method(page, demo):
     page.select_option("#view-method", "qcfuse-paper")
     expect(page.locator("#view-note")).to_contain_text("would recompute")
     assert marked(page) == recomputed(rag, ratio=0.07, method="qcfuse-paper")
+    for method in ("cacheblend", "qcall", "epic"):
+        page.select_option("#view-method", method)
+        expect(page.locator("#view-note")).to_contain_text("would recompute")
+        assert marked(page) == recomputed(rag, ratio=0.07, method=method)
     page.select_option("#view-method", "reuse")
     assert marked(page) == []
 

@@ -8,7 +8,7 @@ import torch
 from helpers import GivenSource, stock_model, stock_prefill
 from qcfuse._model import ModelSpec
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.anchors import choose_anchors, key_norm
+from qcfuse.fusion.anchors import choose_anchors, high_norm
 from qcfuse.fusion.encode import encode
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.recompute import Fill, recompute
@@ -149,6 +149,6 @@ def test_anchors_have_the_highest_key_norm_with_layers_weighed_equally(tiny):
     keys[0, 3] *= 1.1  # The largest in absolute terms, but not for its layer.
     keys[1, [15, 7]] *= 2
     kv = KV(keys, torch.randn_like(keys))
-    anchors = choose_anchors(key_norm(load(tiny()), kv), kv, 0.1)
+    anchors = choose_anchors(high_norm(load(tiny()), kv), kv, 0.1)
     assert anchors.rows.tolist() == [7, 15]
     assert torch.equal(anchors.kv.values, kv.values[:, [7, 15]])

@@ -17,7 +17,7 @@ from helpers import (
     stock_tokens,
 )
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion import probe, recompute, select
+from qcfuse.fusion import context, probe, recompute
 from qcfuse.store.entry import FileEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 12, "top_logprobs": 5}
@@ -98,7 +98,7 @@ def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monk
 
 
 def test_at_layer_0_the_selection_is_that_of_stock_attention(rag, tiny):
-    method = QueryAttention(critical_layers=(0,))  # There, cached keys are exact once they have been moved.
+    method = "qcfuse-paper:critical_layers=0"  # There, cached keys are exact once they have been moved.
     answer = rag.ask(QUESTION, method=method, ratio=0.25, **ASK)
     context = torch.tensor(rag.ask(QUESTION, method="full", **ASK).recomputed_positions)
     stock = stock_model(tiny())
@@ -111,7 +111,7 @@ def test_at_layer_0_the_selection_is_that_of_stock_attention(rag, tiny):
 
 def test_the_probe_sees_the_prefix_and_the_anchors_at_their_true_positions(rag, tiny, monkeypatch):
     seen = []
-    monkeypatch.setattr(select, "probe", lambda *a: seen.append(a[3](0)) or probe.probe(*a))
+    monkeypatch.setattr(context, "probe", lambda *a: seen.append(a[3](0)) or probe.probe(*a))
     answer = rag.ask(QUESTION, method=QueryAttention(anchor_share=1), **ASK)
     _, exact = stock_prefill(stock_model(tiny()), torch.tensor(answer.prompt_token_ids))
     question_start = rag.ask(QUESTION, method="full", **ASK).recomputed_positions[-1] + 1

@@ -12,9 +12,14 @@ from contextlib import contextmanager
 import httpx
 import openai
 import pytest
+import torch
 
-from helpers import QUESTION, ROOT, SMALL_MODEL, A, B, C, assert_same_distribution, counts, kv_files
+from helpers import PLUGIN, QUESTION, ROOT, SMALL_MODEL, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
+from qcfuse._clock import Stopwatch
+from qcfuse._passages import as_sources
+from qcfuse._query import Query, as_messages
+from qcfuse._registry import resolve_method
 from qcfuse.engines.sglang.support import check_arguments
 from qcfuse_eval.datasets import load_examples, sample_examples
 from servers import eventually, router, service_with_keys, sglang_worker
@@ -216,8 +221,69 @@ def test_a_method_object_reaches_the_worker_and_a_broken_one_does_not_stop_it(ra
         def score(self, context):
             return context.positions
 
-    with pytest.raises(RequestError, match="transformers engine"):
+    with pytest.raises(RequestError, match=r"no selector class called .*Mine.*--plugin"):
         rag.ask(QUESTION, method=Mine(), **options)
+
+
+def test_the_baselines_and_a_plugin_agree_across_windows(rag, cramped, embedded, tmp_path, monkeypatch):
+    monkeypatch.setenv("QCFUSE_PLUGINS", str(PLUGIN))
+    options = {"passages": [A * 2, B * 2, C * 2], **ASK, "max_tokens": 2}
+    with connected(cramped, tmp_path / "windows") as windows:
+        runs = [(windows, m) for m in ("cacheblend", "prophetkv", "fusionrag", "epic", "random")]
+        runs += [(rag, m) for m in ("qcall:anchor_rule=attention", "every-nth:step=2")]
+        for engine, method in [*runs, (rag, type(resolve_method("shortest"))(sign=1))]:
+            assert_agrees(
+                engine.ask(QUESTION, method=method, **options),
+                embedded.ask(QUESTION, method=method, **options),
+            )
+
+
+def test_both_engines_score_a_gold_answer_alike(rag, cramped, embedded, tenant, tmp_path):
+    def scored(engine, method, gold):
+        passages = as_sources([A * 2, B * 2, C])
+        query = Query(
+            messages=as_messages(QUESTION, None),
+            passages=passages,
+            method=method,
+            max_tokens=1,
+            scored=gold,
+            tenant=tenant,
+        )
+        stream = engine._runtime.stream(query, Stopwatch())
+        stream._finish()
+        return stream._scored
+
+    with connected(cramped, tmp_path / "windows") as windows:
+        # The long answer runs on into windows of its own.
+        for engine, method, gold in (
+            (rag, "qcfuse", (900,)),
+            (rag, "full", (900, 41, 7)),
+            (windows, "qcfuse", tuple(range(900, 960))),
+        ):
+            torch.testing.assert_close(
+                scored(engine, method, gold), scored(embedded, method, gold), atol=2e-2, rtol=0
+            )
+
+
+def test_eval_gives_the_same_figures_on_both_engines(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    options = [
+        "--model",
+        tiny(),
+        "--dtype",
+        "float32",
+        "--plugin",
+        PLUGIN,
+        "--methods",
+        "qcfuse,cacheblend,shortest",
+    ]
+    options += ["--limit", 2, "--context-tokens", 300, "--max-tokens", 3, "--out", tmp_path, "--json"]
+    ours, theirs = (
+        cli("eval", "multi-value", *options, "--engine", e)[1]["multi-value"]
+        for e in ("sglang", "transformers")
+    )
+    for name in ("kl", "same", "recomputed_tokens"):
+        assert [line[name] for line in ours] == [pytest.approx(line[name], rel=1e-2) for line in theirs]
 
 
 def entry_of(rag, worker, passage, tenant):

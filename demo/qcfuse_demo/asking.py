@@ -3,17 +3,19 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import asdict, replace
+from typing import TypeGuard
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, as_tensor
 
 from qcfuse import Context, QueryAttention, RequestError, Selector
 from qcfuse._clock import Stopwatch
 from qcfuse._passages import as_sources
 from qcfuse._query import Query, as_messages
 from qcfuse._stream import Stream
-from qcfuse.fusion.methods import resolve_method
+from qcfuse.fusion.anchors import STORED_RULES
+from qcfuse.fusion.methods import Reuse
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
 from qcfuse.server.service import Shared, Tenant
@@ -50,23 +52,36 @@ class _Seen(Exception):
     """Ends a request once its probe has been seen."""
 
 
+def _scores(selector: Selector | None) -> TypeGuard[Selector]:
+    return selector is not None and not isinstance(selector, Reuse)
+
+
 class _Watcher(Selector):
     """Passes for `inner`, and keeps its scores. With `every_layer` it looks further, and stops there."""
 
-    def __init__(self, inner: QueryAttention, *, every_layer: bool = False) -> None:
-        vars(self).update(vars(inner))
+    def __init__(self, inner: Selector, *, every_layer: bool = False) -> None:
+        self.name, self.encoding = inner.name, inner.encoding
+        self.anchor_rule, self.anchor_share = inner.anchor_rule, inner.anchor_share
         self._inner, self._every_layer = inner, every_layer
         self.seen: Json = {}
 
     def score(self, context: Context) -> Tensor:
-        scores = self._inner.score(context)
-        self.seen = {
-            "scores": scores.tolist(),
-            "anchors": context._source.anchors(depth=0).rows.tolist(),
-            "critical_layers": self._inner._layers(context.layers),
-        }
+        inner, scores = self._inner, as_tensor(self._inner.score(context))
+        if isinstance(inner, QueryAttention):
+            stored = inner.anchor_rule in STORED_RULES
+            self.seen = {
+                "scores": scores.tolist(),
+                "attention": scores.frac().tolist(),  # Less the 1 that puts likely sinks first.
+                "anchors": context._source.anchors(depth=0).rows.tolist() if stored else [],
+                "critical_layers": inner._layers(context.layers),
+            }
+            if self._every_layer:
+                self.seen["layers"] = context.attention(range(context.layers)).tolist()
+        else:  # Its scores may have any scale and sign, so the page gets their ranks.
+            self.seen = {
+                "scores": (len(scores) - scores.argsort(descending=True, stable=True).argsort()).tolist()
+            }
         if self._every_layer:
-            self.seen["layers"] = context.attention(range(context.layers)).tolist()
             raise _Seen
         return scores
 
@@ -84,8 +99,8 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
 @router.post("/run")
 async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
     """The prefill as it happened, then the answer's pieces, then the stats."""
-    query, selector = body.query(tenant), resolve_method(body.method)
-    watcher = _Watcher(selector) if isinstance(selector, QueryAttention) else None
+    query, selector = body.query(tenant), service.runtime.selector(body.method)
+    watcher = _Watcher(selector) if _scores(selector) else None
 
     def prefill(stream: Stream, clock: Stopwatch) -> Json:
         first = stream._request.prompt.context.start
@@ -116,10 +131,10 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 
 @router.post("/attention")
 async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
-    """What a method's probe sees on the same prompt, at every layer."""
-    selector = resolve_method(body.method)
-    if not isinstance(selector, QueryAttention):
-        raise RequestError(f"Method {body.method!r} has no probe to look at.")
+    """A method's scores on the same prompt, and what its probe sees at every layer."""
+    selector = service.runtime.selector(body.method)
+    if not _scores(selector):
+        raise RequestError(f"Method {body.method!r} has no scores to look at.")
     watcher = _Watcher(selector, every_layer=True)
 
     def probe() -> None:

@@ -9,10 +9,10 @@ from pydantic import Base64Bytes, Field
 
 from qcfuse import DocumentError, Passage, QueryAttention
 from qcfuse._hashing import digest
-from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO, DEFAULT_TOP_K
+from qcfuse._query import DEFAULT_METHOD, DEFAULT_TOP_K
+from qcfuse._registry import methods
 from qcfuse.corpus.readers import READERS, reader_for
 from qcfuse.engines.embedded.engine import EmbeddedEngine
-from qcfuse.fusion.methods import METHODS
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.store.catalogue import Document
@@ -44,8 +44,10 @@ def state(service: Shared, tenant: Tenant) -> Json:
         "model": runtime.spec.name,
         "device": str(engine.model.device),
         "layers": engine.model.geometry.layers,
-        "methods": {name: {"probes": isinstance(method, QueryAttention)} for name, method in METHODS.items()},
-        "defaults": {"method": DEFAULT_METHOD, "ratio": DEFAULT_RATIO, "top_k": DEFAULT_TOP_K},
+        "methods": {
+            name: {"probes": isinstance(method, QueryAttention)} for name, method in methods().items()
+        },
+        "defaults": {"method": DEFAULT_METHOD, "ratio": runtime.profile.ratio, "top_k": DEFAULT_TOP_K},
         "samples": samples,
         "uploads": {"types": list(READERS), "bytes": MAX_BODY_BYTES * 2 // 3},
         "store": {

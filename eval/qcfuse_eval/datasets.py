@@ -1,56 +1,76 @@
-"""Questions with their passages, from files in the layouts that their authors use."""
+"""Questions with their passages and answers: from a file, from the Hub by name, or generated."""
 
 import json
 import random
-from dataclasses import dataclass
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qcfuse._passages import as_sources, check_text
+from qcfuse._passages import as_sources
+from qcfuse.corpus.files import read_bytes, warner
 from qcfuse.corpus.readers import reader_for
+from qcfuse.corpus.readers.table import read_rows
 from qcfuse.corpus.records import read_records
 from qcfuse.errors import DocumentError
-from qcfuse.types import Source
 from qcfuse_demo import CORPUS, QUESTIONS
+from qcfuse_eval.layouts import Example, from_record, from_row
+
+# The arguments of `datasets.load_dataset`. The test splits of these have no answers.
+HUB = {
+    "hotpotqa": ("hotpotqa/hotpot_qa", "distractor"),
+    "2wikimqa": ("framolfese/2WikiMultihopQA", None),
+    "musique": ("dgslibisey/MuSiQue", None),
+}
+HUB_PREFIX = "hf:"
 
 
-@dataclass(frozen=True)
-class Example:
-    question: str
-    passages: list[Source]
-
-
-def _join(sentences: list[str]) -> str:
-    """HotpotQA's sentences bring their own leading spaces, and 2WikiMQA's do not."""
-    return " ".join(sentence.strip() for sentence in sentences)
-
-
-def _passages(record: dict[str, Any]) -> Any:
-    if "paragraphs" in record:  # MuSiQue
-        return [{"title": p["title"], "text": p["paragraph_text"]} for p in record["paragraphs"]]
-    if "ctxs" in record:  # CacheBlend
-        return record["ctxs"]
-    if "context" not in record:
-        return record["passages"]
-    context = record["context"]  # HotpotQA and 2WikiMQA: columns on the Hub, and officially rows.
-    rows = zip(context["title"], context["sentences"], strict=True) if isinstance(context, dict) else context
-    return [{"title": title, "text": _join(sentences)} for title, sentences in rows]
-
-
-def load_examples(path: Path) -> list[Example]:
+def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
     examples = []
-    for place, record in read_records(path):
+    for place, record in records:
         try:
-            examples.append(
-                Example(check_text(record["question"], "question"), as_sources(_passages(record)))
-            )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            examples.append(from_record(record))
+            if answered and not examples[-1].answers:
+                raise KeyError("answers")
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise DocumentError(
-                f"{path}, {place}: {cause}. Give a `question` and its `passages`, or use the layout of "
-                "HotpotQA, 2WikiMQA, MuSiQue or CacheBlend."
+                f"{origin}, {place}: {cause}. Give a `question`, its `answers` and its `passages`, or use "
+                "the layout of HotpotQA, 2WikiMQA, MuSiQue, LongBench or CacheBlend."
             ) from None
     return examples
+
+
+def _table(path: Path) -> list[tuple[str, Any]]:
+    try:
+        names, rows = read_rows(read_bytes(path), warner(path))
+        if not rows:
+            raise DocumentError("it has no rows")
+    except DocumentError as error:
+        raise DocumentError(f"Cannot read {path}: {error}.") from None
+    return [(f"row {number}", from_row(names, cells)) for number, cells in rows]
+
+
+def load_examples(path: Path, *, answered: bool = False) -> list[Example]:
+    """With `answered`, a record without an answer is an error."""
+    records = _table(path) if path.suffix.lower() in (".csv", ".tsv") else read_records(path)
+    return _examples(path, records, answered)
+
+
+def hub_examples(name: str, limit: int | None) -> list[Example]:
+    """A seeded sample of a name in `HUB`, or of hf:PATH[:CONFIG[:SPLIT]]."""
+    import datasets
+
+    path, config, split = (*HUB.get(name, name.removeprefix(HUB_PREFIX).split(":")), None, None)[:3]
+    try:
+        table = datasets.load_dataset(path, config or None, split=split or "validation")
+    except Exception as error:  # The hub client's errors have no common base.
+        raise DocumentError(
+            f"Cannot load data set {name!r} from {path} ({type(error).__name__}: {error}). "
+            "Check the name and the network, or download it and give the file."
+        ) from error
+    order = random.Random(0).sample(range(len(table)), len(table))  # Some are sorted by difficulty.
+    return _examples(name, ((f"record {index + 1}", table[index]) for index in islice(order, limit)), True)
 
 
 def sample_examples(passages: int = 8) -> list[Example]:
@@ -64,5 +84,6 @@ def sample_examples(passages: int = 8) -> list[Example]:
             [name for name in documents if name not in needed], passages - len(needed)
         )
         draw.shuffle(names)
-        examples.append(Example(record["question"], as_sources(documents[name] for name in names)))
+        sources = as_sources(documents[name] for name in names)
+        examples.append(Example(record["question"], sources, tuple(record["answers"])))
     return examples

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from qcfuse import QCFuse
 from qcfuse_demo import CORPUS
-from qcfuse_eval.ttft import hardware
+from qcfuse_eval.machine import hardware
 
 _FILE_BYTES = 20_000
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "

@@ -15,7 +15,7 @@ import numpy as np
 
 from qcfuse._progress import track
 from qcfuse.errors import EngineError
-from qcfuse_eval.datasets import Example
+from qcfuse_eval.layouts import Example
 
 Json = dict[str, Any]
 

@@ -1,9 +1,6 @@
 """Time to first token, fused against stock, in one interleaved run."""
 
-import platform
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,19 +13,10 @@ import transformers
 from qcfuse import QCFuse
 from qcfuse._model import choose_device
 from qcfuse._progress import track
-from qcfuse.fusion.methods import resolve_method
-from qcfuse_eval.datasets import Example
+from qcfuse._registry import resolve_method
+from qcfuse_eval.layouts import Example
+from qcfuse_eval.machine import hardware
 from qcfuse_eval.stock import StockPrefill
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            name = found[1]
-    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def measure_ttft(

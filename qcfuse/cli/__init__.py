@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from qcfuse.cli import ask, bench, demo, index, serve, store
+from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, serve, store
 from qcfuse.cli.output import printable, show_warnings
 from qcfuse.errors import QCFuseError
 
@@ -21,6 +21,8 @@ app.command()(index.precompute)
 app.command()(ask.ask)
 app.command()(serve.serve)
 app.command()(demo.demo)
+app.command("eval")(evaluate.evaluate)
+app.command()(calibrate.calibrate)
 app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 

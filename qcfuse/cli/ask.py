@@ -11,7 +11,6 @@ from qcfuse._progress import notice
 from qcfuse._query import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_METHOD,
-    DEFAULT_RATIO,
     DEFAULT_TOP_K,
     Query,
     as_messages,
@@ -56,7 +55,8 @@ def ask(
     store: options.Store = options.STORE,
     docs: Annotated[list[Path] | None, Option(metavar="PATH", help="Index this first.")] = None,
     method: options.Method = DEFAULT_METHOD,
-    ratio: options.Ratio = DEFAULT_RATIO,
+    ratio: options.Ratio = None,
+    _plugins: options.Plugins = None,
     top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
@@ -76,7 +76,7 @@ def ask(
     else:
         Catalogue(StoreFolder(store).require().catalogue).require_documents(tenant)
 
-    from qcfuse.fusion.methods import resolve_method
+    from qcfuse._registry import resolve_method
 
     resolve_method(method)
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:

@@ -18,19 +18,18 @@ from qcfuse.store.folder import Settings
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 app.command()(bench_index.index)
 
-Data = Annotated[
-    Path | None, Option(metavar="FILE", help="Questions with passages.  [default: the sample corpus]")
-]
+Ratio = Annotated[float, Option(help="The share of passage tokens to recompute, from 0 to 1.")]
 
 
 @app.command()
 def ttft(
-    data: Data = None,
+    data: options.Data = None,
     limit: Annotated[int, Option(min=1, help="How many questions.")] = 10,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
     model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
     method: options.Method = DEFAULT_METHOD,
-    ratio: options.Ratio = DEFAULT_RATIO,
+    ratio: Ratio = DEFAULT_RATIO,
+    _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: Annotated[str, Option(help="Fusion's dtype. The baseline takes its own fastest.")] = "auto",
     store: Annotated[
@@ -55,14 +54,15 @@ def ttft(
 
 @app.command()
 def serve(
-    data: Data = None,
+    data: options.Data = None,
     limit: Annotated[int, Option(min=1, help="Questions for each side, at each hit rate.")] = 8,
     clients: Annotated[int, Option(min=1, help="Requests at a time.")] = 4,
     hits: Annotated[str, Option(help="Percentages of passages that are cached.")] = "0,50,70,100",
     turns: Annotated[int, Option(min=0, help="The length of the chat that is timed last.")] = 10,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 16,
     method: options.Method = DEFAULT_METHOD,
-    ratio: options.Ratio = DEFAULT_RATIO,
+    ratio: Ratio = DEFAULT_RATIO,
+    _plugins: options.Plugins = None,
     url: Annotated[
         str | None, Option(help="Use this running service, with $OPENAI_API_KEY if it is set.")
     ] = None,

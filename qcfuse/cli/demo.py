@@ -23,6 +23,7 @@ def demo(
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model: options.Model = None,
+    _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
@@ -33,9 +34,11 @@ def demo(
     with bind("127.0.0.1", port) as listener:
         import webbrowser
 
+        from qcfuse._registry import methods
         from qcfuse.server.app import run
         from qcfuse_demo.app import create_demo, start_service
 
+        methods()  # A broken plugin is named now, and not by the page.
         with closing(
             start_service(folder, settings, device, samples=store is None or not folder.exists())
         ) as service:

@@ -58,6 +58,7 @@ def precompute(
     store: options.Store = options.STORE,
     model: options.Model = None,
     method: options.Method = DEFAULT_METHOD,
+    _plugins: options.Plugins = None,
     engine: options.Engine = "transformers",
     device: options.Device = "auto",
     dtype: options.Dtype = None,

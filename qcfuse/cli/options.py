@@ -1,10 +1,13 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from qcfuse._query import DEFAULT_RATIO, PLUGINS_VARIABLE
+from qcfuse.errors import RequestError
 from qcfuse.store.folder import DEFAULT_STORE, Settings
 
 STORE = Path(DEFAULT_STORE)
@@ -12,6 +15,14 @@ STORE = Path(DEFAULT_STORE)
 
 def _remembered(what: str, default: object) -> str:
     return f"{what}  [default: the store's, or {default}]"
+
+
+def _add_plugins(files: list[Path] | None) -> None:
+    for file in files or ():
+        if not file.is_file():
+            raise RequestError(f"There is no plugin {file}. Give a Python file that defines a Selector.")
+        listed = [os.environ.get(PLUGINS_VARIABLE), str(file.resolve())]
+        os.environ[PLUGINS_VARIABLE] = os.pathsep.join(filter(None, listed))
 
 
 Store = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
@@ -28,6 +39,17 @@ MemoryBudget = Annotated[
     str | None, Option("--memory-budget", metavar="SIZE", help=_remembered("Memory for anchors.", "1GB"))
 ]
 Tenant = Annotated[str | None, Option("--tenant", help="Whose documents and KV.")]
-Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, reuse or full.")]
-Ratio = Annotated[float, Option("--ratio", help="The share of passage tokens to recompute, from 0 to 1.")]
+Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]
+Ratio = Annotated[
+    float | None,
+    Option("--ratio", help=_remembered("The share of passage tokens to recompute, 0 to 1.", DEFAULT_RATIO)),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--plugin", metavar="FILE", callback=_add_plugins, help="A Python file of your own selectors."),
+]
+Data = Annotated[
+    Path | None,
+    Option("--data", metavar="FILE", help="Questions with passages.  [default: the sample corpus]"),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

@@ -45,6 +45,7 @@ def serve(
         int | None, Option(min=1, help="Requests served at once.  [default: 4, or 64 on SGLang]")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More get status 429.")] = 64,
+    _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     kv_dtype: options.KVDtype = None,
@@ -64,9 +65,12 @@ def serve(
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)
     with bind(host, port) as listener:
+        from qcfuse._registry import methods
         from qcfuse._runtime import Runtime
         from qcfuse.server.app import create_app, run
         from qcfuse.server.service import Service
+
+        methods()  # A broken plugin is named now, and not at each request.
 
         def load() -> Runtime:
             return Runtime(folder, settings, engine, device, None, sglang_url, sglang_args or ())

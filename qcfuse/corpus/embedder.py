@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +13,24 @@ from qcfuse.errors import ModelError
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+def _load(name: str, device: str | None) -> Any:
+    """From the download cache if it is there: with no network, asking the Hub first takes minutes."""
+    # Slow to import, and callers who bring their own passages never need it.
+    from huggingface_hub import try_to_load_from_cache
+    from sentence_transformers import SentenceTransformer
+
+    with suppress(Exception):  # Not a hub name, or half downloaded.
+        if isinstance(try_to_load_from_cache(name, "modules.json"), str):
+            return SentenceTransformer(name, device=device, local_files_only=True)
+    return SentenceTransformer(name, device=device)
+
+
 class Embedder:
     def __init__(self, name: str, device: str | None) -> None:
-        # Slow to import, and callers who bring their own passages never need it.
-        from sentence_transformers import SentenceTransformer
         from tokenizers import Tokenizer
 
         try:
-            self._model = SentenceTransformer(name, device=device)
+            self._model = _load(name, device)
             self._counter = Tokenizer.from_str(self._model.tokenizer.backend_tokenizer.to_str())
         except Exception as error:  # The hub client's and the loader's errors have no common base.
             raise ModelError(

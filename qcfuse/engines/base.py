@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
 from qcfuse._clock import Stopwatch
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.select import Selector
@@ -77,6 +79,8 @@ class Request:
     recipe: Recipe
     on_miss: str
     sampling: Sampling
+    scored: tuple[int, ...] = ()
+    """Another answer, whose likelihood is wanted too: see `Engine.generate`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,8 @@ class Prefill:
     recomputed: Sequence[int]
     """The context positions that ran through the model."""
     fused: bool = False
+    selection_rows: float = 0.0
+    """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
     found: Sequence[bool] = ()
     """For each chunk, whether it was a hit. Empty if none was looked for."""
@@ -103,12 +109,19 @@ class Step:
     """Comes with the first token."""
 
 
+Steps = Generator[Step, None, Tensor | None]
+
+
 class Engine(Protocol):
     stored_geometry: Geometry
     """The shape and dtype of stored KV, all ranks together."""
 
-    def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
-        """One step a token, the end token included. Closing it cancels the request."""
+    def generate(self, request: Request, clock: Stopwatch) -> Steps:
+        """One step a token, the end token included. Closing it cancels the request.
+
+        Returns [scored, vocabulary], if there are `request.scored` tokens: the log-probabilities at the
+        place of each, after the prompt and those before it.
+        """
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         """Store the KV of those chunks that lack it, and return how many did."""

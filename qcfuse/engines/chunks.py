@@ -12,7 +12,7 @@ from qcfuse._clock import Stopwatch
 from qcfuse._hashing import digest
 from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
-from qcfuse.fusion.anchors import ANCHOR_RULES, anchor_count, choose_anchors
+from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.store.cache import KVCache
@@ -73,10 +73,13 @@ class ChunkStore:
     @torch.inference_mode()
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
         tokens = [chunk.tokens for chunk in chunks]
-        encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer))
+        queries: list[torch.Tensor] = []
+        watch = queries.append if recipe.anchor_rule in NEED_QUERIES else None
+        encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer), watch)
+        by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
         entries = []
-        for chunk, exact in zip(chunks, encoded, strict=True):
-            scores = ANCHOR_RULES[recipe.anchor_rule](self.model, exact)
+        for index, (chunk, exact) in enumerate(zip(chunks, encoded, strict=True)):
+            scores = STORED_RULES[recipe.anchor_rule](self.model, exact, [layer[index] for layer in by_chunk])
             kv = KV(*(half.to("cpu", self.geometry.dtype).contiguous() for half in exact))
             entries.append(
                 MemoryEntry(self.spec(chunk, recipe), kv, choose_anchors(scores, kv, recipe.anchor_share))

@@ -1,22 +1,37 @@
 """Choosing the tokens that stand in for a chunk during the probe."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from qcfuse.fusion.probe import attention_received
 from qcfuse.fusion.seam import KV, Anchors, Model
+
+Rule = Callable[[Model, KV, Sequence[Tensor]], Tensor]
+"""Scores a chunk's tokens, from its stacked KV and, if the rule needs them, each layer's queries."""
 
 
 def anchor_count(tokens: int, share: float) -> int:
     return math.ceil(round(tokens * share, 6))
 
 
-def key_norm(model: Model, kv: KV) -> Tensor:
-    """[tokens]: key norm, averaged over heads, and over layers after scaling each by its mean."""
+def high_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
+    """Key norm, averaged over heads, and over layers after scaling each by its mean."""
     norms = model.mean_over_ranks(torch.linalg.vector_norm(kv.keys, dim=-1, dtype=torch.float32).mean(-1))
     return (norms / norms.mean(dim=1, keepdim=True)).mean(0)
+
+
+def low_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
+    return -high_norm(model, kv)
+
+
+def most_attended(model: Model, kv: KV, queries: Sequence[Tensor]) -> Tensor:
+    """The attention that a token gets within its chunk, averaged over the rows that can see it."""
+    layers = zip(queries, kv.keys, strict=True)
+    received = torch.stack([attention_received(*layer, model.scale, causal=True) for layer in layers]).mean(0)
+    return model.mean_over_ranks(received) / torch.arange(len(received), 0, -1, device=received.device)
 
 
 def choose_anchors(scores: Tensor, kv: KV, share: float) -> Anchors:
@@ -25,4 +40,7 @@ def choose_anchors(scores: Tensor, kv: KV, share: float) -> Anchors:
     return Anchors(rows, kv.rows(rows))
 
 
-ANCHOR_RULES: dict[str, Callable[[Model, KV], Tensor]] = {"high-norm": key_norm}
+STORED_RULES: dict[str, Rule] = {"high-norm": high_norm, "low-norm": low_norm, "attention": most_attended}
+NEED_QUERIES = ("attention",)
+# The probe sees no token, or every one. Neither needs anchors of its own in the store.
+ANCHOR_RULES = (*STORED_RULES, "none", "all")

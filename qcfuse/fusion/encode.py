@@ -5,13 +5,17 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from qcfuse.fusion.recompute import Fill, recompute
+from qcfuse.fusion.recompute import Fill, Watch, recompute
 from qcfuse.fusion.seam import KV, Model
 
 
 @torch.inference_mode()
 def encode(
-    model: Model, chunks: Sequence[Sequence[int]], primer: Sequence[int] = (), primer_kv: KV | None = None
+    model: Model,
+    chunks: Sequence[Sequence[int]],
+    primer: Sequence[int] = (),
+    primer_kv: KV | None = None,
+    watch: Watch | None = None,
 ) -> list[KV]:
     """Each chunk's stacked KV, from one forward pass. `primer_kv` is `encode` of the primer alone."""
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
@@ -27,5 +31,5 @@ def encode(
         )
         for chunk, (start, end) in zip(chunks, bounds, strict=True)
     ]
-    recompute(model, scratch.layer, fills, kv_only=True)
+    recompute(model, scratch.layer, fills, kv_only=True, watch=watch)
     return [scratch.rows(slice(start, end)) for start, end in bounds]

@@ -1,15 +1,16 @@
 """The built-in fusion methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qcfuse.errors import RequestError
-from qcfuse.fusion.anchors import ANCHOR_RULES
-from qcfuse.fusion.select import Context, Selector
+from qcfuse._hashing import digest
+from qcfuse.fusion.context import Context
+from qcfuse.fusion.select import Selector
 
-ENCODINGS = ("primed", "bare")
+_SINK_LAYER = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,44 +21,90 @@ class QueryAttention(Selector):
     encoding: str = "primed"
     anchor_rule: str = "high-norm"
     anchor_share: float = 0.1
-    critical_layers: tuple[int, ...] | None = None
-    """Counted from 0. None means the middle layer."""
+    critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None
+    """Counted from 0. None leaves them to the model's profile."""
+    sink_share: float = 0.025
+    """The share of tokens, those with the lowest key norm at an early layer, that are recomputed first.
+
+    A model turns some of these into attention sinks. Which ones depends on all that came before, so the
+    cache often has it wrong, and the critical layer's attention passes them over.
+    """
 
     def score(self, context: Context) -> Tensor:
-        return context.attention(self._layers(context.layers)).mean(0)
+        scores = context.attention(self._layers(context.layers)).mean(0)
+        if sinks := round(self.sink_share * len(scores)):
+            norms = context._key_norms(min(_SINK_LAYER, context.layers - 1))
+            scores[norms.topk(sinks, largest=False).indices] += 1  # More than any attention.
+        return scores
 
     def _layers(self, depth: int) -> tuple[int, ...]:
+        if isinstance(self.critical_layers, str):
+            return tuple(range(depth - 1 if self.critical_layers == "last" else 0, depth))
         return (depth // 2,) if self.critical_layers is None else self.critical_layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reuse(Selector):
+class _Baseline(Selector):
+    """As published, it encodes each chunk with nothing before it."""
+
+    encoding: str = "bare"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reuse(_Baseline):
     """Join the cached KV as it is. Its ratio is always 0."""
 
     name: str = "reuse"
-    encoding: str = "bare"
 
     def score(self, context: Context) -> Tensor:
         return torch.zeros(len(context.tokens))
 
 
-METHODS: dict[str, Selector | None] = {
-    "qcfuse": QueryAttention(),
-    "qcfuse-paper": QueryAttention(name="qcfuse-paper", encoding="bare"),
-    "reuse": Reuse(),
-    "full": None,
-}
+@dataclass(frozen=True, kw_only=True)
+class Random(_Baseline):
+    """The control. The draw depends on the seed and the passages, and on nothing else."""
+
+    name: str = "random"
+    seed: int = 0
+
+    def score(self, context: Context) -> Tensor:
+        seed = int(digest(str(self.seed), context.tokens.tolist())[:15], 16)
+        return torch.rand(len(context.tokens), generator=torch.Generator().manual_seed(seed))
 
 
-def resolve_method(method: str | Selector) -> Selector | None:
-    """The selector that `method` stands for, checked; None for an ordinary prefill."""
-    if isinstance(method, str) and method in METHODS:
-        return METHODS[method]
-    if not isinstance(method, Selector):
-        raise RequestError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
-    for setting, choices in (("encoding", ENCODINGS), ("anchor_rule", ANCHOR_RULES)):
-        if (value := getattr(method, setting)) not in choices:
-            raise RequestError(f"There is no {setting} {value!r}. Choose from {', '.join(choices)}.")
-    if not 0 <= method.anchor_share <= 1:
-        raise RequestError(f"anchor_share is {method.anchor_share}. Give a number from 0 to 1.")
-    return method
+@dataclass(frozen=True, kw_only=True)
+class Epic(_Baseline):
+    """EPIC: the first tokens of each chunk after the first."""
+
+    name: str = "epic"
+
+    def score(self, context: Context) -> Tensor:
+        opens_the_context = context.positions - context.offsets == len(context._scene.prefix_slots)
+        return -context.offsets - opens_the_context * len(context.tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheBlend(_Baseline):
+    """CacheBlend: the tokens whose values at an early layer differ most from the cached ones."""
+
+    name: str = "cacheblend"
+    layer: int = 1
+
+    def score(self, context: Context) -> Tensor:
+        return context.drift(self.layer)
+
+
+_PAPER = QueryAttention(name="qcfuse-paper", encoding="bare", sink_share=0)
+
+BUILT_IN: tuple[Selector, ...] = (
+    QueryAttention(),
+    _PAPER,
+    replace(_PAPER, name="qclast", critical_layers="last"),
+    replace(_PAPER, name="qcall", critical_layers="all"),
+    replace(_PAPER, name="prophetkv", anchor_rule="all", critical_layers="all"),
+    replace(_PAPER, name="fusionrag", anchor_rule="none", critical_layers="last"),
+    CacheBlend(),
+    Epic(),
+    Random(),
+    Reuse(),
+)

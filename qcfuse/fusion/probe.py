@@ -39,11 +39,21 @@ def probe(
     return found
 
 
-def attention_received(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
-    """[keys]: softmax attention over `keys`, averaged over the heads and rows of `queries`."""
-    tokens, kv_heads, _ = keys.shape
+def attention_received(queries: Tensor, keys: Tensor, scale: float, *, causal: bool = False) -> Tensor:
+    """[keys]: softmax attention over `keys`, averaged over the heads and rows of `queries`.
+
+    With `causal`, the rows are those of the last keys, and none sees a key after its own.
+    """
+    (rows, heads, _), (tokens, kv_heads, _) = queries.shape, keys.shape
     grouped = queries.float().unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2) * scale
     columns = keys.float().permute(1, 2, 0)
+    order = torch.arange(tokens, device=keys.device)
+    total = torch.zeros(tokens, device=keys.device)
     step = max(1, _SCORES_AT_ONCE // (kv_heads * tokens))
-    sums = [(part @ columns).softmax(-1).sum((0, 1)) for part in grouped.split(step, dim=1)]
-    return torch.stack(sums).sum(0) / (queries.shape[0] * queries.shape[1])
+    for start in range(0, grouped.shape[1], step):
+        scores = grouped[:, start : start + step] @ columns
+        if causal:
+            own = order[-rows:].repeat_interleave(heads // kv_heads)[start : start + step]
+            scores.masked_fill_(order > own[:, None], -torch.inf)
+        total += scores.softmax(-1).sum((0, 1))
+    return total / (rows * heads)

@@ -1,6 +1,6 @@
 """The layer pipeline: load cached KV, overwrite the planned rows, attend, and read ahead."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor
 from qcfuse.fusion.rotary import Mover
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 from qcfuse_kernels import RowLayout, sparse_attention
+
+Watch = Callable[[Tensor], object]
+"""Is shown each layer's rotated queries [rows, heads, head size], in order."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,9 @@ class _Loader:
 
 
 @torch.inference_mode()
-def recompute(model: Model, pool: Pool, fills: Sequence[Fill], *, kv_only: bool = False) -> Tensor | None:
+def recompute(
+    model: Model, pool: Pool, fills: Sequence[Fill], *, kv_only: bool = False, watch: Watch | None = None
+) -> Tensor | None:
     """Fill each window in the pool, in one pass over the layers.
 
     Returns the final hidden states of all rows, the requests end to end, or None if there are no
@@ -76,6 +81,8 @@ def recompute(model: Model, pool: Pool, fills: Sequence[Fill], *, kv_only: bool 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
         stored = load(layer)
         stored.write(slots, fresh)
+        if watch:
+            watch(queries)
         if kv_only and layer == model.geometry.layers - 1:
             return None
         return sparse_attention(queries, stored.keys, stored.values, layout, model.scale)

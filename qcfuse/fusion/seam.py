@@ -103,10 +103,13 @@ class Pending(Protocol[T_co]):
 class KVSource(Protocol):
     """A prompt's cached chunks, end to end, as they were encoded. Layers are read in the background."""
 
-    positions: Tensor
-    """[tokens], ascending: where each token stands in the prompt."""
-    shifts: Tensor
-    """[tokens]: its position now, less the position at which it was encoded."""
+    @property
+    def positions(self) -> Tensor:
+        """[tokens], ascending: where each token stands in the prompt."""
+
+    @property
+    def shifts(self) -> Tensor:
+        """[tokens]: its position now, less the position at which it was encoded."""
 
     def anchors(self, depth: int) -> Anchors:
         """The anchors, with their KV at the first `depth` layers."""

@@ -1,72 +1,15 @@
 """Deciding which context tokens to recompute."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qcfuse._clock import Stopwatch
 from qcfuse.errors import RequestError
-from qcfuse.fusion.probe import attention_received, probe
-from qcfuse.fusion.rotary import Mover
-from qcfuse.fusion.seam import KV, KVSource, Model, Pool
-
-
-class Context:
-    """What a selector can learn about the cached passage tokens of one prompt."""
-
-    tokens: Tensor
-    """[tokens]: their ids."""
-    positions: Tensor
-    """[tokens]: where they stand in the prompt."""
-    layers: int
-    """The model's depth."""
-
-    def __init__(
-        self,
-        model: Model,
-        pool: Pool,
-        prefix_slots: Tensor,
-        prompt: Tensor,
-        question_start: int,
-        source: KVSource,
-        clock: Stopwatch,
-    ) -> None:
-        self.tokens = prompt[source.positions]
-        self.positions = source.positions
-        self.layers = model.geometry.layers
-        self._model, self._source, self._clock = model, source, clock
-        self._pool, self._prefix_slots = pool, prefix_slots
-        self._prompt, self._question_start = prompt, question_start
-
-    def attention(self, layers: Sequence[int]) -> Tensor:
-        """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.
-
-        The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
-        """
-        if not layers or not all(0 <= layer < self.layers for layer in layers):
-            raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {self.layers - 1}.")
-        model, source = self._model, self._source
-        reading_keys = [source.keys(layer) for layer in layers]
-
-        rows, stored = source.anchors(depth=max(layers))
-        anchors = Mover(model, source.shifts[rows]).kv(stored)
-        queries = probe(
-            model,
-            self._prompt[self._question_start :],
-            self._question_start,
-            lambda layer: KV.join([self._pool(layer).rows(self._prefix_slots), anchors.layer(layer)]),
-            layers,
-        )
-        self._clock.lap("probe")
-
-        mover = Mover(model, source.shifts)
-        scores = [
-            attention_received(queries[layer], mover.keys(keys.result()), model.scale)
-            for layer, keys in zip(layers, reading_keys, strict=True)
-        ]
-        return model.mean_over_ranks(torch.stack(scores)).cpu()
+from qcfuse.fusion.context import Context, Scene
+from qcfuse.fusion.seam import KVSource
 
 
 class Selector(ABC):
@@ -77,28 +20,40 @@ class Selector(ABC):
     encoding: str = "primed"
     """What stands before a chunk when its KV is computed: "primed" (a fixed chat opening) or "bare"."""
     anchor_rule: str = "high-norm"
-    """Which of a chunk's tokens become its anchors."""
+    """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
     anchor_share: float = 0.1
-    """How many of them do."""
+    """How many of them, for the first three rules."""
 
     @abstractmethod
     def score(self, context: Context) -> Tensor:
         """[tokens]: how much each of `context.tokens` deserves recomputing."""
 
 
+class Selection(NamedTuple):
+    positions: Tensor
+    """Ascending: the cached tokens to recompute."""
+    source: KVSource
+    """Has the KV of the others."""
+    rows: float
+    """What choosing cost, in rows run through the whole model."""
+
+
 @torch.inference_mode()
-def select(selector: Selector, context: Context, ratio: float) -> Tensor:
-    """The positions, ascending, of the `ratio` of cached tokens that score highest."""
-    count = round(ratio * len(context.positions))
+def select(selector: Selector, scene: Scene, ratio: float, clock: Stopwatch) -> Selection:
+    """The `ratio` of cached tokens that score highest."""
+    positions = scene.source.positions
+    count = round(ratio * len(positions))
     if count == 0:
-        return context.positions[:0]
+        return Selection(positions[:0], scene.source, 0.0)
+    context = Context(scene, selector.anchor_rule, clock)
     scores = torch.as_tensor(selector.score(context)).cpu()
-    if scores.shape != context.positions.shape or bool(scores.isnan().any()):
+    if scores.shape != positions.shape or bool(scores.isnan().any()):
         raise RequestError(
             f"Method {selector.name!r} must return one number, not NaN, for each of "
-            f"{len(context.positions)} tokens. It returned shape {tuple(scores.shape)}."
+            f"{len(positions)} tokens. It returned shape {tuple(scores.shape)}."
         )
-    return context.positions[scores.argsort(descending=True, stable=True)[:count]].sort().values
+    best = scores.argsort(descending=True, stable=True)[:count]
+    return Selection(positions[best].sort().values, context._source, context._rows)
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse
 from qcfuse._clock import Stopwatch
 from qcfuse._passages import as_sources
 from qcfuse._query import Query, as_messages
+from qcfuse._registry import resolve_method
 from qcfuse.errors import RequestError
-from qcfuse.fusion.methods import resolve_method
 from qcfuse.server.errors import describe
 from qcfuse.server.generation import EventStream, generate
 from qcfuse.server.reply import Reply

@@ -40,6 +40,7 @@ class Metrics:
         self._chunk_misses.inc(stats.chunk_misses)
         self._prefix_hits.inc(stats.cached_prefix_tokens)
         self._prompt_tokens.inc(stats.prompt_tokens)
-        self._ttft.labels(stats.method_used).observe(stats.ttft_ms / 1000)
+        method = stats.method_used.partition(":")[0]  # Clients choose the settings, which have no bound.
+        self._ttft.labels(method).observe(stats.ttft_ms / 1000)
         if stats.decode_tokens_per_s:
-            self._decode.labels(stats.method_used).observe(stats.decode_tokens_per_s)
+            self._decode.labels(method).observe(stats.decode_tokens_per_s)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from qcfuse._query import DEFAULT_MAX_TOKENS, DEFAULT_METHOD, DEFAULT_RATIO, DEFAULT_TOP_K
+from qcfuse._query import DEFAULT_MAX_TOKENS, DEFAULT_METHOD, DEFAULT_TOP_K
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PASSAGES = 256
@@ -123,7 +123,7 @@ class Chat(Body):
     query: str | None = Field(None, max_length=MAX_PASSAGE_CHARACTERS)
     top_k_documents: int = Field(DEFAULT_TOP_K, ge=1, le=MAX_PASSAGES)
     method: str = DEFAULT_METHOD
-    ratio: float = Field(DEFAULT_RATIO, ge=0, le=1)
+    ratio: float | None = Field(None, ge=0, le=1)
     on_miss: Literal["inline", "background"] = "background"
     cache_salt: Name | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -3,7 +3,8 @@
 import json
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -75,22 +76,33 @@ class StoreFolder:
     def save(self, settings: Settings) -> None:
         """Create the store if it is new, and remember `settings` if it is writable."""
         if not self.exists() or (settings != self.settings and os.access(self.path, os.W_OK)):
-            draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
-            try:
+            with self._writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 Catalogue(self.catalogue)  # First, so that a manifest without one is always damage.
+            self.write(self._manifest, json.dumps({"format": FORMAT, **asdict(settings)}, indent=2))
+        self.settings = settings
+
+    def write(self, path: Path, text: str) -> None:
+        """Replace a small file in the folder, wholly or not at all."""
+        draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
+        with self._writing():
+            try:
                 with draft.open("w") as file:
-                    json.dump({"format": FORMAT, **asdict(settings)}, file, indent=2)
+                    file.write(text)
                     file.flush()
                     os.fsync(file.fileno())
-                draft.replace(self._manifest)
-            except OSError as error:
-                with suppress(OSError):
-                    draft.unlink()
-                raise StoreError(
-                    f"Cannot write to {self.path}: {error.strerror}. Choose a writable folder with room."
-                ) from error
-        self.settings = settings
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose a writable folder with room."
+            ) from error
 
     def _read(self) -> Settings:
         try:

@@ -7,6 +7,13 @@ const MEANINGS = {
   reuse: "cached KV as it is",
   qcfuse: "fusion",
   "qcfuse-paper": "fusion, as published",
+  qclast: "attention at the last layer",
+  qcall: "attention at every layer",
+  prophetkv: "probes all cached KV",
+  fusionrag: "probes with no context",
+  cacheblend: "what drifts most",
+  epic: "each chunk's start",
+  random: "the control",
 };
 
 const words = (text) => text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];

@@ -6,6 +6,11 @@ import { $, count } from "./dom.js";
 
 export const ratio = () => Number($("ratio").value) / 100;
 
+function describeLayers(layers) {
+  if (layers.length === 1) return `${layers[0]} (the critical layer)`;
+  return layers.length > 4 ? `the mean of ${layers.length} layers` : `${layers.join(", ")} (the critical layers)`;
+}
+
 export class View {
   /** `request` is what was sent, `prefill` what the engine reported, and `idle` resolves when timing ends. */
   constructor(request, prefill, state, idle) {
@@ -23,23 +28,33 @@ export class View {
     $("layer").disabled = !probes;
     $("layer-value").textContent = probes ? layer : "";
 
-    if (!probes) {
+    if (method === "full" || method === "reuse") {
       const all = method === "full";
       paint({ picked: all ? Array(this.size).keys() : [] });
       return this.note(`${method} has no probe: it recomputes ${all ? "every token" : "nothing"}.`);
     }
     let seen = prefill;
-    if (method !== request.method || layer !== prefill.critical_layers?.[0]) {
-      this.note(`Probing the same prompt as ${method} would…`);
+    const ownLayer = (run) => !probes || layer === run.critical_layers?.[0];
+    if (method !== request.method || !prefill.scores || !ownLayer(prefill)) {
+      this.note(`Scoring the same prompt as ${method} would…`);
       seen = await this.probe(method);
       if (turn !== this.turn) return;
     }
-    const critical = seen.critical_layers.join() === String(layer);
-    const scores = critical ? seen.scores : seen.layers[layer];
+    // A method that was just chosen shows its own choice, until the layer is moved.
+    if (probes && method !== this.shown && !ownLayer(seen)) {
+      this.shown = method;
+      $("layer").value = seen.critical_layers[0];
+      return this.draw();
+    }
+    this.shown = method;
+    const critical = ownLayer(seen);
+    const heat = critical ? (seen.attention ?? seen.scores) : seen.layers[layer];
+    // At any layer, the likely sinks keep the head start that the method gave them.
+    const scores = critical ? seen.scores : heat.map((value, at) => value + Math.floor(seen.scores[at]));
     const asRun = seen === prefill && ratio() === request.ratio;
     const picked = asRun ? prefill.recomputed : pick(scores, ratio());
-    if (critical) $("layer-value").textContent += " (the critical layer)";
-    paint({ scores, anchors: seen.anchors, picked });
+    if (probes && critical) $("layer-value").textContent = describeLayers(seen.critical_layers);
+    paint({ scores: heat, anchors: seen.anchors, picked });
     const share = `${count(picked.length)} of ${count(this.size)} tokens`;
     this.note(asRun ? `The engine recomputed these ${share}.` : `With these settings it would recompute ${share}.`);
   }

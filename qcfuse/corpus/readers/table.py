@@ -21,21 +21,33 @@ _SAMPLE_ROWS = 200
 
 
 def read_table(data: bytes, warn: Warn) -> list[Passage]:
+    names, rows = read_rows(data, warn)
+    return [_section(names, row) for row in rows]
+
+
+def read_rows(data: bytes, warn: Warn) -> tuple[list[str], list[Row]]:
+    """The columns' names, and the rows below them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # A cell may hold a whole article.
     text = decode(data, warn)
     if hint := re.match(r'"?sep=([^\n"])"?\n', text, re.IGNORECASE):  # Excel's, which it does not show.
         text = text[hint.end() :]
     rows = list(_rows(text, hint[1] if hint else _delimiter(text)))
     if not rows:
-        return []
+        return [], []
     start = _header_index(rows[:_SAMPLE_ROWS])
     number, header = rows[start]
     if start:
-        warn(f"row {number} was taken for the header, and the text above it is not indexed")
+        warn(f"row {number} was taken for the header, and the text above it is left out")
     if start == len(rows) - 1:
         raise DocumentError("it has a header but no rows")
     names = [" ".join(name.split()) or f"column {index}" for index, name in enumerate(header, 1)]
-    return [_section(names, row) for row in rows[start + 1 :] if row[1] != header]
+    for number, cells in rows[start + 1 :]:
+        if _extent(cells) > len(names):
+            raise DocumentError(
+                f"row {number} has {_extent(cells)} cells but the header has {len(names)}; "
+                "put quotes around cells that hold the separator"
+            )
+    return names, [row for row in rows[start + 1 :] if row[1] != header]
 
 
 def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
@@ -87,11 +99,6 @@ def _header_index(rows: list[Row]) -> int:
 
 def _section(names: list[str], row: Row) -> Passage:
     number, cells = row
-    if _extent(cells) > len(names):
-        raise DocumentError(
-            f"row {number} has {_extent(cells)} cells but the header has {len(names)}; "
-            "put quotes around cells that hold the separator"
-        )
     title, lines = None, []
     for name, cell in zip_longest(names, cells[: len(names)]):
         if name.lower() == "title" and not title:

@@ -15,6 +15,7 @@ from transformers import (
 
 from qcfuse.engines.base import Sampling, Step
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.fusion.seam import KV
 
 _GREEDY_BELOW = 1e-5
@@ -43,6 +44,18 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
 
     positions = torch.arange(start, end, device=model.device)
     return model.next_logits(model.run(torch.tensor(tokens, device=model.device), positions, attend))
+
+
+@torch.inference_mode()
+def score(
+    model: TransformersModel, kv: KV, prompt: Sequence[int], logits: Tensor, answer: Sequence[int]
+) -> Tensor:
+    """[answer, vocabulary]: the log-probabilities along `answer`, from a prefilled prompt's `logits`."""
+    tokens = torch.tensor([*prompt, *answer[:-1]])
+    slots = torch.arange(len(tokens), device=model.device)
+    hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(len(prompt), len(tokens)))])
+    later = [] if hidden is None else [model.module.lm_head(hidden).float()]
+    return torch.cat([logits[None], *later]).log_softmax(-1).cpu()
 
 
 class _Sampler:

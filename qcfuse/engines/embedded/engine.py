@@ -1,7 +1,7 @@
 """A request from start to end: look up, probe and select, recompute, decode."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from qcfuse._clock import Stopwatch
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Step
+from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, Lease
-from qcfuse.engines.embedded.decode import decode, extend
+from qcfuse.engines.embedded.decode import decode, extend, score
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.timed import TimedModel
+from qcfuse.fusion.context import Scene
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.fusion.seam import KV, KVSource
-from qcfuse.fusion.select import Context, Selector, make_plan, select
+from qcfuse.fusion.select import Selector, make_plan, select
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry
 
@@ -44,14 +45,16 @@ class EmbeddedEngine:
         self._lock = threading.Lock()
         self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(running))
 
-    def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
-        prompt = request.prompt
-        with self._admit(len(prompt.tokens) + request.sampling.max_tokens) as kv:
+    def generate(self, request: Request, clock: Stopwatch) -> Steps:
+        prompt, scored = request.prompt, request.scored
+        with self._admit(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored))) as kv:
             logits, prefill = self._prefill(request, kv, clock)
             steps = decode(self.model, kv, prompt.tokens, logits, request.sampling)
             yield replace(next(steps), prefill=prefill)
             yield from steps
+            logprobs = score(self.model, kv, prompt.tokens, logits, scored) if scored else None
         self.chunks.cache.flush()
+        return logprobs
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe)
@@ -121,15 +124,18 @@ class EmbeddedEngine:
         cached_prefix = self._fill_prefix(request, kv, Fill(tokens, slots, range(prefix)))
         clock.lap("prefix")
 
-        context = Context(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source, clock)
-        plan = make_plan(len(tokens), source.positions, select(selector, context, request.ratio))
+        scene = Scene(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source)
+        selected, source, rows = select(selector, scene, request.ratio, clock)
+        plan = make_plan(len(tokens), source.positions, selected)
         clock.lap("select")
 
         hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(prefix, len(tokens)), plan, source)])
         logits = self.model.next_logits(hidden)
         clock.lap("recompute")
         recomputed = [position for position in plan.tolist() if position in prompt.context]
-        return logits, Prefill(recomputed=recomputed, fused=True, cached_prefix=cached_prefix)
+        return logits, Prefill(
+            recomputed=recomputed, fused=True, selection_rows=rows, cached_prefix=cached_prefix
+        )
 
     def _fill_prefix(self, request: Request, kv: KV, fill: Fill) -> int:
         """Put the prefix's exact KV in `kv`. Returns how many tokens came from memory."""

@@ -1,5 +1,6 @@
 """The SGLang engine, as its caller sees it: a worker or a router behind a URL."""
 
+import base64
 import json
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -11,7 +12,7 @@ import torch
 from qcfuse._clock import Stopwatch
 from qcfuse._hashing import digest
 from qcfuse._model import ModelSpec
-from qcfuse.engines.base import Chunk, Recipe, Request, Step
+from qcfuse.engines.base import Chunk, Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
@@ -43,18 +44,25 @@ class SGLangEngine:
             raise
         self.stored_geometry = spec.geometry(getattr(torch, greetings[0].kv_dtype))
 
-    def generate(self, request: Request, clock: Stopwatch) -> Generator[Step, None, None]:
+    def generate(self, request: Request, clock: Stopwatch) -> Steps:
         prompt = request.prompt
         # The router sends like text to one worker. This is alike for one chat, and for one set of passages.
         affinity = digest(request.recipe.namespace, prompt.prefix)[:8] + "".join(
             sorted(chunk.owner[:8] for chunk in prompt.chunks)
         )
-        with closing(self._send(self._url, wire.Generate.of(request), affinity)) as frames:
+        with closing(
+            self._send(self._url, wire.Generate.of(replace(request, scored=())), affinity)
+        ) as frames:
             for frame in frames:
                 if frame.report:
                     clock.lap("engine", frame.report.phases_ms)
                     frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
                 yield from frame.steps
+        if not request.scored:
+            return None
+        *_, last = self._send(self._url, wire.Generate.of(request), affinity)
+        data = bytearray(base64.b64decode(last.scored or ""))
+        return torch.frombuffer(data, dtype=torch.float32).view(len(request.scored), -1)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))

@@ -1,12 +1,14 @@
 """In SGLang's HTTP server: check a job, run it as one of SGLang's own requests, and stream the result."""
 
 import asyncio
+import base64
 import re
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_serving
@@ -16,7 +18,7 @@ from qcfuse.engines.base import Chunk, Prefill, Recipe, Sampling, Step
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.support import check_arguments
 from qcfuse.errors import EngineError
-from qcfuse.fusion.anchors import ANCHOR_RULES
+from qcfuse.fusion.anchors import STORED_RULES
 
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
@@ -31,6 +33,16 @@ def _sampling_params(sampling: Sampling) -> dict[str, Any]:
         "frequency_penalty": sampling.frequency_penalty,
         "sampling_seed": sampling.seed,
     }
+
+
+def _scored(meta: dict[str, Any]) -> str:
+    """SGLang lists each place's tokens by rank, and has nothing for the first place that was asked for."""
+    places = [*meta["input_top_logprobs"][1:], *meta["output_top_logprobs"]]
+    logprobs = np.empty((len(places), len(places[0])), np.float32)
+    for row, ranked in zip(logprobs, places, strict=True):
+        values, tokens, _ = zip(*ranked, strict=True)
+        row[list(tokens)] = values
+    return base64.b64encode(logprobs.tobytes()).decode()
 
 
 def _event(frame: wire.Frame) -> str:
@@ -76,7 +88,7 @@ class Endpoint:
         runs = [recipe.primer, *(chunk.tokens for chunk in chunks)]
         if isinstance(job, wire.Generate):
             job.make_selector()
-            runs += [job.prompt.prefix, job.prompt.question, tuple(job.sampling.end_tokens)]
+            runs += [job.prompt.prefix, job.prompt.question, job.scored, tuple(job.sampling.end_tokens)]
             if not job.prompt.question or (job.selector and not chunks):
                 raise ValueError("The prompt lacks a question, or passages to fuse.")
             if not 0 <= job.sampling.top_logprobs <= config.vocab_size or job.sampling.max_tokens < 1:
@@ -86,7 +98,7 @@ class Endpoint:
                 raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
         if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
             raise ValueError("A token id is outside the model's vocabulary.")
-        if recipe.anchor_rule not in ANCHOR_RULES or not 0 <= recipe.anchor_share <= 1:
+        if recipe.anchor_rule not in STORED_RULES or not 0 <= recipe.anchor_share <= 1:
             raise ValueError("The anchor rule or share is wrong.")
         for chunk in chunks:
             if not re.fullmatch("[0-9a-f]{32}", chunk.owner) or not chunk.tokens:
@@ -97,11 +109,15 @@ class Endpoint:
     def _request(self, job: wire.Job) -> Any:
         custom = {"custom_params": {wire.KEY: job.model_dump_json()}}
         if isinstance(job, wire.Generate):
+            sampling = job.sampling
+            if job.scored:
+                sampling = Sampling(max_tokens=1, top_logprobs=self._manager.model_config.vocab_size)
             request = GenerateReqInput(
-                input_ids=list(job.prompt.tokens),
-                sampling_params={**_sampling_params(job.sampling), **(custom if job.selector else {})},
-                return_logprob=job.sampling.top_logprobs > 0,
-                top_logprobs_num=job.sampling.top_logprobs,
+                input_ids=[*job.prompt.tokens, *job.scored[:-1]],
+                sampling_params={**_sampling_params(sampling), **(custom if job.selector else {})},
+                return_logprob=sampling.top_logprobs > 0,
+                logprob_start_len=len(job.prompt.tokens) - 1 if job.scored else None,
+                top_logprobs_num=sampling.top_logprobs,
                 cache_salt=job.recipe.namespace,
             )
         else:  # A one-token request carries the job to every rank, in step with their forward passes.
@@ -120,7 +136,10 @@ class Endpoint:
                 if finish.get("type") == "abort":
                     raise EngineError(f"SGLang aborted the request: {finish.get('message')}")
                 steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
-                if steps or finish:
+                if isinstance(job, wire.Generate) and job.scored:
+                    if finish:
+                        yield wire.Frame(scored=_scored(meta), last=True)
+                elif steps or finish:
                     report = None if sent else self._report(job, meta)
                     yield wire.Frame(report=report, steps=steps, last=bool(finish))
                     sent += len(steps)

@@ -99,21 +99,21 @@ class SGLangModel:
         torch.distributed.all_reduce(total, group=self._ranks.cpu_group)
         return (total / self.ranks).to(tensor.device)
 
-    def logits(self, batch: Any, hidden: list[Tensor], whole: list[bool]) -> Any:
+    def logits(self, batch: Any, hidden: list[Tensor]) -> Any:
         """SGLang's output for `batch`, from each request's hidden states.
 
-        A request that is not `whole` has only some of its rows, and so no prompt log-probabilities.
+        A fused request has only some of its rows. It asks for log-probabilities, if at all, only from its
+        question on, and from there it has them all.
         """
         model, lengths = self._runner.model, [len(rows) for rows in hidden]
         starts = batch.extend_logprob_start_lens_cpu
+        left_out = [whole - kept for whole, kept in zip(batch.extend_seq_lens_cpu, lengths, strict=True)]
         pruned = replace(
             batch,
             extend_seq_lens=batch.extend_seq_lens.new_tensor(lengths),
             extend_seq_lens_cpu=lengths,
             extend_logprob_start_lens_cpu=starts
-            and [
-                start if kept else length for start, length, kept in zip(starts, lengths, whole, strict=True)
-            ],
+            and [start - gone for start, gone in zip(starts, left_out, strict=True)],
         )
         with self._runner.eager_runner.model_context():
             return model.logits_processor(batch.input_ids, torch.cat(hidden), model.lm_head, pruned)

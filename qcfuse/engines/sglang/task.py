@@ -9,8 +9,9 @@ from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.guard import Guard, GuardedSource
 from qcfuse.engines.sglang.model import SGLangModel
+from qcfuse.fusion.context import Scene
 from qcfuse.fusion.recompute import Fill, recompute
-from qcfuse.fusion.select import Context, make_plan, select
+from qcfuse.fusion.select import Selection, make_plan, select
 
 
 class Task:
@@ -23,7 +24,7 @@ class Task:
         self.clock = Stopwatch()
         self._cached_prefix = cached_prefix
         self._reused: set[int] = set()
-        self._planned: tuple[Tensor, GuardedSource] | None = None
+        self._planned: Selection | None = None
 
     def fall_back(self, reason: str) -> None:
         self.fallback_reason = self.fallback_reason or reason
@@ -63,7 +64,7 @@ class Task:
             self._planned = self._select(
                 GuardedSource(lease.source(self.clock), store.geometry, guard), whole.slots, model
             )
-        selected, source = self._planned
+        selected, source, _ = self._planned
         # After a retraction the window runs on past the prompt, into the answer so far.
         plan = make_plan(max(window.stop, len(job.prompt.tokens)), source.positions, selected)
         return Fill(whole.tokens, whole.slots, window, plan, source)
@@ -82,6 +83,7 @@ class Task:
         prefill = Prefill(
             recomputed=[position for position in positions if position not in self._reused],
             fused=self.approximate,
+            selection_rows=self._planned.rows if self._planned else 0.0,
             cached_prefix=self._cached_prefix,
             found=lease.found if lease else (),
             fallback_reason=self.fallback_reason,
@@ -89,14 +91,12 @@ class Task:
         missing = [prompt.chunks.index(chunk) for chunk in lease.missing] if lease else []
         return wire.Report(prefill=prefill, phases_ms=self.clock.phases_ms, missing=missing)
 
-    def _select(
-        self, source: GuardedSource, slots: Tensor, model: SGLangModel
-    ) -> tuple[Tensor, GuardedSource]:
+    def _select(self, source: GuardedSource, slots: Tensor, model: SGLangModel) -> Selection:
         """From the whole prompt: under chunked prefill, the question is in a later window."""
         prompt, selector = self.job.prompt, self.job.make_selector()
         assert selector is not None
         tokens, prefix_slots = torch.tensor(prompt.tokens), slots[: self.prefix_length]
-        context = Context(model, model.pool, prefix_slots, tokens, prompt.question_start, source, self.clock)
-        selected = select(selector, context, self.job.ratio)
+        scene = Scene(model, model.pool, prefix_slots, tokens, prompt.question_start, source)
+        selection = select(selector, scene, self.job.ratio, self.clock)
         self.clock.lap("select")
-        return selected, source
+        return selection

@@ -4,20 +4,20 @@ A job rides as one JSON string in the `custom_params` of `/v1/completions`, the 
 sglang-router passes them on. The reply is a stream of server-sent events, each holding a `Frame`.
 """
 
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from qcfuse._plugins import GROUP
+from qcfuse._query import PLUGINS_VARIABLE
+from qcfuse._registry import methods, rebuild, resolve_method, settings_of
 from qcfuse.engines.base import Chunk, Prefill, Prompt, Recipe, Request, Sampling, Step
 from qcfuse.engines.sglang.hooks import KEY as KEY
 from qcfuse.errors import RequestError
-from qcfuse.fusion.methods import QueryAttention, Reuse, resolve_method
 from qcfuse.fusion.select import Selector
 
 PROTOCOL = 1
-
-_SELECTORS: dict[str, Any] = {kind.__name__: kind for kind in (QueryAttention, Reuse)}
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -31,26 +31,34 @@ class Generate(BaseModel):
     recipe: Recipe
     on_miss: Literal["inline", "background"]
     sampling: Sampling
+    scored: tuple[int, ...] = ()
+    """With these the job generates nothing, and reports the log-probabilities along them."""
 
     @classmethod
     def of(cls, request: Request) -> "Generate":
-        selector: Any = request.selector
-        if selector is not None:
-            if type(selector) not in _SELECTORS.values():
+        described = None
+        if selector := request.selector:
+            try:
+                described = type(selector).__qualname__, to_jsonable_python(settings_of(selector))
+            except PydanticSerializationError as error:
                 raise RequestError(
-                    f"Method {selector.name!r} is your own class, which SGLang's workers cannot run. "
-                    "Use the transformers engine for it."
-                )
-            selector = (type(selector).__name__, asdict(selector))
-        return cls(**{**vars(request), "selector": selector})
+                    f"The settings of method {selector.name!r} must be JSON values to reach SGLang: {error}"
+                ) from None
+        return cls(**{**vars(request), "selector": described})
 
     def make_selector(self) -> Selector | None:
+        """Only of a class that this process has registered: no code travels, and none is looked for."""
         if self.selector is None:
             return None
         kind, settings = self.selector
-        if kind not in _SELECTORS:
-            raise RequestError(f"There is no selector {kind!r}.")
-        return resolve_method(TypeAdapter(_SELECTORS[kind]).validate_python(settings))
+        known = [method for method in methods().values() if method and type(method).__qualname__ == kind]
+        if len(set(map(type, known))) != 1:
+            raise RequestError(
+                f"SGLang's worker has {'several selector classes' if known else 'no selector class'} called "
+                f"{kind}. Name its file in ${PLUGINS_VARIABLE} or with --plugin, or install it under the "
+                f"entry point group {GROUP}."
+            )
+        return resolve_method(rebuild(known[0], settings))
 
 
 class Precompute(BaseModel):
@@ -95,4 +103,6 @@ class Frame(BaseModel):
     report: Report | None = None
     """Comes in the first frame."""
     steps: list[Step] = Field(default_factory=list)
+    scored: str | None = None
+    """[scored, vocabulary] in float32, as Base64."""
     last: bool = False

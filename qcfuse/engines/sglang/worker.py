@@ -142,7 +142,7 @@ class Worker:
         parts = (blank[:0] if hidden is None else hidden).split(counts)
         # A window with no rows is not its prompt's last, so SGLang throws its logits away.
         rows = [part if len(part) else blank for part in parts]
-        logits = self.model.logits(batch, rows, [fill.source is None for fill in fills])
+        logits = self.model.logits(batch, rows)
         for index, task in fusing.items():
             if fills[index].source:
                 reqs[index].skip_radix_cache_insert = True

@@ -1,0 +1,78 @@
+"""`qcfuse calibrate`."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from typing import Annotated
+
+from typer import Option
+
+from qcfuse._passages import owner_of
+from qcfuse._query import check_number
+from qcfuse.cli import options
+from qcfuse.cli.evaluate import ANSWER_TOKENS, parse_ratios
+from qcfuse.cli.output import print_json, printable
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
+
+_TOLERANCES = {"kl": 0.1, "f1": 1.0, "rouge_l": 1.0}
+
+
+def calibrate(
+    store: options.Store = options.STORE,
+    data: options.Data = None,
+    limit: Annotated[int, Option(min=1, help="How many questions.")] = 30,
+    ratios: Annotated[str, Option(help="The ratios to try, from the lowest up.")] = "0.1,0.2,0.3,0.4,0.6,0.8",
+    metric: Annotated[str, Option(help="kl, f1 or rouge_l.")] = "kl",
+    tolerance: Annotated[
+        float | None, Option(help="The mean loss to allow.  [default: 0.1 nats of KL, or 1 point]")
+    ] = None,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    model: options.Model = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the model's critical layer and the lowest safe ratio, and make them the store's defaults."""
+    candidates = parse_ratios(ratios)
+    if metric not in _TOLERANCES:
+        raise RequestError(f"There is no metric {metric!r}. Choose from {', '.join(_TOLERANCES)}.")
+    tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
+    check_number(tolerance, "tolerance", 0)
+    folder = StoreFolder(store)
+    from qcfuse_eval.datasets import load_examples, sample_examples
+
+    examples = (load_examples(data, answered=True) if data else sample_examples())[:limit]
+
+    from qcfuse._profile import Profile, save_profile
+    from qcfuse._runtime import Runtime
+    from qcfuse_eval.calibration import critical_layer, layer_shares, sweep
+    from qcfuse_eval.journal import open_journal
+    from qcfuse_eval.plots import plot_layers
+    from qcfuse_eval.summary import table
+    from qcfuse_eval.trials import TENANT, Conditions, Rig
+
+    with ExitStack() as stack:
+        runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
+        engine, out = stack.enter_context(closing(runtime.engine)), folder.path / "calibration"
+        stack.callback(engine.forget, [owner_of(p, TENANT) for example in examples for p in example.passages])
+        conditions = Conditions(ANSWER_TOKENS, system, "memory", keep_kv=True)
+        rig = Rig(runtime, stack.enter_context(open_journal(out)), conditions)
+
+        shares = layer_shares(runtime, rig, examples)
+        runtime.profile = Profile((critical_layer(runtime, rig, examples, shares),))
+        plot_layers(shares, runtime.profile.critical_layers, runtime.spec.name, out / "layers.png")
+        ratio, lines = sweep(runtime, rig, examples, candidates, metric, tolerance)
+        if ratio is None:
+            log.warning("None of the ratios tried is within the tolerance, so the ratio is 1.")
+        profile = replace(runtime.profile, ratio=1.0 if ratio is None else ratio)
+        evidence = {"questions": len(examples), "metric": metric, "tolerance": tolerance}
+        path = save_profile(folder, runtime.spec, profile, {**evidence, "layer_shares": shares})
+    if as_json:
+        print_json({**asdict(profile), **evidence, "layer_shares": shares, "lines": lines})
+        return
+    print(table(lines))
+    print(f"\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.")
+    print(printable(f"Saved in {path}. The profile by layer is in {out / 'layers.png'}."))

@@ -1,0 +1,111 @@
+"""`qcfuse eval`."""
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qcfuse._progress import notice
+from qcfuse._query import DEFAULT_RATIO, check_number
+from qcfuse.cli import options
+from qcfuse.cli.output import print_json, printable
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import StoreFolder
+
+ANSWER_TOKENS = 32
+
+
+def parse_ratios(text: str) -> list[float]:
+    try:
+        ratios = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise RequestError(f"The ratios are {text!r}. Give numbers, such as 0.1,0.2.") from None
+    for ratio in ratios:
+        check_number(ratio, "A ratio", 0, 1)
+    return ratios
+
+
+def _pairs(methods: str, ratios: str) -> list[tuple[str, float]]:
+    """Each method with each ratio, or with the one after its @."""
+    parts = (method.strip().partition("@") for method in methods.split(","))
+    return [(name, ratio) for name, _, own in parts for ratio in parse_ratios(own or ratios)]
+
+
+def evaluate(
+    data: Annotated[
+        list[str],
+        Argument(
+            metavar="DATA...",
+            help="Files; hotpotqa, 2wikimqa, musique or hf:PATH[:CONFIG[:SPLIT]]; "
+            "or multi-key, multi-value or variable-tracking.",
+        ),
+    ],
+    model: options.Model = None,
+    methods: Annotated[
+        str, Option(help="NAME[:SETTING=VALUE...][@RATIO], with commas between, or all. full always runs.")
+    ] = "qcfuse,qcfuse-paper,cacheblend",
+    ratios: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = str(DEFAULT_RATIO),
+    limit: Annotated[int | None, Option(min=1, help="Questions of each data set.  [default: all]")] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there resumes.")] = Path(
+        "results"
+    ),
+    _plugins: options.Plugins = None,
+    context_tokens: Annotated[
+        int | None, Option(min=1, help="Add other questions' passages, or drop the last, to reach this.")
+    ] = None,
+    chunk_tokens: Annotated[
+        int | None, Option(min=16, help="Cut the context into chunks of this size.  [default: by passage]")
+    ] = None,
+    tier: Annotated[str, Option(help="Where KV is read from: disk, or memory (the page cache).")] = "disk",
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = ANSWER_TOKENS,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    seed: Annotated[int, Option(help="For generated tasks and added passages.")] = 0,
+    store: Annotated[
+        Path | None, Option(metavar="DIR", help="Use this store's profile, and keep the KV there.")
+    ] = None,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    kv_dtype: options.KVDtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare methods with full prefill, in quality and in time."""
+    pairs = _pairs(methods, ratios)
+    if tier not in ("disk", "memory"):
+        raise RequestError(f"There is no tier {tier!r}. Choose disk or memory.")
+
+    from qcfuse import _registry
+    from qcfuse._model import ModelSpec
+    from qcfuse._prompt import PromptBuilder
+    from qcfuse._runtime import Runtime
+    from qcfuse_eval.evaluate import report, run_all
+    from qcfuse_eval.journal import open_journal
+    from qcfuse_eval.tasks import Shape, load_task
+    from qcfuse_eval.trials import Conditions, Rig, variants
+
+    pairs = [(own, r) for name, r in pairs for own in (_registry.methods() if name == "all" else [name])]
+    for name, _ in pairs:
+        _registry.resolve_method(name)
+    with ExitStack() as stack:
+        journal = stack.enter_context(open_journal(out))
+        folder = StoreFolder(store or stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=out)))
+        settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
+        prompts = PromptBuilder(ModelSpec.find(settings.model))
+        shape = Shape(limit, context_tokens, chunk_tokens, seed)
+        tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
+
+        runtime = Runtime(folder, settings, engine, device)
+        stack.enter_context(closing(runtime.engine))
+        rig = Rig(runtime, journal, Conditions(max_tokens, system, tier, keep_kv=store is not None))
+        fused = variants(runtime, pairs)
+        summary = report(
+            out, run_all(rig, tasks, fused), fused, {**rig.settings, "data": data, **asdict(shape)}
+        )
+    if as_json:
+        print_json(summary)
+    else:
+        print(printable((out / "report.md").read_text("utf-8")))
+    notice(f"The results and plots are in {out}.")

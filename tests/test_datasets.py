@@ -1,0 +1,173 @@
+"""Data sets in each layout, generated tasks, and scores."""
+
+import csv
+import json
+import math
+
+import pytest
+import torch
+
+from helpers import ROOT
+from qcfuse import DocumentError, Source
+from qcfuse_eval import datasets, generated, scores
+from qcfuse_eval.datasets import load_examples
+from qcfuse_eval.layouts import Example
+from qcfuse_eval.tasks import Shape, load_task
+
+SHARED = ROOT.parent / "shared" / "data"
+QUESTION = "Who steers the Tern?"
+TITLES, TEXTS = ["Tern", "Ysolde"], ["It is a ferry. It is yellow.", "She steers it."]
+PASSAGES = [{"title": title, "text": text} for title, text in zip(TITLES, TEXTS, strict=True)]
+SENTENCES = [["It is a ferry.", " It is yellow."], ["She steers it."]]
+EXPECTED = Example(QUESTION, [Source(**passage) for passage in PASSAGES], ("Ysolde",))
+
+LAYOUTS = {
+    "official": {
+        "question": QUESTION,
+        "answer": "Ysolde",
+        "context": list(zip(TITLES, SENTENCES, strict=True)),
+    },
+    "hub": {"question": QUESTION, "answer": "Ysolde", "context": {"title": TITLES, "sentences": SENTENCES}},
+    "musique": {
+        "question": QUESTION,
+        "answer": "Ysolde",
+        "answer_aliases": [],
+        "paragraphs": [{"title": p["title"], "paragraph_text": p["text"]} for p in PASSAGES],
+    },
+    "longbench": {
+        "input": QUESTION,
+        "answers": ["Ysolde"],
+        "context": "".join(f"Passage {n}:\n{p['title']}\n{p['text']}\n" for n, p in enumerate(PASSAGES, 1)),
+    },
+    "cacheblend": {"question": QUESTION, "answers": [["Ysolde"]], "ctxs": PASSAGES},
+    "plain": {"question": QUESTION, "answers": "Ysolde", "passages": PASSAGES},
+}
+
+
+def words(text):
+    return len(text.split())
+
+
+def write_lines(path, records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_same_example(tmp_path, layout):
+    (tmp_path / "list.json").write_text(json.dumps([LAYOUTS[layout]]))
+    lines = write_lines(tmp_path / "lines.jsonl", [LAYOUTS[layout]])
+    assert load_examples(tmp_path / "list.json") == load_examples(lines) == [EXPECTED]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["question", "answers", "passages"], [QUESTION, '["Ysolde", "Y"]', json.dumps(TEXTS)]],
+        [["Question", "Answers", "Passages"], [QUESTION, repr(["Ysolde", "Y"]), "\n\n".join(TEXTS)]],
+        [
+            ["Our questions"],
+            ["question", "answer 1", "answer 2", "passage_1", "passage_2", "passage_3"],
+            [QUESTION, "Ysolde", "Y", *TEXTS, ""],
+        ],
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, rows):
+    with (tmp_path / "data.CSV").open("w", encoding="utf-16", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
+    assert load_examples(tmp_path / "data.CSV") == [
+        Example(QUESTION, list(map(Source, TEXTS)), ("Ysolde", "Y"))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"question": QUESTION, "passages": TEXTS}, "no 'answers'"),
+        ({"answers": ["x"], "passages": TEXTS}, "no 'question'"),
+        ({**LAYOUTS["plain"], "passages": []}, "no passages"),
+        ({**LAYOUTS["plain"], "passages": [7]}, "Passage 1 has no text"),
+        ({**LAYOUTS["plain"], "answers": [{}]}, "must be a string"),
+        ("words", "not an object"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_number(tmp_path, record, cause):
+    path = write_lines(tmp_path / "data.jsonl", [LAYOUTS["plain"], record])
+    with pytest.raises(DocumentError, match=f"data.jsonl, line 2: .*{cause}"):
+        load_examples(path, answered=True)
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the public data sets")
+def test_the_public_files_load():
+    for path in [*SHARED.glob("tune/*"), *SHARED.glob("layouts/*")]:
+        assert all(len(e.passages) > 1 for e in load_examples(path, answered=True)), path
+
+
+def test_a_name_loads_through_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    records = [{**LAYOUTS["hub"], "answer": str(number)} for number in range(9)]
+    write_lines(tmp_path / "set" / "validation.jsonl", records)
+    monkeypatch.setitem(datasets.HUB, "hotpotqa", (str(tmp_path / "set"), None))
+    three, five = (load_task("hotpotqa", Shape(limit), words) for limit in (3, 5))
+    assert three == five[:3] == load_task(f"hf:{tmp_path / 'set'}::validation", Shape(3), words)
+    assert three[0].passages == EXPECTED.passages
+    with pytest.raises(DocumentError, match="Cannot load data set"):
+        load_task(f"hf:{tmp_path / 'set'}::test", Shape(), words)
+
+
+def test_contexts_are_padded_cut_and_rechunked(tmp_path, caplog):
+    records = [
+        {"question": f"{n}?", "answer": n, "passages": [f"Text {n} {p} has six words." for p in "ab"]}
+        for n in range(9)
+    ]
+    name = str(write_lines(tmp_path / "data.jsonl", records))
+    (own,), (padded,) = (load_task(name, Shape(1, tokens), words) for tokens in (None, 40))
+    assert (len(padded.passages), [p for p in padded.passages if p in own.passages]) == (6, own.passages)
+    assert not caplog.text
+    assert load_task(name, Shape(1, 7), words)[0].passages == own.passages[:1]
+    assert "1 questions lost their last passages" in caplog.text
+
+    (chunked,) = load_task(name, Shape(1, 40, 20), words)
+    assert [words(passage.text) for passage in chunked.passages] == [18, 18]
+
+
+@pytest.mark.parametrize("task", generated.TASKS)
+def test_generated_tasks_hide_their_answers_in_a_context_of_the_given_length(task):
+    examples = load_task(task, Shape(5, 900), words)
+    assert (
+        examples[:2] == load_task(task, Shape(2, 900), words) != load_task(task, Shape(2, 900, seed=1), words)
+    )
+    for example in examples:
+        context = " ".join(passage.text for passage in example.passages)
+        assert 900 <= words(context) < 1100
+        assert all(needle in context and needle not in example.question for needle in example.needles)
+        assert scores.grade(example.answers[0], example)["found"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "answers", "expected"),
+    [
+        ("The Marigold Tern!", ["marigold tern"], {"f1": 1, "exact_match": 1, "rouge_l": 0.8, "found": 1}),
+        ("It is in Rome", ["Milan", "Rome"], {"f1": 0.4, "exact_match": 0, "rouge_l": 0.4, "found": 1}),
+        ("Yes it is", ["yes"], {"f1": 0, "exact_match": 0, "rouge_l": 0.5, "found": 1}),
+        ("I do not know", ["no"], {"f1": 0, "exact_match": 0, "rouge_l": 0, "found": 0}),
+        ("", ["Rome"], {"f1": 0, "exact_match": 0, "rouge_l": 0, "found": 0}),
+    ],
+)
+def test_scores(text, answers, expected):
+    assert scores.grade(text, Example("?", [], tuple(answers))) == pytest.approx(expected)
+
+
+def test_kl_is_summed_and_runs_from_the_reference():
+    reference, other = torch.tensor([[1.0, 0.0]] * 3).log(), torch.tensor([[0.5, 0.5]] * 3).log()
+    assert scores.kl(reference, other) == pytest.approx(3 * math.log(2))
+
+
+def test_intervals_are_paired():
+    values = [float(number**2) for number in range(1, 101)]
+    assert scores.difference([value + 1 for value in values], values) == pytest.approx((1, 1, 1))
+    assert scores.quotient([2 * value for value in values], values) == pytest.approx((2, 2, 2))
+    assert scores.quotient(values, [0.0] * 100) is None
+    # A fair coin's standard error over 100 throws is 0.05.
+    assert scores.mean([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)

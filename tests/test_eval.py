@@ -1,0 +1,216 @@
+"""`qcfuse eval`, `qcfuse calibrate` and the paper's script, on a tiny model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
+from qcfuse import StoreError
+from qcfuse._clock import Stopwatch
+from qcfuse._model import ModelSpec
+from qcfuse._passages import as_sources
+from qcfuse._profile import load_profile
+from qcfuse._query import Query, as_messages
+from qcfuse._registry import methods
+from qcfuse.store.folder import StoreFolder
+from qcfuse_eval.journal import open_journal
+from qcfuse_eval.trials import Rig
+
+FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
+FILES |= {"quality-by-ratio.png", "quality-by-ttft.png"}
+
+
+@pytest.fixture
+def data(tmp_path):
+    orders = [[A, B, C], [C, A, B], [B, C]]
+    records = [{"question": QUESTION, "answers": ["Ysolde Brackwater"], "passages": p} for p in orders]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return tmp_path / "data.jsonl"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The methods that have been run, in order."""
+    ran, trial = [], Rig._trial
+    monkeypatch.setattr(Rig, "_trial", lambda *a: ran.append(a[2].name) or trial(*a))
+    return ran
+
+
+@pytest.fixture
+def evaluate(cli, tiny, data, out):
+    def run(*options, expect=0):
+        common = ["--model", tiny(), "--dtype", "float32", "--max-tokens", 3, "--out", out, "--json"]
+        status, summary, errors = cli("eval", data, *common, *options)
+        assert status == expect, errors
+        return errors if expect else summary
+
+    return run
+
+
+def rows_of(out):
+    return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+
+
+def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
+    summary = evaluate("multi-key", "--context-tokens", 200, "--methods", "all,qcfuse@1", "--limit", 2)
+    assert {path.name for path in out.iterdir()} == FILES
+    assert list(summary) == ["pooled", str(data), "multi-key"]
+    lines = {(line["method"], line["ratio"]): line for line in summary["pooled"]}
+    assert {method for method, _ in lines} == methods().keys()
+    assert all(f"`{method}`" in (out / "report.md").read_text() for method in methods())
+    assert len(rows_of(out)) == 4 * len(lines)
+
+    exact, fused, blend, reuse = (
+        lines[k] for k in [("qcfuse", 1), ("qcfuse", 0.2), ("cacheblend", 0.2), ("reuse", 0)]
+    )
+    assert (exact["kl"][0] < 1e-4 < fused["kl"][0], exact["same"], exact["f1_change"]) == (True, 1, [0, 0, 0])
+    assert fused["recomputed_tokens"] == blend["recomputed_tokens"]
+    assert (
+        reuse["rows"] + fused["recomputed_tokens"] < fused["rows"] < blend["rows"] < lines["full", 1]["rows"]
+    )
+    settings = json.loads((out / "settings.json").read_text())
+    assert (settings["methods"]["qcfuse"]["critical_layers"], settings["limit"]) == ([2], 2)
+    assert settings["versions"]["torch"] == torch.__version__
+
+
+def test_the_gold_answer_is_scored_as_stock_transformers_scores_it(rag, tiny):
+    gold = (5, 300, 17, 40)
+    for method, scored in (("full", gold), ("qcfuse", gold), ("qcfuse", gold[:1])):
+        query = Query(
+            messages=as_messages(QUESTION, None),
+            passages=as_sources([A, B]),
+            method=method,
+            ratio=1,
+            max_tokens=2,
+            scored=scored,
+        )
+        stream = rag._runtime.stream(query, Stopwatch())
+        tokens = torch.tensor([[*stream._finish().prompt_token_ids, *scored[:-1]]])
+        expected = stock_model(tiny())(tokens).logits[0, -len(scored) :].log_softmax(-1)
+        torch.testing.assert_close(stream._scored, expected, atol=1e-3, rtol=0)
+
+
+def test_a_run_resumes_and_shares_its_reference(evaluate, trials, out):
+    evaluate("--methods", "qcfuse", "--limit", 2)
+    before = rows_of(out)
+    journal = out / "journal" / "trials.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-20])  # As a kill within the last write leaves it.
+    trials.clear()
+    evaluate("--methods", "qcfuse,epic")
+    assert sorted(trials) == ["epic"] * 3 + ["full"] + ["qcfuse"] * 2
+    assert rows_of(out)[:2] == before[:2]
+    trials.clear()
+    evaluate("--methods", "epic,qcfuse")
+    assert trials == []
+
+
+def test_changed_settings_data_or_code_are_run_again(evaluate, trials, data, tmp_path):
+    plugin = tmp_path / "mine.py"
+    plugin.write_text(PLUGIN.read_text())
+
+    def ran(*options):
+        trials.clear()
+        evaluate("--limit", 1, "--plugin", plugin, "--methods", "shortest", *options)
+        return trials
+
+    assert ran() == ["full", "shortest"]
+    assert ran("--ratios", 0.3) == ["shortest"]
+    for changed in (
+        ["--system", "Be long."],
+        ["--kv-dtype", "float16"],
+        ["--chunk-tokens", 50],
+        ["--tier", "memory"],
+    ):
+        assert ran(*changed) == ["full", "shortest"]
+    plugin.write_text(PLUGIN.read_text().replace("* context.tokens", "* context.positions"))
+    assert ran() == ["shortest"]
+    data.write_text(data.read_text().replace('["Ysolde', '["Isolde'))
+    assert ran() == ["full", "shortest"]
+
+
+def test_methods_share_chunk_kv(evaluate, store):
+    evaluate("--methods", "all", "--store", store, "--limit", 2)
+    assert len(kv_files(store)) == 2 * 3, "three passages, each primed and bare"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--methods", "magic"], "no method 'magic'"),
+        (["--ratios", "0.1,lots"], "Give numbers"),
+        (["--methods", "qcfuse@2"], "from 0 to 1"),
+        (["--tier", "tape"], "no tier 'tape'"),
+        (["missing.json"], "no file or data set 'missing.json'"),
+        (["multi-key", "--context-tokens", 5000], "multi-key, question 1: The prompt has"),
+    ],
+)
+def test_a_mistake_is_named(evaluate, options, message):
+    assert message in evaluate(*options, expect=2)
+
+
+def test_kv_that_does_not_fit_is_an_error_and_not_a_slow_result(evaluate, open_rag, store):
+    open_rag(disk_budget=1000).close()
+    assert "disk budget" in evaluate("--store", store, expect=2)
+
+
+def test_two_runs_cannot_share_a_folder(evaluate, out):
+    with open_journal(out):
+        assert "Another run" in evaluate(expect=2)
+
+
+def test_calibration_sets_the_stores_defaults(cli, tiny, store, data, open_rag, caplog):
+    def calibrate(tolerance, ratios="0.9,0.3,1"):
+        options = ["--data", data, "--ratios", ratios, "--tolerance", tolerance, "--json"]
+        status, result, errors = cli("calibrate", "--store", store, "--model", tiny(), *options)
+        assert status == 0, errors
+        return result
+
+    assert (calibrate(0, "0.3")["ratio"], "None of the ratios" in caplog.text) == (1, True)
+    strict = calibrate(1e-4)
+    assert [line["ratio"] for line in strict["lines"][1:]] == [0.3, 0.9, 1]
+    result = calibrate(strict["lines"][1]["kl"][0] + 1e-6)
+    assert (result["ratio"], len(result["layer_shares"]), kv_files(store)) == (0.3, 4, [])
+    assert all(0 < share < 1 for share in result["layer_shares"])
+    assert (store / "calibration" / "layers.png").exists()
+
+    (layer,), rag = result["critical_layers"], open_rag()
+    explicit = rag.ask(
+        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.3, max_tokens=1
+    )
+    assert (
+        rag.ask(QUESTION, passages=[A, B], max_tokens=1).recomputed_positions == explicit.recomputed_positions
+    )
+    assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.3, "a profile is of one model"
+    assert cli("store", "verify", "--store", store)[0] == 0
+
+    (saved,) = store.glob("profile-*.json")
+    saved.write_text('{"critical_layers": [99]}')
+    with pytest.raises(StoreError, match="qcfuse calibrate"):
+        open_rag()
+
+
+def test_a_copy_of_a_known_model_gets_its_published_layer(tmp_path, store):
+    shape = {"num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
+    assert load_profile(StoreFolder(store), ModelSpec.find(str(tmp_path))).critical_layers == (14,)
+
+
+@pytest.mark.slow
+def test_the_papers_script_runs_and_goes_on_past_a_missing_model(tiny, data, out, tmp_path):
+    model, command = tiny("qwen3"), Path(sys.executable).with_name("qcfuse")
+    environment = {**os.environ, "MODELS": f"{tmp_path} {model}", "DATA": str(data), "QCFUSE": str(command)}
+    script = [ROOT / "scripts" / "paper", out, "--limit", "1", "--max-tokens", "2"]
+    assert subprocess.run(script, env=environment).returncode == 2
+    rows = rows_of(out / model.name)
+    assert {row["method"] for row in rows} == methods().keys()
+    assert [row["ratio"] for row in rows if row["method"] == "qcfuse"] == [0.1, 0.2, 0.3, 0.4, 0.5]
