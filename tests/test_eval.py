@@ -80,7 +80,7 @@ def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
     )
     settings = json.loads((out / "settings.json").read_text())
     assert (settings["methods"]["qcfuse"]["critical_layers"], settings["limit"]) == ([2], 2)
-    assert settings["versions"]["torch"] == torch.__version__
+    assert settings["versions"]["torch"] == torch.__version__.partition("+")[0]
 
 
 def test_the_gold_answer_is_scored_as_stock_transformers_scores_it(rag, tiny):
@@ -128,7 +128,7 @@ def test_changed_settings_data_or_code_are_run_again(evaluate, trials, data, tmp
     for changed in (
         ["--system", "Be long."],
         ["--kv-dtype", "float16"],
-        ["--chunk-tokens", 50],
+        ["--chunk-tokens", 100],
         ["--tier", "memory"],
     ):
         assert ran(*changed) == ["full", "shortest"]
