@@ -51,13 +51,23 @@ class QCFuse:
         disk_budget: int | str | None = None,
         memory_budget: int | str | None = None,
         *,
+        cpu_budget: int | str | None = None,
+        device_budget: int | str | None = None,
+        prefix_budget: int | str | None = None,
         embedder: str | None = None,
         sglang_url: str | None = None,
         sglang_args: Sequence[str] = (),
     ) -> None:
         folder = StoreFolder(store)
         settings = folder.settings.overridden(
-            model=model, dtype=dtype, kv_dtype=kv_dtype, disk_budget=disk_budget, memory_budget=memory_budget
+            model=model,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            disk_budget=disk_budget,
+            memory_budget=memory_budget,
+            cpu_budget=cpu_budget,
+            device_budget=device_budget,
+            prefix_budget=prefix_budget,
         )
         self._open: Runtime | None = Runtime(
             folder, settings, engine, device, embedder, sglang_url, sglang_args

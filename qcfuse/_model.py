@@ -164,6 +164,6 @@ def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtyp
 def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:
     if name == "auto" or _DTYPES.get(name) == compute:
         return compute
-    if name in ("bfloat16", "float16"):
-        return _DTYPES[name]
-    raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16 or float16.")
+    if name in ("bfloat16", "float16", "int8"):
+        return getattr(torch, name)
+    raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16, float16 or int8.")

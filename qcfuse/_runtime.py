@@ -34,6 +34,7 @@ from qcfuse.store.cache import KVCache
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.entry import EntrySpec
 from qcfuse.store.folder import Settings, StoreFolder
+from qcfuse.store.tiers import Tiers
 from qcfuse.types import IndexReport, Passage, Source
 
 log = logging.getLogger(__name__)
@@ -72,8 +73,11 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget)
-            self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype)
+            tiers = Tiers(model.device, settings.device_budget, settings.cpu_budget)
+            cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget, tiers)
+            self.engine = EmbeddedEngine(
+                model, cache, self.spec.fingerprint(), kv_dtype, settings.prefix_budget
+            )
         elif sglang_url:
             self.engine = SGLangEngine(sglang_url, self.spec)
         else:

@@ -1,5 +1,6 @@
 """An engine's steps as text, and then as an `Answer`."""
 
+from collections import Counter
 from time import perf_counter
 
 from torch import Tensor
@@ -88,14 +89,16 @@ class Stream:
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self._request, self._taken, self._prefill, self._request.prompt
         decode_s = self._last_at - self._first_at
+        tiers = Counter(filter(None, prefill.found))
         stats = Stats(
             prompt_tokens=len(prompt.tokens),
             context_tokens=len(prompt.context),
             recomputed_tokens=len(prefill.recomputed),
             reused_tokens=len(prompt.context) - len(prefill.recomputed),
             cached_prefix_tokens=prefill.cached_prefix,
-            chunk_hits=sum(prefill.found),
-            chunk_misses=len(prefill.found) - sum(prefill.found),
+            chunk_hits=tiers.total(),
+            chunk_misses=len(prefill.found) - tiers.total(),
+            tier_hits=dict(tiers),
             method_used=request.selector.name if request.selector and prefill.fused else "full",
             fallback_reason=prefill.fallback_reason if prompt.chunks else "there are no passages to fuse",
             ttft_ms=sum(self._phases_ms.values()),

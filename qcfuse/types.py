@@ -34,6 +34,8 @@ class Stats:
     """Tokens before the passages whose exact KV was at hand."""
     chunk_hits: int
     chunk_misses: int
+    tier_hits: dict[str, int]
+    """The hits by where their KV was: "device", "cpu" or "disk"."""
     method_used: str
     fallback_reason: str | None
     """Why the request was not served as it asked, if it was not."""

@@ -125,13 +125,9 @@ def test_changed_settings_data_or_code_are_run_again(evaluate, trials, data, tmp
 
     assert ran() == ["full", "shortest"]
     assert ran("--ratios", 0.3) == ["shortest"]
-    for changed in (
-        ["--system", "Be long."],
-        ["--kv-dtype", "float16"],
-        ["--chunk-tokens", 100],
-        ["--tier", "memory"],
-    ):
-        assert ran(*changed) == ["full", "shortest"]
+    assert ran("--kv-dtype", "int8") == ["shortest"]
+    assert ran("--system", "Be long.") == ["full", "shortest"]
+    assert ran("--chunk-tokens", 100) == ["full", "shortest"]
     plugin.write_text(PLUGIN.read_text().replace("* context.tokens", "* context.positions"))
     assert ran() == ["shortest"]
     data.write_text(data.read_text().replace('["Ysolde', '["Isolde'))

@@ -81,4 +81,4 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     recipe = Recipe(prompts.primer, "high-norm", 0.1, digest("default", ""))
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
     name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
-    assert name == "48399071385630d9e131526921c14702-763fa328ac9cbf8cbc4ad2cf84315b04"
+    assert name == "48399071385630d9e131526921c14702-1df5ec5119cb554d2191b49a66593dc9"

@@ -27,6 +27,7 @@ from qcfuse_eval.scores import grade, kl
 TENANT = "qcfuse-eval"
 """Keeps the KV apart from that of the store's own documents."""
 NO_THINKING = {"enable_thinking": False}
+_OF_STORED_KV = ("kv_dtype", "tier")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Rig:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
         self._warm = False
         embedded = isinstance(runtime.engine, EmbeddedEngine)
+        if isinstance(runtime.engine, EmbeddedEngine):
+            runtime.engine.chunks.cache.tiers = None  # They would favour whichever method goes last.
         packages = ("qcfuse", "torch", "transformers", *(() if embedded else ("sglang",)))
         self.settings: dict[str, Any] = {
             "model": runtime.spec.name,
@@ -123,13 +126,20 @@ class Rig:
         query, prompts = self.query(example, FULL), self._runtime.prompts
         chunks = [prompts.chunk(passage, TENANT) for passage in example.passages]
         prompt = prompts.build(query.messages, chunks, {**NO_THINKING, **prompts.undated})
-        return digest(json.dumps(self.settings), prompt.tokens, prompt.chunk_starts, query.scored)
+        settings = {name: value for name, value in self.settings.items() if name not in _OF_STORED_KV}
+        return digest(json.dumps(settings), prompt.tokens, prompt.chunk_starts, query.scored)
 
     def _key(self, question: str, variant: Variant) -> str:
         primer = (
             self._runtime.prompts.primer if variant.selector and variant.selector.encoding != "bare" else ()
         )
-        return digest(question, method_digest(variant.selector), primer, repr(variant.ratio))
+        return digest(
+            question,
+            method_digest(variant.selector),
+            primer,
+            repr(variant.ratio),
+            *(self.settings[name] for name in _OF_STORED_KV),
+        )
 
     def _prepare(self, example: Example, variant: Variant) -> None:
         """The offline step: KV on disk and, where it can be arranged, anchors in memory."""
@@ -171,6 +181,7 @@ class Rig:
             "context_tokens": stats.context_tokens,
             "recomputed_tokens": stats.recomputed_tokens,
             "rows": stats.prompt_tokens - stream._cached_tokens + stream._prefill.selection_rows,
+            "tier_hits": stats.tier_hits,
             "ttft_ms": stats.ttft_ms,
             "phases_ms": stats.phases_ms,
         }

@@ -31,12 +31,24 @@ Embedder = Annotated[str | None, Option("--embedder", help="A new store's senten
 Engine = Annotated[str, Option("--engine", help="transformers or sglang.")]
 Device = Annotated[str, Option("--device", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str | None, Option("--dtype", help=_remembered("float32, bfloat16 or float16.", "auto"))]
-KVDtype = Annotated[str | None, Option("--kv-dtype", help=_remembered("The dtype of stored KV.", "auto"))]
+KVDtype = Annotated[
+    str | None, Option("--kv-dtype", help=_remembered("Stored KV: bfloat16, float16 or int8.", "auto"))
+]
 DiskBudget = Annotated[
     str | None, Option("--disk-budget", metavar="SIZE", help=_remembered("The most KV on disk.", "20GB"))
 ]
 MemoryBudget = Annotated[
     str | None, Option("--memory-budget", metavar="SIZE", help=_remembered("Memory for anchors.", "1GB"))
+]
+CpuBudget = Annotated[
+    str | None, Option("--cpu-budget", metavar="SIZE", help=_remembered("CPU memory for hot chunks' KV.", 0))
+]
+DeviceBudget = Annotated[
+    str | None, Option("--device-budget", metavar="SIZE", help=_remembered("GPU memory for the hottest.", 0))
+]
+PrefixBudget = Annotated[
+    str | None,
+    Option("--prefix-budget", metavar="SIZE", help=_remembered("The embedded prefix cache.", "500MB")),
 ]
 Tenant = Annotated[str | None, Option("--tenant", help="Whose documents and KV.")]
 Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]

@@ -51,6 +51,9 @@ def serve(
     kv_dtype: options.KVDtype = None,
     disk_budget: options.DiskBudget = None,
     memory_budget: options.MemoryBudget = None,
+    cpu_budget: options.CpuBudget = None,
+    device_budget: options.DeviceBudget = None,
+    prefix_budget: options.PrefixBudget = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
     from qcfuse.server.gate import is_loopback, read_keys
@@ -60,7 +63,14 @@ def serve(
         log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)
     folder = StoreFolder(store)
     settings = folder.settings.overridden(
-        model=model, dtype=dtype, kv_dtype=kv_dtype, disk_budget=disk_budget, memory_budget=memory_budget
+        model=model,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        disk_budget=disk_budget,
+        memory_budget=memory_budget,
+        cpu_budget=cpu_budget,
+        device_budget=device_budget,
+        prefix_budget=prefix_budget,
     )
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)

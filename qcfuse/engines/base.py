@@ -93,8 +93,8 @@ class Prefill:
     selection_rows: float = 0.0
     """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
-    found: Sequence[bool] = ()
-    """For each chunk, whether it was a hit. Empty if none was looked for."""
+    found: Sequence[str | None] = ()
+    """For each chunk, the tier that had it, or None. Empty if none was looked for."""
     fallback_reason: str | None = None
 
 

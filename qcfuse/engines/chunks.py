@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -14,10 +13,12 @@ from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode
+from qcfuse.fusion.int8 import pack, stored_geometry
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.source import ChunkSource, Placed
+from qcfuse.store.tiers import HeldEntry
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class ChunkStore:
         self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype, shard: str = "0/1"
     ) -> None:
         self.model, self.cache = model, cache
-        self.geometry = replace(model.geometry, dtype=kv_dtype)
+        self.geometry = stored_geometry(model.geometry, kv_dtype)
         self.reader = ThreadPoolExecutor(1, thread_name_prefix="qcfuse-read")
         self._identity = digest(fingerprint, str(model.geometry.dtype), str(kv_dtype), shard)
         self._primer_kv = lru_cache(4)(lambda primer: encode(model, [primer])[0] if primer else None)
@@ -64,9 +65,10 @@ class ChunkStore:
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
         return (self.model.mean_over_ranks(torch.tensor(flags, dtype=torch.float32)) > 0).tolist()
 
-    def find(self, chunks: Sequence[Chunk], recipe: Recipe) -> dict[Chunk, Entry]:
-        """The entries that every rank has."""
-        opened = {chunk: self.cache.open(self.spec(chunk, recipe)) for chunk in dict.fromkeys(chunks)}
+    def find(self, chunks: Sequence[Chunk], recipe: Recipe, *, serving: bool = False) -> dict[Chunk, Entry]:
+        """The entries that every rank has: on disk or, when `serving` a request, in any tier."""
+        look_up = self.cache.serve if serving else self.cache.open
+        opened = {chunk: look_up(self.spec(chunk, recipe)) for chunk in dict.fromkeys(chunks)}
         missing = self.on_any_rank([entry is None for entry in opened.values()])
         return {c: e for (c, e), gone in zip(opened.items(), missing, strict=True) if e and not gone}
 
@@ -80,7 +82,7 @@ class ChunkStore:
         entries = []
         for index, (chunk, exact) in enumerate(zip(chunks, encoded, strict=True)):
             scores = STORED_RULES[recipe.anchor_rule](self.model, exact, [layer[index] for layer in by_chunk])
-            kv = KV(*(half.to("cpu", self.geometry.dtype).contiguous() for half in exact))
+            kv = KV(*(pack(half, self.geometry.dtype).cpu().contiguous() for half in exact))
             entries.append(
                 MemoryEntry(self.spec(chunk, recipe), kv, choose_anchors(scores, kv, recipe.anchor_share))
             )
@@ -106,7 +108,7 @@ class Lease:
 
     def __init__(self, store: ChunkStore, prompt: Prompt, recipe: Recipe) -> None:
         self._store, self._prompt, self._recipe = store, prompt, recipe
-        self._entries = store.find(prompt.chunks, recipe)
+        self._entries = store.find(prompt.chunks, recipe, serving=True)
         self._missed = set(self.missing)
 
     @property
@@ -114,9 +116,11 @@ class Lease:
         return [chunk for chunk in dict.fromkeys(self._prompt.chunks) if chunk not in self._entries]
 
     @property
-    def found(self) -> list[bool]:
-        """For each of the prompt's chunks, whether it was a hit."""
-        return [chunk not in self._missed for chunk in self._prompt.chunks]
+    def found(self) -> list[str | None]:
+        """For each of the prompt's chunks, the tier that had it, or None for a miss."""
+        hits = {chunk: entry for chunk, entry in self._entries.items() if chunk not in self._missed}
+        tiers = {c: entry.tier if isinstance(entry, HeldEntry) else "disk" for c, entry in hits.items()}
+        return [tiers.get(chunk) for chunk in self._prompt.chunks]
 
     def why_fusion_loses(self, ratio: float, exact: int = 0) -> str | None:
         """Why an ordinary prefill would be quicker, if it would, given `exact` leading tokens at hand."""

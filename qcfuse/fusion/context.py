@@ -10,7 +10,7 @@ from qcfuse._clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.refresh import Refreshed, exact_layers
-from qcfuse.fusion.rotary import Mover
+from qcfuse.fusion.rotary import Mover, fetch
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 
 
@@ -78,13 +78,16 @@ class Context:
         self._source = Refreshed.of(model, scene.source, exact)
         self._rows += (len(scene.prompt) - start) * layer / self.layers
         self._clock.lap("drift")
-        difference = exact.values[layer].float() - reading.result().values.to(model.device)
+        difference = exact.values[layer].float() - fetch(model, reading.result().values)
         return model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
 
     def _key_norms(self, layer: int) -> Tensor:
         """[tokens]: averaged over heads. Only this layer's K is read, and moving it would change no norm."""
-        norms = torch.linalg.vector_norm(self._scene.source.keys(layer).result(), dim=-1, dtype=torch.float32)
-        return self._scene.model.mean_over_ranks(norms.mean(-1))
+        model = self._scene.model
+        keys = fetch(model, self._scene.source.keys(layer).result())
+        return model.mean_over_ranks(
+            torch.linalg.vector_norm(keys, dim=-1, dtype=torch.float32).mean(-1)
+        ).cpu()
 
     def _probe(self, layers: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each of `layers`, the question's queries and the cached keys, all at their true positions."""

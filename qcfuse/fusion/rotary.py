@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
+from qcfuse.fusion.int8 import unpack
 from qcfuse.fusion.seam import KV, Model
+
+
+def fetch(model: Model, stored: Tensor) -> Tensor:
+    """Stored keys or values on the model's device, in floating point. INT8 travels as it is."""
+    return unpack(stored.to(model.device, non_blocking=True), model.geometry.head_size)
 
 
 class Mover:
@@ -14,12 +20,12 @@ class Mover:
     """
 
     def __init__(self, model: Model, shifts: Tensor) -> None:
-        self._device, self._dtype = model.device, model.geometry.dtype
-        angles = shifts.to(self._device, torch.float32)[:, None, None] * model.frequencies
+        self._model, self._dtype = model, model.geometry.dtype
+        angles = shifts.to(model.device, torch.float32)[:, None, None] * model.frequencies
         self._cos, self._sin = angles.cos().repeat(1, 1, 2), angles.sin()
 
     def keys(self, stored: Tensor) -> Tensor:
-        keys = stored.to(self._device, non_blocking=True).float()
+        keys = fetch(self._model, stored).float()
         moved = keys * self._cos
         (low, high), (moved_low, moved_high) = keys.chunk(2, dim=-1), moved.chunk(2, dim=-1)
         moved_low.addcmul_(high, self._sin, value=-1)
@@ -27,5 +33,4 @@ class Mover:
         return moved.to(self._dtype)
 
     def kv(self, stored: KV) -> KV:
-        values = stored.values.to(self._device, non_blocking=True)
-        return KV(self.keys(stored.keys), values.to(self._dtype))
+        return KV(self.keys(stored.keys), fetch(self._model, stored.values).to(self._dtype))

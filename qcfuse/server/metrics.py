@@ -22,6 +22,7 @@ class Metrics:
         self._fallbacks = counter("fallbacks", "Answers with passages that fell back to ordinary prefill.")
         self._chunk_hits = counter("chunk_hits", "Passages whose KV was cached.")
         self._chunk_misses = counter("chunk_misses", "Passages whose KV was not.")
+        self._tier_hits = counter("tier_hits", "Chunk hits, by where the KV was.", "tier")
         self._prefix_hits = counter("prefix_hit_tokens", "Prompt tokens that the exact prefix cache held.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens.")
         self._ttft = histogram("ttft_seconds", "From a request's arrival to its first token.", 0.01)
@@ -38,6 +39,8 @@ class Metrics:
         self._fallbacks.inc(bool(stats.context_tokens and stats.fallback_reason))
         self._chunk_hits.inc(stats.chunk_hits)
         self._chunk_misses.inc(stats.chunk_misses)
+        for tier, hits in stats.tier_hits.items():
+            self._tier_hits.labels(tier).inc(hits)
         self._prefix_hits.inc(stats.cached_prefix_tokens)
         self._prompt_tokens.inc(stats.prompt_tokens)
         method = stats.method_used.partition(":")[0]  # Clients choose the settings, which have no bound.

@@ -1,10 +1,11 @@
-"""The KV cache: files on disk and anchors in memory, each within a budget."""
+"""The KV cache: files on disk, the tiers above it, and anchors in memory, each within a budget."""
 
 import logging
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 from cachetools import LRUCache
 
@@ -12,6 +13,7 @@ from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.shelf import Shelf
+from qcfuse.store.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,18 @@ def _anchor_bytes(anchors: Anchors) -> int:
 class KVCache:
     """Safe to share between threads, and its folder between processes. Opening it reads no KV."""
 
-    def __init__(self, folder: Path, disk_budget: int, memory_budget: int) -> None:
-        self.disk_budget = disk_budget
+    def __init__(
+        self, folder: Path, disk_budget: int, memory_budget: int, tiers: Tiers | None = None
+    ) -> None:
+        self.disk_budget, self.tiers = disk_budget, tiers or None
         self._shelf = Shelf(folder).recover()
         self._ledger = self._shelf.ledger
         self._anchors: LRUCache[str, Anchors] = LRUCache(memory_budget, getsizeof=_anchor_bytes)
         self._used: dict[str, None] = {}
+        self._served: dict[EntrySpec, None] = {}
+        self._open: WeakSet[FileEntry] = WeakSet()
         self._lock = threading.Lock()
+        self._moving = threading.Lock()  # So that what is being forgotten cannot be moved up meanwhile.
         if self._ledger.writable and self._ledger.usage()[1] > disk_budget:
             self._ledger.reserve({}, disk_budget)
 
@@ -52,8 +59,18 @@ class KVCache:
                     )
             return None
         with self._lock:
-            self._used.pop(spec.name, None)
-            self._used[spec.name] = None
+            self._open.add(entry)
+            self._use(spec.name)
+        return entry
+
+    def serve(self, spec: EntrySpec) -> Entry | None:
+        """Like `open`, for a request: from the highest tier that has it. `flush` then moves it up."""
+        if self.tiers is None:
+            return self.open(spec)
+        if entry := self.tiers.hold(spec.name) or self.open(spec):
+            with self._lock:
+                self._served[spec] = None
+                self._use(spec.name)
         return entry
 
     def discard(self, damage: DamagedEntry) -> None:
@@ -64,12 +81,14 @@ class KVCache:
 
     def put(self, entries: Sequence[MemoryEntry]) -> None:
         """Write entries atomically, evicting the least recently used."""
-        self.flush()
+        self._record_hits()
         contents = {entry.spec.name: entry.serialise() for entry in entries}
         for name in [name for name, data in contents.items() if len(data) > self.disk_budget]:
             log.warning("KV entry %s is larger than the whole disk budget, so it is not kept.", name)
             del contents[name]
-        self._shelf.write(contents, self.disk_budget)
+        with self._lock:
+            in_use = {entry.spec.name for entry in self._open}
+        self._shelf.write(contents, self.disk_budget, in_use)
 
     def anchors(self, entry: Entry, depth: int) -> Anchors:
         """An entry's anchors at the first `depth` layers, from memory if they are there."""
@@ -86,12 +105,30 @@ class KVCache:
 
     def forget(self, owners: Iterable[str]) -> int:
         """Remove every entry of these passages, whatever the model. Returns how many there were."""
-        names = self._shelf.forget(owners)
+        gone = set(owners)
+        with self._moving:
+            names = {*self._shelf.forget(gone), *(self.tiers.forget(gone) if self.tiers else ())}
         self._drop_anchors(names)
         return len(names)
 
     def flush(self) -> None:
-        """Record the hits since the last flush. It waits for the disk, so call it after the first token."""
+        """Act on the hits since the last flush. It waits for the disk, so call it after the first token."""
+        self._record_hits()
+        with self._lock:
+            served, self._served = self._served, {}
+        for spec in served:
+            with self._moving, suppress(OSError):  # It has been evicted, and is a miss next time.
+                try:
+                    if self.tiers and not self.tiers.promote(spec.name):
+                        self.tiers.admit(FileEntry(spec, self._ledger.path(spec.name)))
+                except DamagedEntry as damage:
+                    self.discard(damage)
+
+    def _use(self, name: str) -> None:
+        self._used.pop(name, None)
+        self._used[name] = None
+
+    def _record_hits(self) -> None:
         with self._lock:
             used, self._used = self._used, {}
         if used and self._ledger.writable:
@@ -100,7 +137,7 @@ class KVCache:
             except StoreError as error:
                 log.warning("Cache hits were not recorded. %s", error)
 
-    def _drop_anchors(self, names: Sequence[str]) -> None:
+    def _drop_anchors(self, names: Iterable[str]) -> None:
         with self._lock:
             for name in names:
                 self._anchors.pop(name, None)

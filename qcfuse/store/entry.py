@@ -25,9 +25,12 @@ class EntrySpec:
     anchors: int
 
     @property
+    def tensor_bytes(self) -> int:
+        return (self.tokens + self.anchors) * self.geometry.token_bytes + 8 * self.anchors
+
+    @property
     def max_file_bytes(self) -> int:
-        header = _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4)
-        return header + (self.tokens + self.anchors) * self.geometry.token_bytes + 8 * self.anchors
+        return _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4) + self.tensor_bytes
 
 
 class Entry(Protocol):
@@ -51,11 +54,18 @@ def _layer_names(layer: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class MemoryEntry:
-    """Newly encoded KV on the CPU, already rounded to the dtype of its file."""
+    """KV as its file has it. It can be read as bytes only while it is on the CPU."""
 
     spec: EntrySpec
     kv: KV
     anchors: Anchors
+
+    @classmethod
+    def of(cls, entry: Entry) -> "MemoryEntry":
+        kv = entry.spec.geometry.empty(entry.spec.tokens, torch.device("cpu"))
+        for layer in range(entry.spec.geometry.layers):
+            entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
+        return cls(entry.spec, kv, entry.read_anchors())
 
     def read(self, layer: int, into: Sequence[memoryview]) -> None:
         for buffer, half in zip(into, self.kv.layer(layer), strict=False):

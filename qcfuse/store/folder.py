@@ -18,6 +18,7 @@ FORMAT = 1
 MANIFEST = "qcfuse-store.json"
 DEFAULT_STORE = ".qcfuse"
 DEFAULT_TENANT = "default"
+_OPTIONAL = ("cpu_budget", "device_budget", "prefix_budget")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Settings:
     kv_dtype: str = "auto"
     disk_budget: int = 20 * 10**9
     memory_budget: int = 10**9
+    cpu_budget: int = 0
+    device_budget: int = 0
+    prefix_budget: int = 5 * 10**8
 
     def overridden(self, **given: Any) -> "Settings":
         """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
@@ -112,6 +116,7 @@ class StoreFolder:
                     f"The store at {self.path} has format {saved['format']}, and this version of QCFuse "
                     f"reads up to {FORMAT}. Upgrade QCFuse."
                 )
+            saved = {name: getattr(Settings, name) for name in _OPTIONAL} | saved
             return Settings(
                 **{name: type(default)(saved[name]) for name, default in asdict(Settings()).items()}
             )

@@ -1,7 +1,7 @@
 """The size, last use and model of every KV file, shared by all processes."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -60,9 +60,9 @@ class _Book:
         self.tables.put("order", self.tick.to_bytes(8, "big"), name.encode())
         self._save()
 
-    def oldest(self) -> str:
+    def oldest(self, spared: Container[str]) -> str:
         for _, name in self.tables.scan("order"):
-            if self.get(name.decode()):
+            if name.decode() not in spared and self.get(name.decode()):
                 return name.decode()
         raise DamagedRow("its total is more than its entries")
 
@@ -134,8 +134,11 @@ class Ledger:
 
         self.database.write(work)
 
-    def reserve(self, sizes: Mapping[str, int], budget: int) -> None:
-        """Record new entries, then evict the least recently used until all fit in `budget`."""
+    def reserve(self, sizes: Mapping[str, int], budget: int, in_use: Container[str] = ()) -> None:
+        """Record new entries, then evict the least recently used until all fit in `budget`.
+
+        The new entries go sooner than those `in_use`, which go only if they alone are too many.
+        """
         model = self.model if sizes else UNKNOWN_MODEL
 
         def work(tables: Transaction) -> None:
@@ -143,7 +146,8 @@ class Ledger:
             for name, size in sizes.items():
                 book.append(name, size, False, model)
             while book.bytes > budget:
-                book.doom(book.oldest())
+                spared = in_use if any(name not in in_use and book.get(name) for name in sizes) else ()
+                book.doom(book.oldest(spared))
 
         self.database.write(work)
         self.purge()

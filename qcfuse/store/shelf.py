@@ -3,7 +3,7 @@
 import logging
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -61,14 +61,14 @@ class Shelf:
         self.ledger = Ledger(self._folder)
         return self.adopt_strays()
 
-    def write(self, contents: Mapping[str, bytes], budget: int) -> None:
+    def write(self, contents: Mapping[str, bytes], budget: int, in_use: Container[str] = ()) -> None:
         """Write files atomically, evicting the least recently used. No fsync: checksums catch the loss."""
         self.ledger.database.require_writable()
         drafts = {name: self._drafts / uuid.uuid4().hex for name in contents}
         try:
             self._drafts.mkdir(exist_ok=True)
             with locked(self._folder, shared=True):
-                self.ledger.reserve({name: len(data) for name, data in contents.items()}, budget)
+                self.ledger.reserve({name: len(data) for name, data in contents.items()}, budget, in_use)
                 for name, data in contents.items():
                     drafts[name].write_bytes(data)
                 self.ledger.publish(drafts)

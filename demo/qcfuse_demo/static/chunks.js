@@ -49,7 +49,7 @@ const nameOf = (source) => source.metadata.document.split("/").pop();
 
 function heading(source, hit) {
   const [kind, origin] =
-    hit === undefined ? ["", "cache not used"] : hit ? ["hit", "hit: KV from disk"] : ["miss", "miss: KV encoded now"];
+    hit === undefined ? ["", "cache not used"] : hit ? ["hit", `hit: KV from ${hit === "disk" ? hit : `${hit} memory`}`] : ["miss", "miss: KV encoded now"];
   return element(
     "div",
     { className: "chunk-head" },

@@ -31,7 +31,7 @@ function verdict(chosen, full) {
   if (!chosen.prefill || !full.prefill) return "";
   const gain = full.prefill.ttft_ms / chosen.prefill.ttft_ms;
   const speed = gain >= 1 ? `${gain.toFixed(1)}× sooner` : `${(1 / gain).toFixed(1)}× later`;
-  const missed = chosen.prefill.found.includes(false) ? " That includes encoding the misses: ask again." : "";
+  const missed = chosen.prefill.found.includes(null) ? " That includes encoding the misses: ask again." : "";
   return `${chosen.method} began its answer ${speed} than full prefill.${missed}`;
 }
 

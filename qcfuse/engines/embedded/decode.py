@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import (
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
@@ -22,8 +22,12 @@ _GREEDY_BELOW = 1e-5
 
 
 def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
-    """Add a whole prompt (at 0) or a single token to the stacked `kv`, and return the next logits."""
+    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the next logits."""
     end = start + len(tokens)
+    if start and len(tokens) > 1:
+        slots = torch.arange(end, device=model.device)
+        fill = Fill(pad(torch.tensor(tokens), (start, 0)), slots, range(start, end))
+        return model.next_logits(recompute(model, kv.layer, [fill]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from qcfuse._clock import Stopwatch
@@ -15,6 +14,7 @@ from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.embedded.decode import decode, extend, score
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.timed import TimedModel
 from qcfuse.fusion.context import Scene
 from qcfuse.fusion.recompute import Fill, recompute
@@ -23,7 +23,8 @@ from qcfuse.fusion.select import Selector, make_plan, select
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry
 
-_PREFIX_TOKENS_KEPT = 4096
+_LEAST_PREFIX_HIT = 64
+"""An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
 _SPARE_TOKENS = 512
 
 
@@ -31,14 +32,17 @@ class EmbeddedEngine:
     """Safe to call from several threads: each request has its own KV."""
 
     def __init__(
-        self, model: TransformersModel, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype
+        self,
+        model: TransformersModel,
+        cache: KVCache,
+        fingerprint: str,
+        kv_dtype: torch.dtype,
+        prefix_budget: int,
     ) -> None:
         self.model = model
         self.chunks = ChunkStore(model, cache, fingerprint, kv_dtype)
         self.stored_geometry = self.chunks.geometry
-        self._prefixes: LRUCache[tuple[str, tuple[int, ...]], KV] = LRUCache(
-            _PREFIX_TOKENS_KEPT, getsizeof=lambda kv: kv.keys.shape[1]
-        )
+        self.prefixes = PrefixCache(prefix_budget)
         self._spare: KV | None = None
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
@@ -50,8 +54,15 @@ class EmbeddedEngine:
         with self._admit(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored))) as kv:
             logits, prefill = self._prefill(request, kv, clock)
             steps = decode(self.model, kv, prompt.tokens, logits, request.sampling)
-            yield replace(next(steps), prefill=prefill)
-            yield from steps
+            answer: list[int] = []
+            try:
+                for step in steps:
+                    answer.append(step.token)
+                    yield replace(step, prefill=prefill) if len(answer) == 1 else step
+            finally:
+                # Passages change from turn to turn, and from them on the KV may not be exact.
+                exact = prompt.prefix if prompt.chunks else (*prompt.tokens, *answer[:-1])
+                self.prefixes.publish(request.recipe.namespace, exact, kv)
             logprobs = score(self.model, kv, prompt.tokens, logits, scored) if scored else None
         self.chunks.cache.flush()
         return logprobs
@@ -110,9 +121,16 @@ class EmbeddedEngine:
                 return logits, replace(prefill, found=lease.found, fallback_reason=reason)
 
     def _prefill_all(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
-        logits = extend(self.model, kv, request.prompt.tokens, 0)
+        prompt = request.prompt
+        # The last token must run, for its logits.
+        blocks = self.prefixes.find(
+            request.recipe.namespace, prompt.prefix if prompt.chunks else prompt.tokens[:-1]
+        )
+        cached = restore(blocks, kv)
+        cached = cached if cached >= _LEAST_PREFIX_HIT else 0
+        logits = extend(self.model, kv, prompt.tokens[cached:], cached)
         clock.lap("prefill")
-        return logits, Prefill(recomputed=request.prompt.context)
+        return logits, Prefill(recomputed=prompt.context, cached_prefix=cached)
 
     def _fuse(
         self, request: Request, selector: Selector, source: KVSource, kv: KV, clock: Stopwatch
@@ -121,7 +139,9 @@ class EmbeddedEngine:
         tokens = torch.tensor(prompt.tokens)
         slots = torch.arange(len(tokens), device=model.device)
         prefix = len(prompt.prefix)
-        cached_prefix = self._fill_prefix(request, kv, Fill(tokens, slots, range(prefix)))
+        cached_prefix = restore(self.prefixes.find(request.recipe.namespace, prompt.prefix), kv)
+        if cached_prefix < prefix:
+            recompute(self.model, kv.layer, [Fill(tokens, slots, range(cached_prefix, prefix))], kv_only=True)
         clock.lap("prefix")
 
         scene = Scene(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source)
@@ -136,17 +156,3 @@ class EmbeddedEngine:
         return logits, Prefill(
             recomputed=recomputed, fused=True, selection_rows=rows, cached_prefix=cached_prefix
         )
-
-    def _fill_prefix(self, request: Request, kv: KV, fill: Fill) -> int:
-        """Put the prefix's exact KV in `kv`. Returns how many tokens came from memory."""
-        key, length = (request.recipe.namespace, request.prompt.prefix), len(fill.window)
-        with self._lock:
-            kept = self._prefixes.get(key)
-        if kept is not None:
-            kv.write(fill.slots[:length], kept)
-            return length
-        recompute(self.model, kv.layer, [fill], kv_only=True)
-        if length <= _PREFIX_TOKENS_KEPT:
-            with self._lock:
-                self._prefixes[key] = kv.rows(fill.slots[:length])
-        return 0

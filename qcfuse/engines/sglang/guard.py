@@ -18,7 +18,8 @@ from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors, Geometry, KVSource, Pending
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
-from qcfuse.store.source import ChunkSource
+from qcfuse.store.source import ChunkSource, Reading
+from qcfuse.store.tiers import Tiers
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class Guard:
         self.failure: Exception | None = None
         self._left_s = self._allowed_s = self._deadline_s * factor
 
-    def wait(self, reading: Future[T], otherwise: Callable[[], T]) -> T:
+    def wait(self, reading: Future[T] | Reading[T], otherwise: Callable[[], T]) -> T:
         started = monotonic()
         try:
             if self.failure is None:
@@ -78,8 +79,10 @@ class _GuardedEntry:
 class GuardedCache(KVCache):
     """Does its disk work on the guard's thread."""
 
-    def __init__(self, folder: Path, disk_budget: int, memory_budget: int, guard: Guard) -> None:
-        super().__init__(folder, disk_budget, memory_budget)
+    def __init__(
+        self, folder: Path, disk_budget: int, memory_budget: int, tiers: Tiers, guard: Guard
+    ) -> None:
+        super().__init__(folder, disk_budget, memory_budget, tiers)
         self._guard = guard
         self.write_failure: StoreError | None = None
 
@@ -120,7 +123,7 @@ def _zeros(geometry: Geometry, tokens: int) -> Tensor:
 @dataclass(frozen=True)
 class _Guarded(Generic[T]):
     guard: Guard
-    reading: Future[T]
+    reading: Reading[T]
     otherwise: Callable[[], T]
 
     def result(self) -> T:

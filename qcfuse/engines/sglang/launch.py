@@ -26,6 +26,12 @@ if TYPE_CHECKING:
 
     from qcfuse._model import ModelSpec
 
+WORKER_SETTINGS = {
+    name: f"QCFUSE_{name.upper()}"
+    for name in ("kv_dtype", "disk_budget", "memory_budget", "cpu_budget", "device_budget")
+}
+"""The store's settings that a worker takes from its environment."""
+
 _START_S = 1800
 _STOP_S = 15
 _CPU_POOL_TOKENS = 32768
@@ -82,9 +88,7 @@ class Launched:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.name}/rendezvous",
             **os.environ,
             "QCFUSE_STORE": str(store),
-            "QCFUSE_KV_DTYPE": settings.kv_dtype,
-            "QCFUSE_DISK_BUDGET": str(settings.disk_budget),
-            "QCFUSE_MEMORY_BUDGET": str(settings.memory_budget),
+            **{variable: str(getattr(settings, name)) for name, variable in WORKER_SETTINGS.items()},
         }
         # Its output goes to our standard error, which leaves standard output to `--json`.
         process = subprocess.Popen(

@@ -16,12 +16,14 @@ from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.guard import Guard, GuardedCache
 from qcfuse.engines.sglang.hooks import HOOKS, job_text
+from qcfuse.engines.sglang.launch import WORKER_SETTINGS
 from qcfuse.engines.sglang.model import SGLangModel
 from qcfuse.engines.sglang.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.store.entry import DamagedEntry
 from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
+from qcfuse.store.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +52,15 @@ class Worker:
         self.model = SGLangModel(runner, self.spec)
         folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
         settings = folder.settings.overridden(
-            **{
-                name: os.environ.get(f"QCFUSE_{name.upper()}")
-                for name in ("kv_dtype", "disk_budget", "memory_budget")
-            }
+            **{name: os.environ.get(variable) for name, variable in WORKER_SETTINGS.items()}
         )
         if not folder.exists():
             folder.save(settings.overridden(model=self.spec.name))
         self.guard = Guard(float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S)))
+        ranks = self.model.ranks
+        tiers = Tiers(self.model.device, settings.device_budget, settings.cpu_budget // ranks)
         self.cache = GuardedCache(
-            folder.kv, settings.disk_budget, settings.memory_budget // self.model.ranks, self.guard
+            folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers, self.guard
         )
         kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
         self.store = ChunkStore(self.model, self.cache, self.spec.fingerprint(), kv_dtype, self.model.shard)

@@ -1,0 +1,47 @@
+"""KV in 8 bits: each head's values, and then a one-byte scale for each group of 16 of them.
+
+A group is 8 neighbouring rotary pairs. Keys have their outliers at the slowest frequencies, and this way
+those do not coarsen the rest. A scale is a power of two whose exponent counts in eighths.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qcfuse.fusion.seam import Geometry
+
+_GROUP = 16
+_STEPS_AN_OCTAVE = 8
+
+
+def _groups(head_size: int) -> int:
+    return head_size // math.gcd(head_size, _GROUP)
+
+
+def _scales(exponents: Tensor) -> Tensor:
+    return (exponents.float() / _STEPS_AN_OCTAVE).exp2()[..., None, :, None]
+
+
+def stored_geometry(geometry: Geometry, dtype: torch.dtype) -> Geometry:
+    scales = _groups(geometry.head_size) if dtype == torch.int8 else 0
+    return replace(geometry, head_size=geometry.head_size + scales, dtype=dtype)
+
+
+def pack(half: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values [..., head size], as they are stored."""
+    if dtype != torch.int8:
+        return half.to(dtype)
+    grouped = half.float().unflatten(-1, (2, _groups(half.shape[-1]), -1))
+    exponents = ((grouped.abs().amax((-3, -1)) / 127).log2() * _STEPS_AN_OCTAVE).ceil().clamp(-128, 127)
+    steps = (grouped / _scales(exponents)).round_().clamp_(-127, 127)
+    return torch.cat([steps.flatten(-3).to(dtype), exponents.to(dtype)], dim=-1)
+
+
+def unpack(stored: Tensor, head_size: int) -> Tensor:
+    """Undo `pack`, on the device where `stored` is. Floating-point KV comes back as it is."""
+    if stored.dtype != torch.int8:
+        return stored
+    steps, exponents = stored[..., :head_size], stored[..., head_size:]
+    return steps.float().unflatten(-1, (2, exponents.shape[-1], -1)).mul_(_scales(exponents)).flatten(-3)

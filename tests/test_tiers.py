@@ -1,0 +1,144 @@
+"""KV in CPU and device memory, and in 8 bits. Without a GPU, the device tier is more CPU memory."""
+
+import random
+
+import pytest
+import torch
+
+from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
+from qcfuse._passages import as_source
+from qcfuse.engines.chunks import Lease
+from qcfuse.fusion.int8 import pack, unpack
+from qcfuse.store.entry import FileEntry
+
+SAME_SIZE = [f"{A} {name}" for name in ("ferry", "harbour", "island")]
+
+
+def ask(rag, passages, **options):
+    return rag.ask(QUESTION, passages=passages, max_tokens=2, top_logprobs=3, **options)
+
+
+def tiers_of(rag, *passages):
+    return [next(iter(ask(rag, [passage]).stats.tier_hits), None) for passage in passages]
+
+
+def disk(store):
+    return sum(path.stat().st_size for path in kv_files(store))
+
+
+@pytest.fixture
+def one_entry(open_rag, tmp_path):
+    """A budget that holds one of SAME_SIZE, and not two."""
+    open_rag(store=tmp_path / "measure").precompute(SAME_SIZE[:1])
+    return int(1.5 * disk(tmp_path / "measure"))
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("method", ["qcfuse", "cacheblend"])
+def test_hot_chunks_move_up_and_every_tier_gives_the_same_answer(open_rag, monkeypatch, kv_dtype, method):
+    rag = open_rag(cpu_budget="10MB", device_budget="10MB", kv_dtype=kv_dtype)
+    rag.precompute([A, B, C], method=method)
+    for passages in ([B], [B, C]):
+        ask(rag, passages, method=method)
+    expected = ask(open_rag(cpu_budget=0, device_budget=0), [A, B, C], method=method)
+    assert expected.stats.tier_hits == {"disk": 3}
+    for hits in ({"disk": 1, "device": 1, "cpu": 1}, {"cpu": 1, "device": 2}, {"device": 3}):
+        answer = ask(rag, [A, B, C], method=method)
+        assert answer.stats.tier_hits == hits
+        assert_same_distribution(answer, expected, tolerance=0)
+        monkeypatch.setattr(FileEntry, "read", None)  # From here on, nothing may come from the disk.
+
+
+def test_an_evicted_chunk_moves_down_and_in_the_end_is_recomputed(open_rag, one_entry):
+    rag = open_rag(device_budget=one_entry, cpu_budget=one_entry, disk_budget=one_entry)
+    first, second, third = SAME_SIZE
+    assert tiers_of(rag, *[first] * 4) == [None, "disk", "cpu", "device"]
+    assert tiers_of(rag, *[second] * 3, first) == [None, "disk", "cpu", "cpu"]
+    assert tiers_of(rag, third, third, first, second) == [None, "disk", "device", None]
+
+
+@pytest.mark.parametrize("tier", ["disk", "cpu", "device"])
+def test_an_entry_in_use_is_not_evicted(open_rag, one_entry, tier):
+    rag = open_rag(**{f"{tier}_budget": one_entry})
+    runtime, (first, second, _) = rag._runtime, SAME_SIZE
+    assert tiers_of(rag, first, first, first)[-1] == tier
+    prompt = runtime.prompts.build(
+        [{"role": "user", "content": "?"}], [runtime.prompts.chunk(as_source(first, ""), "default")], {}
+    )
+    lease = Lease(runtime.engine.chunks, prompt, runtime.recipe(runtime.selector("qcfuse"), "default", ""))
+    assert tier not in tiers_of(rag, second, second, second)
+    assert tiers_of(rag, first) == [tier]
+    del lease
+    assert tiers_of(rag, second, second)[-1] == tier
+
+
+def test_forgetting_reaches_memory_even_when_the_file_has_gone(open_rag, store):
+    rag = open_rag(cpu_budget="10MB")
+    assert tiers_of(rag, A, A, A)[-1] == "cpu"
+    kv_files(store)[0].unlink()
+    assert (rag.forget([A]), rag._runtime.engine.chunks.cache.tiers.usage()) == (1, {"cpu": 0})
+    assert tiers_of(rag, A) == [None]
+
+
+def test_damage_does_not_move_up(open_rag, store, caplog):
+    rag = open_rag(cpu_budget="10MB")
+    expected = ask(rag, [A])
+    stream = rag.stream(QUESTION, passages=[A], max_tokens=2)
+    (path,) = kv_files(store)
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    list(stream)
+    answer = ask(rag, [A])
+    assert (counts(answer), "damaged" in caplog.text) == ((0, 1), True)
+    assert_same_distribution(answer, expected, tolerance=0)
+
+
+def test_budgets_hold_under_a_random_workload_and_across_restarts(open_rag, store, tmp_path):
+    draw = random.Random(0)
+    passages = [f"{number} " + A[: draw.randrange(20, 90)] * draw.randint(1, 3) for number in range(12)]
+    budgets = {"disk": 400_000, "cpu": 200_000, "device": 120_000, "memory": 8_000, "prefix": 150_000}
+    reference, served = open_rag(store=tmp_path / "roomy"), set()
+    open_rag(**{f"{name}_budget": size for name, size in budgets.items()}).close()
+    for _ in range(3):
+        with open_rag() as rag:
+            engine = rag._runtime.engine
+            for step in range(30):
+                chosen = draw.choices(
+                    passages, weights=[1 / rank for rank in range(1, 13)], k=draw.randint(1, 3)
+                )
+                system = f"{draw.randrange(5)} {C}"
+                if draw.random() < 0.15:
+                    draw.choice([rag.forget, rag.precompute])(chosen)
+                else:
+                    answer = ask(rag, chosen, system=system)
+                    served.update(answer.stats.tier_hits)
+                    if step % 5 == 0:
+                        assert_same_distribution(answer, ask(reference, chosen, system=system))
+                cache = engine.chunks.cache
+                used = {"disk": disk(store), "memory": cache.anchor_bytes, "prefix": engine.prefixes.bytes}
+                assert {
+                    name: size for name, size in (used | cache.tiers.usage()).items() if size > budgets[name]
+                } == {}
+    assert served == {"disk", "cpu", "device"}
+
+
+@pytest.mark.parametrize("head_size", [16, 64, 80, 128, 100])
+@pytest.mark.parametrize("scale", [0, 0.01, 1, 3000])
+def test_int8_is_within_half_a_step_and_an_outlier_coarsens_only_its_group(head_size, scale):
+    half = scale * torch.rand(3, 5, 2, head_size, generator=torch.Generator().manual_seed(0))
+    half[..., -1] *= -100
+    error = (unpack(pack(half, torch.int8), head_size) - half).abs()
+    assert error.max() <= 0.55 * 100 * scale / 127
+    assert head_size == 16 or error[..., 0].max() <= 0.55 * scale / 127
+
+
+def test_int8_takes_about_half_and_serves_every_family(open_rag, family_folder, store, tmp_path):
+    passages = [A * 9, B * 9]
+    wide = ask(open_rag(family_folder, store=tmp_path / "wide", kv_dtype="float16"), passages, ratio=0)
+    rag = open_rag(family_folder, kv_dtype="int8")
+    cold, warm = (ask(rag, passages, ratio=0) for _ in range(2))
+    assert disk(store) <= 0.55 * disk(tmp_path / "wide")
+    assert_same_distribution(cold, warm, tolerance=0)
+    assert warm.top_logprobs[0][wide.token_ids[0]] == pytest.approx(
+        wide.top_logprobs[0][wide.token_ids[0]], abs=0.2
+    )
+    assert_same_distribution(ask(rag, passages, ratio=1), ask(rag, passages, method="full"))
