@@ -65,8 +65,9 @@ def _named(text: str) -> Selector | None:
         raise selector
     if not changes:
         return selector
-    known = [key for key in settings_of(selector) if key != "name"] if is_dataclass(selector) else []
-    settings: dict[str, Any] = {"name": text} if "name" in (known and settings_of(selector)) else {}
+    current = settings_of(selector) if hasattr(selector, "__dataclass_fields__") else {}
+    known = [key for key in current if key != "name"]
+    settings: dict[str, Any] = {"name": text} if "name" in current else {}
     for key, _, value in (change.partition("=") for change in changes):
         if key not in known:
             raise RequestError(

@@ -16,7 +16,8 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from helpers import PLUGIN, SMALL_MODEL
+from helpers import PLUGIN, SMALL_MODEL, assert_same_distribution
+from qcfuse import QCFuse
 from qcfuse._model import ModelSpec
 from qcfuse.engines.sglang.launch import Launched, free_port
 from qcfuse.store.folder import Settings
@@ -109,6 +110,23 @@ def service_with_keys(folder, *arguments):
         [*common, "--dtype", "float32", "--max-running", 4, "--max-queue", 4, *arguments]
     ) as url:
         yield url
+
+
+@contextmanager
+def connected(worker, folder, model=SMALL_MODEL):
+    with QCFuse(model, folder / "client", engine="sglang", sglang_url=worker.url) as rag:
+        yield rag
+
+
+def assert_agrees(answer, reference):
+    assert (answer.stats.method_used, answer.stats.fallback_reason) == (reference.stats.method_used, None)
+    # Rounding may swap two tokens that tie for the last place.
+    swapped = set(answer.recomputed_positions) ^ set(reference.recomputed_positions)
+    assert len(answer.recomputed_positions) == len(reference.recomputed_positions)
+    assert len(swapped) <= 2
+    assert (answer.text, answer.finish_reason) == (reference.text, reference.finish_reason)
+    if not swapped:
+        assert_same_distribution(answer, reference, tolerance=5e-3)
 
 
 @pytest.fixture(scope="session")

@@ -28,3 +28,14 @@ def test_a_repeat_in_16_bits_hits_and_gives_the_same_answer(open_rag, dtype):
     first, second = (rag.ask(QUESTION, **ASK) for _ in range(2))
     assert counts(second) == (9, 0)
     assert_same_distribution(first, second)
+
+
+@pytest.mark.parametrize("method", ["qcfuse", "cacheblend", "prophetkv", "qcall:anchor_rule=attention"])
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_every_tier_gives_the_same_answer(open_rag, method, kv_dtype):
+    rag = open_rag(device="cuda", kv_dtype=kv_dtype, cpu_budget="10MB", device_budget="10MB")
+    rag.ask(QUESTION, **{**ASK, "passages": [B]}, method=method)
+    first, *later = (rag.ask(QUESTION, **ASK, method=method) for _ in range(4))
+    assert later[-1].stats.tier_hits == {"device": 9}
+    for answer in later:
+        assert_same_distribution(answer, first)

@@ -9,6 +9,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import httpx
 import openai
@@ -283,33 +284,34 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(http,
 
 
 def test_200_requests_from_8_clients_some_malformed_and_some_dropped(http, url, engine, request):
+    def attempt(own, kind, fields):
+        if kind != "dropped":
+            return post(own, **fields).status_code
+        body = {"messages": USER, "max_tokens": 500, "stream": True, **fields}
+        with own.stream("POST", "/v1/chat/completions", json=body) as reply:
+            assert next(reply.iter_lines())
+            return reply.status_code
+
     def client(seed):
-        draw, statuses = random.Random(seed), []
-        for _ in range(25):
-            kind, passages = (
-                draw.choice(["whole", "malformed", "dropped"]),
-                draw.sample([A, B, C, f"{seed}"], 3),
-            )
-            if kind == "malformed":
-                fields, expected, _ = draw.choice(MALFORMED)
-                statuses.append(post(http, **fields).status_code in (expected, 429))
-            elif kind == "whole":
-                statuses.append(
-                    post(http, documents=passages, on_miss=draw.choice(["inline", None])).status_code
-                    in (200, 429)
-                )
-            else:
-                body = {"messages": USER, "documents": passages, "max_tokens": 500, "stream": True}
-                with http.stream("POST", "/v1/chat/completions", json=body) as reply:
-                    statuses.append(reply.status_code in (200, 429) and bool(next(reply.iter_lines())))
-            # A dropped stream holds its place until the service notices.
-            eventually(lambda: metric(url, "requests_in_flight") < 8)
-        return statuses
+        draw, kinds = random.Random(seed), []
+        # With no connection kept, none can be reused just as the service closes it.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        with httpx.Client(base_url=url, headers=http.headers, timeout=300, limits=limits) as own:
+            for _ in range(25):
+                kinds.append(kind := draw.choice(["whole", "malformed", "dropped"]))
+                passages = draw.sample([A, B, C, f"{seed}"], 3)
+                fields, expected = {"documents": passages, "on_miss": draw.choice(["inline", None])}, 200
+                if kind == "malformed":
+                    fields, expected, _ = draw.choice(MALFORMED)
+                # A dropped stream holds its place until the service notices, so the queue may be full.
+                send = partial(attempt, own, kind, fields)
+                assert eventually(lambda send=send: (status := send()) != 429 and status, 300) == expected
+        return kinds
 
     answered = metric(url, "ttft_seconds_count")
     with ThreadPoolExecutor(8) as pool:
-        assert [status for statuses in pool.map(client, range(8)) for status in statuses] == [True] * 200
-    assert metric(url, "ttft_seconds_count") - answered > 45
+        kinds = [kind for own in pool.map(client, range(8)) for kind in own]
+    assert metric(url, "ttft_seconds_count") - answered >= kinds.count("whole") > 45
     eventually(lambda: metric(url, "requests_in_flight") == 0)
     if engine == "sglang":
         eventually(lambda: request.getfixturevalue("worker").slots_in_use() == 0)
@@ -323,6 +325,12 @@ def test_metrics_count_hits_ttft_and_decoding_apart(chat, url):
     chat()
     prefix = chat(documents=[B, A], max_tokens=1).qcfuse["stats"]["cached_prefix_tokens"]
     assert [metric(url, name) - was for name, was in zip(names, before, strict=True)] == [2, 3, prefix, 2, 1]
+
+
+def test_stats_and_metrics_say_which_tier_served(chat, url):
+    before = metric(url, "tier_hits_total")
+    assert [chat().qcfuse["stats"]["tier_hits"] for _ in range(2)] == [{}, {"disk": 3}]
+    assert metric(url, "tier_hits_total") - before == 3
 
 
 def test_bench_serve_reaches_the_hit_rates_that_it_names(cli, url, monkeypatch, tmp_path):

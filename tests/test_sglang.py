@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import shutil
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import openai
@@ -20,9 +18,8 @@ from qcfuse._clock import Stopwatch
 from qcfuse._passages import as_sources
 from qcfuse._query import Query, as_messages
 from qcfuse._registry import resolve_method
-from qcfuse.engines.sglang.support import check_arguments
 from qcfuse_eval.datasets import load_examples, sample_examples
-from servers import eventually, router, service_with_keys, sglang_worker
+from servers import assert_agrees, connected, eventually, router, service_with_keys, sglang_worker
 
 pytestmark = pytest.mark.slow
 
@@ -53,12 +50,6 @@ def cramped(tmp_path_factory, embedded, expected):
         yield started
 
 
-@contextmanager
-def connected(worker, folder, model=SMALL_MODEL):
-    with QCFuse(model, folder / "client", engine="sglang", sglang_url=worker.url) as rag:
-        yield rag
-
-
 @pytest.fixture
 def rag(worker, tmp_path):
     with connected(worker, tmp_path) as opened:
@@ -69,17 +60,6 @@ def rag(worker, tmp_path):
 def tenant():
     """A tenant of the test's own, whose caches are cold."""
     return uuid.uuid4().hex
-
-
-def assert_agrees(answer, reference):
-    assert (answer.stats.method_used, answer.stats.fallback_reason) == (reference.stats.method_used, None)
-    # Rounding may swap two tokens that tie for the last place.
-    swapped = set(answer.recomputed_positions) ^ set(reference.recomputed_positions)
-    assert len(answer.recomputed_positions) == len(reference.recomputed_positions)
-    assert len(swapped) <= 2
-    assert (answer.text, answer.finish_reason) == (reference.text, reference.finish_reason)
-    if not swapped:
-        assert_same_distribution(answer, reference, tolerance=5e-3)
 
 
 def assert_all_agree(rag, expected, tenant):
@@ -137,25 +117,6 @@ def test_it_agrees_across_tensor_parallel_ranks(expected, tenant, tmp_path):
 def flip_last_byte(path):
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
-
-
-def test_a_retracted_request_keeps_its_answer(open_rag, tiny, tmp_path):
-    model, orders = tiny("mistral"), [[A, B, C], [C, B, A], [B, C, A]]
-    # The system prompt spans several prefill chunks.
-    options = {"max_tokens": 60, "top_logprobs": 3, "system": C * 3}
-    arguments = ["--chunked-prefill-size", 32, "--enable-mixed-chunk", "--page-size", 16, "--enable-metrics"]
-    retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "11"}
-    with (
-        sglang_worker(tmp_path / "worker", *arguments, model=model, **retracting) as worker,
-        connected(worker, tmp_path, model) as rag,
-        ThreadPoolExecutor(3) as pool,
-    ):
-        answers = list(pool.map(lambda order: rag.ask(QUESTION, passages=order, **options), orders))
-        metrics = httpx.get(f"{worker.url}/metrics", follow_redirects=True).text
-        assert float(re.search(r"num_retracted_requests_total\{.*} (\S+)", metrics)[1]) > 0
-        eventually(lambda: worker.slots_in_use() == 0)
-    for answer, order in zip(answers, orders, strict=True):
-        assert_agrees(answer, open_rag(model).ask(QUESTION, passages=order, **options))
 
 
 def test_plain_requests_keep_their_prompt_logprobs_in_a_fused_batch(rag, worker, tenant):
@@ -265,27 +226,6 @@ def test_both_engines_score_a_gold_answer_alike(rag, cramped, embedded, tenant, 
             )
 
 
-def test_eval_gives_the_same_figures_on_both_engines(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    options = [
-        "--model",
-        tiny(),
-        "--dtype",
-        "float32",
-        "--plugin",
-        PLUGIN,
-        "--methods",
-        "qcfuse,cacheblend,shortest",
-    ]
-    options += ["--limit", 2, "--context-tokens", 300, "--max-tokens", 3, "--out", tmp_path, "--json"]
-    ours, theirs = (
-        cli("eval", "multi-value", *options, "--engine", e)[1]["multi-value"]
-        for e in ("sglang", "transformers")
-    )
-    for name in ("kl", "same", "recomputed_tokens"):
-        assert [line[name] for line in ours] == [pytest.approx(line[name], rel=1e-2) for line in theirs]
-
-
 def entry_of(rag, worker, passage, tenant):
     before = set(kv_files(worker.store))
     rag.precompute([passage], tenant=tenant)
@@ -362,48 +302,3 @@ def test_through_the_router_each_worker_fills_its_own_store_and_salts_stay_apart
 def test_another_model_behind_the_url_is_refused(worker, tiny, tmp_path):
     with pytest.raises(EngineError, match="same model"), connected(worker, tmp_path, tiny()):
         pass
-
-
-def test_a_worker_without_the_plugin_is_refused(tiny, tmp_path):
-    with (
-        sglang_worker(tmp_path / "bare", model=tiny(), SGLANG_PLUGINS="qcfuse-cpu") as bare,
-        pytest.raises(EngineError, match="without the QCFuse plugin"),
-    ):
-        QCFuse(tiny(), tmp_path / "client", engine="sglang", sglang_url=bare.url)
-    with pytest.raises(EngineError, match="does not answer"), connected(bare, tmp_path, tiny()):
-        pass
-
-
-@pytest.mark.parametrize("family", ["llama3", "qwen2-yarn", "qwen3"])
-def test_each_family_agrees_in_an_sglang_that_we_start(open_rag, tiny, family, tmp_path, docs, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    rag, reference = open_rag(tiny(family), engine="sglang"), open_rag(tiny(family), store=tmp_path / "own")
-    assert rag.add(docs).encoded == reference.add(docs).encoded == 3
-    for options in ({}, {"passages": [A * 9, B * 9, C]}):
-        assert_agrees(rag.ask(QUESTION, **ASK, **options), reference.ask(QUESTION, **ASK, **options))
-
-    url = rag._runtime.engine._url
-    httpx.post(f"{url}/update_weight_version", json={"new_version": "2"}).raise_for_status()
-    assert "weights were updated" in rag.ask(QUESTION, **ASK).stats.fallback_reason
-    rag.close()
-    with pytest.raises(httpx.ConnectError):
-        httpx.get(f"{url}/health")
-
-
-@pytest.mark.parametrize(
-    "argument",
-    [
-        ["--speculative-algorithm", "NGRAM"],
-        ["--enable-lora"],
-        ["--pp-size", "2"],
-        ["--kv-cache-dtype", "fp8_e5m2"],
-        ["--enable-hierarchical-cache"],
-    ],
-    ids=lambda argument: argument[0],
-)
-def test_other_features_are_refused_by_name(tiny, argument):
-    from sglang.srt.server_args import prepare_server_args
-
-    check_arguments(prepare_server_args(["--model-path", str(tiny())]))
-    with pytest.raises(EngineError, match=argument[0]):
-        check_arguments(prepare_server_args(["--model-path", str(tiny()), *argument]))

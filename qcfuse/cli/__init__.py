@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, serve, store
+from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, serve, store
 from qcfuse.cli.output import printable, show_warnings
 from qcfuse.errors import QCFuseError
 
@@ -23,6 +23,7 @@ app.command()(serve.serve)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
 app.command()(calibrate.calibrate)
+app.command()(plan.plan)
 app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 

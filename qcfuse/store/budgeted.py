@@ -38,7 +38,10 @@ class Budgeted(Generic[V]):
             if not self._in_use(value):
                 victims.append(key)
                 over -= held
-        return None if over > 0 else [value for key in victims if (value := self.pop(key)) is not None]
+        if over > 0:
+            return None
+        self.bytes -= sum(self._items[key][1] for key in victims)
+        return [self._items.pop(key)[0] for key in victims]
 
     def put(self, key: str, value: V, size: int) -> None:
         """For a new key, once there is room."""

@@ -1,0 +1,97 @@
+"""`qcfuse plan`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from qcfuse._query import check_number
+from qcfuse._sizes import parse_size
+from qcfuse.cli import options
+from qcfuse.cli.evaluate import parse_ratios
+from qcfuse.cli.output import print_json, printable
+from qcfuse.store.folder import StoreFolder
+
+_CHUNK_TOKENS = 200
+
+
+def _rate(text: str | None, name: str) -> int | None:
+    if text is None:
+        return None
+    check_number(rate := parse_size(text.removesuffix("/s"), name), name, 1)
+    return rate
+
+
+def plan(
+    model: options.Model = None,
+    tokens: Annotated[int, Option(min=1, help="Passage tokens in a request.")] = 4096,
+    question_tokens: Annotated[int, Option(min=1, help="With the template's suffix.")] = 32,
+    corpus_tokens: Annotated[
+        int | None, Option(min=1, help="In the whole store.  [default: --tokens]")
+    ] = None,
+    chunk_tokens: Annotated[int, Option(min=1, help="In a chunk, on average.")] = _CHUNK_TOKENS,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Say how many requests fit in this.")] = None,
+    ratios: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = "0.1,0.2,0.4",
+    tflops: Annotated[
+        float | None, Option(help="The rate that prefill achieves.  [default: measured]")
+    ] = None,
+    read_rate: Annotated[
+        str | None, Option(metavar="SIZE", help="Bytes a second from the disk.  [default: measured]")
+    ] = None,
+    copy_rate: Annotated[
+        str | None, Option(metavar="SIZE", help="Bytes a second from CPU memory.  [default: measured]")
+    ] = None,
+    store: Annotated[
+        Path, Option(metavar="DIR", help="Its settings, profile and disk count.")
+    ] = options.STORE,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    kv_dtype: options.KVDtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """Work out bytes and times from a model's config, with no weights."""
+    shares, room = parse_ratios(ratios), None if memory is None else parse_size(memory, "--memory")
+    disk, cpu = _rate(read_rate, "--read-rate"), _rate(copy_rate, "--copy-rate")
+    if tflops is not None:
+        check_number(tflops, "--tflops", 1e-6)
+    folder = StoreFolder(store)
+    settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
+
+    from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+    from qcfuse._profile import load_profile
+    from qcfuse_eval import rates
+    from qcfuse_eval.plan import Workload, describe, plan_bytes, plan_times
+    from qcfuse_eval.sizes import Sizes
+
+    where, spec = choose_device(device), ModelSpec.find(settings.model)
+    compute_dtype = choose_dtype(settings.dtype, where, spec)
+    sizes = Sizes.of(spec, compute_dtype, choose_kv_dtype(settings.kv_dtype, compute_dtype))
+    layer = max(load_profile(folder, spec).critical_layers)
+    work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, layer)
+
+    compute = rates.Compute(tflops * 1e12) if tflops else rates.measure_compute(spec.config, sizes, where)
+    one_read = sizes.stored_token_bytes * chunk_tokens // sizes.geometry.layers
+    read_rates = {
+        "disk": disk
+        or rates.measure_disk(folder.path if folder.exists() else Path(), max(one_read, 1 << 16)),
+        "cpu": cpu or rates.measure_copy(where),
+        "device": None,
+    }
+    result = {
+        "model": spec.name,
+        "dtype": str(compute_dtype).removeprefix("torch."),
+        "kv_dtype": str(sizes.kv_dtype).removeprefix("torch."),
+        **asdict(work),
+        **plan_bytes(sizes, work),
+        "flops_per_s": compute.flops_per_s,
+        "read_rates": read_rates,
+        "measured": ", ".join(
+            n for n, given in (("compute", tflops), ("disk", disk), ("cpu", cpu)) if not given
+        ),
+        **plan_times(sizes, work, shares, compute, read_rates),
+    }
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(describe(result)))
