@@ -22,6 +22,12 @@ PROTOCOL = 1
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
+def _class_name(selector: Selector) -> str:
+    """A user's class has no module in it, since its file may be loaded under another name on each side."""
+    kind = type(selector)
+    return f"qcfuse.{kind.__qualname__}" if kind.__module__.startswith("qcfuse.") else kind.__qualname__
+
+
 class Generate(BaseModel):
     op: Literal["generate"] = "generate"
     prompt: Prompt
@@ -39,7 +45,7 @@ class Generate(BaseModel):
         described = None
         if selector := request.selector:
             try:
-                described = type(selector).__qualname__, to_jsonable_python(settings_of(selector))
+                described = _class_name(selector), to_jsonable_python(settings_of(selector))
             except PydanticSerializationError as error:
                 raise RequestError(
                     f"The settings of method {selector.name!r} must be JSON values to reach SGLang: {error}"
@@ -51,7 +57,7 @@ class Generate(BaseModel):
         if self.selector is None:
             return None
         kind, settings = self.selector
-        known = [method for method in methods().values() if method and type(method).__qualname__ == kind]
+        known = [method for method in methods().values() if method and _class_name(method) == kind]
         if len(set(map(type, known))) != 1:
             raise RequestError(
                 f"SGLang's worker has {'several selector classes' if known else 'no selector class'} called "
