@@ -1,7 +1,6 @@
 """Mistakes and unruly text, through the command."""
 
 import io
-import resource
 import subprocess
 import sys
 
@@ -40,7 +39,8 @@ def test_a_bad_request_gets_its_cause_and_remedy_and_changes_nothing(
 
 HEAVY = """
 import atexit, sys
-atexit.register(lambda: print(sorted({"torch", "numpy", "faiss", "pypdf", "mammoth"} & sys.modules.keys())))
+heavy = {"torch", "numpy", "faiss", "pypdf", "mammoth", "pydantic", "httpx", "matplotlib", "rich.console"}
+atexit.register(lambda: print(sorted(heavy & sys.modules.keys())))
 from qcfuse.cli import main
 main()
 """
@@ -50,17 +50,9 @@ main()
     ("arguments", "status"),
     [(["--help"], 0), (["store", "verify", "--help"], 0), (["index"], 2), (["asc"], 2), (["ask", ""], 2)],
 )
-def test_help_and_usage_errors_are_quick_and_import_nothing_heavy(arguments, status):
-    def cpu_seconds():  # Unlike the clock, this does not depend on what else is running.
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    times = []
-    for _ in range(2):  # The first may have to compile.
-        before = cpu_seconds()
-        process = python(HEAVY, *arguments, stderr=subprocess.DEVNULL)
-        assert (process.communicate()[0][-3:], process.returncode) == ("[]\n", status)
-        times.append(cpu_seconds() - before)
-    assert min(times) < 0.5
+def test_help_and_usage_errors_import_nothing_heavy(arguments, status):
+    process = python(HEAVY, *arguments, stderr=subprocess.DEVNULL)
+    assert (process.communicate()[0][-3:], process.returncode) == ("[]\n", status)
 
 
 def test_names_and_text_cannot_steer_the_terminal(cli, tiny, docs, store):

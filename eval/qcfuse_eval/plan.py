@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from qcfuse_eval.rates import Compute
 from qcfuse_eval.sizes import Sizes
+from qcfuse_kernels.cpu import BLOCK_ROWS
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,15 @@ def plan_times(
     def run_s(layers: int, rows: float, keys: float) -> float:
         return layers * (compute.layer_s + sizes.layer_flops(rows, keys) / compute.flops_per_s)
 
-    full_s = run_s(depth, context + question, (context + question) / 2)
+    logits_s = compute.layer_s * sizes.head_weights / sizes.layer_weights
+    full_s = run_s(depth, context + question, (context + question) / 2) + logits_s
     probe_s = run_s(work.critical_layer, question, context / 10)
     fused = []
     for ratio in ratios:
         rows = ratio * context + question
-        keys = (ratio * context * context / 2 + question * context) / rows
-        recompute_s = run_s(depth, rows, keys) + depth * context * compute.load_s
+        # The rows of a block all meet the keys that its last one sees.
+        keys = min(context, context * (ratio * context / 2 + BLOCK_ROWS / 2 + question) / rows)
+        recompute_s = run_s(depth, rows, keys) + depth * context * compute.load_s + logits_s
         for tier, rate in read_rates.items():
             layer_read_s = sizes.stored_token_bytes * context / depth / rate if rate else 0.0
             # Two layers' keys are read for the selection. Later reads hide behind compute, but for the first.

@@ -19,6 +19,7 @@ class Sizes:
     kv_dtype: torch.dtype
     query_width: int
     layer_weights: int
+    head_weights: int
     weights: int
 
     @classmethod
@@ -26,8 +27,9 @@ class Sizes:
         config, geometry = spec.config, spec.geometry(dtype)
         queries, keys = (n * geometry.head_size for n in (config.num_attention_heads, geometry.kv_heads))
         layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-        embeddings = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
-        return cls(geometry, kv_dtype, queries, layer, layer * geometry.layers + embeddings)
+        head = config.vocab_size * config.hidden_size
+        embeddings = head * (1 if config.tie_word_embeddings else 2)
+        return cls(geometry, kv_dtype, queries, layer, head, layer * geometry.layers + embeddings)
 
     @property
     def stored_token_bytes(self) -> int:
