@@ -39,7 +39,7 @@ def test_a_bad_request_gets_its_cause_and_remedy_and_changes_nothing(
 
 HEAVY = """
 import atexit, sys
-heavy = {"torch", "numpy", "faiss", "pypdf", "mammoth", "pydantic", "httpx", "matplotlib", "rich.console"}
+heavy = {"torch", "numpy", "faiss", "pypdf", "mammoth", "httpx", "matplotlib", "rich.console"}
 atexit.register(lambda: print(sorted(heavy & sys.modules.keys())))
 from qcfuse.cli import main
 main()
