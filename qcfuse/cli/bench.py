@@ -19,8 +19,6 @@ app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 app.command()(bench_index.index)
 app.command()(bench_prefix.prefix)
 
-Ratio = Annotated[float, Option(help="The share of passage tokens to recompute, from 0 to 1.")]
-
 
 @app.command()
 def ttft(
@@ -29,7 +27,7 @@ def ttft(
     repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
     model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
     method: options.Method = DEFAULT_METHOD,
-    ratio: Ratio = DEFAULT_RATIO,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
     _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: Annotated[str, Option(help="Fusion's dtype. The baseline takes its own fastest.")] = "auto",
@@ -62,7 +60,7 @@ def serve(
     turns: Annotated[int, Option(min=0, help="The length of the chat that is timed last.")] = 10,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 16,
     method: options.Method = DEFAULT_METHOD,
-    ratio: Ratio = DEFAULT_RATIO,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
     _plugins: options.Plugins = None,
     url: Annotated[
         str | None, Option(help="Use this running service, with $OPENAI_API_KEY if it is set.")

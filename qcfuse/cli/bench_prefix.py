@@ -17,9 +17,7 @@ def prefix(
     lengths: Annotated[str, Option(help="Context lengths, in tokens.")] = "512,1024,2048",
     repeats: Annotated[int, Option(min=1, help="Timed runs of each case.")] = 3,
     model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
-    ratio: Annotated[
-        float, Option(help="The share of passage tokens that fusion recomputes.")
-    ] = DEFAULT_RATIO,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
     engine: options.Engine = "transformers",
     device: options.Device = "auto",
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "auto",

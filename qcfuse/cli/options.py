@@ -56,6 +56,7 @@ Ratio = Annotated[
     float | None,
     Option("--ratio", help=_remembered("The share of passage tokens to recompute, 0 to 1.", DEFAULT_RATIO)),
 ]
+TimedRatio = Annotated[float, Option("--ratio", help="The share of passage tokens to recompute, 0 to 1.")]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="FILE", callback=_add_plugins, help="A Python file of your own selectors."),

@@ -17,9 +17,14 @@ def anchor_count(tokens: int, share: float) -> int:
     return math.ceil(round(tokens * share, 6))
 
 
+def key_norms(model: Model, keys: Tensor) -> Tensor:
+    """[..., tokens], averaged over every rank's heads."""
+    return model.mean_over_ranks(torch.linalg.vector_norm(keys, dim=-1, dtype=torch.float32).mean(-1))
+
+
 def high_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
     """Key norm, averaged over heads, and over layers after scaling each by its mean."""
-    norms = model.mean_over_ranks(torch.linalg.vector_norm(kv.keys, dim=-1, dtype=torch.float32).mean(-1))
+    norms = key_norms(model, kv.keys)
     return (norms / norms.mean(dim=1, keepdim=True)).mean(0)
 
 

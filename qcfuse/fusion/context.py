@@ -1,6 +1,6 @@
 """What a selector can find out about a prompt, and what finding it out costs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qcfuse._clock import Stopwatch
 from qcfuse.errors import RequestError
+from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.refresh import Refreshed, exact_layers
 from qcfuse.fusion.rotary import Mover, fetch
@@ -60,8 +61,25 @@ class Context:
 
         The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
         """
-        model = self._scene.model
-        received = [attention_received(queries, keys, model.scale) for queries, keys in self._probe(layers)]
+        self._check(layers)
+        scene, model = self._scene, self._scene.model
+        reading_keys = [scene.source.keys(layer) for layer in layers]
+        question, anchors = scene.prompt[scene.question_start :], self._anchors(max(layers))
+        queries = probe(
+            model,
+            question,
+            scene.question_start,
+            lambda layer: KV.join([scene.prefix(layer), anchors(layer)]),
+            layers,
+        )
+        self._rows += len(question) * max(layers) / self.layers
+        self._clock.lap("probe")
+
+        mover = Mover(model, scene.source.shifts)
+        received = [
+            attention_received(queries[layer], mover.keys(keys.result()), model.scale)
+            for layer, keys in zip(layers, reading_keys, strict=True)
+        ]
         return model.mean_over_ranks(torch.stack(received)).cpu()
 
     def drift(self, layer: int) -> Tensor:
@@ -84,29 +102,7 @@ class Context:
     def _key_norms(self, layer: int) -> Tensor:
         """[tokens]: averaged over heads. Only this layer's K is read, and moving it would change no norm."""
         model = self._scene.model
-        keys = fetch(model, self._scene.source.keys(layer).result())
-        return model.mean_over_ranks(
-            torch.linalg.vector_norm(keys, dim=-1, dtype=torch.float32).mean(-1)
-        ).cpu()
-
-    def _probe(self, layers: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each of `layers`, the question's queries and the cached keys, all at their true positions."""
-        self._check(layers)
-        scene = self._scene
-        reading_keys = [scene.source.keys(layer) for layer in layers]
-        question, anchors = scene.prompt[scene.question_start :], self._anchors(max(layers))
-        queries = probe(
-            scene.model,
-            question,
-            scene.question_start,
-            lambda layer: KV.join([scene.prefix(layer), anchors(layer)]),
-            layers,
-        )
-        self._rows += len(question) * max(layers) / self.layers
-        self._clock.lap("probe")
-        mover = Mover(scene.model, scene.source.shifts)
-        for layer, keys in zip(layers, reading_keys, strict=True):
-            yield queries[layer], mover.keys(keys.result())
+        return key_norms(model, fetch(model, self._scene.source.keys(layer).result())).cpu()
 
     def _anchors(self, depth: int) -> Callable[[int], KV]:
         """Gives the KV that stands in for the passages at each layer below `depth`."""
