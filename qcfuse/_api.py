@@ -31,13 +31,14 @@ class AskOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     on_miss: str | None
     tenant: str | None
+    kv_budget: int | None
 
 
 class QCFuse:
     """A model, and a store of documents with their KV. Safe to call from several threads.
 
-    The store remembers `model`, `dtype`, `kv_dtype`, the budgets and `embedder`: one that is left
-    out keeps its last value there. A budget is in bytes, or a size such as "2GB".
+    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction` and `embedder`: one that
+    is left out keeps its last value there. A budget is in bytes, or a size such as "2GB".
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class QCFuse:
         cpu_budget: int | str | None = None,
         device_budget: int | str | None = None,
         prefix_budget: int | str | None = None,
+        eviction: str | None = None,
         embedder: str | None = None,
         sglang_url: str | None = None,
         sglang_args: Sequence[str] = (),
@@ -68,6 +70,7 @@ class QCFuse:
             cpu_budget=cpu_budget,
             device_budget=device_budget,
             prefix_budget=prefix_budget,
+            eviction=eviction,
         )
         self._open: Runtime | None = Runtime(
             folder, settings, engine, device, embedder, sglang_url, sglang_args

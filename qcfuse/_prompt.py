@@ -3,13 +3,14 @@
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from bisect import bisect
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer
 
 from qcfuse._model import ModelSpec
@@ -21,6 +22,7 @@ from qcfuse.types import Passage
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
 
 # Changing any of these turns every primed entry of every store into a miss.
+_OPENING_CHARACTERS = 32
 _PRIMER_SYSTEM = "Answer the question from the passages. Be brief."
 _PRIMER_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 # Realistic passages matter: with two short definitions here, primed KV was little better than bare.
@@ -56,6 +58,17 @@ def _without_leading_space(part: Any) -> Any:
         return {"type": "Sequence", "normalizers": []}
     changes = {"prepend_scheme": "never", "add_prefix_space": False}
     return {key: changes.get(key, _without_leading_space(value)) for key, value in part.items()}
+
+
+def _place(turns: list[dict[str, Any]], text: str, encoded: Encoding) -> Iterator[tuple[int, str]]:
+    """Take the leading turns that open in `text`, and give the token at which each does, with its role."""
+    start, offsets = 0, [end for _, end in encoded.offsets]
+    while turns:
+        content = turns[0]["content"].strip()
+        if (start := text.find(content[:_OPENING_CHARACTERS], start)) < 0:
+            return
+        yield bisect(offsets, start), turns.pop(0)["role"]
+        start += len(content) if text.startswith(content, start) else 0
 
 
 class PromptBuilder:
@@ -125,16 +138,24 @@ class PromptBuilder:
 
         # Markup alternates with marked text: an escaped special token, or nothing for the chunks' place.
         sides: list[tuple[int, ...]] = [()]
+        roles = [(0, "system")]
+        unplaced = [turn for turn in turns[: -1 if chunks else None] if turn["role"] != "system"]
+        passages = sum(len(chunk.tokens) for chunk in chunks)
         for index, piece in enumerate(text.split(marker)):
             if index % 2 == 0:
-                sides[-1] += self._encode(self._markup if index else self.tokenizer, piece)
+                encoded = (self._markup if index else self.tokenizer).encode(piece, add_special_tokens=False)
+                roles += [(len(sides[0]) + token, role) for token, role in _place(unplaced, piece, encoded)]
+                sides[-1] += tuple(encoded.ids)
             elif piece:
                 sides[-1] += self._encode(self._text, bytes.fromhex(piece).decode())
             else:
+                roles += [(len(sides[0]), "passage"), (len(sides[0]) + passages, "user")]
+                unplaced.clear()
                 sides.append(())
         if len(sides) != (2 if chunks else 1):
             raise ModelError("The model's chat template does not show the last message exactly once.")
-        return Prompt(sides[0], tuple(chunks), sides[1]) if chunks else Prompt((), (), sides[0])
+        roles.append((sum(map(len, sides)) + passages, "assistant"))
+        return Prompt(sides[0] if chunks else (), tuple(chunks), sides[-1], tuple(roles))
 
     @property
     def undated(self) -> dict[str, str]:

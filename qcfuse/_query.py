@@ -87,6 +87,7 @@ class Query:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     on_miss: str = "inline"
     tenant: str = DEFAULT_TENANT
+    kv_budget: int | None = None
     # The rest come from the service, which checks them.
     salt: str = ""
     stop: Sequence[str] = ()
@@ -102,6 +103,8 @@ class Query:
         check_number(self.max_tokens, "max_tokens", 1, whole=True)
         check_number(self.temperature, "temperature", 0)
         check_number(self.top_logprobs, "top_logprobs", 0, whole=True)
+        if self.kv_budget is not None:
+            check_number(self.kv_budget, "kv_budget, in tokens,", 2, whole=True)
         if self.query is not None and not check_text(self.query, "query").strip():
             raise RequestError("The query is empty. Leave it out to retrieve with the question.")
         if self.on_miss not in ("inline", "background"):

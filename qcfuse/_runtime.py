@@ -24,9 +24,11 @@ from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.embedded.prefixes import PrefixCache
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
+from qcfuse.eviction import make_policy
 from qcfuse.fusion.anchors import STORED_RULES, anchor_count
 from qcfuse.fusion.methods import QueryAttention, Reuse
 from qcfuse.fusion.select import Selector
@@ -73,11 +75,10 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            tiers = Tiers(model.device, settings.device_budget, settings.cpu_budget)
+            tiers = Tiers(model.device, settings.device_budget, settings.cpu_budget, settings.eviction)
             cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget, tiers)
-            self.engine = EmbeddedEngine(
-                model, cache, self.spec.fingerprint(), kv_dtype, settings.prefix_budget
-            )
+            prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
+            self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype, prefixes)
         elif sglang_url:
             self.engine = SGLangEngine(sglang_url, self.spec)
         else:
@@ -130,6 +131,7 @@ class Runtime:
             on_miss=query.on_miss,
             sampling=sampling,
             scored=query.scored,
+            kv_budget=query.kv_budget,
         )
         clock.lap("prompt")
         text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)

@@ -5,7 +5,9 @@ import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse._prompt import DEFAULT_SYSTEM
+from qcfuse.engines.base import Prompt
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
+from qcfuse.eviction import POLICIES, make_policy
 from qcfuse.fusion.seam import KV
 
 ASK = {"max_tokens": 4, "top_logprobs": 3}
@@ -21,6 +23,12 @@ def numbered(count):
     return KV(*torch.arange(count).float().repeat(2, 1).view(2, 1, count, 1, 1))
 
 
+def publish(cache, tokens):
+    kv = numbered(len(tokens))
+    cache.publish("n", Prompt((), (), tuple(tokens)), (), kv)
+    kv.values.zero_()  # The engine uses its buffer again.
+
+
 def hit(cache, tokens, namespace="n"):
     kv = KV(*torch.zeros(2, 1, len(tokens), 1, 1))
     count = restore(cache.find(namespace, tokens), kv)
@@ -29,20 +37,31 @@ def hit(cache, tokens, namespace="n"):
 
 
 def test_one_changed_token_breaks_the_chain_and_a_salt_the_whole_of_it():
-    cache, tokens = PrefixCache(10**6), list(range(50))
-    cache.publish("n", tokens, numbered(50))
+    cache, tokens = PrefixCache(10**6, make_policy("lru")), list(range(50))
+    publish(cache, tokens)
     assert [hit(cache, tokens), hit(cache, [*tokens, 7]), hit(cache, tokens[:40])] == [50, 50, 32]
     assert hit(cache, [*tokens[:20], 99, *tokens[21:]]) == 16
     assert [hit(cache, tokens[16:]), hit(cache, tokens, "other")] == [0, 0]
 
 
 def test_a_chain_is_evicted_from_its_end():
-    cache, first, second = PrefixCache(8 * 80), list(range(64)), list(range(100, 148))
+    cache, first, second = PrefixCache(8 * 80, make_policy("lru")), list(range(64)), list(range(100, 148))
     for tokens in (first, second):
-        cache.publish("n", tokens, numbered(len(tokens)))
+        publish(cache, tokens)
     assert (hit(cache, first), hit(cache, second), cache.bytes) == (32, 48, 8 * 80)
-    cache.publish("n", range(200), numbered(200))
+    publish(cache, range(200))
     assert (hit(cache, range(200)), hit(cache, second)) == (80, 0)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_only_lru_lets_a_scan_push_out_a_shared_prefix(policy):
+    cache, shared = PrefixCache(8 * 160, make_policy(policy)), list(range(64))
+    for start in range(1000, 9000, 1000):
+        publish(cache, [*shared, *range(start, start + 32)])
+    for start in range(20_000, 21_400, 100):
+        publish(cache, range(start, start + 15))
+    assert hit(cache, shared) == (0 if policy == "lru" else 64)
+    assert cache.bytes <= 8 * 160
 
 
 @pytest.mark.parametrize(

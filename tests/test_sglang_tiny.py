@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from helpers import PLUGIN, QUESTION, A, B, C
-from qcfuse import EngineError, QCFuse
+from qcfuse import EngineError, QCFuse, RequestError
 from qcfuse.engines.sglang.support import check_arguments
 from servers import assert_agrees, connected, eventually, sglang_worker
 
@@ -103,3 +103,25 @@ def test_other_features_are_refused_by_name(tiny, argument):
     check_arguments(prepare_server_args(["--model-path", str(tiny())]))
     with pytest.raises(EngineError, match=argument[0]):
         check_arguments(prepare_server_args(["--model-path", str(tiny()), *argument]))
+
+
+def test_saecache_evicts_under_pressure_and_answers_as_lru_does(tiny, tmp_path):
+    def chat(policy):
+        arguments = ["--radix-eviction-policy", policy, "--max-total-tokens", 1500, "--enable-metrics"]
+        with (
+            sglang_worker(tmp_path / policy, *arguments, model=tiny()) as worker,
+            connected(worker, tmp_path / f"{policy}-client", tiny()) as rag,
+        ):
+            answers = []
+            for number in range(4):  # One system prompt comes back, between scans larger than the pool.
+                answers += [rag.ask(QUESTION, passages=[A, B], system=C * 3, **ASK) for _ in range(3)]
+                answers += [rag.ask(f"{number} {n} {A * 3}", passages=[], **ASK) for n in range(12)]
+            with pytest.raises(RequestError, match="only on the transformers engine"):
+                rag.ask(QUESTION, passages=[A], kv_budget=100)
+            eventually(lambda: worker.slots_in_use() == 0)
+        return answers
+
+    ours, lru = chat("saecache"), chat("lru")
+    for answer, expected in zip(ours, lru, strict=True):
+        assert_agrees(answer, expected)
+    assert lru[45].stats.cached_prefix_tokens < 16 < 100 < ours[45].stats.cached_prefix_tokens

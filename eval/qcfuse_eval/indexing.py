@@ -2,8 +2,6 @@
 
 import random
 import re
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from qcfuse import QCFuse
 from qcfuse_demo import CORPUS
-from qcfuse_eval.machine import hardware
+from qcfuse_eval.machine import hardware, memory_in_use
 
 _FILE_BYTES = 20_000
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
@@ -67,12 +65,6 @@ def _write_text(folder: Path, size: int, seed: int) -> Path:
     return folder
 
 
-def _peak_memory() -> int:
-    if sys.platform == "linux":  # Where `ru_maxrss` would count the parent's peak too.
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -88,7 +80,7 @@ def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
             "encoded": report.encoded,
             "wall_s": time.perf_counter() - wall,
             "cpu_s": time.process_time() - cpu,
-            "peak_memory_bytes": _peak_memory(),
+            "peak_memory_bytes": memory_in_use(torch.device("cpu"), peak=True),
         }
 
 

@@ -1,8 +1,9 @@
-"""Quality against ratio and against TTFT, and a model's profile by layer."""
+"""The plots of the evaluation and of the benchmarks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -45,3 +46,27 @@ def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path
     axes.legend(loc="upper left")
     figure.suptitle(title, parse_math=False)
     figure.savefig(path, dpi=100)
+
+
+def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
+    """Of `replay.compare`: hit rate against capacity and, if SAECache ran, its weights against time."""
+    rows, learned = sorted(result["capacities"], key=lambda row: row["capacity"]), result["learned"]
+    weights = [part for part in ("types", "queues") if learned and len(learned[-1][part]) > 1]
+    figure = Figure(figsize=(5 + 4 * len(weights), 4), layout="constrained")
+    rates, *others = figure.subplots(1, 1 + len(weights), squeeze=False)[0]
+    for name, marker in zip(result["hit_rate"], cycle(_MARKERS)):
+        shares = [100 * row["hit_rate"][name] for row in rows]
+        rates.plot([row["capacity"] for row in rows], shares, marker=marker, label=name)
+    rates.set(xlabel="capacity, blocks", ylabel="hit rate, %")
+    for axes, part in zip(others, weights, strict=True):
+        for name, marker in zip(learned[-1][part], cycle(_MARKERS)):
+            values = [moment[part].get(name, 1) for moment in learned]
+            axes.plot([moment["time"] for moment in learned], values, marker=marker, markevery=5, label=name)
+        axes.set(
+            xlabel="seconds", ylabel=f"weights of {part}, at {result['capacities'][0]['capacity']:,} blocks"
+        )
+    for axes in figure.axes:
+        axes.grid(alpha=0.2)
+        axes.legend(fontsize="small")
+    figure.suptitle(result["traffic"], parse_math=False)
+    figure.savefig(path, dpi=100, format="png")

@@ -1,6 +1,7 @@
 """The baseline: unmodified Transformers, at its best."""
 
 from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
 from time import perf_counter
 
@@ -8,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 
-class StockPrefill:
+class Stock:
     """SDPA, last-token logits only, and the KV kept as decoding would need it."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
@@ -17,7 +18,7 @@ class StockPrefill:
         self._model.to(device).eval()
 
     @classmethod
-    def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "StockPrefill":
+    def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "Stock":
         """In whichever dtype prefills `tokens` fastest here. Only one copy is loaded at a time."""
 
         def trial(dtype: torch.dtype) -> float:
@@ -33,3 +34,17 @@ class StockPrefill:
         ids = torch.tensor([tokens], device=self._model.device)
         int(self._model(ids, logits_to_keep=1, use_cache=True).logits.argmax())  # Waits for the device.
         return (perf_counter() - started) * 1000
+
+    @torch.inference_mode()
+    def decode_rate(self, tokens: Sequence[int], steps: int) -> float:
+        """Tokens a second, in a bare greedy loop, which is quicker than `generate`."""
+        output = self._model(
+            torch.tensor([tokens], device=self._model.device), logits_to_keep=1, use_cache=True
+        )
+        name = "cache" if "cache" in signature(self._model.forward).parameters else "past_key_values"
+        cache, token = {name: output[1]}, output.logits.argmax(-1)
+        int(token)  # Waits for the device.
+        started = perf_counter()
+        for _ in range(steps):
+            int(token := self._model(token, use_cache=True, **cache).logits.argmax(-1))
+        return steps / (perf_counter() - started)

@@ -16,7 +16,7 @@ from qcfuse._progress import track
 from qcfuse._registry import resolve_method
 from qcfuse_eval.layouts import Example
 from qcfuse_eval.machine import hardware
-from qcfuse_eval.stock import StockPrefill
+from qcfuse_eval.stock import Stock
 
 
 def measure_ttft(
@@ -44,7 +44,7 @@ def measure_ttft(
             for example in examples
         ]
         prompts = [ask().prompt_token_ids for ask in track(asks, "Computing KV", enabled=True)]
-        stock = StockPrefill.fastest(rag._runtime.spec.folder, where, prompts[0])
+        stock = Stock.fastest(rag._runtime.spec.folder, where, prompts[0])
         questions: list[dict[str, Any]] = []
         for ask, prompt in track(list(zip(asks, prompts, strict=True)), "Timing", enabled=True):
             stock.ttft_ms(prompt)

@@ -60,6 +60,7 @@ def ask(
     top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    kv_budget: Annotated[int | None, Option(help="Decode with the KV of only this many tokens.")] = None,
     model: options.Model = None,
     engine: options.Engine = "transformers",
     device: options.Device = "auto",
@@ -70,7 +71,13 @@ def ask(
 ) -> None:
     """Answer a question from the store's documents."""
     tenant = check_tenant(tenant)
-    Query(messages=as_messages(question, system), ratio=ratio, top_k=top_k, max_tokens=max_tokens)
+    Query(
+        messages=as_messages(question, system),
+        ratio=ratio,
+        top_k=top_k,
+        max_tokens=max_tokens,
+        kv_budget=kv_budget,
+    )
     if docs:
         absolute_paths(docs, must_exist=True)
     else:
@@ -90,6 +97,7 @@ def ask(
             max_tokens=max_tokens,
             system=system,
             tenant=tenant,
+            kv_budget=kv_budget,
         )
         for piece in stream:
             if not as_json:

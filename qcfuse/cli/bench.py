@@ -10,12 +10,14 @@ import typer
 from typer import Option
 
 from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO, check_number
-from qcfuse.cli import bench_index, bench_prefix, options
+from qcfuse.cli import bench_cache, bench_decode, bench_index, bench_prefix, options
 from qcfuse.cli.output import print_json
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.store.folder import Settings
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
+app.command()(bench_cache.cache)
+app.command()(bench_decode.decode)
 app.command()(bench_index.index)
 app.command()(bench_prefix.prefix)
 

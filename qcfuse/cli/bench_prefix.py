@@ -25,8 +25,7 @@ def prefix(
 ) -> None:
     """Time the first token against prompt length: with no cache, a prefix cache, and fusion."""
     check_number(ratio, "ratio", 0, 1)
-    parts = [part.strip() for part in lengths.split(",")]
-    if not all(part.isdecimal() for part in parts) or len(tokens := sorted(set(map(int, parts)))) < 2:
+    if len(tokens := sorted(options.whole_numbers(lengths, "--lengths"))) < 2:
         raise RequestError(f"--lengths is {lengths!r}. Give two or more whole numbers, such as 512,1024.")
     from qcfuse._model import ModelSpec, choose_device, choose_dtype
     from qcfuse_eval.prefix import describe, measure_prefix

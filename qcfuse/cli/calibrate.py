@@ -10,7 +10,7 @@ from typer import Option
 from qcfuse._passages import owner_of
 from qcfuse._query import check_number
 from qcfuse.cli import options
-from qcfuse.cli.evaluate import ANSWER_TOKENS, parse_ratios
+from qcfuse.cli.evaluate import ANSWER_TOKENS
 from qcfuse.cli.output import print_json, printable
 from qcfuse.errors import RequestError
 from qcfuse.store.folder import StoreFolder
@@ -36,7 +36,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Find the model's critical layer and the lowest safe ratio, and make them the store's defaults."""
-    candidates = parse_ratios(ratios)
+    candidates = options.shares(ratios, "ratio")
     if metric not in _TOLERANCES:
         raise RequestError(f"There is no metric {metric!r}. Choose from {', '.join(_TOLERANCES)}.")
     tolerance = _TOLERANCES[metric] if tolerance is None else tolerance

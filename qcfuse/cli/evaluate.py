@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse._progress import notice
-from qcfuse._query import DEFAULT_RATIO, check_number
+from qcfuse._query import DEFAULT_RATIO
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
 from qcfuse.errors import RequestError
@@ -18,20 +18,10 @@ from qcfuse.store.folder import StoreFolder
 ANSWER_TOKENS = 32
 
 
-def parse_ratios(text: str) -> list[float]:
-    try:
-        ratios = [float(part) for part in text.split(",")]
-    except ValueError:
-        raise RequestError(f"The ratios are {text!r}. Give numbers, such as 0.1,0.2.") from None
-    for ratio in ratios:
-        check_number(ratio, "A ratio", 0, 1)
-    return ratios
-
-
 def _pairs(methods: str, ratios: str) -> list[tuple[str, float]]:
     """Each method with each ratio, or with the one after its @."""
     parts = (method.strip().partition("@") for method in methods.split(","))
-    return [(name, ratio) for name, _, own in parts for ratio in parse_ratios(own or ratios)]
+    return [(name, ratio) for name, _, own in parts for ratio in options.shares(own or ratios, "ratio")]
 
 
 def evaluate(

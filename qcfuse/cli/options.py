@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._query import DEFAULT_RATIO, PLUGINS_VARIABLE
+from qcfuse._query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
 from qcfuse.errors import RequestError
 from qcfuse.store.folder import DEFAULT_STORE, Settings
 
@@ -25,7 +25,34 @@ def _add_plugins(files: list[Path] | None) -> None:
         os.environ[PLUGINS_VARIABLE] = os.pathsep.join(filter(None, listed))
 
 
+def whole_numbers(text: str, option: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 16 and int(part) for part in parts):
+        raise RequestError(f"{option} is {text!r}. Give whole numbers above 0, such as 1000,2000.")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def shares(text: str, what: str) -> list[float]:
+    try:
+        numbers = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise RequestError(f"The {what}s are {text!r}. Give numbers, such as 0.1,0.2.") from None
+    for number in numbers:
+        check_number(number, f"A {what}", 0, 1)
+    return list(dict.fromkeys(numbers))
+
+
+def _new_file(path: Path | None) -> Path | None:
+    """Checked before a long run, and not after it."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise RequestError(f"Cannot write {path}. Name a file in a folder that exists.")
+    return path
+
+
 Store = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
+KeptStore = Annotated[
+    Path | None, Option("--store", metavar="DIR", help="Keep the KV here.  [default: a temporary folder]")
+]
 Model = Annotated[str | None, Option("--model", help=_remembered("A hub name or a folder.", Settings.model))]
 Embedder = Annotated[str | None, Option("--embedder", help="A new store's sentence-transformers model.")]
 Engine = Annotated[str, Option("--engine", help="transformers or sglang.")]
@@ -50,6 +77,10 @@ PrefixBudget = Annotated[
     str | None,
     Option("--prefix-budget", metavar="SIZE", help=_remembered("The embedded prefix cache.", "500MB")),
 ]
+Eviction = Annotated[
+    str | None,
+    Option("--eviction", help=_remembered("For caches in memory: saecache, lru or lfu.", Settings.eviction)),
+]
 Tenant = Annotated[str | None, Option("--tenant", help="Whose documents and KV.")]
 Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]
 Ratio = Annotated[
@@ -65,4 +96,5 @@ Data = Annotated[
     Path | None,
     Option("--data", metavar="FILE", help="Questions with passages.  [default: the sample corpus]"),
 ]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", callback=_new_file, help="Draw a PNG.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

@@ -4,7 +4,12 @@ import json
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from qcfuse.errors import RequestError
 
 # Control characters but for tab and newline, direction overrides, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,6 +24,14 @@ def printable(text: str) -> str:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
 
 class _Formatter(logging.Formatter):

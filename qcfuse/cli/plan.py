@@ -9,7 +9,6 @@ from typer import Option
 from qcfuse._query import check_number
 from qcfuse._sizes import parse_size
 from qcfuse.cli import options
-from qcfuse.cli.evaluate import parse_ratios
 from qcfuse.cli.output import print_json, printable
 from qcfuse.store.folder import StoreFolder
 
@@ -51,7 +50,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Work out bytes and times from a model's config, with no weights."""
-    shares, room = parse_ratios(ratios), None if memory is None else parse_size(memory, "--memory")
+    shares, room = options.shares(ratios, "ratio"), None if memory is None else parse_size(memory, "--memory")
     disk, cpu = _rate(read_rate, "--read-rate"), _rate(copy_rate, "--copy-rate")
     if tflops is not None:
         check_number(tflops, "--tflops", 1e-6)

@@ -54,6 +54,7 @@ def serve(
     cpu_budget: options.CpuBudget = None,
     device_budget: options.DeviceBudget = None,
     prefix_budget: options.PrefixBudget = None,
+    eviction: options.Eviction = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
     from qcfuse.server.gate import is_loopback, read_keys
@@ -71,6 +72,7 @@ def serve(
         cpu_budget=cpu_budget,
         device_budget=device_budget,
         prefix_budget=prefix_budget,
+        eviction=eviction,
     )
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from qcfuse._clock import Stopwatch
+from qcfuse.eviction.blocks import Roles
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.select import Selector
 
@@ -26,6 +27,8 @@ class Prompt:
     chunks: tuple[Chunk, ...]
     question: tuple[int, ...]
     """With the template's suffix."""
+    roles: Roles = ()
+    """For the eviction policy."""
 
     @cached_property
     def tokens(self) -> tuple[int, ...]:
@@ -81,6 +84,8 @@ class Request:
     sampling: Sampling
     scored: tuple[int, ...] = ()
     """Another answer, whose likelihood is wanted too: see `Engine.generate`."""
+    kv_budget: int | None = None
+    """The most tokens whose KV is kept while decoding."""
 
 
 @dataclass(frozen=True, kw_only=True)

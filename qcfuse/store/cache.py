@@ -113,9 +113,14 @@ class KVCache:
 
     def flush(self) -> None:
         """Act on the hits since the last flush. It waits for the disk, so call it after the first token."""
-        self._record_hits()
         with self._lock:
-            served, self._served = self._served, {}
+            served, self._served = list(self._served), {}
+        if self.tiers:  # On this thread, since a policy may use torch.
+            self.tiers.see([spec.name for spec in served])
+        self._move_up(served)
+
+    def _move_up(self, served: Sequence[EntrySpec]) -> None:
+        self._record_hits()
         for spec in served:
             with self._moving, suppress(OSError):  # It has been evicted, and is a miss next time.
                 try:

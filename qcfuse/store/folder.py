@@ -11,6 +11,7 @@ from typing import Any
 
 from qcfuse._sizes import parse_size
 from qcfuse.errors import StoreError
+from qcfuse.eviction import check_policy
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.environment import DATA
 
@@ -18,7 +19,7 @@ FORMAT = 1
 MANIFEST = "qcfuse-store.json"
 DEFAULT_STORE = ".qcfuse"
 DEFAULT_TENANT = "default"
-_OPTIONAL = ("cpu_budget", "device_budget", "prefix_budget")
+_OPTIONAL = ("cpu_budget", "device_budget", "prefix_budget", "eviction")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Settings:
     cpu_budget: int = 0
     device_budget: int = 0
     prefix_budget: int = 5 * 10**8
+    eviction: str = "saecache"
 
     def overridden(self, **given: Any) -> "Settings":
         """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
@@ -42,6 +44,7 @@ class Settings:
                 changes[name] = parse_size(value, name)
             elif value is not None:
                 changes[name] = str(value).removeprefix("torch." if name.endswith("dtype") else "")
+        check_policy(changes.get("eviction", self.eviction))
         return replace(self, **changes)
 
 

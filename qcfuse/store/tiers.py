@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from weakref import WeakSet
 
 import torch
 
+from qcfuse.eviction import make_policy
+from qcfuse.eviction.budgeted import Budgeted
+from qcfuse.eviction.policy import Visit
 from qcfuse.fusion.seam import KV, Anchors
-from qcfuse.store.budgeted import Budgeted
 from qcfuse.store.entry import Entry, EntrySpec, MemoryEntry
 from qcfuse.store.shelf import owner_in
 
@@ -40,10 +43,10 @@ class _Resident:
 class Tiers:
     """An entry is in one tier at most. Each hit moves it a tier up, and eviction moves it a tier down."""
 
-    def __init__(self, device: torch.device, device_budget: int, cpu_budget: int) -> None:
+    def __init__(self, device: torch.device, device_budget: int, cpu_budget: int, eviction: str) -> None:
         self._places = {"device": device, "cpu": torch.device("cpu")}
         self._tiers = {
-            name: Budgeted[_Resident](budget, in_use=lambda resident: bool(resident.holds))
+            name: Budgeted[str, _Resident](budget, make_policy(eviction), lambda held: bool(held.holds))
             for name, budget in (("device", device_budget), ("cpu", cpu_budget))
             if budget
         }
@@ -53,16 +56,22 @@ class Tiers:
         return bool(self._tiers)
 
     def usage(self) -> dict[str, int]:
-        return {name: tier.bytes for name, tier in self._tiers.items()}
+        return {name: tier.used for name, tier in self._tiers.items()}
 
     def hold(self, name: str) -> HeldEntry | None:
         with self._lock:
             for level, tier in self._tiers.items():
                 if resident := tier.peek(name):
-                    tier.touch(name)
                     resident.holds.add(hold := HeldEntry(resident.entry, level))
                     return hold
         return None
+
+    def see(self, names: Sequence[str]) -> None:
+        """Tell the policies that these entries have served a request."""
+        with self._lock:
+            for tier in self._tiers.values():
+                for name in names:
+                    tier.see(Visit(monotonic(), [name], ["passage"], 1))
 
     def promote(self, name: str) -> bool:
         """Move an entry up if there is room to be made. Returns whether it is in any tier."""

@@ -1,6 +1,6 @@
 """Ordinary prefill and decoding, over a request's own contiguous KV."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,13 +21,19 @@ from qcfuse.fusion.seam import KV
 _GREEDY_BELOW = 1e-5
 
 
+def last_row(hidden: Tensor | None) -> Tensor:
+    """[1, hidden size], of a pass that ran to its end."""
+    assert hidden is not None
+    return hidden[-1:].clone()
+
+
 def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
-    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the next logits."""
+    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state."""
     end = start + len(tokens)
     if start and len(tokens) > 1:
         slots = torch.arange(end, device=model.device)
         fill = Fill(pad(torch.tensor(tokens), (start, 0)), slots, range(start, end))
-        return model.next_logits(recompute(model, kv.layer, [fill]))
+        return last_row(recompute(model, kv.layer, [fill]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
@@ -47,7 +53,7 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
         return scaled_dot_product_attention(grouped, keys, values, scale=model.scale).flatten(1, 2)
 
     positions = torch.arange(start, end, device=model.device)
-    return model.next_logits(model.run(torch.tensor(tokens, device=model.device), positions, attend))
+    return last_row(model.run(torch.tensor(tokens, device=model.device), positions, attend))
 
 
 @torch.inference_mode()
@@ -102,12 +108,16 @@ class _Sampler:
 
 
 def decode(
-    model: TransformersModel, kv: KV, prompt: Sequence[int], logits: Tensor, sampling: Sampling
+    model: TransformersModel,
+    advance: Callable[[int, int], Tensor],
+    prompt: Sequence[int],
+    hidden: Tensor,
+    sampling: Sampling,
 ) -> Iterator[Step]:
-    """Generate from a prefilled prompt, whose last position gave `logits`."""
+    """From a prompt's last hidden state. `advance` adds a token at a position, and gives that one's."""
     sampler = _Sampler(sampling, prompt, model.device)
-    yield (step := sampler.step(logits))
+    yield (step := sampler.step(model.next_logits(hidden)))
     for position in range(len(prompt), len(prompt) + sampling.max_tokens - 1):
         if step.ends:
             return
-        yield (step := sampler.step(extend(model, kv, [step.token], position)))
+        yield (step := sampler.step(model.next_logits(advance(step.token, position))))

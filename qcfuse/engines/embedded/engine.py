@@ -1,8 +1,7 @@
 """A request from start to end: look up, probe and select, recompute, decode."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +11,8 @@ from qcfuse._clock import Stopwatch
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, Lease
-from qcfuse.engines.embedded.decode import decode, extend, score
+from qcfuse.engines.embedded.decode import decode, extend, last_row, score
+from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.timed import TimedModel
@@ -37,12 +37,12 @@ class EmbeddedEngine:
         cache: KVCache,
         fingerprint: str,
         kv_dtype: torch.dtype,
-        prefix_budget: int,
+        prefixes: PrefixCache,
     ) -> None:
         self.model = model
         self.chunks = ChunkStore(model, cache, fingerprint, kv_dtype)
         self.stored_geometry = self.chunks.geometry
-        self.prefixes = PrefixCache(prefix_budget)
+        self.prefixes = prefixes
         self._spare: KV | None = None
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
@@ -50,20 +50,12 @@ class EmbeddedEngine:
         self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(running))
 
     def generate(self, request: Request, clock: Stopwatch) -> Steps:
-        prompt, scored = request.prompt, request.scored
-        with self._admit(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored))) as kv:
-            logits, prefill = self._prefill(request, kv, clock)
-            steps = decode(self.model, kv, prompt.tokens, logits, request.sampling)
-            answer: list[int] = []
-            try:
-                for step in steps:
-                    answer.append(step.token)
-                    yield replace(step, prefill=prefill) if len(answer) == 1 else step
-            finally:
-                # Passages change from turn to turn, and from them on the KV may not be exact.
-                exact = prompt.prefix if prompt.chunks else (*prompt.tokens, *answer[:-1])
-                self.prefixes.publish(request.recipe.namespace, exact, kv)
-            logprobs = score(self.model, kv, prompt.tokens, logits, scored) if scored else None
+        self._running.add(ticket := object())
+        try:
+            answer = self._answer_within_budget if request.kv_budget else self._answer
+            logprobs = yield from answer(request, clock)
+        finally:
+            self._running.remove(ticket)
         self.chunks.cache.flush()
         return logprobs
 
@@ -82,23 +74,56 @@ class EmbeddedEngine:
         self.chunks.reader.shutdown()
         self.chunks.cache.flush()
 
-    @contextmanager
-    def _admit(self, tokens: int) -> Iterator[KV]:
+    def _answer(self, request: Request, clock: Stopwatch) -> Steps:
+        model, prompt, scored = self.model, request.prompt, request.scored
+        kv = self._allocate(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored)))
+        try:
+            hidden, prefill = self._prefill(request, kv, clock)
+            steps = decode(
+                model,
+                lambda token, at: extend(model, kv, [token], at),
+                prompt.tokens,
+                hidden,
+                request.sampling,
+            )
+            answer: list[int] = []
+            try:
+                for step in steps:
+                    answer.append(step.token)
+                    yield replace(step, prefill=prefill) if len(answer) == 1 else step
+            finally:
+                self.prefixes.publish(request.recipe.namespace, prompt, answer[:-1], kv, hidden)
+            return score(model, kv, prompt.tokens, model.next_logits(hidden), scored) if scored else None
+        finally:
+            self._spare = kv
+
+    def _answer_within_budget(self, request: Request, clock: Stopwatch) -> Steps:
+        """The prompt's whole KV is freed after the first token."""
+        assert request.kv_budget
+        prompt, sampling = request.prompt, request.sampling
+        kv = self._allocate(len(prompt.tokens))
+        hidden, prefill = self._prefill(request, kv, clock)
+        steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
+        yield replace(first := next(steps), prefill=prefill)
+        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden)
+        if not first.ends and sampling.max_tokens > 1:
+            budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
+            kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
+            del kv
+            yield from steps
+        return None
+
+    def _allocate(self, tokens: int) -> KV:
         """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""
         with self._lock:
             kv, self._spare = self._spare, None
-        if kv is None or kv.keys.shape[1] < tokens:
-            del kv
-            kv = self.model.geometry.empty(tokens + _SPARE_TOKENS, self.model.device)
-        ticket = object()
-        self._running.add(ticket)
-        try:
-            yield kv
-        finally:
-            self._spare = kv
-            self._running.remove(ticket)
+        if kv is not None and kv.keys.shape[1] >= tokens:
+            return kv
+        del kv
+        return self.model.geometry.empty(tokens + _SPARE_TOKENS, self.model.device)
 
     def _prefill(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
+        """Fill `kv` with the prompt, and return its last hidden state."""
         if request.selector is None:
             return self._prefill_all(request, kv, clock)
         lease = Lease(self.chunks, request.prompt, request.recipe)
@@ -111,14 +136,14 @@ class EmbeddedEngine:
             reason = lease.why_fusion_loses(request.ratio) if request.on_miss == "background" else None
             try:
                 if reason:
-                    logits, prefill = self._prefill_all(request, kv, clock)
+                    hidden, prefill = self._prefill_all(request, kv, clock)
                 else:
-                    logits, prefill = self._fuse(request, request.selector, lease.source(clock), kv, clock)
+                    hidden, prefill = self._fuse(request, request.selector, lease.source(clock), kv, clock)
             except DamagedEntry as damage:
                 lease.drop_damaged(damage)
                 clock.lap("repair")
             else:
-                return logits, replace(prefill, found=lease.found, fallback_reason=reason)
+                return hidden, replace(prefill, found=lease.found, fallback_reason=reason)
 
     def _prefill_all(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
         prompt = request.prompt
@@ -126,11 +151,12 @@ class EmbeddedEngine:
         blocks = self.prefixes.find(
             request.recipe.namespace, prompt.prefix if prompt.chunks else prompt.tokens[:-1]
         )
-        cached = restore(blocks, kv)
-        cached = cached if cached >= _LEAST_PREFIX_HIT else 0
-        logits = extend(self.model, kv, prompt.tokens[cached:], cached)
+        cached = (
+            restore(blocks, kv) if sum(block.keys.shape[1] for block in blocks) >= _LEAST_PREFIX_HIT else 0
+        )
+        hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
         clock.lap("prefill")
-        return logits, Prefill(recomputed=prompt.context, cached_prefix=cached)
+        return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached)
 
     def _fuse(
         self, request: Request, selector: Selector, source: KVSource, kv: KV, clock: Stopwatch
@@ -150,9 +176,9 @@ class EmbeddedEngine:
         clock.lap("select")
 
         hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(prefix, len(tokens)), plan, source)])
-        logits = self.model.next_logits(hidden)
+        hidden = last_row(hidden)
         clock.lap("recompute")
         recomputed = [position for position in plan.tolist() if position in prompt.context]
-        return logits, Prefill(
+        return hidden, Prefill(
             recomputed=recomputed, fused=True, selection_rows=rows, cached_prefix=cached_prefix
         )

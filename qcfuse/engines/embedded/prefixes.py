@@ -1,27 +1,36 @@
-"""The exact prefix cache: blocks of KV, each named by a hash of all the tokens up to its end."""
+"""The exact prefix cache."""
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
 
 import torch
+from torch import Tensor
 
 from qcfuse._hashing import digest
+from qcfuse.engines.base import Prompt
+from qcfuse.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
+from qcfuse.eviction.budgeted import Budgeted
+from qcfuse.eviction.policy import Policy, Visit
 from qcfuse.fusion.seam import KV
-from qcfuse.store.budgeted import Budgeted
 
-BLOCK_TOKENS = 16
+
+@dataclass
+class _Block:
+    kv: KV
 
 
 class PrefixCache:
     """Safe to share between threads. A chain starts from its namespace, which keeps callers apart."""
 
-    def __init__(self, budget: int) -> None:
-        self._blocks = Budgeted[KV](budget)
+    def __init__(self, budget: int, policy: Policy) -> None:
+        self._blocks = Budgeted[str, _Block](budget, policy)
         self._lock = threading.Lock()
 
     @property
     def bytes(self) -> int:
-        return self._blocks.bytes
+        return self._blocks.used
 
     def find(self, namespace: str, tokens: Sequence[int]) -> list[KV]:
         """The stacked KV of the longest cached start of `tokens`, block by block."""
@@ -32,29 +41,43 @@ class PrefixCache:
                 # The last block of what was published may be a short one.
                 names = (digest(name, block[:length]) for length in range(len(block), 0, -1))
                 name = next(filter(self._blocks.peek, names), "")
-                if not (kv := self._blocks.peek(name)):
+                if not (held := self._blocks.peek(name)):
                     break
-                found.append(kv)
-                if kv.keys.shape[1] < BLOCK_TOKENS:
+                found.append(held.kv)
+                if held.kv.keys.shape[1] < BLOCK_TOKENS:
                     break
         return found
 
     @torch.inference_mode()
-    def publish(self, namespace: str, tokens: Sequence[int], kv: KV) -> None:
-        """Keep the start of the stacked `kv`, which must be the exact KV of `tokens`."""
+    def publish(
+        self, namespace: str, prompt: Prompt, answer: Sequence[int], kv: KV, hidden: Tensor | None = None
+    ) -> None:
+        """Offer the exact part of a request's stacked `kv`. `hidden` is the prompt's last hidden state."""
+        # Passages change from turn to turn, and from them on the KV may not be exact.
+        tokens = prompt.prefix if prompt.chunks else (*prompt.tokens, *answer)
         token_bytes = 2 * kv.keys[:, 0].nbytes
         tokens = tokens[: self._blocks.budget // token_bytes]
-        chain, name = {}, namespace
-        for start in range(0, len(tokens), BLOCK_TOKENS):
-            rows = slice(start, min(start + BLOCK_TOKENS, len(tokens)))
-            chain[name := digest(name, tokens[rows])] = rows
+        if not (names := block_names(namespace, tokens)):
+            return
+        kinds = block_kinds(prompt.roles, len(names))
+        prefilled = min(len(tokens), len(prompt.tokens)) // BLOCK_TOKENS
+        state = None if hidden is None else hidden.flatten().cpu()
         with self._lock:
-            kept = {name: self._blocks.pop(name) for name in chain}
-            self._blocks.make_room(len(tokens) * token_bytes)
-            # A block is no use without those before it, so they count as used more recently.
-            for name, rows in reversed(chain.items()):
-                block = kept[name] or KV(*(half.clone() for half in kv.rows(rows)))
-                self._blocks.put(name, block, (rows.stop - rows.start) * token_bytes)
+            self._blocks.see(Visit(monotonic(), names, kinds, prefilled, state))
+            new = [index for index, name in enumerate(names) if not self._blocks.peek(name)]
+            for index in new:
+                rows = kv.rows(slice(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, len(tokens))))
+                parent = names[index - 1] if index else None
+                self._blocks.put(names[index], _Block(rows), rows.keys.shape[1] * token_bytes, parent)
+            self._blocks.make_room()
+            try:  # Only what the policy has kept is copied.
+                while new:
+                    if block := self._blocks.peek(names[new[0]]):
+                        block.kv = KV(*(half.clone() for half in block.kv))
+                    del new[0]
+            finally:  # If memory ran out, these still point into a buffer that will be used again.
+                for index in reversed(new):
+                    self._blocks.pop(names[index])
 
 
 def restore(blocks: Sequence[KV], kv: KV) -> int:

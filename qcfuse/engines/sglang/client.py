@@ -48,6 +48,8 @@ class SGLangEngine:
         )
 
     def generate(self, request: Request, clock: Stopwatch) -> Steps:
+        if request.kv_budget:
+            raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
         prompt = request.prompt
         # The router sends like text to one worker. This is alike for one chat, and for one set of passages.
         affinity = digest(request.recipe.namespace, prompt.prefix)[:8] + "".join(

@@ -104,8 +104,8 @@ class GuardedCache(KVCache):
     def discard(self, damage: DamagedEntry) -> None:
         self._guard.later(lambda: KVCache.discard(self, damage))
 
-    def flush(self) -> None:
-        self._guard.later(lambda: KVCache.flush(self))
+    def _move_up(self, served: Sequence[EntrySpec]) -> None:
+        self._guard.later(lambda: KVCache._move_up(self, served))
 
     def anchors(self, entry: Entry, depth: int) -> Anchors:
         try:

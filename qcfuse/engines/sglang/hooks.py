@@ -6,6 +6,8 @@ State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives a
 from collections.abc import Callable
 from typing import Any
 
+from qcfuse.engines.sglang import radix
+
 KEY = "qcfuse"
 
 Original = Callable[..., Any]
@@ -72,7 +74,26 @@ def _checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
 def _release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
     if checkpoint:
         _publish_prefix(req, tree_cache)
+        _tell_policy(req, getattr(tree_cache, "tree_core", None))
     return original(req, tree_cache, checkpoint=checkpoint)
+
+
+def _tell_policy(req: Any, tree: Any) -> None:
+    policy = getattr(tree, "eviction_strategy", None)
+    if isinstance(policy, radix.RadixPolicy) and req.kv.holds_kv and req.finished():
+        task = getattr(req, KEY, None)
+        exact = task.prefix_length if task and task.approximate else req.owned_kv_len()
+        tokens = [*req.origin_input_ids, *req.output_ids][:exact]
+        policy.see(req, tokens, task.job.prompt.roles if task else (), tree.root_node)
+
+
+def _make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
+    return radix.RadixPolicy() if name == radix.NAME else original(name, *args, **kwargs)
+
+
+def _choose_tree(original: Original, name: str, params: Any) -> str:
+    """The tree that is written in Rust runs only its own policies."""
+    return "python" if params.eviction_policy == radix.NAME else original(name, params)
 
 
 def _weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +113,8 @@ HOOKS: dict[str, Original] = {
         ("model_executor.model_runner.ModelRunner.forward", _forward),
         ("mem_cache.common.checkpoint_kv_cache", _checkpoint),
         ("mem_cache.common.release_kv_cache", _release),
+        ("mem_cache.utils.get_eviction_strategy", _make_policy),
+        ("mem_cache.unified_cache.tree_core_registry.resolve_tree_core_backend", _choose_tree),
         ("managers.scheduler.Scheduler.record_weight_version_change", _weights_changed),
     )
 }

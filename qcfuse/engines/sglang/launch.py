@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 WORKER_SETTINGS = {
     name: f"QCFUSE_{name.upper()}"
-    for name in ("kv_dtype", "disk_budget", "memory_budget", "cpu_budget", "device_budget")
+    for name in ("kv_dtype", "disk_budget", "memory_budget", "cpu_budget", "device_budget", "eviction")
 }
 """The store's settings that a worker takes from its environment."""
 

@@ -18,10 +18,13 @@ def register() -> None:
     except EngineError as error:
         log.warning("The QCFuse plugin is off. %s", error)
         return
+    from sglang.srt.arg_groups.choices import add_radix_eviction_policy_choices
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    from qcfuse.engines.sglang import radix
     from qcfuse.engines.sglang.hooks import HOOKS
 
+    add_radix_eviction_policy_choices([radix.NAME])
     for target, hook in HOOKS.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 

@@ -58,7 +58,9 @@ class Worker:
             folder.save(settings.overridden(model=self.spec.name))
         self.guard = Guard(float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S)))
         ranks = self.model.ranks
-        tiers = Tiers(self.model.device, settings.device_budget, settings.cpu_budget // ranks)
+        tiers = Tiers(
+            self.model.device, settings.device_budget, settings.cpu_budget // ranks, settings.eviction
+        )
         self.cache = GuardedCache(
             folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers, self.guard
         )

@@ -1,0 +1,20 @@
+"""What a full cache drops. Policies see only names of blocks, and know no engine."""
+
+from qcfuse.errors import RequestError
+from qcfuse.eviction.policy import LFU, LRU, Policy
+
+POLICIES = ("saecache", "lru", "lfu")
+
+
+def check_policy(name: str) -> None:
+    if name not in POLICIES:
+        raise RequestError(f"There is no eviction policy {name!r}. Choose one of {', '.join(POLICIES)}.")
+
+
+def make_policy(name: str) -> Policy:
+    check_policy(name)
+    if name == "saecache":
+        from qcfuse.eviction.saecache import SAECache  # The others need no torch.
+
+        return SAECache()
+    return LRU() if name == "lru" else LFU()

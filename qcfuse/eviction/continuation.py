@@ -1,0 +1,90 @@
+"""Predicting whether a request will get another turn."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy, linear, pad
+
+from qcfuse.eviction.estimates import Gaps
+
+FOLDED_STATE = 64
+
+_WIDTH = 32
+_REMEMBERED = 4096
+_BATCH = 128
+_LEARNING_RATE = 0.003
+_WEIGHT_DECAY = 0.3
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """A visit, as the predictor remembers it."""
+
+    time: float
+    number: int
+    """Counted from 1 within its conversation."""
+    length: int
+    """The blocks that a next turn would begin with."""
+    gaps: Gaps
+    features: Tensor
+    continued: bool = False
+
+
+def describe(facts: Sequence[float], hidden: Tensor | None) -> Tensor:
+    """The predictor's input. A state of any size is folded to a fixed one, and scaled to unit variance."""
+    state = torch.zeros(FOLDED_STATE)
+    if hidden is not None:
+        state = pad(hidden.float(), (0, -len(hidden) % FOLDED_STATE)).view(-1, FOLDED_STATE).sum(0)
+        state = (state / state.square().mean().sqrt()).nan_to_num(0, 0, 0)
+    return torch.cat([torch.tensor(facts), state])
+
+
+def usual_chance(number: int) -> float:
+    """Before anything is learned: the longer a conversation has gone on, the likelier it is to go on."""
+    return number / (number + 2)
+
+
+class Predictor:
+    """A three-layer perceptron, which learns a correction to `usual_chance`. It is deterministic."""
+
+    def __init__(self, facts: int) -> None:
+        self._turns: deque[Turn] = deque(maxlen=_REMEMBERED)
+        self._random = random.Random(0)
+        draw = torch.Generator().manual_seed(0)
+        with torch.inference_mode(False):
+            sizes = pairwise((facts + FOLDED_STATE, _WIDTH, _WIDTH, 1))
+            self._layers = [
+                (torch.randn(out, into, generator=draw) / math.sqrt(into), torch.zeros(out))
+                for into, out in sizes
+            ]
+            self._layers[-1][0].zero_()
+            parameters = [tensor.requires_grad_() for layer in self._layers for tensor in layer]
+        self._optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+
+    @torch.no_grad()
+    def chance(self, turn: Turn) -> float:
+        self._turns.append(turn)
+        return float(self._chances([turn]))
+
+    def learn(self, now: float) -> None:
+        """One step. A turn with no sequel yet counts against itself only as far as one is overdue."""
+        turns = self._random.choices(self._turns, k=_BATCH)
+        with torch.inference_mode(False), torch.enable_grad():
+            due = torch.tensor([1.0 if t.continued else 1 - t.gaps.survival(now - t.time) for t in turns])
+            continued = torch.tensor([float(turn.continued) for turn in turns])
+            self._optimiser.zero_grad()
+            binary_cross_entropy(self._chances(turns) * due, continued).backward()
+            self._optimiser.step()
+
+    def _chances(self, turns: Sequence[Turn]) -> Tensor:
+        state = torch.stack([turn.features for turn in turns])
+        for layer in self._layers[:-1]:
+            state = linear(state, *layer).relu()
+        usual = torch.tensor([usual_chance(turn.number) for turn in turns]).logit()
+        return (linear(state, *self._layers[-1])[:, 0] + usual).sigmoid()
