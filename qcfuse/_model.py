@@ -148,11 +148,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def named_dtype(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise RequestError(f"There is no dtype {name!r}. Choose from {', '.join(_DTYPES)}, or leave it out.")
+    return _DTYPES[name]
+
+
 def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtype:
-    if name in _DTYPES:
-        return _DTYPES[name]
     if name != "auto":
-        raise RequestError(f"There is no dtype {name!r}. Choose from auto, {', '.join(_DTYPES)}.")
+        return named_dtype(name)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
         return torch.bfloat16 if native and spec.config.dtype != torch.float16 else torch.float16

@@ -88,6 +88,7 @@ def resolve_method(method: str | Selector) -> Selector | None:
             raise RequestError(f"There is no {setting} {value!r}. Choose from {', '.join(choices)}.")
     for setting in ("anchor_share", "sink_share"):
         check_number(getattr(selector, setting, 0), setting, 0, 1)
+    check_number(getattr(selector, "quote_boost", 1), "quote_boost", 1)
     if isinstance(layers := getattr(selector, "critical_layers", None), str) and layers not in (
         "last",
         "all",

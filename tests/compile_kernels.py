@@ -1,4 +1,4 @@
-"""Compiles the Triton kernel for real GPUs without one. It needs a process without the interpreter."""
+"""Compiles the Triton kernels for real GPUs without one. It needs a process without the interpreter."""
 
 import json
 import re
@@ -12,32 +12,50 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from qcfuse_kernels.triton_attention import attention_kernel, launch_settings
+from qcfuse_kernels import triton_attention, triton_place
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 
-def build(arch, dtype, head_size):
-    constants = launch_settings({"fp16": torch.float16, "bf16": torch.bfloat16}[dtype], head_size, group=4)
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
-    names = attention_kernel.arg_names
-    types = {name: "constexpr" if name in constants else "i32" for name in names}
-    types |= dict.fromkeys(["queries", "keys", "values", "result"], f"*{dtype}")
+def attention(arch, dtype, head_size):
+    torch_dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    types = dict.fromkeys(["queries", "keys", "values", "result"], f"*{dtype}")
     types |= {"positions": "*i64", "slots": "*i64", "blocks": "*i32", "scale_log2": "fp32"}
+    settings = triton_attention.launch_settings(torch_dtype, head_size, 4, arch)
+    return build(triton_attention.attention_kernel, arch, types, settings)
+
+
+def place(arch, dtype, head_size, stored):
+    types = dict.fromkeys(["stored_keys", "stored_values"], f"*{stored}")
+    types |= {
+        "keys": f"*{dtype}",
+        "values": f"*{dtype}",
+        "slots": "*i64",
+        "cosines": "*fp32",
+        "sines": "*fp32",
+    }
+    settings = triton_place.launch_settings(head_size, head_size + head_size // 16 * (stored == "i8"))
+    return build(triton_place.place_kernel, arch, types, settings)
+
+
+def build(function, arch, given, constants):
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    names = function.arg_names
+    types = {name: "constexpr" if name in constants else "i32" for name in names} | given
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(names)
-        if types[name] not in ("constexpr", "fp32")
+        if types[name] not in ("constexpr", "fp32") and name != "count"
     }
-    source = ASTSource(attention_kernel, types, constants, aligned)
+    source = ASTSource(function, types, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
     return {
         "arch": arch,
-        "dtype": dtype,
-        "head_size": head_size,
+        "kernel": function.__name__,
+        "dtype": given["keys"],
         "cubin_bytes": len(kernel.asm["cubin"]),
         "shared": kernel.metadata.shared,
         **{name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)},
@@ -45,4 +63,7 @@ def build(arch, dtype, head_size):
 
 
 def main():
-    print(json.dumps([build(*case) for case in product((80, 90), ("fp16", "bf16"), (64, 128))]))
+    cases = list(product((80, 90), ("fp16", "bf16"), (64, 128)))
+    builds = [attention(*case) for case in (*cases, (89, "bf16", 128))]
+    builds += [place(*case, stored) for case in cases for stored in (case[1], "i8")]
+    print(json.dumps(builds))

@@ -83,5 +83,8 @@ class GivenSource:
         future.set_result(self.kv.layer(layer))
         return future
 
+    def read_ahead(self):
+        pass
+
     def touching(self, window):
         return self

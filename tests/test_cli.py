@@ -66,15 +66,6 @@ def test_help_does_not_import_torch():
     assert output_of(python(code, "ask", "--help")).endswith("False\n")
 
 
-def test_bench_ttft_times_both_sides_on_stored_kv(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    status, result, _ = cli("bench", "ttft", "--model", tiny(), "--limit", 2, "--repeats", 1, "--json")
-    assert (status, [question["chunk_misses"] for question in result["questions"]]) == (0, [0, 0])
-    assert result["speedup"] == result["stock_ms"] / result["fused_ms"]
-    assert "Median TTFT of 1 questions" in cli("bench", "ttft", "--model", tiny(), "--limit", 1)[1]
-    assert list(tmp_path.iterdir()) == []
-
-
 @pytest.mark.parametrize(
     "layout",
     [

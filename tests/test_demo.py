@@ -117,7 +117,7 @@ def test_the_race_the_timeline_and_the_store_show_the_request(page, demo):
     spans = [
         page.locator(f"#timeline .{kind}").count() for kind in ("layer.probe", "layer.recompute", "read")
     ]
-    assert spans == [3, 4, 6]
+    assert spans == [3, 4, 5]
     expect(page.locator("#store")).to_contain_text("100% of")
 
 

@@ -1,6 +1,7 @@
 """The pipeline on CUDA, with no network. The kernel's own GPU cases are in test_kernels.py."""
 
 import pytest
+import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_tokens
 
@@ -39,3 +40,21 @@ def test_every_tier_gives_the_same_answer(open_rag, method, kv_dtype):
     assert later[-1].stats.tier_hits == {"device": 9}
     for answer in later:
         assert_same_distribution(answer, first)
+
+
+@pytest.mark.parametrize("tier", [{}, {"cpu_budget": "10MB"}, {"device_budget": "10MB"}], ids=str)
+def test_the_host_never_waits_within_the_layer_loop(open_rag, tier):
+    rag = open_rag(device="cuda", dtype="bfloat16", **tier)
+    for _ in range(2):
+        rag.ask(QUESTION, **ASK)
+    model = rag._runtime.engine.model.module.model
+    with (
+        model.layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error")),
+        model.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True),
+    ):
+        assert counts(rag.ask(QUESTION, **ASK)) == (9, 0)
+
+
+def test_a_kv_budget_that_covers_everything_changes_nothing(open_rag):
+    rag = open_rag(device="cuda")
+    assert_same_distribution(rag.ask(QUESTION, kv_budget=10**6, **ASK), rag.ask(QUESTION, **ASK), 1e-2)

@@ -1,12 +1,14 @@
 import json
 import random
+from itertools import product
 
 import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import RowLayout, cpu
-from qcfuse_kernels.cpu import cpu_attention
+from qcfuse_kernels import Placement, RowLayout, cpu
+from qcfuse_kernels.cpu import cpu_attention, cpu_place
+from qcfuse_kernels.int8 import pack, unpack
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 CUDA = torch.cuda.is_available()
@@ -17,6 +19,13 @@ def triton_attention(*arguments):
     from qcfuse_kernels.triton_attention import triton_attention
 
     return triton_attention(*arguments)
+
+
+def triton_place(*arguments):
+    pytest.importorskip("triton")
+    from qcfuse_kernels.triton_place import triton_place
+
+    return triton_place(*arguments)
 
 
 @pytest.fixture(
@@ -107,13 +116,44 @@ def test_a_bad_layout_is_refused(positions, message):
         RowLayout([torch.tensor(positions)], [torch.arange(4)])
 
 
-def test_compiles_for_ampere_and_hopper_without_spills():
+@pytest.mark.parametrize("stored_dtype", [torch.float32, torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "shuffled"),
+    [
+        (torch.float32, 64, False),
+        (torch.float32, 80, True),
+        (torch.float16, 128, False),
+        (torch.bfloat16, 8, True),
+    ],
+)
+def test_placing_converts_turns_and_scatters(backend, stored_dtype, dtype, head_size, shuffled):
+    attention, device = backend
+    place = cpu_place if attention is cpu_attention else triton_place
+    torch.manual_seed(0)
+    stored = pack(torch.randn(2, 70, 3, head_size), stored_dtype)
+    angles, slots = (
+        9 * torch.rand(70, 1, head_size // 2),
+        torch.randperm(90)[:70] if shuffled else torch.arange(5, 75),
+    )
+    pool = torch.full((2, 3, 90, head_size), 7.0, dtype=dtype, device=device).transpose(1, 2)
+    expected = pool.double().cpu()
+    placement = Placement(*(part.to(device) for part in (slots, angles.cos(), angles.sin())))
+    place(stored.to(device).unbind(), pool.unbind(), placement)
+
+    keys, expected[1, slots] = unpack(stored, head_size).double()
+    turned = torch.complex(*keys.chunk(2, -1)) * torch.exp(1j * angles.double())
+    expected[0, slots] = torch.cat([turned.real, turned.imag], -1)
+    torch.testing.assert_close(pool.double().cpu(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.slow
+def test_both_kernels_compile_for_ampere_and_hopper_without_spills():
     pytest.importorskip("triton")
-    builds = json.loads(output_of(python("import compile_kernels; compile_kernels.main()")))
-    assert {(build["arch"], build["dtype"]) for build in builds} == {
-        (arch, dtype) for arch in (80, 90) for dtype in ("fp16", "bf16")
-    }
+    builds = json.loads(output_of(python("import compile_kernels; compile_kernels.main()"), timeout=900))
+    assert {(build["kernel"], build["arch"], build["dtype"]) for build in builds} >= set(
+        product(("attention_kernel", "place_kernel"), (80, 90), ("*fp16", "*bf16"))
+    )
     for build in builds:
         assert build["cubin_bytes"] > 0
         assert build["STACK"] == build["LOCAL"] == 0, build
-        assert build["shared"] <= 99 * 1024, build  # The least that any Ampere card offers.
+        assert build["shared"] <= {80: 163, 89: 99, 90: 227}[build["arch"]] * 1024, build

@@ -46,7 +46,7 @@ def test_every_method_sees_the_same_prompt_and_gives_its_own_result(rag):
     answers = [rag.ask(QUESTION, method=m, **ASK) for m in ("full", "reuse", "qcfuse-paper", "qcfuse")]
     assert len({tuple(answer.prompt_token_ids) for answer in answers}) == 1
     assert len({str(answer.top_logprobs[0]) for answer in answers}) == 4
-    share = round(0.2 * answers[0].stats.context_tokens)
+    share = round(0.3 * answers[0].stats.context_tokens)
     assert [len(a.recomputed_positions) for a in answers] == [
         answers[0].stats.context_tokens,
         0,
@@ -75,7 +75,31 @@ def test_the_next_layer_is_read_before_this_one_has_been_computed(rag, monkeypat
     assert threading.current_thread() not in readers
 
 
+def test_layers_are_read_during_the_probe_which_does_not_wait_for_them(rag, monkeypatch):
+    rag.precompute([A, B, C], method="qcfuse-paper")
+    begun, selected, read, score = threading.Event(), threading.Event(), FileEntry.read, QueryAttention.score
+    order = []
+
+    def stuck(self, layer, into):
+        if len(into) == 2:
+            begun.set()
+            order.append(selected.wait(20))
+        read(self, layer, into)
+
+    def watched(self, context):
+        scores = score(self, context)
+        order.append(begun.wait(20))
+        selected.set()
+        return scores
+
+    monkeypatch.setattr(FileEntry, "read", stuck)
+    monkeypatch.setattr(QueryAttention, "score", watched)
+    rag.ask(QUESTION, method="qcfuse-paper", **ASK)
+    assert order == [True] * (1 + 3 * 4), "one selection, and each layer of each chunk once"
+
+
 def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monkeypatch):
+    monkeypatch.setattr("qcfuse.store.source._LAYERS_AHEAD", 0)
     open_rag().precompute([A, B, C], method="qcfuse-paper")
     tensors, read, score = [], FileEntry._read, QueryAttention.score
     monkeypatch.setattr(

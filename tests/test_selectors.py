@@ -8,6 +8,7 @@ import torch
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from qcfuse import QueryAttention, RequestError, Selector, _plugins
 from qcfuse._registry import methods, resolve_method
+from qcfuse.fusion.methods import _quoting
 from qcfuse.fusion.seam import KV
 from qcfuse.store.entry import FileEntry
 
@@ -113,7 +114,26 @@ def test_random_follows_its_seed(rag):
 def test_qcfuse_puts_the_lowest_key_norms_first(rag, stock):
     lowest = stock.top(-stock.bare.keys[3].norm(dim=-1).mean(-1))
     assert picks(rag, "qcfuse:encoding=bare:sink_share=0.25") == lowest
-    assert picks(rag, "qcfuse:encoding=bare:sink_share=0") == picks(rag, "qcfuse-paper") != lowest
+    assert (
+        picks(rag, "qcfuse:encoding=bare:sink_share=0:quote_boost=1") == picks(rag, "qcfuse-paper") != lowest
+    )
+
+
+def test_a_quote_of_the_question_reaches_twelve_tokens_on():
+    tokens, question = torch.arange(100, 140), torch.tensor([1, 105, 106, 107, 108, 2, 130, 131, 132])
+    assert _quoting(tokens, question).nonzero().flatten().tolist() == list(range(5, 21))
+    assert _quoting(tokens[:9], question).tolist() == [False] * 5 + [True] * 4
+    assert not _quoting(tokens[:3], question).any()
+
+
+@pytest.mark.parametrize(("quotes", "boosted"), [(1, True), (30, False)])
+def test_qcfuse_favours_a_quote_unless_it_is_everywhere(rag, quotes, boosted):
+    options = {**ASK, "passages": [C, "It is the ferry that sails on Sunday. " * quotes, C * 3], "ratio": 0.1}
+    plain, ours = (
+        rag.ask(QUESTION, method=method, **options).recomputed_positions
+        for method in ("qcfuse:quote_boost=1", "qcfuse")
+    )
+    assert (ours != plain) == boosted
 
 
 def test_every_method_is_exact_at_ratio_1_and_the_published_ones_share_their_kv(rag):
@@ -127,12 +147,12 @@ def test_every_method_is_exact_at_ratio_1_and_the_published_ones_share_their_kv(
         assert_same_distribution(answer, full)
 
 
-def test_qcfuse_selects_from_two_layers_of_keys(rag, monkeypatch):
+def test_qcfuse_reads_the_critical_keys_and_then_each_layer_once(rag, monkeypatch):
     rag.precompute([A])
     reads, read = [], FileEntry.read
     monkeypatch.setattr(FileEntry, "read", lambda *a: reads.append((a[1], len(a[2]))) or read(*a))
     rag.ask(QUESTION, passages=[A], max_tokens=1)
-    assert reads == [(2, 1), (3, 1), (0, 2), (1, 2), (2, 2), (3, 2)]
+    assert reads == [(2, 1), (0, 2), (1, 2), (2, 2), (3, 2)]
 
 
 def test_settings_follow_a_name():
@@ -147,6 +167,7 @@ def test_settings_follow_a_name():
         ("full:ratio=1", "no setting 'ratio'"),
         ("qcfuse:critical_layers=deep", "critical_layers cannot be"),
         ("qcfuse:anchor_rule=best", "no anchor_rule 'best'"),
+        ("qcfuse:quote_boost=0", "quote_boost"),
         ("qcfuse:sink_share=nan", "sink_share"),
         (QueryAttention(critical_layers="deep"), "'last' or 'all'"),
         (QueryAttention, "instance of Selector"),

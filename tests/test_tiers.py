@@ -8,8 +8,9 @@ import torch
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse._passages import as_source
 from qcfuse.engines.chunks import Lease
-from qcfuse.fusion.int8 import pack, unpack
 from qcfuse.store.entry import FileEntry
+from qcfuse.store.upload import Uploader
+from qcfuse_kernels.int8 import pack, unpack
 
 SAME_SIZE = [f"{A} {name}" for name in ("ferry", "harbour", "island")]
 
@@ -35,8 +36,13 @@ def one_entry(open_rag, tmp_path):
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
 @pytest.mark.parametrize("method", ["qcfuse", "cacheblend"])
-def test_hot_chunks_move_up_and_every_tier_gives_the_same_answer(open_rag, monkeypatch, kv_dtype, method):
+@pytest.mark.parametrize("uploads", [False, True], ids=["in place", "as for a GPU"])
+def test_hot_chunks_move_up_and_every_tier_gives_the_same_answer(
+    open_rag, monkeypatch, kv_dtype, method, uploads
+):
     rag = open_rag(cpu_budget="10MB", device_budget="10MB", kv_dtype=kv_dtype)
+    if uploads:
+        rag._runtime.engine.chunks.uploader = Uploader(torch.device("cpu"))
     rag.precompute([A, B, C], method=method)
     for passages in ([B], [B, C]):
         ask(rag, passages, method=method)

@@ -11,50 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from qcfuse import QCFuse
 from qcfuse_demo import CORPUS
 from qcfuse_eval.machine import hardware, memory_in_use
+from qcfuse_eval.shapes import save_random_model
 
 _FILE_BYTES = 20_000
-_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
 
 
-def save_tiny_model(folder: Path, vocabulary: int = 2000) -> Path:
-    """A random Llama so small that the time goes to QCFuse's own work. It serves as an embedder too."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train(sorted(map(str, CORPUS.iterdir())), trainer)
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE
-    ).save_pretrained(folder)
-    config = LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        eos_token_id=0,
-        tie_word_embeddings=True,
-        initializer_range=0.2,
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
+def corpus_words() -> list[str]:
+    return re.findall(r"[a-z]+", " ".join(path.read_text() for path in sorted(CORPUS.iterdir())))
 
 
 def _write_text(folder: Path, size: int, seed: int) -> Path:
     """Seeded paragraphs of the sample corpus's words. No two are alike, so none is stored once for two."""
-    words = re.findall(r"[a-z]+", " ".join(path.read_text() for path in sorted(CORPUS.iterdir())))
-    draw = random.Random(seed)
+    words, draw = corpus_words(), random.Random(seed)
     folder.mkdir()
     for start in range(0, size, _FILE_BYTES):
         length, text = min(_FILE_BYTES, size - start), ""
@@ -90,7 +62,7 @@ def measure_indexing(sizes: Sequence[int], model: str | None, embedder: str | No
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
-        tiny = str(save_tiny_model(Path(scratch)))
+        tiny = str(save_random_model(Path(scratch), "tiny"))
         runs = [pool.submit(_index, size, model or tiny, embedder or tiny).result() for size in sizes]
     return {
         "model": model or "a tiny random model",

@@ -1,11 +1,14 @@
-"""What a figure was measured on, and the memory that it took."""
+"""This machine: its name, and the time and memory that work takes on it."""
 
 import platform
 import re
 import resource
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 
 import torch
 
@@ -28,3 +31,26 @@ def memory_in_use(device: torch.device, *, peak: bool = False) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     status = Path("/proc/self/status").read_text()  # `ru_maxrss` would count the parent's peak too.
     return 1024 * int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0])
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def median_seconds(
+    works: Sequence[Callable[[], object]], device: torch.device, calls: int = 1
+) -> list[float]:
+    """The time of one call of each, taking turns, after an untimed round."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(6):
+        for work, own in zip(works, times, strict=True):
+            started = perf_counter()
+            for _ in range(calls):
+                work()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            own.append((perf_counter() - started) / calls)
+    return [median(own[1:]) for own in times]

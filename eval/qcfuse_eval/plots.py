@@ -70,3 +70,29 @@ def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
         axes.legend(fontsize="small")
     figure.suptitle(result["traffic"], parse_math=False)
     figure.savefig(path, dpi=100, format="png")
+
+
+def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
+    """A bar of phases for each case, as a share of the unfused time, with its floor."""
+    cases = result["cases"]
+    labels = [f"{case['prompt_tokens']:,.0f} tokens, ratio {case['ratio']}" for case in cases]
+    figure = Figure(figsize=(9, 1.8 + 0.5 * len(cases)), layout="constrained")
+    axes, rows, ends = figure.subplots(), range(len(cases)), [0.0] * len(cases)
+    for phases, hatch in ((("probe", "drift", "select"), "//"), (("recompute",), ""), ((), "..")):
+        shares = [
+            100
+            * (sum(case["phases_ms"].get(phase, 0) for phase in phases) if phases else case["fused_ms"])
+            / case["stock_ms"]
+            for case in cases
+        ]
+        widths = shares if phases else [max(0, share - end) for share, end in zip(shares, ends, strict=True)]
+        bars = axes.barh(rows, widths, left=ends, hatch=hatch, label=phases[-1] if phases else "the rest")
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    axes.bar_label(bars, [f"{case['speedup']:.2f}x" for case in cases], padding=4)
+    axes.plot([100 / case["best_speedup"] for case in cases], rows, "k|", markersize=22, label="floor")
+    axes.set(xlabel=f"TTFT, % of that of {result['baseline']}", xlim=(0, max(100, 1.15 * max(ends))))
+    axes.set_yticks(rows, labels)
+    axes.invert_yaxis()
+    figure.legend(loc="outside right center")
+    figure.suptitle(f"{Path(result['model']).name} on {result['hardware']}", parse_math=False)
+    figure.savefig(path, dpi=100, format="png")

@@ -2,12 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryFile
-from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,10 +12,11 @@ import torch
 from transformers import AutoModel
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.int8 import stored_geometry
 from qcfuse.fusion.rotary import Mover
 from qcfuse.fusion.seam import KV
+from qcfuse_eval.machine import median_seconds
 from qcfuse_eval.sizes import Sizes
+from qcfuse_kernels import place
 
 _WEIGHT_BYTES = 2 * 10**8
 """At least this many are timed, so that they do not fit in the processor's cache."""
@@ -36,19 +34,6 @@ class Compute:
     """Converting, rotating and placing one token's stored KV, at one layer."""
 
 
-def _seconds(works: list[Callable[[], object]], device: torch.device) -> list[float]:
-    """The median time of each, taking turns, after an untimed round."""
-    times: list[list[float]] = [[] for _ in works]
-    for _ in range(6):
-        for work, own in zip(works, times, strict=True):
-            started = perf_counter()
-            work()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            own.append(perf_counter() - started)
-    return [median(own[1:]) for own in times]
-
-
 @torch.inference_mode()
 def measure_compute(config: Any, sizes: Sizes, device: torch.device) -> Compute:
     """From a few of the model's layers with random weights, on few rows and on many."""
@@ -62,17 +47,17 @@ def measure_compute(config: Any, sizes: Sizes, device: torch.device) -> Compute:
     many = _MANY_ROWS[device.type]
     tokens = torch.zeros(1, many, dtype=torch.int64, device=device)
 
-    stored = stored_geometry(geometry, sizes.kv_dtype).empty(many, device).layer(0)
-    pool, slots = geometry.empty(many, device).layer(0), torch.arange(many, device=device)
+    stored = geometry.stored_as(sizes.kv_dtype).empty(many, device).layer(0)
+    pool, slots = geometry.pool(many, device).layer(0), torch.arange(many, device=device)
     seam: Any = SimpleNamespace(
         device=device, geometry=geometry, frequencies=model.rotary_emb.inv_freq.float()
     )
-    mover, zeros = Mover(seam, slots), KV(*(half.zero_() for half in stored))
-    few_s, many_s, load_s = _seconds(
+    placement, zeros = Mover(seam, slots).to(slots), KV(*(half.zero_() for half in stored))
+    few_s, many_s, load_s = median_seconds(
         [
             lambda: model(tokens[:, :_FEW_ROWS], use_cache=False),
             lambda: model(tokens, use_cache=False),
-            lambda: pool.write(slots, mover.kv(zeros)),
+            lambda: place(zeros, pool, placement),
         ],
         device,
     )
@@ -85,7 +70,7 @@ def measure_copy(device: torch.device) -> float:
     """Bytes a second from CPU memory to where the model needs them."""
     source = torch.ones(_SAMPLE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
     target = torch.empty_like(source, device=device)
-    return _SAMPLE_BYTES / _seconds([lambda: target.copy_(source)], device)[0]
+    return _SAMPLE_BYTES / median_seconds([lambda: target.copy_(source)], device)[0]
 
 
 def measure_disk(folder: Path, read_bytes: int) -> float:
@@ -103,7 +88,7 @@ def measure_disk(folder: Path, read_bytes: int) -> float:
                 for offset in range(0, _SAMPLE_BYTES, read_bytes):
                     os.preadv(file.fileno(), [buffer], offset)
 
-            return _SAMPLE_BYTES / _seconds([read], torch.device("cpu"))[0]
+            return _SAMPLE_BYTES / median_seconds([read], torch.device("cpu"))[0]
     except OSError as error:
         raise RequestError(
             f"Cannot time the disk in {folder}: {error.strerror}. Give --read-rate."

@@ -6,7 +6,6 @@ import torch
 
 from qcfuse._model import ModelSpec
 from qcfuse.fusion.anchors import anchor_count
-from qcfuse.fusion.int8 import stored_geometry
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.select import Selector
 from qcfuse.store.entry import EntrySpec
@@ -33,7 +32,7 @@ class Sizes:
 
     @property
     def stored_token_bytes(self) -> int:
-        return stored_geometry(self.geometry, self.kv_dtype).token_bytes
+        return self.geometry.stored_as(self.kv_dtype).token_bytes
 
     def layer_flops(self, rows: float, keys: float) -> float:
         """For `rows` that each attend to `keys`, on average."""
@@ -41,4 +40,4 @@ class Sizes:
 
     def chunk(self, tokens: int) -> EntrySpec:
         anchors = anchor_count(tokens, Selector.anchor_share)
-        return EntrySpec("", stored_geometry(self.geometry, self.kv_dtype), tokens, anchors)
+        return EntrySpec("", self.geometry.stored_as(self.kv_dtype), tokens, anchors)

@@ -8,6 +8,9 @@ from time import perf_counter
 import torch
 from transformers import AutoModelForCausalLM
 
+_SHORT_TRIAL = 256
+_CLEAR_LEAD = 1.5
+
 
 class Stock:
     """SDPA, last-token logits only, and the KV kept as decoding would need it."""
@@ -21,12 +24,18 @@ class Stock:
     def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "Stock":
         """In whichever dtype prefills `tokens` fastest here. Only one copy is loaded at a time."""
 
-        def trial(dtype: torch.dtype) -> float:
+        def trial(dtype: torch.dtype, length: int) -> float:
             stock = cls(folder, device, dtype)
-            return min(stock.ttft_ms(tokens) for _ in range(2))
+            return min(stock.ttft_ms(tokens[:length]) for _ in range(2))
 
-        other = torch.float16 if device.type == "cuda" else torch.float32
-        return cls(folder, device, min((torch.bfloat16, other), key=trial))
+        if device.type == "cuda":  # Its two 16-bit types are equally fast, where it has both.
+            native = torch.cuda.get_device_capability(device) >= (8, 0)
+            return cls(folder, device, torch.bfloat16 if native else torch.float16)
+        for length in (_SHORT_TRIAL, len(tokens)):
+            times = {dtype: trial(dtype, length) for dtype in (torch.bfloat16, torch.float32)}
+            if max(times.values()) > _CLEAR_LEAD * min(times.values()):
+                break
+        return cls(folder, device, min(times, key=times.__getitem__))
 
     @torch.inference_mode()
     def ttft_ms(self, tokens: Sequence[int]) -> float:

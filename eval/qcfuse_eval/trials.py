@@ -1,7 +1,6 @@
 """Asking one question with each method, and scoring the answers against the gold one and full prefill's."""
 
 import json
-import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +15,13 @@ from qcfuse._passages import owner_of
 from qcfuse._query import Query, as_messages
 from qcfuse._runtime import Runtime
 from qcfuse.engines.embedded.engine import EmbeddedEngine
-from qcfuse.errors import EngineError, RequestError
+from qcfuse.errors import EngineError
 from qcfuse.fusion.methods import Reuse
 from qcfuse.fusion.select import Selector
 from qcfuse_eval.journal import Journal, Row, method_digest
 from qcfuse_eval.layouts import Example
 from qcfuse_eval.machine import hardware
+from qcfuse_eval.reads import drop_pages
 from qcfuse_eval.scores import grade, kl
 
 TENANT = "qcfuse-eval"
@@ -148,17 +148,7 @@ class Rig:
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
         if isinstance(engine, EmbeddedEngine):
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
-            for entry in engine.chunks.find(chunks, runtime.recipe(variant.selector, TENANT, "")).values():
-                engine.chunks.cache.anchors(entry, engine.stored_geometry.layers)
-
-    def _evict(self, example: Example) -> None:
-        if not hasattr(os, "posix_fadvise"):
-            raise RequestError("This system cannot drop files from its page cache. Use --tier memory.")
-        for passage in example.passages:
-            owner = owner_of(passage, TENANT)
-            for path in (self._runtime.folder.kv / owner[:2]).glob(f"{owner}-*"):
-                with path.open("rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
 
     def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
         query = self.query(example, variant)
@@ -166,7 +156,7 @@ class Rig:
             self._runtime.stream(query, Stopwatch()).close()
             self._warm, query = True, self.query(example, variant)
         if variant.selector and self._conditions.tier == "disk":
-            self._evict(example)
+            drop_pages(self._runtime.folder.kv, example.passages, TENANT)
         stream = self._runtime.stream(query, Stopwatch())
         answer = stream._finish()
         stats = answer.stats

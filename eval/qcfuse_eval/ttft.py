@@ -1,103 +1,162 @@
-"""Time to first token, fused against stock, in one interleaved run."""
+"""Time to first token, fused against unfused, in one interleaved run."""
 
+import uuid
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, field
 from statistics import median
-from tempfile import TemporaryDirectory
+from time import perf_counter
 from typing import Any
 
-import torch
-import transformers
-
-from qcfuse import QCFuse
-from qcfuse._model import choose_device
+from qcfuse._clock import Span, Stopwatch
 from qcfuse._progress import track
-from qcfuse._registry import resolve_method
+from qcfuse._query import Query, as_messages
+from qcfuse._runtime import Runtime
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import DEFAULT_TENANT
 from qcfuse_eval.layouts import Example
-from qcfuse_eval.machine import hardware
+from qcfuse_eval.reads import MeteredCache, drop_pages
 from qcfuse_eval.stock import Stock
 
+Turn = dict[str, Any]
 
-def measure_ttft(
-    examples: Sequence[Example],
-    model: str,
-    method: str,
-    ratio: float,
-    repeats: int,
-    device: str,
-    dtype: str,
-    store: Path | None,
-) -> dict[str, Any]:
-    """Each side runs every question once untimed, which also stores its KV, and then they take turns."""
-    resolve_method(method)
-    where = choose_device(device)
-    # Not in the system's temporary folder, which is often in memory.
-    with (
-        TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as scratch,
-        QCFuse(model, store or scratch, device=device, dtype=dtype) as rag,
-    ):
-        asks = [
-            partial(
-                rag.ask, example.question, passages=example.passages, method=method, ratio=ratio, max_tokens=1
-            )
-            for example in examples
+
+@dataclass(frozen=True)
+class Setup:
+    method: str
+    ratios: Sequence[float]
+    repeats: int
+    cold: bool
+    tier: str
+    read_rate: float | str | None
+    """In bytes a second. A word makes loading alone take as long as computing alone."""
+
+
+@dataclass
+class Timer:
+    """The unfused side is stock Transformers or, on SGLang, its own prefill."""
+
+    runtime: Runtime
+    setup: Setup
+    spans: list[Span] = field(default_factory=list)
+    """Of the last fused request."""
+    encoded_tokens: int = 0
+    encoding_s: float = 0.0
+    stock: Stock | None = None
+
+    def __post_init__(self) -> None:
+        engine, folder = self.runtime.engine, self.runtime.folder
+        self._meter: MeteredCache | None = None
+        if isinstance(engine, EmbeddedEngine):
+            tiers = engine.chunks.cache.tiers if self.setup.tier != "disk" else None
+            engine.chunks.cache = self._meter = MeteredCache(folder.kv, folder.settings, tiers)
+        self._warm = False
+
+    def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """One for each ratio."""
+        questions = [self._question(example) for example in track(examples, "Timing", enabled=True)]
+        return [
+            _case(ratio, own)
+            for ratio, own in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
         ]
-        prompts = [ask().prompt_token_ids for ask in track(asks, "Computing KV", enabled=True)]
-        stock = Stock.fastest(rag._runtime.spec.folder, where, prompts[0])
-        questions: list[dict[str, Any]] = []
-        for ask, prompt in track(list(zip(asks, prompts, strict=True)), "Timing", enabled=True):
-            stock.ttft_ms(prompt)
-            turns = [(stock.ttft_ms(prompt), ask().stats) for _ in range(repeats)]
-            stats = sorted((stats for _, stats in turns), key=lambda stats: stats.ttft_ms)[repeats // 2]
-            questions.append(
-                {
-                    "prompt_tokens": stats.prompt_tokens,
-                    "recomputed_tokens": stats.recomputed_tokens,
-                    "chunk_misses": stats.chunk_misses,
-                    "stock_ms": median(ms for ms, _ in turns),
-                    "fused_ms": stats.ttft_ms,
-                    "phases_ms": stats.phases_ms,
-                }
-            )
-        kv_dtype = rag._runtime.engine.stored_geometry.dtype
-    stock_ms, fused_ms = (median(q[side] for q in questions) for side in ("stock_ms", "fused_ms"))
+
+    def _question(self, example: Example) -> list[Turn]:
+        setup = self.setup
+        self._prepare(example)
+        rounds = []
+        for _ in range(setup.repeats):
+            fused = [self._capped(example, ratio) for ratio in setup.ratios]
+            rounds.append((self._unfused_ms(example, fused[0]["prompt"]), fused))
+        stock_ms = median(ms for ms, _ in rounds)
+        by_ratio = zip(*(fused for _, fused in rounds), strict=True)
+        middle = [sorted(turns, key=lambda turn: turn["fused_ms"])[setup.repeats // 2] for turns in by_ratio]
+        return [{k: v for k, v in turn.items() if k != "prompt"} | {"stock_ms": stock_ms} for turn in middle]
+
+    def _prepare(self, example: Example) -> None:
+        """The offline step, and before the first question one untimed run of each side."""
+        runtime, setup = self.runtime, self.setup
+        if selector := runtime.selector(setup.method):
+            started = perf_counter()
+            encoded = runtime.precompute(example.passages, lambda passage: passage, selector, DEFAULT_TENANT)
+            chunks = {runtime.prompts.chunk(passage, DEFAULT_TENANT) for passage in example.passages}
+            if self._warm and encoded == len(chunks):
+                self.encoding_s += perf_counter() - started
+                self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)
+            if isinstance(runtime.engine, EmbeddedEngine):
+                runtime.engine.chunks.load_anchors(list(chunks), runtime.recipe(selector, DEFAULT_TENANT, ""))
+        if not self._warm or setup.tier != "disk":
+            prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
+        if not self._warm:
+            if self._meter:
+                self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
+            self._unfused_ms(example, prompt)
+            self._warm = True
+
+    def _unfused_ms(self, example: Example, prompt: Sequence[int]) -> float:
+        if self.stock:
+            return self.stock.ttft_ms(prompt)
+        return self._ask(example, "full", 1, salt=uuid.uuid4().hex)[
+            "fused_ms"
+        ]  # The salt foils the radix cache.
+
+    def _capped(self, example: Example, ratio: float) -> Turn:
+        rate, meter, alone = self.setup.read_rate, self._meter, {}
+        if meter and rate:
+            meter.rate = None
+            free = self._ask(example, self.setup.method, ratio)
+            if not free["bytes_read"]:
+                raise RequestError("No KV is read from disk in this run, so there are no reads to cap.")
+            meter.rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
+            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / meter.rate}
+        if self.setup.cold:
+            drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
+        return self._ask(example, self.setup.method, ratio) | alone
+
+    def _ask(self, example: Example, method: str, ratio: float, salt: str = "") -> Turn:
+        messages, before = as_messages(example.question, None), self._meter.bytes_read if self._meter else 0
+        query = Query(
+            messages=messages, passages=example.passages, method=method, ratio=ratio, max_tokens=1, salt=salt
+        )
+        stream = self.runtime.stream(query, clock := Stopwatch())
+        answer = stream._finish()
+        stats = answer.stats
+        self.spans = self.spans if salt else clock.spans
+        return {
+            "prompt": answer.prompt_token_ids,
+            "prompt_tokens": stats.prompt_tokens,
+            "recomputed_tokens": stats.recomputed_tokens,
+            "chunk_misses": stats.chunk_misses,
+            "tier_hits": stats.tier_hits,
+            "fused_ms": stats.ttft_ms,
+            "phases_ms": stats.phases_ms,
+            "rows": stats.prompt_tokens - stream._cached_tokens,
+            "probe_rows": stream._prefill.selection_rows,
+            "bytes_needed": stats.reused_tokens * self.runtime.engine.stored_geometry.token_bytes,
+            "bytes_read": self._meter.bytes_read - before if self._meter else None,
+        }
+
+
+def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
+    """Medians. A floor is what the rows would cost at the unfused side's time for a row."""
+    figures = [name for name, value in questions[0].items() if isinstance(value, int | float)]
+    case = {"ratio": ratio, **{name: median(q[name] for q in questions) for name in figures}}
     phases = dict.fromkeys(phase for question in questions for phase in question["phases_ms"])
-    return {
-        "model": model,
-        "method": method,
-        "ratio": ratio,
-        "hardware": hardware(where),
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
-        "stock_dtype": str(stock.dtype).removeprefix("torch."),
-        "kv_dtype": str(kv_dtype).removeprefix("torch."),
-        "stock_ms": stock_ms,
-        "fused_ms": fused_ms,
-        "speedup": stock_ms / fused_ms,
-        "phases_ms": {phase: median(q["phases_ms"].get(phase, 0.0) for q in questions) for phase in phases},
-        "questions": questions,
+    floors = {
+        phase: median(q["stock_ms"] * q[rows] / q["prompt_tokens"] for q in questions)
+        for phase, rows in (("probe", "probe_rows"), ("recompute", "rows"))
     }
-
-
-def describe(result: dict[str, Any]) -> str:
-    questions = result["questions"]
-    lines = [
-        f"{result['model']} on {result['hardware']}",
-        "",
-        "  tokens  recomputed  stock ms  fused ms  speed-up",
+    choosing = [
+        sum(q["phases_ms"].get(p, 0) for p in ("probe", "drift", "select")) / q["fused_ms"] for q in questions
     ]
-    lines += [
-        f"{q['prompt_tokens']:8} {q['recomputed_tokens']:11} {q['stock_ms']:9.0f} {q['fused_ms']:9.0f} "
-        f"{q['stock_ms'] / q['fused_ms']:8.2f}x"
-        for q in questions
-    ]
-    lines += [
-        "",
-        f"Median TTFT of {len(questions)} questions: stock Transformers ({result['stock_dtype']}) "
-        f"{result['stock_ms']:.0f} ms, {result['method']} at ratio {result['ratio']} "
-        f"({result['kv_dtype']} KV) {result['fused_ms']:.0f} ms: {result['speedup']:.2f}x.",
-        "Median ms by phase: " + ", ".join(f"{name} {ms:.1f}" for name, ms in result["phases_ms"].items()),
-    ]
-    if misses := sum(question["chunk_misses"] for question in questions):
-        lines.append(f"{misses} chunks were not cached, and their encoding is in the times.")
-    return "\n".join(lines)
+    if "load_ms" in case:
+        case["over_the_larger"] = median(
+            q["fused_ms"] / max(q["load_ms"], q["compute_ms"]) for q in questions
+        )
+    return case | {
+        "speedup": case["stock_ms"] / case["fused_ms"],
+        "best_speedup": case["stock_ms"] / sum(floors.values()),
+        "selection_share": median(choosing),
+        "phases_ms": {phase: median(q["phases_ms"].get(phase, 0.0) for q in questions) for phase in phases},
+        "floors_ms": floors,
+        "questions": list(questions),
+    }

@@ -1,11 +1,11 @@
-"""Causal attention for query rows scattered through their prompts. Internal to QCFuse."""
+"""Attention for rows scattered through their prompts, and placing stored KV. Internal to QCFuse."""
 
 from torch import Tensor
 
-from qcfuse_kernels.cpu import cpu_attention
-from qcfuse_kernels.layout import RowLayout
+from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
+from qcfuse_kernels.layout import Placement, RowLayout
 
-__all__ = ["RowLayout", "sparse_attention"]
+__all__ = ["Placement", "RowLayout", "place", "rotate", "sparse_attention"]
 
 
 def sparse_attention(
@@ -21,3 +21,15 @@ def sparse_attention(
 
         return triton_attention(queries, keys, values, layout, scale)
     return cpu_attention(queries, keys, values, layout, scale)
+
+
+def place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement: Placement) -> None:
+    """Convert a layer's stored keys and values, turn the keys, and write both to their slots in the pool.
+
+    `stored` is on the pool's device, in any floating-point type or in INT8.
+    """
+    if pool[0].is_cuda:
+        from qcfuse_kernels.triton_place import triton_place
+
+        return triton_place(stored, pool, placement)
+    return cpu_place(stored, pool, placement)

@@ -2,18 +2,29 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from qcfuse_kernels.layout import RowLayout
+from qcfuse_kernels.int8 import unpack
+from qcfuse_kernels.layout import Placement, RowLayout, as_slice
 
 BLOCK_ROWS = 64
 
+# SDPA's own kernel, which also gives each row's log-sum-exp.
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    query, key, value = (part.transpose(0, 1)[None] for part in (queries, keys, values))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)[0].transpose(
-        0, 1
+    """Heads that share a KV head are rows of one product, and the keys that all rows see need no mask."""
+    rows, kv_heads, shared = len(queries), keys.shape[1], len(keys) - mask.shape[1]
+    grouped = queries.view(rows, kv_heads, -1).transpose(0, 1).reshape(1, kv_heads, -1, keys.shape[2])
+    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    mask = mask.repeat_interleave(queries.shape[1] // kv_heads, dim=0)
+    attended, weight = _flash(
+        grouped, keys[:, :, shared:], values[:, :, shared:], attn_mask=mask, scale=scale
     )
+    if shared:
+        early, early_weight = _flash(grouped, keys[:, :, :shared], values[:, :, :shared], scale=scale)
+        attended = early.lerp_(attended, (weight - early_weight).sigmoid_()[..., None].to(early.dtype))
+    return attended.reshape(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
 
 def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -21,8 +32,7 @@ def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sc
     rows, (length, kv_heads, head_size) = len(queries), keys.shape
     grouped = (queries * scale).view(rows, kv_heads, -1).transpose(0, 1).reshape(kv_heads, -1, head_size)
     scores = grouped @ keys.transpose(0, 1).contiguous().transpose(1, 2)
-    hidden_from = int(mask[0].isfinite().sum())  # The first row sees the fewest keys.
-    scores.view(kv_heads, rows, -1, length)[..., hidden_from:] += mask[:, None, hidden_from:]
+    scores.view(kv_heads, rows, -1, length)[..., -mask.shape[1] :] += mask[:, None]
     attended = torch.softmax(scores, -1, out=scores) @ values.transpose(0, 1).contiguous()
     return attended.view(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
@@ -36,16 +46,39 @@ def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayo
         length = len(slots)
         if length == 0:
             continue
-        if bool((slots.diff() == 1).all()):
-            own_keys, own_values = (half.narrow(0, int(slots[0]), length) for half in (keys, values))
-        else:
-            own_keys, own_values = (half.index_select(0, slots) for half in (keys, values))
+        run = as_slice(slots)
+        own_keys, own_values = (half[run] if run else half.index_select(0, slots) for half in (keys, values))
         # Every row's mask is a window onto this one line.
         line = queries.new_zeros(2 * length)
         line[length:] = -torch.inf
         for block in layout.blocks(request, BLOCK_ROWS):
             positions = layout.positions[block]
-            end = int(positions[-1]) + 1
-            mask = line.unfold(0, end, 1).index_select(0, length - 1 - positions)
+            first, end = int(positions[0]), int(positions[-1]) + 1
+            # For the keys from the first row's own on.
+            mask = line.unfold(0, end - first, 1).index_select(0, length - 1 + first - positions)
             result[block] = attend(queries[block], own_keys[:end], own_values[:end], mask, scale)
     return result
+
+
+def rotate(keys: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None = None) -> Tensor:
+    """Turn each pair of a head's two halves, in float32, on any device."""
+    out = torch.empty(keys.shape, device=keys.device, dtype=torch.float32) if out is None else out
+    (low, high), (out_low, out_high) = keys.float().chunk(2, dim=-1), out.chunk(2, dim=-1)
+    torch.mul(low, cos, out=out_low).addcmul_(high, sin, value=-1)
+    torch.mul(high, cos, out=out_high).addcmul_(low, sin)
+    return out
+
+
+def cpu_place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement: Placement) -> None:
+    """See `place`. Where the slots are a run of float32, keys are turned straight into them."""
+    keys, values = (unpack(half, pool[0].shape[-1]) for half in stored)
+    run, turn = placement.run, (placement.cos, placement.sin)
+    if run is None:
+        for target, half in zip(pool, (rotate(keys, *turn), values), strict=True):
+            target.index_copy_(0, placement.slots, half.to(target.dtype))
+        return
+    pool[1][run] = values
+    if pool[0].dtype == torch.float32:
+        rotate(keys, *turn, out=pool[0][run])
+    else:
+        pool[0][run] = rotate(keys, *turn)

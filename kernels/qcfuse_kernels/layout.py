@@ -1,4 +1,4 @@
-"""Where a batch's query rows stand, and where their keys live."""
+"""Where a batch's query rows stand, where their keys live, and where stored KV goes."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -23,7 +23,7 @@ class RowLayout:
             if seen > len(table):
                 raise ValueError(f"position {seen - 1} is beyond a slot table of {len(table)}")
             self.slots.append(table[:seen])
-        self.positions = torch.cat(list(positions)).to(slots[0].device)
+        self.positions = torch.cat(list(positions)).to(slots[0].device, non_blocking=True)
         self.flat_slots = torch.cat(self.slots)
         self._row_starts = [0, *accumulate(map(len, positions))]
         self._slot_starts = [0, *accumulate(map(len, self.slots))]
@@ -43,7 +43,23 @@ class RowLayout:
                 for block in self.blocks(request, size)
             ]
             # Late blocks see the most keys. Launched first, they do not straggle.
-            self._block_tables[size] = torch.tensor(
-                table[::-1], dtype=torch.int32, device=self.positions.device
+            self._block_tables[size] = torch.tensor(table[::-1], dtype=torch.int32).to(
+                self.positions.device, non_blocking=True
             )
         return self._block_tables[size]
+
+
+def as_slice(slots: Tensor) -> slice | None:
+    """The slots as a run, if they are one. It reads them, so it is for the CPU."""
+    return (
+        slice(int(slots[0]), int(slots[-1]) + 1) if len(slots) and bool((slots.diff() == 1).all()) else None
+    )
+
+
+class Placement:
+    """For some stored tokens, alike at every layer: their slots, and the angles that their keys turn by."""
+
+    def __init__(self, slots: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """`slots` is [tokens]. The others are [tokens, 1, head size / 2], contiguous and in float32."""
+        self.slots, self.cos, self.sin = slots, cos, sin
+        self.run = None if slots.is_cuda else as_slice(slots)

@@ -1,6 +1,7 @@
 """The Triton path: one program for each block of rows and each query head."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from qcfuse_kernels.layout import RowLayout
+
+# Rows, keys, warps and pipeline stages. The A100 and H100 have 163 and 227 KiB of shared memory, and
+# their smaller kin 99.
+_TILES = {80: (128, 64, 8, 3), 90: (128, 64, 8, 5)}
+_SMALL_TILE = (64, 64, 4, 2)
+_WIDE_VALUES_TILE = (32, 32, 4, 2)
 
 
 @triton.jit
@@ -53,40 +60,57 @@ def attention_kernel(
     peak = tl.full([BLOCK_ROWS], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
-    for start in range(0, key_end, BLOCK_KEYS):
-        key_positions = start + tl.arange(0, BLOCK_KEYS)
-        seen = key_positions < key_end
-        key_slots = tl.load(slots + key_positions, mask=seen, other=0).to(tl.int64)
-        offsets = key_slots[:, None] * slot_stride + dims
-        present = seen[:, None] & (dims < HEAD_SIZE)
-        key = tl.load(keys + offsets, mask=present, other=0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
-        scores = tl.where(key_positions[None, :] <= row_positions[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        value = tl.load(values + offsets, mask=present, other=0.0)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
+    # Two loops, unrolled: over the blocks of keys that every row sees whole, and then with masks.
+    shared = tl.load(positions + first_row).to(tl.int32) // BLOCK_KEYS * BLOCK_KEYS
+    for masked in tl.static_range(2):
+        for start in range(shared if masked else 0, key_end if masked else shared, BLOCK_KEYS):
+            key_positions = start + tl.arange(0, BLOCK_KEYS)
+            if masked:
+                seen = key_positions < key_end
+                key_slots = tl.load(slots + key_positions, mask=seen, other=0)
+                present = seen[:, None] & (dims < HEAD_SIZE)
+            else:
+                key_slots = tl.load(slots + key_positions)
+                present = dims < HEAD_SIZE
+            offsets = key_slots.to(tl.int64)[:, None] * slot_stride + dims
+            key = tl.load(keys + offsets, mask=present, other=0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+            if masked:
+                scores = tl.where(key_positions[None, :] <= row_positions[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            value = tl.load(values + offsets, mask=present, other=0.0)
+            weighted *= decay[:, None]
+            weighted = tl.dot(weights.to(value.dtype), value, weighted, input_precision="ieee")
+            total = total * decay + tl.sum(weights, 1)
+            peak = new_peak
 
     target = result + (wide_rows * tl.num_programs(0) + head) * HEAD_SIZE + dims
     tl.store(target, (weighted / total[:, None]).to(result.dtype.element_ty), mask=real)
 
 
-def launch_settings(dtype: torch.dtype, head_size: int, group: int) -> dict[str, Any]:
+def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture: int) -> dict[str, Any]:
     """The kernel's constants and launch options, sized to fit registers and shared memory."""
     dims = max(16, triton.next_power_of_2(head_size))
     narrow = dtype.itemsize == 2 and dims <= 128
+    rows, keys, warps, stages = _TILES.get(architecture, _SMALL_TILE) if narrow else _WIDE_VALUES_TILE
     return {
         "GROUP": group,
         "HEAD_SIZE": head_size,
         "BLOCK_DIMS": dims,
-        "BLOCK_ROWS": 64 if narrow else 32,
-        "BLOCK_KEYS": 64 if narrow else 32,
-        "num_warps": 4,
-        "num_stages": 2,
+        "BLOCK_ROWS": rows,
+        "BLOCK_KEYS": keys,
+        "num_warps": warps,
+        "num_stages": stages,
     }
+
+
+@cache
+def _architecture(device: torch.device) -> int:
+    """Such as 90 for sm_90, and 0 for the interpreter."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return 10 * major + minor
 
 
 def triton_attention(
@@ -99,7 +123,9 @@ def triton_attention(
         # Triton's interpreter multiplies bfloat16 matrices wrongly, and says nothing.
         return triton_attention(queries.float(), keys.float(), values.float(), layout, scale).bfloat16()
     _, heads, head_size = queries.shape
-    settings = launch_settings(queries.dtype, head_size, heads // keys.shape[1])
+    settings = launch_settings(
+        queries.dtype, head_size, heads // keys.shape[1], _architecture(queries.device)
+    )
     blocks = layout.block_table(settings["BLOCK_ROWS"])
     result = queries.new_empty(queries.shape)
     with torch.cuda.device_of(queries):

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -10,47 +9,28 @@ import typer
 from typer import Option
 
 from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO, check_number
-from qcfuse.cli import bench_cache, bench_decode, bench_index, bench_prefix, options
+from qcfuse.cli import (
+    bench_cache,
+    bench_decode,
+    bench_index,
+    bench_kernel,
+    bench_prefix,
+    bench_scale,
+    bench_ttft,
+    options,
+)
 from qcfuse.cli.output import print_json
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.store.folder import Settings
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
+app.command()(bench_ttft.ttft)
+app.command()(bench_kernel.kernel)
+app.command()(bench_scale.scale)
 app.command()(bench_cache.cache)
 app.command()(bench_decode.decode)
 app.command()(bench_index.index)
 app.command()(bench_prefix.prefix)
-
-
-@app.command()
-def ttft(
-    data: options.Data = None,
-    limit: Annotated[int, Option(min=1, help="How many questions.")] = 10,
-    repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
-    model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
-    method: options.Method = DEFAULT_METHOD,
-    ratio: options.TimedRatio = DEFAULT_RATIO,
-    _plugins: options.Plugins = None,
-    device: options.Device = "auto",
-    dtype: Annotated[str, Option(help="Fusion's dtype. The baseline takes its own fastest.")] = "auto",
-    store: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep the KV here.  [default: a temporary folder]")
-    ] = None,
-    as_json: options.Json = False,
-) -> None:
-    """Time the first token against stock Transformers' prefill of the same tokens."""
-    check_number(ratio, "ratio", 0, 1)
-    from qcfuse_eval.datasets import load_examples, sample_examples
-
-    examples = (load_examples(data) if data else sample_examples())[:limit]
-
-    from qcfuse_eval.ttft import describe, measure_ttft
-
-    result = measure_ttft(examples, model, method, ratio, repeats, device, dtype, store)
-    if as_json:
-        print_json(result)
-    else:
-        print(describe(result))
 
 
 @app.command()

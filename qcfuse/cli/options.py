@@ -42,7 +42,7 @@ def shares(text: str, what: str) -> list[float]:
     return list(dict.fromkeys(numbers))
 
 
-def _new_file(path: Path | None) -> Path | None:
+def new_file(path: Path | None) -> Path | None:
     """Checked before a long run, and not after it."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise RequestError(f"Cannot write {path}. Name a file in a folder that exists.")
@@ -96,5 +96,5 @@ Data = Annotated[
     Path | None,
     Option("--data", metavar="FILE", help="Questions with passages.  [default: the sample corpus]"),
 ]
-Plot = Annotated[Path | None, Option("--plot", metavar="FILE", callback=_new_file, help="Draw a PNG.")]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", callback=new_file, help="Draw a PNG.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

@@ -13,12 +13,13 @@ from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode
-from qcfuse.fusion.int8 import pack, stored_geometry
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.source import ChunkSource, Placed
 from qcfuse.store.tiers import HeldEntry
+from qcfuse.store.upload import Uploader
+from qcfuse_kernels.int8 import pack
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,9 @@ class ChunkStore:
         self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype, shard: str = "0/1"
     ) -> None:
         self.model, self.cache = model, cache
-        self.geometry = stored_geometry(model.geometry, kv_dtype)
+        self.geometry = model.geometry.stored_as(kv_dtype)
         self.reader = ThreadPoolExecutor(1, thread_name_prefix="qcfuse-read")
+        self.uploader = None if model.device.type == "cpu" else Uploader(model.device)
         self._identity = digest(fingerprint, str(model.geometry.dtype), str(kv_dtype), shard)
         self._primer_kv = lru_cache(4)(lambda primer: encode(model, [primer])[0] if primer else None)
 
@@ -71,6 +73,11 @@ class ChunkStore:
         opened = {chunk: look_up(self.spec(chunk, recipe)) for chunk in dict.fromkeys(chunks)}
         missing = self.on_any_rank([entry is None for entry in opened.values()])
         return {c: e for (c, e), gone in zip(opened.items(), missing, strict=True) if e and not gone}
+
+    def load_anchors(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        """Into memory, where a first request would otherwise bring them."""
+        for entry in self.find(chunks, recipe).values():
+            self.cache.anchors(entry, self.geometry.layers)
 
     @torch.inference_mode()
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
@@ -162,8 +169,8 @@ class Lease:
 
     def source(self, clock: Stopwatch) -> ChunkSource:
         store = self._store
-        pinned = store.model.device.type == "cuda"
-        return ChunkSource(self._placed(), len(self._recipe.primer), store.cache, store.reader, pinned, clock)
+        origin = len(self._recipe.primer)
+        return ChunkSource(self._placed(), origin, store.cache, store.reader, store.uploader, clock)
 
     def _placed(self) -> list[Placed]:
         return [

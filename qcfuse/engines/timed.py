@@ -16,14 +16,16 @@ class TimedModel:
         self.geometry, self.device = model.geometry, model.device
         self.scale, self.frequencies = model.scale, model.frequencies
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+    def run(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor | None:
         marks = []
 
         def marking(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
             marks.append(self._clock.now_ms())
             return attend(layer, queries, fresh)
 
-        hidden = self._model.run(tokens, positions, marking)
+        hidden = self._model.run(tokens, positions, marking, wanted)
         marks.append(self._clock.now_ms())
         self._clock.spans += [Span("layer", layer, *ends) for layer, ends in enumerate(pairwise(marks))]
         return hidden

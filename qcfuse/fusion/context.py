@@ -51,6 +51,7 @@ class Context:
         self.offsets = encoded_at - encoded_at[:1]
         self.layers = scene.model.geometry.layers
         self._scene, self._anchor_rule, self._clock = scene, anchor_rule, clock
+        self._question = scene.prompt[scene.question_start :]
         self._source = source
         """What the recompute will load."""
         self._rows = 0.0
@@ -64,7 +65,8 @@ class Context:
         self._check(layers)
         scene, model = self._scene, self._scene.model
         reading_keys = [scene.source.keys(layer) for layer in layers]
-        question, anchors = scene.prompt[scene.question_start :], self._anchors(max(layers))
+        scene.source.read_ahead()
+        question, anchors = self._question, self._anchors(max(layers))
         queries = probe(
             model,
             question,

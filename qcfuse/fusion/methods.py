@@ -5,12 +5,27 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qcfuse._hashing import digest
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.select import Selector
 
 _SINK_LAYER = 3
+_QUOTE_TOKENS = 4
+_AFTER_QUOTE = 12
+_COMMON_QUOTES = 0.45
+"""The share of the context at which quotes count for nothing."""
+
+
+def _quoting(tokens: Tensor, question: Tensor) -> Tensor:
+    """[tokens]: which are in a run that the question has too, or soon after one."""
+    if min(len(tokens), len(question)) < _QUOTE_TOKENS:
+        return torch.zeros(len(tokens), dtype=torch.bool)
+    mix = 1_000_003 ** torch.arange(_QUOTE_TOKENS)
+    ours, theirs = ((ids.unfold(0, _QUOTE_TOKENS, 1) * mix).sum(1) for ids in (tokens, question))
+    reach = _QUOTE_TOKENS + _AFTER_QUOTE
+    return pad(torch.isin(ours, theirs), (reach - 1, _QUOTE_TOKENS - 1)).unfold(0, reach, 1).any(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +44,22 @@ class QueryAttention(Selector):
     A model turns some of these into attention sinks. Which ones depends on all that came before, so the
     cache often has it wrong, and the critical layer's attention passes them over.
     """
+    quote_boost: float = 20.0
+    """The most that a score is multiplied by where a passage quotes the question, and just after.
+
+    The answer is often copied from there, but the question itself does not attend to it yet. Passages that
+    share the phrase also need one another, or the model cannot tell their facts apart.
+    """
 
     def score(self, context: Context) -> Tensor:
         scores = context.attention(self._layers(context.layers)).mean(0)
+        if self.quote_boost > 1 and (quoted := _quoting(context.tokens, context._question)).any():
+            # A phrase that stands everywhere singles nothing out, and would crowd out all else.
+            rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
+            scores[quoted] *= min(max(rarity, 1), self.quote_boost)
         if sinks := round(self.sink_share * len(scores)):
             norms = context._key_norms(min(_SINK_LAYER, context.layers - 1))
-            scores[norms.topk(sinks, largest=False).indices] += 1  # More than any attention.
+            scores[norms.topk(sinks, largest=False).indices] += 1 + scores.max()
         return scores
 
     def _layers(self, depth: int) -> tuple[int, ...]:
@@ -94,7 +119,7 @@ class CacheBlend(_Baseline):
         return context.drift(self.layer)
 
 
-_PAPER = QueryAttention(name="qcfuse-paper", encoding="bare", sink_share=0)
+_PAPER = QueryAttention(name="qcfuse-paper", encoding="bare", sink_share=0, quote_boost=1)
 
 BUILT_IN: tuple[Selector, ...] = (
     QueryAttention(),

@@ -31,7 +31,9 @@ def probe(
         # The keys carry their true positions, so the mask needs only their order.
         if len(keys) not in layouts:
             order = torch.arange(len(keys))
-            layouts[len(keys)] = RowLayout([order[-len(question) :]], [order.to(model.device)])
+            layouts[len(keys)] = RowLayout(
+                [order[-len(question) :]], [order.to(model.device, non_blocking=True)]
+            )
         return sparse_attention(queries, keys, values, layouts[len(keys)], model.scale)
 
     positions = torch.arange(start, start + len(question), device=model.device)

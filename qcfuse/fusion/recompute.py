@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcfuse.fusion.rotary import Mover
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
-from qcfuse_kernels import RowLayout, sparse_attention
+from qcfuse_kernels import RowLayout, place, sparse_attention
 
 Watch = Callable[[Tensor], object]
 """Is shown each layer's rotated queries [rows, heads, head size], in order."""
@@ -28,6 +28,8 @@ class Fill:
     """[rows], ascending, on the CPU: the positions to compute. None means all of them."""
     source: KVSource | None = None
     """Has every position that the plan leaves out."""
+    wanted_from: int = 0
+    """Of the rows before this position, but for the last of all, the KV is enough."""
 
     @property
     def rows(self) -> Tensor:
@@ -38,22 +40,30 @@ class Fill:
 
 
 class _Loader:
-    """Copies a window's cached KV into the pool, always reading one layer ahead."""
+    """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
     def __init__(self, model: Model, fill: Fill, source: KVSource) -> None:
-        self._source = source
-        self._next = source.layer(0)
-        self._layers = model.geometry.layers
+        source.read_ahead()
+        self._source, self._device = source, model.device
         bounds = torch.tensor([fill.window.start, fill.window.stop])
         self._rows = slice(*torch.searchsorted(source.positions, bounds).tolist())
-        self._slots = fill.slots[source.positions[self._rows].to(model.device)]
-        self._mover = Mover(model, source.shifts[self._rows])
+        slots = fill.slots[source.positions[self._rows].to(model.device)]
+        self._placement = Mover(model, source.shifts[self._rows]).to(slots)
 
     def load(self, layer: int, pool: KV) -> None:
-        reading = self._next
-        if layer + 1 < self._layers:
-            self._next = self._source.layer(layer + 1)
-        pool.write(self._slots, self._mover.kv(reading.result().rows(self._rows)))
+        keys, values = self._source.layer(layer).result().rows(self._rows)
+        place((keys.to(self._device), values.to(self._device)), pool, self._placement)
+
+
+def _wanted(
+    model: Model, fills: Sequence[Fill], rows: Sequence[Tensor]
+) -> tuple[Tensor, RowLayout] | tuple[None, None]:
+    """Which of all the rows must get through the last layer, and their layout, unless all must."""
+    needs = [own >= own[-1:].clamp(max=fill.wanted_from) for fill, own in zip(fills, rows, strict=True)]
+    if (flat := torch.cat(needs)).all():
+        return None, None
+    layout = RowLayout([own[need] for own, need in zip(rows, needs, strict=True)], [f.slots for f in fills])
+    return flat.nonzero().flatten().to(model.device), layout
 
 
 @torch.inference_mode()
@@ -63,7 +73,8 @@ def recompute(
     """Fill each window in the pool, in one pass over the layers.
 
     Returns the final hidden states of all rows, the requests end to end, or None if there are no
-    rows. With `kv_only` it stops, and returns None, as soon as the last layer's KV is written.
+    rows. Only those that a fill wants mean anything. With `kv_only` it stops, and returns None, as soon
+    as the last layer's KV is written.
     """
     sources = [(fill, fill.source.touching(fill.window)) for fill in fills if fill.source]
     loaders = [_Loader(model, fill, source) for fill, source in sources if len(source.positions)]
@@ -71,6 +82,7 @@ def recompute(
     layout = RowLayout(rows, [fill.slots for fill in fills])
     tokens = torch.cat([fill.tokens[own] for fill, own in zip(fills, rows, strict=True)])
     slots = torch.cat([fill.slots[own.to(model.device)] for fill, own in zip(fills, rows, strict=True)])
+    wanted, last_layout = _wanted(model, fills, rows)
 
     def load(layer: int) -> KV:
         stored = pool(layer)
@@ -83,12 +95,16 @@ def recompute(
         stored.write(slots, fresh)
         if watch:
             watch(queries)
-        if kv_only and layer == model.geometry.layers - 1:
+        is_last = layer == model.geometry.layers - 1
+        if is_last and kv_only:
             return None
-        return sparse_attention(queries, stored.keys, stored.values, layout, model.scale)
+        if is_last and wanted is not None and last_layout:
+            attended = sparse_attention(queries[wanted], *stored, last_layout, model.scale)
+            return queries.new_zeros(queries.shape).index_copy_(0, wanted, attended)
+        return sparse_attention(queries, *stored, layout, model.scale)
 
     if len(tokens):
-        return model.run(tokens.to(model.device), layout.positions, attend)
+        return model.run(tokens.to(model.device), layout.positions, attend, wanted)
     for layer in range(model.geometry.layers):
         load(layer)
     return None

@@ -60,6 +60,9 @@ class Refreshed:
         ready.set_result(self.exact.layer(layer))
         return ready
 
+    def read_ahead(self) -> None:
+        """Not the stored layers that `exact` replaces. Reading on starts with the first that is asked for."""
+
     def touching(self, window: range) -> "Refreshed":
         part = self.stored.touching(window)
         rows = torch.searchsorted(self.positions, part.positions).to(self.exact.keys.device)

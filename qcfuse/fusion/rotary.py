@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.int8 import unpack
 from qcfuse.fusion.seam import KV, Model
+from qcfuse_kernels import Placement, rotate
+from qcfuse_kernels.int8 import unpack
 
 
 def fetch(model: Model, stored: Tensor) -> Tensor:
@@ -21,16 +22,14 @@ class Mover:
 
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._model, self._dtype = model, model.geometry.dtype
-        angles = shifts.to(model.device, torch.float32)[:, None, None] * model.frequencies
-        self._cos, self._sin = angles.cos().repeat(1, 1, 2), angles.sin()
+        angles = shifts.to(model.device, torch.float32, non_blocking=True)[:, None, None] * model.frequencies
+        self._turn = angles.cos(), angles.sin()
+
+    def to(self, slots: Tensor) -> Placement:
+        return Placement(slots, *self._turn)
 
     def keys(self, stored: Tensor) -> Tensor:
-        keys = fetch(self._model, stored).float()
-        moved = keys * self._cos
-        (low, high), (moved_low, moved_high) = keys.chunk(2, dim=-1), moved.chunk(2, dim=-1)
-        moved_low.addcmul_(high, self._sin, value=-1)
-        moved_high.addcmul_(low, self._sin)
-        return moved.to(self._dtype)
+        return rotate(fetch(self._model, stored), *self._turn).to(self._dtype)
 
     def kv(self, stored: KV) -> KV:
         return KV(self.keys(stored.keys), fetch(self._model, stored.values).to(self._dtype))

@@ -1,11 +1,13 @@
 """What fusion asks of an engine, and of whatever holds the cached KV."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+from qcfuse_kernels.int8 import stored_size
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -51,10 +53,18 @@ class Geometry:
     def token_bytes(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
 
+    def stored_as(self, dtype: torch.dtype) -> "Geometry":
+        return replace(self, head_size=stored_size(self.head_size, dtype), dtype=dtype)
+
     def empty(self, tokens: int, device: torch.device) -> KV:
         """Stacked, uninitialised KV."""
         shape = (2, self.layers, tokens, self.kv_heads, self.head_size)
         return KV(*torch.empty(shape, dtype=self.dtype, device=device))
+
+    def pool(self, tokens: int, device: torch.device) -> KV:
+        """Like `empty`, with each head's tokens together in memory, as attention reads them."""
+        shape = (2, self.layers, self.kv_heads, tokens, self.head_size)
+        return KV(*torch.empty(shape, dtype=self.dtype, device=device).transpose(2, 3))
 
 
 Attend = Callable[[int, Tensor, KV], Tensor | None]
@@ -78,8 +88,13 @@ class Model(Protocol):
     frequencies: Tensor
     """[head size / 2], float32: the rotary angle for each step in position."""
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
-        """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped."""
+    def run(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor | None:
+        """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped.
+
+        If some rows are `wanted`, the states of the others mean nothing.
+        """
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""
@@ -117,6 +132,9 @@ class KVSource(Protocol):
     def keys(self, layer: int) -> Pending[Tensor]: ...
 
     def layer(self, layer: int) -> Pending[KV]: ...
+
+    def read_ahead(self) -> None:
+        """Start on the first layers, after whatever has been asked for. Each `layer` then reads on."""
 
     def touching(self, window: range) -> "KVSource":
         """The chunks that have a position in `window`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -59,6 +60,11 @@ class MemoryEntry:
     spec: EntrySpec
     kv: KV
     anchors: Anchors
+
+    @cached_property
+    def layers(self) -> list[tuple[Tensor, ...]]:
+        """Each layer's keys, and each layer's values. Making a view costs as much as queuing its copy."""
+        return [half.unbind() for half in self.kv]
 
     @classmethod
     def of(cls, entry: Entry) -> "MemoryEntry":

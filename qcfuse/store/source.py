@@ -14,8 +14,11 @@ from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.cache import KVCache
 from qcfuse.store.entry import Entry, as_bytes
 from qcfuse.store.tiers import HeldEntry
+from qcfuse.store.upload import Arriving, Uploader
 
 T = TypeVar("T")
+
+_LAYERS_AHEAD = 4
 
 
 class Placed(NamedTuple):
@@ -28,19 +31,15 @@ class Placed(NamedTuple):
         return self.start + self.entry.spec.tokens
 
 
-def _on_device(entry: Entry) -> KV | None:
-    return entry.held.kv if isinstance(entry, HeldEntry) and entry.tier == "device" else None
-
-
 @dataclass(frozen=True)
 class Reading(Generic[T]):
     """A read whose last step, which uses torch, is left to the thread that asks for the result."""
 
-    read: Future[Tensor]
+    read: Future[Arriving]
     finish: Callable[[Tensor], T]
 
     def result(self, timeout: float | None = None) -> T:
-        return self.finish(self.read.result(timeout))
+        return self.finish(self.read.result(timeout).claim())
 
     def cancel(self) -> bool:
         return self.read.cancel()
@@ -59,13 +58,13 @@ class ChunkSource:
     """The position at which each chunk's first token was encoded."""
     cache: KVCache
     reader: Executor
-    pinned: bool
-    """Whether to read into pinned memory, from which a GPU copies without the host waiting."""
+    uploader: Uploader | None
+    """Takes each layer on to the model's device, if that is not the CPU."""
     clock: Stopwatch
 
     def __post_init__(self) -> None:
         sizes = [chunk.entry.spec.tokens for chunk in self.chunks]
-        self._to_read = [chunk.entry for chunk in self.chunks if _on_device(chunk.entry) is None]
+        self._ahead: dict[int, Future[Arriving]] = {}
         self._bounds = [0, *accumulate(sizes)]
         starts = torch.tensor([chunk.start for chunk in self.chunks], dtype=torch.int64)
         lengths = torch.tensor(sizes, dtype=torch.int64)
@@ -79,38 +78,56 @@ class ChunkSource:
         return Anchors(torch.cat(rows), KV.join([part.kv for part in parts]))
 
     def keys(self, layer: int) -> Reading[Tensor]:
-        return Reading(self.reader.submit(self._read, layer, 1), lambda read: self._join(layer, read)[0])
+        read = self._ahead.get(layer) or self.reader.submit(self._read, layer, 1)
+        return Reading(read, lambda halves: halves[: self._bounds[-1]])
 
     def layer(self, layer: int) -> Reading[KV]:
-        return Reading(self.reader.submit(self._read, layer, 2), lambda read: KV(*self._join(layer, read)))
+        read = self._ahead.pop(layer, None) or self.reader.submit(self._read, layer, 2)
+        self._read_from(layer + 1)
+        return Reading(read, lambda halves: KV(*halves.chunk(2)))
+
+    def read_ahead(self) -> None:
+        self._read_from(0)
 
     def touching(self, window: range) -> "ChunkSource":
-        return replace(
-            self, chunks=[c for c in self.chunks if c.start < window.stop and c.end > window.start]
-        )
+        chunks = [c for c in self.chunks if c.start < window.stop and c.end > window.start]
+        return self if len(chunks) == len(self.chunks) else replace(self, chunks=chunks)
 
-    def _read(self, layer: int, halves: int) -> Tensor:
-        """[halves, tokens, KV heads, head size], of the chunks that are not on the device already."""
-        geometry = self.chunks[0].entry.spec.geometry
-        bounds = [0, *accumulate(entry.spec.tokens for entry in self._to_read)]
-        shape = (halves, bounds[-1], geometry.kv_heads, geometry.head_size)
-        buffer = torch.empty(shape, dtype=geometry.dtype, pin_memory=self.pinned)
-        if not self._to_read:
-            return buffer
-        # Plain bytes from here on: each torch call would pass the GIL to the compute thread and back.
-        data, token_bytes = as_bytes(buffer), buffer.nbytes // (halves * bounds[-1])
-        starts = range(0, len(data), len(data) // halves)
+    def _read_from(self, first: int) -> None:
+        layers = range(self.chunks[0].entry.spec.geometry.layers)
+        self._ahead = {
+            layer: self._ahead.get(layer) or self.reader.submit(self._read, layer, 2)
+            for layer in layers[first : first + _LAYERS_AHEAD]
+        }
+
+    def _read(self, layer: int, halves: int) -> Arriving:
+        """[halves x tokens, KV heads, head size]: all the keys, and then all the values."""
+        entries = [chunk.entry for chunk in self.chunks]
         with self.clock.span("read" if halves == 2 else "read keys", layer):
-            for entry, (first, end) in zip(self._to_read, pairwise(bounds), strict=True):
-                entry.read(layer, [data[at + first * token_bytes : at + end * token_bytes] for at in starts])
-        return buffer
+            if self.uploader is None:
+                return Arriving(_fill(entries, layer, halves, pinned=False))
+            # What a tier holds goes to the device from where it is.
+            filed = [entry for entry in entries if not isinstance(entry, HeldEntry)]
+            if len(filed) == len(entries):
+                return self.uploader.join([_fill(filed, layer, halves, self.uploader.pins)])
+            sizes = [entry.spec.tokens for entry in filed] * halves
+            read = iter(_fill(filed, layer, halves, self.uploader.pins).split(sizes) if filed else ())
+            parts = [
+                entry.held.layers[half][layer] if isinstance(entry, HeldEntry) else next(read)
+                for half in range(halves)
+                for entry in entries
+            ]
+            return self.uploader.join(parts)
 
-    def _join(self, layer: int, read: Tensor) -> Sequence[Tensor]:
-        """Each half of a layer, from what was read and what the device holds."""
-        if len(self._to_read) == len(self.chunks):
-            return read.unbind()
-        held = [_on_device(chunk.entry) for chunk in self.chunks]
-        read = read.to(next(filter(None, held)).keys.device, non_blocking=True)
-        pieces = iter(read.split([entry.spec.tokens for entry in self._to_read], dim=1))
-        parts = [kv.layer(layer) if kv else next(pieces) for kv in held]
-        return [torch.cat([part[half] for part in parts]) for half in range(len(read))]
+
+def _fill(entries: Sequence[Entry], layer: int, halves: int, pinned: bool) -> Tensor:
+    geometry = entries[0].spec.geometry
+    bounds = [0, *accumulate(entry.spec.tokens for entry in entries)]
+    shape = (halves * bounds[-1], geometry.kv_heads, geometry.head_size)
+    buffer = torch.empty(shape, dtype=geometry.dtype, pin_memory=pinned)
+    # Plain bytes from here on: each torch call would pass the GIL to the compute thread and back.
+    data, token_bytes = as_bytes(buffer), buffer.nbytes // len(buffer)
+    starts = range(0, len(data), len(data) // halves)
+    for entry, (first, end) in zip(entries, pairwise(bounds), strict=True):
+        entry.read(layer, [data[at + first * token_bytes : at + end * token_bytes] for at in starts])
+    return buffer

@@ -44,7 +44,7 @@ class Tiers:
     """An entry is in one tier at most. Each hit moves it a tier up, and eviction moves it a tier down."""
 
     def __init__(self, device: torch.device, device_budget: int, cpu_budget: int, eviction: str) -> None:
-        self._places = {"device": device, "cpu": torch.device("cpu")}
+        self._device = device
         self._tiers = {
             name: Budgeted[str, _Resident](budget, make_policy(eviction), lambda held: bool(held.holds))
             for name, budget in (("device", device_budget), ("cpu", cpu_budget))
@@ -78,7 +78,7 @@ class Tiers:
         with self._lock:
             device, cpu = self._tiers.get("device"), self._tiers.get("cpu")
             if device and cpu and (resident := cpu.peek(name)):
-                if (evicted := device.make_room(resident.entry.spec.tensor_bytes)) is not None:
+                if (evicted := device.make_room(self._size(resident.entry.spec, "device"))) is not None:
                     cpu.pop(name)
                     self._move_down(evicted)
                     self._put(resident.entry, "device")
@@ -87,11 +87,11 @@ class Tiers:
 
     def admit(self, entry: Entry) -> None:
         """Read an entry that is in no tier into the lowest that is large enough."""
-        size = entry.spec.tensor_bytes
-        if levels := [level for level, tier in self._tiers.items() if size <= tier.budget]:
+        sizes = {level: self._size(entry.spec, level) for level in self._tiers}
+        if levels := [level for level, tier in self._tiers.items() if sizes[level] <= tier.budget]:
             loaded = MemoryEntry.of(entry)
             with self._lock:
-                if (evicted := self._tiers[levels[-1]].make_room(size)) is not None:
+                if (evicted := self._tiers[levels[-1]].make_room(sizes[levels[-1]])) is not None:
                     self._move_down(evicted if levels[-1] == "device" else ())
                     self._put(loaded, levels[-1])
 
@@ -102,11 +102,21 @@ class Tiers:
 
     def _move_down(self, evicted: Sequence[_Resident]) -> None:
         for resident in evicted if "cpu" in self._tiers else ():
-            if self._tiers["cpu"].make_room(resident.entry.spec.tensor_bytes) is not None:
+            if self._tiers["cpu"].make_room(self._size(resident.entry.spec, "cpu")) is not None:
                 self._put(resident.entry, "cpu")
 
+    def _pins(self, level: str) -> bool:
+        """A GPU copies from pinned memory by itself, at the speed of its bus."""
+        return level == "cpu" and self._device.type == "cuda"
+
+    def _size(self, spec: EntrySpec, level: str) -> int:
+        if not self._pins(level):
+            return spec.tensor_bytes
+        kv_bytes = spec.tokens * spec.geometry.token_bytes  # Pinned memory comes in powers of 2.
+        return spec.tensor_bytes - kv_bytes + (1 << (kv_bytes - 1).bit_length())
+
     def _put(self, entry: MemoryEntry, level: str) -> None:
-        moved = MemoryEntry(
-            entry.spec, KV(*(half.to(self._places[level]) for half in entry.kv)), entry.anchors
-        )
-        self._tiers[level].put(entry.spec.name, _Resident(moved), entry.spec.tensor_bytes)
+        halves = [half.to(self._device if level == "device" else "cpu") for half in entry.kv]
+        kv = KV(*(half.pin_memory() if self._pins(level) else half for half in halves))
+        moved = MemoryEntry(entry.spec, kv, entry.anchors)
+        self._tiers[level].put(entry.spec.name, _Resident(moved), self._size(entry.spec, level))

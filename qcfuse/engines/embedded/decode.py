@@ -32,7 +32,7 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
     end = start + len(tokens)
     if start and len(tokens) > 1:
         slots = torch.arange(end, device=model.device)
-        fill = Fill(pad(torch.tensor(tokens), (start, 0)), slots, range(start, end))
+        fill = Fill(pad(torch.tensor(tokens), (start, 0)), slots, range(start, end), wanted_from=end)
         return last_row(recompute(model, kv.layer, [fill]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:

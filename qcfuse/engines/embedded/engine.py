@@ -120,7 +120,7 @@ class EmbeddedEngine:
         if kv is not None and kv.keys.shape[1] >= tokens:
             return kv
         del kv
-        return self.model.geometry.empty(tokens + _SPARE_TOKENS, self.model.device)
+        return self.model.geometry.pool(tokens + _SPARE_TOKENS, self.model.device)
 
     def _prefill(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
         """Fill `kv` with the prompt, and return its last hidden state."""
@@ -175,8 +175,8 @@ class EmbeddedEngine:
         plan = make_plan(len(tokens), source.positions, selected)
         clock.lap("select")
 
-        hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(prefix, len(tokens)), plan, source)])
-        hidden = last_row(hidden)
+        fill = Fill(tokens, slots, range(prefix, len(tokens)), plan, source, wanted_from=len(tokens))
+        hidden = last_row(recompute(model, kv.layer, [fill]))
         clock.lap("recompute")
         recomputed = [position for position in plan.tolist() if position in prompt.context]
         return hidden, Prefill(

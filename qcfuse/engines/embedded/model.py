@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from qcfuse._model import ModelSpec
+from qcfuse.engines.last_layer import only_rows
 from qcfuse.errors import ModelError
 from qcfuse.fusion.seam import KV, Attend, Stopped
 
@@ -49,9 +50,11 @@ class TransformersModel:
         self.frequencies: Tensor = self.module.model.rotary_emb.inv_freq.float()
 
     @torch.inference_mode()
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+    def run(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor | None:
         try:
-            with self._one_pass:
+            with self._one_pass, only_rows(self.module.model.layers[-1].mlp, wanted):
                 output = self.module.model(
                     input_ids=tokens[None],
                     position_ids=positions[None],

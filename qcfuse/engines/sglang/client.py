@@ -16,7 +16,6 @@ from qcfuse.engines.base import Chunk, Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
-from qcfuse.fusion.int8 import stored_geometry
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
 
@@ -43,9 +42,7 @@ class SGLangEngine:
         except BaseException:
             self.close()
             raise
-        self.stored_geometry = stored_geometry(
-            spec.geometry(torch.float32), getattr(torch, greetings[0].kv_dtype)
-        )
+        self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
 
     def generate(self, request: Request, clock: Stopwatch) -> Steps:
         if request.kv_budget:

@@ -146,6 +146,9 @@ class GuardedSource:
     def layer(self, layer: int) -> Pending[KV]:
         return _Guarded(self._guard, self._source.layer(layer), lambda: KV(self._zeros(), self._zeros()))
 
+    def read_ahead(self) -> None:
+        self._source.read_ahead()
+
     def touching(self, window: range) -> KVSource:
         return GuardedSource(self._source.touching(window), self._geometry, self._guard)
 

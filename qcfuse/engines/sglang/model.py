@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from qcfuse._model import ModelSpec
+from qcfuse.engines.last_layer import only_rows
 from qcfuse.errors import EngineError
 from qcfuse.fusion.seam import KV, Attend, Geometry, Stopped
 
@@ -70,7 +71,9 @@ class SGLangModel:
         return self._runner.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
 
     @torch.inference_mode()
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+    def run(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor | None:
         # Only attention cares where one request ends, so to the rest of the model the rows are one.
         length = torch.tensor([len(tokens)])
         batch = ForwardBatch(
@@ -85,7 +88,11 @@ class SGLangModel:
         )
         context = ForwardContext(attn_backend=_Backend(self._runner, attend))
         try:
-            with self._runner.eager_runner.model_context(), forward_context(context, forward_batch=batch):
+            with (
+                self._runner.eager_runner.model_context(),
+                forward_context(context, forward_batch=batch),
+                only_rows(self._runner.model.model.layers[-1].mlp, wanted),
+            ):
                 return self._runner.model.model(tokens, positions, batch)
         except Stopped:
             return None

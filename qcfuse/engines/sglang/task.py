@@ -67,7 +67,7 @@ class Task:
         selected, source, _ = self._planned
         # After a retraction the window runs on past the prompt, into the answer so far.
         plan = make_plan(max(window.stop, len(job.prompt.tokens)), source.positions, selected)
-        return Fill(whole.tokens, whole.slots, window, plan, source)
+        return Fill(whole.tokens, whole.slots, window, plan, source, job.prompt.question_start)
 
     def record(self, fill: Fill) -> None:
         """Note a pass that stood."""

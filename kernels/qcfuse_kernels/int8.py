@@ -5,15 +5,12 @@ those do not coarsen the rest. A scale is a power of two whose exponent counts i
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.seam import Geometry
-
 _GROUP = 16
-_STEPS_AN_OCTAVE = 8
+STEPS_AN_OCTAVE = 8
 
 
 def _groups(head_size: int) -> int:
@@ -21,12 +18,11 @@ def _groups(head_size: int) -> int:
 
 
 def _scales(exponents: Tensor) -> Tensor:
-    return (exponents.float() / _STEPS_AN_OCTAVE).exp2()[..., None, :, None]
+    return (exponents.float() / STEPS_AN_OCTAVE).exp2()[..., None, :, None]
 
 
-def stored_geometry(geometry: Geometry, dtype: torch.dtype) -> Geometry:
-    scales = _groups(geometry.head_size) if dtype == torch.int8 else 0
-    return replace(geometry, head_size=geometry.head_size + scales, dtype=dtype)
+def stored_size(head_size: int, dtype: torch.dtype) -> int:
+    return head_size + (_groups(head_size) if dtype == torch.int8 else 0)
 
 
 def pack(half: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,7 +30,7 @@ def pack(half: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.int8:
         return half.to(dtype)
     grouped = half.float().unflatten(-1, (2, _groups(half.shape[-1]), -1))
-    exponents = ((grouped.abs().amax((-3, -1)) / 127).log2() * _STEPS_AN_OCTAVE).ceil().clamp(-128, 127)
+    exponents = ((grouped.abs().amax((-3, -1)) / 127).log2() * STEPS_AN_OCTAVE).ceil().clamp(-128, 127)
     steps = (grouped / _scales(exponents)).round_().clamp_(-127, 127)
     return torch.cat([steps.flatten(-3).to(dtype), exponents.to(dtype)], dim=-1)
 

@@ -1,0 +1,153 @@
+"""`qcfuse bench ttft`."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO
+from qcfuse._sizes import parse_size
+from qcfuse.cli import options
+from qcfuse.cli.output import print_json, printable, writing
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import Settings, StoreFolder
+
+if TYPE_CHECKING:
+    from qcfuse._runtime import Runtime
+    from qcfuse_eval.layouts import Example
+    from qcfuse_eval.ttft import Timer
+
+_BALANCED = "balanced"
+_TIERS = ("disk", "cpu", "device")
+_TIER_BYTES = 8 * 10**9
+
+
+def _at_length(runtime: "Runtime", data: Path | None, limit: int, tokens: int) -> list["Example"]:
+    from qcfuse_eval.tasks import Shape, load_task
+
+    name, shape = str(data.resolve()) if data else "multi-key", Shape(limit, tokens)
+    examples = load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
+    if data:
+        return examples
+    # Generated passages repeat, and two that are alike would be one file.
+    return [
+        replace(e, passages=[replace(p, title=f"{tokens}.{i}.{j}") for j, p in enumerate(e.passages)])
+        for i, e in enumerate(examples)
+    ]
+
+
+def _result(model: str, timer: "Timer", cases: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first case's figures stand at the top level too."""
+    from qcfuse_eval.machine import hardware
+
+    runtime, setup = timer.runtime, timer.setup
+    questions = [q for case in cases if case["ratio"] == setup.ratios[0] for q in case["questions"]]
+    return {
+        "model": model,
+        "method": setup.method,
+        "tier": setup.tier,
+        "cold": setup.cold,
+        "hardware": hardware(runtime.device),
+        "versions": {package: version(package) for package in ("torch", "transformers")},
+        "baseline": "stock Transformers" if timer.stock else "SGLang's own prefill",
+        "stock_dtype": str((timer.stock or runtime).dtype).removeprefix("torch."),
+        "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
+        "encoding_tokens_per_s": timer.encoded_tokens / timer.encoding_s if timer.encoding_s else None,
+        "stock_tokens_per_s": 1000
+        * sum(q["prompt_tokens"] for q in questions)
+        / sum(q["stock_ms"] for q in questions),
+        **cases[0],
+        "cases": cases,
+    }
+
+
+def ttft(
+    data: options.Data = None,
+    limit: Annotated[int, Option(min=1, help="How many questions.")] = 10,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
+    model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
+    shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
+    layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = str(DEFAULT_RATIO),
+    context_tokens: Annotated[str | None, Option(help="Lengths to bring the context to, in turn.")] = None,
+    cold: Annotated[bool, Option("--cold", help="Drop the KV files from the page cache each time.")] = False,
+    tier: Annotated[str, Option(help="Where the KV is: disk, cpu or device.")] = "disk",
+    read_rate: Annotated[
+        str | None,
+        Option(metavar="SIZE", help=f"Cap reads a second. {_BALANCED} makes loading as slow as computing."),
+    ] = None,
+    memory: Annotated[bool, Option("--memory", help="Take each side's peak memory too.")] = False,
+    plot: options.Plot = None,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", callback=options.new_file, help="Write a Chrome trace of one request."),
+    ] = None,
+    _plugins: options.Plugins = None,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+    dtype: Annotated[str, Option(help="Fusion's dtype. Stock Transformers takes its own fastest.")] = "auto",
+    kv_dtype: options.KVDtype = None,
+    store: options.KeptStore = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the first token against an unfused prefill of the same tokens."""
+    ratios = options.shares(ratio, "ratio")
+    lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
+    rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
+    if tier not in _TIERS:
+        raise RequestError(f"There is no tier {tier!r}. Choose one of {', '.join(_TIERS)}.")
+    if store and (shape or tier != "disk"):
+        raise RequestError("The store would remember this run's --shape or --tier. Leave --store out.")
+    if layers and not shape:
+        raise RequestError("--layers cuts a shape. Give --shape too.")
+    if engine != "transformers" and (memory or rate or trace):
+        raise RequestError("--memory, --read-rate and --trace work only on the transformers engine.")
+    from qcfuse_eval.datasets import load_examples, sample_examples
+
+    examples = (load_examples(data) if data else sample_examples())[:limit]
+
+    from qcfuse._registry import resolve_method
+    from qcfuse._runtime import Runtime
+    from qcfuse_eval.memory import measure_peaks
+    from qcfuse_eval.shapes import save_random_model
+    from qcfuse_eval.ttft import Setup, Timer
+    from qcfuse_eval.ttft_report import chrome_trace, describe
+
+    resolve_method(method)
+    # Not in the system's temporary folder, which is often in memory.
+    with TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as scratch:
+        folder = StoreFolder(store or Path(scratch, "store"))
+        weights = save_random_model(Path(scratch, "model"), shape, layers) if shape else model
+        budget = {} if tier == "disk" else {f"{tier}_budget": _TIER_BYTES}
+        settings = folder.settings.overridden(model=weights, dtype=dtype, kv_dtype=kv_dtype, **budget)
+        runtime = Runtime(folder, settings, engine, device)
+        with closing(runtime.engine):
+            timer = Timer(runtime, Setup(method, ratios, repeats, cold, tier, rate))
+            sweep = [_at_length(runtime, data, limit, tokens) for tokens in lengths] or [examples]
+            cases = [case for own in sweep for case in timer.cases(own)]
+        label = f"{shape}{f', {layers} layers' if layers else ''}, with random weights," if shape else model
+        result, spans = _result(label, timer, cases), timer.spans
+        if memory:
+            loaded = runtime.spec.folder, runtime.device, runtime.dtype
+            del runtime, timer  # A GPU may not hold another copy of the model.
+            result["peak_memory_bytes"] = measure_peaks(
+                folder.path, *loaded, sweep[-1][-1], method, ratios[0]
+            )
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(describe(result)))
+    if trace:
+        with writing(trace):
+            trace.write_text(json.dumps(chrome_trace(spans)))
+    if plot:
+        from qcfuse_eval.plots import plot_ttft
+
+        with writing(plot):
+            plot_ttft(result, plot)

@@ -1,0 +1,94 @@
+"""That the speed benchmarks run and count rightly. No test here judges a time."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from qcfuse._model import ModelSpec
+from qcfuse_eval.shapes import SHAPES, save_random_model
+
+ONCE = ["--limit", 1, "--repeats", 1, "--dtype", "float32", "--ratio", 0.2]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_ttft_times_both_sides_on_stored_kv(cli, tiny, tmp_path):
+    status, result, _ = cli("bench", "ttft", "--model", tiny(), *ONCE, "--limit", 2, "--cold", "--json")
+    assert (status, [question["chunk_misses"] for question in result["questions"]]) == (0, [0, 0])
+    assert result["speedup"] == result["stock_ms"] / result["fused_ms"]
+    assert result["recomputed_tokens"] < result["rows"] < result["prompt_tokens"] / result["best_speedup"]
+    # Every token's KV once, and the keys of one of the 4 layers again.
+    assert result["bytes_read"] == pytest.approx(result["bytes_needed"] / 0.8 * (1 + 1 / 8), rel=0.01)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_ttft_sweeps_a_random_shape_under_a_read_cap_with_a_plot_and_a_trace(cli):
+    options = ["--shape", "tiny", "--layers", 6, "--ratio", "0.2,0.4", "--context-tokens", "300,900"]
+    options += ["--read-rate", "balanced", "--plot", "plot.png", "--trace", "trace.json", "--json"]
+    cases = cli("bench", "ttft", *ONCE, *options)[1]["cases"]
+    assert [(case["prompt_tokens"] > 900, case["ratio"]) for case in cases] == [
+        (long, ratio) for long in (False, True) for ratio in (0.2, 0.4)
+    ]
+    for case in cases:
+        assert case["fused_ms"] > 0.9 * case["load_ms"] == pytest.approx(0.9 * case["compute_ms"])
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+    names = {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
+    assert names > {"probe", "recompute", "layer 5", "read 5", "read keys 3"}
+
+
+@pytest.mark.parametrize("tier", ["cpu", "device"])
+def test_ttft_from_a_tier_reads_no_file(cli, tier):
+    output = cli("bench", "ttft", "--shape", "tiny", *ONCE, "--context-tokens", 300, "--tier", tier)[1]
+    assert "Median TTFT of 1 questions" in output
+    assert "Read 0.0 MB" in output
+    assert "another tier" not in output
+
+
+@pytest.mark.slow
+def test_ttft_takes_each_sides_peak_memory(cli):
+    peaks = cli("bench", "ttft", "--shape", "tiny", *ONCE, "--memory", "--json")[1]["peak_memory_bytes"]
+    assert min(peaks["fused"], peaks["stock"]) > 10**8
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fusion_serves_every_shape(shape, tmp_path, monkeypatch):
+    monkeypatch.setattr("qcfuse_eval.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
+    spec = ModelSpec.find(str(save_random_model(tmp_path, shape)))
+    assert (spec.config.num_hidden_layers, spec.window[0]) == (SHAPES[shape][1], 65536)
+
+
+def test_kernel_is_checked_against_its_peer(cli):
+    options = ["--keys", "70,300", "--heads", 4, "--kv-heads", 2, "--head-size", 16, "--peers", "sdpa"]
+    cases = cli("bench", "kernel", *options, "--json")[1]["cases"]
+    assert [(case["rows"], list(case["ms"])) for case in cases] == [(n, ["qcfuse", "sdpa"]) for n in (14, 60)]
+
+
+def test_scale_keeps_anchors_within_their_budget(cli, tmp_path):
+    embedder = save_random_model(tmp_path / "embedder", "tiny")
+    options = ["--chunks", 6, "--largest", 100, "--limit", 3, "--embedder", embedder, "--json"]
+    result = cli("bench", "scale", *options)[1]
+    assert [store["chunks"] for store in result["stores"]] == [6, 60]
+    assert all(0 < store["most_anchor_bytes"] <= result["anchor_budget"] for store in result["stores"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ttft", "--shape", "huge"], "no shape 'huge'"),
+        (["ttft", "--ratio", "0.2,2"], "A ratio is 2"),
+        (["ttft", "--read-rate", "fast"], "--read-rate"),
+        (["ttft", "--tier", "tape"], "no tier 'tape'"),
+        (["ttft", "--engine", "sglang", "--memory"], "only on the transformers engine"),
+        (["ttft", "--trace", "nowhere/t.json"], "Cannot write nowhere"),
+        (["kernel", "--heads", 5], "cannot share 8 KV heads"),
+        (["kernel", "--peers", "flash"], "no peer 'flash'"),
+    ],
+)
+def test_a_mistake_is_named(cli, arguments, message):
+    status, _, errors = cli("bench", *arguments)
+    assert status == 2
+    assert message in errors
