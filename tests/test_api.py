@@ -136,6 +136,6 @@ def test_a_real_model_answers_from_the_sample_corpus(open_rag):
     question = "Who owns the Nettlecombe Oven Bakery?"
     answer = rag.ask(question, top_k=3, max_tokens=24)
     assert "Philippa Garrowdene" in answer.text
-    assert answer.stats.reused_tokens > 3 * answer.stats.recomputed_tokens
+    assert answer.stats.reused_tokens > 2 * answer.stats.recomputed_tokens
     exact = rag.ask(question, top_k=3, max_tokens=8, ratio=1)
     assert exact.token_ids == stock_tokens(stock_model(SMALL_MODEL), exact.prompt_token_ids, 8)

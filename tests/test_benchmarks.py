@@ -64,7 +64,7 @@ def test_fusion_serves_every_shape(shape, tmp_path, monkeypatch):
 def test_kernel_is_checked_against_its_peer(cli):
     options = ["--keys", "70,300", "--heads", 4, "--kv-heads", 2, "--head-size", 16, "--peers", "sdpa"]
     cases = cli("bench", "kernel", *options, "--json")[1]["cases"]
-    assert [(case["rows"], list(case["ms"])) for case in cases] == [(n, ["qcfuse", "sdpa"]) for n in (14, 60)]
+    assert [(case["rows"], list(case["ms"])) for case in cases] == [(n, ["qcfuse", "sdpa"]) for n in (21, 90)]
 
 
 def test_scale_keeps_anchors_within_their_budget(cli, tmp_path):

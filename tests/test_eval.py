@@ -71,7 +71,7 @@ def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
     assert len(rows_of(out)) == 4 * len(lines)
 
     exact, fused, blend, reuse = (
-        lines[k] for k in [("qcfuse", 1), ("qcfuse", 0.2), ("cacheblend", 0.2), ("reuse", 0)]
+        lines[k] for k in [("qcfuse", 1), ("qcfuse", 0.3), ("cacheblend", 0.3), ("reuse", 0)]
     )
     assert (exact["kl"][0] < 1e-4 < fused["kl"][0], exact["same"], exact["f1_change"]) == (True, 1, [0, 0, 0])
     assert fused["recomputed_tokens"] == blend["recomputed_tokens"]
@@ -124,7 +124,7 @@ def test_changed_settings_data_or_code_are_run_again(evaluate, trials, data, tmp
         return trials
 
     assert ran() == ["full", "shortest"]
-    assert ran("--ratios", 0.3) == ["shortest"]
+    assert ran("--ratios", 0.4) == ["shortest"]
     assert ran("--kv-dtype", "int8") == ["shortest"]
     assert ran("--system", "Be long.") == ["full", "shortest"]
     assert ran("--chunk-tokens", 100) == ["full", "shortest"]
@@ -165,28 +165,28 @@ def test_two_runs_cannot_share_a_folder(evaluate, out):
 
 
 def test_calibration_sets_the_stores_defaults(cli, tiny, store, data, open_rag, caplog):
-    def calibrate(tolerance, ratios="0.9,0.3,1"):
+    def calibrate(tolerance, ratios="0.9,0.35,1"):
         options = ["--data", data, "--ratios", ratios, "--tolerance", tolerance, "--json"]
         status, result, errors = cli("calibrate", "--store", store, "--model", tiny(), *options)
         assert status == 0, errors
         return result
 
-    assert (calibrate(0, "0.3")["ratio"], "None of the ratios" in caplog.text) == (1, True)
+    assert (calibrate(0, "0.35")["ratio"], "None of the ratios" in caplog.text) == (1, True)
     strict = calibrate(1e-4)
-    assert [line["ratio"] for line in strict["lines"][1:]] == [0.3, 0.9, 1]
+    assert [line["ratio"] for line in strict["lines"][1:]] == [0.35, 0.9, 1]
     result = calibrate(strict["lines"][1]["kl"][0] + 1e-6)
-    assert (result["ratio"], len(result["layer_shares"]), kv_files(store)) == (0.3, 4, [])
+    assert (result["ratio"], len(result["layer_shares"]), kv_files(store)) == (0.35, 4, [])
     assert all(0 < share < 1 for share in result["layer_shares"])
     assert (store / "calibration" / "layers.png").exists()
 
     (layer,), rag = result["critical_layers"], open_rag()
     explicit = rag.ask(
-        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.3, max_tokens=1
+        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.35, max_tokens=1
     )
     assert (
         rag.ask(QUESTION, passages=[A, B], max_tokens=1).recomputed_positions == explicit.recomputed_positions
     )
-    assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.3, "a profile is of one model"
+    assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.35, "a profile is of one model"
     assert cli("store", "verify", "--store", store)[0] == 0
 
     (saved,) = store.glob("profile-*.json")

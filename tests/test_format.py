@@ -77,7 +77,10 @@ def test_it_can_be_added_to_and_removed_from(expected, rag, cli, docs, store):
 def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     """A change to the primer, the tokens, the fingerprint or the hash would leave every store's KV unused."""
     spec = ModelSpec.find(SMALL_MODEL)
-    prompts, model = PromptBuilder(spec), SimpleNamespace(geometry=spec.geometry(torch.float32))
+    prompts, model = (
+        PromptBuilder(spec),
+        SimpleNamespace(geometry=spec.geometry(torch.float32), device=torch.device("cpu")),
+    )
     recipe = Recipe(prompts.primer, "high-norm", 0.1, digest("default", ""))
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
     name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name

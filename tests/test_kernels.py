@@ -143,7 +143,8 @@ def test_placing_converts_turns_and_scatters(backend, stored_dtype, dtype, head_
     keys, expected[1, slots] = unpack(stored, head_size).double()
     turned = torch.complex(*keys.chunk(2, -1)) * torch.exp(1j * angles.double())
     expected[0, slots] = torch.cat([turned.real, turned.imag], -1)
-    torch.testing.assert_close(pool.double().cpu(), expected, atol=TOLERANCE[dtype], rtol=0)
+    # Within one step of the type, since the interpreter rounds bfloat16 towards zero.
+    torch.testing.assert_close(pool.double().cpu(), expected, atol=2e-5, rtol=torch.finfo(dtype).eps)
 
 
 @pytest.mark.slow

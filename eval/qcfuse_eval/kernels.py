@@ -19,8 +19,8 @@ _CALLS_A_TIMING = {"cpu": 1, "cuda": 10}
 _TOLERANCE = 0.05
 
 
-def _batched(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(0, 1).contiguous()[None] for tensor in tensors]
+def _batched(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1).contiguous()[None]
 
 
 def _ours(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
@@ -33,8 +33,10 @@ def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
     later = torch.arange(len(keys), device=keys.device) > rows[:, None]
     mask = queries.new_zeros(later.shape).masked_fill_(later, -torch.inf)
     group = queries.shape[1] // keys.shape[1]
-    inputs = _batched(queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
-    return lambda: scaled_dot_product_attention(*inputs, mask)[0].transpose(0, 1)
+    query, key, value = map(
+        _batched, (queries, *(half.repeat_interleave(group, 1) for half in (keys, values)))
+    )
+    return lambda: scaled_dot_product_attention(query, key, value, mask)[0].transpose(0, 1)
 
 
 def _flex(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
@@ -43,7 +45,8 @@ def _flex(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
         lambda _, __, row, key: key <= padded[row], None, None, len(rows), len(keys), keys.device
     )
     torch.compiler.reset()
-    compiled, inputs = torch.compile(flex_attention, dynamic=False), _batched(queries, keys, values)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    inputs = [_batched(tensor) for tensor in (queries, keys, values)]
     return lambda: compiled(*inputs, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)
 
 
