@@ -71,7 +71,7 @@ class _Watcher(Selector):
             stored = inner.anchor_rule in STORED_RULES
             self.seen = {
                 "scores": scores.tolist(),
-                "attention": scores.frac().tolist(),  # Less the 1 that puts likely sinks first.
+                "attention": context._attention.mean(0).tolist(),
                 "anchors": context._source.anchors(depth=0).rows.tolist() if stored else [],
                 "critical_layers": inner._layers(context.layers),
             }

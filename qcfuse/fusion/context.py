@@ -56,6 +56,8 @@ class Context:
         """What the recompute will load."""
         self._rows = 0.0
         """Rows run so far, each counted by the share of the layers that it went through."""
+        self._attention = torch.empty(0)
+        """What `attention` last gave, for the demo to show."""
 
     def attention(self, layers: Sequence[int]) -> Tensor:
         """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.
@@ -82,7 +84,8 @@ class Context:
             attention_received(queries[layer], mover.keys(keys.result()), model.scale)
             for layer, keys in zip(layers, reading_keys, strict=True)
         ]
-        return model.mean_over_ranks(torch.stack(received)).cpu()
+        self._attention = model.mean_over_ranks(torch.stack(received)).cpu()
+        return self._attention
 
     def drift(self, layer: int) -> Tensor:
         """[tokens]: the squared distance between each token's exact and cached values at `layer`.
