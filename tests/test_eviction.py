@@ -106,7 +106,7 @@ def test_the_predictor_learns_from_the_hidden_state_which_first_turns_get_a_seco
                 sae.see(visit(time + 60, [*keys, next(ids)], "user"))
         for topic in topics:
             sae.see(visit(60_000, [next(ids)], "user", hidden=topic))
-    ends, goes_on = (sae._predictor.chance(turn) for turn in list(sae._predictor._turns)[-2:])
+    ends, goes_on = (sae._predictor.chance(*sample) for sample in list(sae._predictor._samples)[-2:])
     assert ends < 0.2 < 0.8 < goes_on
     assert torch.equal(before, torch.get_rng_state())
 
@@ -179,10 +179,11 @@ def test_the_store_remembers_its_policy_and_refuses_an_unknown_one(open_rag):
 def test_the_engine_tells_the_policy_of_roles_and_of_the_hidden_state(rag):
     turns = [("system", C), ("user", A), ("assistant", B), ("user", QUESTION)]
     rag.ask([{"role": role, "content": text} for role, text in turns], passages=[], max_tokens=40)
-    blocks = list(reversed(rag._runtime.engine.prefixes._blocks._policy._blocks.values()))
+    sae = rag._runtime.engine.prefixes._blocks._policy
+    blocks = list(reversed(sae._blocks.values()))
     assert [kind for kind, _ in groupby(block.kind for block in blocks)] == [
         *(r for r, _ in turns),
         "assistant",
     ]
     assert (blocks[0].queue, blocks[-1].queue) == ("chat", "evict-first")
-    assert blocks[0].turn.features[-64:].square().mean() == pytest.approx(1, abs=1e-3)
+    assert sae._predictor._samples[0][1][-64:].square().mean() == pytest.approx(1, abs=1e-3)

@@ -13,8 +13,7 @@ from torch.nn.functional import binary_cross_entropy, linear, pad
 
 from qcfuse.eviction.estimates import Gaps
 
-FOLDED_STATE = 64
-
+_FOLDED_STATE = 64
 _WIDTH = 32
 _REMEMBERED = 4096
 _BATCH = 128
@@ -24,7 +23,7 @@ _WEIGHT_DECAY = 0.3
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """A visit, as the predictor remembers it."""
+    """A visit, as a part of its conversation."""
 
     time: float
     number: int
@@ -32,15 +31,14 @@ class Turn:
     length: int
     """The blocks that a next turn would begin with."""
     gaps: Gaps
-    features: Tensor
     continued: bool = False
 
 
 def describe(facts: Sequence[float], hidden: Tensor | None) -> Tensor:
     """The predictor's input. A state of any size is folded to a fixed one, and scaled to unit variance."""
-    state = torch.zeros(FOLDED_STATE)
+    state = torch.zeros(_FOLDED_STATE)
     if hidden is not None:
-        state = pad(hidden.float(), (0, -len(hidden) % FOLDED_STATE)).view(-1, FOLDED_STATE).sum(0)
+        state = pad(hidden.float(), (0, -len(hidden) % _FOLDED_STATE)).view(-1, _FOLDED_STATE).sum(0)
         state = (state / state.square().mean().sqrt()).nan_to_num(0, 0, 0)
     return torch.cat([torch.tensor(facts), state])
 
@@ -54,11 +52,11 @@ class Predictor:
     """A three-layer perceptron, which learns a correction to `usual_chance`. It is deterministic."""
 
     def __init__(self, facts: int) -> None:
-        self._turns: deque[Turn] = deque(maxlen=_REMEMBERED)
+        self._samples: deque[tuple[Turn, Tensor]] = deque(maxlen=_REMEMBERED)
         self._random = random.Random(0)
         draw = torch.Generator().manual_seed(0)
         with torch.inference_mode(False):
-            sizes = pairwise((facts + FOLDED_STATE, _WIDTH, _WIDTH, 1))
+            sizes = pairwise((facts + _FOLDED_STATE, _WIDTH, _WIDTH, 1))
             self._layers = [
                 (torch.randn(out, into, generator=draw) / math.sqrt(into), torch.zeros(out))
                 for into, out in sizes
@@ -68,22 +66,23 @@ class Predictor:
         self._optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
 
     @torch.no_grad()
-    def chance(self, turn: Turn) -> float:
-        self._turns.append(turn)
-        return float(self._chances([turn]))
+    def chance(self, turn: Turn, features: Tensor) -> float:
+        """It keeps the turn, to learn from what becomes of it."""
+        self._samples.append((turn, features))
+        return float(self._chances([turn], [features]))
 
     def learn(self, now: float) -> None:
         """One step. A turn with no sequel yet counts against itself only as far as one is overdue."""
-        turns = self._random.choices(self._turns, k=_BATCH)
+        turns, features = zip(*self._random.choices(self._samples, k=_BATCH), strict=True)
         with torch.inference_mode(False), torch.enable_grad():
             due = torch.tensor([1.0 if t.continued else 1 - t.gaps.survival(now - t.time) for t in turns])
             continued = torch.tensor([float(turn.continued) for turn in turns])
             self._optimiser.zero_grad()
-            binary_cross_entropy(self._chances(turns) * due, continued).backward()
+            binary_cross_entropy(self._chances(turns, features) * due, continued).backward()
             self._optimiser.step()
 
-    def _chances(self, turns: Sequence[Turn]) -> Tensor:
-        state = torch.stack([turn.features for turn in turns])
+    def _chances(self, turns: Sequence[Turn], features: Sequence[Tensor]) -> Tensor:
+        state = torch.stack(list(features))
         for layer in self._layers[:-1]:
             state = linear(state, *layer).relu()
         usual = torch.tensor([usual_chance(turn.number) for turn in turns]).logit()

@@ -129,7 +129,7 @@ class SAECache(Policy):
         return None if untyped and len(known) < _SHARE_CONTINUED * last.turn.length else last.turn
 
     def _turn(self, visit: Visit, previous: Turn | None, known: int, shared: int) -> tuple[Turn, str, int]:
-        """The visit as a turn of its conversation, and the queue for the conversation's own blocks."""
+        """The visit as a turn of its conversation, and the queue and grade of that one's own blocks."""
         gap = self._now - previous.time if previous else 0.0
         queue = "agent" if "tool" in visit.kinds else "chat"
         if previous and queue == "chat":
@@ -139,12 +139,14 @@ class SAECache(Policy):
             if "survival" in self._learns:
                 previous.gaps.add(gap)
         number, length = previous.number + 1 if previous else 1, max(known, visit.prefilled)
-        counts = (number - 1, gap, length, length - known, shared)
-        facts = [math.log1p(count) / 2 for count in counts] + [float(kind in visit.kinds) for kind in KINDS]
-        turn = Turn(self._now, number, length, self.gaps[queue], describe(facts, visit.hidden))
+        turn = Turn(self._now, number, length, self.gaps[queue])
         if length == shared:
             return turn, _FIRST, 0
-        chance = self._predictor.chance(turn) if "predictor" in self._learns else usual_chance(number)
+        chance = usual_chance(number)
+        if "predictor" in self._learns:
+            facts = [math.log1p(count) / 2 for count in (number - 1, gap, length, length - known, shared)]
+            facts += [float(kind in visit.kinds) for kind in KINDS]
+            chance = self._predictor.chance(turn, describe(facts, visit.hidden))
         stay = _STAY_IN_GAPS * math.exp(turn.gaps.mu)
         self._bids.append(bid := _Bid(chance / stay, (length - shared) * stay, self._now))
         grade = round(2 * math.log2((chance + 0.01) / (1.01 - chance)))

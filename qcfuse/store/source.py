@@ -91,7 +91,10 @@ class ChunkSource:
 
     def touching(self, window: range) -> "ChunkSource":
         chunks = [c for c in self.chunks if c.start < window.stop and c.end > window.start]
-        return self if len(chunks) == len(self.chunks) else replace(self, chunks=chunks)
+        if len(chunks) == len(self.chunks):
+            return self
+        self._ahead = {}  # Each part reads for itself.
+        return replace(self, chunks=chunks)
 
     def _read_from(self, first: int) -> None:
         layers = range(self.chunks[0].entry.spec.geometry.layers)
