@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from helpers import PLUGIN, QUESTION, A, B, C
+from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution
 from qcfuse import EngineError, QCFuse, RequestError
 from qcfuse.engines.sglang.support import check_arguments
 from servers import assert_agrees, connected, eventually, sglang_worker
@@ -123,5 +123,5 @@ def test_saecache_evicts_under_pressure_and_answers_as_lru_does(tiny, tmp_path):
 
     ours, lru = chat("saecache"), chat("lru")
     for answer, expected in zip(ours, lru, strict=True):
-        assert_agrees(answer, expected)
+        assert_same_distribution(answer, expected, tolerance=5e-3)
     assert lru[45].stats.cached_prefix_tokens < 16 < 100 < ours[45].stats.cached_prefix_tokens

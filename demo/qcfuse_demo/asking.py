@@ -76,7 +76,9 @@ class _Watcher(Selector):
                 "critical_layers": inner._layers(context.layers),
             }
             if self._every_layer:
-                self.seen["layers"] = context.attention(range(context.layers)).tolist()
+                layers = context.attention(range(context.layers))
+                self.seen["layers"] = layers.tolist()
+                self.seen["layer_scores"] = [inner._adjust(layer, context).tolist() for layer in layers]
         else:  # Its scores may have any scale and sign, so the page gets their ranks.
             self.seen = {
                 "scores": (len(scores) - scores.argsort(descending=True, stable=True).argsort()).tolist()

@@ -52,7 +52,10 @@ class QueryAttention(Selector):
     """
 
     def score(self, context: Context) -> Tensor:
-        scores = context.attention(self._layers(context.layers)).mean(0)
+        return self._adjust(context.attention(self._layers(context.layers)).mean(0), context)
+
+    def _adjust(self, attention: Tensor, context: Context) -> Tensor:
+        scores = attention.clone()
         if self.quote_boost > 1 and (quoted := _quoting(context.tokens, context._question)).any():
             # A phrase that stands everywhere singles nothing out, and would crowd out all else.
             rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2

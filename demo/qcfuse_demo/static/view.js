@@ -49,8 +49,7 @@ export class View {
     this.shown = method;
     const critical = ownLayer(seen);
     const heat = critical ? (seen.attention ?? seen.scores) : seen.layers[layer];
-    // At any layer, the likely sinks keep the head start that the method gave them.
-    const scores = critical ? seen.scores : heat.map((value, at) => value + Math.floor(seen.scores[at]));
+    const scores = critical ? seen.scores : seen.layer_scores[layer];
     const asRun = seen === prefill && ratio() === request.ratio;
     const picked = asRun ? prefill.recomputed : pick(scores, ratio());
     if (probes && critical) $("layer-value").textContent = describeLayers(seen.critical_layers);
