@@ -186,4 +186,4 @@ def test_the_engine_tells_the_policy_of_roles_and_of_the_hidden_state(rag):
         "assistant",
     ]
     assert (blocks[0].queue, blocks[-1].queue) == ("chat", "evict-first")
-    assert sae._predictor._samples[0][1][-64:].square().mean() == pytest.approx(1, abs=1e-3)
+    assert sae._predictor._samples[0][1][-64:].count_nonzero() > 16

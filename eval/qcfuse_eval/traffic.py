@@ -90,8 +90,9 @@ class _Generator:
             yield Visit(time, [key], [kind], 1)
 
     def _chat(self, time: float) -> Iterator[Visit]:
-        """The topic, which shows in the hidden state, sets the chance of a second turn."""
-        topic, history = self._draw.randrange(len(self._topics)), self._chat_system
+        """It opens with a pasted text. Its topic shows in the hidden state, and decides how long it lasts."""
+        topic = self._draw.randrange(len(self._topics))
+        history = self._chat_system + self._new("user", self._draw.randint(0, 40))
         for _ in range(_LONGEST_SESSION):
             history = history + self._new("user", self._draw.randint(1, 6))
             thinking = self._new("reasoning", self._draw.randint(0, 4))

@@ -14,6 +14,8 @@ from torch.nn.functional import binary_cross_entropy, linear, pad
 from qcfuse.eviction.estimates import Gaps
 
 _FOLDED_STATE = 64
+_STATE_SCALE = 0.08
+"""With the weight decay, it keeps the network from learning the state's noise by heart."""
 _WIDTH = 32
 _REMEMBERED = 4096
 _BATCH = 128
@@ -35,11 +37,11 @@ class Turn:
 
 
 def describe(facts: Sequence[float], hidden: Tensor | None) -> Tensor:
-    """The predictor's input. A state of any size is folded to a fixed one, and scaled to unit variance."""
+    """The predictor's input. A state of any size is folded to a fixed size and variance."""
     state = torch.zeros(_FOLDED_STATE)
     if hidden is not None:
         state = pad(hidden.float(), (0, -len(hidden) % _FOLDED_STATE)).view(-1, _FOLDED_STATE).sum(0)
-        state = (state / state.square().mean().sqrt()).nan_to_num(0, 0, 0)
+        state = (_STATE_SCALE * state / state.square().mean().sqrt()).nan_to_num(0, 0, 0)
     return torch.cat([torch.tensor(facts), state])
 
 
