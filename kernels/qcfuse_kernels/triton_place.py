@@ -29,7 +29,7 @@ def _pairs(
     return low, high
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])  # Else a prompt of another length could compile it again.
 def place_kernel(
     stored_keys: tl.tensor,
     stored_values: tl.tensor,
