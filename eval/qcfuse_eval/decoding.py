@@ -1,13 +1,14 @@
 """Decoding: its rate against stock Transformers', and what a KV budget saves and costs."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
 from qcfuse import QCFuse
 from qcfuse._progress import track
 from qcfuse_eval.layouts import Example
-from qcfuse_eval.machine import hardware, memory_in_use
+from qcfuse_eval.machine import hardware, live_memory
 from qcfuse_eval.scores import grade
 from qcfuse_eval.stock import Stock
 
@@ -15,13 +16,15 @@ _STOCK = "stock"
 
 
 def _answer(rag: QCFuse, example: Example, **options: Any) -> dict[str, Any]:
+    """A budget frees its memory between the first token and the second."""
     stream = rag.stream(example.question, passages=example.passages, **options)
     held: list[int] = []
     while stream._advance():
-        if len(stream._taken) == 2 and not held:
-            held.append(memory_in_use(rag._runtime.device))
+        if "kv_budget" in options and len(held) < min(2, len(stream._taken)):
+            held.append(live_memory(rag._runtime.device))
     answer = stream._finish()
-    return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "memory": held}
+    saved = [before - after for before, after in pairwise(held)]
+    return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "saved": saved}
 
 
 def measure_decoding(
@@ -47,10 +50,7 @@ def measure_decoding(
         for name, run in own.items():
             text = run["answer"].text
             scores = grade(text, example) if example.answers else {}
-            saved = [
-                before - now for before, now in zip(own["no budget"]["memory"], run["memory"], strict=False)
-            ]
-            runs.setdefault(name, []).append({**run, **scores, "same": text == whole.text, "saved": saved})
+            runs.setdefault(name, []).append({**run, **scores, "same": text == whole.text})
         if baseline and len(whole.token_ids) > 1:
             rate = baseline.decode_rate(whole.prompt_token_ids, len(whole.token_ids) - 1)
             runs.setdefault(_STOCK, []).append({"rate": rate})

@@ -1,5 +1,6 @@
 """This machine: its name, and the time and memory that work takes on it."""
 
+import ctypes
 import platform
 import re
 import resource
@@ -31,6 +32,13 @@ def memory_in_use(device: torch.device, *, peak: bool = False) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     status = Path("/proc/self/status").read_text()  # `ru_maxrss` would count the parent's peak too.
     return 1024 * int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0])
+
+
+def live_memory(device: torch.device) -> int:
+    """`memory_in_use`, without the freed memory that glibc would keep for later."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return memory_in_use(device)
 
 
 def reset_peak_memory(device: torch.device) -> None:
