@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import xxhash
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, GenerationConfig
 
 from qcfuse._hashing import digest
+from qcfuse._hub import download
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.fusion.seam import Geometry
 
@@ -25,18 +25,6 @@ FAMILIES = {
 _MOVABLE_ROPE = ("default", "linear", "llama3", "yarn")
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder.resolve()
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # The hub client's errors have no common base.
-        raise ModelError(
-            f"Model {name!r} is not a folder, and the Hugging Face Hub did not supply it "
-            f"({type(error).__name__}). Check the name, the network, and `hf auth login` for a gated model."
-        ) from error
 
 
 def _why_unsupported(config: Any) -> str | None:
@@ -67,7 +55,7 @@ class ModelSpec:
 
     @classmethod
     def find(cls, name: str) -> "ModelSpec":
-        folder = _download(name, _SMALL_FILES)
+        folder = download(name, _SMALL_FILES)
         try:
             family = json.loads((folder / "config.json").read_bytes()).get("model_type")
             if family not in FAMILIES:
@@ -114,7 +102,7 @@ class ModelSpec:
         if index.exists() and not (self.folder / names[0]).exists():
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if not all((self.folder / name).exists() for name in names):
-            _download(self.name, names)
+            download(self.name, names)
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise ModelError(f"Model {self.name!r} has no {missing[0]}. Save its weights as safetensors.")
         return [self.folder / name for name in names]
