@@ -115,7 +115,7 @@ def test_saecache_evicts_under_pressure_and_answers_as_lru_does(tiny, tmp_path):
             answers = []
             for number in range(4):  # One system prompt comes back, between scans larger than the pool.
                 answers += [rag.ask(QUESTION, passages=[A, B], system=C * 3, **ASK) for _ in range(3)]
-                answers += [rag.ask(f"{number} {n} {A * 3}", passages=[], **ASK) for n in range(12)]
+                answers += [rag.ask(f"{number} {n} {A * 3}", passages=[], **ASK) for n in range(24)]
             with pytest.raises(RequestError, match="only on the transformers engine"):
                 rag.ask(QUESTION, passages=[A], kv_budget=100)
             eventually(lambda: worker.slots_in_use() == 0)
@@ -124,4 +124,6 @@ def test_saecache_evicts_under_pressure_and_answers_as_lru_does(tiny, tmp_path):
     ours, lru = chat("saecache"), chat("lru")
     for answer, expected in zip(ours, lru, strict=True):
         assert_same_distribution(answer, expected, tolerance=5e-3)
-    assert lru[45].stats.cached_prefix_tokens < 16 < 100 < ours[45].stats.cached_prefix_tokens
+    last_return = 3 * (3 + 24)
+    assert lru[last_return].stats.cached_prefix_tokens < 16
+    assert ours[last_return].stats.cached_prefix_tokens > 100
