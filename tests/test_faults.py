@@ -163,6 +163,7 @@ rag.precompute([sys.argv[4]])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_write_is_a_miss_a_warning_and_a_repair(open_rag, tiny, store, tmp_path, caplog):
     with python(KILLED_WHILE_WRITING, tiny(), store, A, B) as process:
         assert process.wait(120) == -signal.SIGKILL

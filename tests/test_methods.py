@@ -143,6 +143,7 @@ def test_the_probe_sees_the_prefix_and_the_anchors_at_their_true_positions(rag, 
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs the compiled kernel")
+@pytest.mark.slow
 def test_the_whole_pipeline_runs_through_the_triton_kernel(open_rag, tmp_path, monkeypatch):
     pytest.importorskip("triton")
     from qcfuse_kernels.triton_attention import triton_attention

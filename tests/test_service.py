@@ -349,6 +349,7 @@ def test_bench_serve_reaches_the_hit_rates_that_it_names(cli, url, monkeypatch, 
     assert len(result["chat"]) == 2
 
 
+@pytest.mark.slow
 def test_without_keys_it_answers_only_to_localhost_and_finishes_its_streams_on_sigterm(tiny, store):
     command = [sys.executable, "-m", "qcfuse", "serve", "--port", "0", "--store", store, "--model", tiny()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
