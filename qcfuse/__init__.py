@@ -10,11 +10,11 @@ from qcfuse.errors import DocumentError, EngineError, ModelError, QCFuseError, R
 from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
 
 if TYPE_CHECKING:
-    from qcfuse._api import QCFuse
-    from qcfuse._stream import Stream
+    from qcfuse.api import QCFuse
     from qcfuse.fusion.context import Context
     from qcfuse.fusion.methods import QueryAttention
     from qcfuse.fusion.select import Selector
+    from qcfuse.stream import Stream
 
 __all__ = [
     "Answer",
@@ -37,8 +37,8 @@ __all__ = [
 
 # These import torch, which `qcfuse --help` should not wait for.
 _LAZY = {
-    "QCFuse": "_api",
-    "Stream": "_stream",
+    "QCFuse": "api",
+    "Stream": "stream",
     "QueryAttention": "fusion.methods",
     "Context": "fusion.context",
     "Selector": "fusion.select",

@@ -31,7 +31,15 @@ def _watch_lines(kill_at, seen):
         return on_line
 
     watched = tuple(
-        f"store/{name}.py" for name in ("catalogue", "environment", "folder", "ledger", "rows", "shelf")
+        f"store/{name}.py"
+        for name in (
+            "catalogue/catalogue",
+            "catalogue/rows",
+            "db/environment",
+            "folder",
+            "kv/files",
+            "kv/ledger",
+        )
     )
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(watched) else None)
 

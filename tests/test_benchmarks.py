@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from qcfuse._model import ModelSpec
-from qcfuse_eval.shapes import SHAPES, save_random_model
+from qcfuse.models.spec import ModelSpec
+from qcfuse_eval.bench.shapes import SHAPES, save_random_model
 
 ONCE = ["--limit", 1, "--repeats", 1, "--dtype", "float32", "--ratio", 0.2]
 
@@ -56,7 +56,7 @@ def test_ttft_takes_each_sides_peak_memory(cli):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fusion_serves_every_shape(shape, tmp_path, monkeypatch):
-    monkeypatch.setattr("qcfuse_eval.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
+    monkeypatch.setattr("qcfuse_eval.bench.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
     spec = ModelSpec.find(str(save_random_model(tmp_path, shape)))
     assert (spec.config.num_hidden_layers, spec.window[0]) == (SHAPES[shape][1], 65536)
 

@@ -9,8 +9,8 @@ from safetensors import safe_open
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files, output_of, python
 from qcfuse import QCFuse, StoreError
-from qcfuse.store.database import Database
-from qcfuse.store.entry import FileEntry
+from qcfuse.store.db.database import Database
+from qcfuse.store.kv.entry import FileEntry
 from qcfuse_demo import CORPUS
 
 
@@ -125,7 +125,7 @@ def test_a_store_from_a_newer_version_is_refused_untouched(open_rag, store):
 
 GROW = """
 import pathlib, sys
-from qcfuse.store.database import Database
+from qcfuse.store.db.database import Database
 Database.open(pathlib.Path(sys.argv[1]), ["t"]).write(lambda t: t.put("t", b"big", bytes(40 << 20)))
 """
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from helpers import QUESTION, A, B, output_of, python
-from qcfuse_eval.datasets import load_examples
+from qcfuse_eval.data.datasets import load_examples
 
 
 def test_index_ask_and_info(cli, tiny, docs, store):

@@ -13,7 +13,7 @@ import pytest
 from forker import NO_NAMESPACES
 from helpers import QUESTION, A, counts, kv_files, python
 from qcfuse.store.catalogue import Catalogue
-from qcfuse.store.ledger import Ledger
+from qcfuse.store.kv.ledger import Ledger
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,11 @@ import torch
 
 from helpers import ROOT
 from qcfuse import DocumentError, Source
-from qcfuse_eval import datasets, generated, scores
-from qcfuse_eval.datasets import load_examples
-from qcfuse_eval.layouts import Example
-from qcfuse_eval.tasks import Shape, load_task
+from qcfuse_eval.data import datasets, generated
+from qcfuse_eval.data.datasets import load_examples
+from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.quality import scores
 
 SHARED = ROOT.parent / "shared" / "data"
 QUESTION = "Who steers the Tern?"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from qcfuse import QCFuse, QueryAttention
-from qcfuse_eval.local_service import local_service
+from qcfuse_eval.bench.local_service import local_service
 
 pytestmark = pytest.mark.slow
 

@@ -1,9 +1,9 @@
 import pytest
 
 from helpers import QUESTION, A
-from qcfuse._detokenizer import Detokenizer
-from qcfuse._model import ModelSpec
-from qcfuse._prompt import PromptBuilder
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.detokenizer import Detokenizer
 from tiny import CHATML, save_model
 
 

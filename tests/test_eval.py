@@ -11,15 +11,15 @@ import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
 from qcfuse import StoreError
-from qcfuse._clock import Stopwatch
-from qcfuse._model import ModelSpec
-from qcfuse._passages import as_sources
-from qcfuse._profile import load_profile
-from qcfuse._query import Query, as_messages
-from qcfuse._registry import methods
+from qcfuse.clock import Stopwatch
+from qcfuse.methods.registry import methods
+from qcfuse.models.profile import load_profile
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.passages import as_sources
+from qcfuse.query import Query, as_messages
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.journal import open_journal
-from qcfuse_eval.trials import Rig
+from qcfuse_eval.quality.journal import open_journal
+from qcfuse_eval.quality.trials import TrialRunner
 
 FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
 FILES |= {"quality-by-ratio.png", "quality-by-ttft.png"}
@@ -41,8 +41,8 @@ def out(tmp_path):
 @pytest.fixture
 def trials(monkeypatch):
     """The methods that have been run, in order."""
-    ran, trial = [], Rig._trial
-    monkeypatch.setattr(Rig, "_trial", lambda *a: ran.append(a[2].name) or trial(*a))
+    ran, trial = [], TrialRunner._trial
+    monkeypatch.setattr(TrialRunner, "_trial", lambda *a: ran.append(a[2].name) or trial(*a))
     return ran
 
 

@@ -17,8 +17,8 @@ from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.estimates import Gaps, decay, fit_gamma
 from qcfuse.eviction.policy import Visit
 from qcfuse.eviction.saecache import SAECache
-from qcfuse_eval.replay import Replay, compare
-from qcfuse_eval.traffic import generate_traffic, read_trace
+from qcfuse_eval.bench.replay import Replay, compare
+from qcfuse_eval.bench.traffic import generate_traffic, read_trace
 
 MOONCAKE = Path(__file__).parents[2] / "shared/data/traces/mooncake_conversation.jsonl"
 

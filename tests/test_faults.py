@@ -11,11 +11,11 @@ import signal
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files, python
-from qcfuse._hashing import digest
-from qcfuse._passages import as_source
 from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
-from qcfuse.store.ledger import Ledger
+from qcfuse.hashing import digest
+from qcfuse.prompt.passages import as_source
+from qcfuse.store.kv.ledger import Ledger
 from tiny import save_model
 
 

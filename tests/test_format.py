@@ -11,16 +11,16 @@ import torch
 
 from helpers import SMALL_MODEL, A, kv_files
 from qcfuse import Passage
-from qcfuse._hashing import digest
-from qcfuse._model import ModelSpec
-from qcfuse._passages import owner_of
-from qcfuse._prompt import PromptBuilder
 from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.fusion.seam import Geometry
-from qcfuse.store.cache import KVCache
-from qcfuse.store.entry import EntrySpec, as_bytes
+from qcfuse.hashing import digest
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.passages import owner_of
 from qcfuse.store.folder import FORMAT, StoreFolder
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import EntrySpec, as_bytes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from helpers import GivenSource, stock_model, stock_prefill
-from qcfuse._model import ModelSpec
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.anchors import choose_anchors, high_norm
 from qcfuse.fusion.encode import encode
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.recompute import Fill, recompute
-from qcfuse.fusion.rotary import Mover
+from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV
 from qcfuse.fusion.select import make_plan
+from qcfuse.models.spec import ModelSpec
 
 LENGTH = 150
 CONTEXT = torch.arange(10, 140)
@@ -117,7 +117,7 @@ def test_moved_keys_equal_full_prefills_at_layer_0(family_folder, origin, start)
         model, [tokens[start:].tolist()], primer, encode(model, [primer])[0] if primer else None
     )
     _, exact = stock_prefill(stock_model(family_folder), tokens)
-    moved = Mover(model, torch.full((30,), start - origin)).keys(stored.keys[0])
+    moved = Repositioner(model, torch.full((30,), start - origin)).keys(stored.keys[0])
     torch.testing.assert_close(moved, exact.keys[0, start:], atol=2e-3, rtol=0)
 
 

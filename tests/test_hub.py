@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, hf_api
 
-from qcfuse._hub import download
 from qcfuse.errors import ModelError
+from qcfuse.models.hub import download
 
 NAMED, HELD = "a" * 40, "b" * 40
 FILES = {"config.json": b"{}", "merges.txt": b"a b"}

@@ -9,7 +9,7 @@ from transformers import GPT2Config
 
 from helpers import QUESTION, A, B, stock_model, stock_tokens
 from qcfuse import ModelError, RequestError
-from qcfuse._model import ModelSpec, choose_dtype
+from qcfuse.models.spec import ModelSpec, choose_dtype
 from tiny import save_model
 
 

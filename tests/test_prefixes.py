@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse._prompt import DEFAULT_SYSTEM
 from qcfuse.engines.base import Prompt
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.eviction import POLICIES, make_policy
 from qcfuse.fusion.seam import KV
+from qcfuse.prompt.builder import DEFAULT_SYSTEM
 
 ASK = {"max_tokens": 4, "top_logprobs": 3}
 

@@ -6,8 +6,8 @@ from transformers.utils import chat_template_utils
 
 from helpers import SMALL_MODEL, A, B
 from qcfuse import Passage
-from qcfuse._model import ModelSpec
-from qcfuse._prompt import PromptBuilder
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
 from tiny import FAMILIES
 
 CHAT = [

@@ -13,10 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from helpers import kv_files
 from qcfuse import Passage, QCFuse
-from qcfuse._passages import owner_of, render
 from qcfuse.corpus.chunker import split
-from qcfuse.store.audit import Audit, audit
-from qcfuse.store.ledger import Ledger
+from qcfuse.prompt.passages import owner_of, render
+from qcfuse.store.catalogue.audit import Audit, audit
+from qcfuse.store.kv.ledger import Ledger
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 

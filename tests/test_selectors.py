@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
-from qcfuse import QueryAttention, RequestError, Selector, _plugins
-from qcfuse._registry import methods, resolve_method
+from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.fusion.methods import _quoting
 from qcfuse.fusion.seam import KV
-from qcfuse.store.entry import FileEntry
+from qcfuse.methods import plugins
+from qcfuse.methods.registry import methods, resolve_method
+from qcfuse.store.kv.entry import FileEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 4, "top_logprobs": 5, "ratio": 0.25}
 
@@ -209,7 +210,7 @@ def test_a_package_adds_methods_by_entry_point_and_a_broken_one_spoils_only_itse
         "[qcfuse.methods]\nevery-nth = theirs:EveryNth\nbroken = theirs:Missing\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_plugins, "from_packages", _plugins.from_packages.__wrapped__)
+    monkeypatch.setattr(plugins, "from_packages", plugins.from_packages.__wrapped__)
     assert isinstance(resolve_method("every-nth"), Selector)
     assert "broken" not in methods()
     with pytest.raises(RequestError, match="Cannot load method 'broken'"):

@@ -14,11 +14,11 @@ import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, SMALL_MODEL, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
-from qcfuse._clock import Stopwatch
-from qcfuse._passages import as_sources
-from qcfuse._query import Query, as_messages
-from qcfuse._registry import resolve_method
-from qcfuse_eval.datasets import load_examples, sample_examples
+from qcfuse.clock import Stopwatch
+from qcfuse.methods.registry import resolve_method
+from qcfuse.prompt.passages import as_sources
+from qcfuse.query import Query, as_messages
+from qcfuse_eval.data.datasets import load_examples, sample_examples
 from servers import assert_agrees, connected, eventually, router, service_with_keys, sglang_worker
 
 pytestmark = pytest.mark.slow

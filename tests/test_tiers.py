@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
-from qcfuse._passages import as_source
 from qcfuse.engines.chunks import Lease
-from qcfuse.store.entry import FileEntry
-from qcfuse.store.upload import Uploader
+from qcfuse.prompt.passages import as_source
+from qcfuse.store.kv.entry import FileEntry
+from qcfuse.store.kv.upload import Uploader
 from qcfuse_kernels.int8 import pack, unpack
 
 SAME_SIZE = [f"{A} {name}" for name in ("ferry", "harbour", "island")]

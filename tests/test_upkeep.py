@@ -10,7 +10,7 @@ from helpers import QUESTION, A, counts, kv_files, output_of, python
 from qcfuse import Passage, StoreError
 from qcfuse.corpus.corpus import Corpus
 from qcfuse.store.catalogue import Catalogue, Document
-from qcfuse.store.ledger import Ledger
+from qcfuse.store.kv.ledger import Ledger
 
 
 @pytest.fixture

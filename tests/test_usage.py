@@ -8,7 +8,7 @@ import pytest
 
 from helpers import QUESTION, kv_files, python
 from qcfuse.cli.output import printable
-from qcfuse_eval.indexing import describe, measure_indexing
+from qcfuse_eval.bench.indexing import describe, measure_indexing
 
 STEERING = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e"
 

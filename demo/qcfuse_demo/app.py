@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from qcfuse._clock import Stopwatch
-from qcfuse._progress import notice
-from qcfuse._query import Query, as_messages
-from qcfuse._runtime import Runtime
+from qcfuse.clock import Stopwatch
+from qcfuse.progress import notice
+from qcfuse.query import Query, as_messages
+from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
 from qcfuse.server.service import Service
 from qcfuse.store.folder import DEFAULT_TENANT, Settings, StoreFolder

@@ -10,15 +10,15 @@ from pydantic import Field
 from torch import Tensor, as_tensor
 
 from qcfuse import Context, QueryAttention, RequestError, Selector
-from qcfuse._clock import Stopwatch
-from qcfuse._passages import as_sources
-from qcfuse._query import Query, as_messages
-from qcfuse._stream import Stream
+from qcfuse.clock import Stopwatch
 from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.fusion.methods import Reuse
+from qcfuse.prompt.passages import as_sources
+from qcfuse.query import Query, as_messages
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
 from qcfuse.server.service import Shared, Tenant
+from qcfuse.stream import Stream
 from qcfuse_demo.events import Json, respond
 
 router = APIRouter(prefix="/demo")

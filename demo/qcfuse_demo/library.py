@@ -8,15 +8,15 @@ from fastapi import APIRouter, Response
 from pydantic import Base64Bytes, Field
 
 from qcfuse import DocumentError, Passage, QueryAttention
-from qcfuse._hashing import digest
-from qcfuse._query import DEFAULT_METHOD, DEFAULT_TOP_K
-from qcfuse._registry import methods
 from qcfuse.corpus.readers import READERS, reader_for
 from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.hashing import digest
+from qcfuse.methods.registry import methods
+from qcfuse.query import DEFAULT_METHOD, DEFAULT_TOP_K
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.store.catalogue import Document
-from qcfuse.store.ledger import Ledger
+from qcfuse.store.kv.ledger import Ledger
 from qcfuse_demo import CORPUS, QUESTIONS
 from qcfuse_demo.events import Json, respond
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from qcfuse_eval.summary import Line
+from qcfuse_eval.quality.summary import Line
 
 _MARKERS = "osD^v<>Ph*X"
 _AXES = {"ratio": "share of passage tokens recomputed", "ttft_ms": "median time to first token, ms"}

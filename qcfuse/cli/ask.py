@@ -7,8 +7,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import qcfuse
-from qcfuse._progress import notice
-from qcfuse._query import (
+from qcfuse.cli import options
+from qcfuse.cli.index import summarise
+from qcfuse.cli.output import print_json, printable
+from qcfuse.corpus.walk import absolute_paths
+from qcfuse.progress import notice
+from qcfuse.query import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_METHOD,
     DEFAULT_TOP_K,
@@ -16,10 +20,6 @@ from qcfuse._query import (
     as_messages,
     check_tenant,
 )
-from qcfuse.cli import options
-from qcfuse.cli.index import summarise
-from qcfuse.cli.output import print_json, printable
-from qcfuse.corpus.walk import absolute_paths
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Answer
@@ -83,7 +83,7 @@ def ask(
     else:
         Catalogue(StoreFolder(store).require().catalogue).require_documents(tenant)
 
-    from qcfuse._registry import resolve_method
+    from qcfuse.methods.registry import resolve_method
 
     resolve_method(method)
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:

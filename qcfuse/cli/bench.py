@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO, check_number
 from qcfuse.cli import (
     bench_cache,
     bench_decode,
@@ -21,6 +20,7 @@ from qcfuse.cli import (
 )
 from qcfuse.cli.output import print_json
 from qcfuse.errors import EngineError, RequestError
+from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO, check_number
 from qcfuse.store.folder import Settings
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
@@ -61,9 +61,9 @@ def serve(
         raise RequestError("Method 'full' is the unfused side. Choose another for the fused one.")
     import httpx
 
-    from qcfuse_eval.datasets import load_examples, sample_examples
-    from qcfuse_eval.local_service import local_service
-    from qcfuse_eval.serving import Load, describe
+    from qcfuse_eval.bench.local_service import local_service
+    from qcfuse_eval.bench.serving import Load, describe
+    from qcfuse_eval.data.datasets import load_examples, sample_examples
 
     examples = load_examples(data) if data else sample_examples()
     key = os.environ.get("OPENAI_API_KEY") if url else None

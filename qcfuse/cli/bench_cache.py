@@ -28,7 +28,7 @@ def cache(
 ) -> None:
     """Replay traffic through the eviction policies, and compare their hit rates."""
     capacities = options.whole_numbers(capacity, "--capacity")
-    from qcfuse_eval import replay, traffic
+    from qcfuse_eval.bench import replay, traffic
 
     names = [part.strip() for part in policies.split(",")]
     names = [own for name in names for own in (replay.ABLATIONS if name == "ablations" else [name])]

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 import qcfuse
-from qcfuse._query import DEFAULT_METHOD
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json
+from qcfuse.query import DEFAULT_METHOD
 from qcfuse.store.folder import Settings
 
 
@@ -28,11 +28,11 @@ def decode(
 ) -> None:
     """Compare decoding with stock Transformers', and within KV budgets (H2O)."""
     shares = options.shares(kv_budgets, "KV budget") if kv_budgets else []
-    from qcfuse_eval.datasets import load_examples, sample_examples
+    from qcfuse_eval.data.datasets import load_examples, sample_examples
 
     examples = (load_examples(data) if data else sample_examples())[:limit]
 
-    from qcfuse_eval.decoding import describe, measure_decoding
+    from qcfuse_eval.bench.decoding import describe, measure_decoding
 
     with (
         TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as scratch,

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._query import check_number
-from qcfuse._sizes import parse_size
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
+from qcfuse.query import check_number
+from qcfuse.sizes import parse_size
 
 _TINY = "A hub name or a folder.  [default: a tiny random model]"
 
@@ -21,7 +21,7 @@ def index(
     """Time indexing, and take its peak memory, for some text and for ten times as much."""
     smaller = parse_size(size, "size")
     check_number(smaller, "size", 1, whole=True)
-    from qcfuse_eval.indexing import describe, measure_indexing
+    from qcfuse_eval.bench.indexing import describe, measure_indexing
 
     result = measure_indexing([smaller, 10 * smaller], model, embedder)
     if as_json:

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._query import DEFAULT_RATIO, check_number
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
 from qcfuse.errors import RequestError
+from qcfuse.query import DEFAULT_RATIO, check_number
 
 
 def kernel(
@@ -28,8 +28,8 @@ def kernel(
     lengths = options.whole_numbers(keys, "--keys") if keys else None
     if heads % kv_heads:
         raise RequestError(f"{heads} heads cannot share {kv_heads} KV heads evenly. Give a multiple.")
-    from qcfuse._model import choose_device, named_dtype
-    from qcfuse_eval.kernels import PEERS, describe, measure_kernel
+    from qcfuse.models.spec import choose_device, named_dtype
+    from qcfuse_eval.bench.kernels import PEERS, describe, measure_kernel
 
     names = [name.strip() for name in peers.split(",")]
     if unknown := set(names) - PEERS.keys():

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Option
 
 import qcfuse
-from qcfuse._query import DEFAULT_RATIO, check_number
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json
 from qcfuse.errors import RequestError
+from qcfuse.query import DEFAULT_RATIO, check_number
 from qcfuse.store.folder import Settings
 
 
@@ -27,8 +27,8 @@ def prefix(
     check_number(ratio, "ratio", 0, 1)
     if len(tokens := sorted(options.whole_numbers(lengths, "--lengths"))) < 2:
         raise RequestError(f"--lengths is {lengths!r}. Give two or more whole numbers, such as 512,1024.")
-    from qcfuse._model import ModelSpec, choose_device, choose_dtype
-    from qcfuse_eval.prefix import describe, measure_prefix
+    from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
+    from qcfuse_eval.bench.prefix import describe, measure_prefix
 
     spec = ModelSpec.find(model)
     token_bytes = spec.geometry(choose_dtype(dtype, choose_device(device), spec)).token_bytes

@@ -18,7 +18,7 @@ def scale(
     as_json: options.Json = False,
 ) -> None:
     """Time retrieval and the first token on a tiny model, as the store grows."""
-    from qcfuse_eval.scale import describe, measure_scale
+    from qcfuse_eval.bench.scale import describe, measure_scale
 
     with TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as scratch:
         result = measure_scale(Path(scratch), chunks, largest, limit, embedder)

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qcfuse._query import DEFAULT_METHOD, DEFAULT_RATIO
-from qcfuse._sizes import parse_size
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable, writing
 from qcfuse.errors import RequestError
+from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO
+from qcfuse.sizes import parse_size
 from qcfuse.store.folder import Settings, StoreFolder
 
 if TYPE_CHECKING:
-    from qcfuse._runtime import Runtime
-    from qcfuse_eval.layouts import Example
-    from qcfuse_eval.ttft import Timer
+    from qcfuse.runtime import Runtime
+    from qcfuse_eval.bench.ttft import Timer
+    from qcfuse_eval.data.layouts import Example
 
 _BALANCED = "balanced"
 _TIERS = ("disk", "cpu", "device")
@@ -28,7 +28,7 @@ _TIER_BYTES = 8 * 10**9
 
 
 def _at_length(runtime: "Runtime", data: Path | None, limit: int, tokens: int) -> list["Example"]:
-    from qcfuse_eval.tasks import Shape, load_task
+    from qcfuse_eval.data.tasks import Shape, load_task
 
     name, shape = str(data.resolve()) if data else "multi-key", Shape(limit, tokens)
     examples = load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
@@ -108,16 +108,16 @@ def ttft(
         raise RequestError("--layers cuts a shape. Give --shape too.")
     if engine != "transformers" and (memory or rate or trace):
         raise RequestError("--memory, --read-rate and --trace work only on the transformers engine.")
-    from qcfuse_eval.datasets import load_examples, sample_examples
+    from qcfuse_eval.data.datasets import load_examples, sample_examples
 
     examples = (load_examples(data) if data else sample_examples())[:limit]
 
-    from qcfuse._registry import resolve_method
-    from qcfuse._runtime import Runtime
-    from qcfuse_eval.memory import measure_peaks
-    from qcfuse_eval.shapes import save_random_model
-    from qcfuse_eval.ttft import Setup, Timer
-    from qcfuse_eval.ttft_report import chrome_trace, describe
+    from qcfuse.methods.registry import resolve_method
+    from qcfuse.runtime import Runtime
+    from qcfuse_eval.bench.memory import measure_peaks
+    from qcfuse_eval.bench.shapes import save_random_model
+    from qcfuse_eval.bench.ttft import Setup, Timer
+    from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 
     resolve_method(method)
     # Not in the system's temporary folder, which is often in memory.

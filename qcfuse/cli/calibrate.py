@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._passages import owner_of
-from qcfuse._query import check_number
 from qcfuse.cli import options
 from qcfuse.cli.evaluate import ANSWER_TOKENS
 from qcfuse.cli.output import print_json, printable
 from qcfuse.errors import RequestError
+from qcfuse.prompt.passages import owner_of
+from qcfuse.query import check_number
 from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
@@ -42,29 +42,29 @@ def calibrate(
     tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
     check_number(tolerance, "tolerance", 0)
     folder = StoreFolder(store)
-    from qcfuse_eval.datasets import load_examples, sample_examples
+    from qcfuse_eval.data.datasets import load_examples, sample_examples
 
     examples = (load_examples(data, answered=True) if data else sample_examples())[:limit]
 
-    from qcfuse._profile import Profile, save_profile
-    from qcfuse._runtime import Runtime
-    from qcfuse_eval.calibration import critical_layer, layer_shares, sweep
-    from qcfuse_eval.journal import open_journal
+    from qcfuse.models.profile import Profile, save_profile
+    from qcfuse.runtime import Runtime
     from qcfuse_eval.plots import plot_layers
-    from qcfuse_eval.summary import table
-    from qcfuse_eval.trials import TENANT, Conditions, Rig
+    from qcfuse_eval.quality.calibration import critical_layer, layer_shares, sweep
+    from qcfuse_eval.quality.journal import open_journal
+    from qcfuse_eval.quality.summary import table
+    from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 
     with ExitStack() as stack:
         runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
         engine, out = stack.enter_context(closing(runtime.engine)), folder.path / "calibration"
         stack.callback(engine.forget, [owner_of(p, TENANT) for example in examples for p in example.passages])
         conditions = Conditions(ANSWER_TOKENS, system, "memory", keep_kv=True)
-        rig = Rig(runtime, stack.enter_context(open_journal(out)), conditions)
+        runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
 
-        shares = layer_shares(runtime, rig, examples)
-        runtime.profile = Profile((critical_layer(runtime, rig, examples, shares),))
+        shares = layer_shares(runtime, runner, examples)
+        runtime.profile = Profile((critical_layer(runtime, runner, examples, shares),))
         plot_layers(shares, runtime.profile.critical_layers, runtime.spec.name, out / "layers.png")
-        ratio, lines = sweep(runtime, rig, examples, candidates, metric, tolerance)
+        ratio, lines = sweep(runtime, runner, examples, candidates, metric, tolerance)
         if ratio is None:
             log.warning("None of the ratios tried is within the tolerance, so the ratio is 1.")
         profile = replace(runtime.profile, ratio=1.0 if ratio is None else ratio)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._progress import notice
 from qcfuse.cli import options
 from qcfuse.cli.serve import bind
+from qcfuse.progress import notice
 from qcfuse.store.folder import StoreFolder
 
 _OWN_STORE = ".qcfuse-demo"
@@ -34,7 +34,7 @@ def demo(
     with bind("127.0.0.1", port) as listener:
         import webbrowser
 
-        from qcfuse._registry import methods
+        from qcfuse.methods.registry import methods
         from qcfuse.server.app import run
         from qcfuse_demo.app import create_demo, start_service
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qcfuse._progress import notice
-from qcfuse._query import DEFAULT_RATIO
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
 from qcfuse.errors import RequestError
+from qcfuse.progress import notice
+from qcfuse.query import DEFAULT_RATIO
 from qcfuse.store.folder import StoreFolder
 
 ANSWER_TOKENS = 32
@@ -67,18 +67,18 @@ def evaluate(
     if tier not in ("disk", "memory"):
         raise RequestError(f"There is no tier {tier!r}. Choose disk or memory.")
 
-    from qcfuse import _registry
-    from qcfuse._model import ModelSpec
-    from qcfuse._prompt import PromptBuilder
-    from qcfuse._runtime import Runtime
-    from qcfuse_eval.evaluate import report, run_all
-    from qcfuse_eval.journal import open_journal
-    from qcfuse_eval.tasks import Shape, load_task
-    from qcfuse_eval.trials import Conditions, Rig, variants
+    from qcfuse.methods import registry
+    from qcfuse.models.spec import ModelSpec
+    from qcfuse.prompt.builder import PromptBuilder
+    from qcfuse.runtime import Runtime
+    from qcfuse_eval.data.tasks import Shape, load_task
+    from qcfuse_eval.quality.evaluate import report, run_all
+    from qcfuse_eval.quality.journal import open_journal
+    from qcfuse_eval.quality.trials import Conditions, TrialRunner, variants
 
-    pairs = [(own, r) for name, r in pairs for own in (_registry.methods() if name == "all" else [name])]
+    pairs = [(own, r) for name, r in pairs for own in (registry.methods() if name == "all" else [name])]
     for name, _ in pairs:
-        _registry.resolve_method(name)
+        registry.resolve_method(name)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
         folder = StoreFolder(store or stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=out)))
@@ -89,10 +89,12 @@ def evaluate(
 
         runtime = Runtime(folder, settings, engine, device)
         stack.enter_context(closing(runtime.engine))
-        rig = Rig(runtime, journal, Conditions(max_tokens, system, tier, keep_kv=store is not None))
+        runner = TrialRunner(
+            runtime, journal, Conditions(max_tokens, system, tier, keep_kv=store is not None)
+        )
         fused = variants(runtime, pairs)
         summary = report(
-            out, run_all(rig, tasks, fused), fused, {**rig.settings, "data": data, **asdict(shape)}
+            out, run_all(runner, tasks, fused), fused, {**runner.settings, "data": data, **asdict(shape)}
         )
     if as_json:
         print_json(summary)

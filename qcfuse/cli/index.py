@@ -7,13 +7,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import qcfuse
-from qcfuse._passages import as_source
-from qcfuse._query import DEFAULT_METHOD, check_tenant
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json
 from qcfuse.corpus.records import read_records
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError, RequestError
+from qcfuse.prompt.passages import as_source
+from qcfuse.query import DEFAULT_METHOD, check_tenant
 from qcfuse.types import IndexReport
 
 

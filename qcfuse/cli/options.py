@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
 from qcfuse.errors import RequestError
+from qcfuse.query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
 from qcfuse.store.folder import DEFAULT_STORE, Settings
 
 STORE = Path(DEFAULT_STORE)

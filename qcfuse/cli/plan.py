@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse._query import check_number
-from qcfuse._sizes import parse_size
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
+from qcfuse.query import check_number
+from qcfuse.sizes import parse_size
 from qcfuse.store.folder import StoreFolder
 
 _CHUNK_TOKENS = 200
@@ -57,11 +57,11 @@ def plan(
     folder = StoreFolder(store)
     settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
 
-    from qcfuse._model import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
-    from qcfuse._profile import load_profile
-    from qcfuse_eval import rates
-    from qcfuse_eval.plan import Workload, describe, plan_bytes, plan_times
-    from qcfuse_eval.sizes import Sizes
+    from qcfuse.models.profile import load_profile
+    from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+    from qcfuse_eval.planning import rates
+    from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
+    from qcfuse_eval.planning.sizes import Sizes
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
     compute_dtype = choose_dtype(settings.dtype, where, spec)

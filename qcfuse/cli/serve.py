@@ -8,9 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qcfuse._progress import notice
 from qcfuse.cli import options
 from qcfuse.errors import RequestError
+from qcfuse.progress import notice
 from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
@@ -77,8 +77,8 @@ def serve(
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)
     with bind(host, port) as listener:
-        from qcfuse._registry import methods
-        from qcfuse._runtime import Runtime
+        from qcfuse.methods.registry import methods
+        from qcfuse.runtime import Runtime
         from qcfuse.server.app import create_app, run
         from qcfuse.server.service import Service
 

@@ -7,14 +7,14 @@ import typer
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from qcfuse._query import check_tenant
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError
+from qcfuse.query import check_tenant
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import FORMAT, LostCatalogue, StoreFolder
-from qcfuse.store.shelf import Shelf
+from qcfuse.store.kv.files import EntryFiles
 
 if TYPE_CHECKING:
     from qcfuse.corpus.corpus import Corpus
@@ -27,7 +27,7 @@ app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 def _corpus(folder: StoreFolder) -> "Corpus":
     from qcfuse.corpus.corpus import Corpus  # NumPy and FAISS would slow `--help`.
 
-    return Corpus(Catalogue(folder.catalogue), lambda owners: Shelf(folder.kv).recover().forget(owners))
+    return Corpus(Catalogue(folder.catalogue), lambda owners: EntryFiles(folder.kv).recover().forget(owners))
 
 
 @app.command()
@@ -36,7 +36,7 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     folder = StoreFolder(store).require()
     catalogue = Catalogue(folder.catalogue)
     tenants = {t.tenant: {"documents": t.documents, "chunks": t.chunks} for t in catalogue.tenants()}
-    entries, size = Shelf(folder.kv).recover().ledger.usage()
+    entries, size = EntryFiles(folder.kv).recover().ledger.usage()
     facts = {
         "path": str(folder.path),
         "format": FORMAT,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from semantic_text_splitter import TextSplitter
 
-from qcfuse._passages import render
+from qcfuse.prompt.passages import render
 from qcfuse.types import Passage
 
 CHUNK_TOKENS = 224

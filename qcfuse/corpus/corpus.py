@@ -6,9 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from qcfuse._hashing import digest
-from qcfuse._passages import render
-from qcfuse._progress import track
 from qcfuse.corpus.chunker import CHUNK_TOKENS, split
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.corpus.files import is_gone, read_bytes
@@ -16,6 +13,9 @@ from qcfuse.corpus.readers import reader_for
 from qcfuse.corpus.retriever import Retriever
 from qcfuse.corpus.walk import walk
 from qcfuse.errors import DocumentError, StoreError
+from qcfuse.hashing import digest
+from qcfuse.progress import track
+from qcfuse.prompt.passages import render
 from qcfuse.store.catalogue import Catalogue, Document, chunk_id
 from qcfuse.types import IndexReport, Passage, Source
 

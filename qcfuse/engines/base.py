@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from qcfuse._clock import Stopwatch
+from qcfuse.clock import Stopwatch
 from qcfuse.eviction.blocks import Roles
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.select import Selector

@@ -7,18 +7,18 @@ from functools import lru_cache
 
 import torch
 
-from qcfuse._clock import Stopwatch
-from qcfuse._hashing import digest
+from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode
 from qcfuse.fusion.seam import KV, Model
-from qcfuse.store.cache import KVCache
-from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
-from qcfuse.store.source import ChunkSource, Placed
-from qcfuse.store.tiers import HeldEntry
-from qcfuse.store.upload import Uploader
+from qcfuse.hashing import digest
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
+from qcfuse.store.kv.source import ChunkSource, Placed
+from qcfuse.store.kv.tiers import HeldEntry
+from qcfuse.store.kv.upload import Uploader
 from qcfuse_kernels.int8 import pack
 
 log = logging.getLogger(__name__)

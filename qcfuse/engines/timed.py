@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from qcfuse._clock import Span, Stopwatch
+from qcfuse.clock import Span, Stopwatch
 from qcfuse.fusion.seam import KV, Attend, Model
 
 

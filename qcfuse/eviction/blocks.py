@@ -3,7 +3,7 @@
 from bisect import bisect
 from collections.abc import Sequence
 
-from qcfuse._hashing import digest
+from qcfuse.hashing import digest
 
 BLOCK_TOKENS = 16
 

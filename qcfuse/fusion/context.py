@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcfuse._clock import Stopwatch
+from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.refresh import Refreshed, exact_layers
-from qcfuse.fusion.rotary import Mover, fetch
+from qcfuse.fusion.rotary import Repositioner, fetch
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 
 
@@ -79,9 +79,9 @@ class Context:
         self._rows += len(question) * max(layers) / self.layers
         self._clock.lap("probe")
 
-        mover = Mover(model, scene.source.shifts)
+        repositioner = Repositioner(model, scene.source.shifts)
         received = [
-            attention_received(queries[layer], mover.keys(keys.result()), model.scale)
+            attention_received(queries[layer], repositioner.keys(keys.result()), model.scale)
             for layer, keys in zip(layers, reading_keys, strict=True)
         ]
         self._attention = model.mean_over_ranks(torch.stack(received)).cpu()
@@ -115,10 +115,13 @@ class Context:
         if self._anchor_rule == "none":
             return model.geometry.empty(0, model.device).layer
         if self._anchor_rule == "all":
-            mover, reading = Mover(model, source.shifts), [source.layer(layer) for layer in range(depth)]
-            return lambda layer: mover.kv(reading[layer].result())
+            repositioner, reading = (
+                Repositioner(model, source.shifts),
+                [source.layer(layer) for layer in range(depth)],
+            )
+            return lambda layer: repositioner.kv(reading[layer].result())
         rows, stored = source.anchors(depth)
-        return Mover(model, source.shifts[rows]).kv(stored).layer
+        return Repositioner(model, source.shifts[rows]).kv(stored).layer
 
     def _check(self, layers: Sequence[int]) -> None:
         if not layers or not all(0 <= layer < self.layers for layer in layers):

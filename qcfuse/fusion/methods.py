@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcfuse._hashing import digest
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.select import Selector
+from qcfuse.hashing import digest
 
 _SINK_LAYER = 3
 _QUOTE_TOKENS = 4

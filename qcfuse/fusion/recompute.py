@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.rotary import Mover
+from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 from qcfuse_kernels import RowLayout, place, sparse_attention
 
@@ -48,7 +48,7 @@ class _Loader:
         bounds = torch.tensor([fill.window.start, fill.window.stop])
         self._rows = slice(*torch.searchsorted(source.positions, bounds).tolist())
         slots = fill.slots[source.positions[self._rows].to(model.device)]
-        self._placement = Mover(model, source.shifts[self._rows]).to(slots)
+        self._placement = Repositioner(model, source.shifts[self._rows]).to(slots)
 
     def load(self, layer: int, pool: KV) -> None:
         keys, values = self._source.layer(layer).result().rows(self._rows)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.rotary import Mover
+from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, Anchors, KVSource, Model, Pending
 from qcfuse_kernels import RowLayout, sparse_attention
 
@@ -37,7 +37,7 @@ class Refreshed:
 
     @classmethod
     def of(cls, model: Model, stored: KVSource, in_place: KV) -> "Refreshed":
-        return cls(stored, Mover(model, -stored.shifts).kv(in_place))
+        return cls(stored, Repositioner(model, -stored.shifts).kv(in_place))
 
     @property
     def positions(self) -> Tensor:

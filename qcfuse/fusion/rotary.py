@@ -13,7 +13,7 @@ def fetch(model: Model, stored: Tensor) -> Tensor:
     return unpack(stored.to(model.device, non_blocking=True), model.geometry.head_size)
 
 
-class Mover:
+class Repositioner:
     """Brings stored KV onto the model's device and dtype, each token `shifts` [tokens] positions on.
 
     Rotations add up, so a move is one more rotation. It takes the model's frequencies but not YaRN's

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse._clock import Stopwatch
+from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context, Scene
 from qcfuse.fusion.seam import KVSource

@@ -9,11 +9,11 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from qcfuse._clock import Stopwatch
-from qcfuse._passages import as_sources
-from qcfuse._query import Query, as_messages
-from qcfuse._registry import resolve_method
+from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
+from qcfuse.methods.registry import resolve_method
+from qcfuse.prompt.passages import as_sources
+from qcfuse.query import Query, as_messages
 from qcfuse.server.errors import describe
 from qcfuse.server.generation import EventStream, generate
 from qcfuse.server.reply import Reply

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
-from qcfuse._hashing import digest
-from qcfuse._passages import as_sources, owner_of
-from qcfuse._query import DEFAULT_METHOD
 from qcfuse.errors import RequestError
+from qcfuse.hashing import digest
+from qcfuse.prompt.passages import as_sources, owner_of
+from qcfuse.query import DEFAULT_METHOD
 from qcfuse.server.schemas import AddDocuments, Forget, Precompute
 from qcfuse.server.service import Service, Shared, Tenant
 from qcfuse.store.catalogue import Document

@@ -9,11 +9,11 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from qcfuse._clock import Stopwatch
-from qcfuse._query import Query
-from qcfuse._stream import Stream
+from qcfuse.clock import Stopwatch
+from qcfuse.query import Query
 from qcfuse.server.reply import Event
 from qcfuse.server.service import Service
+from qcfuse.stream import Stream
 
 
 async def generate(

@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from qcfuse._detokenizer import Piece
-from qcfuse._stream import Stream
 from qcfuse.engines.base import Step
+from qcfuse.prompt.detokenizer import Piece
 from qcfuse.server.schemas import Chat
+from qcfuse.stream import Stream
 from qcfuse.types import Answer
 
 Event = tuple[Piece, Step | None]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from qcfuse._query import DEFAULT_MAX_TOKENS, DEFAULT_METHOD, DEFAULT_TOP_K
+from qcfuse.query import DEFAULT_MAX_TOKENS, DEFAULT_METHOD, DEFAULT_TOP_K
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PASSAGES = 256

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import anyio
 from fastapi import Depends, Request
 
-from qcfuse._runtime import Runtime
+from qcfuse.runtime import Runtime
 from qcfuse.server.metrics import Metrics
 
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qcfuse._sizes import parse_size
 from qcfuse.errors import StoreError
 from qcfuse.eviction import check_policy
+from qcfuse.sizes import parse_size
 from qcfuse.store.catalogue import Catalogue
-from qcfuse.store.environment import DATA
+from qcfuse.store.db.environment import DATA
 
 FORMAT = 1
 MANIFEST = "qcfuse-store.json"

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from safetensors import SafetensorError, safe_open
 
-from qcfuse._progress import track
-from qcfuse.store.audit import audit, mend
+from qcfuse.progress import track
 from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.catalogue.audit import audit, mend
+from qcfuse.store.db.transaction import DamagedDatabase
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.ledger import UNKNOWN_MODEL
-from qcfuse.store.shelf import Shelf, owner_in
-from qcfuse.store.tensor_file import DamagedEntry, TensorFile
-from qcfuse.store.transaction import DamagedDatabase
+from qcfuse.store.kv.files import EntryFiles, owner_in
+from qcfuse.store.kv.ledger import UNKNOWN_MODEL
+from qcfuse.store.kv.tensor_file import DamagedEntry, TensorFile
 
 Embed = Callable[[str, Sequence[int]], None]
 """Embeds a tenant's chunks again, by their numbers."""
@@ -53,38 +53,38 @@ def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = Fal
         remedy = "Restore the store from a copy, or delete it and index again."
         detail = f"The catalogue is damaged beyond repair ({damage.cause}). {remedy}"
         verdict.problems.append(Problem("catalogue", detail, False))
-    _verify_kv(Shelf(folder.kv), repair, progress, verdict)
+    _verify_kv(EntryFiles(folder.kv), repair, progress, verdict)
     return verdict
 
 
 def collect(folder: StoreFolder, passages: bool) -> Collected:
     """Remove what killed processes left and other models' KV; with `passages`, all KV of no document."""
-    catalogue, shelf = Catalogue(folder.catalogue), Shelf(folder.kv)
-    shelf.ledger.database.require_writable()
-    before = _sizes(shelf)
-    drafts = shelf.sweep_drafts(wait=True)
-    shelf.recover().adopt_strays()
-    catalogue.release(shelf.forget)
-    with shelf.no_writers():
-        records = shelf.ledger.records()
+    catalogue, files = Catalogue(folder.catalogue), EntryFiles(folder.kv)
+    files.ledger.database.require_writable()
+    before = _sizes(files)
+    drafts = files.sweep_drafts(wait=True)
+    files.recover().adopt_strays()
+    catalogue.release(files.forget)
+    with files.no_writers():
+        records = files.ledger.records()
         owners = catalogue.owners() if passages else None
-        shelf.ledger.remove(
+        files.ledger.remove(
             name
             for name, record in records.items()
-            if not shelf.ledger.path(name).exists()
-            or record.model not in (shelf.ledger.model, UNKNOWN_MODEL)
+            if not files.ledger.path(name).exists()
+            or record.model not in (files.ledger.model, UNKNOWN_MODEL)
             or (owners is not None and owner_in(name) not in owners)
         )
-    shelf.ledger.reserve({}, folder.settings.disk_budget)
-    removed = before.keys() - set(shelf.names())
+    files.ledger.reserve({}, folder.settings.disk_budget)
+    removed = before.keys() - set(files.names())
     return Collected(len(removed), drafts + sum(before[name] for name in removed))
 
 
-def _sizes(shelf: Shelf) -> dict[str, int]:
+def _sizes(files: EntryFiles) -> dict[str, int]:
     sizes = {}
-    for name in shelf.names():
+    for name in files.names():
         with suppress(FileNotFoundError):
-            sizes[name] = shelf.ledger.path(name).stat().st_size
+            sizes[name] = files.ledger.path(name).stat().st_size
     return sizes
 
 
@@ -106,40 +106,40 @@ def _verify_catalogue(catalogue: Catalogue, repair: bool, embed: Embed, verdict:
     verdict.chunks = sum(totals.chunks for totals in catalogue.tenants())
 
 
-def _verify_kv(shelf: Shelf, repair: bool, progress: bool, verdict: Verdict) -> None:
+def _verify_kv(files: EntryFiles, repair: bool, progress: bool, verdict: Verdict) -> None:
     recorded: list[str] = []
     try:
-        shelf.ledger.database.check_pages()
-        recorded = list(shelf.ledger.records())
-        if strays := shelf.strays():
+        files.ledger.database.check_pages()
+        recorded = list(files.ledger.records())
+        if strays := files.strays():
             verdict.problems.append(
                 Problem("ledger", f"KV files are not in the ledger: {len(strays)}.", repair)
             )
             if repair:
-                shelf.adopt_strays()
+                files.adopt_strays()
     except DamagedDatabase as damage:
         verdict.problems.append(Problem("ledger", f"The KV ledger is damaged ({damage.cause}).", repair))
         if repair:
-            shelf.rebuild()
+            files.rebuild()
 
     damaged, expected = [], set(recorded)
-    for name in track(sorted(expected.union(shelf.names())), "Checking KV", enabled=progress):
+    for name in track(sorted(expected.union(files.names())), "Checking KV", enabled=progress):
         try:
-            TensorFile(name, shelf.ledger.path(name)).verify()
-            with safe_open(shelf.ledger.path(name), "numpy"):  # The shapes and dtypes in the header.
+            TensorFile(name, files.ledger.path(name)).verify()
+            with safe_open(files.ledger.path(name), "numpy"):  # The shapes and dtypes in the header.
                 verdict.kv_entries += 1
         except (DamagedEntry, SafetensorError, OSError) as error:
             if not isinstance(error, FileNotFoundError):
                 damaged.append((name, f"is damaged ({error})"))
-            elif name in expected and _was_deleted(shelf, name):
+            elif name in expected and _was_deleted(files, name):
                 damaged.append((name, "has lost its file"))
     if repair and damaged:
-        shelf.ledger.remove(name for name, _ in damaged)
+        files.ledger.remove(name for name, _ in damaged)
     verdict.problems += [Problem("kv", f"KV entry {name} {fault}.", repair) for name, fault in damaged]
 
 
-def _was_deleted(shelf: Shelf, name: str) -> bool:
+def _was_deleted(files: EntryFiles, name: str) -> bool:
     """Rather than never finished, or evicted by another process while we looked."""
-    record = shelf.ledger.record(name)
-    missing = not shelf.ledger.path(name).exists()
-    return bool(record and record.written and missing and shelf.ledger.record(name) == record)
+    record = files.ledger.record(name)
+    missing = not files.ledger.path(name).exists()
+    return bool(record and record.written and missing and files.ledger.record(name) == record)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcfuse._clock import Stopwatch
+from qcfuse.clock import Stopwatch
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, Lease
@@ -20,8 +20,8 @@ from qcfuse.fusion.context import Scene
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.fusion.seam import KV, KVSource
 from qcfuse.fusion.select import Selector, make_plan, select
-from qcfuse.store.cache import KVCache
-from qcfuse.store.entry import DamagedEntry
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import DamagedEntry
 
 _LEAST_PREFIX_HIT = 64
 """An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from qcfuse._model import ModelSpec
 from qcfuse.engines.last_layer import only_rows
 from qcfuse.errors import ModelError
 from qcfuse.fusion.seam import KV, Attend, Stopped
+from qcfuse.models.spec import ModelSpec
 
 
 def _attention(

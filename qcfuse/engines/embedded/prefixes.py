@@ -8,12 +8,12 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from qcfuse._hashing import digest
 from qcfuse.engines.base import Prompt
 from qcfuse.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
 from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.policy import Policy, Visit
 from qcfuse.fusion.seam import KV
+from qcfuse.hashing import digest
 
 
 @dataclass

@@ -9,13 +9,13 @@ from dataclasses import replace
 import httpx
 import torch
 
-from qcfuse._clock import Stopwatch
-from qcfuse._hashing import digest
-from qcfuse._model import ModelSpec
+from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Chunk, Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
+from qcfuse.hashing import digest
+from qcfuse.models.spec import ModelSpec
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
 

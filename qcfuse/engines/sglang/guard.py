@@ -16,10 +16,10 @@ from torch import Tensor
 
 from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors, Geometry, KVSource, Pending
-from qcfuse.store.cache import KVCache
-from qcfuse.store.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
-from qcfuse.store.source import ChunkSource, Reading
-from qcfuse.store.tiers import Tiers
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
+from qcfuse.store.kv.source import ChunkSource, Reading
+from qcfuse.store.kv.tiers import Tiers
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from qcfuse.store.folder import Settings
 if TYPE_CHECKING:
     import torch
 
-    from qcfuse._model import ModelSpec
+    from qcfuse.models.spec import ModelSpec
 
 WORKER_SETTINGS = {
     name: f"QCFUSE_{name.upper()}"

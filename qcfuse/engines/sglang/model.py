@@ -11,10 +11,10 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from qcfuse._model import ModelSpec
 from qcfuse.engines.last_layer import only_rows
 from qcfuse.errors import EngineError
 from qcfuse.fusion.seam import KV, Attend, Geometry, Stopped
+from qcfuse.models.spec import ModelSpec
 
 
 class _Backend:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qcfuse._clock import Stopwatch
+from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Prefill
 from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.sglang import wire

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from qcfuse._plugins import GROUP
-from qcfuse._query import PLUGINS_VARIABLE
-from qcfuse._registry import methods, rebuild, resolve_method, settings_of
 from qcfuse.engines.base import Chunk, Prefill, Prompt, Recipe, Request, Sampling, Step
 from qcfuse.engines.sglang.hooks import KEY as KEY
 from qcfuse.errors import RequestError
 from qcfuse.fusion.select import Selector
+from qcfuse.methods.plugins import GROUP
+from qcfuse.methods.registry import methods, rebuild, resolve_method, settings_of
+from qcfuse.query import PLUGINS_VARIABLE
 
 PROTOCOL = 1
 

@@ -11,7 +11,6 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_parallel
 from torch.nn.functional import pad
 
-from qcfuse._model import ModelSpec, choose_kv_dtype
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.guard import Guard, GuardedCache
@@ -21,9 +20,10 @@ from qcfuse.engines.sglang.model import SGLangModel
 from qcfuse.engines.sglang.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import Fill, recompute
-from qcfuse.store.entry import DamagedEntry
+from qcfuse.models.spec import ModelSpec, choose_kv_dtype
 from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
-from qcfuse.store.tiers import Tiers
+from qcfuse.store.kv.entry import DamagedEntry
+from qcfuse.store.kv.tiers import Tiers
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,65 @@
+"""Controlling and counting a benchmark's reads of stored KV."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from qcfuse.errors import RequestError
+from qcfuse.fusion.seam import Anchors
+from qcfuse.prompt.passages import owner_of
+from qcfuse.store.folder import Settings
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import Entry, EntrySpec, FileEntry
+from qcfuse.store.kv.tiers import Tiers
+from qcfuse.types import Passage
+
+_OVERSLEPT_S = 0.002
+
+
+def drop_pages(folder: Path, passages: Iterable[Passage], tenant: str) -> None:
+    """Take these passages' KV files, and nothing else, out of the page cache."""
+    if not hasattr(os, "posix_fadvise"):
+        raise RequestError("This system cannot drop files from its page cache. Time them warm.")
+    for passage in passages:
+        owner = owner_of(passage, tenant)
+        for path in (folder / owner[:2]).glob(f"{owner}-*"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # Unwritten pages would stay.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class MeteredCache(KVCache):
+    """Counts the bytes of layers that requests read from files, and holds them to `rate` a second."""
+
+    def __init__(self, folder: Path, settings: Settings, tiers: Tiers | None) -> None:
+        super().__init__(folder, settings.disk_budget, settings.memory_budget, tiers)
+        self.rate: float | None = None
+        self.bytes_read = 0
+        self._free_at = 0.0
+
+    def serve(self, spec: EntrySpec) -> Entry | None:
+        entry = super().serve(spec)
+        return _Metered(entry, self) if isinstance(entry, FileEntry) else entry
+
+    def charge(self, size: int, started: float) -> None:
+        """An idle disk saves up no credit. A sleep that ran a little over is made good."""
+        self.bytes_read += size
+        if self.rate:
+            self._free_at = (
+                self._free_at if started < self._free_at + _OVERSLEPT_S else started
+            ) + size / self.rate
+            time.sleep(max(0.0, self._free_at - time.perf_counter()))
+
+
+class _Metered:
+    def __init__(self, entry: FileEntry, cache: MeteredCache) -> None:
+        self.spec, self._entry, self._cache = entry.spec, entry, cache
+
+    def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        started = time.perf_counter()
+        self._entry.read(layer, into)
+        self._cache.charge(sum(map(len, into)), started)
+
+    def read_anchors(self) -> Anchors:
+        return self._entry.read_anchors()

@@ -1,0 +1,103 @@
+"""Replaying traffic through the eviction code that serves."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import product
+from typing import Any, cast
+
+from qcfuse.eviction import POLICIES, make_policy
+from qcfuse.eviction.budgeted import Budgeted
+from qcfuse.eviction.policy import Key, Order, Policy, Visit
+from qcfuse.eviction.saecache import LEARNED, SAECache
+from qcfuse.progress import track
+
+
+class Belady(Policy):
+    """The bound: it knows the future, and drops the block whose next use is furthest off."""
+
+    def __init__(self, visits: Sequence[Visit]) -> None:
+        self._uses: dict[Key, list[float]] = defaultdict(lambda: [math.inf])
+        for number in reversed(range(len(visits))):
+            for key in visits[number].keys:
+                self._uses[key].append(number)
+
+    def see(self, visit: Visit) -> None:
+        for key in visit.keys:
+            self._uses[key].pop()
+
+    def place(self, key: Key) -> tuple[Hashable, Order]:
+        return None, (-self._uses[key][-1],)
+
+
+class Replay:
+    """A cache of `capacity` blocks. Only a chain's leading blocks can hit."""
+
+    def __init__(self, policy: Policy, capacity: int) -> None:
+        self._cache = Budgeted[Key, bool](capacity, policy)
+
+    def hits(self, visit: Visit) -> int:
+        cache, keys = self._cache, visit.keys
+        hits = next((index for index, key in enumerate(keys) if not cache.peek(key)), len(keys))
+        cache.see(visit)
+        for parent, key in zip([None, *keys], keys, strict=False):
+            if not cache.peek(key):
+                cache.put(key, True, 1, parent)
+        cache.make_room()
+        return hits
+
+
+ABLATIONS = {f"saecache-no-{part}": [part] for part in LEARNED} | {"saecache-no-learning": list(LEARNED)}
+NAMES = (*POLICIES, "belady", *ABLATIONS)
+_SNAPSHOTS = 40
+
+
+def _policy(name: str, visits: Sequence[Visit]) -> Policy:
+    if name in ABLATIONS:
+        return SAECache(without=ABLATIONS[name])
+    return Belady(visits) if name == "belady" else make_policy(name)
+
+
+def _learned(policy: SAECache, time: float) -> dict[str, Any]:
+    gaps = {name: {"mu": own.mu, "sigma": own.sigma} for name, own in policy.gaps.items()}
+    weights = {"types": policy.type_weights, "queues": policy.queue_weights}
+    return {"time": time, **weights, "gamma": policy.gamma, "gaps": gaps}
+
+
+def compare(visits: Sequence[Visit], policies: Sequence[str], capacities: Sequence[int]) -> dict[str, Any]:
+    """`hit_rate` and `learned` are at the first capacity. The second half starts with the first's cache."""
+    lookups, middle = [len(visit.keys) for visit in visits], len(visits) // 2
+    rows: dict[int, dict[str, Any]] = {
+        c: {"capacity": c, "hit_rate": {}, "second_half": {}} for c in capacities
+    }
+    learned = []
+    for capacity, name in track(list(product(rows, policies)), "Replaying", enabled=True):
+        policy = _policy(name, visits)
+        replay, hits = Replay(policy, capacity), []
+        for number, visit in enumerate(visits, 1):
+            hits.append(replay.hits(visit))
+            due = number % math.ceil(len(visits) / _SNAPSHOTS) == 0
+            if due and (name, capacity) == ("saecache", capacities[0]):
+                learned.append(_learned(cast(SAECache, policy), visit.time))
+        rows[capacity]["hit_rate"][name] = sum(hits) / sum(lookups)
+        rows[capacity]["second_half"][name] = sum(hits[middle:]) / sum(lookups[middle:])
+    return {
+        "hit_rate": rows[capacities[0]]["hit_rate"],
+        "lookups": sum(lookups),
+        "capacities": list(rows.values()),
+        "learned": learned,
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    rows = result["capacities"]
+    lines = [
+        f"{result['traffic']}: {result['lookups']:,} block lookups.",
+        "Hit rate in percent, and in brackets that of the second half alone.",
+        "",
+        f"{'capacity, blocks':22}" + "".join(f"{row['capacity']:14,}" for row in rows),
+    ]
+    for name in result["hit_rate"]:
+        cells = (f"{100 * row['hit_rate'][name]:.1f} ({100 * row['second_half'][name]:.1f})" for row in rows)
+        lines.append(f"{name:22}" + "".join(f"{cell:>14}" for cell in cells))
+    return "\n".join(lines)

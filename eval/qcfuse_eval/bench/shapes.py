@@ -1,0 +1,80 @@
+"""Models with random weights, for timing with no network."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from qcfuse.errors import RequestError
+from qcfuse_eval.data.sample import CORPUS
+
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
+_FIELDS = (
+    *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size"),
+)
+SHAPES = {
+    "Llama-3.1-8B": ("llama", 32, 4096, 14336, 32, 8, 128256),
+    "Mistral-7B-v0.3": ("mistral", 32, 4096, 14336, 32, 8, 32768),
+    "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 151936),
+    "SmolLM2-360M": ("llama", 32, 960, 2560, 15, 5, 49152),
+    "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 49152),
+    "tiny": ("llama", 2, 16, 32, 2, 1, 2000),
+}
+"""In the tiny one, the time goes to QCFuse's own work. It serves as an embedder too."""
+
+
+def _save_tokenizer(folder: Path, vocabulary: int) -> None:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary, special_tokens=["</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train(sorted(map(str, CORPUS.iterdir())), trainer)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def _save_weights(folder: Path, config: Any) -> None:
+    """A file for each layer. The numbers repeat, since drawing billions of them would take minutes."""
+    with torch.device("meta"):
+        wanted = AutoModelForCausalLM.from_config(config).state_dict()
+    draw = torch.Generator().manual_seed(0)
+    noise = torch.randn(1 << 20, generator=draw) * config.hidden_size**-0.5
+    files: dict[str, list[str]] = {}
+    for name in wanted:
+        files.setdefault(".".join(name.split(".")[:3]) + ".safetensors", []).append(name)
+
+    def weight(shape: torch.Size) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=config.dtype)
+        repeats = -(-shape.numel() // len(noise))
+        return noise.to(config.dtype).repeat(repeats)[: shape.numel()].view(shape)
+
+    for file, names in files.items():
+        tensors = {name: weight(wanted[name].shape) for name in names}
+        safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": {name: file for file, names in files.items() for name in names}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Path:
+    """With a tokenizer that is trained on the sample corpus."""
+    if shape not in SHAPES:
+        raise RequestError(f"There is no shape {shape!r}. Choose one of {', '.join(SHAPES)}.")
+    fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
+    fields |= {"num_hidden_layers": layers or fields["num_hidden_layers"], "sliding_window": None}
+    dtype = torch.float32 if shape == "tiny" else torch.bfloat16
+    config = AutoConfig.for_model(**fields, max_position_embeddings=1 << 16, eos_token_id=0, dtype=dtype)
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(folder)
+    _save_tokenizer(folder, config.vocab_size)
+    _save_weights(folder, config)
+    return folder

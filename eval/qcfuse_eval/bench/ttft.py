@@ -1,0 +1,162 @@
+"""Time to first token, fused against unfused, in one interleaved run."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+from qcfuse.clock import Span, Stopwatch
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.errors import RequestError
+from qcfuse.progress import track
+from qcfuse.query import Query, as_messages
+from qcfuse.runtime import Runtime
+from qcfuse.store.folder import DEFAULT_TENANT
+from qcfuse_eval.bench.reads import MeteredCache, drop_pages
+from qcfuse_eval.bench.stock import Stock
+from qcfuse_eval.data.layouts import Example
+
+Turn = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    method: str
+    ratios: Sequence[float]
+    repeats: int
+    cold: bool
+    tier: str
+    read_rate: float | str | None
+    """In bytes a second. A word makes loading alone take as long as computing alone."""
+
+
+@dataclass
+class Timer:
+    """The unfused side is stock Transformers or, on SGLang, its own prefill."""
+
+    runtime: Runtime
+    setup: Setup
+    spans: list[Span] = field(default_factory=list)
+    """Of the last fused request."""
+    encoded_tokens: int = 0
+    encoding_s: float = 0.0
+    stock: Stock | None = None
+
+    def __post_init__(self) -> None:
+        engine, folder = self.runtime.engine, self.runtime.folder
+        self._meter: MeteredCache | None = None
+        if isinstance(engine, EmbeddedEngine):
+            tiers = engine.chunks.cache.tiers if self.setup.tier != "disk" else None
+            engine.chunks.cache = self._meter = MeteredCache(folder.kv, folder.settings, tiers)
+        self._warm = False
+
+    def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """One for each ratio."""
+        questions = [self._question(example) for example in track(examples, "Timing", enabled=True)]
+        return [
+            _case(ratio, own)
+            for ratio, own in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
+        ]
+
+    def _question(self, example: Example) -> list[Turn]:
+        setup = self.setup
+        self._prepare(example)
+        rounds = []
+        for _ in range(setup.repeats):
+            fused = [self._capped(example, ratio) for ratio in setup.ratios]
+            rounds.append((self._unfused_ms(example, fused[0]["prompt"]), fused))
+        stock_ms = median(ms for ms, _ in rounds)
+        by_ratio = zip(*(fused for _, fused in rounds), strict=True)
+        middle = [sorted(turns, key=lambda turn: turn["fused_ms"])[setup.repeats // 2] for turns in by_ratio]
+        return [{k: v for k, v in turn.items() if k != "prompt"} | {"stock_ms": stock_ms} for turn in middle]
+
+    def _prepare(self, example: Example) -> None:
+        """The offline step, and before the first question one untimed run of each side."""
+        runtime, setup = self.runtime, self.setup
+        if selector := runtime.selector(setup.method):
+            started = perf_counter()
+            encoded = runtime.precompute(example.passages, lambda passage: passage, selector, DEFAULT_TENANT)
+            chunks = {runtime.prompts.chunk(passage, DEFAULT_TENANT) for passage in example.passages}
+            if self._warm and encoded == len(chunks):
+                self.encoding_s += perf_counter() - started
+                self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)
+            if isinstance(runtime.engine, EmbeddedEngine):
+                runtime.engine.chunks.load_anchors(list(chunks), runtime.recipe(selector, DEFAULT_TENANT, ""))
+        if not self._warm or setup.tier != "disk":
+            prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
+        if not self._warm:
+            if self._meter:
+                self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
+            self._unfused_ms(example, prompt)
+            self._warm = True
+
+    def _unfused_ms(self, example: Example, prompt: Sequence[int]) -> float:
+        if self.stock:
+            return self.stock.ttft_ms(prompt)
+        return self._ask(example, "full", 1, salt=uuid.uuid4().hex)[
+            "fused_ms"
+        ]  # The salt foils the radix cache.
+
+    def _capped(self, example: Example, ratio: float) -> Turn:
+        rate, meter, alone = self.setup.read_rate, self._meter, {}
+        if meter and rate:
+            meter.rate = None
+            free = self._ask(example, self.setup.method, ratio)
+            if not free["bytes_read"]:
+                raise RequestError("No KV is read from disk in this run, so there are no reads to cap.")
+            meter.rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
+            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / meter.rate}
+        if self.setup.cold:
+            drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
+        return self._ask(example, self.setup.method, ratio) | alone
+
+    def _ask(self, example: Example, method: str, ratio: float, salt: str = "") -> Turn:
+        messages, before = as_messages(example.question, None), self._meter.bytes_read if self._meter else 0
+        query = Query(
+            messages=messages, passages=example.passages, method=method, ratio=ratio, max_tokens=1, salt=salt
+        )
+        stream = self.runtime.stream(query, clock := Stopwatch())
+        answer = stream._finish()
+        stats = answer.stats
+        self.spans = self.spans if salt else clock.spans
+        return {
+            "prompt": answer.prompt_token_ids,
+            "prompt_tokens": stats.prompt_tokens,
+            "recomputed_tokens": stats.recomputed_tokens,
+            "chunk_misses": stats.chunk_misses,
+            "tier_hits": stats.tier_hits,
+            "fused_ms": stats.ttft_ms,
+            "phases_ms": stats.phases_ms,
+            "rows": stats.prompt_tokens - stream._cached_tokens,
+            "probe_rows": stream._prefill.selection_rows,
+            "bytes_needed": stats.reused_tokens * self.runtime.engine.stored_geometry.token_bytes,
+            "bytes_read": self._meter.bytes_read - before if self._meter else None,
+        }
+
+
+def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
+    """Medians. A floor is what the rows would cost at the unfused side's time for a row."""
+    figures = [name for name, value in questions[0].items() if isinstance(value, int | float)]
+    case = {"ratio": ratio, **{name: median(q[name] for q in questions) for name in figures}}
+    phases = dict.fromkeys(phase for question in questions for phase in question["phases_ms"])
+    floors = {
+        phase: median(q["stock_ms"] * q[rows] / q["prompt_tokens"] for q in questions)
+        for phase, rows in (("probe", "probe_rows"), ("recompute", "rows"))
+    }
+    choosing = [
+        sum(q["phases_ms"].get(p, 0) for p in ("probe", "drift", "select")) / q["fused_ms"] for q in questions
+    ]
+    if "load_ms" in case:
+        case["over_the_larger"] = median(
+            q["fused_ms"] / max(q["load_ms"], q["compute_ms"]) for q in questions
+        )
+    return case | {
+        "speedup": case["stock_ms"] / case["fused_ms"],
+        "best_speedup": case["stock_ms"] / sum(floors.values()),
+        "selection_share": median(choosing),
+        "phases_ms": {phase: median(q["phases_ms"].get(phase, 0.0) for q in questions) for phase in phases},
+        "floors_ms": floors,
+        "questions": list(questions),
+    }

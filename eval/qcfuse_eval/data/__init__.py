@@ -1,0 +1,1 @@
+"""Questions with passages: data sets, generated tasks and the sample corpus."""

@@ -1,0 +1,89 @@
+"""Questions with their passages and answers: from a file, from the Hub by name, or generated."""
+
+import json
+import random
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from qcfuse.corpus.files import read_bytes, warner
+from qcfuse.corpus.readers import reader_for
+from qcfuse.corpus.readers.table import read_rows
+from qcfuse.corpus.records import read_records
+from qcfuse.errors import DocumentError
+from qcfuse.prompt.passages import as_sources
+from qcfuse_eval.data.layouts import Example, from_record, from_row
+from qcfuse_eval.data.sample import CORPUS, QUESTIONS
+
+# The arguments of `datasets.load_dataset`. The test splits of these have no answers.
+HUB = {
+    "hotpotqa": ("hotpotqa/hotpot_qa", "distractor"),
+    "2wikimqa": ("framolfese/2WikiMultihopQA", None),
+    "musique": ("dgslibisey/MuSiQue", None),
+}
+HUB_PREFIX = "hf:"
+
+
+def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
+    examples = []
+    for place, record in records:
+        try:
+            examples.append(from_record(record))
+            if answered and not examples[-1].answers:
+                raise KeyError("answers")
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise DocumentError(
+                f"{origin}, {place}: {cause}. Give a `question`, its `answers` and its `passages`, or use "
+                "the layout of HotpotQA, 2WikiMQA, MuSiQue, LongBench or CacheBlend."
+            ) from None
+    return examples
+
+
+def _table(path: Path) -> list[tuple[str, Any]]:
+    try:
+        names, rows = read_rows(read_bytes(path), warner(path))
+        if not rows:
+            raise DocumentError("it has no rows")
+    except DocumentError as error:
+        raise DocumentError(f"Cannot read {path}: {error}.") from None
+    return [(f"row {number}", from_row(names, cells)) for number, cells in rows]
+
+
+def load_examples(path: Path, *, answered: bool = False) -> list[Example]:
+    """With `answered`, a record without an answer is an error."""
+    records = _table(path) if path.suffix.lower() in (".csv", ".tsv") else read_records(path)
+    return _examples(path, records, answered)
+
+
+def hub_examples(name: str, limit: int | None) -> list[Example]:
+    """A seeded sample of a name in `HUB`, or of hf:PATH[:CONFIG[:SPLIT]]."""
+    import datasets
+
+    path, config, split = (*HUB.get(name, name.removeprefix(HUB_PREFIX).split(":")), None, None)[:3]
+    try:
+        table = datasets.load_dataset(path, config or None, split=split or "validation")
+    except Exception as error:  # The hub client's errors have no common base.
+        raise DocumentError(
+            f"Cannot load data set {name!r} from {path} ({type(error).__name__}: {error}). "
+            "Check the name and the network, or download it and give the file."
+        ) from error
+    order = random.Random(0).sample(range(len(table)), len(table))  # Some are sorted by difficulty.
+    return _examples(name, ((f"record {index + 1}", table[index]) for index in islice(order, limit)), True)
+
+
+def sample_examples(passages: int = 8) -> list[Example]:
+    """The sample questions, each with the documents that it needs among seeded distractors."""
+    documents = {path.name: reader_for(path)(path.read_bytes())[0] for path in sorted(CORPUS.iterdir())}
+    draw = random.Random(0)
+    examples = []
+    for record in json.loads(QUESTIONS.read_bytes()):
+        needed = record["documents"]
+        names = needed + draw.sample(
+            [name for name in documents if name not in needed], passages - len(needed)
+        )
+        draw.shuffle(names)
+        sources = as_sources(documents[name] for name in names)
+        examples.append(Example(record["question"], sources, tuple(record["answers"])))
+    return examples

@@ -1,0 +1,97 @@
+"""One record, in any of the layouts that data sets' authors use."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from qcfuse.prompt.passages import as_sources, check_text
+from qcfuse.types import Source
+
+
+@dataclass(frozen=True)
+class Example:
+    question: str
+    passages: list[Source]
+    answers: tuple[str, ...] = ()
+    """The gold answer, and then its aliases."""
+    needles: tuple[str, ...] = ()
+    """For a generated task: what a right answer must contain."""
+
+
+def _join(sentences: Any) -> str:
+    """HotpotQA's sentences bring their own leading spaces, and 2WikiMQA's do not."""
+    if isinstance(sentences, str):
+        return sentences
+    return " ".join(check_text(sentence, "a sentence").strip() for sentence in sentences)
+
+
+def _split(context: str) -> list[Any]:
+    """LongBench has one text, with "Passage 1:" and a title above each passage. Others go by paragraph."""
+    before, *marked = re.split(r"^Passage \d+:\n", context, flags=re.MULTILINE)
+    if before.strip() or not marked:
+        return [part.strip() for part in re.split(r"\n\s*\n", context) if part.strip()]
+    parts = (part.strip().partition("\n") for part in marked)
+    return [{"title": title, "text": text} if text else title for title, _, text in parts]
+
+
+def _passages(record: Mapping[str, Any]) -> Any:
+    if "paragraphs" in record:  # MuSiQue
+        return [{"title": p["title"], "text": p["paragraph_text"]} for p in record["paragraphs"]]
+    key = next((key for key in ("passages", "ctxs", "context") if key in record), "passages")
+    given = record[key]
+    if isinstance(given, str):
+        return _split(given)
+    if isinstance(given, Mapping):  # HotpotQA and 2WikiMQA have columns on the Hub, and officially rows.
+        given = zip(given["title"], given["sentences" if "sentences" in given else "content"], strict=True)
+    return [
+        {"title": row[0], "text": _join(row[1])} if isinstance(row, list | tuple) and len(row) == 2 else row
+        for row in given or ()
+    ]
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list):  # CacheBlend's 2WikiMQA nests them.
+        return [text for item in value for text in _texts(item)]
+    if isinstance(value, bool):
+        return ["yes" if value else "no"]
+    if isinstance(value, int | float):
+        return [str(value)]
+    return [] if value is None else [text for text in [check_text(value, "an answer").strip()] if text]
+
+
+def from_record(record: Any) -> Example:
+    """Raises `KeyError` for a missing field, and `TypeError` or `ValueError` for a wrong one."""
+    if not isinstance(record, Mapping):
+        raise TypeError(f"it is a {type(record).__name__}, not an object")
+    question = record["input" if "input" in record and "question" not in record else "question"]
+    if not check_text(question, "the question").strip():
+        raise ValueError("its question is empty")
+    if not (passages := as_sources(_passages(record))):
+        raise ValueError("it has no passages")
+    answers = _texts([record.get(key) for key in ("answer", "answers", "answer_aliases")])
+    return Example(question, passages, tuple(dict.fromkeys(answers)))
+
+
+def _cell(text: str) -> Any:
+    """A list, as JSON or as pandas writes one, or else the text itself."""
+    if text.startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                return parse(text)
+    return text
+
+
+def from_row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
+    """A table's row as a record. Passages and answers may each have one column or several numbered ones."""
+    record: dict[str, Any] = {}
+    for name, cell in zip(names, cells, strict=False):
+        key = name.lower()
+        if numbered := re.fullmatch(r"(passage|answer)[ _]?\d+", key):
+            record.setdefault(f"{numbered[1]}s", []).extend(filter(None, [cell]))
+        else:
+            record["passages" if key == "passage" else key] = cell if key == "question" else _cell(cell)
+    return record

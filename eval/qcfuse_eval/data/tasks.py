@@ -1,0 +1,83 @@
+"""From what the user names to the questions that are asked."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qcfuse.corpus.chunker import split
+from qcfuse.errors import DocumentError
+from qcfuse.prompt.passages import as_sources, render
+from qcfuse.types import Passage, Source
+from qcfuse_eval.data import generated
+from qcfuse_eval.data.datasets import HUB, HUB_PREFIX, hub_examples, load_examples
+from qcfuse_eval.data.layouts import Example
+
+log = logging.getLogger(__name__)
+
+_GENERATED_EXAMPLES = 100
+# Padding draws on this many records whatever the limit, so that a longer run can resume a shorter one.
+_POOL_EXAMPLES = 200
+
+Counter = Callable[[str], int]
+
+
+@dataclass(frozen=True)
+class Shape:
+    limit: int | None = None
+    context_tokens: int | None = None
+    chunk_tokens: int | None = None
+    seed: int = 0
+
+
+def _fit(example: Example, pool: Sequence[Source], shape: Shape, count: Counter) -> list[Source]:
+    """As many of its passages as fit, and then other questions' passages at seeded places among them."""
+    draw, room = random.Random(f"{shape.seed} {example.question}"), shape.context_tokens or 0
+    passages: list[Source] = []
+    for passage in example.passages:
+        if (room := room - count(render(passage))) < 0:
+            return passages or [passage]
+        passages.append(passage)
+    for passage in draw.sample(pool, len(pool)):
+        if passage not in passages:
+            if (room := room - count(render(passage))) < 0:
+                break
+            passages.insert(draw.randrange(len(passages) + 1), passage)
+    return passages
+
+
+def _resized(name: str, examples: list[Example], shape: Shape, count: Counter) -> list[Example]:
+    pool = [passage for example in examples[:_POOL_EXAMPLES] for passage in example.passages]
+    examples = examples[: shape.limit]
+    fitted = [replace(example, passages=_fit(example, pool, shape, count)) for example in examples]
+    if cut := sum(len(new.passages) < len(old.passages) for new, old in zip(fitted, examples, strict=True)):
+        log.warning("%s: %d questions lost their last passages to the context length.", name, cut)
+    if sum(count(render(passage)) for passage in pool) < (shape.context_tokens or 0):
+        log.warning("%s has too few passages to fill the context length.", name)
+    return fitted
+
+
+def _rechunked(example: Example, tokens: int, count: Counter) -> Example:
+    whole = Passage("".join(map(render, example.passages)))
+    return replace(example, passages=as_sources(split(whole, count, tokens)))
+
+
+def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
+    """`name` is a file, a data set on the Hub, or a generated task."""
+    is_file = Path(name).is_file()
+    if name in generated.TASKS and not is_file:
+        tokens = shape.context_tokens or generated.DEFAULT_CONTEXT_TOKENS
+        examples = generated.generate(name, shape.limit or _GENERATED_EXAMPLES, tokens, count, shape.seed)
+    else:
+        if (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
+            examples = hub_examples(name, shape.limit and max(shape.limit, _POOL_EXAMPLES))
+        elif Path(name).exists():
+            examples = load_examples(Path(name), answered=True)
+        else:
+            raise DocumentError(
+                f"There is no file or data set {name!r}. Give a file, {HUB_PREFIX}PATH[:CONFIG[:SPLIT]], "
+                f"or one of {', '.join([*HUB, *generated.TASKS])}."
+            )
+        examples = _resized(name, examples, shape, count) if shape.context_tokens else examples[: shape.limit]
+    return [_rechunked(e, shape.chunk_tokens, count) for e in examples] if shape.chunk_tokens else examples

@@ -1,0 +1,1 @@
+"""The sizes and times behind `qcfuse plan`."""

@@ -1,0 +1,114 @@
+"""What a deployment will need in bytes, and what it will give in time to first token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.filesize import decimal
+
+from qcfuse_eval.planning.rates import Compute
+from qcfuse_eval.planning.sizes import Sizes
+from qcfuse_kernels.cpu import BLOCK_ROWS
+
+
+@dataclass(frozen=True)
+class Workload:
+    context_tokens: int
+    question_tokens: int
+    chunk_tokens: int
+    corpus_tokens: int | None
+    memory: int | None
+    critical_layer: int
+
+
+def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
+    geometry, chunk = sizes.geometry, sizes.chunk(work.chunk_tokens)
+    planned = {
+        "kv_bytes_per_token": sizes.stored_token_bytes,
+        "kv_bytes": sizes.stored_token_bytes * work.context_tokens,
+        "weight_bytes": sizes.weights * geometry.dtype.itemsize,
+        # A running request's KV is in the compute dtype, however it is stored.
+        "request_bytes": geometry.token_bytes * (work.context_tokens + work.question_tokens),
+    }
+    chunks = (work.corpus_tokens or work.context_tokens) / work.chunk_tokens
+    anchor_bytes = sizes.stored_token_bytes * work.critical_layer / geometry.layers + 8
+    planned["store_bytes"] = round(chunks * chunk.max_file_bytes)
+    planned["anchor_bytes"] = round(chunks * chunk.anchors * anchor_bytes)
+    if work.memory is not None:
+        planned["requests_that_fit"] = (
+            max(0, work.memory - planned["weight_bytes"]) // planned["request_bytes"]
+        )
+    return planned
+
+
+def plan_times(
+    sizes: Sizes,
+    work: Workload,
+    ratios: Sequence[float],
+    compute: Compute,
+    read_rates: Mapping[str, float | None],
+) -> dict[str, Any]:
+    """A tier whose rate is None needs no read."""
+    depth, context, question = sizes.geometry.layers, work.context_tokens, work.question_tokens
+
+    def run_s(layers: int, rows: float, keys: float) -> float:
+        return layers * (compute.layer_s + sizes.layer_flops(rows, keys) / compute.flops_per_s)
+
+    logits_s = compute.layer_s * sizes.head_weights / sizes.layer_weights
+    full_s = run_s(depth, context + question, (context + question) / 2) + logits_s
+    probe_s = run_s(work.critical_layer, question, context / 10)
+    fused = []
+    for ratio in ratios:
+        rows = ratio * context + question
+        # The rows of a block all meet the keys that its last one sees.
+        keys = min(context, context * (ratio * context / 2 + BLOCK_ROWS / 2 + question) / rows)
+        recompute_s = run_s(depth, rows, keys) + depth * context * compute.load_s + logits_s
+        for tier, rate in read_rates.items():
+            layer_read_s = sizes.stored_token_bytes * context / depth / rate if rate else 0.0
+            # Two layers' keys are read for the selection. Later reads hide behind compute, but for the first.
+            select_s = max(probe_s, layer_read_s / 2) + layer_read_s / 2 if ratio else 0.0
+            total_s = select_s + layer_read_s + max(recompute_s, (depth - 1) * layer_read_s)
+            fused.append(
+                {
+                    "ratio": ratio,
+                    "tier": tier,
+                    "ttft_ms": 1000 * total_s,
+                    "speedup": full_s / total_s,
+                    "bound_by": "compute" if recompute_s >= depth * layer_read_s else "reads",
+                    "pays": total_s < full_s,
+                }
+            )
+    return {"full_ms": 1000 * full_s, "fused": fused}
+
+
+def describe(plan: Mapping[str, Any]) -> str:
+    scope = f"a corpus of {plan['corpus_tokens'] or plan['context_tokens']:,} tokens"
+    sizes = {
+        "KV for a token": plan["kv_bytes_per_token"],
+        f"KV for a context of {plan['context_tokens']:,} tokens": plan["kv_bytes"],
+        f"Disk for {scope}": plan["store_bytes"],
+        f"Anchor memory for {scope}": plan["anchor_bytes"],
+        "Weights": plan["weight_bytes"],
+        "KV of a running request, before its answer": plan["request_bytes"],
+    }
+    width = max(map(len, sizes))
+    lines = [f"{plan['model']} in {plan['dtype']}, with {plan['kv_dtype']} KV", ""]
+    lines += [f"{name:{width}}  {decimal(size):>10}" for name, size in sizes.items()]
+    if "requests_that_fit" in plan:
+        lines.append(
+            f"{plan['requests_that_fit']:,} requests fit in {decimal(plan['memory'])} beside the weights."
+        )
+    reads = ", ".join(f"{tier} {decimal(int(rate))}/s" for tier, rate in plan["read_rates"].items() if rate)
+    lines += [
+        "",
+        f"Rates: {plan['flops_per_s'] / 1e12:.3g} TFLOPS, {reads} (measured: {plan['measured'] or 'none'}).",
+        f"A full prefill takes {plan['full_ms']:,.0f} ms, and fusion:",
+        "",
+        "ratio  tier     TTFT ms  speed-up  bound by",
+    ]
+    lines += [
+        f"{row['ratio']:5g}  {row['tier']:6} {row['ttft_ms']:9,.0f} {row['speedup']:8.2f}x  {row['bound_by']}"
+        + ("" if row["pays"] else ", and does not pay")
+        for row in plan["fused"]
+    ]
+    return "\n".join(lines)

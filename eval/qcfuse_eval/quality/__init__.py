@@ -1,0 +1,1 @@
+"""Comparing methods' answers with full prefill's, and calibrating a model."""

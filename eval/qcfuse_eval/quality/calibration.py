@@ -1,0 +1,116 @@
+"""Finding a model's critical layer, and the lowest ratio that keeps its answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from qcfuse.clock import Stopwatch
+from qcfuse.fusion.context import Context
+from qcfuse.fusion.probe import attention_received
+from qcfuse.fusion.seam import KV
+from qcfuse.fusion.select import Selector
+from qcfuse.progress import track
+from qcfuse.runtime import Runtime
+from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.quality.evaluate import run_all
+from qcfuse_eval.quality.summary import Line, summarise
+from qcfuse_eval.quality.trials import TrialRunner, Variant, variants
+from qcfuse_kernels import RowLayout, sparse_attention
+
+_PROFILED_RATIO = 0.2
+_SHORTLIST = 3
+
+
+def _answer_attention(context: Context, answer: Sequence[int]) -> Tensor:
+    """[tokens]: where a full prefill looks while it gives `answer`, in the upper half of the layers.
+
+    The lower half is left out because it looks mostly at attention sinks, whatever the question.
+    """
+    model, prompt = context._scene.model, context._scene.prompt
+    tokens = torch.cat([prompt, torch.tensor(answer[:-1], dtype=prompt.dtype)])
+    everything = torch.arange(len(tokens))
+    layout = RowLayout([everything], [everything.to(model.device)])
+    received = []
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
+        if layer >= context.layers // 2:
+            received.append(
+                attention_received(queries[len(prompt) - 1 :], fresh.keys, model.scale, causal=True)
+            )
+        return sparse_attention(
+            queries, fresh.keys.contiguous(), fresh.values.contiguous(), layout, model.scale
+        )
+
+    model.run(tokens.to(model.device), layout.positions, attend)
+    return torch.stack(received).mean(0).cpu()[context.positions]
+
+
+@dataclass
+class _Profiler(Selector):
+    """Keeps, for each layer, the share of the answer's attention that lies on what its probe would pick."""
+
+    answer: Sequence[int]
+    shares: list[float] = field(default_factory=list)
+
+    def score(self, context: Context) -> Tensor:
+        wanted, seen = _answer_attention(context, self.answer), context.attention(range(context.layers))
+        picked = seen.topk(max(1, round(_PROFILED_RATIO * len(wanted)))).indices
+        self.shares = (wanted[picked].sum(1) / wanted.sum()).tolist()
+        return wanted
+
+
+def layer_shares(runtime: Runtime, runner: TrialRunner, examples: Sequence[Example]) -> list[float]:
+    """The profile by layer, on the embedded engine."""
+    shares = []
+    for example in track(examples, "Profiling the layers", enabled=True):
+        profiler = _Profiler(runtime.prompts.text_tokens(example.answers[0]))
+        # The smallest ratio that still asks for scores, since the answer is not wanted.
+        tokens = sum(len(runtime.prompts.chunk(passage, "").tokens) for passage in example.passages)
+        query = runner.query(example, Variant("profile", profiler, 1 / tokens))
+        runtime.stream(replace(query, max_tokens=1), Stopwatch()).close()
+        shares.append(profiler.shares)
+    return torch.tensor(shares).mean(0).tolist()
+
+
+def _lines(
+    runtime: Runtime, runner: TrialRunner, examples: Sequence[Example], methods: list[tuple[str, float]]
+) -> list[Line]:
+    (lines,) = summarise(run_all(runner, {"calibration": examples}, variants(runtime, methods))).values()
+    return lines
+
+
+def critical_layer(
+    runtime: Runtime, runner: TrialRunner, examples: Sequence[Example], shares: Sequence[float]
+) -> int:
+    """Of the layers with the largest shares, the one with the least KL. A deep one would slow the probe."""
+    allowed = range(min(len(shares), len(shares) * 3 // 4 + 1))
+    best = sorted(allowed, key=shares.__getitem__, reverse=True)[:_SHORTLIST]
+    _, *lines = _lines(
+        runtime, runner, examples, [(f"qcfuse:critical_layers={n}", _PROFILED_RATIO) for n in best]
+    )
+    return min(zip((line["kl"].value for line in lines), best, strict=True))[1]
+
+
+def loss(line: Line, metric: str) -> float:
+    """In nats for KL, and in points for a score."""
+    return line["kl"].value if metric == "kl" else -100 * line[f"{metric}_change"].value
+
+
+def sweep(
+    runtime: Runtime,
+    runner: TrialRunner,
+    examples: Sequence[Example],
+    ratios: Sequence[float],
+    metric: str,
+    tolerance: float,
+) -> tuple[float | None, list[Line]]:
+    """The lowest of `ratios` whose loss is within `tolerance`, if any, and the lines of all up to it."""
+    lines: list[Line] = []
+    for ratio in sorted(set(ratios)):
+        tried = [line["ratio"] for line in lines[1:]] + [ratio]
+        lines = _lines(runtime, runner, examples, [("qcfuse", own) for own in tried])
+        if loss(lines[-1], metric) <= tolerance:
+            return ratio, lines
+    return None, lines

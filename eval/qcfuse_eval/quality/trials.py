@@ -1,0 +1,178 @@
+"""Asking one question with each method, and scoring the answers against the gold one and full prefill's."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from torch import Tensor
+
+from qcfuse.clock import Stopwatch
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.errors import EngineError
+from qcfuse.fusion.methods import Reuse
+from qcfuse.fusion.select import Selector
+from qcfuse.hashing import digest
+from qcfuse.prompt.passages import owner_of
+from qcfuse.query import Query, as_messages
+from qcfuse.runtime import Runtime
+from qcfuse_eval.bench.reads import drop_pages
+from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.quality.journal import Journal, Row, method_digest
+from qcfuse_eval.quality.scores import grade, kl
+
+TENANT = "qcfuse-eval"
+"""Keeps the KV apart from that of the store's own documents."""
+NO_THINKING = {"enable_thinking": False}
+_OF_STORED_KV = ("kv_dtype", "tier")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    selector: Selector | None
+    ratio: float
+
+
+FULL = Variant("full", None, 1.0)
+
+
+def variants(runtime: Runtime, methods: Sequence[tuple[str, float]]) -> list[Variant]:
+    """The distinct fused variants among (name, ratio) pairs."""
+    found = {}
+    for name, ratio in methods:
+        if (selector := runtime.selector(name)) is not None:
+            ratio = 0.0 if isinstance(selector, Reuse) else ratio
+            found[name, ratio] = Variant(name, selector, ratio)
+    return list(found.values())
+
+
+@dataclass(frozen=True)
+class Conditions:
+    max_tokens: int
+    system: str | None
+    tier: str
+    """With "disk", KV is dropped from the page cache before each request. With "memory" it is left there."""
+    keep_kv: bool
+
+
+class TrialRunner:
+    """A loaded engine, and the trials that have been run on it."""
+
+    def __init__(self, runtime: Runtime, journal: Journal, conditions: Conditions) -> None:
+        self._runtime, self._journal, self._conditions = runtime, journal, conditions
+        self._warm = False
+        embedded = isinstance(runtime.engine, EmbeddedEngine)
+        if isinstance(runtime.engine, EmbeddedEngine):
+            runtime.engine.chunks.cache.tiers = None  # They would favour whichever method goes last.
+        packages = ("qcfuse", "torch", "transformers", *(() if embedded else ("sglang",)))
+        self.settings: dict[str, Any] = {
+            "model": runtime.spec.name,
+            "weights": runtime.spec.fingerprint(),
+            "engine": "transformers" if embedded else "sglang",
+            "dtype": str(runtime.dtype).removeprefix("torch."),
+            "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
+            "hardware": hardware(runtime.device),
+            "max_tokens": conditions.max_tokens,
+            "system": conditions.system,
+            "tier": conditions.tier,
+            "versions": {package: version(package) for package in packages},
+        }
+
+    def run(self, example: Example, fused: Sequence[Variant]) -> list[Row]:
+        """Full prefill's row and then each variant's, running only what the journal lacks."""
+        journal, question = self._journal, self._question_key(example)
+        keys = [self._key(question, variant) for variant in fused]
+        due = [(key, variant) for key, variant in zip(keys, fused, strict=True) if not journal.get(key)]
+        reference = journal.reference(question) if due else None
+        if not journal.get(question) or (due and reference is None):
+            row, reference = self._trial(example, FULL)
+            journal.put_reference(question, reference)
+            journal.put(question, row | {"kl": 0.0})
+        for _, variant in due:
+            self._prepare(example, variant)
+        turn = int(question, 16) % max(1, len(due))  # So that no method always goes first.
+        for key, variant in due[turn:] + due[:turn]:
+            row, logprobs = self._trial(example, variant)
+            assert reference is not None
+            journal.put(key, row | {"kl": kl(reference, logprobs)})
+        if due and not self._conditions.keep_kv:
+            self._runtime.engine.forget([owner_of(passage, TENANT) for passage in example.passages])
+        rows = [journal.get(key) or {} for key in (question, *keys)]
+        return [
+            {"method": variant.name, "ratio": variant.ratio, **row, **grade(row["text"], example)}
+            | {"same": float(row["text"] == rows[0]["text"])}
+            for variant, row in zip((FULL, *fused), rows, strict=True)
+        ]
+
+    def query(self, example: Example, variant: Variant) -> Query:
+        return Query(
+            messages=as_messages(example.question, self._conditions.system),
+            passages=example.passages,
+            method=variant.selector or "full",
+            ratio=variant.ratio,
+            max_tokens=self._conditions.max_tokens,
+            chat_template_kwargs=NO_THINKING,
+            tenant=TENANT,
+            # A prefix cache must not hand full prefill's exact KV to the methods that are compared with it.
+            salt="" if variant.selector else uuid.uuid4().hex,
+            scored=self._runtime.prompts.text_tokens(example.answers[0]),
+        )
+
+    def _question_key(self, example: Example) -> str:
+        query, prompts = self.query(example, FULL), self._runtime.prompts
+        chunks = [prompts.chunk(passage, TENANT) for passage in example.passages]
+        prompt = prompts.build(query.messages, chunks, {**NO_THINKING, **prompts.undated})
+        settings = {name: value for name, value in self.settings.items() if name not in _OF_STORED_KV}
+        return digest(json.dumps(settings), prompt.tokens, prompt.chunk_starts, query.scored)
+
+    def _key(self, question: str, variant: Variant) -> str:
+        primer = (
+            self._runtime.prompts.primer if variant.selector and variant.selector.encoding != "bare" else ()
+        )
+        return digest(
+            question,
+            method_digest(variant.selector),
+            primer,
+            repr(variant.ratio),
+            *(self.settings[name] for name in _OF_STORED_KV),
+        )
+
+    def _prepare(self, example: Example, variant: Variant) -> None:
+        """The offline step: KV on disk and, where it can be arranged, anchors in memory."""
+        runtime, engine = self._runtime, self._runtime.engine
+        assert variant.selector is not None
+        runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
+        if isinstance(engine, EmbeddedEngine):
+            chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
+            engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
+
+    def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
+        query = self.query(example, variant)
+        if not self._warm:
+            self._runtime.stream(query, Stopwatch()).close()
+            self._warm, query = True, self.query(example, variant)
+        if variant.selector and self._conditions.tier == "disk":
+            drop_pages(self._runtime.folder.kv, example.passages, TENANT)
+        stream = self._runtime.stream(query, Stopwatch())
+        answer = stream._finish()
+        stats = answer.stats
+        if stats.fallback_reason or stats.chunk_misses:
+            cause = stats.fallback_reason or "its KV was not kept, so raise the store's disk budget"
+            raise EngineError(f"Method {variant.name!r} was not measured as it should run: {cause}.")
+        assert stream._scored is not None
+        row = {
+            "text": answer.text,
+            "finish_reason": answer.finish_reason,
+            "prompt_tokens": stats.prompt_tokens,
+            "context_tokens": stats.context_tokens,
+            "recomputed_tokens": stats.recomputed_tokens,
+            "rows": stats.prompt_tokens - stream._cached_tokens + stream._prefill.selection_rows,
+            "tier_hits": stats.tier_hits,
+            "ttft_ms": stats.ttft_ms,
+            "phases_ms": stats.phases_ms,
+        }
+        return row, stream._scored

@@ -1,0 +1,140 @@
+"""The Python API."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from qcfuse.clock import Stopwatch
+from qcfuse.corpus.walk import Paths, absolute_paths
+from qcfuse.errors import RequestError
+from qcfuse.fusion.select import Selector
+from qcfuse.prompt.passages import as_sources, owner_of
+from qcfuse.query import DEFAULT_METHOD, Query, Question, as_messages, check_tenant
+from qcfuse.runtime import Runtime
+from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
+from qcfuse.stream import Stream
+from qcfuse.types import Answer, IndexReport
+
+
+class AskOptions(TypedDict, total=False):
+    """What `ask` and `stream` take; docs/python.md describes each. None means the default."""
+
+    passages: Iterable[Any] | None
+    query: str | None
+    top_k: int | None
+    method: str | Selector | None
+    ratio: float | None
+    system: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_logprobs: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    on_miss: str | None
+    tenant: str | None
+    kv_budget: int | None
+
+
+class QCFuse:
+    """A model, and a store of documents with their KV. Safe to call from several threads.
+
+    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction` and `embedder`: one that
+    is left out keeps its last value there. A budget is in bytes, or a size such as "2GB".
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        store: str | os.PathLike[str] = DEFAULT_STORE,
+        engine: str = "transformers",
+        device: str = "auto",
+        dtype: str | None = None,
+        kv_dtype: str | None = None,
+        disk_budget: int | str | None = None,
+        memory_budget: int | str | None = None,
+        *,
+        cpu_budget: int | str | None = None,
+        device_budget: int | str | None = None,
+        prefix_budget: int | str | None = None,
+        eviction: str | None = None,
+        embedder: str | None = None,
+        sglang_url: str | None = None,
+        sglang_args: Sequence[str] = (),
+    ) -> None:
+        folder = StoreFolder(store)
+        settings = folder.settings.overridden(
+            model=model,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            disk_budget=disk_budget,
+            memory_budget=memory_budget,
+            cpu_budget=cpu_budget,
+            device_budget=device_budget,
+            prefix_budget=prefix_budget,
+            eviction=eviction,
+        )
+        self._open: Runtime | None = Runtime(
+            folder, settings, engine, device, embedder, sglang_url, sglang_args
+        )
+
+    def add(
+        self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False
+    ) -> IndexReport:
+        """Index files and folders, doing only what has changed since they were last added."""
+        roots = absolute_paths(paths, must_exist=True)
+        return self._runtime.add(roots, check_tenant(tenant), precompute=precompute, progress=progress)
+
+    def remove(self, paths: Paths, *, tenant: str | None = None) -> int:
+        """Undo `add`, KV included. The files need not exist. Returns the number of documents removed."""
+        corpus, tenant = self._runtime.corpus, check_tenant(tenant)
+        return corpus.remove(tenant, corpus.under(absolute_paths(paths, must_exist=False), tenant))
+
+    def precompute(
+        self,
+        passages: Iterable[Any],
+        *,
+        tenant: str | None = None,
+        method: str | Selector = DEFAULT_METHOD,
+        progress: bool = False,
+    ) -> int:
+        """Cache the KV of whole passages, without making them retrievable. Returns how many were new."""
+        sources, tenant = as_sources(passages), check_tenant(tenant)
+        return self._runtime.precompute(sources, lambda source: source, method, tenant, progress=progress)
+
+    def forget(self, passages: Iterable[Any], *, tenant: str | None = None) -> int:
+        """Undo `precompute`, for every model and method. Returns the number of KV entries removed."""
+        tenant = check_tenant(tenant)
+        return self._runtime.engine.forget([owner_of(source, tenant) for source in as_sources(passages)])
+
+    def ask(self, question: Question, **options: Unpack[AskOptions]) -> Answer:
+        """Answer a question, or the last of a list of chat messages."""
+        return self.stream(question, **options)._finish()
+
+    def stream(self, question: Question, **options: Unpack[AskOptions]) -> Stream:
+        """Like `ask`, but returns as soon as the first token is known."""
+        clock = Stopwatch()
+        if unknown := options.keys() - AskOptions.__annotations__.keys():
+            raise TypeError(f"There is no option {min(unknown)!r}.")
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        given["messages"] = as_messages(question, given.pop("system", None))
+        given["tenant"] = check_tenant(given.get("tenant"))
+        if "passages" in given:
+            given["passages"] = as_sources(given["passages"])
+        return self._runtime.stream(Query(**given), clock)
+
+    def close(self) -> None:
+        """Release the model and the store."""
+        runtime, self._open = self._open, None
+        if runtime:
+            runtime.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open is None:
+            raise RequestError("This QCFuse has been closed. Make a new one.")
+        return self._open

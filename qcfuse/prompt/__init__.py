@@ -1,0 +1,1 @@
+"""From messages and passages to tokens, and from tokens back to text."""

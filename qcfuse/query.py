@@ -1,0 +1,115 @@
+"""A request as the caller put it, checked before any heavy work. Imports no torch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from qcfuse.errors import RequestError
+from qcfuse.prompt.passages import check_text
+from qcfuse.store.folder import DEFAULT_TENANT
+from qcfuse.types import Source
+
+if TYPE_CHECKING:
+    from qcfuse.fusion.select import Selector
+
+DEFAULT_METHOD = "qcfuse"
+DEFAULT_RATIO = 0.3
+DEFAULT_TOP_K = 5
+DEFAULT_MAX_TOKENS = 256
+PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
+"""Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
+
+_ROLES = ("system", "user", "assistant")
+# These steer `apply_chat_template` itself, or replace what we pass to the template.
+_RESERVED_TEMPLATE_KWARGS = {
+    *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
+    *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
+    *("self", "tokenize", "tokenizer_kwargs", "truncation"),
+}
+
+Question = str | Sequence[Mapping[str, Any]]
+
+
+def check_number(value: Any, name: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral if whole else Real)
+        or not low <= value <= high  # type: ignore[operator]
+        or value == math.inf
+    ):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} is {value!r}. Give a {'whole ' if whole else ''}number {bounds}.")
+
+
+def check_tenant(tenant: str | None) -> str:
+    if tenant == "":
+        raise RequestError("The tenant is empty. Give a name, or leave it out.")
+    return DEFAULT_TENANT if tenant is None else check_text(tenant, "The tenant")
+
+
+def as_messages(question: Question, system: str | None) -> list[dict[str, str]]:
+    if isinstance(question, str):
+        question = [{"role": "user", "content": question}]
+    if not isinstance(question, Sequence) or not question:
+        raise RequestError("Give the question as a string, or as a list of chat messages.")
+    messages = []
+    for number, message in enumerate(question, 1):
+        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+            raise RequestError(f"Message {number} needs `content` and a `role`: one of {', '.join(_ROLES)}.")
+        content = check_text(message.get("content"), f"The content of message {number}")
+        messages.append({"role": message["role"], "content": content})
+    if messages[-1]["role"] != "user":
+        raise RequestError("The last message must be the user's: it is the question.")
+    if not messages[-1]["content"].strip():
+        raise RequestError("The question is empty. Ask something.")
+    if system is not None:
+        if messages[0]["role"] == "system":
+            raise RequestError("There is both `system` and a system message. Give one of them.")
+        messages.insert(0, {"role": "system", "content": check_text(system, "system")})
+    return messages
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    messages: list[dict[str, str]]
+    passages: list[Source] | None = None
+    """None asks for retrieval."""
+    query: str | None = None
+    top_k: int = DEFAULT_TOP_K
+    method: "str | Selector" = DEFAULT_METHOD
+    ratio: float | None = None
+    """None leaves it to the model's profile."""
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    temperature: float = 0.0
+    top_logprobs: int = 0
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    on_miss: str = "inline"
+    tenant: str = DEFAULT_TENANT
+    kv_budget: int | None = None
+    # The rest come from the service, which checks them.
+    salt: str = ""
+    stop: Sequence[str] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """More fields of `Sampling`."""
+    scored: tuple[int, ...] = ()
+    """From the evaluation: see `Request`."""
+
+    def __post_init__(self) -> None:
+        check_number(self.top_k, "top_k", 1, whole=True)
+        if self.ratio is not None:
+            check_number(self.ratio, "ratio", 0, 1)
+        check_number(self.max_tokens, "max_tokens", 1, whole=True)
+        check_number(self.temperature, "temperature", 0)
+        check_number(self.top_logprobs, "top_logprobs", 0, whole=True)
+        if self.kv_budget is not None:
+            check_number(self.kv_budget, "kv_budget, in tokens,", 2, whole=True)
+        if self.query is not None and not check_text(self.query, "query").strip():
+            raise RequestError("The query is empty. Leave it out to retrieve with the question.")
+        if self.on_miss not in ("inline", "background"):
+            raise RequestError(f"There is no on_miss {self.on_miss!r}. Choose inline or background.")
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise RequestError("chat_template_kwargs must be a mapping of the template's variables.")
+        if reserved := _RESERVED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out.")

@@ -1,0 +1,220 @@
+"""An open store and a loaded engine: what stands behind the Python API and the command."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from rich.filesize import decimal
+
+from qcfuse.clock import Stopwatch
+from qcfuse.corpus.corpus import Corpus
+from qcfuse.engines.base import Engine, Recipe, Request, Sampling
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.embedded.prefixes import PrefixCache
+from qcfuse.engines.sglang.client import SGLangEngine
+from qcfuse.engines.sglang.launch import Launched
+from qcfuse.errors import RequestError
+from qcfuse.eviction import make_policy
+from qcfuse.fusion.anchors import STORED_RULES, anchor_count
+from qcfuse.fusion.methods import QueryAttention, Reuse
+from qcfuse.fusion.select import Selector
+from qcfuse.hashing import digest
+from qcfuse.methods.registry import resolve_method
+from qcfuse.models.profile import load_profile
+from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+from qcfuse.progress import notice, track
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.detokenizer import Detokenizer
+from qcfuse.prompt.passages import render
+from qcfuse.query import DEFAULT_METHOD, Query
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.folder import Settings, StoreFolder
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import EntrySpec
+from qcfuse.store.kv.tiers import Tiers
+from qcfuse.stream import Stream
+from qcfuse.types import IndexReport, Passage, Source
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_CHUNKS_A_CALL = 8
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+class Runtime:
+    def __init__(
+        self,
+        folder: StoreFolder,
+        settings: Settings,
+        engine: str = "transformers",
+        device: str = "auto",
+        embedder: str | None = None,
+        sglang_url: str | None = None,
+        sglang_args: Sequence[str] = (),
+    ) -> None:
+        if engine not in ("transformers", "sglang"):
+            raise RequestError(f"There is no engine {engine!r}. Choose transformers or sglang.")
+        if (sglang_url or sglang_args) and (engine != "sglang" or (sglang_url and sglang_args)):
+            raise RequestError("Give SGLang's URL or its arguments, not both, and only with engine sglang.")
+        where = choose_device(device)
+        self.spec = ModelSpec.find(settings.model)
+        dtype = choose_dtype(settings.dtype, where, self.spec)
+        kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
+        self.prompts = PromptBuilder(self.spec)
+        self.folder, self.device, self.dtype = folder, where, dtype
+        self.profile = load_profile(folder, self.spec)
+        settings = settings.overridden(model=self.spec.name)
+
+        # Settings are remembered only once they have worked.
+        self.engine: Engine
+        if engine == "transformers":
+            model = TransformersModel(self.spec, where, dtype)
+            folder.save(settings)
+            tiers = Tiers(model.device, settings.device_budget, settings.cpu_budget, settings.eviction)
+            cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget, tiers)
+            prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
+            self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype, prefixes)
+        elif sglang_url:
+            self.engine = SGLangEngine(sglang_url, self.spec)
+        else:
+            worker = Launched(self.spec, folder.path, settings, where, dtype, sglang_args)
+            self.engine = SGLangEngine(worker.url, self.spec, worker)
+        try:
+            folder.save(settings)
+            # SGLang plans on having its GPU to itself.
+            embed_on = str(where) if engine == "transformers" else "cpu"
+            self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, embed_on)
+            if any(tenant.chunks for tenant in self.corpus.catalogue.tenants()):
+                self.corpus.embedder()  # Now, rather than within the first question's time.
+        except BaseException:
+            self.engine.close()
+            raise
+
+    def selector(self, method: str | Selector) -> Selector | None:
+        """The method, with the critical layers of the profile if it has none of its own."""
+        selector = resolve_method(method)
+        if isinstance(selector, QueryAttention) and selector.critical_layers is None:
+            return replace(selector, critical_layers=self.profile.critical_layers)
+        return selector
+
+    def stream(self, query: Query, clock: Stopwatch) -> Stream:
+        selector = self.selector(query.method)
+        ratio = self.profile.ratio if query.ratio is None else query.ratio
+        sources = query.passages
+        texts = [query.query or "", *(m["content"] for m in query.messages), *map(render, sources or ())]
+        self._check_characters(sum(map(len, texts)), "The request")
+        if sources is None:
+            sources = self._retrieve(query)
+            clock.lap("retrieve")
+        chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
+        prompt = self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
+        room = self._room_after(
+            len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
+        )
+        sampling = Sampling(
+            max_tokens=min(query.max_tokens, room),
+            end_tokens=self.prompts.end_tokens,
+            temperature=query.temperature,
+            top_logprobs=query.top_logprobs,
+            **{"repetition_penalty": self.spec.generation.repetition_penalty or 1.0, **query.sampling},
+        )
+        request = Request(
+            prompt=prompt,
+            selector=selector if chunks else None,
+            ratio=0.0 if isinstance(selector, Reuse) else ratio,
+            recipe=self.recipe(selector or Reuse(), query.tenant, query.salt),
+            on_miss=query.on_miss,
+            sampling=sampling,
+            scored=query.scored,
+            kv_budget=query.kv_budget,
+        )
+        clock.lap("prompt")
+        text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
+        return Stream(request, self.engine.generate(request, clock), sources, text, clock)
+
+    def add(
+        self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False
+    ) -> IndexReport:
+        report, numbers = self.corpus.add(roots, tenant, progress)
+        if precompute:
+            load = partial(self.corpus.catalogue.source, tenant)
+            report.encoded = self.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
+        return report
+
+    def precompute(
+        self,
+        items: Sequence[T],
+        load: Callable[[T], Passage | None],
+        method: str | Selector,
+        tenant: str,
+        salt: str = "",
+        progress: bool = False,
+    ) -> int:
+        """Encode the passages that lack KV, loading a few at a time so that memory stays bounded."""
+        selector = resolve_method(method)
+        if selector is None:
+            raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
+        recipe = self.recipe(selector, tenant, salt)
+        sizes = [self._file_bytes(load(item), recipe, number) for number, item in enumerate(items, 1)]
+        total, budget = sum(sizes), self.folder.settings.disk_budget
+        if progress:
+            notice(
+                f"The KV of {len(items):,} chunks takes {decimal(total)} of a budget of {decimal(budget)}."
+            )
+        # Encoding more than fits would only evict the earlier chunks again.
+        first = 0
+        while total > budget:
+            total -= sizes[first]
+            first += 1
+        if first:
+            log.warning(
+                f"The disk budget ({decimal(budget)}) holds the KV of {len(items) - first:,} of "
+                f"{len(items):,} chunks. The rest will be computed when they are asked for."
+            )
+        encoded = 0
+        for start in track(range(first, len(items), _CHUNKS_A_CALL), "Computing KV", enabled=progress):
+            passages = filter(None, map(load, items[start : start + _CHUNKS_A_CALL]))
+            encoded += self.engine.precompute([self.prompts.chunk(p, tenant) for p in passages], recipe)
+        return encoded
+
+    def _retrieve(self, query: Query) -> list[Source]:
+        self.corpus.catalogue.require_documents(query.tenant)
+        return self.corpus.search(query.tenant, query.query or query.messages[-1]["content"], query.top_k)
+
+    def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
+        primer = self.prompts.primer if selector.encoding == "primed" else ()
+        # A method that needs no anchors shares the entries of those with the usual ones.
+        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
+        return Recipe(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt))
+
+    def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
+        if passage is None:
+            return 0
+        self._check_characters(len(render(passage)), f"Passage {number}")
+        tokens = len(self.prompts.chunk(passage, "").tokens)
+        self._room_after(tokens, f"Passage {number}", "Split it.")
+        anchors = anchor_count(tokens, recipe.anchor_share)
+        return EntrySpec("", self.engine.stored_geometry, tokens, anchors).max_file_bytes
+
+    def _check_characters(self, count: int, what: str) -> None:
+        """A quick refusal of what would be slow even to tokenise or embed."""
+        window, kind = self.spec.window
+        if count > window * _MOST_CHARACTERS_A_TOKEN:
+            raise RequestError(
+                f"{what} has {count:,} characters, far more than the {kind} of {self.spec.name} "
+                f"({window:,} tokens) can hold. Send less text."
+            )
+
+    def _room_after(self, tokens: int, what: str, remedy: str) -> int:
+        window, kind = self.spec.window
+        if tokens >= window:
+            raise RequestError(
+                f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {kind} "
+                f"of {self.spec.name} ({window:,} tokens). {remedy}"
+            )
+        return window - tokens

@@ -1,0 +1,6 @@
+"""The documents, their chunks and their vectors."""
+
+from qcfuse.store.catalogue.catalogue import Catalogue
+from qcfuse.store.catalogue.rows import Document, chunk_id
+
+__all__ = ["Catalogue", "Document", "chunk_id"]

@@ -1,0 +1,1 @@
+"""LMDB, with checksums on its rows, shared safely between processes."""

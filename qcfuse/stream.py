@@ -1,0 +1,118 @@
+"""An engine's steps as text, and then as an `Answer`."""
+
+from collections import Counter
+from time import perf_counter
+
+from torch import Tensor
+
+from qcfuse.clock import Stopwatch
+from qcfuse.engines.base import Request, Step, Steps
+from qcfuse.prompt.detokenizer import Detokenizer, Piece
+from qcfuse.types import Answer, Source, Stats
+
+
+class Stream:
+    """An answer's text, piece by piece. `answer` is None until the last piece has been taken."""
+
+    answer: Answer | None = None
+
+    def __init__(
+        self,
+        request: Request,
+        steps: Steps,
+        sources: list[Source],
+        detokenizer: Detokenizer,
+        clock: Stopwatch,
+    ) -> None:
+        self._request, self._steps, self._sources, self._detokenizer = request, steps, sources, detokenizer
+        # Prefill now, so that errors come from the call and a slow reader does not lengthen the TTFT.
+        first = next(steps)
+        clock.lap("first_token")
+        assert first.prefill is not None
+        self._prefill, self._phases_ms = first.prefill, dict(clock.phases_ms)
+        self._first: Step | None = first
+        self._first_at = self._last_at = perf_counter()
+        self._taken: list[Step] = []
+        self._closed = False
+        self._scored: Tensor | None = None
+        """What the engine returned at its end."""
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> str:
+        while event := self._advance():
+            if event[0].text:
+                return event[0].text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop generating."""
+        self._closed = True
+        self._steps.close()
+
+    def _advance(self) -> tuple[Piece, Step | None] | None:
+        """One token and its text; at the end, any text held back; and after that None."""
+        if self._closed:
+            return None
+        step, self._first = self._first, None
+        try:
+            if step is None and not self._detokenizer.stopped:
+                step = next(self._steps)
+                self._last_at = perf_counter()
+        except StopIteration as end:
+            self._scored = end.value
+        except BaseException:
+            self.close()
+            raise
+        if step is None:
+            self.close()
+            piece = self._detokenizer.flush()
+            self.answer = self._answer()
+            return piece, None
+        self._taken.append(step)
+        return Piece() if step.ends else self._detokenizer.push(step.token), step
+
+    def _finish(self) -> Answer:
+        while self._advance():
+            pass
+        assert self.answer is not None
+        return self.answer
+
+    @property
+    def _cached_tokens(self) -> int:
+        """The prompt tokens that did not run through the model."""
+        context, cached = self._request.prompt.context, self._prefill.cached_prefix
+        outside = min(cached, context.start) + max(0, cached - context.stop)
+        return outside + len(context) - len(self._prefill.recomputed)
+
+    def _answer(self) -> Answer:
+        request, steps, prefill, prompt = self._request, self._taken, self._prefill, self._request.prompt
+        decode_s = self._last_at - self._first_at
+        tiers = Counter(filter(None, prefill.found))
+        stats = Stats(
+            prompt_tokens=len(prompt.tokens),
+            context_tokens=len(prompt.context),
+            recomputed_tokens=len(prefill.recomputed),
+            reused_tokens=len(prompt.context) - len(prefill.recomputed),
+            cached_prefix_tokens=prefill.cached_prefix,
+            chunk_hits=tiers.total(),
+            chunk_misses=len(prefill.found) - tiers.total(),
+            tier_hits=dict(tiers),
+            method_used=request.selector.name if request.selector and prefill.fused else "full",
+            fallback_reason=prefill.fallback_reason if prompt.chunks else "there are no passages to fuse",
+            ttft_ms=sum(self._phases_ms.values()),
+            decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
+            phases_ms=self._phases_ms,
+        )
+        return Answer(
+            text=self._detokenizer.text,
+            reasoning=self._detokenizer.reasoning,
+            finish_reason="stop" if steps[-1].ends or self._detokenizer.stopped else "length",
+            token_ids=[step.token for step in steps],
+            prompt_token_ids=list(prompt.tokens),
+            top_logprobs=[step.top_logprobs for step in steps] if request.sampling.top_logprobs else [],
+            sources=self._sources,
+            recomputed_positions=list(prefill.recomputed),
+            stats=stats,
+        )
