@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from qcfuse.fusion.context import Context
     from qcfuse.fusion.methods import QueryAttention
     from qcfuse.fusion.select import Selector
-    from qcfuse.stream import Stream
+    from qcfuse.generation import Stream
 
 __all__ = [
     "Answer",
@@ -38,7 +38,7 @@ __all__ = [
 # These import torch, which `qcfuse --help` should not wait for.
 _LAZY = {
     "QCFuse": "api",
-    "Stream": "stream",
+    "Stream": "generation",
     "QueryAttention": "fusion.methods",
     "Context": "fusion.context",
     "Selector": "fusion.select",

@@ -2,36 +2,19 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self
 
-from qcfuse.clock import Stopwatch
+from qcfuse.config import DEFAULT_STORE, Settings
 from qcfuse.corpus.walk import Paths, absolute_paths
 from qcfuse.errors import RequestError
 from qcfuse.fusion.select import Selector
+from qcfuse.generation import Generation, Stream
 from qcfuse.prompt.passages import as_sources, owner_of
-from qcfuse.query import DEFAULT_METHOD, Query, Question, as_messages, check_tenant
+from qcfuse.query import DEFAULT_METHOD, OPTIONS, Query, Question, check_tenant
 from qcfuse.runtime import Runtime
-from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
-from qcfuse.stream import Stream
+from qcfuse.store.folder import StoreFolder
+from qcfuse.trace import Trace
 from qcfuse.types import Answer, IndexReport
-
-
-class AskOptions(TypedDict, total=False):
-    """What `ask` and `stream` take; docs/python.md describes each. None means the default."""
-
-    passages: Iterable[Any] | None
-    query: str | None
-    top_k: int | None
-    method: str | Selector | None
-    ratio: float | None
-    system: str | None
-    max_tokens: int | None
-    temperature: float | None
-    top_logprobs: int | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    on_miss: str | None
-    tenant: str | None
-    kv_budget: int | None
 
 
 class QCFuse:
@@ -61,17 +44,7 @@ class QCFuse:
         sglang_args: Sequence[str] = (),
     ) -> None:
         folder = StoreFolder(store)
-        settings = folder.settings.overridden(
-            model=model,
-            dtype=dtype,
-            kv_dtype=kv_dtype,
-            disk_budget=disk_budget,
-            memory_budget=memory_budget,
-            cpu_budget=cpu_budget,
-            device_budget=device_budget,
-            prefix_budget=prefix_budget,
-            eviction=eviction,
-        )
+        settings = folder.settings.overridden(**Settings.among(locals()))
         self._open: Runtime | None = Runtime(
             folder, settings, engine, device, embedder, sglang_url, sglang_args
         )
@@ -105,21 +78,13 @@ class QCFuse:
         tenant = check_tenant(tenant)
         return self._runtime.engine.forget([owner_of(source, tenant) for source in as_sources(passages)])
 
-    def ask(self, question: Question, **options: Unpack[AskOptions]) -> Answer:
-        """Answer a question, or the last of a list of chat messages."""
-        return self.stream(question, **options)._finish()
+    def ask(self, question: Question, **options: Any) -> Answer:
+        """Answer a question, or the last of a list of chat messages. docs/python.md lists the options."""
+        return self._generate(question, options).finish()
 
-    def stream(self, question: Question, **options: Unpack[AskOptions]) -> Stream:
+    def stream(self, question: Question, **options: Any) -> Stream:
         """Like `ask`, but returns as soon as the first token is known."""
-        clock = Stopwatch()
-        if unknown := options.keys() - AskOptions.__annotations__.keys():
-            raise TypeError(f"There is no option {min(unknown)!r}.")
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        given["messages"] = as_messages(question, given.pop("system", None))
-        given["tenant"] = check_tenant(given.get("tenant"))
-        if "passages" in given:
-            given["passages"] = as_sources(given["passages"])
-        return self._runtime.stream(Query(**given), clock)
+        return Stream(self._generate(question, options))
 
     def close(self) -> None:
         """Release the model and the store."""
@@ -132,6 +97,12 @@ class QCFuse:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _generate(self, question: Question, options: Mapping[str, Any]) -> Generation:
+        trace = Trace()
+        if unknown := options.keys() - OPTIONS:
+            raise TypeError(f"There is no option {min(unknown)!r}.")
+        return self._runtime.generate(Query.of(question, **options), trace)
 
     @property
     def _runtime(self) -> Runtime:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
-from qcfuse.prompt.passages import check_text
-from qcfuse.store.folder import DEFAULT_TENANT
+from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
 if TYPE_CHECKING:
@@ -72,8 +72,9 @@ def as_messages(question: Question, system: str | None) -> list[dict[str, str]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Query:
-    messages: list[dict[str, str]]
+class Options:
+    """What `ask`, the command and the service let a caller choose. docs/python.md describes each."""
+
     passages: list[Source] | None = None
     """None asks for retrieval."""
     query: str | None = None
@@ -88,13 +89,6 @@ class Query:
     on_miss: str = "inline"
     tenant: str = DEFAULT_TENANT
     kv_budget: int | None = None
-    # The rest come from the service, which checks them.
-    salt: str = ""
-    stop: Sequence[str] = ()
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    """More fields of `Sampling`."""
-    scored: tuple[int, ...] = ()
-    """From the evaluation: see `Request`."""
 
     def __post_init__(self) -> None:
         check_number(self.top_k, "top_k", 1, whole=True)
@@ -113,3 +107,29 @@ class Query:
             raise RequestError("chat_template_kwargs must be a mapping of the template's variables.")
         if reserved := _RESERVED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)!r}. Leave it out.")
+
+
+OPTIONS = frozenset({"system", *(option.name for option in fields(Options))})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query(Options):
+    """A question with its options, and what only the service and the evaluation add to them."""
+
+    messages: list[dict[str, str]]
+    salt: str = ""
+    stop: Sequence[str] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """More fields of `Sampling`."""
+    scored: tuple[int, ...] = ()
+    """See `Request`."""
+
+    @classmethod
+    def of(cls, question: Question, system: str | None = None, **options: Any) -> "Query":
+        """From values as callers write them. An option that is None takes its default."""
+        given = {name: value for name, value in options.items() if value is not None}
+        messages = as_messages(question, system)
+        given["tenant"] = check_tenant(given.get("tenant"))
+        if "passages" in given:
+            given["passages"] = as_sources(given["passages"])
+        return cls(messages=messages, **given)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rich.filesize import decimal
 
-from qcfuse.clock import Stopwatch
+from qcfuse.config import Settings
 from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
 from qcfuse.engines.embedded.engine import EmbeddedEngine
@@ -22,6 +22,7 @@ from qcfuse.eviction import make_policy
 from qcfuse.fusion.anchors import STORED_RULES, anchor_count
 from qcfuse.fusion.methods import QueryAttention, Reuse
 from qcfuse.fusion.select import Selector
+from qcfuse.generation import Generation
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import load_profile
@@ -32,11 +33,11 @@ from qcfuse.prompt.detokenizer import Detokenizer
 from qcfuse.prompt.passages import render
 from qcfuse.query import DEFAULT_METHOD, Query
 from qcfuse.store.catalogue import Catalogue
-from qcfuse.store.folder import Settings, StoreFolder
+from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import EntrySpec
 from qcfuse.store.kv.tiers import Tiers
-from qcfuse.stream import Stream
+from qcfuse.trace import Trace
 from qcfuse.types import IndexReport, Passage, Source
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,9 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            tiers = Tiers(model.device, settings.device_budget, settings.cpu_budget, settings.eviction)
+            tiers = Tiers(
+                model.device, settings.device_budget or 0, settings.cpu_budget or 0, settings.eviction
+            )
             cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget, tiers)
             prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
             self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype, prefixes)
@@ -102,7 +105,9 @@ class Runtime:
             return replace(selector, critical_layers=self.profile.critical_layers)
         return selector
 
-    def stream(self, query: Query, clock: Stopwatch) -> Stream:
+    def generate(self, query: Query, trace: Trace | None = None) -> Generation:
+        """Returns once the first token is known."""
+        trace = trace or Trace()
         selector = self.selector(query.method)
         ratio = self.profile.ratio if query.ratio is None else query.ratio
         sources = query.passages
@@ -110,7 +115,7 @@ class Runtime:
         self._check_characters(sum(map(len, texts)), "The request")
         if sources is None:
             sources = self._retrieve(query)
-            clock.lap("retrieve")
+            trace.lap("retrieve")
         chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
         prompt = self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
         room = self._room_after(
@@ -133,9 +138,9 @@ class Runtime:
             scored=query.scored,
             kv_budget=query.kv_budget,
         )
-        clock.lap("prompt")
+        trace.lap("prompt")
         text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
-        return Stream(request, self.engine.generate(request, clock), sources, text, clock)
+        return Generation(request, self.engine.generate(request, trace), sources, text, trace)
 
     def add(
         self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False

@@ -18,9 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import PLUGIN, SMALL_MODEL, assert_same_distribution
 from qcfuse import QCFuse
+from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import Launched, free_port
 from qcfuse.models.spec import ModelSpec
-from qcfuse.store.folder import Settings
 from qcfuse_eval.bench.local_service import local_service
 
 KEYS = {"key-one": "one", "key-two": "two", "key-three": "three"}

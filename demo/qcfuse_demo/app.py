@@ -6,13 +6,13 @@ from fastapi import FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from qcfuse.clock import Stopwatch
+from qcfuse.config import DEFAULT_TENANT, Settings
 from qcfuse.progress import notice
-from qcfuse.query import Query, as_messages
+from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
 from qcfuse.server.service import Service
-from qcfuse.store.folder import DEFAULT_TENANT, Settings, StoreFolder
+from qcfuse.store.folder import StoreFolder
 from qcfuse_demo import CORPUS, asking, library
 
 _STATIC = Path(__file__).parent / "static"
@@ -32,8 +32,8 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
         if runtime.corpus.catalogue.totals(DEFAULT_TENANT).chunks:
             # A process's first passes are slow, which would count against whichever method went first.
             for method in ("qcfuse", "full"):
-                query = Query(messages=as_messages("What is this about?", None), method=method, max_tokens=1)
-                runtime.stream(query, Stopwatch())._finish()
+                query = Query.of("What is this about?", method=method, max_tokens=1)
+                runtime.generate(query).finish()
         return runtime
 
     return Service(load, embedded=True, running=1)

@@ -10,15 +10,15 @@ from pydantic import Field
 from torch import Tensor, as_tensor
 
 from qcfuse import Context, QueryAttention, RequestError, Selector
-from qcfuse.clock import Stopwatch
 from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.fusion.methods import Reuse
+from qcfuse.generation import Generation
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
 from qcfuse.server.service import Shared, Tenant
-from qcfuse.stream import Stream
+from qcfuse.trace import Trace
 from qcfuse_demo.events import Json, respond
 
 router = APIRouter(prefix="/demo")
@@ -104,26 +104,26 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
     query, selector = body.query(tenant), service.runtime.selector(body.method)
     watcher = _Watcher(selector) if _scores(selector) else None
 
-    def prefill(stream: Stream, clock: Stopwatch) -> Json:
-        first = stream._request.prompt.context.start
+    def prefill(stream: Generation, trace: Trace) -> Json:
+        first = stream.request.prompt.context.start
         return {
-            "ttft_ms": sum(clock.phases_ms.values()),
+            "ttft_ms": sum(trace.phases_ms.values()),
             "tokens": [service.runtime.prompts.spell(passage) for passage in query.passages or ()],
-            "found": stream._prefill.found,
-            "recomputed": [position - first for position in stream._prefill.recomputed],
-            "spans": [span._asdict() for span in clock.spans],
+            "found": stream.prefill.found,
+            "recomputed": [position - first for position in stream.prefill.recomputed],
+            "spans": [span._asdict() for span in trace.intervals],
             **(watcher.seen if watcher else {}),
         }
 
     async def events() -> AsyncGenerator[Json, None]:
-        clock, begun = Stopwatch(), False
+        trace, begun = Trace(), False
         async with aclosing(
-            generate(service, replace(query, method=watcher or body.method), request, clock)
+            generate(service, replace(query, method=watcher or body.method), request, trace)
         ) as steps:
             async for stream, (piece, _) in steps:
                 if not begun:
                     begun = True
-                    yield {"prefill": prefill(stream, clock)}
+                    yield {"prefill": prefill(stream, trace)}
                 yield {"text": piece.text}
                 if stream.answer:
                     yield {"stats": asdict(stream.answer.stats), "finish_reason": stream.answer.finish_reason}
@@ -141,7 +141,7 @@ async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
 
     def probe() -> None:
         with suppress(_Seen):
-            service.runtime.stream(replace(body.query(tenant), method=watcher, ratio=1), Stopwatch())
+            service.runtime.generate(replace(body.query(tenant), method=watcher, ratio=1))
 
     async with service.running:
         await service.call(probe)

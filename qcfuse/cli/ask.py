@@ -16,9 +16,8 @@ from qcfuse.query import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_METHOD,
     DEFAULT_TOP_K,
+    OPTIONS,
     Query,
-    as_messages,
-    check_tenant,
 )
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
@@ -70,14 +69,8 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer a question from the store's documents."""
-    tenant = check_tenant(tenant)
-    Query(
-        messages=as_messages(question, system),
-        ratio=ratio,
-        top_k=top_k,
-        max_tokens=max_tokens,
-        kv_budget=kv_budget,
-    )
+    chosen = {name: value for name, value in locals().items() if name in OPTIONS}
+    tenant = Query.of(question, **chosen).tenant
     if docs:
         absolute_paths(docs, must_exist=True)
     else:
@@ -89,16 +82,7 @@ def ask(
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
         if docs:
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
-        stream = rag.stream(
-            question,
-            method=method,
-            ratio=ratio,
-            top_k=top_k,
-            max_tokens=max_tokens,
-            system=system,
-            tenant=tenant,
-            kv_budget=kv_budget,
-        )
+        stream = rag.stream(question, **chosen)
         for piece in stream:
             if not as_json:
                 print(printable(piece), end="", flush=True)

@@ -19,9 +19,9 @@ from qcfuse.cli import (
     options,
 )
 from qcfuse.cli.output import print_json
+from qcfuse.config import Settings
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO, check_number
-from qcfuse.store.folder import Settings
 
 app = typer.Typer(help="Measure speed.", no_args_is_help=True)
 app.command()(bench_ttft.ttft)

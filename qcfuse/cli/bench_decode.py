@@ -9,8 +9,8 @@ from typer import Option
 import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json
+from qcfuse.config import Settings
 from qcfuse.query import DEFAULT_METHOD
-from qcfuse.store.folder import Settings
 
 
 def decode(

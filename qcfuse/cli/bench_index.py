@@ -6,8 +6,8 @@ from typer import Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable
+from qcfuse.config import parse_size
 from qcfuse.query import check_number
-from qcfuse.sizes import parse_size
 
 _TINY = "A hub name or a folder.  [default: a tiny random model]"
 

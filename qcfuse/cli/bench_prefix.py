@@ -8,9 +8,9 @@ from typer import Option
 import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json
+from qcfuse.config import Settings
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_RATIO, check_number
-from qcfuse.store.folder import Settings
 
 
 def prefix(

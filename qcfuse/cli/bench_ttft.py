@@ -12,10 +12,10 @@ from typer import Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import print_json, printable, writing
+from qcfuse.config import Settings, parse_size
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO
-from qcfuse.sizes import parse_size
-from qcfuse.store.folder import Settings, StoreFolder
+from qcfuse.store.folder import StoreFolder
 
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime

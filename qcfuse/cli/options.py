@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
+from qcfuse.config import DEFAULT_STORE, Settings
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
-from qcfuse.store.folder import DEFAULT_STORE, Settings
 
 STORE = Path(DEFAULT_STORE)
 
@@ -68,10 +68,12 @@ MemoryBudget = Annotated[
     str | None, Option("--memory-budget", metavar="SIZE", help=_remembered("Memory for anchors.", "1GB"))
 ]
 CpuBudget = Annotated[
-    str | None, Option("--cpu-budget", metavar="SIZE", help=_remembered("CPU memory for hot chunks' KV.", 0))
+    str | None,
+    Option("--cpu-budget", metavar="SIZE", help=_remembered("CPU memory for hot chunks' KV.", "auto")),
 ]
 DeviceBudget = Annotated[
-    str | None, Option("--device-budget", metavar="SIZE", help=_remembered("GPU memory for the hottest.", 0))
+    str | None,
+    Option("--device-budget", metavar="SIZE", help=_remembered("GPU memory for the hottest.", "auto")),
 ]
 PrefixBudget = Annotated[
     str | None,

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse.cli import options
+from qcfuse.config import Settings
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
 from qcfuse.store.folder import StoreFolder
@@ -57,23 +58,14 @@ def serve(
     eviction: options.Eviction = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
+    given = Settings.among(locals())
     from qcfuse.server.gate import is_loopback, read_keys
 
     keys = read_keys(api_keys) if api_keys else {}
     if not keys and not is_loopback(host):
         log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)
     folder = StoreFolder(store)
-    settings = folder.settings.overridden(
-        model=model,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        disk_budget=disk_budget,
-        memory_budget=memory_budget,
-        cpu_budget=cpu_budget,
-        device_budget=device_budget,
-        prefix_budget=prefix_budget,
-        eviction=eviction,
-    )
+    settings = folder.settings.overridden(**given)
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)
     with bind(host, port) as listener:

@@ -37,10 +37,12 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     catalogue = Catalogue(folder.catalogue)
     tenants = {t.tenant: {"documents": t.documents, "chunks": t.chunks} for t in catalogue.tenants()}
     entries, size = EntryFiles(folder.kv).recover().ledger.usage()
+    settings = asdict(folder.settings)
+    automatic = [name for name, value in settings.items() if value is None]
     facts = {
         "path": str(folder.path),
         "format": FORMAT,
-        **asdict(folder.settings),
+        **settings | dict.fromkeys(automatic, 0),
         "embedder": catalogue.setting("embedder"),
         "documents": sum(tenant["documents"] for tenant in tenants.values()),
         "chunks": sum(tenant["chunks"] for tenant in tenants.values()),
@@ -48,10 +50,12 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
         "kv_bytes": size,
     }
     if as_json:
-        print_json({**facts, "tenants": tenants})
+        print_json({**facts, "automatic": automatic, "tenants": tenants})
         return
     for name, value in facts.items():
-        shown = decimal(value) if name.endswith(("budget", "bytes")) else value
+        shown = (
+            "auto" if name in automatic else decimal(value) if name.endswith(("budget", "bytes")) else value
+        )
         print(printable(f"{name.replace('_', ' '):14} {'none' if shown is None else shown}"))
     for name, tenant in sorted(tenants.items()):
         print(printable(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks"))

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.eviction.blocks import Roles
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.select import Selector
+from qcfuse.trace import Trace
 
 
 class Chunk(NamedTuple):
@@ -121,7 +121,7 @@ class Engine(Protocol):
     stored_geometry: Geometry
     """The shape and dtype of stored KV, all ranks together."""
 
-    def generate(self, request: Request, clock: Stopwatch) -> Steps:
+    def generate(self, request: Request, trace: Trace) -> Steps:
         """One step a token, the end token included. Closing it cancels the request.
 
         Returns [scored, vocabulary], if there are `request.scored` tokens: the log-probabilities at the

@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import torch
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Chunk, Prompt, Recipe
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
@@ -19,6 +18,7 @@ from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, Mem
 from qcfuse.store.kv.source import ChunkSource, Placed
 from qcfuse.store.kv.tiers import HeldEntry
 from qcfuse.store.kv.upload import Uploader
+from qcfuse.trace import Trace
 from qcfuse_kernels.int8 import pack
 
 log = logging.getLogger(__name__)
@@ -167,10 +167,10 @@ class Lease:
                 del self._entries[chunk]
                 self._missed.add(chunk)
 
-    def source(self, clock: Stopwatch) -> ChunkSource:
+    def source(self, trace: Trace) -> ChunkSource:
         store = self._store
         origin = len(self._recipe.primer)
-        return ChunkSource(self._placed(), origin, store.cache, store.reader, store.uploader, clock)
+        return ChunkSource(self._placed(), origin, store.cache, store.reader, store.uploader, trace)
 
     def _placed(self) -> list[Placed]:
         return [

@@ -4,15 +4,15 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from qcfuse.clock import Span, Stopwatch
 from qcfuse.fusion.seam import KV, Attend, Model
+from qcfuse.trace import Interval, Trace
 
 
 class TimedModel:
     """A layer's span runs from its attention to the next layer's. On a GPU these are the host's times."""
 
-    def __init__(self, model: Model, clock: Stopwatch) -> None:
-        self._model, self._clock = model, clock
+    def __init__(self, model: Model, trace: Trace) -> None:
+        self._model, self._trace = model, trace
         self.geometry, self.device = model.geometry, model.device
         self.scale, self.frequencies = model.scale, model.frequencies
 
@@ -22,12 +22,14 @@ class TimedModel:
         marks = []
 
         def marking(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
-            marks.append(self._clock.now_ms())
+            marks.append(self._trace.now_ms())
             return attend(layer, queries, fresh)
 
         hidden = self._model.run(tokens, positions, marking, wanted)
-        marks.append(self._clock.now_ms())
-        self._clock.spans += [Span("layer", layer, *ends) for layer, ends in enumerate(pairwise(marks))]
+        marks.append(self._trace.now_ms())
+        self._trace.intervals += [
+            Interval("layer", layer, *ends) for layer, ends in enumerate(pairwise(marks))
+        ]
         return hidden
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.probe import attention_received, probe
 from qcfuse.fusion.refresh import Refreshed, exact_layers
 from qcfuse.fusion.rotary import Repositioner, fetch
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
+from qcfuse.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class Context:
     layers: int
     """The model's depth."""
 
-    def __init__(self, scene: Scene, anchor_rule: str, clock: Stopwatch) -> None:
+    def __init__(self, scene: Scene, anchor_rule: str, trace: Trace) -> None:
         source = scene.source
         self.tokens = scene.prompt[source.positions]
         self.positions = source.positions
         encoded_at = source.positions - source.shifts
         self.offsets = encoded_at - encoded_at[:1]
         self.layers = scene.model.geometry.layers
-        self._scene, self._anchor_rule, self._clock = scene, anchor_rule, clock
+        self._scene, self._anchor_rule, self._trace = scene, anchor_rule, trace
         self._question = scene.prompt[scene.question_start :]
         self._source = source
         """What the recompute will load."""
@@ -77,7 +77,7 @@ class Context:
             layers,
         )
         self._rows += len(question) * max(layers) / self.layers
-        self._clock.lap("probe")
+        self._trace.lap("probe")
 
         repositioner = Repositioner(model, scene.source.shifts)
         received = [
@@ -100,7 +100,7 @@ class Context:
         exact = exact.rows((self.positions - start).to(model.device))
         self._source = Refreshed.of(model, scene.source, exact)
         self._rows += (len(scene.prompt) - start) * layer / self.layers
-        self._clock.lap("drift")
+        self._trace.lap("drift")
         difference = exact.values[layer].float() - fetch(model, reading.result().values)
         return model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
 

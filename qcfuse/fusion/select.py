@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context, Scene
 from qcfuse.fusion.seam import KVSource
+from qcfuse.trace import Trace
 
 
 class Selector(ABC):
@@ -39,13 +39,13 @@ class Selection(NamedTuple):
 
 
 @torch.inference_mode()
-def select(selector: Selector, scene: Scene, ratio: float, clock: Stopwatch) -> Selection:
+def select(selector: Selector, scene: Scene, ratio: float, trace: Trace) -> Selection:
     """The `ratio` of cached tokens that score highest."""
     positions = scene.source.positions
     count = round(ratio * len(positions))
     if count == 0:
         return Selection(positions[:0], scene.source, 0.0)
-    context = Context(scene, selector.anchor_rule, clock)
+    context = Context(scene, selector.anchor_rule, trace)
     scores = torch.as_tensor(selector.score(context)).cpu()
     if scores.shape != positions.shape or bool(scores.isnan().any()):
         raise RequestError(

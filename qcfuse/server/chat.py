@@ -9,19 +9,19 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from qcfuse.clock import Stopwatch
 from qcfuse.errors import RequestError
 from qcfuse.methods.registry import resolve_method
-from qcfuse.prompt.passages import as_sources
-from qcfuse.query import Query, as_messages
+from qcfuse.query import Query
 from qcfuse.server.errors import describe
 from qcfuse.server.generation import EventStream, generate
 from qcfuse.server.reply import Reply
 from qcfuse.server.schemas import Chat
 from qcfuse.server.service import Shared, Tenant
+from qcfuse.trace import Trace
 
 router = APIRouter()
 
+_AS_IN_PYTHON = {"query", "method", "ratio", "temperature", "chat_template_kwargs", "on_miss"}
 _SAMPLING = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
 _CLIENT_LEFT = 499
 
@@ -31,18 +31,13 @@ def _query(chat: Chat, tenant: str) -> Query:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.")
     resolve_method(chat.method)
     messages = [{"role": m.role.replace("developer", "system"), "content": m.content} for m in chat.messages]
-    return Query(
-        messages=as_messages(messages, None),
-        passages=None if chat.documents is None else as_sources(chat.documents),
-        query=chat.query,
+    return Query.of(
+        messages,
+        **chat.model_dump(include=_AS_IN_PYTHON),
+        passages=chat.documents,
         top_k=chat.top_k_documents,
-        method=chat.method,
-        ratio=chat.ratio,
         max_tokens=chat.max_completion_tokens or chat.max_tokens,
-        temperature=chat.temperature,
         top_logprobs=max(chat.top_logprobs, int(chat.logprobs)),
-        chat_template_kwargs=chat.chat_template_kwargs,
-        on_miss=chat.on_miss,
         tenant=tenant,
         salt=chat.cache_salt or "",
         stop=chat.stop,
@@ -55,7 +50,7 @@ async def chat_completions(chat: Chat, request: Request, service: Shared, tenant
     served = service.runtime.spec.name
     if chat.model not in (None, served, Path(served).name, "default", "qcfuse"):
         raise HTTPException(404, f"There is no model {chat.model!r} here. Ask for {served!r}.")
-    events = generate(service, _query(chat, tenant), request, Stopwatch())
+    events = generate(service, _query(chat, tenant), request, Trace())
     first = await anext(events, None)  # Before the headers, so that a refusal has its own status.
     if first is None:
         return Response(status_code=_CLIENT_LEFT)

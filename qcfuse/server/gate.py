@@ -10,11 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
 from qcfuse.server.errors import error_response
 from qcfuse.server.metrics import Metrics
 from qcfuse.server.schemas import MAX_BODY_BYTES
-from qcfuse.store.folder import DEFAULT_TENANT
 
 
 def read_keys(path: Path) -> dict[str, str]:

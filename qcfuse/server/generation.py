@@ -9,23 +9,23 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from qcfuse.clock import Stopwatch
+from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.server.reply import Event
 from qcfuse.server.service import Service
-from qcfuse.stream import Stream
+from qcfuse.trace import Trace
 
 
 async def generate(
-    service: Service, query: Query, request: Request, clock: Stopwatch
-) -> AsyncGenerator[tuple[Stream, Event], None]:
+    service: Service, query: Query, request: Request, trace: Trace
+) -> AsyncGenerator[tuple[Generation, Event], None]:
     """Holds a running place from the prefill to the last token, and stops when the client leaves."""
     runtime = service.runtime
 
-    def start() -> Stream:
-        clock.lap("queue")
+    def start() -> Generation:
+        trace.lap("queue")
         empty = query.passages is None and not runtime.corpus.catalogue.totals(query.tenant).chunks
-        return runtime.stream(replace(query, passages=[]) if empty else query, clock)
+        return runtime.generate(replace(query, passages=[]) if empty else query, trace)
 
     async with service.running:
         if await request.is_disconnected():
@@ -34,10 +34,10 @@ async def generate(
         stream = await service.call(start)
         try:
             # The first token is in hand, and must not queue behind another request's prefill.
-            event = stream._advance()
+            event = stream.advance()
             while event and not await request.is_disconnected():
                 yield stream, event
-                event = None if stream.answer else await service.call(stream._advance)
+                event = None if stream.answer else await service.call(stream.advance)
         finally:
             if stream.answer:
                 service.metrics.record(stream.answer.stats)

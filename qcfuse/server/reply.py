@@ -9,9 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from qcfuse.engines.base import Step
+from qcfuse.generation import Generation
 from qcfuse.prompt.detokenizer import Piece
 from qcfuse.server.schemas import Chat
-from qcfuse.stream import Stream
 from qcfuse.types import Answer
 
 Event = tuple[Piece, Step | None]
@@ -21,7 +21,7 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class Reply:
-    def __init__(self, chat: Chat, model: str, stream: Stream, tokenizer: Tokenizer) -> None:
+    def __init__(self, chat: Chat, model: str, stream: Generation, tokenizer: Tokenizer) -> None:
         self._chat, self._stream, self._tokenizer = chat, stream, tokenizer
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
@@ -72,7 +72,7 @@ class Reply:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._stream._cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._stream.cached_tokens},
         }
         return {"usage": usage}
 

@@ -5,47 +5,16 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from qcfuse.config import Settings
 from qcfuse.errors import StoreError
-from qcfuse.eviction import check_policy
-from qcfuse.sizes import parse_size
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.db.environment import DATA
 
 FORMAT = 1
 MANIFEST = "qcfuse-store.json"
-DEFAULT_STORE = ".qcfuse"
-DEFAULT_TENANT = "default"
-_OPTIONAL = ("cpu_budget", "device_budget", "prefix_budget", "eviction")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What later calls may leave out."""
-
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    dtype: str = "auto"
-    kv_dtype: str = "auto"
-    disk_budget: int = 20 * 10**9
-    memory_budget: int = 10**9
-    cpu_budget: int = 0
-    device_budget: int = 0
-    prefix_budget: int = 5 * 10**8
-    eviction: str = "saecache"
-
-    def overridden(self, **given: Any) -> "Settings":
-        """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
-        changes: dict[str, Any] = {}
-        for name, value in given.items():
-            if value is not None and name.endswith("budget"):
-                changes[name] = parse_size(value, name)
-            elif value is not None:
-                changes[name] = str(value).removeprefix("torch." if name.endswith("dtype") else "")
-        check_policy(changes.get("eviction", self.eviction))
-        return replace(self, **changes)
 
 
 class LostCatalogue(StoreError):
@@ -86,7 +55,8 @@ class StoreFolder:
             with self._writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 Catalogue(self.catalogue)  # First, so that a manifest without one is always damage.
-            self.write(self._manifest, json.dumps({"format": FORMAT, **asdict(settings)}, indent=2))
+            chosen = {name: value for name, value in asdict(settings).items() if value is not None}
+            self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
         self.settings = settings
 
     def write(self, path: Path, text: str) -> None:
@@ -119,10 +89,7 @@ class StoreFolder:
                     f"The store at {self.path} has format {saved['format']}, and this version of QCFuse "
                     f"reads up to {FORMAT}. Upgrade QCFuse."
                 )
-            saved = {name: getattr(Settings, name) for name in _OPTIONAL} | saved
-            return Settings(
-                **{name: type(default)(saved[name]) for name, default in asdict(Settings()).items()}
-            )
+            return Settings().overridden(**Settings.among(saved) | {"model": saved["model"]})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StoreError(
                 f"Cannot read {self._manifest} ({error!r}). Restore it, or delete it and index again: "

@@ -7,6 +7,7 @@ from typing import Any
 
 from qcfuse import QCFuse
 from qcfuse.progress import track
+from qcfuse.query import Query
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import hardware, live_memory
@@ -17,12 +18,12 @@ _STOCK = "stock"
 
 def _answer(rag: QCFuse, example: Example, **options: Any) -> dict[str, Any]:
     """A budget frees its memory between the first token and the second."""
-    stream = rag.stream(example.question, passages=example.passages, **options)
+    stream = rag._runtime.generate(Query.of(example.question, passages=example.passages, **options))
     held: list[int] = []
-    while stream._advance():
-        if "kv_budget" in options and len(held) < min(2, len(stream._taken)):
+    while stream.advance():
+        if "kv_budget" in options and len(held) < min(2, len(stream.taken)):
             held.append(live_memory(rag._runtime.device))
-    answer = stream._finish()
+    answer = stream.finish()
     saved = [before - after for before, after in pairwise(held)]
     return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "saved": saved}
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from qcfuse.config import Settings
 from qcfuse.errors import RequestError
 from qcfuse.fusion.seam import Anchors
 from qcfuse.prompt.passages import owner_of
-from qcfuse.store.folder import Settings
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import Entry, EntrySpec, FileEntry
 from qcfuse.store.kv.tiers import Tiers

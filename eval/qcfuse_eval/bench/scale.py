@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from qcfuse import Passage, QCFuse
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.progress import track
 from qcfuse.store.catalogue.rows import Document, chunk_id
-from qcfuse.store.folder import DEFAULT_TENANT
 from qcfuse_eval.bench.indexing import corpus_words
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.machine import hardware

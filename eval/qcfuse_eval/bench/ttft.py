@@ -7,13 +7,13 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from qcfuse.clock import Span, Stopwatch
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
 from qcfuse.progress import track
 from qcfuse.query import Query, as_messages
 from qcfuse.runtime import Runtime
-from qcfuse.store.folder import DEFAULT_TENANT
+from qcfuse.trace import Interval, Trace
 from qcfuse_eval.bench.reads import MeteredCache, drop_pages
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.layouts import Example
@@ -38,7 +38,7 @@ class Timer:
 
     runtime: Runtime
     setup: Setup
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Interval] = field(default_factory=list)
     """Of the last fused request."""
     encoded_tokens: int = 0
     encoding_s: float = 0.0
@@ -117,10 +117,10 @@ class Timer:
         query = Query(
             messages=messages, passages=example.passages, method=method, ratio=ratio, max_tokens=1, salt=salt
         )
-        stream = self.runtime.stream(query, clock := Stopwatch())
-        answer = stream._finish()
+        stream = self.runtime.generate(query, trace := Trace())
+        answer = stream.finish()
         stats = answer.stats
-        self.spans = self.spans if salt else clock.spans
+        self.spans = self.spans if salt else trace.intervals
         return {
             "prompt": answer.prompt_token_ids,
             "prompt_tokens": stats.prompt_tokens,
@@ -129,8 +129,8 @@ class Timer:
             "tier_hits": stats.tier_hits,
             "fused_ms": stats.ttft_ms,
             "phases_ms": stats.phases_ms,
-            "rows": stats.prompt_tokens - stream._cached_tokens,
-            "probe_rows": stream._prefill.selection_rows,
+            "rows": stats.prompt_tokens - stream.cached_tokens,
+            "probe_rows": stream.prefill.selection_rows,
             "bytes_needed": stats.reused_tokens * self.runtime.engine.stored_geometry.token_bytes,
             "bytes_read": self._meter.bytes_read - before if self._meter else None,
         }

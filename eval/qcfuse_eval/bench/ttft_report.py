@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qcfuse.clock import Span
+from qcfuse.trace import Interval
 
 _THREADS = ("phases", "layers", "reads")
 
@@ -58,7 +58,7 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def chrome_trace(spans: Sequence[Span]) -> dict[str, Any]:
+def chrome_trace(spans: Sequence[Interval]) -> dict[str, Any]:
     """For chrome://tracing or Perfetto."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": number, "args": {"name": name}}

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.probe import attention_received
 from qcfuse.fusion.seam import KV
@@ -69,7 +68,7 @@ def layer_shares(runtime: Runtime, runner: TrialRunner, examples: Sequence[Examp
         # The smallest ratio that still asks for scores, since the answer is not wanted.
         tokens = sum(len(runtime.prompts.chunk(passage, "").tokens) for passage in example.passages)
         query = runner.query(example, Variant("profile", profiler, 1 / tokens))
-        runtime.stream(replace(query, max_tokens=1), Stopwatch()).close()
+        runtime.generate(replace(query, max_tokens=1)).close()
         shares.append(profiler.shares)
     return torch.tensor(shares).mean(0).tolist()
 

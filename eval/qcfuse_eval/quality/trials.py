@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import EngineError
 from qcfuse.fusion.methods import Reuse
@@ -153,26 +152,26 @@ class TrialRunner:
     def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
         query = self.query(example, variant)
         if not self._warm:
-            self._runtime.stream(query, Stopwatch()).close()
+            self._runtime.generate(query).close()
             self._warm, query = True, self.query(example, variant)
         if variant.selector and self._conditions.tier == "disk":
             drop_pages(self._runtime.folder.kv, example.passages, TENANT)
-        stream = self._runtime.stream(query, Stopwatch())
-        answer = stream._finish()
+        stream = self._runtime.generate(query)
+        answer = stream.finish()
         stats = answer.stats
         if stats.fallback_reason or stats.chunk_misses:
             cause = stats.fallback_reason or "its KV was not kept, so raise the store's disk budget"
             raise EngineError(f"Method {variant.name!r} was not measured as it should run: {cause}.")
-        assert stream._scored is not None
+        assert stream.scored is not None
         row = {
             "text": answer.text,
             "finish_reason": answer.finish_reason,
             "prompt_tokens": stats.prompt_tokens,
             "context_tokens": stats.context_tokens,
             "recomputed_tokens": stats.recomputed_tokens,
-            "rows": stats.prompt_tokens - stream._cached_tokens + stream._prefill.selection_rows,
+            "rows": stats.prompt_tokens - stream.cached_tokens + stream.prefill.selection_rows,
             "tier_hits": stats.tier_hits,
             "ttft_ms": stats.ttft_ms,
             "phases_ms": stats.phases_ms,
         }
-        return row, stream._scored
+        return row, stream.scored

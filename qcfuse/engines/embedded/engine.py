@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, Lease
@@ -22,6 +21,7 @@ from qcfuse.fusion.seam import KV, KVSource
 from qcfuse.fusion.select import Selector, make_plan, select
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import DamagedEntry
+from qcfuse.trace import Trace
 
 _LEAST_PREFIX_HIT = 64
 """An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
@@ -49,11 +49,11 @@ class EmbeddedEngine:
         self._lock = threading.Lock()
         self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(running))
 
-    def generate(self, request: Request, clock: Stopwatch) -> Steps:
+    def generate(self, request: Request, trace: Trace) -> Steps:
         self._running.add(ticket := object())
         try:
             answer = self._answer_within_budget if request.kv_budget else self._answer
-            logprobs = yield from answer(request, clock)
+            logprobs = yield from answer(request, trace)
         finally:
             self._running.remove(ticket)
         self.chunks.cache.flush()
@@ -74,11 +74,11 @@ class EmbeddedEngine:
         self.chunks.reader.shutdown()
         self.chunks.cache.flush()
 
-    def _answer(self, request: Request, clock: Stopwatch) -> Steps:
+    def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
         kv = self._allocate(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored)))
         try:
-            hidden, prefill = self._prefill(request, kv, clock)
+            hidden, prefill = self._prefill(request, kv, trace)
             steps = decode(
                 model,
                 lambda token, at: extend(model, kv, [token], at),
@@ -97,12 +97,12 @@ class EmbeddedEngine:
         finally:
             self._spare = kv
 
-    def _answer_within_budget(self, request: Request, clock: Stopwatch) -> Steps:
+    def _answer_within_budget(self, request: Request, trace: Trace) -> Steps:
         """The prompt's whole KV is freed after the first token."""
         assert request.kv_budget
         prompt, sampling = request.prompt, request.sampling
         kv = self._allocate(len(prompt.tokens))
-        hidden, prefill = self._prefill(request, kv, clock)
+        hidden, prefill = self._prefill(request, kv, trace)
         steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
         yield replace(first := next(steps), prefill=prefill)
         self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden)
@@ -122,30 +122,30 @@ class EmbeddedEngine:
         del kv
         return self.model.geometry.pool(tokens + _SPARE_TOKENS, self.model.device)
 
-    def _prefill(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
+    def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill]:
         """Fill `kv` with the prompt, and return its last hidden state."""
         if request.selector is None:
-            return self._prefill_all(request, kv, clock)
+            return self._prefill_all(request, kv, trace)
         lease = Lease(self.chunks, request.prompt, request.recipe)
-        clock.lap("lookup")
+        trace.lap("lookup")
         while True:
             if lease.missing and request.on_miss == "inline":
                 lease.encode_missing()
-                clock.lap("encode")
+                trace.lap("encode")
             self._backlog.add(lease.missing, request.recipe)
             reason = lease.why_fusion_loses(request.ratio) if request.on_miss == "background" else None
             try:
                 if reason:
-                    hidden, prefill = self._prefill_all(request, kv, clock)
+                    hidden, prefill = self._prefill_all(request, kv, trace)
                 else:
-                    hidden, prefill = self._fuse(request, request.selector, lease.source(clock), kv, clock)
+                    hidden, prefill = self._fuse(request, request.selector, lease.source(trace), kv, trace)
             except DamagedEntry as damage:
                 lease.drop_damaged(damage)
-                clock.lap("repair")
+                trace.lap("repair")
             else:
                 return hidden, replace(prefill, found=lease.found, fallback_reason=reason)
 
-    def _prefill_all(self, request: Request, kv: KV, clock: Stopwatch) -> tuple[Tensor, Prefill]:
+    def _prefill_all(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill]:
         prompt = request.prompt
         # The last token must run, for its logits.
         blocks = self.prefixes.find(
@@ -155,29 +155,29 @@ class EmbeddedEngine:
             restore(blocks, kv) if sum(block.keys.shape[1] for block in blocks) >= _LEAST_PREFIX_HIT else 0
         )
         hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
-        clock.lap("prefill")
+        trace.lap("prefill")
         return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached)
 
     def _fuse(
-        self, request: Request, selector: Selector, source: KVSource, kv: KV, clock: Stopwatch
+        self, request: Request, selector: Selector, source: KVSource, kv: KV, trace: Trace
     ) -> tuple[Tensor, Prefill]:
-        model, prompt = TimedModel(self.model, clock), request.prompt
+        model, prompt = TimedModel(self.model, trace), request.prompt
         tokens = torch.tensor(prompt.tokens)
         slots = torch.arange(len(tokens), device=model.device)
         prefix = len(prompt.prefix)
         cached_prefix = restore(self.prefixes.find(request.recipe.namespace, prompt.prefix), kv)
         if cached_prefix < prefix:
             recompute(self.model, kv.layer, [Fill(tokens, slots, range(cached_prefix, prefix))], kv_only=True)
-        clock.lap("prefix")
+        trace.lap("prefix")
 
         scene = Scene(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source)
-        selected, source, rows = select(selector, scene, request.ratio, clock)
+        selected, source, rows = select(selector, scene, request.ratio, trace)
         plan = make_plan(len(tokens), source.positions, selected)
-        clock.lap("select")
+        trace.lap("select")
 
         fill = Fill(tokens, slots, range(prefix, len(tokens)), plan, source, wanted_from=len(tokens))
         hidden = last_row(recompute(model, kv.layer, [fill]))
-        clock.lap("recompute")
+        trace.lap("recompute")
         recomputed = [position for position in plan.tolist() if position in prompt.context]
         return hidden, Prefill(
             recomputed=recomputed, fused=True, selection_rows=rows, cached_prefix=cached_prefix

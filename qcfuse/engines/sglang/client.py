@@ -9,13 +9,13 @@ from dataclasses import replace
 import httpx
 import torch
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Chunk, Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
+from qcfuse.trace import Trace
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
 
@@ -44,7 +44,7 @@ class SGLangEngine:
             raise
         self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
 
-    def generate(self, request: Request, clock: Stopwatch) -> Steps:
+    def generate(self, request: Request, trace: Trace) -> Steps:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
         prompt = request.prompt
@@ -57,7 +57,7 @@ class SGLangEngine:
         ) as frames:
             for frame in frames:
                 if frame.report:
-                    clock.lap("engine", frame.report.phases_ms)
+                    trace.lap("engine", frame.report.phases_ms)
                     frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
                 yield from frame.steps
         if not request.scored:

@@ -17,20 +17,14 @@ from typing import TYPE_CHECKING
 
 import httpx
 
+from qcfuse.config import Settings
 from qcfuse.engines.sglang.support import check_version
 from qcfuse.errors import EngineError
-from qcfuse.store.folder import Settings
 
 if TYPE_CHECKING:
     import torch
 
     from qcfuse.models.spec import ModelSpec
-
-WORKER_SETTINGS = {
-    name: f"QCFUSE_{name.upper()}"
-    for name in ("kv_dtype", "disk_budget", "memory_budget", "cpu_budget", "device_budget", "eviction")
-}
-"""The store's settings that a worker takes from its environment."""
 
 _START_S = 1800
 _STOP_S = 15
@@ -88,7 +82,7 @@ class Launched:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.name}/rendezvous",
             **os.environ,
             "QCFUSE_STORE": str(store),
-            **{variable: str(getattr(settings, name)) for name, variable in WORKER_SETTINGS.items()},
+            **settings.as_environment(),
         }
         # Its output goes to our standard error, which leaves standard output to `--json`.
         process = subprocess.Popen(

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Prefill
 from qcfuse.engines.chunks import ChunkStore, Lease
 from qcfuse.engines.sglang import wire
@@ -12,6 +11,7 @@ from qcfuse.engines.sglang.model import SGLangModel
 from qcfuse.fusion.context import Scene
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.fusion.select import Selection, make_plan, select
+from qcfuse.trace import Trace
 
 
 class Task:
@@ -21,7 +21,7 @@ class Task:
         """Whether any of its KV in the pool came from the store."""
         self.fallback_reason: str | None = None
         self.lease: Lease | None = None
-        self.clock = Stopwatch()
+        self.trace = Trace()
         self._cached_prefix = cached_prefix
         self._reused: set[int] = set()
         self._planned: Selection | None = None
@@ -40,15 +40,15 @@ class Task:
     def fuse(self, whole: Fill, model: SGLangModel, store: ChunkStore, guard: Guard) -> Fill:
         """`whole`, an ordinary prefill of the window, with all that the store can supply left out."""
         job, window, prefix = self.job, whole.window, self.prefix_length
-        self.clock.skip()
+        self.trace.skip()
         if self._planned is None:
             lease = self.lease = self.lease or Lease(store, job.prompt, job.recipe)
-            self.clock.lap("lookup")
+            self.trace.lap("lookup")
             if store.on_any_rank([guard.failure is not None])[0]:
                 return whole
             if lease.missing and job.on_miss == "inline":
                 lease.encode_missing()
-                self.clock.lap("encode")
+                self.trace.lap("encode")
             if job.on_miss == "background" and (reason := lease.why_fusion_loses(job.ratio, window.start)):
                 self.fall_back(reason)
                 return whole
@@ -60,9 +60,9 @@ class Task:
                     kv_only=True,
                 )
                 window = range(prefix, window.stop)
-                self.clock.lap("prefix")
+                self.trace.lap("prefix")
             self._planned = self._select(
-                GuardedSource(lease.source(self.clock), store.geometry, guard), whole.slots, model
+                GuardedSource(lease.source(self.trace), store.geometry, guard), whole.slots, model
             )
         selected, source, _ = self._planned
         # After a retraction the window runs on past the prompt, into the answer so far.
@@ -73,7 +73,7 @@ class Task:
         """Note a pass that stood."""
         self._reused.update(set(fill.window).difference(fill.rows.tolist()))
         self.approximate = True
-        self.clock.lap("recompute")
+        self.trace.lap("recompute")
 
     def report(self) -> wire.Report:
         prompt, lease = self.job.prompt, self.lease
@@ -89,7 +89,7 @@ class Task:
             fallback_reason=self.fallback_reason,
         )
         missing = [prompt.chunks.index(chunk) for chunk in lease.missing] if lease else []
-        return wire.Report(prefill=prefill, phases_ms=self.clock.phases_ms, missing=missing)
+        return wire.Report(prefill=prefill, phases_ms=self.trace.phases_ms, missing=missing)
 
     def _select(self, source: GuardedSource, slots: Tensor, model: SGLangModel) -> Selection:
         """From the whole prompt: under chunked prefill, the question is in a later window."""
@@ -97,6 +97,6 @@ class Task:
         assert selector is not None
         tokens, prefix_slots = torch.tensor(prompt.tokens), slots[: self.prefix_length]
         scene = Scene(model, model.pool, prefix_slots, tokens, prompt.question_start, source)
-        selection = select(selector, scene, self.job.ratio, self.clock)
-        self.clock.lap("select")
+        selection = select(selector, scene, self.job.ratio, self.trace)
+        self.trace.lap("select")
         return selection

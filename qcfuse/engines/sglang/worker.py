@@ -11,17 +11,17 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_parallel
 from torch.nn.functional import pad
 
+from qcfuse.config import DEFAULT_STORE
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.guard import Guard, GuardedCache
 from qcfuse.engines.sglang.hooks import HOOKS, job_text
-from qcfuse.engines.sglang.launch import WORKER_SETTINGS
 from qcfuse.engines.sglang.model import SGLangModel
 from qcfuse.engines.sglang.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import Fill, recompute
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
-from qcfuse.store.folder import DEFAULT_STORE, StoreFolder
+from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.entry import DamagedEntry
 from qcfuse.store.kv.tiers import Tiers
 
@@ -51,15 +51,16 @@ class Worker:
         self.spec = ModelSpec.find(runner.model_config.model_path)
         self.model = SGLangModel(runner, self.spec)
         folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
-        settings = folder.settings.overridden(
-            **{name: os.environ.get(variable) for name, variable in WORKER_SETTINGS.items()}
-        )
+        settings = folder.settings.with_environment(os.environ)
         if not folder.exists():
             folder.save(settings.overridden(model=self.spec.name))
         self.guard = Guard(float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S)))
         ranks = self.model.ranks
         tiers = Tiers(
-            self.model.device, settings.device_budget, settings.cpu_budget // ranks, settings.eviction
+            self.model.device,
+            settings.device_budget or 0,
+            (settings.cpu_budget or 0) // ranks,
+            settings.eviction,
         )
         self.cache = GuardedCache(
             folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers, self.guard

@@ -9,12 +9,12 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import Entry, as_bytes
 from qcfuse.store.kv.tiers import HeldEntry
 from qcfuse.store.kv.upload import Arriving, Uploader
+from qcfuse.trace import Trace
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class ChunkSource:
     reader: Executor
     uploader: Uploader | None
     """Takes each layer on to the model's device, if that is not the CPU."""
-    clock: Stopwatch
+    trace: Trace
 
     def __post_init__(self) -> None:
         sizes = [chunk.entry.spec.tokens for chunk in self.chunks]
@@ -106,7 +106,7 @@ class ChunkSource:
     def _read(self, layer: int, halves: int) -> Arriving:
         """[halves x tokens, KV heads, head size]: all the keys, and then all the values."""
         entries = [chunk.entry for chunk in self.chunks]
-        with self.clock.span("read" if halves == 2 else "read keys", layer):
+        with self.trace.interval("read" if halves == 2 else "read keys", layer):
             if self.uploader is None:
                 return Arriving(_fill(entries, layer, halves, pinned=False))
             # What a tier holds goes to the device from where it is.

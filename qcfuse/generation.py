@@ -5,14 +5,14 @@ from time import perf_counter
 
 from torch import Tensor
 
-from qcfuse.clock import Stopwatch
 from qcfuse.engines.base import Request, Step, Steps
 from qcfuse.prompt.detokenizer import Detokenizer, Piece
+from qcfuse.trace import Trace
 from qcfuse.types import Answer, Source, Stats
 
 
-class Stream:
-    """An answer's text, piece by piece. `answer` is None until the last piece has been taken."""
+class Generation:
+    """One answer in the making: how the service, the demo and the evaluation follow a request."""
 
     answer: Answer | None = None
 
@@ -22,36 +22,27 @@ class Stream:
         steps: Steps,
         sources: list[Source],
         detokenizer: Detokenizer,
-        clock: Stopwatch,
+        trace: Trace,
     ) -> None:
-        self._request, self._steps, self._sources, self._detokenizer = request, steps, sources, detokenizer
+        self.request, self._steps, self._sources, self._detokenizer = request, steps, sources, detokenizer
         # Prefill now, so that errors come from the call and a slow reader does not lengthen the TTFT.
         first = next(steps)
-        clock.lap("first_token")
+        trace.lap("first_token")
         assert first.prefill is not None
-        self._prefill, self._phases_ms = first.prefill, dict(clock.phases_ms)
+        self.prefill, self.trace, self._phases_ms = first.prefill, trace, dict(trace.phases_ms)
         self._first: Step | None = first
         self._first_at = self._last_at = perf_counter()
-        self._taken: list[Step] = []
+        self.taken: list[Step] = []
         self._closed = False
-        self._scored: Tensor | None = None
+        self.scored: Tensor | None = None
         """What the engine returned at its end."""
-
-    def __iter__(self) -> "Stream":
-        return self
-
-    def __next__(self) -> str:
-        while event := self._advance():
-            if event[0].text:
-                return event[0].text
-        raise StopIteration
 
     def close(self) -> None:
         """Stop generating."""
         self._closed = True
         self._steps.close()
 
-    def _advance(self) -> tuple[Piece, Step | None] | None:
+    def advance(self) -> tuple[Piece, Step | None] | None:
         """One token and its text; at the end, any text held back; and after that None."""
         if self._closed:
             return None
@@ -61,7 +52,7 @@ class Stream:
                 step = next(self._steps)
                 self._last_at = perf_counter()
         except StopIteration as end:
-            self._scored = end.value
+            self.scored = end.value
         except BaseException:
             self.close()
             raise
@@ -70,24 +61,24 @@ class Stream:
             piece = self._detokenizer.flush()
             self.answer = self._answer()
             return piece, None
-        self._taken.append(step)
+        self.taken.append(step)
         return Piece() if step.ends else self._detokenizer.push(step.token), step
 
-    def _finish(self) -> Answer:
-        while self._advance():
+    def finish(self) -> Answer:
+        while self.advance():
             pass
         assert self.answer is not None
         return self.answer
 
     @property
-    def _cached_tokens(self) -> int:
+    def cached_tokens(self) -> int:
         """The prompt tokens that did not run through the model."""
-        context, cached = self._request.prompt.context, self._prefill.cached_prefix
+        context, cached = self.request.prompt.context, self.prefill.cached_prefix
         outside = min(cached, context.start) + max(0, cached - context.stop)
-        return outside + len(context) - len(self._prefill.recomputed)
+        return outside + len(context) - len(self.prefill.recomputed)
 
     def _answer(self) -> Answer:
-        request, steps, prefill, prompt = self._request, self._taken, self._prefill, self._request.prompt
+        request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
         decode_s = self._last_at - self._first_at
         tiers = Counter(filter(None, prefill.found))
         stats = Stats(
@@ -116,3 +107,27 @@ class Stream:
             recomputed_positions=list(prefill.recomputed),
             stats=stats,
         )
+
+
+class Stream:
+    """An answer's text, piece by piece. `answer` is None until the last piece has been taken."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    @property
+    def answer(self) -> Answer | None:
+        return self._generation.answer
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> str:
+        while event := self._generation.advance():
+            if event[0].text:
+                return event[0].text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop generating."""
+        self._generation.close()

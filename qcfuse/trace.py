@@ -1,12 +1,12 @@
 """Where a request's time goes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     name: str
     layer: int | None
     """None for a whole phase."""
@@ -14,12 +14,16 @@ class Span(NamedTuple):
     end_ms: float
 
 
-class Stopwatch:
-    """Charges every moment since it started to exactly one phase. Spans within phases may overlap."""
+class Trace:
+    """Charges every moment since it started to exactly one phase. Intervals within phases may overlap.
 
-    def __init__(self) -> None:
+    `observe` is shown the request's `Selection`, if that is made in this process.
+    """
+
+    def __init__(self, observe: Callable[[Any], object] | None = None) -> None:
+        self.observe = observe
         self.phases_ms: dict[str, float] = {}
-        self.spans: list[Span] = []
+        self.intervals: list[Interval] = []
         self._started = perf_counter()
         self._last_ms = 0.0
 
@@ -32,7 +36,7 @@ class Stopwatch:
         rest_ms = now_ms - self._last_ms - sum(parts_ms.values())
         for name, ms in (*parts_ms.items(), (phase, rest_ms)):
             self.phases_ms[name] = self.phases_ms.get(name, 0.0) + ms
-        self.spans.append(Span(phase, None, self._last_ms, now_ms))
+        self.intervals.append(Interval(phase, None, self._last_ms, now_ms))
         self._last_ms = now_ms
 
     def skip(self) -> None:
@@ -40,8 +44,8 @@ class Stopwatch:
         self._last_ms = self.now_ms()
 
     @contextmanager
-    def span(self, name: str, layer: int) -> Iterator[None]:
+    def interval(self, name: str, layer: int) -> Iterator[None]:
         """Safe to use from any thread."""
         start_ms = self.now_ms()
         yield
-        self.spans.append(Span(name, layer, start_ms, self.now_ms()))
+        self.intervals.append(Interval(name, layer, start_ms, self.now_ms()))

@@ -1,0 +1,67 @@
+"""The settings that a store remembers. Python, the command and SGLang's workers all take them from here."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from qcfuse.errors import RequestError
+from qcfuse.eviction import check_policy
+
+DEFAULT_STORE = ".qcfuse"
+DEFAULT_TENANT = "default"
+AUTOMATIC = ("cpu_budget", "device_budget")
+"""The budgets that may be left to the device. Callers write "auto" for that."""
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | float | str, name: str) -> int:
+    """Bytes, from a number or from text such as "500MB" or "2GiB"."""
+    if isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < float("inf"):
+        return int(size)
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, unit, binary = match.groups()
+        power = "kmgt".index(unit.lower()) + 1 if unit else 0
+        return int(float(number) * (1024 if binary else 1000) ** power)
+    raise RequestError(f"{name} is {size!r}. Give a number of bytes, or a size such as '500MB' or '2GiB'.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/python.md describes each. Budgets are in bytes."""
+
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    dtype: str = "auto"
+    kv_dtype: str = "auto"
+    disk_budget: int = 20 * 10**9
+    memory_budget: int = 10**9
+    cpu_budget: int | None = None
+    device_budget: int | None = None
+    prefix_budget: int = 5 * 10**8
+    eviction: str = "saecache"
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a function's arguments that are settings."""
+        return {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+
+    def overridden(self, **given: Any) -> "Settings":
+        """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
+        changes: dict[str, Any] = {}
+        for name, value in given.items():
+            if value is not None and name.endswith("budget"):
+                changes[name] = None if name in AUTOMATIC and value == "auto" else parse_size(value, name)
+            elif value is not None:
+                changes[name] = str(value).removeprefix("torch." if name.endswith("dtype") else "")
+        check_policy(changes.get("eviction", self.eviction))
+        return replace(self, **changes)
+
+    def as_environment(self) -> dict[str, str]:
+        """For an SGLang worker, which takes its model and dtype from SGLang instead."""
+        given = {name: value for name, value in asdict(self).items() if name not in ("model", "dtype")}
+        return {f"QCFUSE_{name.upper()}": "auto" if v is None else str(v) for name, v in given.items()}
+
+    def with_environment(self, environment: Mapping[str, str]) -> "Settings":
+        given = {variable: environment.get(variable) for variable in self.as_environment()}
+        return self.overridden(**{name.removeprefix("QCFUSE_").lower(): v for name, v in given.items()})
