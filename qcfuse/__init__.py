@@ -12,9 +12,9 @@ from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
 if TYPE_CHECKING:
     from qcfuse.api import QCFuse
     from qcfuse.fusion.context import Context
-    from qcfuse.fusion.methods import QueryAttention
-    from qcfuse.fusion.select import Selector
+    from qcfuse.fusion.selector import Selector
     from qcfuse.generation import Stream
+    from qcfuse.methods.query_attention import QueryAttention
 
 __all__ = [
     "Answer",
@@ -39,9 +39,9 @@ __all__ = [
 _LAZY = {
     "QCFuse": "api",
     "Stream": "generation",
-    "QueryAttention": "fusion.methods",
+    "QueryAttention": "methods.query_attention",
     "Context": "fusion.context",
-    "Selector": "fusion.select",
+    "Selector": "fusion.selector",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from qcfuse.config import DEFAULT_STORE, Settings
 from qcfuse.corpus.walk import Paths, absolute_paths
 from qcfuse.errors import RequestError
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
 from qcfuse.prompt.passages import as_sources, owner_of
 from qcfuse.query import DEFAULT_METHOD, OPTIONS, Query, Question, check_tenant

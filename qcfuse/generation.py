@@ -1,5 +1,6 @@
 """An engine's steps as text, and then as an `Answer`."""
 
+from bisect import bisect_left
 from collections import Counter
 from time import perf_counter
 
@@ -74,8 +75,7 @@ class Generation:
     def cached_tokens(self) -> int:
         """The prompt tokens that did not run through the model."""
         context, cached = self.request.prompt.context, self.prefill.cached_prefix
-        outside = min(cached, context.start) + max(0, cached - context.stop)
-        return outside + len(context) - len(self.prefill.recomputed)
+        return cached - bisect_left(context, cached) + len(context) - len(self.prefill.recomputed)
 
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
@@ -91,7 +91,7 @@ class Generation:
             chunk_misses=len(prefill.found) - tiers.total(),
             tier_hits=dict(tiers),
             method_used=request.selector.name if request.selector and prefill.fused else "full",
-            fallback_reason=prefill.fallback_reason if prompt.chunks else "there are no passages to fuse",
+            fallback_reason=prefill.fallback_reason if prompt.spans else "there are no passages to fuse",
             ttft_ms=sum(self._phases_ms.values()),
             decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
             phases_ms=self._phases_ms,

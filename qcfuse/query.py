@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
@@ -12,7 +12,7 @@ from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
 if TYPE_CHECKING:
-    from qcfuse.fusion.select import Selector
+    from qcfuse.fusion.selector import Selector
 
 DEFAULT_METHOD = "qcfuse"
 DEFAULT_RATIO = 0.3
@@ -29,6 +29,7 @@ _RESERVED_TEMPLATE_KWARGS = {
     *("self", "tokenize", "tokenizer_kwargs", "truncation"),
 }
 
+OnMiss = Literal["inline", "background"]
 Question = str | Sequence[Mapping[str, Any]]
 
 
@@ -86,7 +87,7 @@ class Options:
     temperature: float = 0.0
     top_logprobs: int = 0
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    on_miss: str = "inline"
+    on_miss: OnMiss = "inline"
     tenant: str = DEFAULT_TENANT
     kv_budget: int | None = None
 
@@ -101,7 +102,7 @@ class Options:
             check_number(self.kv_budget, "kv_budget, in tokens,", 2, whole=True)
         if self.query is not None and not check_text(self.query, "query").strip():
             raise RequestError("The query is empty. Leave it out to retrieve with the question.")
-        if self.on_miss not in ("inline", "background"):
+        if self.on_miss not in get_args(OnMiss):
             raise RequestError(f"There is no on_miss {self.on_miss!r}. Choose inline or background.")
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise RequestError("chat_template_kwargs must be a mapping of the template's variables.")

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,10 +19,11 @@ from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
 from qcfuse.eviction import make_policy
 from qcfuse.fusion.anchors import STORED_RULES, anchor_count
-from qcfuse.fusion.methods import QueryAttention, Reuse
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation
 from qcfuse.hashing import digest
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.portable import own_code
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
@@ -98,17 +98,10 @@ class Runtime:
             self.engine.close()
             raise
 
-    def selector(self, method: str | Selector) -> Selector | None:
-        """The method, with the critical layers of the profile if it has none of its own."""
-        selector = resolve_method(method)
-        if isinstance(selector, QueryAttention) and selector.critical_layers is None:
-            return replace(selector, critical_layers=self.profile.critical_layers)
-        return selector
-
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
         """Returns once the first token is known."""
         trace = trace or Trace()
-        selector = self.selector(query.method)
+        selector = resolve_method(query.method)
         ratio = self.profile.ratio if query.ratio is None else query.ratio
         sources = query.passages
         texts = [query.query or "", *(m["content"] for m in query.messages), *map(render, sources or ())]
@@ -132,6 +125,7 @@ class Runtime:
             prompt=prompt,
             selector=selector if chunks else None,
             ratio=0.0 if isinstance(selector, Reuse) else ratio,
+            critical_layers=self.profile.critical_layers,
             recipe=self.recipe(selector or Reuse(), query.tenant, query.salt),
             on_miss=query.on_miss,
             sampling=sampling,
@@ -139,7 +133,7 @@ class Runtime:
             kv_budget=query.kv_budget,
         )
         trace.lap("prompt")
-        text = Detokenizer(self.prompts.tokenizer, prompt.question, query.stop)
+        text = Detokenizer(self.prompts.tokenizer, prompt.tokens[prompt.extent.stop :], query.stop)
         return Generation(request, self.engine.generate(request, trace), sources, text, trace)
 
     def add(
@@ -192,10 +186,13 @@ class Runtime:
         return self.corpus.search(query.tenant, query.query or query.messages[-1]["content"], query.top_k)
 
     def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
-        primer = self.prompts.primer if selector.encoding == "primed" else ()
+        primer = self.prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()
         # A method that needs no anchors shares the entries of those with the usual ones.
         anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
-        return Recipe(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt))
+        namespace, code = digest(tenant, salt), own_code(selector)
+        return Recipe(
+            primer, anchoring.anchor_rule, anchoring.anchor_share, namespace, code, selector if code else None
+        )
 
     def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
         if passage is None:

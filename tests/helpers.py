@@ -76,15 +76,17 @@ class GivenSource:
     """A `KVSource` over stacked KV that already stands at its positions."""
 
     def __init__(self, kv, positions):
+        self._whole = kv
         self.kv, self.positions, self.shifts = kv.rows(positions), positions, torch.zeros_like(positions)
 
     def layer(self, layer):
         future = Future()
-        future.set_result(self.kv.layer(layer))
+        future.set_result([self.kv.layer(layer)])
         return future
 
     def read_ahead(self):
         pass
 
     def touching(self, window):
-        return self
+        inside = (self.positions >= window.start) & (self.positions < window.stop)
+        return GivenSource(self._whole, self.positions[inside])

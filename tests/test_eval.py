@@ -11,7 +11,6 @@ import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
 from qcfuse import StoreError
-from qcfuse.clock import Stopwatch
 from qcfuse.methods.registry import methods
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
@@ -94,10 +93,10 @@ def test_the_gold_answer_is_scored_as_stock_transformers_scores_it(rag, tiny):
             max_tokens=2,
             scored=scored,
         )
-        stream = rag._runtime.stream(query, Stopwatch())
-        tokens = torch.tensor([[*stream._finish().prompt_token_ids, *scored[:-1]]])
+        stream = rag._runtime.generate(query)
+        tokens = torch.tensor([[*stream.finish().prompt_token_ids, *scored[:-1]]])
         expected = stock_model(tiny())(tokens).logits[0, -len(scored) :].log_softmax(-1)
-        torch.testing.assert_close(stream._scored, expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(stream.scored, expected, atol=1e-3, rtol=0)
 
 
 def test_a_run_resumes_and_shares_its_reference(evaluate, trials, out):

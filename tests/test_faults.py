@@ -75,12 +75,13 @@ def test_entries_do_not_collide(open_rag, tmp_path):
 def test_ranks_and_salts_do_not_collide(rag):
     chunks, chunk = rag._runtime.engine.chunks, rag._runtime.prompts.chunk(as_source(A, "A"), "t")
 
-    def encoded(shard, tenant, salt):
-        store = ChunkStore(chunks.model, chunks.cache, "weights", chunks.geometry.dtype, shard)
+    def encoded(rank, tenant, salt):
+        chunks.model.rank, chunks.model.ranks = rank, 2
+        store = ChunkStore(chunks.model, chunks.cache, "weights", chunks.geometry.dtype)
         return store.precompute([chunk], Recipe((), "high-norm", 0.1, digest(tenant, salt)))
 
-    assert [encoded("0/2", "ab", "c"), encoded("1/2", "ab", "c"), encoded("0/2", "a", "bc")] == [1, 1, 1]
-    assert encoded("0/2", "ab", "c") == 0
+    assert [encoded(0, "ab", "c"), encoded(1, "ab", "c"), encoded(0, "a", "bc")] == [1, 1, 1]
+    assert encoded(0, "ab", "c") == 0
 
 
 def test_a_restart_keeps_hits_and_accounting_near_the_quota(open_rag, store):

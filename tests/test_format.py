@@ -59,7 +59,7 @@ def test_its_kv_reads(expected, store):
         kv = geometry.empty(held["tokens"], torch.device("cpu"))
         for layer in range(geometry.layers):
             entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
-        anchors = cache.anchors(entry, geometry.layers)
+        anchors = entry.read_anchors()
         assert [half[-1, -1].flatten().tolist() for half in kv] == held["last_key_and_value"]
         assert anchors.rows.tolist() == held["anchor_rows"]
         assert all(map(torch.equal, anchors.kv, kv.rows(anchors.rows)))
@@ -79,9 +79,9 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     spec = ModelSpec.find(SMALL_MODEL)
     prompts, model = (
         PromptBuilder(spec),
-        SimpleNamespace(geometry=spec.geometry(torch.float32), device=torch.device("cpu")),
+        SimpleNamespace(geometry=spec.geometry(torch.float32), device=torch.device("cpu"), rank=0, ranks=1),
     )
-    recipe = Recipe(prompts.primer, "high-norm", 0.1, digest("default", ""))
+    recipe = Recipe(prompts.primer(None), "high-norm", 0.1, digest("default", ""))
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
     name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
     assert name == "48399071385630d9e131526921c14702-1df5ec5119cb554d2191b49a66593dc9"

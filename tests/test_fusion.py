@@ -9,8 +9,8 @@ from helpers import GivenSource, stock_model, stock_prefill
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.anchors import choose_anchors, high_norm
 from qcfuse.fusion.encode import encode
-from qcfuse.fusion.probe import attention_received, probe
-from qcfuse.fusion.recompute import Fill, recompute
+from qcfuse.fusion.probe import attention_received, run_question
+from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV
 from qcfuse.fusion.select import make_plan
@@ -51,7 +51,7 @@ def test_exact_kv_for_the_rest_and_garbage_for_the_selected_gives_full_prefill(f
     logits, exact = stock_prefill(stock_model(family_folder), tokens)
     pool, slots = poisoned_pool(model, 2 * LENGTH), torch.randperm(2 * LENGTH)[:LENGTH]
     source = GivenSource(spoiled(exact, selected), CONTEXT)
-    fill = Fill(tokens, slots, range(LENGTH), make_plan(LENGTH, CONTEXT, selected), source)
+    fill = PrefillWindow(tokens, slots, range(LENGTH), make_plan(LENGTH, CONTEXT, selected), source)
     close(model.next_logits(recompute(model, pool.layer, [fill])), logits)
     close(pool.rows(slots), exact)
 
@@ -62,7 +62,7 @@ def test_recomputed_rows_do_not_see_later_tokens(tiny):
     cached = KV(*torch.randn(2, 4, LENGTH, 2, 16))
 
     def hidden():
-        fill = Fill(tokens, torch.arange(LENGTH), range(LENGTH), plan, GivenSource(cached, CONTEXT))
+        fill = PrefillWindow(tokens, torch.arange(LENGTH), range(LENGTH), plan, GivenSource(cached, CONTEXT))
         return recompute(model, poisoned_pool(model).layer, [fill])
 
     before = hidden()
@@ -80,7 +80,7 @@ def test_offsets_hold_after_a_prefix_hit(tiny, warm):
     pool = poisoned_pool(model)
     pool.write(torch.arange(warm), exact.rows(slice(warm)))
     source = GivenSource(spoiled(exact, torch.cat([torch.arange(warm), selected])), CONTEXT)
-    fill = Fill(
+    fill = PrefillWindow(
         tokens, torch.arange(LENGTH), range(warm, LENGTH), make_plan(LENGTH, CONTEXT, selected), source
     )
     close(model.next_logits(recompute(model, pool.layer, [fill])), logits)
@@ -94,7 +94,7 @@ def test_several_requests_fill_window_by_window(tiny):
     passes = []
     for start, end in pairwise(range(0, LENGTH + 1, 15)):
         fills = [
-            Fill(
+            PrefillWindow(
                 tokens,
                 slots[:end],
                 range(start, end),
@@ -137,7 +137,7 @@ def test_a_probe_over_exact_kv_gives_stock_attention_and_stops_at_its_layer(fami
     ran = []
     for index, layer in enumerate(model.module.model.layers):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.append(index))
-    queries = probe(model, tokens[140:], 140, lambda layer: exact.layer(layer).rows(slice(140)), [2])
+    queries = run_question(model, tokens[140:], 140, lambda layer: [exact.layer(layer).rows(slice(140))], 2)
     scores = attention_received(queries[2], exact.keys[2, CONTEXT], model.scale)
     torch.testing.assert_close(scores, (weights / weights.sum(-1, keepdim=True)).mean((0, 1)))
     assert ran == [0, 1]

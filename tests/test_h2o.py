@@ -59,14 +59,14 @@ def test_the_whole_kv_is_freed_and_the_prefix_cache_stays_exact(open_rag, tmp_pa
     rag, plain = open_rag(), {**ASK, "passages": []}
     gc.disable()
     try:
-        stream = rag.stream(A * 3, kv_budget=8, **plain)
-        stream._advance(), stream._advance()
+        stream = rag.stream(A * 3, kv_budget=8, **plain)._generation
+        stream.advance(), stream.advance()
         assert buffers[0]() is None
     finally:
         gc.enable()
     again = rag.ask(A * 3, **plain)
     assert again.stats.cached_prefix_tokens > 64
-    assert stream._finish().top_logprobs[1:] != again.top_logprobs[1:]
+    assert stream.finish().top_logprobs[1:] != again.top_logprobs[1:]
     assert_same_distribution(again, open_rag(store=tmp_path / "other").ask(A * 3, **plain))
 
 

@@ -17,7 +17,8 @@ from helpers import (
     stock_tokens,
 )
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion import context, probe, recompute
+from qcfuse.fusion import probe, recompute
+from qcfuse.fusion.seam import KV
 from qcfuse.store.kv.entry import FileEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 12, "top_logprobs": 5}
@@ -134,8 +135,8 @@ def test_at_layer_0_the_selection_is_that_of_stock_attention(rag, tiny):
 
 
 def test_the_probe_sees_the_prefix_and_the_anchors_at_their_true_positions(rag, tiny, monkeypatch):
-    seen = []
-    monkeypatch.setattr(context, "probe", lambda *a: seen.append(a[3](0)) or probe.probe(*a))
+    seen, run = [], probe.run_question
+    monkeypatch.setattr(probe, "run_question", lambda *a: seen.append(KV.join(a[3](0))) or run(*a))
     answer = rag.ask(QUESTION, method=QueryAttention(anchor_share=1), **ASK)
     _, exact = stock_prefill(stock_model(tiny()), torch.tensor(answer.prompt_token_ids))
     question_start = rag.ask(QUESTION, method="full", **ASK).recomputed_positions[-1] + 1

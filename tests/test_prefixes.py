@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse.engines.base import Prompt
+from qcfuse import QueryAttention
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.eviction import POLICIES, make_policy
 from qcfuse.fusion.seam import KV
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
+from qcfuse.prompt.tokens import Prompt
 
 ASK = {"max_tokens": 4, "top_logprobs": 3}
 
@@ -25,7 +26,7 @@ def numbered(count):
 
 def publish(cache, tokens):
     kv = numbered(len(tokens))
-    cache.publish("n", Prompt((), (), tuple(tokens)), (), kv)
+    cache.publish("n", Prompt(tuple(tokens)), (), kv)
     kv.values.zero_()  # The engine uses its buffer again.
 
 
@@ -104,7 +105,7 @@ def test_offsets_hold_after_a_prefix_hit(rag, uncached, warm):
 def test_fused_kv_never_enters_it(rag, uncached):
     fused = rag.ask(QUESTION, passages=[A, B, C], **ASK)
     blocks = rag._runtime.engine.prefixes.find(
-        rag._runtime.recipe(rag._runtime.selector("qcfuse"), "default", "").namespace, fused.prompt_token_ids
+        rag._runtime.recipe(QueryAttention(), "default", "").namespace, fused.prompt_token_ids
     )
     start = uncached.ask(QUESTION, passages=[A, B, C], method="full", max_tokens=1).recomputed_positions[0]
     assert sum(block.keys.shape[1] for block in blocks) == start

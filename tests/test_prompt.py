@@ -62,7 +62,7 @@ def test_a_passage_has_the_same_tokens_wherever_it_stands_and_stays_text(builder
     passage = Passage(content)
     prompt = build(builder, CHAT, [passage, Passage(A), passage])
     tokens = builder.chunk(passage, "t").tokens
-    for start in prompt.chunk_starts[::2]:
+    for _, start, _, _ in prompt.spans[::2]:
         assert prompt.tokens[start : start + len(tokens)] == tokens
     assert markup_in(builder, tokens) == []
     assert text(builder, prompt.tokens).count(f"{content}\n\n{A}\n\n{content}\n\nQuestion") == 1
@@ -88,7 +88,7 @@ def test_template_options_reach_the_template_and_a_passage_cannot_think(tiny):
 def test_the_primer_outlives_midnight(tiny, monkeypatch):
     spec = ModelSpec.find(str(tiny("llama3")))
     today = PromptBuilder(spec)
-    prefix, primer = build(today, CHAT, [Passage(A)]).prefix, today.primer
+    prefix, primer = build(today, CHAT, [Passage(A)]).prefix, today.primer(None)
 
     class Later(datetime):
         @classmethod
@@ -98,4 +98,4 @@ def test_the_primer_outlives_midnight(tiny, monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", Later)
     tomorrow = PromptBuilder(spec)
     assert build(tomorrow, CHAT, [Passage(A)]).prefix != prefix
-    assert tomorrow.primer == primer
+    assert tomorrow.primer(None) == primer

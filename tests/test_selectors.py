@@ -7,9 +7,9 @@ import torch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion.methods import _quoting
 from qcfuse.fusion.seam import KV
 from qcfuse.methods import plugins
+from qcfuse.methods.query_attention import _quoting
 from qcfuse.methods.registry import methods, resolve_method
 from qcfuse.store.kv.entry import FileEntry
 

@@ -14,7 +14,6 @@ import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, SMALL_MODEL, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
-from qcfuse.clock import Stopwatch
 from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
@@ -210,9 +209,9 @@ def test_both_engines_score_a_gold_answer_alike(rag, cramped, embedded, tenant, 
             scored=gold,
             tenant=tenant,
         )
-        stream = engine._runtime.stream(query, Stopwatch())
-        stream._finish()
-        return stream._scored
+        stream = engine._runtime.generate(query)
+        stream.finish()
+        return stream.scored
 
     with connected(cramped, tmp_path / "windows") as windows:
         # The long answer runs on into windows of its own.

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
-from qcfuse.engines.chunks import Lease
+from qcfuse.engines.lease import Lease
+from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_source
 from qcfuse.store.kv.entry import FileEntry
+from qcfuse.store.kv.guard import Guard
 from qcfuse.store.kv.upload import Uploader
 from qcfuse_kernels.int8 import pack, unpack
 
@@ -71,7 +73,9 @@ def test_an_entry_in_use_is_not_evicted(open_rag, one_entry, tier):
     prompt = runtime.prompts.build(
         [{"role": "user", "content": "?"}], [runtime.prompts.chunk(as_source(first, ""), "default")], {}
     )
-    lease = Lease(runtime.engine.chunks, prompt, runtime.recipe(runtime.selector("qcfuse"), "default", ""))
+    lease = Lease(
+        runtime.engine.chunks, prompt, runtime.recipe(resolve_method("qcfuse"), "default", ""), Guard()
+    )
     assert tier not in tiers_of(rag, second, second, second)
     assert tiers_of(rag, first) == [tier]
     del lease

@@ -3,17 +3,17 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import asdict, replace
-from typing import TypeGuard
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
-from torch import Tensor, as_tensor
 
-from qcfuse import Context, QueryAttention, RequestError, Selector
+from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.fusion.anchors import STORED_RULES
-from qcfuse.fusion.methods import Reuse
+from qcfuse.fusion.select import Scored
 from qcfuse.generation import Generation
-from qcfuse.prompt.passages import as_sources
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.query_attention import adjust
+from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query, as_messages
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
@@ -38,9 +38,9 @@ class Ask(Body):
     ratio: float = Field(ge=0, le=1)
 
     def query(self, tenant: str) -> Query:
-        return Query(
-            messages=as_messages(self.question, None),
-            passages=as_sources(self.passages),
+        return Query.of(
+            self.question,
+            passages=self.passages,
             method=self.method,
             ratio=self.ratio,
             max_tokens=_MAX_TOKENS,
@@ -52,40 +52,23 @@ class _Seen(Exception):
     """Ends a request once its probe has been seen."""
 
 
-def _scores(selector: Selector | None) -> TypeGuard[Selector]:
-    return selector is not None and not isinstance(selector, Reuse)
-
-
-class _Watcher(Selector):
-    """Passes for `inner`, and keeps its scores. With `every_layer` it looks further, and stops there."""
-
-    def __init__(self, inner: Selector, *, every_layer: bool = False) -> None:
-        self.name, self.encoding = inner.name, inner.encoding
-        self.anchor_rule, self.anchor_share = inner.anchor_rule, inner.anchor_share
-        self._inner, self._every_layer = inner, every_layer
-        self.seen: Json = {}
-
-    def score(self, context: Context) -> Tensor:
-        inner, scores = self._inner, as_tensor(self._inner.score(context))
-        if isinstance(inner, QueryAttention):
-            stored = inner.anchor_rule in STORED_RULES
-            self.seen = {
-                "scores": scores.tolist(),
-                "attention": context._attention.mean(0).tolist(),
-                "anchors": context._source.anchors(depth=0).rows.tolist() if stored else [],
-                "critical_layers": inner._layers(context.layers),
-            }
-            if self._every_layer:
-                layers = context.attention(range(context.layers))
-                self.seen["layers"] = layers.tolist()
-                self.seen["layer_scores"] = [inner._adjust(layer, context).tolist() for layer in layers]
-        else:  # Its scores may have any scale and sign, so the page gets their ranks.
-            self.seen = {
-                "scores": (len(scores) - scores.argsort(descending=True, stable=True).argsort()).tolist()
-            }
-        if self._every_layer:
-            raise _Seen
-        return scores
+def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) -> Json:
+    """A method's scores, and what its probe saw if it has one."""
+    prompt, context, scores = scored
+    if not isinstance(selector, QueryAttention):  # Its scores may have any scale and sign, so give ranks.
+        return {"scores": (len(scores) - scores.argsort(descending=True, stable=True).argsort()).tolist()}
+    critical = list(selector.layers_to_probe(context))
+    seen = {
+        "scores": scores.tolist(),
+        "attention": context.attention(critical).mean(0).tolist(),
+        "anchors": prompt.source.anchors(0)[0].tolist() if selector.anchor_rule in STORED_RULES else [],
+        "critical_layers": critical,
+    }
+    if every_layer:
+        layers = context.attention(range(context.layers))
+        seen["layers"] = layers.tolist()
+        seen["layer_scores"] = [adjust(selector, layer, context).tolist() for layer in layers]
+    return seen
 
 
 @router.post("/retrieve")
@@ -101,29 +84,28 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
 @router.post("/run")
 async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
     """The prefill as it happened, then the answer's pieces, then the stats."""
-    query, selector = body.query(tenant), service.runtime.selector(body.method)
-    watcher = _Watcher(selector) if _scores(selector) else None
+    query, selector = body.query(tenant), resolve_method(body.method)
+    seen: Json = {}
+    trace = Trace(lambda scored: selector and seen.update(_describe(selector, scored)))
 
-    def prefill(stream: Generation, trace: Trace) -> Json:
-        first = stream.request.prompt.context.start
+    def prefill(stream: Generation) -> Json:
+        first = stream.request.prompt.extent.start
         return {
             "ttft_ms": sum(trace.phases_ms.values()),
             "tokens": [service.runtime.prompts.spell(passage) for passage in query.passages or ()],
             "found": stream.prefill.found,
             "recomputed": [position - first for position in stream.prefill.recomputed],
             "spans": [span._asdict() for span in trace.intervals],
-            **(watcher.seen if watcher else {}),
+            **seen,
         }
 
     async def events() -> AsyncGenerator[Json, None]:
-        trace, begun = Trace(), False
-        async with aclosing(
-            generate(service, replace(query, method=watcher or body.method), request, trace)
-        ) as steps:
+        begun = False
+        async with aclosing(generate(service, query, request, trace)) as steps:
             async for stream, (piece, _) in steps:
                 if not begun:
                     begun = True
-                    yield {"prefill": prefill(stream, trace)}
+                    yield {"prefill": prefill(stream)}
                 yield {"text": piece.text}
                 if stream.answer:
                     yield {"stats": asdict(stream.answer.stats), "finish_reason": stream.answer.finish_reason}
@@ -134,15 +116,15 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 @router.post("/attention")
 async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
     """A method's scores on the same prompt, and what its probe sees at every layer."""
-    selector = service.runtime.selector(body.method)
-    if not _scores(selector):
+    selector, seen = resolve_method(body.method), {}
+    if selector is None or isinstance(selector, Reuse):
         raise RequestError(f"Method {body.method!r} has no scores to look at.")
-    watcher = _Watcher(selector, every_layer=True)
 
-    def probe() -> None:
-        with suppress(_Seen):
-            service.runtime.generate(replace(body.query(tenant), method=watcher, ratio=1))
+    def look(scored: Scored) -> None:
+        seen.update(_describe(selector, scored, every_layer=True))
+        raise _Seen
 
     async with service.running:
-        await service.call(probe)
-    return watcher.seen
+        with suppress(_Seen):
+            await service.call(service.runtime.generate, replace(body.query(tenant), ratio=1), Trace(look))
+    return seen

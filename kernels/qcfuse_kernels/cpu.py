@@ -9,7 +9,7 @@ from qcfuse_kernels.layout import Placement, RowLayout, as_slice
 BLOCK_ROWS = 64
 
 # SDPA's own kernel, which also gives each row's log-sum-exp.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:

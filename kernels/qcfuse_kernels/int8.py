@@ -18,7 +18,9 @@ def _groups(head_size: int) -> int:
 
 
 def _scales(exponents: Tensor) -> Tensor:
-    return (exponents.float() / STEPS_AN_OCTAVE).exp2()[..., None, :, None]
+    """From a table, since the last bit of `exp2` depends on where in its tensor a number stands."""
+    table = (torch.arange(-128, 128, device=exponents.device) / STEPS_AN_OCTAVE).exp2()
+    return table[exponents.long() + 128][..., None, :, None]
 
 
 def stored_size(head_size: int, dtype: torch.dtype) -> int:
@@ -30,7 +32,8 @@ def pack(half: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.int8:
         return half.to(dtype)
     grouped = half.float().unflatten(-1, (2, _groups(half.shape[-1]), -1))
-    exponents = ((grouped.abs().amax((-3, -1)) / 127).log2() * STEPS_AN_OCTAVE).ceil().clamp(-128, 127)
+    exponents = ((grouped.abs().amax((-3, -1)) / 127).log2() * STEPS_AN_OCTAVE).ceil()
+    exponents = exponents.nan_to_num().clamp(-128, 127)
     steps = (grouped / _scales(exponents)).round_().clamp_(-127, 127)
     return torch.cat([steps.flatten(-3).to(dtype), exponents.to(dtype)], dim=-1)
 

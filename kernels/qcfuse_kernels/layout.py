@@ -63,3 +63,10 @@ class Placement:
         """`slots` is [tokens]. The others are [tokens, 1, head size / 2], contiguous and in float32."""
         self.slots, self.cos, self.sin = slots, cos, sin
         self.run = None if slots.is_cuda else as_slice(slots)
+        self._parts: dict[tuple[int, int], Placement] = {}
+
+    def part(self, start: int, end: int) -> "Placement":
+        """Of these tokens only."""
+        if (start, end) not in self._parts:
+            self._parts[start, end] = Placement(*(t[start:end] for t in (self.slots, self.cos, self.sin)))
+        return self._parts[start, end]

@@ -1,7 +1,7 @@
 """`qcfuse store`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -39,7 +39,7 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     entries, size = EntryFiles(folder.kv).recover().ledger.usage()
     settings = asdict(folder.settings)
     automatic = [name for name, value in settings.items() if value is None]
-    facts = {
+    facts: dict[str, Any] = {
         "path": str(folder.path),
         "format": FORMAT,
         **settings | dict.fromkeys(automatic, 0),

@@ -2,49 +2,16 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate, chain
-from typing import NamedTuple, Protocol
+from typing import Annotated, Protocol
 
+from pydantic import Field
 from torch import Tensor
 
-from qcfuse.eviction.blocks import Roles
 from qcfuse.fusion.seam import Geometry
-from qcfuse.fusion.select import Selector
+from qcfuse.methods.portable import Method
+from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.query import OnMiss
 from qcfuse.trace import Trace
-
-
-class Chunk(NamedTuple):
-    tokens: tuple[int, ...]
-    owner: str
-    """Names the passage and its tenant."""
-
-
-@dataclass(frozen=True)
-class Prompt:
-    prefix: tuple[int, ...]
-    """The template's header, the system prompt and earlier turns. Its KV is always exact."""
-    chunks: tuple[Chunk, ...]
-    question: tuple[int, ...]
-    """With the template's suffix."""
-    roles: Roles = ()
-    """For the eviction policy."""
-
-    @cached_property
-    def tokens(self) -> tuple[int, ...]:
-        return (*self.prefix, *chain.from_iterable(chunk.tokens for chunk in self.chunks), *self.question)
-
-    @property
-    def chunk_starts(self) -> list[int]:
-        return list(accumulate((len(chunk.tokens) for chunk in self.chunks), initial=len(self.prefix)))[:-1]
-
-    @property
-    def question_start(self) -> int:
-        return len(self.tokens) - len(self.question)
-
-    @cached_property
-    def context(self) -> range:
-        return range(len(self.prefix), self.question_start)
 
 
 @dataclass(frozen=True)
@@ -56,6 +23,10 @@ class Recipe:
     anchor_share: float
     namespace: str
     """Names the tenant and the salt."""
+    own_code: str = ""
+    """A hash of the method, if it chooses the anchors or transforms the KV itself."""
+    method: Method | None = field(default=None, compare=False)
+    """That method."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +47,13 @@ class Sampling:
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Prompt
-    selector: Selector | None
+    selector: Method | None
     """None asks for an ordinary prefill."""
-    ratio: float
+    ratio: Annotated[float, Field(ge=0, le=1)]
+    critical_layers: tuple[int, ...]
+    """Those of the model's profile."""
     recipe: Recipe
-    on_miss: str
+    on_miss: OnMiss
     sampling: Sampling
     scored: tuple[int, ...] = ()
     """Another answer, whose likelihood is wanted too: see `Engine.generate`."""
@@ -99,7 +72,7 @@ class Prefill:
     """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
     found: Sequence[str | None] = ()
-    """For each chunk, the tier that had it, or None. Empty if none was looked for."""
+    """For each span, the tier that had it, or None. Empty if none was looked for."""
     fallback_reason: str | None = None
 
 

@@ -14,6 +14,7 @@ class TimedModel:
     def __init__(self, model: Model, trace: Trace) -> None:
         self._model, self._trace = model, trace
         self.geometry, self.device = model.geometry, model.device
+        self.rank, self.ranks = model.rank, model.ranks
         self.scale, self.frequencies = model.scale, model.frequencies
 
     def run(

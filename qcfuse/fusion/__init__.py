@@ -1,5 +1,6 @@
-"""Cache fusion, written once for every engine: tensors in, tensors out. Internal to QCFuse.
+"""The phases of cache fusion: tensors in, tensors out. They know no engine and no store.
 
 Offline, `encode` turns chunks into KV and anchors. For a request, `probe` runs the question over the
-anchors, `select` turns its attention into a plan, and `recompute` carries the plan out.
+anchors, `select` lets a method choose tokens, and `recompute` computes them. `qcfuse.engines.pipeline`
+calls these in order.
 """

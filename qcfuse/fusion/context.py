@@ -1,38 +1,23 @@
-"""What a selector can find out about a prompt, and what finding it out costs."""
+"""What a method can find out about a prompt."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import key_norms
-from qcfuse.fusion.probe import attention_received, probe
-from qcfuse.fusion.refresh import Refreshed, exact_layers
+from qcfuse.fusion.drift import Drift, measure_drift
+from qcfuse.fusion.probe import Probe, attention_received, check_layers, probe
 from qcfuse.fusion.rotary import Repositioner, fetch
-from qcfuse.fusion.seam import KV, KVSource, Model, Pool
+from qcfuse.fusion.seam import KV, CachedPrompt, join
 from qcfuse.trace import Trace
 
 
-@dataclass(frozen=True)
-class Scene:
-    """A prompt whose prefix is in the pool, and whose passages are still to be fused."""
-
-    model: Model
-    pool: Pool
-    prefix_slots: Tensor
-    prompt: Tensor
-    """[positions], on the CPU."""
-    question_start: int
-    source: KVSource
-
-    def prefix(self, layer: int) -> KV:
-        return self.pool(layer).rows(self.prefix_slots)
-
-
 class Context:
-    """What a selector can learn about the cached passage tokens of one prompt. Tensors are on the CPU."""
+    """What a selector can learn about the cached passage tokens of one prompt.
+
+    Tensors are on the CPU, and cover the heads of all tensor-parallel ranks.
+    """
 
     tokens: Tensor
     """[tokens]: their ids."""
@@ -40,89 +25,82 @@ class Context:
     """[tokens]: where they stand in the prompt."""
     offsets: Tensor
     """[tokens]: where they stand in their passage."""
+    question: Tensor
+    """[question tokens]: the ids of the question, with the template's suffix."""
+    prefix_length: int
+    """How many tokens stand before the first passage."""
     layers: int
     """The model's depth."""
+    critical_layers: tuple[int, ...]
+    """Those of the model's profile."""
 
-    def __init__(self, scene: Scene, anchor_rule: str, trace: Trace) -> None:
-        source = scene.source
-        self.tokens = scene.prompt[source.positions]
-        self.positions = source.positions
-        encoded_at = source.positions - source.shifts
-        self.offsets = encoded_at - encoded_at[:1]
-        self.layers = scene.model.geometry.layers
-        self._scene, self._anchor_rule, self._trace = scene, anchor_rule, trace
-        self._question = scene.prompt[scene.question_start :]
-        self._source = source
-        """What the recompute will load."""
-        self._rows = 0.0
-        """Rows run so far, each counted by the share of the layers that it went through."""
-        self._attention = torch.empty(0)
-        """What `attention` last gave, for the demo to show."""
+    def __init__(
+        self,
+        prompt: CachedPrompt,
+        critical_layers: tuple[int, ...],
+        anchor_rule: str,
+        passes: list[Probe | Drift],
+        trace: Trace,
+    ) -> None:
+        """`passes` has the passes through the model so far, and gets those that the selector asks for."""
+        source = prompt.source
+        self.tokens, self.positions = prompt.tokens[source.positions], source.positions
+        self.offsets = source.positions - source.shifts - prompt.primer_length
+        self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
+        self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
+        self._prompt, self._model, self._source = prompt, prompt.model, source
+        self._anchor_rule, self._passes, self._trace = anchor_rule, passes, trace
 
     def attention(self, layers: Sequence[int]) -> Tensor:
         """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.
 
         The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
         """
-        self._check(layers)
-        scene, model = self._scene, self._scene.model
-        reading_keys = [scene.source.keys(layer) for layer in layers]
-        scene.source.read_ahead()
-        question, anchors = self._question, self._anchors(max(layers))
-        queries = probe(
-            model,
-            question,
-            scene.question_start,
-            lambda layer: KV.join([scene.prefix(layer), anchors(layer)]),
-            layers,
-        )
-        self._rows += len(question) * max(layers) / self.layers
-        self._trace.lap("probe")
+        received = [attention_received(*pair, self._model.scale) for pair in self._queries_and_keys(layers)]
+        return self._model.mean_over_ranks(torch.stack(received)).cpu()
 
-        repositioner = Repositioner(model, scene.source.shifts)
-        received = [
-            attention_received(queries[layer], repositioner.keys(keys.result()), model.scale)
-            for layer, keys in zip(layers, reading_keys, strict=True)
-        ]
-        self._attention = model.mean_over_ranks(torch.stack(received)).cpu()
-        return self._attention
+    def attention_by_head(self, layer: int) -> Tensor:
+        """[heads, tokens]: like `attention` at one layer, but not averaged over the heads."""
+        ((queries, keys),) = self._queries_and_keys([layer])
+        shared = keys.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
+        heads = zip(queries.split(1, dim=1), shared.split(1, dim=1), strict=True)
+        return self._all_heads(torch.stack([attention_received(*h, self._model.scale) for h in heads]), 0)
+
+    def key_norms(self, layer: int) -> Tensor:
+        """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
+        check_layers(self._model, [layer])
+        return key_norms(self._model, fetch(self._model, join(self._source.keys(layer).result()))).cpu()
+
+    def kv(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The cached keys, rotated to their positions, and values: each [tokens, KV heads, head size]."""
+        check_layers(self._model, [layer])
+        stored = KV.join(self._source.layer(layer).result())
+        keys, values = Repositioner(self._model, self._source.shifts).kv(stored)
+        return self._all_heads(keys, 1), self._all_heads(values, 1)
 
     def drift(self, layer: int) -> Tensor:
         """[tokens]: the squared distance between each token's exact and cached values at `layer`.
 
         The whole prompt runs up to that layer, and its exact KV there and below is kept for the answer.
         """
-        self._check([layer])
-        scene, model = self._scene, self._scene.model
-        reading = scene.source.layer(layer)
-        start = len(scene.prefix_slots)
-        exact = exact_layers(model, scene.prompt[start:], start, scene.prefix, layer + 1)
-        exact = exact.rows((self.positions - start).to(model.device))
-        self._source = Refreshed.of(model, scene.source, exact)
-        self._rows += (len(scene.prompt) - start) * layer / self.layers
+        check_layers(self._model, [layer])
+        self._passes.append(drift := measure_drift(self._prompt, layer))
         self._trace.lap("drift")
-        difference = exact.values[layer].float() - fetch(model, reading.result().values)
-        return model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
+        return drift.distances
 
-    def _key_norms(self, layer: int) -> Tensor:
-        """[tokens]: averaged over heads. Only this layer's K is read, and moving it would change no norm."""
-        model = self._scene.model
-        return key_norms(model, fetch(model, self._scene.source.keys(layer).result())).cpu()
+    def _queries_and_keys(self, layers: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        deepest = max(check_layers(self._model, layers))
+        probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
+        if probed is None:
+            self._passes.append(probed := probe(self._prompt, layers, self._anchor_rule))
+            self._trace.lap("probe")
+        reads = [probed.keys.get(layer) or self._source.keys(layer) for layer in layers]
+        repositioner = Repositioner(self._model, self._source.shifts)
+        for layer, keys in zip(layers, reads, strict=True):
+            yield probed.queries[layer], repositioner.keys(join(keys.result()))
 
-    def _anchors(self, depth: int) -> Callable[[int], KV]:
-        """Gives the KV that stands in for the passages at each layer below `depth`."""
-        model, source = self._scene.model, self._scene.source
-        if self._anchor_rule == "none":
-            return model.geometry.empty(0, model.device).layer
-        if self._anchor_rule == "all":
-            repositioner, reading = (
-                Repositioner(model, source.shifts),
-                [source.layer(layer) for layer in range(depth)],
-            )
-            return lambda layer: repositioner.kv(reading[layer].result())
-        rows, stored = source.anchors(depth)
-        return Repositioner(model, source.shifts[rows]).kv(stored).layer
-
-    def _check(self, layers: Sequence[int]) -> None:
-        if not layers or not all(0 <= layer < self.layers for layer in layers):
-            raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {self.layers - 1}.")
+    def _all_heads(self, own: Tensor, axis: int) -> Tensor:
+        """In float32, with every rank's heads along `axis`."""
+        ranks = torch.zeros(self._model.ranks, *own.shape)
+        ranks[self._model.rank] = own
+        return torch.cat(self._model.mean_over_ranks(ranks * len(ranks)).unbind(), axis)

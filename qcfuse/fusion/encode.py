@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
+from torch import Tensor
 
-from qcfuse.fusion.recompute import Fill, Watch, recompute
+from qcfuse.errors import RequestError
+from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
 from qcfuse.fusion.seam import KV, Model
+from qcfuse.fusion.select import checked_scores
+from qcfuse.fusion.selector import Selector
 
 
 @torch.inference_mode()
@@ -23,13 +27,25 @@ def encode(
     shared = torch.arange(len(primer), device=model.device)
     if primer_kv is not None:
         scratch.write(shared, primer_kv)
-    fills = [
-        Fill(
+    windows = [
+        PrefillWindow(
             tokens=torch.tensor([*primer, *chunk]),
             slots=torch.cat([shared, torch.arange(start, end, device=model.device)]),
-            window=range(len(primer), len(primer) + len(chunk)),
+            positions=range(len(primer), len(primer) + len(chunk)),
         )
         for chunk, (start, end) in zip(chunks, bounds, strict=True)
     ]
-    recompute(model, scratch.layer, fills, kv_only=True, watch=watch)
+    recompute(model, scratch.layer, windows, kv_only=True, watch=watch)
     return [scratch.rows(slice(start, end)) for start, end in bounds]
+
+
+def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, Tensor | None]:
+    """A chunk's stacked KV as `method` would store it, and its own scores for the anchors if it has any."""
+    if method is None:
+        return exact, None
+    kv = KV(*method.transform_kv(*exact))
+    if any(half.shape != exact.keys.shape for half in kv):
+        raise RequestError(f"The transform of method {method.name!r} must keep the shape of keys and values.")
+    if (scores := method.score_anchors(*kv)) is None:
+        return kv, None
+    return kv, model.mean_over_ranks(checked_scores(method, scores, kv.keys.shape[1]).float())

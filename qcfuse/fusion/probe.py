@@ -1,33 +1,74 @@
 """Running the question ahead of the context, to learn what it looks for."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.seam import KV, Model
+from qcfuse.errors import RequestError
+from qcfuse.fusion.rotary import Repositioner
+from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending
 from qcfuse_kernels import RowLayout, sparse_attention
 
 _SCORES_AT_ONCE = 1 << 24
 
 
-def probe(
-    model: Model, question: Tensor, start: int, before: Callable[[int], KV], layers: Collection[int]
-) -> dict[int, Tensor]:
-    """The question's rotated queries [rows, heads, head size] at `layers`. No later layer runs.
+@dataclass(frozen=True)
+class Probe:
+    queries: Sequence[Tensor]
+    """The question's rotated queries [rows, heads, head size], at each layer up to the deepest asked for."""
+    keys: Mapping[int, Pending[Sequence[Tensor]]]
+    """The cached keys of the layers asked for, which were read meanwhile."""
+    rows: float
+    """The cost, in rows run through the whole model."""
 
-    `question` [rows] stands at position `start`. `before` gives what it may attend to at a layer:
-    the prefix and the anchors, rotated to their true positions.
+
+def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Probe:
+    """Run the question over the prefix and the anchors, as far as the deepest of `layers`."""
+    model, depth = prompt.model, max(check_layers(prompt.model, layers))
+    keys = {layer: prompt.source.keys(layer) for layer in dict.fromkeys(layers)}
+    anchors = _stand_ins(prompt, anchor_rule, depth)
+    prompt.source.read_ahead()
+    queries = run_question(
+        model, prompt.question, prompt.question_start, lambda at: [prompt.prefix(at), anchors(at)], depth
+    )
+    return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
+
+
+def check_layers(model: Model, layers: Sequence[int]) -> Sequence[int]:
+    if not layers or not all(0 <= layer < model.geometry.layers for layer in layers):
+        raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {model.geometry.layers - 1}.")
+    return layers
+
+
+def _stand_ins(prompt: CachedPrompt, anchor_rule: str, depth: int) -> Callable[[int], KV]:
+    """Gives the KV that stands in for the passages at each layer below `depth`."""
+    model, source = prompt.model, prompt.source
+    if anchor_rule == "none":
+        return model.geometry.empty(0, model.device).layer
+    if anchor_rule == "all":
+        repositioner, reads = Repositioner(model, source.shifts), list(map(source.layer, range(depth)))
+        return lambda layer: repositioner.kv(KV.join(reads[layer].result()))
+    rows, pieces = source.anchors(depth)
+    return Repositioner(model, source.shifts[rows]).kv(KV.join(pieces)).layer
+
+
+def run_question(
+    model: Model, question: Tensor, start: int, before: Callable[[int], Sequence[KV]], depth: int
+) -> list[Tensor]:
+    """The rotated queries of `question` [rows], which stands at position `start`, up to layer `depth`.
+
+    `before` gives what it may attend to at a layer, rotated to its true positions.
     """
-    found: dict[int, Tensor] = {}
+    found: list[Tensor] = []
     layouts: dict[int, RowLayout] = {}
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
-        if layer in layers:
-            found[layer] = queries
-        if layer == max(layers):
+        found.append(queries)
+        if layer == depth:
             return None
-        keys, values = KV.join([before(layer), fresh])
+        keys, values = KV.join([*before(layer), fresh])
         # The keys carry their true positions, so the mask needs only their order.
         if len(keys) not in layouts:
             order = torch.arange(len(keys))

@@ -15,14 +15,14 @@ Watch = Callable[[Tensor], object]
 
 
 @dataclass(frozen=True)
-class Fill:
+class PrefillWindow:
     """One request's share of a forward pass."""
 
     tokens: Tensor
     """[positions], on the CPU: the prompt."""
     slots: Tensor
     """[positions], on the model's device: each position's slot in the pool, up to the window's end."""
-    window: range
+    positions: range
     """The positions to fill now. Those before it are in the pool, and stay as they are."""
     plan: Tensor | None = None
     """[rows], ascending, on the CPU: the positions to compute. None means all of them."""
@@ -35,54 +35,59 @@ class Fill:
     def rows(self) -> Tensor:
         """The positions to compute now."""
         if self.plan is None:
-            return torch.arange(self.window.start, self.window.stop)
-        return self.plan[(self.plan >= self.window.start) & (self.plan < self.window.stop)]
+            return torch.arange(self.positions.start, self.positions.stop)
+        return self.plan[(self.plan >= self.positions.start) & (self.plan < self.positions.stop)]
 
 
 class _Loader:
     """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
-    def __init__(self, model: Model, fill: Fill, source: KVSource) -> None:
+    def __init__(self, model: Model, window: PrefillWindow, source: KVSource) -> None:
         source.read_ahead()
         self._source, self._device = source, model.device
-        bounds = torch.tensor([fill.window.start, fill.window.stop])
-        self._rows = slice(*torch.searchsorted(source.positions, bounds).tolist())
-        slots = fill.slots[source.positions[self._rows].to(model.device)]
-        self._placement = Repositioner(model, source.shifts[self._rows]).to(slots)
+        slots = window.slots[source.positions.to(model.device)]
+        self._placement = Repositioner(model, source.shifts).to(slots)
 
     def load(self, layer: int, pool: KV) -> None:
-        keys, values = self._source.layer(layer).result().rows(self._rows)
-        place((keys.to(self._device), values.to(self._device)), pool, self._placement)
+        start = 0
+        for keys, values in self._source.layer(layer).result():
+            placement = self._placement.part(start, start := start + len(keys))
+            place((keys.to(self._device), values.to(self._device)), pool, placement)
 
 
 def _wanted(
-    model: Model, fills: Sequence[Fill], rows: Sequence[Tensor]
+    model: Model, windows: Sequence[PrefillWindow], rows: Sequence[Tensor]
 ) -> tuple[Tensor, RowLayout] | tuple[None, None]:
     """Which of all the rows must get through the last layer, and their layout, unless all must."""
-    needs = [own >= own[-1:].clamp(max=fill.wanted_from) for fill, own in zip(fills, rows, strict=True)]
+    needs = [own >= own[-1:].clamp(max=window.wanted_from) for window, own in zip(windows, rows, strict=True)]
     if (flat := torch.cat(needs)).all():
         return None, None
-    layout = RowLayout([own[need] for own, need in zip(rows, needs, strict=True)], [f.slots for f in fills])
+    layout = RowLayout([own[need] for own, need in zip(rows, needs, strict=True)], [w.slots for w in windows])
     return flat.nonzero().flatten().to(model.device), layout
 
 
 @torch.inference_mode()
 def recompute(
-    model: Model, pool: Pool, fills: Sequence[Fill], *, kv_only: bool = False, watch: Watch | None = None
+    model: Model,
+    pool: Pool,
+    windows: Sequence[PrefillWindow],
+    *,
+    kv_only: bool = False,
+    watch: Watch | None = None,
 ) -> Tensor | None:
     """Fill each window in the pool, in one pass over the layers.
 
     Returns the final hidden states of all rows, the requests end to end, or None if there are no
-    rows. Only those that a fill wants mean anything. With `kv_only` it stops, and returns None, as soon
+    rows. Only those that a window wants mean anything. With `kv_only` it stops, and returns None, as soon
     as the last layer's KV is written.
     """
-    sources = [(fill, fill.source.touching(fill.window)) for fill in fills if fill.source]
-    loaders = [_Loader(model, fill, source) for fill, source in sources if len(source.positions)]
-    rows = [fill.rows for fill in fills]
-    layout = RowLayout(rows, [fill.slots for fill in fills])
-    tokens = torch.cat([fill.tokens[own] for fill, own in zip(fills, rows, strict=True)])
-    slots = torch.cat([fill.slots[own.to(model.device)] for fill, own in zip(fills, rows, strict=True)])
-    wanted, last_layout = _wanted(model, fills, rows)
+    sources = [(window, window.source.touching(window.positions)) for window in windows if window.source]
+    loaders = [_Loader(model, window, source) for window, source in sources if len(source.positions)]
+    rows = [window.rows for window in windows]
+    layout = RowLayout(rows, [window.slots for window in windows])
+    tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
+    slots = torch.cat([window.slots[own.to(model.device)] for window, own in zip(windows, rows, strict=True)])
+    wanted, last_layout = _wanted(model, windows, rows)
 
     def load(layer: int) -> KV:
         stored = pool(layer)

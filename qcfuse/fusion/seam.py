@@ -33,7 +33,12 @@ class KV(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["KV"]) -> "KV":
-        return KV(*(torch.cat(halves, dim=-3) for halves in zip(*parts, strict=True)))
+        return KV(*map(join, zip(*parts, strict=True)))
+
+
+def join(pieces: Sequence[Tensor]) -> Tensor:
+    """Keys or values, end to end."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=-3)
 
 
 Pool = Callable[[int], KV]
@@ -85,6 +90,9 @@ class Model(Protocol):
     device: torch.device
     scale: float
     """What attention multiplies query-key products by."""
+    rank: int
+    ranks: int
+    """Under tensor parallelism, each rank has some of the heads."""
     frequencies: Tensor
     """[head size / 2], float32: the rotary angle for each step in position."""
 
@@ -116,7 +124,10 @@ class Pending(Protocol[T_co]):
 
 
 class KVSource(Protocol):
-    """A prompt's cached chunks, end to end, as they were encoded. Layers are read in the background."""
+    """A prompt's cached spans, as they were encoded. Layers are read in the background.
+
+    KV comes as a list of pieces, end to end, so that what is in memory need not be copied to join it.
+    """
 
     @property
     def positions(self) -> Tensor:
@@ -126,15 +137,34 @@ class KVSource(Protocol):
     def shifts(self) -> Tensor:
         """[tokens]: its position now, less the position at which it was encoded."""
 
-    def anchors(self, depth: int) -> Anchors:
-        """The anchors, with their KV at the first `depth` layers."""
+    def anchors(self, depth: int) -> tuple[Tensor, Sequence[KV]]:
+        """Which tokens are anchors, and their stacked KV at the first `depth` layers."""
 
-    def keys(self, layer: int) -> Pending[Tensor]: ...
+    def keys(self, layer: int) -> Pending[Sequence[Tensor]]: ...
 
-    def layer(self, layer: int) -> Pending[KV]: ...
+    def layer(self, layer: int) -> Pending[Sequence[KV]]: ...
 
     def read_ahead(self) -> None:
         """Start on the first layers, after whatever has been asked for. Each `layer` then reads on."""
 
     def touching(self, window: range) -> "KVSource":
-        """The chunks that have a position in `window`."""
+        """The part of the spans that lies in `window`."""
+
+
+@dataclass(frozen=True)
+class CachedPrompt:
+    """A prompt whose prefix is in the pool, and whose cached spans are still to be fused."""
+
+    model: Model
+    pool: Pool
+    prefix_slots: Tensor
+    tokens: Tensor
+    """[positions], on the CPU."""
+    question: Tensor
+    """[rows], on the CPU: what the probe runs."""
+    question_start: int
+    source: KVSource
+    primer_length: int
+
+    def prefix(self, layer: int) -> KV:
+        return self.pool(layer).rows(self.prefix_slots)

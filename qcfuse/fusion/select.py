@@ -1,32 +1,17 @@
-"""Deciding which context tokens to recompute."""
+"""Deciding which cached tokens to recompute."""
 
-from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.context import Context, Scene
-from qcfuse.fusion.seam import KVSource
-from qcfuse.trace import Trace
-
-
-class Selector(ABC):
-    """A fusion method: it scores the cached tokens, and the top `ratio` of them are recomputed."""
-
-    name: str = "custom"
-    """What the stats call it."""
-    encoding: str = "primed"
-    """What stands before a chunk when its KV is computed: "primed" (a fixed chat opening) or "bare"."""
-    anchor_rule: str = "high-norm"
-    """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
-    anchor_share: float = 0.1
-    """How many of them, for the first three rules."""
-
-    @abstractmethod
-    def score(self, context: Context) -> Tensor:
-        """[tokens]: how much each of `context.tokens` deserves recomputing."""
+from qcfuse.fusion.context import Context
+from qcfuse.fusion.drift import Drift
+from qcfuse.fusion.probe import Probe
+from qcfuse.fusion.seam import CachedPrompt, KVSource
+from qcfuse.fusion.selector import Selector
 
 
 class Selection(NamedTuple):
@@ -34,26 +19,36 @@ class Selection(NamedTuple):
     """Ascending: the cached tokens to recompute."""
     source: KVSource
     """Has the KV of the others."""
-    rows: float
+    rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
 
 
-@torch.inference_mode()
-def select(selector: Selector, scene: Scene, ratio: float, trace: Trace) -> Selection:
-    """The `ratio` of cached tokens that score highest."""
-    positions = scene.source.positions
-    count = round(ratio * len(positions))
-    if count == 0:
-        return Selection(positions[:0], scene.source, 0.0)
-    context = Context(scene, selector.anchor_rule, trace)
-    scores = torch.as_tensor(selector.score(context)).cpu()
-    if scores.shape != positions.shape or bool(scores.isnan().any()):
+class Scored(NamedTuple):
+    """What an observer of a request's trace is shown, while the prompt can still be looked into."""
+
+    prompt: CachedPrompt
+    context: Context
+    scores: Tensor
+
+
+def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
+    scores = torch.as_tensor(returned).cpu()
+    if scores.shape != (tokens,) or bool(scores.isnan().any()):
         raise RequestError(
             f"Method {selector.name!r} must return one number, not NaN, for each of "
-            f"{len(positions)} tokens. It returned shape {tuple(scores.shape)}."
+            f"{tokens} tokens. It returned shape {tuple(scores.shape)}."
         )
-    best = scores.argsort(descending=True, stable=True)[:count]
-    return Selection(positions[best].sort().values, context._source, context._rows)
+    return scores
+
+
+def select(selector: Selector, scored: Scored, ratio: float, passes: Sequence[Probe | Drift]) -> Selection:
+    """The cached tokens that score highest. `passes` are those that the scores took."""
+    prompt, context, scores = scored
+    if ratio < 1 and not 0 <= (ratio := float(selector.choose_ratio(context, scores, ratio))) <= 1:
+        raise RequestError(f"Method {selector.name!r} chose the ratio {ratio}. It must be from 0 to 1.")
+    best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
+    sources = [prompt.source, *(done.source for done in passes if isinstance(done, Drift))]
+    return Selection(context.positions[best].sort().values, sources[-1], sum(done.rows for done in passes))
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ import sys
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.methods import BUILT_IN
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
+from qcfuse.methods.built_in import BUILT_IN
 
 GROUP = "qcfuse.methods"
 
@@ -41,11 +41,13 @@ def from_packages() -> dict[str, Selector | RequestError]:
 
 @cache
 def from_file(path: Path) -> list[Selector]:
-    """The selectors that a file makes, and one of each selector class of which it makes none."""
+    """The selector objects in a file. A selector class that has no object there gets one, with defaults."""
     name = f"qcfuse_plugin_{digest(os.fspath(path))}"
     loader = SourceFileLoader(name, os.fspath(path))
-    spec = spec_from_loader(name, loader)
+    # It may import its neighbours as `other`, `folder.other` or `.other`.
+    spec = spec_from_file_location(name, path, loader=loader, submodule_search_locations=[str(path.parent)])
     assert spec is not None
+    sys.path += [str(folder) for folder in path.parents[:2] if str(folder) not in sys.path]
     module = sys.modules[name] = module_from_spec(spec)
     try:
         loader.exec_module(module)

@@ -1,6 +1,7 @@
-"""From a method's name to its selector."""
+"""From a method's name to its selector, and from a selector to JSON and back."""
 
 import os
+from copy import copy
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import ANCHOR_RULES
-from qcfuse.fusion.methods import BUILT_IN
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.methods import plugins
+from qcfuse.methods.built_in import BUILT_IN
 from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 ENCODINGS = ("primed", "bare")
+_COMMON = ("name", "encoding", "anchor_rule", "anchor_share")
+"""The settings that every selector inherits."""
 
 
 def _registered() -> dict[str, Selector | RequestError | None]:
@@ -38,22 +41,31 @@ def methods() -> dict[str, Selector | None]:
 def settings_of(selector: Any) -> dict[str, Any]:
     """What sets a selector apart from the others of its class."""
     if is_dataclass(selector):
-        return {field.name: getattr(selector, field.name) for field in fields(selector) if field.init}
+        inherited = {name: value for name, value in vars(selector).items() if name in _COMMON}
+        return inherited | {f.name: getattr(selector, f.name) for f in fields(selector) if f.init}
     return {name: value for name, value in vars(selector).items() if not name.startswith("_")}
 
 
 def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
     """A selector like `like`, with other settings. A dataclass's are checked and converted."""
-    if not is_dataclass(like):
-        selector = object.__new__(type(like))
-        vars(selector).update(vars(like), **settings)
-        return selector
+    settings = settings_of(like) | settings
     try:
-        return TypeAdapter[Any](type(like)).validate_python(settings_of(like) | settings)
+        if is_dataclass(like):
+            own = {field.name for field in fields(like)}
+            selector = TypeAdapter[Any](type(like)).validate_python(
+                {n: settings[n] for n in own & {*settings}}
+            )
+            settings = {name: value for name, value in settings.items() if name in {*_COMMON} - own}
+        else:
+            selector = copy(like)
+        if "anchor_share" in settings:
+            settings["anchor_share"] = TypeAdapter(float).validate_python(settings["anchor_share"])
     except ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][0] if first["loc"] else "A setting"
         raise RequestError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
+    vars(selector).update(settings)
+    return selector
 
 
 def _named(text: str) -> Selector | None:
@@ -65,14 +77,12 @@ def _named(text: str) -> Selector | None:
         raise selector
     if not changes:
         return selector
-    current = settings_of(selector) if hasattr(selector, "__dataclass_fields__") else {}
-    known = [key for key in current if key != "name"]
-    settings: dict[str, Any] = {"name": text} if "name" in current else {}
+    own = list(settings_of(selector)) if is_dataclass(selector) else []
+    known = [key for key in dict.fromkeys([*own, *_COMMON]) if key != "name"]
+    settings: dict[str, Any] = {"name": text}
     for key, _, value in (change.partition("=") for change in changes):
         if key not in known:
-            raise RequestError(
-                f"Method {name!r} has no setting {key!r}. It has: {', '.join(known) or 'none'}."
-            )
+            raise RequestError(f"Method {name!r} has no setting {key!r}. It has: {', '.join(known)}.")
         settings[key] = value.split("+") if key == "critical_layers" and not value.isalpha() else value
     return rebuild(selector, settings)
 

@@ -149,7 +149,7 @@ def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtyp
         native = torch.cuda.get_device_capability(device) >= (8, 0)
         return torch.bfloat16 if native and spec.config.dtype != torch.float16 else torch.float16
     # Without these instructions a CPU multiplies bfloat16 several times slower than float32.
-    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()  # noqa: SLF001
     return torch.bfloat16 if native and spec.config.dtype == torch.bfloat16 else torch.float32
 
 

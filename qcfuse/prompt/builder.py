@@ -5,7 +5,7 @@ import re
 import uuid
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -13,10 +13,10 @@ from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer
 from transformers import AutoTokenizer
 
-from qcfuse.engines.base import Chunk, Prompt
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.passages import owner_of, render
+from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.types import Passage
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
@@ -100,6 +100,7 @@ class PromptBuilder:
         ends = spec.generation.eos_token_id
         ends = self._template.eos_token_id if ends is None else ends
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        self.primer = lru_cache(16)(self._build_primer)
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
         """A passage has the same tokens wherever it stands."""
@@ -155,22 +156,24 @@ class PromptBuilder:
         if len(sides) != (2 if chunks else 1):
             raise ModelError("The model's chat template does not show the last message exactly once.")
         roles.append((sum(map(len, sides)) + passages, "assistant"))
-        return Prompt(sides[0] if chunks else (), tuple(chunks), sides[-1], tuple(roles))
+        return Prompt.around(sides[0] if chunks else (), chunks, sides[-1], tuple(roles))
 
     @property
     def undated(self) -> dict[str, str]:
         """Options of `build` with which a template that shows the date always shows the same one."""
         return {"chat_template": _PRIMER_DATE + self._template.get_chat_template()}
 
-    @cached_property
-    def primer(self) -> tuple[int, ...]:
-        """What stands before a chunk in the primed encoding. It depends on no request, and on no date."""
+    def _build_primer(self, text: str | None) -> tuple[int, ...]:
+        """What stands before a chunk in the primed encoding: the chat's header, and `text` or our passages.
+
+        It depends on no request, and on no date.
+        """
         prompt = self.build(
             [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
-            [self.chunk(passage, "") for passage in _PRIMER_PASSAGES],
+            [self.chunk(passage, "") for passage in (_PRIMER_PASSAGES if text is None else [Passage(text)])],
             self.undated,
         )
-        return prompt.tokens[: prompt.question_start]
+        return prompt.tokens[: prompt.extent.stop]
 
     @staticmethod
     def _encode(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:

@@ -2,15 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from qcfuse.config import Settings
 from qcfuse.errors import RequestError
-from qcfuse.fusion.seam import Anchors
 from qcfuse.prompt.passages import owner_of
 from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.entry import Entry, EntrySpec, FileEntry
+from qcfuse.store.kv.entry import EntrySpec, FileEntry
 from qcfuse.store.kv.tiers import Tiers
 from qcfuse.types import Passage
 
@@ -38,9 +37,10 @@ class MeteredCache(KVCache):
         self.bytes_read = 0
         self._free_at = 0.0
 
-    def serve(self, spec: EntrySpec) -> Entry | None:
-        entry = super().serve(spec)
-        return _Metered(entry, self) if isinstance(entry, FileEntry) else entry
+    def open(self, spec: EntrySpec) -> FileEntry | None:
+        if entry := super().open(spec):
+            entry.meter = self.charge
+        return entry
 
     def charge(self, size: int, started: float) -> None:
         """An idle disk saves up no credit. A sleep that ran a little over is made good."""
@@ -50,16 +50,3 @@ class MeteredCache(KVCache):
                 self._free_at if started < self._free_at + _OVERSLEPT_S else started
             ) + size / self.rate
             time.sleep(max(0.0, self._free_at - time.perf_counter()))
-
-
-class _Metered:
-    def __init__(self, entry: FileEntry, cache: MeteredCache) -> None:
-        self.spec, self._entry, self._cache = entry.spec, entry, cache
-
-    def read(self, layer: int, into: Sequence[memoryview]) -> None:
-        started = time.perf_counter()
-        self._entry.read(layer, into)
-        self._cache.charge(sum(map(len, into)), started)
-
-    def read_anchors(self) -> Anchors:
-        return self._entry.read_anchors()

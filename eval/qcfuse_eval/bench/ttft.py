@@ -10,6 +10,7 @@ from typing import Any
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
+from qcfuse.methods.registry import resolve_method
 from qcfuse.progress import track
 from qcfuse.query import Query, as_messages
 from qcfuse.runtime import Runtime
@@ -75,7 +76,7 @@ class Timer:
     def _prepare(self, example: Example) -> None:
         """The offline step, and before the first question one untimed run of each side."""
         runtime, setup = self.runtime, self.setup
-        if selector := runtime.selector(setup.method):
+        if selector := resolve_method(setup.method):
             started = perf_counter()
             encoded = runtime.precompute(example.passages, lambda passage: passage, selector, DEFAULT_TENANT)
             chunks = {runtime.prompts.chunk(passage, DEFAULT_TENANT) for passage in example.passages}

@@ -6,7 +6,7 @@ import torch
 
 from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.seam import Geometry
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.kv.entry import EntrySpec
 

@@ -1,17 +1,19 @@
 """Finding a model's critical layer, and the lowest ratio that keeps its answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.context import Context
 from qcfuse.fusion.probe import attention_received
 from qcfuse.fusion.seam import KV
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.select import Scored
+from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.progress import track
 from qcfuse.runtime import Runtime
+from qcfuse.trace import Trace
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.evaluate import run_all
 from qcfuse_eval.quality.summary import Line, summarise
@@ -22,12 +24,12 @@ _PROFILED_RATIO = 0.2
 _SHORTLIST = 3
 
 
-def _answer_attention(context: Context, answer: Sequence[int]) -> Tensor:
+def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
     """[tokens]: where a full prefill looks while it gives `answer`, in the upper half of the layers.
 
     The lower half is left out because it looks mostly at attention sinks, whatever the question.
     """
-    model, prompt = context._scene.model, context._scene.prompt
+    model, prompt, context = scored.prompt.model, scored.prompt.tokens, scored.context
     tokens = torch.cat([prompt, torch.tensor(answer[:-1], dtype=prompt.dtype)])
     everything = torch.arange(len(tokens))
     layout = RowLayout([everything], [everything.to(model.device)])
@@ -46,30 +48,23 @@ def _answer_attention(context: Context, answer: Sequence[int]) -> Tensor:
     return torch.stack(received).mean(0).cpu()[context.positions]
 
 
-@dataclass
-class _Profiler(Selector):
-    """Keeps, for each layer, the share of the answer's attention that lies on what its probe would pick."""
-
-    answer: Sequence[int]
-    shares: list[float] = field(default_factory=list)
-
-    def score(self, context: Context) -> Tensor:
-        wanted, seen = _answer_attention(context, self.answer), context.attention(range(context.layers))
-        picked = seen.topk(max(1, round(_PROFILED_RATIO * len(wanted)))).indices
-        self.shares = (wanted[picked].sum(1) / wanted.sum()).tolist()
-        return wanted
-
-
 def layer_shares(runtime: Runtime, runner: TrialRunner, examples: Sequence[Example]) -> list[float]:
-    """The profile by layer, on the embedded engine."""
+    """For each layer, the share of the answer's attention that lies on what a probe there would pick."""
     shares = []
+
+    def profile(answer: Sequence[int], scored: Scored) -> None:
+        wanted, seen = (
+            _answer_attention(scored, answer),
+            scored.context.attention(range(scored.context.layers)),
+        )
+        picked = seen.topk(max(1, round(_PROFILED_RATIO * len(wanted)))).indices
+        shares.append((wanted[picked].sum(1) / wanted.sum()).tolist())
+
     for example in track(examples, "Profiling the layers", enabled=True):
-        profiler = _Profiler(runtime.prompts.text_tokens(example.answers[0]))
         # The smallest ratio that still asks for scores, since the answer is not wanted.
         tokens = sum(len(runtime.prompts.chunk(passage, "").tokens) for passage in example.passages)
-        query = runner.query(example, Variant("profile", profiler, 1 / tokens))
-        runtime.generate(replace(query, max_tokens=1)).close()
-        shares.append(profiler.shares)
+        query = runner.query(example, Variant("profile", QueryAttention(critical_layers="all"), 1 / tokens))
+        runtime.generate(replace(query, max_tokens=1), Trace(partial(profile, query.scored))).close()
     return torch.tensor(shares).mean(0).tolist()
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 import qcfuse.fusion
 import qcfuse_kernels
 from qcfuse.errors import RequestError
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import settings_of
 

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import EngineError
-from qcfuse.fusion.methods import Reuse
-from qcfuse.fusion.select import Selector
+from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.query_attention import QueryAttention
+from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import owner_of
-from qcfuse.query import Query, as_messages
+from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.data.layouts import Example
@@ -43,7 +45,9 @@ def variants(runtime: Runtime, methods: Sequence[tuple[str, float]]) -> list[Var
     """The distinct fused variants among (name, ratio) pairs."""
     found = {}
     for name, ratio in methods:
-        if (selector := runtime.selector(name)) is not None:
+        if (selector := resolve_method(name)) is not None:
+            if isinstance(selector, QueryAttention) and selector.critical_layers is None:  # For the record.
+                selector = replace(selector, critical_layers=runtime.profile.critical_layers)
             ratio = 0.0 if isinstance(selector, Reuse) else ratio
             found[name, ratio] = Variant(name, selector, ratio)
     return list(found.values())
@@ -108,8 +112,9 @@ class TrialRunner:
         ]
 
     def query(self, example: Example, variant: Variant) -> Query:
-        return Query(
-            messages=as_messages(example.question, self._conditions.system),
+        return Query.of(
+            example.question,
+            self._conditions.system,
             passages=example.passages,
             method=variant.selector or "full",
             ratio=variant.ratio,
@@ -126,16 +131,17 @@ class TrialRunner:
         chunks = [prompts.chunk(passage, TENANT) for passage in example.passages]
         prompt = prompts.build(query.messages, chunks, {**NO_THINKING, **prompts.undated})
         settings = {name: value for name, value in self.settings.items() if name not in _OF_STORED_KV}
-        return digest(json.dumps(settings), prompt.tokens, prompt.chunk_starts, query.scored)
+        return digest(
+            json.dumps(settings), prompt.tokens, [span.start for span in prompt.spans], query.scored
+        )
 
     def _key(self, question: str, variant: Variant) -> str:
-        primer = (
-            self._runtime.prompts.primer if variant.selector and variant.selector.encoding != "bare" else ()
-        )
+        assert variant.selector is not None
         return digest(
             question,
             method_digest(variant.selector),
-            primer,
+            self._runtime.recipe(variant.selector, TENANT, "").primer,
+            self._runtime.profile.critical_layers,
             repr(variant.ratio),
             *(self.settings[name] for name in _OF_STORED_KV),
         )

@@ -15,7 +15,7 @@ from transformers import (
 
 from qcfuse.engines.base import Sampling, Step
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.recompute import Fill, recompute
+from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import KV
 
 _GREEDY_BELOW = 1e-5
@@ -32,8 +32,10 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
     end = start + len(tokens)
     if start and len(tokens) > 1:
         slots = torch.arange(end, device=model.device)
-        fill = Fill(pad(torch.tensor(tokens), (start, 0)), slots, range(start, end), wanted_from=end)
-        return last_row(recompute(model, kv.layer, [fill]))
+        window = PrefillWindow(
+            pad(torch.tensor(tokens), (start, 0)), slots, range(start, end), wanted_from=end
+        )
+        return last_row(recompute(model, kv.layer, [window]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
@@ -63,7 +65,7 @@ def score(
     """[answer, vocabulary]: the log-probabilities along `answer`, from a prefilled prompt's `logits`."""
     tokens = torch.tensor([*prompt, *answer[:-1]])
     slots = torch.arange(len(tokens), device=model.device)
-    hidden = recompute(model, kv.layer, [Fill(tokens, slots, range(len(prompt), len(tokens)))])
+    hidden = recompute(model, kv.layer, [PrefillWindow(tokens, slots, range(len(prompt), len(tokens)))])
     later = [] if hidden is None else [model.module.lm_head(hidden).float()]
     return torch.cat([logits[None], *later]).log_softmax(-1).cpu()
 

@@ -1,4 +1,4 @@
-"""A request from start to end: look up, probe and select, recompute, decode."""
+"""The embedded engine: a request's KV buffer, its prefix cache, the pipeline, and decoding."""
 
 import threading
 from collections.abc import Sequence
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Chunk, Prefill, Recipe, Request, Steps
-from qcfuse.engines.chunks import ChunkStore, Lease
+from qcfuse.engines.base import Prefill, Recipe, Request, Steps
+from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.embedded.decode import decode, extend, last_row, score
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
-from qcfuse.engines.timed import TimedModel
-from qcfuse.fusion.context import Scene
-from qcfuse.fusion.recompute import Fill, recompute
-from qcfuse.fusion.seam import KV, KVSource
-from qcfuse.fusion.select import Selector, make_plan, select
+from qcfuse.engines.pipeline import Pipeline
+from qcfuse.engines.task import Task
+from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.seam import KV
+from qcfuse.prompt.tokens import Chunk
 from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.entry import DamagedEntry
+from qcfuse.store.kv.guard import Guard
 from qcfuse.trace import Trace
 
 _LEAST_PREFIX_HIT = 64
@@ -56,7 +56,7 @@ class EmbeddedEngine:
             logprobs = yield from answer(request, trace)
         finally:
             self._running.remove(ticket)
-        self.chunks.cache.flush()
+        self.chunks.cache.flush()()
         return logprobs
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
@@ -72,7 +72,7 @@ class EmbeddedEngine:
     def close(self) -> None:
         self._backlog.close()
         self.chunks.reader.shutdown()
-        self.chunks.cache.flush()
+        self.chunks.cache.flush()()
 
     def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
@@ -124,61 +124,21 @@ class EmbeddedEngine:
 
     def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill]:
         """Fill `kv` with the prompt, and return its last hidden state."""
-        if request.selector is None:
-            return self._prefill_all(request, kv, trace)
-        lease = Lease(self.chunks, request.prompt, request.recipe)
-        trace.lap("lookup")
-        while True:
-            if lease.missing and request.on_miss == "inline":
-                lease.encode_missing()
-                trace.lap("encode")
-            self._backlog.add(lease.missing, request.recipe)
-            reason = lease.why_fusion_loses(request.ratio) if request.on_miss == "background" else None
-            try:
-                if reason:
-                    hidden, prefill = self._prefill_all(request, kv, trace)
-                else:
-                    hidden, prefill = self._fuse(request, request.selector, lease.source(trace), kv, trace)
-            except DamagedEntry as damage:
-                lease.drop_damaged(damage)
-                trace.lap("repair")
-            else:
-                return hidden, replace(prefill, found=lease.found, fallback_reason=reason)
-
-    def _prefill_all(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill]:
-        prompt = request.prompt
+        prompt, length = request.prompt, len(request.prompt.tokens)
         # The last token must run, for its logits.
-        blocks = self.prefixes.find(
-            request.recipe.namespace, prompt.prefix if prompt.chunks else prompt.tokens[:-1]
-        )
-        cached = (
-            restore(blocks, kv) if sum(block.keys.shape[1] for block in blocks) >= _LEAST_PREFIX_HIT else 0
-        )
+        exact = prompt.prefix if prompt.spans else prompt.tokens[:-1]
+        cached = restore(self.prefixes.find(request.recipe.namespace, exact), kv)
+        prefill = Prefill(recomputed=prompt.context)
+        if request.selector:
+            task, slots = Task(request, trace, cached, length), torch.arange(length, device=self.model.device)
+            window = PrefillWindow(torch.tensor(prompt.tokens), slots, range(cached, length))
+            trace.lap("lookup")
+            fused = Pipeline(self.chunks, kv.layer, Guard()).run([window], [task])
+            self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
+            prefill = task.outcome()
+            if fused:
+                return last_row(fused[1]), prefill
+        cached = cached if cached >= _LEAST_PREFIX_HIT else 0
         hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
         trace.lap("prefill")
-        return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached)
-
-    def _fuse(
-        self, request: Request, selector: Selector, source: KVSource, kv: KV, trace: Trace
-    ) -> tuple[Tensor, Prefill]:
-        model, prompt = TimedModel(self.model, trace), request.prompt
-        tokens = torch.tensor(prompt.tokens)
-        slots = torch.arange(len(tokens), device=model.device)
-        prefix = len(prompt.prefix)
-        cached_prefix = restore(self.prefixes.find(request.recipe.namespace, prompt.prefix), kv)
-        if cached_prefix < prefix:
-            recompute(self.model, kv.layer, [Fill(tokens, slots, range(cached_prefix, prefix))], kv_only=True)
-        trace.lap("prefix")
-
-        scene = Scene(model, kv.layer, slots[:prefix], tokens, prompt.question_start, source)
-        selected, source, rows = select(selector, scene, request.ratio, trace)
-        plan = make_plan(len(tokens), source.positions, selected)
-        trace.lap("select")
-
-        fill = Fill(tokens, slots, range(prefix, len(tokens)), plan, source, wanted_from=len(tokens))
-        hidden = last_row(recompute(model, kv.layer, [fill]))
-        trace.lap("recompute")
-        recomputed = [position for position in plan.tolist() if position in prompt.context]
-        return hidden, Prefill(
-            recomputed=recomputed, fused=True, selection_rows=rows, cached_prefix=cached_prefix
-        )
+        return hidden, replace(prefill, cached_prefix=cached)

@@ -26,6 +26,8 @@ def _attention(
 class TransformersModel:
     """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
 
+    rank, ranks = 0, 1
+
     def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
         spec.weight_files()
         AttentionInterface.register("qcfuse", _attention)

@@ -8,12 +8,12 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from qcfuse.engines.base import Prompt
 from qcfuse.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
 from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.policy import Policy, Visit
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
+from qcfuse.prompt.tokens import Prompt
 
 
 @dataclass
@@ -54,7 +54,7 @@ class PrefixCache:
     ) -> None:
         """Offer the exact part of a request's stacked `kv`. `hidden` is the prompt's last hidden state."""
         # Passages change from turn to turn, and from them on the KV may not be exact.
-        tokens = prompt.prefix if prompt.chunks else (*prompt.tokens, *answer)
+        tokens = prompt.prefix if prompt.spans else (*prompt.tokens, *answer)
         token_bytes = 2 * kv.keys[:, 0].nbytes
         tokens = tokens[: self._blocks.budget // token_bytes]
         if not (names := block_names(namespace, tokens)):

@@ -8,13 +8,15 @@ from dataclasses import replace
 
 import httpx
 import torch
+from pydantic_core import PydanticSerializationError
 
-from qcfuse.engines.base import Chunk, Recipe, Request, Steps
+from qcfuse.engines.base import Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.tokens import Chunk
 from qcfuse.trace import Trace
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -53,7 +55,7 @@ class SGLangEngine:
             sorted(chunk.owner[:8] for chunk in prompt.chunks)
         )
         with closing(
-            self._send(self._url, wire.Generate.of(replace(request, scored=())), affinity)
+            self._send(self._url, wire.Generate(request=replace(request, scored=())), affinity)
         ) as frames:
             for frame in frames:
                 if frame.report:
@@ -62,7 +64,7 @@ class SGLangEngine:
                 yield from frame.steps
         if not request.scored:
             return None
-        *_, last = self._send(self._url, wire.Generate.of(request), affinity)
+        *_, last = self._send(self._url, wire.Generate(request=request), affinity)
         data = bytearray(base64.b64decode(last.scored or ""))
         return torch.frombuffer(data, dtype=torch.float32).view(len(request.scored), -1)
 
@@ -132,6 +134,8 @@ class SGLangEngine:
                         frame = self._parse(url, line.removeprefix("data: "))
                         complete = frame.last
                         yield frame
+        except PydanticSerializationError as error:
+            raise RequestError(f"A method's settings must be JSON values to reach SGLang: {error}") from None
         except httpx.HTTPError as error:
             raise self._unreachable(url, error) from error
         if not complete:

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from pydantic import ValidationError
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_serving
 
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Chunk, Prefill, Recipe, Sampling, Step
+from qcfuse.engines.base import Prefill, Recipe, Sampling, Step
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.support import check_arguments
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
+from qcfuse.prompt.tokens import Chunk
 
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
@@ -69,7 +71,10 @@ class Endpoint:
             frame = wire.Frame(report=wire.Report(error=str(error)), last=True)
             return Response(_event(frame), media_type="text/event-stream")
         except ValueError as error:
-            return JSONResponse({"error": {"message": str(error)}}, status_code=400)
+            message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+            return JSONResponse(
+                {"error": {"message": message.removeprefix("Value error, ")}}, status_code=400
+            )
 
         async def events() -> AsyncIterator[str]:
             async with aclosing(frames):
@@ -83,19 +88,21 @@ class Endpoint:
         """Refuse here whatever would raise in the scheduler."""
         if isinstance(job, wire.Hello | wire.Forget):
             return
-        config, recipe = self._manager.model_config, job.recipe
-        chunks = job.chunks if isinstance(job, wire.Precompute) else job.prompt.chunks
-        runs = [recipe.primer, *(chunk.tokens for chunk in chunks)]
-        if isinstance(job, wire.Generate):
-            job.make_selector()
-            runs += [job.prompt.prefix, job.prompt.question, job.scored, tuple(job.sampling.end_tokens)]
-            if not job.prompt.question or (job.selector and not chunks):
-                raise ValueError("The prompt lacks a question, or passages to fuse.")
-            if not 0 <= job.sampling.top_logprobs <= config.vocab_size or job.sampling.max_tokens < 1:
+        config = self._manager.model_config
+        if isinstance(job, wire.Precompute):
+            chunks, recipe, runs = job.chunks, job.recipe, []
+        else:
+            prompt, recipe, sampling = job.request.prompt, job.request.recipe, job.request.sampling
+            chunks = prompt.chunks
+            runs = [prompt.tokens, prompt.question, job.request.scored, tuple(sampling.end_tokens)]
+            if job.request.selector and not chunks:
+                raise ValueError("The prompt has no passages to fuse.")
+            if not 0 <= sampling.top_logprobs <= config.vocab_size or sampling.max_tokens < 1:
                 raise ValueError("top_logprobs or max_tokens is out of range.")
-            seeded = job.sampling.seed is not None and job.sampling.temperature > 0
+            seeded = sampling.seed is not None and sampling.temperature > 0
             if seeded and not self._manager.server_args.enable_deterministic_inference:
                 raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
+        runs += [recipe.primer, *(chunk.tokens for chunk in chunks)]
         if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
             raise ValueError("A token id is outside the model's vocabulary.")
         if recipe.anchor_rule not in STORED_RULES or not 0 <= recipe.anchor_share <= 1:
@@ -109,16 +116,16 @@ class Endpoint:
     def _request(self, job: wire.Job) -> Any:
         custom = {"custom_params": {wire.KEY: job.model_dump_json()}}
         if isinstance(job, wire.Generate):
-            sampling = job.sampling
-            if job.scored:
+            asked, sampling = job.request, job.request.sampling
+            if asked.scored:
                 sampling = Sampling(max_tokens=1, top_logprobs=self._manager.model_config.vocab_size)
             request = GenerateReqInput(
-                input_ids=[*job.prompt.tokens, *job.scored[:-1]],
-                sampling_params={**_sampling_params(sampling), **(custom if job.selector else {})},
+                input_ids=[*asked.prompt.tokens, *asked.scored[:-1]],
+                sampling_params={**_sampling_params(sampling), **(custom if asked.selector else {})},
                 return_logprob=sampling.top_logprobs > 0,
-                logprob_start_len=len(job.prompt.tokens) - 1 if job.scored else None,
+                logprob_start_len=len(asked.prompt.tokens) - 1 if asked.scored else None,
                 top_logprobs_num=sampling.top_logprobs,
-                cache_salt=job.recipe.namespace,
+                cache_salt=asked.recipe.namespace,
             )
         else:  # A one-token request carries the job to every rank, in step with their forward passes.
             request = GenerateReqInput(
@@ -136,7 +143,7 @@ class Endpoint:
                 if finish.get("type") == "abort":
                     raise EngineError(f"SGLang aborted the request: {finish.get('message')}")
                 steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
-                if isinstance(job, wire.Generate) and job.scored:
+                if isinstance(job, wire.Generate) and job.request.scored:
                     if finish:
                         yield wire.Frame(scored=_scored(meta), last=True)
                 elif steps or finish:
@@ -160,15 +167,15 @@ class Endpoint:
         return steps
 
     def _report(self, job: wire.Job, meta: dict[str, Any]) -> wire.Report:
-        if isinstance(job, wire.Generate) and not job.selector:
-            cached, context = meta["cached_tokens"], job.prompt.context
-            recomputed = list(range(max(cached, context.start), context.stop))
+        if isinstance(job, wire.Generate) and not job.request.selector:
+            cached = meta["cached_tokens"]
+            recomputed = [position for position in job.request.prompt.context if position >= cached]
             return wire.Report(prefill=Prefill(recomputed=recomputed, cached_prefix=cached))
         if not meta.get(wire.KEY):
             raise EngineError("The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log.")
         report = wire.Report.model_validate_json(meta[wire.KEY][0])
         if isinstance(job, wire.Generate):
-            self._backlog.add([job.prompt.chunks[index] for index in report.missing], job.recipe)
+            self._backlog.add([job.request.prompt.spans[i].chunk for i in report.missing], job.request.recipe)
         return report
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:

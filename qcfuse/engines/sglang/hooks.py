@@ -7,14 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from qcfuse.engines.sglang import radix
-
-KEY = "qcfuse"
+from qcfuse.engines.sglang.support import KEY, job_text
 
 Original = Callable[..., Any]
-
-
-def job_text(custom_params: Any) -> Any:
-    return custom_params.get(KEY) if isinstance(custom_params, dict) else None
 
 
 async def _complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
@@ -54,16 +49,22 @@ def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: A
 def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     if not hasattr(batch, KEY):
         return original(runner, batch, *args, **kwargs)
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
     from qcfuse.engines.sglang.worker import forward
 
+    if missing := HOOKS.keys() - HookRegistry._patched:  # noqa: SLF001
+        runner.qcfuse = f"SGLang did not accept the hook on {min(missing)}. Look at its log."
     return forward(runner, batch, batch.qcfuse) or original(runner, batch, *args, **kwargs)
 
 
 def _publish_prefix(req: Any, tree_cache: Any) -> None:
     """A fused request is barred from the radix cache, but what stands before its passages is exact."""
     task = getattr(req, KEY, None)
-    if task and task.approximate and req.kv.holds_kv and req.kv.cache_protected_len < task.prefix_length:
-        tree_cache.checkpoint(req, up_to=min(task.prefix_length, req.extend_end))
+    if task and task.fused and req.kv.holds_kv:
+        exact = task.request.prompt.extent.start
+        if req.kv.cache_protected_len < exact:
+            tree_cache.checkpoint(req, up_to=min(exact, req.extend_end))
 
 
 def _checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
@@ -82,9 +83,9 @@ def _tell_policy(req: Any, tree: Any) -> None:
     policy = getattr(tree, "eviction_strategy", None)
     if isinstance(policy, radix.RadixPolicy) and req.kv.holds_kv and req.finished():
         task = getattr(req, KEY, None)
-        exact = task.prefix_length if task and task.approximate else req.owned_kv_len()
+        exact = task.request.prompt.extent.start if task and task.fused else req.owned_kv_len()
         tokens = [*req.origin_input_ids, *req.output_ids][:exact]
-        policy.see(req, tokens, task.job.prompt.roles if task else (), tree.root_node)
+        policy.see(req, tokens, task.request.prompt.roles if task else (), tree.root_node)
 
 
 def _make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:

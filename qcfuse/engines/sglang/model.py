@@ -1,5 +1,7 @@
 """The seam, on the model that SGLang has loaded."""
 
+# ruff: noqa: SLF001 (SGLang's own internals)
+
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +57,7 @@ class SGLangModel:
                 f"Fusion does not support {runner.model_config.quantization} weights in SGLang."
             )
         self._runner, self._ranks = runner, get_parallel().tp_group
-        self.shard = f"{self._ranks.rank_in_group}/{self._ranks.world_size}"
+        self.rank: int = self._ranks.rank_in_group
         self.ranks: int = self._ranks.world_size
         attention = runner.model.model.layers[0].self_attn
         keys = pool.get_key_buffer(0)

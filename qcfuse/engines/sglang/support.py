@@ -6,6 +6,9 @@ from typing import Any
 from qcfuse.errors import EngineError
 
 SGLANG_VERSION = "0.5.23"
+"""The plugin hooks functions that are internal to SGLang, and may change in any release."""
+KEY = "qcfuse"
+"""Names our field in SGLang's requests, and our attribute on its objects."""
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the
 # plugin does not follow, each with the values that it may have.
@@ -53,3 +56,7 @@ def check_arguments(server_args: Any) -> None:
             raise EngineError(
                 f"Fusion does not work with SGLang's --{name.replace('_', '-')} ({value}). Start it without."
             )
+
+
+def job_text(custom_params: Any) -> Any:
+    return custom_params.get(KEY) if isinstance(custom_params, dict) else None

@@ -4,67 +4,24 @@ A job rides as one JSON string in the `custom_params` of `/v1/completions`, the 
 sglang-router passes them on. The reply is a stream of server-sent events, each holding a `Frame`.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
-from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from qcfuse.engines.base import Chunk, Prefill, Prompt, Recipe, Request, Sampling, Step
-from qcfuse.engines.sglang.hooks import KEY as KEY
-from qcfuse.errors import RequestError
-from qcfuse.fusion.select import Selector
-from qcfuse.methods.plugins import GROUP
-from qcfuse.methods.registry import methods, rebuild, resolve_method, settings_of
-from qcfuse.query import PLUGINS_VARIABLE
+from qcfuse.engines.base import Prefill, Recipe, Request, Step
+from qcfuse.engines.sglang.support import KEY as KEY
+from qcfuse.prompt.tokens import Chunk
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
-def _class_name(selector: Selector) -> str:
-    """A user's class has no module in it, since its file may be loaded under another name on each side."""
-    kind = type(selector)
-    return f"qcfuse.{kind.__qualname__}" if kind.__module__.startswith("qcfuse.") else kind.__qualname__
-
-
 class Generate(BaseModel):
+    """With `request.scored` the job generates nothing, and reports the log-probabilities along them."""
+
     op: Literal["generate"] = "generate"
-    prompt: Prompt
-    selector: tuple[str, dict[str, Any]] | None
-    """A class's name and its settings."""
-    ratio: float = Field(ge=0, le=1)
-    recipe: Recipe
-    on_miss: Literal["inline", "background"]
-    sampling: Sampling
-    scored: tuple[int, ...] = ()
-    """With these the job generates nothing, and reports the log-probabilities along them."""
-
-    @classmethod
-    def of(cls, request: Request) -> "Generate":
-        described = None
-        if selector := request.selector:
-            try:
-                described = _class_name(selector), to_jsonable_python(settings_of(selector))
-            except PydanticSerializationError as error:
-                raise RequestError(
-                    f"The settings of method {selector.name!r} must be JSON values to reach SGLang: {error}"
-                ) from None
-        return cls(**{**vars(request), "selector": described})
-
-    def make_selector(self) -> Selector | None:
-        """Only of a class that this process has registered: no code travels, and none is looked for."""
-        if self.selector is None:
-            return None
-        kind, settings = self.selector
-        known = [method for method in methods().values() if method and _class_name(method) == kind]
-        if len(set(map(type, known))) != 1:
-            raise RequestError(
-                f"SGLang's worker has {'several selector classes' if known else 'no selector class'} called "
-                f"{kind}. Name its file in ${PLUGINS_VARIABLE} or with --plugin, or install it under the "
-                f"entry point group {GROUP}."
-            )
-        return resolve_method(rebuild(known[0], settings))
+    request: Request
 
 
 class Precompute(BaseModel):
@@ -102,7 +59,7 @@ class Report(BaseModel):
     prefill: Prefill | None = None
     phases_ms: dict[str, float] = Field(default_factory=dict)
     missing: list[int] = Field(default_factory=list)
-    """Which of the prompt's chunks are still to be encoded."""
+    """Which of the prompt's spans are still to be encoded."""
 
 
 class Frame(BaseModel):

@@ -7,29 +7,29 @@ from typing import Any
 
 import torch
 from sglang.srt.model_executor.model_runner import ModelRunnerOutput
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_parallel
 from torch.nn.functional import pad
 
 from qcfuse.config import DEFAULT_STORE
 from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.sglang import wire
-from qcfuse.engines.sglang.guard import Guard, GuardedCache
-from qcfuse.engines.sglang.hooks import HOOKS, job_text
 from qcfuse.engines.sglang.model import SGLangModel
-from qcfuse.engines.sglang.task import Task
+from qcfuse.engines.sglang.support import job_text
+from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
-from qcfuse.fusion.recompute import Fill, recompute
+from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv.entry import DamagedEntry
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.guard import Guard
 from qcfuse.store.kv.tiers import Tiers
+from qcfuse.trace import Trace
 
 log = logging.getLogger(__name__)
 
 _DEADLINE_S = 2.0
 _WRITE_DEADLINE_FACTOR = 10
-_ATTEMPTS = 3
 
 
 def _why_not_shared(batch: Any) -> str | None:
@@ -46,15 +46,13 @@ class Worker:
     """Made at the first job. Every rank runs the same calls on it, and so reaches the same decisions."""
 
     def __init__(self, runner: Any) -> None:
-        if missing := sorted(HOOKS.keys() - HookRegistry._patched):
-            raise EngineError(f"SGLang did not accept the hook on {missing[0]}. Look at its log.")
         self.spec = ModelSpec.find(runner.model_config.model_path)
         self.model = SGLangModel(runner, self.spec)
         folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
         settings = folder.settings.with_environment(os.environ)
         if not folder.exists():
             folder.save(settings.overridden(model=self.spec.name))
-        self.guard = Guard(float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S)))
+        self._deadline_s = float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S))
         ranks = self.model.ranks
         tiers = Tiers(
             self.model.device,
@@ -62,11 +60,10 @@ class Worker:
             (settings.cpu_budget or 0) // ranks,
             settings.eviction,
         )
-        self.cache = GuardedCache(
-            folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers, self.guard
-        )
+        cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers)
         kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
-        self.store = ChunkStore(self.model, self.cache, self.spec.fingerprint(), kv_dtype, self.model.shard)
+        self.store = ChunkStore(self.model, cache, self.spec.fingerprint(), kv_dtype)
+        self._pipeline = Pipeline(self.store, self.model.pool, Guard(self._deadline_s))
 
     def control(self, job: wire.Precompute | wire.Forget | wire.Hello) -> wire.Report:
         if isinstance(job, wire.Hello):
@@ -78,79 +75,37 @@ class Worker:
                 kv_dtype=kv_dtype,
             )
             return wire.Report(greeting=greeting)
-        self.guard.reset(_WRITE_DEADLINE_FACTOR)
-        if isinstance(job, wire.Forget):  # Ranks share a folder, so between them they remove every shard.
-            removed = torch.tensor(float(self.cache.forget(job.owners)))
-            count = round(float(self.model.mean_over_ranks(removed)))
-        else:
-            count = self.store.precompute(job.chunks, job.recipe)
-        failure, self.cache.write_failure = self.guard.failure or self.cache.write_failure, None
-        if self.store.on_any_rank([failure is not None])[0]:
-            return wire.Report(error=f"SGLang's KV store failed: {failure or 'on another rank'}")
-        return wire.Report(count=count)
+        store, guard = self.store, Guard(self._deadline_s * _WRITE_DEADLINE_FACTOR)
+        if isinstance(job, wire.Precompute):
+            return wire.Report(count=store.precompute(job.chunks, job.recipe, guard))
+        # Ranks share a folder, so between them they remove every shard.
+        removed = guard.wait(store.writer.submit(store.cache.forget, job.owners))
+        store.check(guard)
+        return wire.Report(count=round(float(self.model.mean_over_ranks(torch.tensor(float(removed or 0))))))
 
     def prefill(
         self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task | None], windows: Sequence[range]
     ) -> Any:
         """The batch's output, or None if it is to be prefilled in the ordinary way."""
-        wholes = self._ordinary_fills(batch, reqs, windows)
-        fusing = {index: task for index, task in enumerate(tasks) if task}
-
-        for _ in range(_ATTEMPTS):
-            self.guard.reset()
-            fills = list(wholes)
-            for index, task in fusing.items():
-                if task.wants(windows[index]):
-                    fills[index] = task.fuse(wholes[index], self.model, self.store, self.guard)
-            hidden = None
-            if not (failed := self._failed()) and any(fill.source for fill in fills):
-                for task in fusing.values():
-                    task.clock.skip()
-                hidden = recompute(self.model, self.model.pool, fills)
-                failed = self._failed()
-            if not failed:
-                return self._output(batch, reqs, fusing, fills, hidden)
-            damage = self.guard.failure if isinstance(self.guard.failure, DamagedEntry) else None
-            if not self.store.on_any_rank([damage is not None])[0]:
-                break
-            for task in fusing.values():
-                if task.lease:
-                    task.lease.drop_damaged(damage)
-                task.replan()
-        raise EngineError(str(self.guard.failure or "the KV store of another rank failed"))
-
-    def _ordinary_fills(self, batch: Any, reqs: Sequence[Any], windows: Sequence[range]) -> list[Fill]:
         # Tokens come from the batch, since under overlapped scheduling the requests lag one behind.
         parts = batch.input_ids.cpu().long().split(batch.extend_seq_lens_cpu)
-        return [
-            Fill(pad(ids, (window.start, 0)), self.model.slots(req, window.stop), window)
+        ordinary = [
+            PrefillWindow(pad(ids, (window.start, 0)), self.model.slots(req, window.stop), window)
             for req, window, ids in zip(reqs, windows, parts, strict=True)
         ]
-
-    def _failed(self) -> bool:
-        if self.cache.write_failure:
-            log.warning("New KV serves this request but is not kept. %s", self.cache.write_failure)
-            self.cache.write_failure = None
-        return self.store.on_any_rank([self.guard.failure is not None])[0]
-
-    def _output(
-        self, batch: Any, reqs: Sequence[Any], fusing: dict[int, Task], fills: Sequence[Fill], hidden: Any
-    ) -> Any:
-        self.cache.flush()
-        if not any(fill.source for fill in fills):
+        fused = self._pipeline.run(ordinary, tasks)
+        self.store.writer.submit(self.store.cache.flush())
+        if fused is None:
             return None
+        computed, hidden = fused
+        for req, window in zip(reqs, computed, strict=True):
+            req.skip_radix_cache_insert |= window.source is not None
         blank = torch.zeros(
             1, self.spec.config.hidden_size, dtype=self.model.geometry.dtype, device=self.model.device
         )
-        counts = [len(fill.rows) for fill in fills]
-        parts = (blank[:0] if hidden is None else hidden).split(counts)
+        parts = (blank[:0] if hidden is None else hidden).split([len(window.rows) for window in computed])
         # A window with no rows is not its prompt's last, so SGLang throws its logits away.
-        rows = [part if len(part) else blank for part in parts]
-        logits = self.model.logits(batch, rows)
-        for index, task in fusing.items():
-            if fills[index].source:
-                reqs[index].skip_radix_cache_insert = True
-                task.record(fills[index])
+        logits = self.model.logits(batch, [part if len(part) else blank for part in parts])
         return ModelRunnerOutput(logits_output=logits, can_run_graph=False)
 
 
@@ -184,6 +139,11 @@ def _reply(req: Any, report: wire.Report) -> None:
     req.customized_info = {**(req.customized_info or {}), wire.KEY: [report.model_dump_json()]}
 
 
+def _report(task: Task) -> wire.Report:
+    missing = [task.request.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
+    return wire.Report(prefill=task.outcome(), phases_ms=task.trace.phases_ms, missing=missing)
+
+
 def _task(runner: Any, req: Any, window: range) -> Task | None:
     """The request's task, if it asks for fusion. Any other job is carried out here and now."""
     if not hasattr(req, wire.KEY):
@@ -192,7 +152,7 @@ def _task(runner: Any, req: Any, window: range) -> Task | None:
             try:
                 job = wire.JOB.validate_json(text)
                 if isinstance(job, wire.Generate):
-                    req.qcfuse = Task(job, cached_prefix=window.start)
+                    req.qcfuse = Task(job.request, Trace(), window.start, job.request.prompt.extent.stop)
                 else:
                     _reply(req, _worker(runner).control(job))
             except Exception as error:
@@ -221,6 +181,6 @@ def forward(runner: Any, batch: Any, reqs: Sequence[Any]) -> Any:
             for failed in filter(None, due):
                 failed.fall_back(reason)
     for req, task, window in zip(reqs, tasks, windows, strict=True):
-        if task and window.start < len(task.job.prompt.tokens) <= window.stop and not req.output_ids:
-            _reply(req, task.report())
+        if task and window.start < len(task.request.prompt.tokens) <= window.stop and not req.output_ids:
+            _reply(req, _report(task))
     return output

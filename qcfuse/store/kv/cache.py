@@ -2,8 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from weakref import WeakSet
 
@@ -90,18 +91,20 @@ class KVCache:
             in_use = {entry.spec.name for entry in self._open}
         self._files.write(contents, self.disk_budget, in_use)
 
-    def anchors(self, entry: Entry, depth: int) -> Anchors:
-        """An entry's anchors at the first `depth` layers, from memory if they are there."""
-        name = entry.spec.name
+    def anchors(self, name: str, depth: int) -> Anchors | None:
+        """An entry's anchors at the first `depth` layers, if they are in memory."""
         with self._lock:
             held = self._anchors.get(name)
         if held is None or len(held.kv.keys) < depth:
-            rows, kv = entry.read_anchors()
-            held = Anchors(rows, KV(kv.keys[:depth].clone(), kv.values[:depth].clone()))
-            with self._lock:
-                if _anchor_bytes(held) <= self._anchors.maxsize:
-                    self._anchors[name] = held
+            return None
         return Anchors(held.rows, KV(held.kv.keys[:depth], held.kv.values[:depth]))
+
+    def keep_anchors(self, name: str, anchors: Anchors, depth: int) -> Anchors:
+        held = Anchors(anchors.rows, KV(*(half[:depth].clone() for half in anchors.kv)))
+        with self._lock:
+            if _anchor_bytes(held) <= self._anchors.maxsize:
+                self._anchors[name] = held
+        return held
 
     def forget(self, owners: Iterable[str]) -> int:
         """Remove every entry of these passages, whatever the model. Returns how many there were."""
@@ -111,13 +114,13 @@ class KVCache:
         self._drop_anchors(names)
         return len(names)
 
-    def flush(self) -> None:
-        """Act on the hits since the last flush. It waits for the disk, so call it after the first token."""
+    def flush(self) -> Callable[[], None]:
+        """Tell the policies of the hits since the last flush. Returns the work that waits for the disk."""
         with self._lock:
             served, self._served = list(self._served), {}
         if self.tiers:  # On this thread, since a policy may use torch.
             self.tiers.see([spec.name for spec in served])
-        self._move_up(served)
+        return partial(self._move_up, served)
 
     def _move_up(self, served: Sequence[EntrySpec]) -> None:
         self._record_hits()

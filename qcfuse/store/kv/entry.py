@@ -1,10 +1,9 @@
 """One chunk's KV, in memory or in a file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from time import perf_counter
 
 import safetensors.torch
 import torch
@@ -34,17 +33,6 @@ class EntrySpec:
         return _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4) + self.tensor_bytes
 
 
-class Entry(Protocol):
-    @property
-    def spec(self) -> EntrySpec: ...
-
-    def read(self, layer: int, into: Sequence[memoryview]) -> None:
-        """Fill one buffer with a layer's keys, or two with its keys and values."""
-
-    def read_anchors(self) -> Anchors:
-        """The anchors at every layer."""
-
-
 def as_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
@@ -53,29 +41,26 @@ def _layer_names(layer: int) -> tuple[str, str]:
     return f"layers.{layer:03}.keys", f"layers.{layer:03}.values"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MemoryEntry:
-    """KV as its file has it. It can be read as bytes only while it is on the CPU."""
+    """KV as its file has it, in the CPU's memory or the device's."""
 
     spec: EntrySpec
     kv: KV
     anchors: Anchors
+    layers: Sequence[KV] = ()
+    """Views of `kv`, made once: making a view costs as much as queuing its copy."""
+    tier: str = "disk"
 
-    @cached_property
-    def layers(self) -> list[tuple[Tensor, ...]]:
-        """Each layer's keys, and each layer's values. Making a view costs as much as queuing its copy."""
-        return [half.unbind() for half in self.kv]
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", self.layers or [KV(*pair) for pair in zip(*self.kv, strict=True)])
 
     @classmethod
-    def of(cls, entry: Entry) -> "MemoryEntry":
+    def of(cls, entry: "FileEntry") -> "MemoryEntry":
         kv = entry.spec.geometry.empty(entry.spec.tokens, torch.device("cpu"))
         for layer in range(entry.spec.geometry.layers):
             entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
         return cls(entry.spec, kv, entry.read_anchors())
-
-    def read(self, layer: int, into: Sequence[memoryview]) -> None:
-        for buffer, half in zip(into, self.kv.layer(layer), strict=False):
-            buffer[:] = as_bytes(half)  # Not `copy_`, which would start torch threads beside the compute.
 
     def read_anchors(self) -> Anchors:
         return self.anchors
@@ -93,6 +78,10 @@ class MemoryEntry:
 
 
 class FileEntry(TensorFile):
+    tier = "disk"
+    meter: Callable[[int, float], None] | None = None
+    """Is told the bytes of each layer that is read, and when the read began."""
+
     def __init__(self, spec: EntrySpec, path: Path) -> None:
         super().__init__(spec.name, path)
         self.spec = spec
@@ -100,7 +89,11 @@ class FileEntry(TensorFile):
             raise DamagedEntry(spec.name, "its size is wrong")
 
     def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        """Fill one buffer with a layer's keys, or two with its keys and values."""
+        started = perf_counter()
         self._read(_layer_names(layer)[: len(into)], into)
+        if self.meter:
+            self.meter(sum(map(len, into)), started)
 
     def read_anchors(self) -> Anchors:
         rows = torch.empty(self.spec.anchors, dtype=torch.int64)
@@ -109,3 +102,6 @@ class FileEntry(TensorFile):
             for name, tensor in (("rows", rows), ("keys", kv.keys), ("values", kv.values)):
                 self._read([f"anchors.{name}"], [as_bytes(tensor)])
         return Anchors(rows, kv)
+
+
+Entry = MemoryEntry | FileEntry

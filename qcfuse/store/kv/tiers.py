@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from weakref import WeakSet
 
@@ -11,33 +11,16 @@ import torch
 from qcfuse.eviction import make_policy
 from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.policy import Visit
-from qcfuse.fusion.seam import KV, Anchors
-from qcfuse.store.kv.entry import Entry, EntrySpec, MemoryEntry
+from qcfuse.fusion.seam import KV
+from qcfuse.store.kv.entry import EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.kv.files import owner_in
-
-
-@dataclass(frozen=True, eq=False)
-class HeldEntry:
-    """One request's hold on an entry in a tier. While it lives, the entry stays there."""
-
-    held: MemoryEntry
-    tier: str
-
-    @property
-    def spec(self) -> EntrySpec:
-        return self.held.spec
-
-    def read(self, layer: int, into: Sequence[memoryview]) -> None:
-        self.held.read(layer, into)
-
-    def read_anchors(self) -> Anchors:
-        return self.held.anchors
 
 
 @dataclass(frozen=True)
 class _Resident:
     entry: MemoryEntry
-    holds: WeakSet[HeldEntry] = field(default_factory=WeakSet)
+    holds: WeakSet[MemoryEntry] = field(default_factory=WeakSet)
+    """Each request that uses the entry has an object of its own. While one lives, the entry stays."""
 
 
 class Tiers:
@@ -58,11 +41,11 @@ class Tiers:
     def usage(self) -> dict[str, int]:
         return {name: tier.used for name, tier in self._tiers.items()}
 
-    def hold(self, name: str) -> HeldEntry | None:
+    def hold(self, name: str) -> MemoryEntry | None:
         with self._lock:
             for level, tier in self._tiers.items():
                 if resident := tier.peek(name):
-                    resident.holds.add(hold := HeldEntry(resident.entry, level))
+                    resident.holds.add(hold := replace(resident.entry, tier=level))
                     return hold
         return None
 
@@ -85,7 +68,7 @@ class Tiers:
                 return True
             return any(tier.peek(name) for tier in self._tiers.values())
 
-    def admit(self, entry: Entry) -> None:
+    def admit(self, entry: FileEntry) -> None:
         """Read an entry that is in no tier into the lowest that is large enough."""
         sizes = {level: self._size(entry.spec, level) for level in self._tiers}
         if levels := [level for level, tier in self._tiers.items() if sizes[level] <= tier.budget]:

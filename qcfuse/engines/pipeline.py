@@ -1,0 +1,141 @@
+"""The path of a fused request, on either engine: look up, probe, select, recompute.
+
+An engine hands over the windows of one forward pass, each as an ordinary prefill would compute it. The
+embedded engine has one window, with the whole prompt. SGLang has a batch, in which a long prompt may
+take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.lease import Lease
+from qcfuse.engines.task import Task
+from qcfuse.engines.timed import TimedModel
+from qcfuse.fusion.context import Context
+from qcfuse.fusion.drift import Drift
+from qcfuse.fusion.probe import Probe, probe
+from qcfuse.fusion.recompute import PrefillWindow, recompute
+from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool
+from qcfuse.fusion.select import Scored, Selection, checked_scores, make_plan, select
+from qcfuse.store.kv.entry import DamagedEntry
+from qcfuse.store.kv.guard import Guard
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    store: ChunkStore
+    pool: Pool
+    guard: Guard
+
+    @torch.inference_mode()
+    def run(
+        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task | None]
+    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
+        """The windows as they were computed, and their rows' final hidden states.
+
+        Returns None if no task is to be fused after all, which leaves the pass to the engine.
+        """
+        while True:
+            self.guard.reset()
+            windows = [self._plan(task, window) for task, window in zip(tasks, ordinary, strict=True)]
+            fused = [(task, w) for task, w in zip(tasks, windows, strict=True) if task and w.source]
+            hidden = None
+            if fused and not self._failed():
+                for task, _ in fused:
+                    task.trace.skip()
+                hidden = recompute(TimedModel(self.store.model, fused[0][0].trace), self.pool, windows)
+            if not self._failed():
+                for task, window in fused:
+                    task.record(window)
+                return (windows, hidden) if fused else None
+            self._repair([task for task in tasks if task])
+
+    def _plan(self, task: Task | None, window: PrefillWindow) -> PrefillWindow:
+        """The window, less the rows whose KV the store can supply."""
+        if task is None or not task.wants(window.positions):
+            return window
+        task.trace.skip()
+        if task.selection is None:
+            if (source := self._look_up(task, window)) is None:
+                return window
+            window = self._compute_prefix(task, window)
+            task.selection = self._probe_and_select(task, window, source)
+        selected, source, _ = task.selection
+        # After a retraction the window runs on past the prompt, into the answer so far.
+        length = max(window.positions.stop, len(task.request.prompt.tokens))
+        plan = make_plan(length, source.positions, selected)
+        task.trace.lap("select")
+        return replace(window, plan=plan, source=source, wanted_from=task.wanted_from)
+
+    def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:
+        """The cached KV to fuse, or None for an ordinary prefill."""
+        request = task.request
+        lease = task.lease = task.lease or Lease(self.store, request.prompt, request.recipe, self.guard)
+        task.trace.lap("lookup")
+        if self._failed():
+            return None
+        if request.on_miss == "inline" and lease.missing:
+            lease.encode_missing()
+            task.trace.lap("encode")
+        if request.on_miss == "background" and (
+            reason := lease.why_fusion_loses(request.ratio, window.positions.start)
+        ):
+            task.fall_back(reason)
+            return None
+        return lease.source(lease.placed, task.trace)
+
+    def _compute_prefix(self, task: Task, window: PrefillWindow) -> PrefillWindow:
+        """The probe attends to the prefix, so that comes first. Returns the rest of the window."""
+        start, end = window.positions.start, task.request.prompt.extent.start
+        if start < end:
+            recompute(
+                self.store.model, self.pool, [replace(window, positions=range(start, end))], kv_only=True
+            )
+        task.trace.lap("prefix")
+        return replace(window, positions=range(max(start, end), window.positions.stop))
+
+    def _probe_and_select(self, task: Task, window: PrefillWindow, source: KVSource) -> Selection:
+        """Over the whole prompt: under chunked prefill, the question is in a later window."""
+        request, selector, trace = task.request, task.request.selector, task.trace
+        if selector is None or round(request.ratio * len(source.positions)) == 0:
+            return Selection(source.positions[:0], source)
+        prompt = CachedPrompt(
+            TimedModel(self.store.model, trace),
+            self.pool,
+            prefix_slots=window.slots[: request.prompt.extent.start],
+            tokens=torch.tensor(request.prompt.tokens),
+            question=torch.tensor(request.prompt.question),
+            question_start=request.prompt.extent.stop,
+            source=source,
+            primer_length=len(request.recipe.primer),
+        )
+        passes: list[Probe | Drift] = []
+        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, trace)
+        if layers := selector.layers_to_probe(context):
+            passes.append(probe(prompt, layers, selector.anchor_rule))
+            trace.lap("probe")
+        scored = Scored(
+            prompt, context, checked_scores(selector, selector.score(context), len(context.tokens))
+        )
+        if trace.observe and not self.guard.failure:
+            trace.lap("select")
+            trace.observe(scored)
+            trace.skip()
+        return select(selector, scored, request.ratio, passes)
+
+    def _failed(self) -> bool:
+        return self.store.on_any_rank([self.guard.failure is not None])[0]
+
+    def _repair(self, tasks: Sequence[Task]) -> None:
+        """Turn damaged entries into misses, for another try. Any other failure is raised."""
+        if not self.store.on_any_rank([isinstance(self.guard.failure, DamagedEntry)])[0]:
+            self.store.check(self.guard)
+        for task in tasks:
+            if task.lease:
+                task.lease.drop_damaged(self.guard.failure)
+            task.selection = None
+            task.trace.lap("repair")

@@ -1,0 +1,53 @@
+"""What the pipeline remembers of one request. On SGLang its prefill may take several windows."""
+
+import torch
+
+from qcfuse.engines.base import Prefill, Request
+from qcfuse.engines.lease import Lease
+from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.select import Selection
+from qcfuse.trace import Trace
+
+
+class Task:
+    def __init__(self, request: Request, trace: Trace, cached_prefix: int, wanted_from: int) -> None:
+        """The first `cached_prefix` tokens have exact KV. `wanted_from` is as in `PrefillWindow`."""
+        self.request, self.trace, self.wanted_from = request, trace, wanted_from
+        self.lease: Lease | None = None
+        self.selection: Selection | None = None
+        self.fallback_reason: str | None = None
+        self.fused = False
+        """Whether any of its KV in the pool came from the store."""
+        self._cached_prefix = cached_prefix
+        self._reused = torch.zeros(len(request.prompt.tokens), dtype=torch.bool)
+
+    def fall_back(self, reason: str) -> None:
+        self.fallback_reason = self.fallback_reason or reason
+
+    def wants(self, positions: range) -> bool:
+        """Whether the KV of any of these positions might come from the store."""
+        extent = self.request.prompt.extent
+        return not self.fallback_reason and positions.start < extent.stop and positions.stop > extent.start
+
+    def record(self, window: PrefillWindow) -> None:
+        """Note a fused pass that stood."""
+        rows = window.rows
+        self._reused[window.positions.start : window.positions.stop] = True
+        self._reused[rows[rows < len(self._reused)]] = False
+        self.fused = True
+        self.trace.lap("recompute")
+
+    def outcome(self) -> Prefill:
+        if not self.fused:
+            self.fall_back("the prefix cache held the passages' exact KV")
+        reused = self._reused.tolist()
+        return Prefill(
+            recomputed=[
+                at for at in self.request.prompt.context if at >= self._cached_prefix and not reused[at]
+            ],
+            fused=self.fused,
+            selection_rows=self.selection.rows if self.selection else 0.0,
+            cached_prefix=self._cached_prefix,
+            found=self.lease.found if self.lease else (),
+            fallback_reason=self.fallback_reason,
+        )

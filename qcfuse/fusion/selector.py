@@ -1,0 +1,43 @@
+"""What a fusion method implements. The built-in ones, in `qcfuse.methods`, use nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from qcfuse.fusion.context import Context
+
+
+class Selector(ABC):
+    """A fusion method: it scores the cached tokens, and the top `ratio` of them are recomputed."""
+
+    name: str = "custom"
+    """What the stats call it."""
+    encoding: str = "primed"
+    """What stands before a chunk when its KV is computed: "primed" (a fixed chat opening) or "bare"."""
+    primer_text: str | None = None
+    """Text to prime with, in place of the built-in passages."""
+    anchor_rule: str = "high-norm"
+    """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
+    anchor_share: float = 0.1
+    """How many of them, for the first three rules and for `score_anchors`."""
+
+    @abstractmethod
+    def score(self, context: Context) -> Tensor:
+        """[tokens]: how much each of `context.tokens` deserves recomputing."""
+
+    def layers_to_probe(self, context: Context) -> Sequence[int]:
+        """The layers whose attention `score` will ask for. Others cost a probe when they are asked for."""
+        return ()
+
+    def choose_ratio(self, context: Context, scores: Tensor, ratio: float) -> float:
+        """The share of the tokens to recompute, given the request's. A request for 0 or 1 gets just that."""
+        return ratio
+
+    def transform_kv(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """What to store for a chunk. All four are [layers, tokens, KV heads, head size]."""
+        return keys, values
+
+    def score_anchors(self, keys: Tensor, values: Tensor) -> Tensor | None:
+        """[tokens]: the highest become a chunk's anchors. None leaves the choice to `anchor_rule`."""
+        return None

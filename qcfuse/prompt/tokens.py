@@ -1,0 +1,81 @@
+"""A prompt as the engines see it: token ids, with the spans whose KV may come from the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+from qcfuse.eviction.blocks import Roles
+
+
+class Chunk(NamedTuple):
+    """The tokens of one KV entry."""
+
+    tokens: tuple[int, ...]
+    owner: str
+    """Names the passage and its tenant."""
+
+
+class Span(NamedTuple):
+    """`length` tokens of a chunk, from its token `first` on, which stand at position `start` of a prompt."""
+
+    chunk: Chunk
+    start: int
+    first: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    spans: tuple[Span, ...] = ()
+    """In order. All that stands before, between and after them is computed."""
+    question: tuple[int, ...] = ()
+    """What the probe runs, as if it followed the last span."""
+    roles: Roles = ()
+    """For the eviction policy."""
+
+    def __post_init__(self) -> None:
+        end = 0
+        for span in self.spans:
+            expected = span.chunk.tokens[span.first : span.first + span.length]
+            if span.start < end or span.first < 0 or not 0 < span.length == len(expected):
+                raise ValueError("A span overlaps another, or lies outside its passage.")
+            if self.tokens[span.start : (end := span.end)] != expected:
+                raise ValueError("A span's tokens are not its passage's.")
+        if end >= len(self.tokens) or (self.spans and not self.question):
+            raise ValueError("The prompt lacks a question.")
+
+    @classmethod
+    def around(
+        cls, prefix: Sequence[int], chunks: Sequence[Chunk], question: Sequence[int], roles: Roles = ()
+    ) -> "Prompt":
+        """Whole chunks, end to end, between a prefix and a question."""
+        starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=len(prefix))
+        spans = (Span(chunk, at, 0, len(chunk.tokens)) for chunk, at in zip(chunks, starts, strict=False))
+        tokens = (*prefix, *chain.from_iterable(chunk.tokens for chunk in chunks), *question)
+        return cls(tokens, tuple(spans), tuple(question), roles)
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [span.chunk for span in self.spans]
+
+    @property
+    def extent(self) -> range:
+        """From the start of the first span to the end of the last."""
+        return range(self.spans[0].start, self.spans[-1].end) if self.spans else range(0)
+
+    @property
+    def prefix(self) -> tuple[int, ...]:
+        """What stands before the first span, such as the system prompt and earlier turns. Its KV is exact."""
+        return self.tokens[: self.extent.start]
+
+    @cached_property
+    def context(self) -> tuple[int, ...]:
+        """The positions of the spans' tokens."""
+        return tuple(chain.from_iterable(range(span.start, span.end) for span in self.spans))
