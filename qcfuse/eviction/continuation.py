@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy, linear, pad
+from torch import Tensor, nn, optim
+from torch.nn.functional import binary_cross_entropy, pad
 
 from qcfuse.eviction.estimates import Gaps
 
@@ -59,13 +59,13 @@ class Predictor:
         draw = torch.Generator().manual_seed(0)
         with torch.inference_mode(False):
             sizes = pairwise((facts + _FOLDED_STATE, _WIDTH, _WIDTH, 1))
-            self._layers = [
-                (torch.randn(out, into, generator=draw) / math.sqrt(into), torch.zeros(out))
-                for into, out in sizes
-            ]
-            self._layers[-1][0].zero_()
-            parameters = [tensor.requires_grad_() for layer in self._layers for tensor in layer]
-        self._optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+            first, second, last = layers = [nn.utils.skip_init(nn.Linear, *size) for size in sizes]
+            for layer in layers:
+                layer.weight.data.normal_(generator=draw).div_(math.sqrt(layer.in_features))
+                layer.bias.data.zero_()
+            last.weight.data.zero_()
+        self._net = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
+        self._optimiser = optim.AdamW(self._net.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
 
     @torch.no_grad()
     def chance(self, turn: Turn, features: Tensor) -> float:
@@ -84,8 +84,5 @@ class Predictor:
             self._optimiser.step()
 
     def _chances(self, turns: Sequence[Turn], features: Sequence[Tensor]) -> Tensor:
-        state = torch.stack(list(features))
-        for layer in self._layers[:-1]:
-            state = linear(state, *layer).relu()
         usual = torch.tensor([usual_chance(turn.number) for turn in turns]).logit()
-        return (linear(state, *self._layers[-1])[:, 0] + usual).sigmoid()
+        return (self._net(torch.stack(list(features)))[:, 0] + usual).sigmoid()
