@@ -5,6 +5,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from qcfuse_eval.quality.summary import Line
@@ -12,6 +13,11 @@ from qcfuse_eval.quality.summary import Line
 _MARKERS = "osD^v<>Ph*X"
 _AXES = {"ratio": "share of passage tokens recomputed", "ttft_ms": "median time to first token, ms"}
 _PANELS = {"kl": "mean KL from full prefill, nats", "f1": "F1", "rouge_l": "ROUGE-L"}
+
+
+def _save(figure: Figure, title: str, path: Path) -> None:
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(path, dpi=100, format="png")
 
 
 def plot_quality(lines: Sequence[Line], against: str, title: str, path: Path) -> None:
@@ -33,8 +39,7 @@ def plot_quality(lines: Sequence[Line], against: str, title: str, path: Path) ->
         axes.grid(alpha=0.2)
     if (entries := axes.get_legend_handles_labels())[0]:
         figure.legend(*entries, loc="outside right center")
-    figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=100)
+    _save(figure, title, path)
 
 
 def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path: Path) -> None:
@@ -44,13 +49,13 @@ def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path
     axes.bar(chosen, [shares[layer] for layer in chosen], color="C0", hatch="//", label="critical")
     axes.set(xlabel="layer", ylabel="share of the answer's attention\nthat the layer's selection holds")
     axes.legend(loc="upper left")
-    figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=100)
+    _save(figure, title, path)
 
 
 def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
     """Of `replay.compare`: hit rate against capacity and, if SAECache ran, its weights against time."""
     rows, learned = sorted(result["capacities"], key=lambda row: row["capacity"]), result["learned"]
+    capacity = result["capacities"][0]["capacity"]
     weights = [part for part in ("types", "queues") if learned and len(learned[-1][part]) > 1]
     figure = Figure(figsize=(5 + 4 * len(weights), 4), layout="constrained")
     rates, *others = figure.subplots(1, 1 + len(weights), squeeze=False)[0]
@@ -62,14 +67,11 @@ def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
         for name, marker in zip(learned[-1][part], cycle(_MARKERS)):
             values = [moment[part].get(name, 1) for moment in learned]
             axes.plot([moment["time"] for moment in learned], values, marker=marker, markevery=5, label=name)
-        axes.set(
-            xlabel="seconds", ylabel=f"weights of {part}, at {result['capacities'][0]['capacity']:,} blocks"
-        )
+        axes.set(xlabel="seconds", ylabel=f"weights of {part}, at {capacity:,} blocks")
     for axes in figure.axes:
         axes.grid(alpha=0.2)
         axes.legend(fontsize="small")
-    figure.suptitle(result["traffic"], parse_math=False)
-    figure.savefig(path, dpi=100, format="png")
+    _save(figure, result["traffic"], path)
 
 
 def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
@@ -77,22 +79,18 @@ def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
     cases = result["cases"]
     labels = [f"{case['prompt_tokens']:,.0f} tokens, ratio {case['ratio']}" for case in cases]
     figure = Figure(figsize=(9, 1.8 + 0.5 * len(cases)), layout="constrained")
-    axes, rows, ends = figure.subplots(), range(len(cases)), [0.0] * len(cases)
-    for phases, hatch in ((("probe", "drift", "select"), "//"), (("recompute",), ""), ((), "..")):
-        shares = [
-            100
-            * (sum(case["phases_ms"].get(phase, 0) for phase in phases) if phases else case["fused_ms"])
-            / case["stock_ms"]
-            for case in cases
-        ]
-        widths = shares if phases else [max(0, share - end) for share, end in zip(shares, ends, strict=True)]
-        bars = axes.barh(rows, widths, left=ends, hatch=hatch, label=phases[-1] if phases else "the rest")
-        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    axes, rows, ends = figure.subplots(), range(len(cases)), np.zeros(len(cases))
+    stock, fused = (np.array([case[side] for case in cases]) for side in ("stock_ms", "fused_ms"))
+    for phases, hatch in ((("probe", "drift", "select"), "//"), (("recompute",), "")):
+        shares = 100 / stock * [sum(case["phases_ms"].get(phase, 0) for phase in phases) for case in cases]
+        axes.barh(rows, shares, left=ends, hatch=hatch, label=phases[-1])
+        ends = ends + shares
+    rest = (100 * fused / stock - ends).clip(0)
+    bars = axes.barh(rows, rest, left=ends, hatch="..", label="the rest")
     axes.bar_label(bars, [f"{case['speedup']:.2f}x" for case in cases], padding=4)
     axes.plot([100 / case["best_speedup"] for case in cases], rows, "k|", markersize=22, label="floor")
-    axes.set(xlabel=f"TTFT, % of that of {result['baseline']}", xlim=(0, max(100, 1.15 * max(ends))))
+    axes.set(xlabel=f"TTFT, % of that of {result['baseline']}", xlim=(0, max(100, 1.15 * max(ends + rest))))
     axes.set_yticks(rows, labels)
     axes.invert_yaxis()
     figure.legend(loc="outside right center")
-    figure.suptitle(f"{Path(result['model']).name} on {result['hardware']}", parse_math=False)
-    figure.savefig(path, dpi=100, format="png")
+    _save(figure, f"{Path(result['model']).name} on {result['hardware']}", path)

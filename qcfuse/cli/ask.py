@@ -9,7 +9,7 @@ from typer import Argument, Option
 import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.index import summarise
-from qcfuse.cli.output import print_json, printable
+from qcfuse.cli.output import printable, show
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.progress import notice
 from qcfuse.query import (
@@ -87,7 +87,4 @@ def ask(
             if not as_json:
                 print(printable(piece), end="", flush=True)
     assert stream.answer is not None
-    if as_json:
-        print_json(asdict(stream.answer))
-    else:
-        print(printable(_describe(stream.answer)))
+    show(asdict(stream.answer), _describe(stream.answer), as_json)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import print_json, printable, writing
+from qcfuse.cli.output import show, writing
 from qcfuse.config import Settings, parse_size
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO
@@ -139,10 +139,7 @@ def ttft(
             result["peak_memory_bytes"] = measure_peaks(
                 folder.path, *loaded, sweep[-1][-1], method, ratios[0]
             )
-    if as_json:
-        print_json(result)
-    else:
-        print(printable(describe(result)))
+    show(result, describe(result), as_json)
     if trace:
         with writing(trace):
             trace.write_text(json.dumps(chrome_trace(spans)))

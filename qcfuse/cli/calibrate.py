@@ -9,8 +9,7 @@ from typer import Option
 
 from qcfuse.cli import options
 from qcfuse.cli.evaluate import ANSWER_TOKENS
-from qcfuse.cli.output import print_json, printable
-from qcfuse.errors import RequestError
+from qcfuse.cli.output import show
 from qcfuse.prompt.passages import owner_of
 from qcfuse.query import check_number
 from qcfuse.store.folder import StoreFolder
@@ -23,7 +22,7 @@ _TOLERANCES = {"kl": 0.1, "f1": 1.0, "rouge_l": 1.0}
 def calibrate(
     store: options.Store = options.STORE,
     data: options.Data = None,
-    limit: Annotated[int, Option(min=1, help="How many questions.")] = 30,
+    limit: options.Limit = 30,
     ratios: Annotated[str, Option(help="The ratios to try, from the lowest up.")] = "0.1,0.2,0.3,0.4,0.6,0.8",
     metric: Annotated[str, Option(help="kl, f1 or rouge_l.")] = "kl",
     tolerance: Annotated[
@@ -37,15 +36,11 @@ def calibrate(
 ) -> None:
     """Find the model's critical layer and the lowest safe ratio, and make them the store's defaults."""
     candidates = options.shares(ratios, "ratio")
-    if metric not in _TOLERANCES:
-        raise RequestError(f"There is no metric {metric!r}. Choose from {', '.join(_TOLERANCES)}.")
+    options.one_of(_TOLERANCES, metric, "metric")
     tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
     check_number(tolerance, "tolerance", 0)
     folder = StoreFolder(store)
-    from qcfuse_eval.data.datasets import load_examples, sample_examples
-
-    examples = (load_examples(data, answered=True) if data else sample_examples())[:limit]
-
+    examples = options.examples(data, answered=True)[:limit]
     from qcfuse.models.profile import Profile, save_profile
     from qcfuse.runtime import Runtime
     from qcfuse_eval.plots import plot_layers
@@ -69,10 +64,10 @@ def calibrate(
             log.warning("None of the ratios tried is within the tolerance, so the ratio is 1.")
         profile = replace(runtime.profile, ratio=1.0 if ratio is None else ratio)
         evidence = {"questions": len(examples), "metric": metric, "tolerance": tolerance}
-        path = save_profile(folder, runtime.spec, profile, {**evidence, "layer_shares": shares})
-    if as_json:
-        print_json({**asdict(profile), **evidence, "layer_shares": shares, "lines": lines})
-        return
-    print(table(lines))
-    print(f"\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.")
-    print(printable(f"Saved in {path}. The profile by layer is in {out / 'layers.png'}."))
+        evidence |= {"layer_shares": shares}
+        path = save_profile(folder, runtime.spec, profile, evidence)
+    text = (
+        f"{table(lines)}\n\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.\n"
+        f"Saved in {path}. The profile by layer is in {out / 'layers.png'}."
+    )
+    show({**asdict(profile), **evidence, "lines": lines}, text, as_json)

@@ -9,13 +9,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import print_json, printable
-from qcfuse.errors import RequestError
+from qcfuse.cli.output import show
 from qcfuse.progress import notice
 from qcfuse.query import DEFAULT_RATIO
 from qcfuse.store.folder import StoreFolder
 
 ANSWER_TOKENS = 32
+_OUT = Path("results")
 
 
 def _pairs(methods: str, ratios: str) -> list[tuple[str, float]]:
@@ -39,9 +39,7 @@ def evaluate(
     ] = "qcfuse,qcfuse-paper,cacheblend",
     ratios: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = str(DEFAULT_RATIO),
     limit: Annotated[int | None, Option(min=1, help="Questions of each data set.  [default: all]")] = None,
-    out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there resumes.")] = Path(
-        "results"
-    ),
+    out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there resumes.")] = _OUT,
     _plugins: options.Plugins = None,
     context_tokens: Annotated[
         int | None, Option(min=1, help="Add other questions' passages, or drop the last, to reach this.")
@@ -50,7 +48,7 @@ def evaluate(
         int | None, Option(min=16, help="Cut the context into chunks of this size.  [default: by passage]")
     ] = None,
     tier: Annotated[str, Option(help="Where KV is read from: disk, or memory (the page cache).")] = "disk",
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = ANSWER_TOKENS,
+    max_tokens: options.MaxTokens = ANSWER_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     seed: Annotated[int, Option(help="For generated tasks and added passages.")] = 0,
     store: Annotated[
@@ -64,9 +62,7 @@ def evaluate(
 ) -> None:
     """Compare methods with full prefill, in quality and in time."""
     pairs = _pairs(methods, ratios)
-    if tier not in ("disk", "memory"):
-        raise RequestError(f"There is no tier {tier!r}. Choose disk or memory.")
-
+    options.one_of(("disk", "memory"), tier, "tier")
     from qcfuse.methods import registry
     from qcfuse.models.spec import ModelSpec
     from qcfuse.prompt.builder import PromptBuilder
@@ -89,15 +85,9 @@ def evaluate(
 
         runtime = Runtime(folder, settings, engine, device)
         stack.enter_context(closing(runtime.engine))
-        runner = TrialRunner(
-            runtime, journal, Conditions(max_tokens, system, tier, keep_kv=store is not None)
-        )
-        fused = variants(runtime, pairs)
-        summary = report(
-            out, run_all(runner, tasks, fused), fused, {**runner.settings, "data": data, **asdict(shape)}
-        )
-    if as_json:
-        print_json(summary)
-    else:
-        print(printable((out / "report.md").read_text("utf-8")))
+        conditions = Conditions(max_tokens, system, tier, keep_kv=store is not None)
+        runner, fused = TrialRunner(runtime, journal, conditions), variants(runtime, pairs)
+        rows = run_all(runner, tasks, fused)
+        summary = report(out, rows, fused, {**runner.settings, "data": data, **asdict(shape)})
+    show(summary, (out / "report.md").read_text("utf-8"), as_json)
     notice(f"The results and plots are in {out}.")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import qcfuse
 from qcfuse.cli import options
-from qcfuse.cli.output import print_json
+from qcfuse.cli.output import show
 from qcfuse.corpus.records import read_records
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError, RequestError
@@ -47,10 +47,7 @@ def index(
         model, store, engine, device, dtype, kv_dtype, disk_budget, memory_budget, embedder=embedder
     ) as rag:
         report = rag.add(paths, tenant=tenant, precompute=not no_precompute, progress=True)
-    if as_json:
-        print_json(asdict(report))
-    else:
-        print(summarise(report))
+    show(asdict(report), summarise(report), as_json)
 
 
 def precompute(
@@ -76,7 +73,5 @@ def precompute(
             raise DocumentError(f"{file}, {place}: {error}") from None
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype, disk_budget) as rag:
         encoded = rag.precompute(passages, tenant=tenant, method=method, progress=True)
-    if as_json:
-        print_json({"passages": len(passages), "encoded": encoded})
-    else:
-        print(f"Passages: {len(passages)}, of which {encoded} got new KV.")
+    text = f"Passages: {len(passages)}, of which {encoded} got new KV."
+    show({"passages": len(passages), "encoded": encoded}, text, as_json)

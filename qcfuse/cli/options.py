@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -10,11 +11,19 @@ from qcfuse.config import DEFAULT_STORE, Settings
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
 
+if TYPE_CHECKING:
+    from qcfuse_eval.data.layouts import Example
+
 STORE = Path(DEFAULT_STORE)
 
 
-def _remembered(what: str, default: object) -> str:
-    return f"{what}  [default: the store's, or {default}]"
+def _remembered(what: str, default: object, metavar: str | None = None) -> Any:
+    return Option(metavar=metavar, help=f"{what}  [default: the store's, or {default}]")
+
+
+def _ratio(ratio: float) -> float:
+    check_number(ratio, "ratio", 0, 1)
+    return ratio
 
 
 def _add_plugins(files: list[Path] | None) -> None:
@@ -23,6 +32,12 @@ def _add_plugins(files: list[Path] | None) -> None:
             raise RequestError(f"There is no plugin {file}. Give a Python file that defines a Selector.")
         listed = [os.environ.get(PLUGINS_VARIABLE), str(file.resolve())]
         os.environ[PLUGINS_VARIABLE] = os.pathsep.join(filter(None, listed))
+
+
+def one_of(choices: Collection[str], name: str, what: str) -> str:
+    if name not in choices:
+        raise RequestError(f"There is no {what} {name!r}. Choose from {', '.join(choices)}.")
+    return name
 
 
 def whole_numbers(text: str, option: str) -> list[int]:
@@ -49,54 +64,53 @@ def new_file(path: Path | None) -> Path | None:
     return path
 
 
-Store = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
-KeptStore = Annotated[
-    Path | None, Option("--store", metavar="DIR", help="Keep the KV here.  [default: a temporary folder]")
-]
-Model = Annotated[str | None, Option("--model", help=_remembered("A hub name or a folder.", Settings.model))]
-Embedder = Annotated[str | None, Option("--embedder", help="A new store's sentence-transformers model.")]
-Engine = Annotated[str, Option("--engine", help="transformers or sglang.")]
-Device = Annotated[str, Option("--device", help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str | None, Option("--dtype", help=_remembered("float32, bfloat16 or float16.", "auto"))]
-KVDtype = Annotated[
-    str | None, Option("--kv-dtype", help=_remembered("Stored KV: bfloat16, float16 or int8.", "auto"))
-]
-DiskBudget = Annotated[
-    str | None, Option("--disk-budget", metavar="SIZE", help=_remembered("The most KV on disk.", "20GB"))
-]
-MemoryBudget = Annotated[
-    str | None, Option("--memory-budget", metavar="SIZE", help=_remembered("Memory for anchors.", "1GB"))
-]
-CpuBudget = Annotated[
-    str | None,
-    Option("--cpu-budget", metavar="SIZE", help=_remembered("CPU memory for hot chunks' KV.", "auto")),
-]
-DeviceBudget = Annotated[
-    str | None,
-    Option("--device-budget", metavar="SIZE", help=_remembered("GPU memory for the hottest.", "auto")),
-]
-PrefixBudget = Annotated[
-    str | None,
-    Option("--prefix-budget", metavar="SIZE", help=_remembered("The embedded prefix cache.", "500MB")),
-]
-Eviction = Annotated[
-    str | None,
-    Option("--eviction", help=_remembered("For caches in memory: saecache, lru or lfu.", Settings.eviction)),
-]
-Tenant = Annotated[str | None, Option("--tenant", help="Whose documents and KV.")]
-Method = Annotated[str, Option("--method", help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]
-Ratio = Annotated[
-    float | None,
-    Option("--ratio", help=_remembered("The share of passage tokens to recompute, 0 to 1.", DEFAULT_RATIO)),
-]
-TimedRatio = Annotated[float, Option("--ratio", help="The share of passage tokens to recompute, 0 to 1.")]
+def examples(data: Path | None, *, answered: bool = False) -> list["Example"]:
+    """The questions that `--data` names."""
+    from qcfuse_eval.data.datasets import load_examples, sample_examples
+
+    return load_examples(data, answered=answered) if data else sample_examples()
+
+
+_MODEL = "A hub name or a folder."
+_DTYPE = "float32, bfloat16 or float16."
+_RATIO = "The share of passage tokens to recompute, 0 to 1."
+
+# A flag takes its name from the command's parameter, unless it is given here.
+Store = Annotated[Path, Option(metavar="DIR", help="The store's folder.")]
+Embedder = Annotated[str | None, Option(help="A new store's sentence-transformers model.")]
+Engine = Annotated[str, Option(help="transformers or sglang.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Tenant = Annotated[str | None, Option(help="Whose documents and KV.")]
+Method = Annotated[str, Option(help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="FILE", callback=_add_plugins, help="A Python file of your own selectors."),
 ]
-Data = Annotated[
-    Path | None,
-    Option("--data", metavar="FILE", help="Questions with passages.  [default: the sample corpus]"),
-]
-Plot = Annotated[Path | None, Option("--plot", metavar="FILE", callback=new_file, help="Draw a PNG.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
+
+Model = Annotated[str | None, _remembered(_MODEL, Settings.model)]
+Dtype = Annotated[str | None, _remembered(_DTYPE, "auto")]
+Ratio = Annotated[float | None, _remembered(_RATIO, DEFAULT_RATIO)]
+KVDtype = Annotated[str | None, _remembered("Stored KV: bfloat16, float16 or int8.", "auto")]
+DiskBudget = Annotated[str | None, _remembered("The most KV on disk.", "20GB", "SIZE")]
+MemoryBudget = Annotated[str | None, _remembered("Memory for anchors.", "1GB", "SIZE")]
+CpuBudget = Annotated[str | None, _remembered("CPU memory for hot chunks' KV.", "auto", "SIZE")]
+DeviceBudget = Annotated[str | None, _remembered("GPU memory for the hottest.", "auto", "SIZE")]
+PrefixBudget = Annotated[str | None, _remembered("The embedded prefix cache.", "500MB", "SIZE")]
+Eviction = Annotated[
+    str | None, _remembered("For caches in memory: saecache, lru or lfu.", Settings.eviction)
+]
+
+# For the commands that measure.
+TimedModel = Annotated[str, Option(help=_MODEL)]
+TimedDtype = Annotated[str, Option(help=_DTYPE)]
+TimedRatio = Annotated[float, Option(callback=_ratio, help=_RATIO)]
+Limit = Annotated[int, Option(min=1, help="How many questions.")]
+MaxTokens = Annotated[int, Option(min=1, help="The longest answer.")]
+KeptStore = Annotated[
+    Path | None, Option(metavar="DIR", help="Keep the KV here.  [default: a temporary folder]")
+]
+Data = Annotated[
+    Path | None, Option(metavar="FILE", help="Questions with passages.  [default: the sample corpus]")
+]
+Plot = Annotated[Path | None, Option(metavar="FILE", callback=new_file, help="Draw a PNG.")]

@@ -22,8 +22,9 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value))
+def show(result: Any, description: str, as_json: bool) -> None:
+    """A command's ending: its result for a program, or its description for a person."""
+    print(json.dumps(result) if as_json else printable(description))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import print_json, printable
+from qcfuse.cli.output import show
 from qcfuse.config import parse_size
 from qcfuse.query import check_number
 from qcfuse.store.folder import StoreFolder
@@ -90,7 +90,4 @@ def plan(
         ),
         **plan_times(sizes, work, shares, compute, read_rates),
     }
-    if as_json:
-        print_json(result)
-    else:
-        print(printable(describe(result)))
+    show(result, describe(result), as_json)

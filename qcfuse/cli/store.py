@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import print_json, printable
+from qcfuse.cli.output import show
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError
 from qcfuse.query import check_tenant
@@ -49,16 +49,14 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
         "kv_entries": entries,
         "kv_bytes": size,
     }
-    if as_json:
-        print_json({**facts, "automatic": automatic, "tenants": tenants})
-        return
+    lines = []
     for name, value in facts.items():
-        shown = (
-            "auto" if name in automatic else decimal(value) if name.endswith(("budget", "bytes")) else value
-        )
-        print(printable(f"{name.replace('_', ' '):14} {'none' if shown is None else shown}"))
+        if name.endswith(("budget", "bytes")):
+            value = "auto" if name in automatic else decimal(value)
+        lines.append(f"{name.replace('_', ' '):14} {'none' if value is None else value}")
     for name, tenant in sorted(tenants.items()):
-        print(printable(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks"))
+        lines.append(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks")
+    show({**facts, "automatic": automatic, "tenants": tenants}, "\n".join(lines), as_json)
 
 
 @app.command()
@@ -83,10 +81,7 @@ def remove(
             )
         ids += found
     removed = corpus.remove(tenant, ids)
-    if as_json:
-        print_json({"removed": removed})
-    else:
-        print(f"Documents removed: {removed}.")
+    show({"removed": removed}, f"Documents removed: {removed}.", as_json)
 
 
 @app.command()
@@ -103,17 +98,14 @@ def verify(
         verdict = upkeep.verify(folder, repair, lambda *chunks: _corpus(folder).embed_again(*chunks), True)
     except LostCatalogue as error:
         verdict = upkeep.Verdict(problems=[upkeep.Problem("catalogue", str(error), False)])
-    if as_json:
-        print_json({"sound": verdict.sound, **asdict(verdict)})
+    lines = [f"{'Repaired' if p.repaired else 'Damage'}: {p.detail}" for p in verdict.problems]
+    if more := len(lines[_PROBLEMS_SHOWN:]):
+        lines[_PROBLEMS_SHOWN:] = [f"And {more} more; --json lists them all."]
+    if verdict.sound:
+        lines.append(f"The store is sound. Chunks: {verdict.chunks}. KV entries: {verdict.kv_entries}.")
     else:
-        for problem in verdict.problems[:_PROBLEMS_SHOWN]:
-            print(printable(f"{'Repaired' if problem.repaired else 'Damage'}: {problem.detail}"))
-        if more := len(verdict.problems[_PROBLEMS_SHOWN:]):
-            print(f"And {more} more; --json lists them all.")
-        if verdict.sound:
-            print(f"The store is sound. Chunks: {verdict.chunks}. KV entries: {verdict.kv_entries}.")
-        else:
-            print("Damage remains." if repair else "The store is damaged. Run this again with --repair.")
+        lines.append("Damage remains." if repair else "The store is damaged. Run this again with --repair.")
+    show({"sound": verdict.sound, **asdict(verdict)}, "\n".join(lines), as_json)
     raise typer.Exit(0 if verdict.sound else 1)
 
 
@@ -129,7 +121,5 @@ def gc(
     from qcfuse.store.upkeep import collect
 
     collected = collect(StoreFolder(store).require(), passages)
-    if as_json:
-        print_json(asdict(collected))
-    else:
-        print(f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}.")
+    text = f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}."
+    show(asdict(collected), text, as_json)

@@ -1,35 +1,36 @@
 """Decoding: its rate against stock Transformers', and what a KV budget saves and costs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
-from qcfuse import QCFuse
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.progress import track
 from qcfuse.query import Query
+from qcfuse.runtime import Runtime
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import hardware, live_memory
 from qcfuse_eval.quality.scores import grade
+from qcfuse_eval.report import table
 
-_STOCK = "stock"
 
-
-def _answer(rag: QCFuse, example: Example, **options: Any) -> dict[str, Any]:
+def _answer(runtime: Runtime, example: Example, **options: Any) -> dict[str, Any]:
     """A budget frees its memory between the first token and the second."""
-    stream = rag._runtime.generate(Query.of(example.question, passages=example.passages, **options))
+    stream = runtime.generate(Query.of(example.question, passages=example.passages, **options))
     held: list[int] = []
     while stream.advance():
         if "kv_budget" in options and len(held) < min(2, len(stream.taken)):
-            held.append(live_memory(rag._runtime.device))
+            held.append(live_memory(runtime.device))
     answer = stream.finish()
     saved = [before - after for before, after in pairwise(held)]
     return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "saved": saved}
 
 
 def measure_decoding(
-    rag: QCFuse,
+    runtime: Runtime,
     examples: Sequence[Example],
     method: str,
     shares: Sequence[float],
@@ -37,24 +38,24 @@ def measure_decoding(
     stock: bool,
 ) -> dict[str, Any]:
     """A share is of the prompt's tokens. Stock decodes as many tokens, after as long a prompt."""
-    runtime, options = rag._runtime, {"method": method, "max_tokens": max_tokens}
+    options = {"method": method, "max_tokens": max_tokens}
     baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
-    runs: dict[str, list[dict[str, Any]]] = {}
+    runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for example in track(examples, "Decoding", enabled=True):
         if method != "full":
-            rag.precompute(example.passages, method=method)
-        own = {"no budget": _answer(rag, example, **options)}
+            runtime.precompute(example.passages, lambda passage: passage, method, DEFAULT_TENANT)
+        own = {"no budget": _answer(runtime, example, **options)}
         whole = own["no budget"]["answer"]
         for share in shares:
             budget = max(2, round(share * whole.stats.prompt_tokens))
-            own[f"budget {share:g}"] = _answer(rag, example, kv_budget=budget, **options)
+            own[f"budget {share:g}"] = _answer(runtime, example, kv_budget=budget, **options)
         for name, run in own.items():
             text = run["answer"].text
             scores = grade(text, example) if example.answers else {}
-            runs.setdefault(name, []).append({**run, **scores, "same": text == whole.text})
+            runs[name].append({**run, **scores, "same": text == whole.text})
         if baseline and len(whole.token_ids) > 1:
             rate = baseline.decode_rate(whole.prompt_token_ids, len(whole.token_ids) - 1)
-            runs.setdefault(_STOCK, []).append({"rate": rate})
+            runs["stock"].append({"rate": rate})
     return {
         "model": runtime.spec.name,
         "hardware": hardware(runtime.device),
@@ -66,30 +67,18 @@ def measure_decoding(
 
 def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
     """An answer of one token has no rate and no memory."""
-    columns = {
+    columns: dict[str, tuple[Any, list[float]]] = {
         "tokens_per_s": (median, [run["rate"] for run in runs if run["rate"]]),
         "mb_saved": (median, [saved / 1e6 for run in runs for saved in run.get("saved", ())]),
-        **{
-            name: (mean, [100 * run[name] for run in runs if name in run])
-            for name in ("same", "f1", "rouge_l")
-        },
     }
+    for name in ("same", "f1", "rouge_l"):
+        columns[name] = (mean, [100 * run[name] for run in runs if name in run])
     return {name: float(average(values)) for name, (average, values) in columns.items() if values}
 
 
 def describe(result: dict[str, Any]) -> str:
-    headings = {
-        "tokens_per_s": "tokens/s",
-        "mb_saved": "MB saved",
-        "same": "same, %",
-        "f1": "F1",
-        "rouge_l": "ROUGE-L",
-    }
-    lines = [
-        f"{result['model']} on {result['hardware']}; {result['method']}, {result['questions']} questions",
-        "",
-        " " * 12 + "".join(f"{heading:>10}" for heading in headings.values()),
-    ]
-    for name, case in result["cases"].items():
-        lines.append(f"{name:12}" + "".join(f"{case[c]:10.1f}" if c in case else " " * 10 for c in headings))
-    return "\n".join(line.rstrip() for line in lines)
+    title = f"{result['model']} on {result['hardware']}; {result['method']}, {result['questions']} questions"
+    figures = ("tokens_per_s", "mb_saved", "same", "f1", "rouge_l")
+    columns = {"": "{}"} | dict.fromkeys(("tokens/s", "MB saved", "same, %", "F1", "ROUGE-L"), "{:.1f}")
+    rows = [(name, *map(case.get, figures)) for name, case in result["cases"].items()]
+    return f"{title}\n\n{table(columns, rows)}"

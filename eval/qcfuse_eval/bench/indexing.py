@@ -5,19 +5,20 @@ import re
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qcfuse import QCFuse
+from qcfuse_eval.bench.running import in_own_process
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.data.sample import CORPUS
 from qcfuse_eval.machine import hardware, memory_in_use
+from qcfuse_eval.report import table
 
 _FILE_BYTES = 20_000
+_COLUMNS = {"text MB": "{:.2f}", "chunks": "{:d}", "wall s": "{:.1f}", "CPU s": "{:.1f}", "peak MB": "{:.0f}"}
 
 
 def corpus_words() -> list[str]:
@@ -58,12 +59,9 @@ def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
 
 def measure_indexing(sizes: Sequence[int], model: str | None, embedder: str | None) -> dict[str, Any]:
     """Read, chunk, embed and encode each amount of text, in a process of its own with a new store."""
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as scratch:
         tiny = str(save_random_model(Path(scratch), "tiny"))
-        runs = [pool.submit(_index, size, model or tiny, embedder or tiny).result() for size in sizes]
+        runs = [in_own_process(_index, size, model or tiny, embedder or tiny) for size in sizes]
     return {
         "model": model or "a tiny random model",
         "embedder": embedder or "a tiny random model",
@@ -75,20 +73,14 @@ def measure_indexing(sizes: Sequence[int], model: str | None, embedder: str | No
 
 def describe(result: dict[str, Any]) -> str:
     runs, growth = result["runs"], result["growth"]
-    lines = [
-        f"KV by {result['model']} and embeddings by {result['embedder']}, on {result['hardware']}",
-        "",
-        " text MB   chunks   wall s    CPU s  peak memory MB",
-    ]
-    lines += [
-        f"{run['text_bytes'] / 1e6:8.2f} {run['chunks']:8} {run['wall_s']:8.1f} {run['cpu_s']:8.1f} "
-        f"{run['peak_memory_bytes'] / 1e6:15.0f}"
+    rows = [
+        (run["text_bytes"] / 1e6, run["chunks"], run["wall_s"], run["cpu_s"], run["peak_memory_bytes"] / 1e6)
         for run in runs
     ]
-    lines += [
-        "",
+    return (
+        f"KV by {result['model']} and embeddings by {result['embedder']}, on {result['hardware']}\n\n"
+        f"{table(_COLUMNS, rows)}\n\n"
         f"{runs[-1]['text_bytes'] / runs[0]['text_bytes']:.0f}x the text took "
         f"{growth['wall_s']:.1f}x the time, {growth['cpu_s']:.1f}x the CPU time and "
-        f"{growth['peak_memory_bytes']:.2f}x the memory.",
-    ]
-    return "\n".join(lines)
+        f"{growth['peak_memory_bytes']:.2f}x the memory."
+    )

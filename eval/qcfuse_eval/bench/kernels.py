@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from qcfuse.errors import EngineError
+from qcfuse.models.spec import choose_device, named_dtype
 from qcfuse.progress import track
 from qcfuse_eval.machine import hardware, median_seconds
 from qcfuse_kernels import RowLayout, sparse_attention
@@ -16,6 +17,8 @@ from qcfuse_kernels import RowLayout, sparse_attention
 Work = Callable[[], Tensor]
 
 _CALLS_A_TIMING = {"cpu": 1, "cuda": 10}
+_USUAL_LENGTHS = {"cpu": (1024, 2048), "cuda": (8192, 16384, 32768)}
+_USUAL_DTYPE = {"cpu": "float32", "cuda": "bfloat16"}
 _TOLERANCE = 0.05
 
 
@@ -33,9 +36,8 @@ def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
     later = torch.arange(len(keys), device=keys.device) > rows[:, None]
     mask = queries.new_zeros(later.shape).masked_fill_(later, -torch.inf)
     group = queries.shape[1] // keys.shape[1]
-    query, key, value = map(
-        _batched, (queries, *(half.repeat_interleave(group, 1) for half in (keys, values)))
-    )
+    key, value = (_batched(half.repeat_interleave(group, 1)) for half in (keys, values))
+    query = _batched(queries)
     return lambda: scaled_dot_product_attention(query, key, value, mask)[0].transpose(0, 1)
 
 
@@ -55,25 +57,26 @@ PEERS = {"sdpa": _sdpa, "flex": _flex}
 
 @torch.no_grad()
 def measure_kernel(
-    lengths: Sequence[int],
+    lengths: Sequence[int] | None,
     ratio: float,
     heads: tuple[int, int, int],
     peers: Sequence[str],
-    device: torch.device,
-    dtype: torch.dtype,
+    device_name: str,
+    dtype_name: str | None,
 ) -> dict[str, Any]:
     """`heads` is query heads, KV heads and their size. Masks and layouts are made beforehand, untimed."""
-    cases, calls = [], _CALLS_A_TIMING[device.type]
-    for length in track(lengths, "Timing", enabled=True):
+    device, cases = choose_device(device_name), []
+    dtype = named_dtype(dtype_name or _USUAL_DTYPE[device.type])
+    for length in track(lengths or _USUAL_LENGTHS[device.type], "Timing", enabled=True):
         draw = torch.Generator().manual_seed(0)
         rows = torch.randperm(length, generator=draw)[: max(1, round(ratio * length))].sort().values
         shapes = [(len(rows), heads[0], heads[2]), *[(length, *heads[1:])] * 2]
-        queries, keys, values = (torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes)
-        works, failures = {"qcfuse": _ours(queries, keys, values, rows.to(device))}, {}
+        inputs = *(torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes), rows.to(device)
+        works, failures = {"qcfuse": _ours(*inputs)}, {}
         expected = works["qcfuse"]()
         for name in peers:
             try:
-                work = PEERS[name](queries, keys, values, rows.to(device))
+                work = PEERS[name](*inputs)
                 difference = float((work() - expected).abs().max())
             except Exception as error:  # Such as no compiler. The errors have no common base.
                 failures[name] = f"{type(error).__name__}: {str(error).splitlines()[0]}"
@@ -81,7 +84,7 @@ def measure_kernel(
             if not difference <= _TOLERANCE:
                 raise EngineError(f"At {length} keys, the kernel and {name} differ by {difference}.")
             works[name] = work
-        seconds = median_seconds(list(works.values()), device, calls)
+        seconds = median_seconds(list(works.values()), device, _CALLS_A_TIMING[device.type])
         ms = {name: 1000 * own for name, own in zip(works, seconds, strict=True)}
         cases.append({"keys": length, "rows": len(rows), "ms": ms, "failures": failures})
     return {

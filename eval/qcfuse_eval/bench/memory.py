@@ -1,13 +1,12 @@
 """The peak memory of one request, on each side, in a process of its own."""
 
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 
 from qcfuse import QCFuse
+from qcfuse_eval.bench.running import in_own_process
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import memory_in_use, reset_peak_memory
@@ -41,6 +40,5 @@ def measure_peaks(
     ratio: float,
 ) -> dict[str, int]:
     """`store` has the example's KV, and remembers the model that is in `folder`."""
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        fused, prompt = pool.submit(_fused, store, device, example, method, ratio).result()
-        return {"fused": fused, "stock": pool.submit(_stock, folder, device, dtype, prompt).result()}
+    fused, prompt = in_own_process(_fused, store, device, example, method, ratio)
+    return {"fused": fused, "stock": in_own_process(_stock, folder, device, dtype, prompt)}

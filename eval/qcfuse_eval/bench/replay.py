@@ -11,6 +11,7 @@ from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.policy import Key, Order, Policy, Visit
 from qcfuse.eviction.saecache import LEARNED, SAECache
 from qcfuse.progress import track
+from qcfuse_eval.report import table
 
 
 class Belady(Policy):
@@ -67,37 +68,29 @@ def _learned(policy: SAECache, time: float) -> dict[str, Any]:
 def compare(visits: Sequence[Visit], policies: Sequence[str], capacities: Sequence[int]) -> dict[str, Any]:
     """`hit_rate` and `learned` are at the first capacity. The second half starts with the first's cache."""
     lookups, middle = [len(visit.keys) for visit in visits], len(visits) // 2
-    rows: dict[int, dict[str, Any]] = {
-        c: {"capacity": c, "hit_rate": {}, "second_half": {}} for c in capacities
-    }
+    rows: list[dict[str, Any]] = [{"capacity": c, "hit_rate": {}, "second_half": {}} for c in capacities]
     learned = []
-    for capacity, name in track(list(product(rows, policies)), "Replaying", enabled=True):
+    for row, name in track(list(product(rows, policies)), "Replaying", enabled=True):
         policy = _policy(name, visits)
-        replay, hits = Replay(policy, capacity), []
+        replay, hits = Replay(policy, row["capacity"]), []
         for number, visit in enumerate(visits, 1):
             hits.append(replay.hits(visit))
             due = number % math.ceil(len(visits) / _SNAPSHOTS) == 0
-            if due and (name, capacity) == ("saecache", capacities[0]):
+            if due and name == "saecache" and row is rows[0]:
                 learned.append(_learned(cast(SAECache, policy), visit.time))
-        rows[capacity]["hit_rate"][name] = sum(hits) / sum(lookups)
-        rows[capacity]["second_half"][name] = sum(hits[middle:]) / sum(lookups[middle:])
-    return {
-        "hit_rate": rows[capacities[0]]["hit_rate"],
-        "lookups": sum(lookups),
-        "capacities": list(rows.values()),
-        "learned": learned,
-    }
+        row["hit_rate"][name] = sum(hits) / sum(lookups)
+        row["second_half"][name] = sum(hits[middle:]) / sum(lookups[middle:])
+    return {"hit_rate": rows[0]["hit_rate"], "lookups": sum(lookups), "capacities": rows, "learned": learned}
 
 
 def describe(result: dict[str, Any]) -> str:
-    rows = result["capacities"]
-    lines = [
-        f"{result['traffic']}: {result['lookups']:,} block lookups.",
-        "Hit rate in percent, and in brackets that of the second half alone.",
-        "",
-        f"{'capacity, blocks':22}" + "".join(f"{row['capacity']:14,}" for row in rows),
+    runs = result["capacities"]
+    columns = {"capacity, blocks": "{}"} | {f"{run['capacity']:,}": "{:s}" for run in runs}
+    rows = [
+        (name, *(f"{100 * run['hit_rate'][name]:.1f} ({100 * run['second_half'][name]:.1f})" for run in runs))
+        for name in result["hit_rate"]
     ]
-    for name in result["hit_rate"]:
-        cells = (f"{100 * row['hit_rate'][name]:.1f} ({100 * row['second_half'][name]:.1f})" for row in rows)
-        lines.append(f"{name:22}" + "".join(f"{cell:>14}" for cell in cells))
-    return "\n".join(lines)
+    return (
+        f"{result['traffic']}: {result['lookups']:,} block lookups.\n"
+        f"Hit rate in percent, and in brackets that of the second half alone.\n\n{table(columns, rows)}"
+    )

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import product
 from time import perf_counter
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from qcfuse.errors import EngineError
 from qcfuse.progress import track
 from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.report import table
 
 Json = dict[str, Any]
 
@@ -46,81 +47,80 @@ class Side:
         }
 
 
+@dataclass(frozen=True)
 class Load:
     """Times are the client's. It removes the KV of the passages that it is given."""
 
-    def __init__(self, http: httpx.Client, method: str, ratio: float, max_tokens: int) -> None:
-        self._http, self._method = http, method
-        self._options = {"ratio": ratio, "max_tokens": max_tokens, "stream": True}
+    http: httpx.Client
+    method: str
+    ratio: float
+    max_tokens: int
+    clients: int
 
-    def hit_rates(self, examples: Sequence[Example], rates: Sequence[float], clients: int) -> list[Json]:
+    def measure(self, examples: Sequence[Example], limit: int, rates: Sequence[float], turns: int) -> Json:
+        """`limit` questions at each of the hit `rates`, and then a chat of so many `turns`."""
+        return {
+            "model": self.http.get("/v1/models").raise_for_status().json()["data"][0]["id"],
+            "method": self.method,
+            "ratio": self.ratio,
+            "clients": self.clients,
+            "hit_rates": self._hit_rates(examples[:limit], rates),
+            "chat": self._chat(examples, turns),
+        }
+
+    def _hit_rates(self, examples: Sequence[Example], rates: Sequence[float]) -> list[Json]:
         """The sides take turns, a wave of `clients` questions at a time."""
-        draw, turns = random.Random(0), count()
-        sides = {(rate, method): Side() for rate in rates for method in (self._method, "full")}
-        waves = [examples[start : start + clients] for start in range(0, len(examples), clients)]
-        with ThreadPoolExecutor(clients) as pool:
-            for rate, wave in track([(r, w) for r in rates for w in waves], "Timing", enabled=True):
-                for method in (self._method, "full")[:: -1 if next(turns) % 2 else 1]:
+        draw, methods = random.Random(0), {"fused": self.method, "unfused": "full"}
+        sides = {rate: {name: Side() for name in methods} for rate in rates}
+        waves = [examples[start : start + self.clients] for start in range(0, len(examples), self.clients)]
+        with ThreadPoolExecutor(self.clients) as pool:
+            for turn, (rate, wave) in enumerate(track(list(product(rates, waves)), "Timing", enabled=True)):
+                for name, method in list(methods.items())[:: -1 if turn % 2 else 1]:
                     # The prefix cache holds the system prompt, and no earlier order of the passages.
                     salt = uuid.uuid4().hex
                     self._ask([_user("Ready?")], [{"text": salt}], "full", salt, max_tokens=1)
                     orders = [draw.sample(_documents(e), len(e.passages)) for e in wave]
                     for order in orders:
-                        self._post(
-                            "precompute", draw.sample(order, round(rate * len(order))), self._method, salt
-                        )
+                        cached = draw.sample(order, round(rate * len(order)))
+                        self._post("precompute", cached, method=self.method, cache_salt=salt)
                     started = perf_counter()
                     asked = [
                         pool.submit(self._ask, [_user(example.question)], order, method, salt)
                         for example, order in zip(wave, orders, strict=True)
                     ]
-                    sides[rate, method].timings += [future.result() for future in asked]
-                    sides[rate, method].seconds += perf_counter() - started
+                    sides[rate][name].timings += [future.result() for future in asked]
+                    sides[rate][name].seconds += perf_counter() - started
                     for order in orders:
                         self._post("forget", order)
-        return [
-            {
-                "hits": rate,
-                "fused": sides[rate, self._method].summary(),
-                "unfused": sides[rate, "full"].summary(),
-            }
-            for rate in rates
-        ]
+        return [{"hits": rate, **{name: sides[rate][name].summary() for name in methods}} for rate in rates]
 
-    def chat(self, examples: Sequence[Example], turns: int) -> list[Json]:
+    def _chat(self, examples: Sequence[Example], turns: int) -> list[Json]:
         """One chat on each side, with the same history, and other passages at each turn."""
-        salts = {method: uuid.uuid4().hex for method in (self._method, "full")}
+        salts = {method: uuid.uuid4().hex for method in (self.method, "full")}
         history: list[Json] = []
         rows = []
         for turn in track(range(turns), "Chatting", enabled=True):
             example = examples[turn % len(examples)]
-            self._post("precompute", _documents(example), self._method, salts[self._method])
+            self._post("precompute", _documents(example), method=self.method, cache_salt=salts[self.method])
             history.append(_user(example.question))
             fused, unfused = (self._ask(history, _documents(example), m, salt) for m, salt in salts.items())
             history.append({"role": "assistant", "content": unfused.text})
             self._post("forget", _documents(example))
-            cached = fused.stats["cached_prefix_tokens"]
-            rows.append(
-                {"fused_ms": fused.ttft_ms, "unfused_ms": unfused.ttft_ms, "cached_prefix_tokens": cached}
-            )
+            times = {"fused_ms": fused.ttft_ms, "unfused_ms": unfused.ttft_ms}
+            rows.append(times | {"cached_prefix_tokens": fused.stats["cached_prefix_tokens"]})
         return rows
 
-    def _post(
-        self, route: str, documents: list[Json], method: str | None = None, salt: str | None = None
-    ) -> None:
-        _check(
-            self._http.post(
-                f"/v1/{route}", json={"documents": documents, "method": method, "cache_salt": salt}
-            )
-        )
+    def _post(self, route: str, documents: list[Json], **more: str) -> None:
+        _check(self.http.post(f"/v1/{route}", json={"documents": documents, **more}))
 
     def _ask(
         self, messages: list[Json], documents: list[Json], method: str, salt: str, **more: Any
     ) -> Timing:
         body = {"messages": messages, "documents": documents, "method": method, "cache_salt": salt}
+        options = {"ratio": self.ratio, "max_tokens": self.max_tokens, "stream": True}
         arrivals, text, stats = [], "", dict[str, Any]()
         started = perf_counter()
-        with self._http.stream("POST", "/v1/chat/completions", json=body | self._options | more) as reply:
+        with self.http.stream("POST", "/v1/chat/completions", json=body | options | more) as reply:
             for line in _check(reply).iter_lines():
                 if line.startswith("data: {"):
                     chunk = json.loads(line.removeprefix("data: "))
@@ -150,20 +150,15 @@ def _documents(example: Example) -> list[Json]:
 
 
 def describe(result: Json) -> str:
-    lines = [
-        f"{result['model']}, {result['clients']} at a time, {result['method']} at ratio {result['ratio']}",
-        "",
-        "hits  side     TTFT p50    p90    p99  between tokens  requests/s  speed-up",
-    ]
-    for row in result["hit_rates"]:
-        for name in ("unfused", "fused"):
-            side, ttft = row[name], row[name]["ttft_ms"]
-            gain = f"{row['unfused']['ttft_ms']['p50'] / ttft['p50']:9.2f}x" if name == "fused" else ""
-            lines.append(
-                f"{row['hits']:4.0%}  {name:7} {ttft['p50']:9.0f} {ttft['p90']:6.0f} {ttft['p99']:6.0f} "
-                f"{side['between_tokens_ms']:15.0f} {side['requests_per_s']:11.2f}{gain}"
-            )
-    lines += ["", "Times are in ms."]
+    columns = {"hits": "{:.0%}", "side": "{}", "TTFT p50": "{:.0f}", "p90": "{:.0f}", "p99": "{:.0f}"}
+    columns |= {"between tokens": "{:.0f}", "requests/s": "{:.2f}", "speed-up": "{:.2f}x"}
+    rows = []
+    for row, name in product(result["hit_rates"], ("unfused", "fused")):
+        ttft, pace = row[name]["ttft_ms"], (row[name]["between_tokens_ms"], row[name]["requests_per_s"])
+        gain = row["unfused"]["ttft_ms"]["p50"] / ttft["p50"] if name == "fused" else None
+        rows.append((row["hits"], name, *ttft.values(), *pace, gain))
+    title = f"{result['model']}, {result['clients']} at a time, {result['method']} at ratio {result['ratio']}"
+    lines = [title, "", table(columns, rows), "", "Times are in ms."]
     if chat := result["chat"]:
         last = chat[-1]
         lines.append(

@@ -1,27 +1,27 @@
 """The results of `ttft`, as text and as a trace."""
 
 from collections.abc import Sequence
+from textwrap import indent
 from typing import Any
 
 from qcfuse.trace import Interval
+from qcfuse_eval.report import table
 
 _THREADS = ("phases", "layers", "reads")
 
 
 def _describe_case(case: dict[str, Any], result: dict[str, Any]) -> list[str]:
+    floors, rows = case["floors_ms"], {"probe": case["probe_rows"], "recompute": case["rows"]}
+    phases = [(phase, ms, floors.get(phase), rows.get(phase)) for phase, ms in case["phases_ms"].items()]
     lines = [
         "",
         f"Median TTFT of {len(case['questions'])} questions of {case['prompt_tokens']:,.0f} tokens: "
         f"{result['baseline']} ({result['stock_dtype']}) {case['stock_ms']:,.0f} ms, "
         f"{result['method']} at ratio {case['ratio']} ({result['kv_dtype']} KV) {case['fused_ms']:,.0f} ms: "
         f"{case['speedup']:.2f}x, of {case['best_speedup']:.2f}x at the floor.",
-        f"  {'phase':12}{'ms':>9}{'floor, ms':>11}{'rows':>8}",
+        indent(table({"phase": "{}", "ms": "{:.1f}", "floor, ms": "{:.1f}", "rows": "{:.0f}"}, phases), "  "),
+        f"  Probe and selection take {case['selection_share']:.1%}.",
     ]
-    for phase, ms in case["phases_ms"].items():
-        rows = case["probe_rows" if phase == "probe" else "rows"]
-        floor = f"{case['floors_ms'][phase]:11.1f}{rows:8.0f}" if phase in case["floors_ms"] else ""
-        lines.append(f"  {phase:12}{ms:9.1f}{floor}")
-    lines.append(f"  Probe and selection take {case['selection_share']:.1%}.")
     if "bytes_read" in case:
         read, needed = case["bytes_read"] / 1e6, case["bytes_needed"] / 1e6
         lines.append(

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from qcfuse_eval.planning.rates import Compute
 from qcfuse_eval.planning.sizes import Sizes
+from qcfuse_eval.report import table
 from qcfuse_kernels.cpu import BLOCK_ROWS
 
 
@@ -91,24 +92,23 @@ def describe(plan: Mapping[str, Any]) -> str:
         "Weights": plan["weight_bytes"],
         "KV of a running request, before its answer": plan["request_bytes"],
     }
-    width = max(map(len, sizes))
-    lines = [f"{plan['model']} in {plan['dtype']}, with {plan['kv_dtype']} KV", ""]
-    lines += [f"{name:{width}}  {decimal(size):>10}" for name, size in sizes.items()]
+    needs = table({"what": "{}", "size": "{:s}"}, [(name, decimal(size)) for name, size in sizes.items()])
+    lines = [f"{plan['model']} in {plan['dtype']}, with {plan['kv_dtype']} KV", "", needs]
     if "requests_that_fit" in plan:
         lines.append(
             f"{plan['requests_that_fit']:,} requests fit in {decimal(plan['memory'])} beside the weights."
         )
     reads = ", ".join(f"{tier} {decimal(int(rate))}/s" for tier, rate in plan["read_rates"].items() if rate)
+    columns = {"ratio": "{:g}", "tier": "{}", "TTFT ms": "{:,.0f}", "speed-up": "{:.2f}x", "bound by": "{}"}
+    rows = []
+    for row in plan["fused"]:
+        bound = row["bound_by"] + ("" if row["pays"] else ", and does not pay")
+        rows.append((row["ratio"], row["tier"], row["ttft_ms"], row["speedup"], bound))
     lines += [
         "",
         f"Rates: {plan['flops_per_s'] / 1e12:.3g} TFLOPS, {reads} (measured: {plan['measured'] or 'none'}).",
         f"A full prefill takes {plan['full_ms']:,.0f} ms, and fusion:",
         "",
-        "ratio  tier     TTFT ms  speed-up  bound by",
-    ]
-    lines += [
-        f"{row['ratio']:5g}  {row['tier']:6} {row['ttft_ms']:9,.0f} {row['speedup']:8.2f}x  {row['bound_by']}"
-        + ("" if row["pays"] else ", and does not pay")
-        for row in plan["fused"]
+        table(columns, rows),
     ]
     return "\n".join(lines)

@@ -56,28 +56,28 @@ def _score(line: Line, name: str) -> str:
     return f"{100 * line[name]:.1f}{change}"
 
 
-def table(lines: Sequence[Line]) -> str:
-    columns = {
-        "method": lambda line: f"`{line['method']}`",
-        "ratio": lambda line: f"{line['ratio']:g}",
-        "KL": lambda line: "0" if line["method"] == "full" else _bounded(line["kl"], ".3f"),
-        "median KL": lambda line: f"{line['median_kl']:.3f}",
-        "first's KL ÷ this": lambda line: _bounded(line["first_kl_share"], ".2f"),
-        "same": lambda line: f"{line['same']:.0%}",
-        "F1": lambda line: _score(line, "f1"),
-        "ROUGE-L": lambda line: _score(line, "rouge_l"),
-        "EM": lambda line: _score(line, "exact_match"),
-        "found": lambda line: _score(line, "found"),
-        "recomputed": lambda line: f"{line['recomputed_tokens']:,.0f}",
-        "rows": lambda line: f"{line['rows']:,.0f}",
-        "TTFT, ms": lambda line: f"{line['ttft_ms']:,.0f} ({line['speedup']:.2f}x)",
+def _cells(line: Line) -> dict[str, str]:
+    return {
+        "method": f"`{line['method']}`",
+        "ratio": f"{line['ratio']:g}",
+        "KL": "0" if line["method"] == "full" else _bounded(line["kl"], ".3f"),
+        "median KL": f"{line['median_kl']:.3f}",
+        "first's KL ÷ this": _bounded(line["first_kl_share"], ".2f"),
+        "same": f"{line['same']:.0%}",
+        "F1": _score(line, "f1"),
+        "ROUGE-L": _score(line, "rouge_l"),
+        "EM": _score(line, "exact_match"),
+        "found": _score(line, "found"),
+        "recomputed": f"{line['recomputed_tokens']:,.0f}",
+        "rows": f"{line['rows']:,.0f}",
+        "TTFT, ms": f"{line['ttft_ms']:,.0f} ({line['speedup']:.2f}x)",
     }
-    cells = [
-        list(columns),
-        ["---"] * len(columns),
-        *([show(line) for show in columns.values()] for line in lines),
-    ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def table(lines: Sequence[Line]) -> str:
+    cells = list(map(_cells, lines))
+    rows = [list(cells[0]), ["---"] * len(cells[0]), *(list(own.values()) for own in cells)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 _KEY = """\
