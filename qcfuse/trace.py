@@ -26,18 +26,26 @@ class Trace:
         self.intervals: list[Interval] = []
         self._started = perf_counter()
         self._last_ms = 0.0
+        self._layer: tuple[int, float] | None = None
 
     def now_ms(self) -> float:
         return (perf_counter() - self._started) * 1000
 
     def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
         """Charge the time since the last lap to `phase`, but for the parts of it timed elsewhere."""
+        self.mark_layer(None)
         now_ms, parts_ms = self.now_ms(), parts_ms or {}
         rest_ms = now_ms - self._last_ms - sum(parts_ms.values())
         for name, ms in (*parts_ms.items(), (phase, rest_ms)):
             self.phases_ms[name] = self.phases_ms.get(name, 0.0) + ms
         self.intervals.append(Interval(phase, None, self._last_ms, now_ms))
         self._last_ms = now_ms
+
+    def mark_layer(self, layer: int | None, *_: object) -> None:
+        """A layer runs from its attention to the next layer's. On a GPU these are the host's times."""
+        if self._layer:
+            self.intervals.append(Interval("layer", *self._layer, self.now_ms()))
+        self._layer = None if layer is None else (layer, self.now_ms())
 
     def skip(self) -> None:
         """Charge the time since the last lap to nothing."""

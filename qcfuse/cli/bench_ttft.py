@@ -1,11 +1,9 @@
 """`qcfuse bench ttft`."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -15,7 +13,6 @@ from qcfuse.cli.output import show, writing
 from qcfuse.config import Settings, parse_size
 from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO
-from qcfuse.store.folder import StoreFolder
 
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime
@@ -68,9 +65,9 @@ def _result(model: str, timer: "Timer", cases: list[dict[str, Any]]) -> dict[str
 
 def ttft(
     data: options.Data = None,
-    limit: Annotated[int, Option(min=1, help="How many questions.")] = 10,
+    limit: options.Limit = 10,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
-    model: Annotated[str, Option(help="A hub name or a folder.")] = Settings.model,
+    model: options.TimedModel = Settings.model,
     shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
     layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
     method: options.Method = DEFAULT_METHOD,
@@ -100,34 +97,29 @@ def ttft(
     ratios = options.shares(ratio, "ratio")
     lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
-    if tier not in _TIERS:
-        raise RequestError(f"There is no tier {tier!r}. Choose one of {', '.join(_TIERS)}.")
+    options.one_of(_TIERS, tier, "tier")
     if store and (shape or tier != "disk"):
         raise RequestError("The store would remember this run's --shape or --tier. Leave --store out.")
     if layers and not shape:
         raise RequestError("--layers cuts a shape. Give --shape too.")
     if engine != "transformers" and (memory or rate or trace):
         raise RequestError("--memory, --read-rate and --trace work only on the transformers engine.")
-    from qcfuse_eval.data.datasets import load_examples, sample_examples
-
-    examples = (load_examples(data) if data else sample_examples())[:limit]
+    examples = options.examples(data)[:limit]
 
     from qcfuse.methods.registry import resolve_method
-    from qcfuse.runtime import Runtime
+    from qcfuse_eval.bench import scratch_folder
     from qcfuse_eval.bench.memory import measure_peaks
+    from qcfuse_eval.bench.running import open_runtime
     from qcfuse_eval.bench.shapes import save_random_model
     from qcfuse_eval.bench.ttft import Setup, Timer
     from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 
     resolve_method(method)
-    # Not in the system's temporary folder, which is often in memory.
-    with TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as scratch:
-        folder = StoreFolder(store or Path(scratch, "store"))
+    with scratch_folder() as scratch:
         weights = save_random_model(Path(scratch, "model"), shape, layers) if shape else model
-        budget = {} if tier == "disk" else {f"{tier}_budget": _TIER_BYTES}
-        settings = folder.settings.overridden(model=weights, dtype=dtype, kv_dtype=kv_dtype, **budget)
-        runtime = Runtime(folder, settings, engine, device)
-        with closing(runtime.engine):
+        settings: dict[str, Any] = {"model": weights, "dtype": dtype, "kv_dtype": kv_dtype}
+        settings |= {} if tier == "disk" else {f"{tier}_budget": _TIER_BYTES}
+        with open_runtime(store := store or Path(scratch, "store"), device, engine, **settings) as runtime:
             timer = Timer(runtime, Setup(method, ratios, repeats, cold, tier, rate))
             sweep = [_at_length(runtime, data, limit, tokens) for tokens in lengths] or [examples]
             cases = [case for own in sweep for case in timer.cases(own)]
@@ -136,9 +128,7 @@ def ttft(
         if memory:
             loaded = runtime.spec.folder, runtime.device, runtime.dtype
             del runtime, timer  # A GPU may not hold another copy of the model.
-            result["peak_memory_bytes"] = measure_peaks(
-                folder.path, *loaded, sweep[-1][-1], method, ratios[0]
-            )
+            result["peak_memory_bytes"] = measure_peaks(store, *loaded, sweep[-1][-1], method, ratios[0])
     show(result, describe(result), as_json)
     if trace:
         with writing(trace):

@@ -84,7 +84,7 @@ class ChunkStore:
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
-        watch = queries.append if recipe.anchor_rule in NEED_QUERIES else None
+        watch = (lambda _, own: queries.append(own)) if recipe.anchor_rule in NEED_QUERIES else None
         encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer), watch)
         by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
         entries = []

@@ -14,7 +14,6 @@ from torch import Tensor
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.lease import Lease
 from qcfuse.engines.task import Task
-from qcfuse.engines.timed import TimedModel
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
@@ -47,7 +46,7 @@ class Pipeline:
             if fused and not self._failed():
                 for task, _ in fused:
                     task.trace.skip()
-                hidden = recompute(TimedModel(self.store.model, fused[0][0].trace), self.pool, windows)
+                hidden = recompute(self.store.model, self.pool, windows, watch=fused[0][0].trace.mark_layer)
             if not self._failed():
                 for task, window in fused:
                     task.record(window)
@@ -64,12 +63,12 @@ class Pipeline:
                 return window
             window = self._compute_prefix(task, window)
             task.selection = self._probe_and_select(task, window, source)
-        selected, source, _ = task.selection
+        selected, source, exact, _ = task.selection
         # After a retraction the window runs on past the prompt, into the answer so far.
         length = max(window.positions.stop, len(task.request.prompt.tokens))
         plan = make_plan(length, source.positions, selected)
         task.trace.lap("select")
-        return replace(window, plan=plan, source=source, wanted_from=task.wanted_from)
+        return replace(window, plan=plan, source=source, wanted_from=task.wanted_from, exact=exact)
 
     def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:
         """The cached KV to fuse, or None for an ordinary prefill."""
@@ -104,7 +103,7 @@ class Pipeline:
         if selector is None or round(request.ratio * len(source.positions)) == 0:
             return Selection(source.positions[:0], source)
         prompt = CachedPrompt(
-            TimedModel(self.store.model, trace),
+            self.store.model,
             self.pool,
             prefix_slots=window.slots[: request.prompt.extent.start],
             tokens=torch.tensor(request.prompt.tokens),
@@ -112,12 +111,12 @@ class Pipeline:
             question_start=request.prompt.extent.stop,
             source=source,
             primer_length=len(request.recipe.primer),
+            trace=trace,
         )
         passes: list[Probe | Drift] = []
-        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, trace)
+        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes)
         if layers := selector.layers_to_probe(context):
             passes.append(probe(prompt, layers, selector.anchor_rule))
-            trace.lap("probe")
         scored = Scored(
             prompt, context, checked_scores(selector, selector.score(context), len(context.tokens))
         )

@@ -10,7 +10,6 @@ from qcfuse.fusion.drift import Drift, measure_drift
 from qcfuse.fusion.probe import Probe, attention_received, check_layers, probe
 from qcfuse.fusion.rotary import Repositioner, fetch
 from qcfuse.fusion.seam import KV, CachedPrompt, join
-from qcfuse.trace import Trace
 
 
 class Context:
@@ -40,7 +39,6 @@ class Context:
         critical_layers: tuple[int, ...],
         anchor_rule: str,
         passes: list[Probe | Drift],
-        trace: Trace,
     ) -> None:
         """`passes` has the passes through the model so far, and gets those that the selector asks for."""
         source = prompt.source
@@ -49,7 +47,7 @@ class Context:
         self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
         self._prompt, self._model, self._source = prompt, prompt.model, source
-        self._anchor_rule, self._passes, self._trace = anchor_rule, passes, trace
+        self._anchor_rule, self._passes = anchor_rule, passes
 
     def attention(self, layers: Sequence[int]) -> Tensor:
         """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.
@@ -83,9 +81,7 @@ class Context:
 
         The whole prompt runs up to that layer, and its exact KV there and below is kept for the answer.
         """
-        check_layers(self._model, [layer])
         self._passes.append(drift := measure_drift(self._prompt, layer))
-        self._trace.lap("drift")
         return drift.distances
 
     def _queries_and_keys(self, layers: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -93,7 +89,6 @@ class Context:
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
         if probed is None:
             self._passes.append(probed := probe(self._prompt, layers, self._anchor_rule))
-            self._trace.lap("probe")
         reads = [probed.keys.get(layer) or self._source.keys(layer) for layer in layers]
         repositioner = Repositioner(self._model, self._source.shifts)
         for layer, keys in zip(layers, reads, strict=True):

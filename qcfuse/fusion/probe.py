@@ -30,9 +30,13 @@ def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Prob
     keys = {layer: prompt.source.keys(layer) for layer in dict.fromkeys(layers)}
     anchors = _stand_ins(prompt, anchor_rule, depth)
     prompt.source.read_ahead()
-    queries = run_question(
-        model, prompt.question, prompt.question_start, lambda at: [prompt.prefix(at), anchors(at)], depth
-    )
+
+    def before(layer: int) -> list[KV]:
+        prompt.trace.mark_layer(layer)
+        return [prompt.prefix(layer), anchors(layer)]
+
+    queries = run_question(model, prompt.question, prompt.question_start, before, depth)
+    prompt.trace.lap("probe")
     return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
 
 

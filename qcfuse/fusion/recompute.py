@@ -10,8 +10,8 @@ from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 from qcfuse_kernels import RowLayout, place, sparse_attention
 
-Watch = Callable[[Tensor], object]
-"""Is shown each layer's rotated queries [rows, heads, head size], in order."""
+Watch = Callable[[int, Tensor], object]
+"""Is shown each layer's number and its rotated queries [rows, heads, head size]."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class PrefillWindow:
     """Has every position that the plan leaves out."""
     wanted_from: int = 0
     """Of the rows before this position, but for the last of all, the KV is enough."""
+    exact: KV | None = None
+    """Stacked, with a row for each position: KV to use at the first layers in place of the source's."""
 
     @property
     def rows(self) -> Tensor:
@@ -43,12 +45,18 @@ class _Loader:
     """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
     def __init__(self, model: Model, window: PrefillWindow, source: KVSource) -> None:
-        source.read_ahead()
+        if window.exact is None:
+            source.read_ahead()
         self._source, self._device = source, model.device
-        slots = window.slots[source.positions.to(model.device)]
+        positions = source.positions.to(model.device)
+        self._exact = window.exact.rows(positions) if window.exact else None
+        slots = window.slots[positions]
         self._placement = Repositioner(model, source.shifts).to(slots)
 
     def load(self, layer: int, pool: KV) -> None:
+        if self._exact and layer < len(self._exact.keys):
+            pool.write(self._placement.slots, self._exact.layer(layer))
+            return
         start = 0
         for keys, values in self._source.layer(layer).result():
             placement = self._placement.part(start, start := start + len(keys))
@@ -96,10 +104,10 @@ def recompute(
         return stored
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
+        if watch:
+            watch(layer, queries)
         stored = load(layer)
         stored.write(slots, fresh)
-        if watch:
-            watch(queries)
         is_last = layer == model.geometry.layers - 1
         if is_last and kv_only:
             return None

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from qcfuse.trace import Trace
 from qcfuse_kernels.int8 import stored_size
 
 T_co = TypeVar("T_co", covariant=True)
@@ -165,6 +166,7 @@ class CachedPrompt:
     question_start: int
     source: KVSource
     primer_length: int
+    trace: Trace
 
     def prefix(self, layer: int) -> KV:
         return self.pool(layer).rows(self.prefix_slots)

@@ -10,7 +10,7 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe
-from qcfuse.fusion.seam import CachedPrompt, KVSource
+from qcfuse.fusion.seam import KV, CachedPrompt, KVSource
 from qcfuse.fusion.selector import Selector
 
 
@@ -19,6 +19,8 @@ class Selection(NamedTuple):
     """Ascending: the cached tokens to recompute."""
     source: KVSource
     """Has the KV of the others."""
+    exact: KV | None = None
+    """As in `Drift`, if the method measured that."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
 
@@ -47,8 +49,9 @@ def select(selector: Selector, scored: Scored, ratio: float, passes: Sequence[Pr
     if ratio < 1 and not 0 <= (ratio := float(selector.choose_ratio(context, scores, ratio))) <= 1:
         raise RequestError(f"Method {selector.name!r} chose the ratio {ratio}. It must be from 0 to 1.")
     best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
-    sources = [prompt.source, *(done.source for done in passes if isinstance(done, Drift))]
-    return Selection(context.positions[best].sort().values, sources[-1], sum(done.rows for done in passes))
+    exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
+    positions = context.positions[best].sort().values
+    return Selection(positions, prompt.source, exact, sum(done.rows for done in passes))
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

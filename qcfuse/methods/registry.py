@@ -77,7 +77,7 @@ def _named(text: str) -> Selector | None:
         raise selector
     if not changes:
         return selector
-    own = list(settings_of(selector)) if is_dataclass(selector) else []
+    own: list[str] = list(settings_of(selector)) if is_dataclass(selector) else []
     known = [key for key in dict.fromkeys([*own, *_COMMON]) if key != "name"]
     settings: dict[str, Any] = {"name": text}
     for key, _, value in (change.partition("=") for change in changes):

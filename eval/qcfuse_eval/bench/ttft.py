@@ -12,7 +12,7 @@ from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
 from qcfuse.methods.registry import resolve_method
 from qcfuse.progress import track
-from qcfuse.query import Query, as_messages
+from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.trace import Interval, Trace
 from qcfuse_eval.bench.reads import MeteredCache, drop_pages
@@ -96,9 +96,8 @@ class Timer:
     def _unfused_ms(self, example: Example, prompt: Sequence[int]) -> float:
         if self.stock:
             return self.stock.ttft_ms(prompt)
-        return self._ask(example, "full", 1, salt=uuid.uuid4().hex)[
-            "fused_ms"
-        ]  # The salt foils the radix cache.
+        salt = uuid.uuid4().hex  # It foils the radix cache.
+        return self._ask(example, "full", 1, salt)["fused_ms"]
 
     def _capped(self, example: Example, ratio: float) -> Turn:
         rate, meter, alone = self.setup.read_rate, self._meter, {}
@@ -114,10 +113,9 @@ class Timer:
         return self._ask(example, self.setup.method, ratio) | alone
 
     def _ask(self, example: Example, method: str, ratio: float, salt: str = "") -> Turn:
-        messages, before = as_messages(example.question, None), self._meter.bytes_read if self._meter else 0
-        query = Query(
-            messages=messages, passages=example.passages, method=method, ratio=ratio, max_tokens=1, salt=salt
-        )
+        before = self._meter.bytes_read if self._meter else 0
+        options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
+        query = Query.of(example.question, passages=example.passages, **options)
         stream = self.runtime.generate(query, trace := Trace())
         answer = stream.finish()
         stats = answer.stats
