@@ -95,6 +95,7 @@ class Generation:
             ttft_ms=sum(self._phases_ms.values()),
             decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
             phases_ms=self._phases_ms,
+            plan=prefill.plan,
         )
         return Answer(
             text=self._detokenizer.text,

@@ -13,11 +13,9 @@ from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.engines.embedded.prefixes import PrefixCache
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
-from qcfuse.eviction import make_policy
 from qcfuse.fusion.anchors import STORED_RULES, anchor_count
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation
@@ -34,9 +32,7 @@ from qcfuse.prompt.passages import render
 from qcfuse.query import DEFAULT_METHOD, Query
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import EntrySpec
-from qcfuse.store.kv.tiers import Tiers
 from qcfuse.trace import Trace
 from qcfuse.types import IndexReport, Passage, Source
 
@@ -76,12 +72,7 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            tiers = Tiers(
-                model.device, settings.device_budget or 0, settings.cpu_budget or 0, settings.eviction
-            )
-            cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget, tiers)
-            prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
-            self.engine = EmbeddedEngine(model, cache, self.spec.fingerprint(), kv_dtype, prefixes)
+            self.engine = EmbeddedEngine(self.spec, model, folder.kv, settings, kv_dtype)
         elif sglang_url:
             self.engine = SGLangEngine(sglang_url, self.spec)
         else:
@@ -89,6 +80,9 @@ class Runtime:
             self.engine = SGLangEngine(worker.url, self.spec, worker)
         try:
             folder.save(settings)
+            log.info(self.engine.memory)
+            if where.type == "cuda":
+                self.engine.warm_up()
             # SGLang plans on having its GPU to itself.
             embed_on = str(where) if engine == "transformers" else "cpu"
             self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, embed_on)

@@ -23,6 +23,20 @@ class Source(Passage):
     """Cosine similarity to the query."""
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What the planner decided for the passages that were cached."""
+
+    loaded: int
+    computed: int
+    """Passages that ran through the model whole, because that was quicker than loading them."""
+    fused_ms: float
+    """The time that it expected of the best way to fuse."""
+    full_ms: float
+    """And of an ordinary prefill."""
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     prompt_tokens: int
@@ -44,6 +58,8 @@ class Stats:
     decode_tokens_per_s: float
     """0 if there was only one token."""
     phases_ms: dict[str, float]
+    plan: Plan | None = None
+    """None unless `on_miss` is "background" and a passage was cached."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 from safetensors import safe_open
@@ -94,7 +93,7 @@ def test_a_full_disk_fails_precompute_but_not_an_answer(rag, store, monkeypatch,
     def full(path, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr("qcfuse.store.kv.files._write", full)
     with pytest.raises(StoreError, match="No space left"):
         rag.precompute([A])
     assert counts(ask(rag, [A])) == (0, 1)

@@ -100,7 +100,7 @@ def test_layers_are_read_during_the_probe_which_does_not_wait_for_them(rag, monk
 
 
 def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monkeypatch):
-    monkeypatch.setattr("qcfuse.store.kv.source._LAYERS_AHEAD", 0)
+    monkeypatch.setattr("qcfuse.store.kv.source.LAYERS_AHEAD", 0)
     open_rag().precompute([A, B, C], method="qcfuse-paper")
     tensors, read, score = [], FileEntry._read, QueryAttention.score
     monkeypatch.setattr(

@@ -30,7 +30,7 @@ def test_parts_of_entries_land_where_they_belong(open_rag, tiny, seed, where):
     runtime = open_rag(cpu_budget=0 if where == "disk" else "10MB")._runtime
     engine = runtime.engine
     if where == "uploaded":
-        engine.chunks.uploader = Uploader(torch.device("cpu"))
+        engine.chunks.cache.uploader = Uploader(torch.device("cpu"))
     for passages in ([A, B, C], [B]):  # B moves to memory.
         request = runtime.generate(Query.of(QUESTION, passages=passages, max_tokens=1))
         request.finish()

@@ -44,7 +44,7 @@ def test_hot_chunks_move_up_and_every_tier_gives_the_same_answer(
 ):
     rag = open_rag(cpu_budget="10MB", device_budget="10MB", kv_dtype=kv_dtype)
     if uploads:
-        rag._runtime.engine.chunks.uploader = Uploader(torch.device("cpu"))
+        rag._runtime.engine.chunks.cache.uploader = Uploader(torch.device("cpu"))
     rag.precompute([A, B, C], method=method)
     for passages in ([B], [B, C]):
         ask(rag, passages, method=method)

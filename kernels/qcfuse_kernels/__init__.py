@@ -1,11 +1,27 @@
 """Attention for rows scattered through their prompts, and placing stored KV. Internal to QCFuse."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
 from qcfuse_kernels.layout import Placement, RowLayout
 
-__all__ = ["Placement", "RowLayout", "place", "rotate", "sparse_attention"]
+__all__ = ["Placement", "RowLayout", "place", "rotate", "sparse_attention", "through"]
+
+_triton: ContextVar[bool] = ContextVar("triton")
+
+
+@contextmanager
+def through(*, triton: bool) -> Iterator[None]:
+    """Take the Triton path or the PyTorch one whatever the device, to check one against the other."""
+    before = _triton.set(triton)
+    try:
+        yield
+    finally:
+        _triton.reset(before)
 
 
 def sparse_attention(
@@ -16,7 +32,7 @@ def sparse_attention(
     `queries` and the result are [rows, heads, head size], the requests' rows end to end.
     `keys` and `values` are [slots, KV heads, head size]; slots that no row sees may hold anything.
     """
-    if queries.is_cuda:
+    if _triton.get(queries.is_cuda):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
         return triton_attention(queries, keys, values, layout, scale)
@@ -28,7 +44,7 @@ def place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement:
 
     `stored` is on the pool's device, in any floating-point type or in INT8.
     """
-    if pool[0].is_cuda:
+    if _triton.get(pool[0].is_cuda):
         from qcfuse_kernels.triton_place import triton_place
 
         return triton_place(stored, pool, placement)

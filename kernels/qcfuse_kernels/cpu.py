@@ -39,7 +39,7 @@ def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sc
 
 def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float) -> Tensor:
     """See `sparse_attention`. A block reads no key past its last position, and holds only its own scores."""
-    attend = _by_products if queries.dtype == torch.bfloat16 else _fused
+    attend = _by_products if queries.dtype == torch.bfloat16 or queries.is_cuda else _fused
     queries = queries.contiguous()
     result = torch.empty_like(queries)
     for request, slots in enumerate(layout.slots):

@@ -46,6 +46,52 @@ def kernel(
 
 
 @app.command()
+def load(
+    shape: Annotated[str, Option(help="A model's shape. It needs no weights.")] = "Llama-3.1-8B",
+    context_tokens: Annotated[int, Option(min=1, help="Passage tokens, in chunks of 400.")] = 8000,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each side.")] = 5,
+    device: options.Device = "auto",
+    kv_dtype: Annotated[str, Option(help="Stored KV: bfloat16, float16 or int8.")] = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time the host's share of a request from each tier, beside plain reads of the same bytes."""
+    from qcfuse.models.spec import choose_device
+    from qcfuse_eval.bench import scratch_folder
+    from qcfuse_eval.bench.load import describe, measure_load
+
+    with scratch_folder() as scratch:
+        result = measure_load(Path(scratch), shape, context_tokens, choose_device(device), kv_dtype, repeats)
+    show(result, describe(result), as_json)
+
+
+@app.command()
+def planner(
+    data: options.Data = None,
+    limit: options.Limit = 5,
+    slowdowns: Annotated[
+        str, Option(help="The time that reads take, in percent of a full prefill's.")
+    ] = "25,50,100,200,500,2000",
+    model: options.TimedModel = Settings.model,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+    device: options.Device = "auto",
+    dtype: options.TimedDtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time the service with its reads capped: planned, always fused, and never fused."""
+    caps = [0, *(percent / 100 for percent in options.whole_numbers(slowdowns, "--slowdowns"))]
+    examples = options.examples(data)[:limit]
+    from qcfuse.server.service import Service
+    from qcfuse_eval.bench.planner import describe, measure_planner
+    from qcfuse_eval.bench.running import open_runtime
+
+    opening = open_runtime(None, device, model=model, dtype=dtype, cpu_budget=0, device_budget=0)
+    with ExitStack() as stack:
+        service = Service(lambda: stack.enter_context(opening), embedded=True, running=1)
+        result = measure_planner(service, examples, ratio, caps)
+    show(result, describe(result), as_json)
+
+
+@app.command()
 def scale(
     chunks: Annotated[int, Option(min=1, help="The size of the small store.")] = 1000,
     largest: Annotated[int, Option(min=1, help="The size of the store that has little KV.")] = 200_000,

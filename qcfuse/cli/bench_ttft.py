@@ -79,6 +79,7 @@ def ttft(
         str | None,
         Option(metavar="SIZE", help=f"Cap reads a second. {_BALANCED} makes loading as slow as computing."),
     ] = None,
+    planner: Annotated[bool, Option("--planner", help="Let the planner choose what to load.")] = False,
     memory: Annotated[bool, Option("--memory", help="Take each side's peak memory too.")] = False,
     plot: options.Plot = None,
     trace: Annotated[
@@ -118,9 +119,13 @@ def ttft(
     with scratch_folder() as scratch:
         weights = save_random_model(Path(scratch, "model"), shape, layers) if shape else model
         settings: dict[str, Any] = {"model": weights, "dtype": dtype, "kv_dtype": kv_dtype}
-        settings |= {} if tier == "disk" else {f"{tier}_budget": _TIER_BYTES}
+        if not store:  # One that is kept would remember these.
+            settings |= {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
         with open_runtime(store := store or Path(scratch, "store"), device, engine, **settings) as runtime:
-            timer = Timer(runtime, Setup(method, ratios, repeats, cold, tier, rate))
+            timer = Timer(
+                runtime,
+                Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline"),
+            )
             sweep = [_at_length(runtime, data, limit, tokens) for tokens in lengths] or [examples]
             cases = [case for own in sweep for case in timer.cases(own)]
         label = f"{shape}{f', {layers} layers' if layers else ''}, with random weights," if shape else model

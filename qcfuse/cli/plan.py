@@ -59,9 +59,11 @@ def plan(
 
     from qcfuse.models.profile import load_profile
     from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+    from qcfuse.planning.costs import Compute
+    from qcfuse.planning.rates import measure_copy
+    from qcfuse.planning.sizes import Sizes
     from qcfuse_eval.planning import rates
     from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
-    from qcfuse_eval.planning.sizes import Sizes
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
     compute_dtype = choose_dtype(settings.dtype, where, spec)
@@ -69,12 +71,12 @@ def plan(
     layer = max(load_profile(folder, spec).critical_layers)
     work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, layer)
 
-    compute = rates.Compute(tflops * 1e12) if tflops else rates.measure_compute(spec.config, sizes, where)
+    compute = Compute(tflops * 1e12) if tflops else rates.measure_random_layers(spec, sizes, where)
     one_read = sizes.stored_token_bytes * chunk_tokens // sizes.geometry.layers
     read_rates = {
         "disk": disk
         or rates.measure_disk(folder.path if folder.exists() else Path(), max(one_read, 1 << 16)),
-        "cpu": cpu or rates.measure_copy(where),
+        "cpu": cpu or measure_copy(where),
         "device": None,
     }
     result = {

@@ -61,6 +61,7 @@ def serve(
     given = Settings.among(locals())
     from qcfuse.server.gate import is_loopback, read_keys
 
+    logging.getLogger("qcfuse").setLevel(logging.INFO)
     keys = read_keys(api_keys) if api_keys else {}
     if not keys and not is_loopback(host):
         log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)

@@ -3,7 +3,6 @@
 import threading
 from typing import Any
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,6 +34,8 @@ class Retriever:
         return [source for source in sources if source]
 
     def _catch_up(self, dimensions: int) -> None:
+        import faiss  # Callers who bring their own passages need not have it.
+
         removed = self._catalogue.totals(self._tenant).chunks_removed
         if self._index is None or removed != self._removed:
             self._index = faiss.IndexIDMap(faiss.IndexFlatIP(dimensions))

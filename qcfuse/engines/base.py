@@ -12,6 +12,7 @@ from qcfuse.methods.portable import Method
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
 from qcfuse.trace import Trace
+from qcfuse.types import Plan
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Prefill:
     found: Sequence[str | None] = ()
     """For each span, the tier that had it, or None. Empty if none was looked for."""
     fallback_reason: str | None = None
+    plan: Plan | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ Steps = Generator[Step, None, Tensor | None]
 class Engine(Protocol):
     stored_geometry: Geometry
     """The shape and dtype of stored KV, all ranks together."""
+    memory: str
+    """Says how much KV is kept in memory."""
 
     def generate(self, request: Request, trace: Trace) -> Steps:
         """One step a token, the end token included. Closing it cancels the request.
@@ -106,6 +110,9 @@ class Engine(Protocol):
 
     def forget(self, owners: Sequence[str]) -> int:
         """Remove these passages' KV, and return the number of entries."""
+
+    def warm_up(self) -> None:
+        """Do now what would slow the first request."""
 
     def check(self) -> None:
         """Raise `EngineError` unless it can take requests."""

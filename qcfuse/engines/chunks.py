@@ -1,8 +1,10 @@
 """One model's view of the KV cache: naming entries, finding them, and encoding those that are missing."""
 
+import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -16,10 +18,22 @@ from qcfuse.prompt.tokens import Chunk
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.entry import Entry, EntrySpec, MemoryEntry
 from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.upload import Uploader
+from qcfuse.store.kv.readers import DISK, when_all
 from qcfuse_kernels.int8 import pack
 
+log = logging.getLogger(__name__)
+
 _BATCH_TOKENS = 1024
+
+
+def warn_if_not_kept(written: Future[Any]) -> None:
+    """For a write that nobody waits for."""
+
+    def warn(_: object) -> None:
+        if error := written.exception():
+            log.warning("New KV is not kept. %s", error)
+
+    written.add_done_callback(warn)
 
 
 def batches(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[list[Chunk]]:
@@ -42,9 +56,6 @@ class ChunkStore:
     def __init__(self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype) -> None:
         self.model, self.cache = model, cache
         self.geometry = model.geometry.stored_as(kv_dtype)
-        self.reader = ThreadPoolExecutor(1, thread_name_prefix="qcfuse-read")
-        self.writer = ThreadPoolExecutor(1, thread_name_prefix="qcfuse-write")
-        self.uploader = None if model.device.type == "cpu" else Uploader(model.device)
         self._identity = digest(
             fingerprint, str(model.geometry.dtype), str(kv_dtype), f"{model.rank}/{model.ranks}"
         )
@@ -69,16 +80,20 @@ class ChunkStore:
         self, chunks: Sequence[Chunk], recipe: Recipe, guard: Guard, *, serving: bool = False
     ) -> dict[Chunk, Entry]:
         """The entries that every rank has: on disk or, when `serving` a request, in any tier."""
-        look_up = self.cache.serve if serving else self.cache.open
-        opening = {c: self.reader.submit(look_up, self.spec(c, recipe)) for c in dict.fromkeys(chunks)}
-        opened = {chunk: guard.wait(work) for chunk, work in opening.items()}
+        cache, specs = self.cache, {chunk: self.spec(chunk, recipe) for chunk in chunks}
+        opened: dict[Chunk, Entry | None] = {c: cache.hold(s) if serving else None for c, s in specs.items()}
+        threads = cache.readers.threads[DISK]
+        opening = {chunk: threads.submit(cache.open, specs[chunk]) for chunk in specs if not opened[chunk]}
+        opened |= {chunk: guard.wait(work) for chunk, work in opening.items()}
+        if serving:
+            cache.served(entry.spec for entry in opened.values() if entry)
         missing = self.on_any_rank([entry is None for entry in opened.values()])
         return {c: e for (c, e), gone in zip(opened.items(), missing, strict=True) if e and not gone}
 
     def load_anchors(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         """Into memory, where a first request would otherwise bring them."""
         for entry in self.find(chunks, recipe, Guard()).values():
-            self.cache.keep_anchors(entry.spec.name, entry.read_anchors(), self.geometry.layers)
+            self.cache.keep_anchors(entry.spec.name, entry.read_anchors(self.geometry.layers))
 
     @torch.inference_mode()
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
@@ -102,16 +117,16 @@ class ChunkStore:
                 raise ModelError("This model's KV overflows float16. Use bfloat16.")
         return entries
 
-    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe, guard: Guard | None = None) -> int:
-        count, guard = 0, guard or Guard()
+    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe, guard: Guard) -> Future[int]:
+        """Encode the chunks that lack KV. The result, which comes once it is written, is how many did."""
+        count, writes = 0, []
         for batch in batches(list(dict.fromkeys(chunks))):
             found = self.find(batch, recipe, guard)
-            if missing := [chunk for chunk in batch if chunk not in found]:
-                guard.wait(self.writer.submit(self.cache.put, self.encode(missing, recipe)))
-                count += len(missing)
             self.check(guard)
-        guard.wait(self.writer.submit(self.cache.flush()))
-        return count
+            if missing := [chunk for chunk in batch if chunk not in found]:
+                writes.append(self.cache.put(self.encode(missing, recipe)))
+                count += len(missing)
+        return when_all([*writes, self.cache.flush()], lambda: count)
 
     def check(self, guard: Guard) -> None:
         """Raise on every rank, if the guard of any has seen a failure."""

@@ -1,21 +1,14 @@
 """The KV entries of one request: finding them, encoding the missing, and dropping the damaged."""
 
-import logging
+import random
 
 from qcfuse.engines.base import Recipe
-from qcfuse.engines.chunks import ChunkStore, batches
-from qcfuse.errors import StoreError
+from qcfuse.engines.chunks import ChunkStore, batches, warn_if_not_kept
 from qcfuse.prompt.tokens import Chunk, Prompt
-from qcfuse.store.kv.entry import DamagedEntry, FileEntry, MemoryEntry
+from qcfuse.store.kv.entry import DamagedEntry, FileEntry
 from qcfuse.store.kv.guard import Guard
 from qcfuse.store.kv.source import ChunkSource, Placed
 from qcfuse.trace import Trace
-
-log = logging.getLogger(__name__)
-
-# Costs in rows of an ordinary prefill: a question token's run through the probe, and a cached token's load.
-_PROBE_COST = 0.6
-_LOAD_COST = 0.1
 
 
 class Lease:
@@ -43,22 +36,11 @@ class Lease:
             if (entry := self._entries.get(span.chunk))
         ]
 
-    def why_fusion_loses(self, ratio: float, exact: int) -> str | None:
-        """Why an ordinary prefill would be quicker, if it would, given `exact` leading tokens at hand."""
-        cached = sum(len(span.within(range(exact, len(self._prompt.tokens))).rows) for span in self.placed)
-        if not self._entries:
-            return "no passage was cached"
-        if cached * (1 - ratio) <= cached * _LOAD_COST + len(self._prompt.question) * _PROBE_COST:
-            return (
-                f"fusion would lose: {cached} cached tokens at ratio {ratio} save less than the probe costs"
-            )
-        return None
-
     def encode_missing(self) -> None:
         for batch in batches(self.missing):
             entries = self._store.encode(batch, self._recipe)
             self._entries.update(zip(batch, entries, strict=True))
-            self._guard.wait(self._store.writer.submit(self._keep, entries))
+            warn_if_not_kept(self._store.cache.put(entries))
 
     def drop_damaged(self, first: Exception | None) -> None:
         """Turn `first` into a miss, and any other damaged entry, so that one restart is enough."""
@@ -79,11 +61,11 @@ class Lease:
                 self._tiers.pop(chunk, None)
 
     def source(self, spans: list[Placed], trace: Trace) -> ChunkSource:
-        store, origin = self._store, len(self._recipe.primer)
-        return ChunkSource(spans, origin, store.cache, store.reader, store.uploader, self._guard, trace)
+        return ChunkSource(spans, len(self._recipe.primer), self._store.cache, self._guard, trace)
 
-    def _keep(self, entries: list[MemoryEntry]) -> None:
-        try:
-            self._store.cache.put(entries)
-        except StoreError as error:
-            log.warning("New KV serves this request but is not kept. %s", error)
+    def sample_reads(self) -> None:
+        """Start reading one layer's keys, so that the rate of a disk that is not being used stays known."""
+        if self._store.cache.readers.idle and (
+            files := [s for s in self.placed if isinstance(s.entry, FileEntry)]
+        ):
+            self.source(files, Trace()).keys(random.randrange(self._store.geometry.layers))

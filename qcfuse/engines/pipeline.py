@@ -18,16 +18,21 @@ from qcfuse.fusion.context import Context
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool
+from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, wait_for
 from qcfuse.fusion.select import Scored, Selection, checked_scores, make_plan, select
+from qcfuse.planning.costs import Work
+from qcfuse.planning.planner import Planner
 from qcfuse.store.kv.entry import DamagedEntry
 from qcfuse.store.kv.guard import Guard
+
+_MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
 
 
 @dataclass(frozen=True)
 class Pipeline:
     store: ChunkStore
     pool: Pool
+    planner: Planner
     guard: Guard
 
     @torch.inference_mode()
@@ -40,20 +45,39 @@ class Pipeline:
         """
         while True:
             self.guard.reset()
-            windows = [self._plan(task, window) for task, window in zip(tasks, ordinary, strict=True)]
-            fused = [(task, w) for task, w in zip(tasks, windows, strict=True) if task and w.source]
-            hidden = None
-            if fused and not self._failed():
-                for task, _ in fused:
-                    task.trace.skip()
-                hidden = recompute(self.store.model, self.pool, windows, watch=fused[0][0].trace.mark_layer)
+            try:
+                with self.store.model.in_step():
+                    fused = self._attempt(ordinary, tasks)
+            except Exception as error:  # Zeros in place of a failed read may have caused it.
+                self.guard.failure = self.guard.failure or error
             if not self._failed():
-                for task, window in fused:
-                    task.record(window)
-                return (windows, hidden) if fused else None
+                break
             self._repair([task for task in tasks if task])
+        for task, window in zip(tasks, fused[0] if fused else (), strict=False):
+            if task and window.source:
+                task.record(window, self.guard.waited_s)
+        return fused
 
-    def _plan(self, task: Task | None, window: PrefillWindow) -> PrefillWindow:
+    def learn(self, task: Task) -> None:
+        """Tell the planner what a finished prefill took."""
+        if task.decision and task.alone and task.fused == bool(task.decision.loaded):
+            passes_ms = sum(task.trace.phases_ms.get(phase, 0.0) for phase in _MODEL_PHASES)
+            self.planner.observe(task.decision, passes_ms / 1000 - task.waited_s)
+
+    def _attempt(
+        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task | None]
+    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
+        windows = [self._fuse(task, window) for task, window in zip(tasks, ordinary, strict=True)]
+        traces = [task.trace for task, window in zip(tasks, windows, strict=True) if task and window.source]
+        if not traces or self._failed():
+            return None
+        for trace in traces:
+            trace.skip()
+        hidden = recompute(self.store.model, self.pool, windows, watch=traces[0].mark_layer)
+        wait_for(self.store.model.device)  # Else the phase would end when its kernels had only been queued.
+        return windows, hidden
+
+    def _fuse(self, task: Task | None, window: PrefillWindow) -> PrefillWindow:
         """The window, less the rows whose KV the store can supply."""
         if task is None or not task.wants(window.positions):
             return window
@@ -77,15 +101,22 @@ class Pipeline:
         task.trace.lap("lookup")
         if self._failed():
             return None
-        if request.on_miss == "inline" and lease.missing:
-            lease.encode_missing()
-            task.trace.lap("encode")
-        if request.on_miss == "background" and (
-            reason := lease.why_fusion_loses(request.ratio, window.positions.start)
-        ):
-            task.fall_back(reason)
+        if request.on_miss == "inline":
+            if lease.missing:
+                lease.encode_missing()
+                task.trace.lap("encode")
+            return lease.source(lease.placed, task.trace)
+        if not lease.placed:
+            task.fall_back("no passage was cached")
             return None
-        return lease.source(lease.placed, task.trace)
+        prompt, depth = request.prompt, max(request.critical_layers, default=0)
+        work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, request.ratio, depth)
+        task.decision = self.planner.decide(lease.placed, work)
+        if not task.decision.loaded:
+            task.fall_back(task.decision.plan.reason)
+            lease.sample_reads()
+        task.trace.lap("lookup")
+        return lease.source(task.decision.loaded, task.trace) if task.decision.loaded else None
 
     def _compute_prefix(self, task: Task, window: PrefillWindow) -> PrefillWindow:
         """The probe attends to the prefix, so that comes first. Returns the rest of the window."""
@@ -136,5 +167,5 @@ class Pipeline:
         for task in tasks:
             if task.lease:
                 task.lease.drop_damaged(self.guard.failure)
-            task.selection = None
+            task.selection, task.alone = None, False
             task.trace.lap("repair")

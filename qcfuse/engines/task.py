@@ -6,6 +6,7 @@ from qcfuse.engines.base import Prefill, Request
 from qcfuse.engines.lease import Lease
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.select import Selection
+from qcfuse.planning.planner import Decision
 from qcfuse.trace import Trace
 
 
@@ -14,6 +15,10 @@ class Task:
         """The first `cached_prefix` tokens have exact KV. `wanted_from` is as in `PrefillWindow`."""
         self.request, self.trace, self.wanted_from = request, trace, wanted_from
         self.lease: Lease | None = None
+        self.decision: Decision | None = None
+        self.alone = True
+        """Whether it has had each of its passes to itself, so that their times say what it costs."""
+        self.waited_s = 0.0
         self.selection: Selection | None = None
         self.fallback_reason: str | None = None
         self.fused = False
@@ -29,8 +34,9 @@ class Task:
         extent = self.request.prompt.extent
         return not self.fallback_reason and positions.start < extent.stop and positions.stop > extent.start
 
-    def record(self, window: PrefillWindow) -> None:
-        """Note a fused pass that stood."""
+    def record(self, window: PrefillWindow, waited_s: float) -> None:
+        """Note a fused pass that stood, and how long it waited for the disk."""
+        self.waited_s += waited_s
         rows = window.rows
         self._reused[window.positions.start : window.positions.stop] = True
         self._reused[rows[rows < len(self._reused)]] = False
@@ -50,4 +56,5 @@ class Task:
             cached_prefix=self._cached_prefix,
             found=self.lease.found if self.lease else (),
             fallback_reason=self.fallback_reason,
+            plan=self.decision.plan if self.decision else None,
         )

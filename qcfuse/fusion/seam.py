@@ -1,6 +1,7 @@
 """What fusion asks of an engine, and of whatever holds the cached KV."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -40,6 +41,12 @@ class KV(NamedTuple):
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """Keys or values, end to end."""
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=-3)
+
+
+def wait_for(device: torch.device) -> None:
+    """Until the work that this thread has queued there is done."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 Pool = Callable[[int], KV]
@@ -107,6 +114,9 @@ class Model(Protocol):
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""
+
+    def in_step(self) -> AbstractContextManager[None]:
+        """An error within it on one rank is raised on all, so that none is left waiting for the others."""
 
 
 class Anchors(NamedTuple):

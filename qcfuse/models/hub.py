@@ -12,25 +12,27 @@ from qcfuse.errors import ModelError
 log = logging.getLogger(__name__)
 
 
-def _snapshot(name: str, patterns: list[str]) -> str:
-    fetch = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=["*/*"])
+def _snapshot(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
+    fetch = partial(
+        snapshot_download, name, allow_patterns=patterns, ignore_patterns=["*/*"], cache_dir=cache
+    )
     try:
-        return str(fetch())
+        return str(fetch(revision=revision))
     except HfHubHTTPError as error:
         if error.response.status_code != 404:
             raise
     # A mirror may name one commit and hold another. Transformers goes by the commit of the config.
-    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    commit = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent.name
     log.warning("The hub cannot list the commit that it names for %s. Using commit %s.", name, commit)
     return str(fetch(revision=commit))
 
 
-def download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str], revision: str | None = None, cache: str | None = None) -> Path:
     """The folder that has those of the model's files that match."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder.resolve()
     try:
-        return Path(_snapshot(name, patterns))
+        return Path(_snapshot(name, patterns, revision, cache))
     except Exception as error:  # The hub client's errors have no common base.
         raise ModelError(
             f"Model {name!r} is not a folder, and the Hugging Face Hub did not supply it "

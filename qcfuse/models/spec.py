@@ -52,10 +52,13 @@ class ModelSpec:
     folder: Path
     config: Any
     generation: Any
+    revision: str | None = None
+    cache: str | None = None
+    """The folder that the hub's files go to, if it is not the usual one."""
 
     @classmethod
-    def find(cls, name: str) -> "ModelSpec":
-        folder = download(name, _SMALL_FILES)
+    def find(cls, name: str, revision: str | None = None, cache: str | None = None) -> "ModelSpec":
+        folder = download(name, _SMALL_FILES, revision, cache)
         try:
             family = json.loads((folder / "config.json").read_bytes()).get("model_type")
             if family not in FAMILIES:
@@ -74,7 +77,8 @@ class ModelSpec:
             raise ModelError(f"Cannot read the config of model {name!r}: {error}") from error
         if reason := _why_unsupported(config):
             raise ModelError(f"Fusion cannot serve model {name!r}: {reason}. Choose another model.")
-        return cls(str(folder) if Path(name).expanduser().is_dir() else name, folder, config, generation)
+        name = str(folder) if Path(name).expanduser().is_dir() else name
+        return cls(name, folder, config, generation, revision, cache)
 
     @property
     def window(self) -> tuple[int, str]:
@@ -102,7 +106,7 @@ class ModelSpec:
         if index.exists() and not (self.folder / names[0]).exists():
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if not all((self.folder / name).exists() for name in names):
-            download(self.name, names)
+            download(self.name, names, self.revision, self.cache)
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise ModelError(f"Model {self.name!r} has no {missing[0]}. Save its weights as safetensors.")
         return [self.folder / name for name in names]

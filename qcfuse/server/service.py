@@ -25,6 +25,7 @@ class Service:
         self._threads = ThreadPoolExecutor(1 if embedded else running, thread_name_prefix="qcfuse-serve")
         # Starting SGLang takes minutes, and only the main thread hears Ctrl-C.
         self.runtime = self._threads.submit(load).result() if embedded else load()
+        self._threads.submit(self.runtime.engine.warm_up).result()
         self.running = asyncio.Semaphore(running)
         self.metrics = Metrics()
 

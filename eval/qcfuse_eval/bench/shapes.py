@@ -65,8 +65,7 @@ def _save_weights(folder: Path, config: Any) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Path:
-    """With a tokenizer that is trained on the sample corpus."""
+def shape_config(shape: str, layers: int | None = None) -> Any:
     if shape not in SHAPES:
         raise RequestError(f"There is no shape {shape!r}. Choose one of {', '.join(SHAPES)}.")
     fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
@@ -74,6 +73,12 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
     dtype = torch.float32 if shape == "tiny" else torch.bfloat16
     config = AutoConfig.for_model(**fields, max_position_embeddings=1 << 16, eos_token_id=0, dtype=dtype)
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    return config
+
+
+def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Path:
+    """With a tokenizer that is trained on the sample corpus."""
+    config = shape_config(shape, layers)
     config.save_pretrained(folder)
     _save_tokenizer(folder, config.vocab_size)
     _save_weights(folder, config)

@@ -8,6 +8,8 @@ from time import perf_counter
 import torch
 from transformers import AutoModelForCausalLM
 
+from qcfuse.engines.embedded.model import without_cudnn
+
 _SHORT_TRIAL = 256
 _CLEAR_LEAD = 1.5
 
@@ -37,12 +39,15 @@ class Stock:
                 break
         return cls(folder, device, min(times, key=times.__getitem__))
 
-    @torch.inference_mode()
     def ttft_ms(self, tokens: Sequence[int]) -> float:
         started = perf_counter()
-        ids = torch.tensor([tokens], device=self._model.device)
-        int(self._model(ids, logits_to_keep=1, use_cache=True).logits.argmax())  # Waits for the device.
+        int(self.logits(tokens).argmax())  # Waits for the device.
         return (perf_counter() - started) * 1000
+
+    @torch.inference_mode()
+    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        ids = torch.tensor([tokens], device=self._model.device)
+        return self._model(ids, logits_to_keep=1, use_cache=True).logits[0, -1]
 
     @torch.inference_mode()
     def decode_rate(self, tokens: Sequence[int], steps: int) -> float:
@@ -54,6 +59,7 @@ class Stock:
         cache, token = {name: output[1]}, output.logits.argmax(-1)
         int(token)  # Waits for the device.
         started = perf_counter()
-        for _ in range(steps):
-            int(token := self._model(token, use_cache=True, **cache).logits.argmax(-1))
+        with without_cudnn():
+            for _ in range(steps):
+                int(token := self._model(token, use_cache=True, **cache).logits.argmax(-1))
         return steps / (perf_counter() - started)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -15,7 +15,7 @@ from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.trace import Interval, Trace
-from qcfuse_eval.bench.reads import MeteredCache, drop_pages
+from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.layouts import Example
 
@@ -31,6 +31,7 @@ class Setup:
     tier: str
     read_rate: float | str | None
     """In bytes a second. A word makes loading alone take as long as computing alone."""
+    on_miss: str
 
 
 @dataclass
@@ -46,11 +47,10 @@ class Timer:
     stock: Stock | None = None
 
     def __post_init__(self) -> None:
-        engine, folder = self.runtime.engine, self.runtime.folder
-        self._meter: MeteredCache | None = None
-        if isinstance(engine, EmbeddedEngine):
-            tiers = engine.chunks.cache.tiers if self.setup.tier != "disk" else None
-            engine.chunks.cache = self._meter = MeteredCache(folder.kv, folder.settings, tiers)
+        engine = self.runtime.engine
+        self._meter = engine.chunks.cache.readers if isinstance(engine, EmbeddedEngine) else None
+        if isinstance(engine, EmbeddedEngine) and self.setup.tier == "disk":
+            engine.chunks.cache.tiers = None  # Whatever the store remembers.
         self._warm = False
 
     def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
@@ -85,13 +85,14 @@ class Timer:
                 self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)
             if isinstance(runtime.engine, EmbeddedEngine):
                 runtime.engine.chunks.load_anchors(list(chunks), runtime.recipe(selector, DEFAULT_TENANT, ""))
-        if not self._warm or setup.tier != "disk":
+        on_gpu = runtime.device.type == "cuda"
+        if not self._warm or setup.tier != "disk" or on_gpu:
             prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
-        if not self._warm:
-            if self._meter:
-                self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
+        if not self._warm and self._meter:
+            self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
+        if not self._warm or on_gpu:  # There, cuDNN makes a plan for each new length.
             self._unfused_ms(example, prompt)
-            self._warm = True
+        self._warm = True
 
     def _unfused_ms(self, example: Example, prompt: Sequence[int]) -> float:
         if self.stock:
@@ -102,12 +103,12 @@ class Timer:
     def _capped(self, example: Example, ratio: float) -> Turn:
         rate, meter, alone = self.setup.read_rate, self._meter, {}
         if meter and rate:
-            meter.rate = None
+            meter.cap = None
             free = self._ask(example, self.setup.method, ratio)
             if not free["bytes_read"]:
                 raise RequestError("No KV is read from disk in this run, so there are no reads to cap.")
-            meter.rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
-            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / meter.rate}
+            meter.cap = rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
+            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / float(rate)}
         if self.setup.cold:
             drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
         return self._ask(example, self.setup.method, ratio) | alone
@@ -115,15 +116,19 @@ class Timer:
     def _ask(self, example: Example, method: str, ratio: float, salt: str = "") -> Turn:
         before = self._meter.bytes_read if self._meter else 0
         options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
+        options["on_miss"] = self.setup.on_miss
         query = Query.of(example.question, passages=example.passages, **options)
         stream = self.runtime.generate(query, trace := Trace())
         answer = stream.finish()
+        if isinstance(self.runtime.engine, EmbeddedEngine):  # Chunks have moved up before the next timing.
+            self.runtime.engine.chunks.cache.flush().result()
         stats = answer.stats
         self.spans = self.spans if salt else trace.intervals
         return {
             "prompt": answer.prompt_token_ids,
             "prompt_tokens": stats.prompt_tokens,
             "recomputed_tokens": stats.recomputed_tokens,
+            "plan": stats.plan and asdict(stats.plan),
             "chunk_misses": stats.chunk_misses,
             "tier_hits": stats.tier_hits,
             "fused_ms": stats.ttft_ms,

@@ -6,10 +6,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from qcfuse_eval.planning.rates import Compute
-from qcfuse_eval.planning.sizes import Sizes
+from qcfuse.planning.costs import Compute, Costs, Work
+from qcfuse.planning.sizes import Sizes
 from qcfuse_eval.report import table
-from qcfuse_kernels.cpu import BLOCK_ROWS
 
 
 @dataclass(frozen=True)
@@ -50,32 +49,21 @@ def plan_times(
     read_rates: Mapping[str, float | None],
 ) -> dict[str, Any]:
     """A tier whose rate is None needs no read."""
-    depth, context, question = sizes.geometry.layers, work.context_tokens, work.question_tokens
-
-    def run_s(layers: int, rows: float, keys: float) -> float:
-        return layers * (compute.layer_s + sizes.layer_flops(rows, keys) / compute.flops_per_s)
-
-    logits_s = compute.layer_s * sizes.head_weights / sizes.layer_weights
-    full_s = run_s(depth, context + question, (context + question) / 2) + logits_s
-    probe_s = run_s(work.critical_layer, question, context / 10)
-    fused = []
+    costs, context, question = Costs(sizes, compute), work.context_tokens, work.question_tokens
+    whole = Work(0, context + question, question, context, 1.0, work.critical_layer)
+    full_s, fused = costs.full(whole), []
     for ratio in ratios:
-        rows = ratio * context + question
-        # The rows of a block all meet the keys that its last one sees.
-        keys = min(context, context * (ratio * context / 2 + BLOCK_ROWS / 2 + question) / rows)
-        recompute_s = run_s(depth, rows, keys) + depth * context * compute.load_s + logits_s
+        probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))
         for tier, rate in read_rates.items():
-            layer_read_s = sizes.stored_token_bytes * context / depth / rate if rate else 0.0
-            # Two layers' keys are read for the selection. Later reads hide behind compute, but for the first.
-            select_s = max(probe_s, layer_read_s / 2) + layer_read_s / 2 if ratio else 0.0
-            total_s = select_s + layer_read_s + max(recompute_s, (depth - 1) * layer_read_s)
+            read_s = sizes.stored_token_bytes * context / rate if rate else 0.0
+            total_s = costs.fused(probe_s, recompute_s, read_s)
             fused.append(
                 {
                     "ratio": ratio,
                     "tier": tier,
                     "ttft_ms": 1000 * total_s,
                     "speedup": full_s / total_s,
-                    "bound_by": "compute" if recompute_s >= depth * layer_read_s else "reads",
+                    "bound_by": "compute" if recompute_s >= read_s else "reads",
                     "pays": total_s < full_s,
                 }
             )

@@ -3,21 +3,27 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from qcfuse.config import Settings
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Recipe, Request, Steps
-from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
 from qcfuse.engines.embedded.decode import decode, extend, last_row, score
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
+from qcfuse.eviction import make_policy
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, wait_for
+from qcfuse.models.spec import ModelSpec
+from qcfuse.planning.planner import Planner
+from qcfuse.planning.sizes import Sizes
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.guard import Guard
@@ -33,21 +39,26 @@ class EmbeddedEngine:
 
     def __init__(
         self,
+        spec: ModelSpec,
         model: TransformersModel,
-        cache: KVCache,
-        fingerprint: str,
+        folder: Path,
+        settings: Settings,
         kv_dtype: torch.dtype,
-        prefixes: PrefixCache,
     ) -> None:
-        self.model = model
-        self.chunks = ChunkStore(model, cache, fingerprint, kv_dtype)
-        self.stored_geometry = self.chunks.geometry
-        self.prefixes = prefixes
+        cache = KVCache(folder, settings, model.device)
+        chunks = self.chunks = ChunkStore(model, cache, spec.fingerprint(), kv_dtype)
+        self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
+        sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
+        self.planner = Planner(model, sizes, spec.window[0], cache.readers)
+        self.prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
         self._spare: KV | None = None
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
         self._lock = threading.Lock()
-        self._backlog = Backlog(self.chunks.precompute, busy=lambda: bool(running))
+        self._backlog = Backlog(
+            lambda missed, recipe: warn_if_not_kept(chunks.precompute(missed, recipe, Guard())),
+            busy=lambda: bool(running),
+        )
 
     def generate(self, request: Request, trace: Trace) -> Steps:
         self._running.add(ticket := object())
@@ -56,23 +67,27 @@ class EmbeddedEngine:
             logprobs = yield from answer(request, trace)
         finally:
             self._running.remove(ticket)
-        self.chunks.cache.flush()()
+        moved = self.chunks.cache.flush()
+        if request.on_miss == "inline":  # So that the next request finds the same store in every run.
+            moved.result()
         return logprobs
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
-        return self.chunks.precompute(chunks, recipe)
+        return self.chunks.precompute(chunks, recipe, Guard()).result()
 
     def forget(self, owners: Sequence[str]) -> int:
         self._backlog.cancel(owners)
-        return self.chunks.cache.forget(owners)
+        return self.chunks.cache.forget(owners).result()
+
+    def warm_up(self) -> None:
+        self.planner.warm_up()
 
     def check(self) -> None:
         """It lives and dies with its process."""
 
     def close(self) -> None:
         self._backlog.close()
-        self.chunks.reader.shutdown()
-        self.chunks.cache.flush()()
+        self.chunks.cache.close()
 
     def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
@@ -128,17 +143,24 @@ class EmbeddedEngine:
         # The last token must run, for its logits.
         exact = prompt.prefix if prompt.spans else prompt.tokens[:-1]
         cached = restore(self.prefixes.find(request.recipe.namespace, exact), kv)
-        prefill = Prefill(recomputed=prompt.context)
-        if request.selector:
-            task, slots = Task(request, trace, cached, length), torch.arange(length, device=self.model.device)
-            window = PrefillWindow(torch.tensor(prompt.tokens), slots, range(cached, length))
+        task = Task(request, trace, cached, length) if request.selector else None
+        pipeline, fused = Pipeline(self.chunks, kv.layer, self.planner, Guard()), None
+        if task:
+            slots = torch.arange(length, device=self.model.device)
             trace.lap("lookup")
-            fused = Pipeline(self.chunks, kv.layer, Guard()).run([window], [task])
+            fused = pipeline.run(
+                [PrefillWindow(torch.tensor(prompt.tokens), slots, range(cached, length))], [task]
+            )
             self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
-            prefill = task.outcome()
-            if fused:
-                return last_row(fused[1]), prefill
-        cached = cached if cached >= _LEAST_PREFIX_HIT else 0
-        hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
-        trace.lap("prefill")
-        return hidden, replace(prefill, cached_prefix=cached)
+        if fused:
+            hidden = last_row(fused[1])
+        else:
+            cached = cached if cached >= _LEAST_PREFIX_HIT else 0
+            hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
+            wait_for(self.model.device)
+            trace.lap("prefill")
+        if task:
+            pipeline.learn(task)
+        return hidden, replace(
+            task.outcome() if task else Prefill(recomputed=prompt.context), cached_prefix=cached
+        )

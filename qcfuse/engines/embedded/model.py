@@ -1,10 +1,12 @@
 """The seam, on a Transformers model."""
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from qcfuse.engines.last_layer import only_rows
@@ -23,28 +25,41 @@ def _attention(
     return attended[None], None
 
 
+AttentionInterface.register("qcfuse", _attention)
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """SDPA prefers cuDNN on sm_90, which takes tens of milliseconds to plan for each new length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+    spec.weight_files()
+    try:
+        # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
+        module, loading = AutoModelForCausalLM.from_pretrained(
+            spec.folder,
+            dtype=dtype,
+            attn_implementation="qcfuse",
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        module.to(device)
+    except Exception as error:  # The loader's errors have no common base.
+        raise ModelError(f"Cannot load model {spec.name!r} on {device}: {error}") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise ModelError(f"The weights of model {spec.name!r} lack {missing[0]}. Fetch them again.")
+    return module
+
+
 class TransformersModel:
     """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
 
     rank, ranks = 0, 1
 
-    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
-        spec.weight_files()
-        AttentionInterface.register("qcfuse", _attention)
-        try:
-            # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
-            module, loading = AutoModelForCausalLM.from_pretrained(
-                spec.folder,
-                dtype=dtype,
-                attn_implementation="qcfuse",
-                use_safetensors=True,
-                output_loading_info=True,
-            )
-            self.module = module.to(device).eval().requires_grad_(False)
-        except Exception as error:  # The loader's errors have no common base.
-            raise ModelError(f"Cannot load model {spec.name!r} on {device}: {error}") from error
-        if missing := sorted(loading["missing_keys"]):
-            raise ModelError(f"The weights of model {spec.name!r} lack {missing[0]}. Fetch them again.")
+    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, module: Any = None) -> None:
+        """`module` stands in for the model's own weights."""
+        self.module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
         self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
         self.geometry = spec.geometry(dtype)
         self.device: torch.device = self.module.device
@@ -56,7 +71,7 @@ class TransformersModel:
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
         try:
-            with self._one_pass, only_rows(self.module.model.layers[-1].mlp, wanted):
+            with self._one_pass, without_cudnn(), only_rows(self.module.model.layers[-1].mlp, wanted):
                 output = self.module.model(
                     input_ids=tokens[None],
                     position_ids=positions[None],
@@ -69,6 +84,9 @@ class TransformersModel:
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def in_step(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @torch.inference_mode()
     def next_logits(self, hidden: Tensor | None) -> Tensor:

@@ -44,6 +44,7 @@ class SGLangEngine:
         except BaseException:
             self.close()
             raise
+        self.memory = greetings[0].memory
         self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
 
     def generate(self, request: Request, trace: Trace) -> Steps:
@@ -73,6 +74,9 @@ class SGLangEngine:
 
     def forget(self, owners: Sequence[str]) -> int:
         return self._tell_all(wire.Forget(owners=list(owners)))
+
+    def warm_up(self) -> None:
+        """Each worker has done so by the time that it greets us."""
 
     def check(self) -> None:
         self._workers()

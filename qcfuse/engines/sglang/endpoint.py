@@ -17,10 +17,13 @@ from sglang.srt.runtime_context import get_serving
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Recipe, Sampling, Step
 from qcfuse.engines.sglang import wire
-from qcfuse.engines.sglang.support import check_arguments
+from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.prompt.tokens import Chunk
+
+_WRITE_DEADLINE_FACTOR = 10
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
@@ -65,7 +68,7 @@ class Endpoint:
             self._check(job)
             if isinstance(job, wire.Forget):
                 await asyncio.to_thread(self._backlog.cancel, job.owners)
-            frames = self._run(job, raw_request)
+            frames = self._run(job, raw_request) if isinstance(job, wire.Generate) else self._settle(job)
             first = await anext(frames)
         except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
             frame = wire.Frame(report=wire.Report(error=str(error)), last=True)
@@ -86,7 +89,7 @@ class Endpoint:
 
     def _check(self, job: wire.Job) -> None:
         """Refuse here whatever would raise in the scheduler."""
-        if isinstance(job, wire.Hello | wire.Forget):
+        if isinstance(job, wire.Hello | wire.Forget | wire.Poll):
             return
         config = self._manager.model_config
         if isinstance(job, wire.Precompute):
@@ -153,6 +156,25 @@ class Endpoint:
         finally:
             self._manager.abort_request(request.rid)  # Does nothing to a finished request.
 
+    async def _tell(self, job: wire.Job) -> wire.Report:
+        first, *_ = [frame async for frame in self._run(job)]
+        assert first.report is not None
+        return first.report
+
+    async def _settle(self, job: wire.Job) -> AsyncGenerator[wire.Frame, None]:
+        """The job's report, once its work on the disk is done. The scheduler does not wait for that."""
+        report, pause_s = await self._tell(job), _FIRST_PAUSE_S
+        allowed_s = _WRITE_DEADLINE_FACTOR * disk_deadline_s()
+        deadline = self._loop.time() + allowed_s
+        while report.ticket is not None:
+            if self._loop.time() > deadline:
+                raise EngineError(
+                    f"SGLang's KV store failed: the disk missed its deadline of {allowed_s:g} s"
+                )
+            await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
+            report = await self._tell(wire.Poll(ticket=report.ticket))
+        yield wire.Frame(report=report, last=True)
+
     @staticmethod
     def _steps(output: dict[str, Any], first: int) -> list[Step]:
         meta, tokens = output["meta_info"], output["output_ids"]
@@ -179,9 +201,7 @@ class Endpoint:
         return report
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
-        async def encode() -> None:
-            async for frame in self._run(wire.Precompute(chunks=list(chunks), recipe=recipe)):
-                if frame.report and frame.report.error:
-                    raise EngineError(frame.report.error)
-
-        asyncio.run_coroutine_threadsafe(encode(), self._loop).result(timeout=600)
+        """It does not wait for the write, so that the backlog is charged only for the model's time."""
+        telling = self._tell(wire.Precompute(chunks=list(chunks), recipe=recipe))
+        if error := asyncio.run_coroutine_threadsafe(telling, self._loop).result(timeout=600).error:
+            raise EngineError(error)

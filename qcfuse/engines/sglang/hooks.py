@@ -3,6 +3,7 @@
 State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives and dies with them.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -47,15 +48,17 @@ def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: A
 
 
 def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    if not hasattr(batch, KEY):
+    # A worker that has been given a store gets ready in SGLang's own warm-up pass, before it serves.
+    starting = not hasattr(runner, KEY) and "QCFUSE_STORE" in os.environ and batch.forward_mode.is_extend()
+    if not hasattr(batch, KEY) and not starting:
         return original(runner, batch, *args, **kwargs)
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    from qcfuse.engines.sglang.worker import forward
+    from qcfuse.engines.sglang.batch import forward
 
     if missing := HOOKS.keys() - HookRegistry._patched:  # noqa: SLF001
         runner.qcfuse = f"SGLang did not accept the hook on {min(missing)}. Look at its log."
-    return forward(runner, batch, batch.qcfuse) or original(runner, batch, *args, **kwargs)
+    return forward(runner, batch, getattr(batch, KEY, ()), lambda: original(runner, batch, *args, **kwargs))
 
 
 def _publish_prefix(req: Any, tree_cache: Any) -> None:

@@ -79,6 +79,9 @@ class Launched:
         environment = {
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            # A fused pass holds the scheduler, so the pass before it must send its token first.
+            "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP": "1",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.name}/rendezvous",
             **os.environ,
             "QCFUSE_STORE": str(store),

@@ -2,6 +2,8 @@
 
 # ruff: noqa: SLF001 (SGLang's own internals)
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,10 @@ from qcfuse.engines.last_layer import only_rows
 from qcfuse.errors import EngineError
 from qcfuse.fusion.seam import KV, Attend, Geometry, Stopped
 from qcfuse.models.spec import ModelSpec
+
+
+class _OtherRankFailed(EngineError):
+    pass
 
 
 class _Backend:
@@ -76,6 +82,7 @@ class SGLangModel:
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
+        self._check_in()
         # Only attention cares where one request ends, so to the rest of the model the rows are one.
         length = torch.tensor([len(tokens)])
         batch = ForwardBatch(
@@ -104,9 +111,30 @@ class SGLangModel:
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks == 1:
             return tensor
+        self._check_in()
         total = tensor.to("cpu", copy=True)
         torch.distributed.all_reduce(total, group=self._ranks.cpu_group)
         return (total / self.ranks).to(tensor.device)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """A rank that fails checks in once more, and so meets the others at their next check-in."""
+        try:
+            yield
+        except _OtherRankFailed:
+            raise
+        except Exception:
+            self._check_in(failed=True)
+            raise
+        self._check_in()
+
+    def _check_in(self, failed: bool = False) -> None:
+        """Comes before each of our collective calls, and each pass with SGLang's own."""
+        if self.ranks > 1:
+            failures = torch.tensor([int(failed)])
+            torch.distributed.all_reduce(failures, group=self._ranks.cpu_group)
+            if failures and not failed:
+                raise _OtherRankFailed("fusion failed on another rank; its log has the cause")
 
     def logits(self, batch: Any, hidden: list[Tensor]) -> Any:
         """SGLang's output for `batch`, from each request's hidden states.

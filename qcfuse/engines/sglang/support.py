@@ -1,5 +1,6 @@
 """Which SGLang, set up how, fusion runs in."""
 
+import os
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -56,6 +57,10 @@ def check_arguments(server_args: Any) -> None:
             raise EngineError(
                 f"Fusion does not work with SGLang's --{name.replace('_', '-')} ({value}). Start it without."
             )
+
+
+def disk_deadline_s() -> float:
+    return float(os.environ.get("QCFUSE_DISK_DEADLINE", 2))
 
 
 def job_text(custom_params: Any) -> Any:

@@ -35,11 +35,18 @@ class Forget(BaseModel):
     owners: list[Owner]
 
 
+class Poll(BaseModel):
+    """Asks after a job whose work on the disk was still going on."""
+
+    op: Literal["poll"] = "poll"
+    ticket: int
+
+
 class Hello(BaseModel):
     op: Literal["hello"] = "hello"
 
 
-Job = Generate | Precompute | Forget | Hello
+Job = Generate | Precompute | Forget | Poll | Hello
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 
 
@@ -48,6 +55,7 @@ class Greeting(BaseModel):
     model: str
     signature: str
     kv_dtype: str
+    memory: str = ""
 
 
 class Report(BaseModel):
@@ -56,6 +64,8 @@ class Report(BaseModel):
     error: str | None = None
     greeting: Greeting | None = None
     count: int = 0
+    ticket: int | None = None
+    """Set while the job's work on the disk goes on."""
     prefill: Prefill | None = None
     phases_ms: dict[str, float] = Field(default_factory=dict)
     missing: list[int] = Field(default_factory=list)

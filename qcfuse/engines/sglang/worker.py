@@ -1,87 +1,114 @@
-"""In each of SGLang's scheduler ranks: the forward pass of a batch that holds a job."""
+"""In each of SGLang's scheduler ranks: the store, the planner and the pipeline, on SGLang's model."""
 
 import logging
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from itertools import count
+from typing import Any, TypeVar
 
 import torch
+from cachetools import LRUCache
 from sglang.srt.model_executor.model_runner import ModelRunnerOutput
 from sglang.srt.runtime_context import get_parallel
 from torch.nn.functional import pad
 
 from qcfuse.config import DEFAULT_STORE
-from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.model import SGLangModel
-from qcfuse.engines.sglang.support import job_text
+from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
 from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.planning.planner import Planner
+from qcfuse.planning.sizes import Sizes
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.tiers import Tiers
-from qcfuse.trace import Trace
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-_DEADLINE_S = 2.0
-_WRITE_DEADLINE_FACTOR = 10
+_MOST_TICKETS = 4096
 
 
-def _why_not_shared(batch: Any) -> str | None:
-    """What another request in the batch needs that a pass over scattered rows cannot give."""
-    needs = {
-        "input embeddings": batch.input_embeds is not None or batch.replace_embeds is not None,
-        "hidden states": batch.capture_hidden_mode and batch.capture_hidden_mode.need_capture(),
-        "scoring": batch.token_indices_to_pool is not None or batch.multi_item_delimiter_indices is not None,
-    }
-    return next((f"a request in its batch needs {name}" for name, needed in needs.items() if needed), None)
+def explain(error: Exception) -> str:
+    if isinstance(error, QCFuseError):
+        log.warning("QCFuse: %s", error)
+        return str(error)
+    log.error("QCFuse failed", exc_info=error)
+    return f"fusion failed with {error!r}"
+
+
+def _on_every_rank(work: Callable[[], T]) -> T:
+    """If `work` fails on any rank, all raise."""
+    ranks, failure = get_parallel().tp_group, None
+    try:
+        result = work()
+    except Exception as error:
+        failure = explain(error)
+    for reason in ranks.all_gather_object(failure) if ranks.world_size > 1 else [failure]:
+        if reason:
+            raise EngineError(reason)
+    return result
 
 
 class Worker:
-    """Made at the first job. Every rank runs the same calls on it, and so reaches the same decisions."""
+    """Every rank runs the same calls on it, and so reaches the same decisions."""
 
     def __init__(self, runner: Any) -> None:
-        self.spec = ModelSpec.find(runner.model_config.model_path)
+        fingerprint = get_parallel().tp_group.broadcast_object(_on_every_rank(lambda: self._open(runner)))
+        self.store = ChunkStore(self.model, self._cache, fingerprint, self._kv_dtype)
+        sizes = Sizes.of(self.spec, self.model.geometry.dtype, self._kv_dtype)
+        planner = Planner(self.model, sizes, self.spec.window[0], self._cache.readers)
+        self.pipeline = Pipeline(self.store, self.model.pool, planner, Guard(disk_deadline_s()))
+        self._tickets = count()
+        self._pending: LRUCache[int, Future[int]] = LRUCache(_MOST_TICKETS)
+        with self.model.in_step():
+            planner.warm_up()
+        log.info(self._cache.budgets.description)
+
+    def _open(self, runner: Any) -> str | None:
+        """All that needs no other rank. The first rank alone hashes the weights, and returns their hash."""
+        check_arguments(runner.server_args)
+        config = runner.model_config
+        self.spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
         self.model = SGLangModel(runner, self.spec)
         folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
         settings = folder.settings.with_environment(os.environ)
         if not folder.exists():
             folder.save(settings.overridden(model=self.spec.name))
-        self._deadline_s = float(os.environ.get("QCFUSE_DISK_DEADLINE", _DEADLINE_S))
-        ranks = self.model.ranks
-        tiers = Tiers(
-            self.model.device,
-            settings.device_budget or 0,
-            (settings.cpu_budget or 0) // ranks,
-            settings.eviction,
-        )
-        cache = KVCache(folder.kv, settings.disk_budget, settings.memory_budget // ranks, tiers)
-        kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
-        self.store = ChunkStore(self.model, cache, self.spec.fingerprint(), kv_dtype)
-        self._pipeline = Pipeline(self.store, self.model.pool, Guard(self._deadline_s))
+        self._cache = KVCache(folder.kv, settings, self.model.device, self.model.ranks)
+        self._kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
+        return None if self.model.rank else self.spec.fingerprint()
 
-    def control(self, job: wire.Precompute | wire.Forget | wire.Hello) -> wire.Report:
+    def control(self, job: wire.Precompute | wire.Forget | wire.Poll | wire.Hello) -> wire.Report:
         if isinstance(job, wire.Hello):
-            kv_dtype = str(self.store.geometry.dtype).removeprefix("torch.")
             greeting = wire.Greeting(
                 protocol=wire.PROTOCOL,
                 model=self.spec.name,
                 signature=self.spec.signature(),
-                kv_dtype=kv_dtype,
+                kv_dtype=str(self._kv_dtype).removeprefix("torch."),
+                memory=self._cache.budgets.description,
             )
             return wire.Report(greeting=greeting)
-        store, guard = self.store, Guard(self._deadline_s * _WRITE_DEADLINE_FACTOR)
-        if isinstance(job, wire.Precompute):
-            return wire.Report(count=store.precompute(job.chunks, job.recipe, guard))
-        # Ranks share a folder, so between them they remove every shard.
-        removed = guard.wait(store.writer.submit(store.cache.forget, job.owners))
-        store.check(guard)
-        return wire.Report(count=round(float(self.model.mean_over_ranks(torch.tensor(float(removed or 0))))))
+        ticket = job.ticket if isinstance(job, wire.Poll) else next(self._tickets)
+        with self.model.in_step():
+            if isinstance(job, wire.Precompute):
+                self._pending[ticket] = self.store.precompute(
+                    job.chunks, job.recipe, Guard(disk_deadline_s())
+                )
+                warn_if_not_kept(self._pending[ticket])
+            elif isinstance(job, wire.Forget):
+                self._pending[ticket] = self._cache.forget(job.owners)
+            if self.store.on_any_rank([not self._pending[ticket].done()])[0]:
+                return wire.Report(ticket=ticket)
+            # Ranks share a folder, so between them they remove every shard of what is forgotten.
+            done = torch.tensor(float(self._pending.pop(ticket).result()))
+            return wire.Report(count=round(float(self.model.mean_over_ranks(done))))
 
     def prefill(
         self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task | None], windows: Sequence[range]
@@ -93,8 +120,8 @@ class Worker:
             PrefillWindow(pad(ids, (window.start, 0)), self.model.slots(req, window.stop), window)
             for req, window, ids in zip(reqs, windows, parts, strict=True)
         ]
-        fused = self._pipeline.run(ordinary, tasks)
-        self.store.writer.submit(self.store.cache.flush())
+        fused = self.pipeline.run(ordinary, tasks)
+        self.store.cache.flush()
         if fused is None:
             return None
         computed, hidden = fused
@@ -109,78 +136,13 @@ class Worker:
         return ModelRunnerOutput(logits_output=logits, can_run_graph=False)
 
 
-def _worker(runner: Any) -> Worker:
+def worker_of(runner: Any) -> Worker:
     """`runner.qcfuse` holds the worker, or the reason why there can be none."""
     if not hasattr(runner, wire.KEY):
         try:
             runner.qcfuse = Worker(runner)
         except Exception as error:
-            runner.qcfuse = _explain(error)
-        ranks = get_parallel().tp_group
-        if ranks.world_size > 1:
-            reasons: list[Any] = [None] * ranks.world_size
-            own = runner.qcfuse if isinstance(runner.qcfuse, str) else None
-            torch.distributed.all_gather_object(reasons, own, group=ranks.cpu_group)
-            runner.qcfuse = next(filter(None, reasons), runner.qcfuse)
+            runner.qcfuse = str(error) if isinstance(error, EngineError) else explain(error)
     if isinstance(runner.qcfuse, str):
         raise EngineError(runner.qcfuse)
     return runner.qcfuse
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, QCFuseError):
-        log.warning("QCFuse: %s", error)
-        return str(error)
-    log.error("QCFuse failed", exc_info=error)
-    return f"fusion failed with {error!r}"
-
-
-def _reply(req: Any, report: wire.Report) -> None:
-    req.customized_info = {**(req.customized_info or {}), wire.KEY: [report.model_dump_json()]}
-
-
-def _report(task: Task) -> wire.Report:
-    missing = [task.request.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
-    return wire.Report(prefill=task.outcome(), phases_ms=task.trace.phases_ms, missing=missing)
-
-
-def _task(runner: Any, req: Any, window: range) -> Task | None:
-    """The request's task, if it asks for fusion. Any other job is carried out here and now."""
-    if not hasattr(req, wire.KEY):
-        req.qcfuse = None
-        if text := job_text(req.sampling_params.custom_params):
-            try:
-                job = wire.JOB.validate_json(text)
-                if isinstance(job, wire.Generate):
-                    req.qcfuse = Task(job.request, Trace(), window.start, job.request.prompt.extent.stop)
-                else:
-                    _reply(req, _worker(runner).control(job))
-            except Exception as error:
-                _reply(req, wire.Report(error=_explain(error)))
-    return req.qcfuse
-
-
-def forward(runner: Any, batch: Any, reqs: Sequence[Any]) -> Any:
-    """The batch's output, or None to leave it to SGLang. An exception from here would stop the scheduler."""
-    lengths = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
-    windows = [range(start, start + length) for start, length in lengths]
-    tasks = [_task(runner, req, window) for req, window in zip(reqs, windows, strict=True)]
-    due = [task if task and task.wants(window) else None for task, window in zip(tasks, windows, strict=True)]
-    output = None
-    if any(due):
-        try:
-            if reason := _why_not_shared(batch):
-                raise EngineError(reason)
-            worker = _worker(runner)
-            limit, kind = worker.spec.window
-            if max(window.stop for window in windows) > limit:
-                raise EngineError(f"a request in its batch is longer than the model's {kind}")
-            output = worker.prefill(batch, reqs, due, windows)
-        except Exception as error:
-            reason = _explain(error)
-            for failed in filter(None, due):
-                failed.fall_back(reason)
-    for req, task, window in zip(reqs, tasks, windows, strict=True):
-        if task and window.start < len(task.request.prompt.tokens) <= window.stop and not req.output_ids:
-            _reply(req, _report(task))
-    return output

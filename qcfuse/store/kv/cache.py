@@ -1,22 +1,33 @@
-"""The KV cache: files on disk, the tiers above it, and anchors in memory, each within a budget."""
+"""The KV cache: files on disk, the tiers above it, and anchors on the device, each within a budget."""
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakSet
 
+import torch
 from cachetools import LRUCache
 
+from qcfuse.config import Settings
 from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors
+from qcfuse.store.kv.budgets import choose_budgets, free_memory
+from qcfuse.store.kv.buffers import Buffers
 from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.kv.files import EntryFiles
+from qcfuse.store.kv.readers import Readers, device_threads
 from qcfuse.store.kv.tiers import Tiers
+from qcfuse.store.kv.upload import Uploader
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MOST_UNWRITTEN_BYTES = 4 * 10**9
 
 
 def _anchor_bytes(anchors: Anchors) -> int:
@@ -24,113 +35,156 @@ def _anchor_bytes(anchors: Anchors) -> int:
 
 
 class KVCache:
-    """Safe to share between threads, and its folder between processes. Opening it reads no KV."""
+    """Safe to share between threads, and its folder between processes. Opening it reads no KV.
 
-    def __init__(
-        self, folder: Path, disk_budget: int, memory_budget: int, tiers: Tiers | None = None
-    ) -> None:
-        self.disk_budget, self.tiers = disk_budget, tiers or None
+    All that changes the disk or moves KV between tiers is queued for one thread of its own, in order.
+    So a caller waits for it only by asking a future for its result.
+    """
+
+    def __init__(self, folder: Path, settings: Settings, device: torch.device, ranks: int = 1) -> None:
+        self.disk_budget, self.device = settings.disk_budget, device
+        self.budgets = choose_budgets(settings, *free_memory(device), ranks)
+        self.tiers = Tiers(device, self.budgets.device, self.budgets.cpu, settings.eviction) or None
+        self.readers, self.buffers = Readers(device), Buffers(device)
+        self.uploader = None if device.type == "cpu" else Uploader(device)
+        self._keeper = device_threads(1, "keep", device)
         self._files = EntryFiles(folder).recover()
         self._ledger = self._files.ledger
-        self._anchors: LRUCache[str, Anchors] = LRUCache(memory_budget, getsizeof=_anchor_bytes)
+        self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
+        self._unwritten: dict[str, MemoryEntry] = {}
         self._used: dict[str, None] = {}
         self._served: dict[EntrySpec, None] = {}
+        self._rising: dict[EntrySpec, None] = {}
         self._open: WeakSet[FileEntry] = WeakSet()
         self._lock = threading.Lock()
-        self._moving = threading.Lock()  # So that what is being forgotten cannot be moved up meanwhile.
-        if self._ledger.writable and self._ledger.usage()[1] > disk_budget:
-            self._ledger.reserve({}, disk_budget)
+        if self._ledger.writable and self._ledger.usage()[1] > self.disk_budget:
+            self._ledger.reserve({}, self.disk_budget)
 
     @property
     def anchor_bytes(self) -> int:
         return int(self._anchors.currsize)
 
-    def open(self, spec: EntrySpec) -> FileEntry | None:
-        """The entry, or None for a miss. Only its header is checked here."""
+    def hold(self, spec: EntrySpec) -> MemoryEntry | None:
+        """The entry, if a memory tier has it. It stays there while the result lives."""
+        return self.tiers.hold(spec.name) if self.tiers else None
+
+    def open(self, spec: EntrySpec) -> Entry | None:
+        """The entry on disk or on its way there, or None for a miss. Only its header is checked here."""
+        if waiting := self._unwritten.get(spec.name):
+            return waiting
         try:
             entry = FileEntry(spec, self._ledger.path(spec.name))
         except DamagedEntry as damage:
             self.discard(damage)
             return None
         except OSError as error:
-            with suppress(StoreError):  # Storing the new KV will report a damaged ledger.
-                if self._ledger.record(spec.name):
-                    log.warning(
-                        "KV entry %s cannot be opened (%s); recomputing it.", spec.name, error.strerror
-                    )
+            self.later(partial(self._explain_miss, spec.name, error.strerror))
             return None
         with self._lock:
             self._open.add(entry)
             self._use(spec.name)
         return entry
 
-    def serve(self, spec: EntrySpec) -> Entry | None:
-        """Like `open`, for a request: from the highest tier that has it. `flush` then moves it up."""
-        if self.tiers is None:
-            return self.open(spec)
-        if entry := self.tiers.hold(spec.name) or self.open(spec):
-            with self._lock:
+    def served(self, specs: Iterable[EntrySpec]) -> None:
+        """Note a request's hits, which `flush` then moves up."""
+        with self._lock:
+            for spec in specs:
                 self._served[spec] = None
                 self._use(spec.name)
-        return entry
-
-    def discard(self, damage: DamagedEntry) -> None:
-        log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
-        self._drop_anchors([damage.name])
-        with suppress(StoreError):  # Where it cannot be removed, the next reader finds it again.
-            self._ledger.remove([damage.name])
-
-    def put(self, entries: Sequence[MemoryEntry]) -> None:
-        """Write entries atomically, evicting the least recently used."""
-        self._record_hits()
-        contents = {entry.spec.name: entry.serialise() for entry in entries}
-        for name in [name for name, data in contents.items() if len(data) > self.disk_budget]:
-            log.warning("KV entry %s is larger than the whole disk budget, so it is not kept.", name)
-            del contents[name]
-        with self._lock:
-            in_use = {entry.spec.name for entry in self._open}
-        self._files.write(contents, self.disk_budget, in_use)
 
     def anchors(self, name: str, depth: int) -> Anchors | None:
-        """An entry's anchors at the first `depth` layers, if they are in memory."""
+        """An entry's anchors at the first `depth` layers, if they are on the device."""
         with self._lock:
             held = self._anchors.get(name)
         if held is None or len(held.kv.keys) < depth:
             return None
-        return Anchors(held.rows, KV(held.kv.keys[:depth], held.kv.values[:depth]))
+        return held if len(held.kv.keys) == depth else Anchors(held.rows, KV(*(h[:depth] for h in held.kv)))
 
-    def keep_anchors(self, name: str, anchors: Anchors, depth: int) -> Anchors:
-        held = Anchors(anchors.rows, KV(*(half[:depth].clone() for half in anchors.kv)))
+    def keep_anchors(self, name: str, anchors: Anchors) -> Anchors:
+        """On the device, and as a copy if they are part of a larger tensor."""
+        whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
+        held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
         with self._lock:
             if _anchor_bytes(held) <= self._anchors.maxsize:
                 self._anchors[name] = held
         return held
 
-    def forget(self, owners: Iterable[str]) -> int:
-        """Remove every entry of these passages, whatever the model. Returns how many there were."""
-        gone = set(owners)
-        with self._moving:
-            names = {*self._files.forget(gone), *(self.tiers.forget(gone) if self.tiers else ())}
+    def later(self, work: Callable[[], T]) -> Future[T]:
+        """Run `work` after all that has been queued so far."""
+        return self._keeper.submit(work)
+
+    def put(self, entries: Sequence[MemoryEntry]) -> Future[None]:
+        """Write entries atomically, evicting the least recently used. Until then they serve from memory."""
+        with self._lock:
+            if sum(entry.spec.tensor_bytes for entry in self._unwritten.values()) > _MOST_UNWRITTEN_BYTES:
+                refused: Future[None] = Future()
+                refused.set_exception(StoreError("The disk is not keeping up with new KV. Try again later."))
+                return refused
+            self._unwritten.update({entry.spec.name: entry for entry in entries})
+        return self.later(partial(self._write, entries))
+
+    def discard(self, damage: DamagedEntry) -> None:
+        log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
+        self._drop_anchors([damage.name])
+        self.later(partial(self._ledger.remove, [damage.name]))  # If it fails, the next reader finds it.
+
+    def forget(self, owners: Iterable[str]) -> Future[int]:
+        """Remove every entry of these passages, whatever the model. Gives how many there were."""
+        return self.later(partial(self._forget, set(owners)))
+
+    def flush(self) -> Future[None]:
+        """Act on the hits since the last flush. Call it after the first token."""
+        with self._lock:
+            served, self._served = self._served, {}
+            self._rising |= served
+        if self.tiers:  # On this thread, since a policy may use torch.
+            self.tiers.see([spec.name for spec in served])
+        return self.later(self._move_up)
+
+    def close(self) -> None:
+        self.flush()
+        self._keeper.shutdown()
+        self.readers.close()
+
+    def _write(self, entries: Sequence[MemoryEntry]) -> None:
+        try:
+            self._record_hits()
+            contents = {entry.spec.name: entry.serialise() for entry in entries}
+            for name in [name for name, parts in contents.items() if sum(map(len, parts)) > self.disk_budget]:
+                log.warning("KV entry %s is larger than the whole disk budget, so it is not kept.", name)
+                del contents[name]
+            with self._lock:
+                in_use = {entry.spec.name for entry in self._open}
+            self._files.write(contents, self.disk_budget, in_use)
+        finally:
+            with self._lock:
+                for entry in entries:
+                    self._unwritten.pop(entry.spec.name, None)
+
+    def _forget(self, owners: Collection[str]) -> int:
+        names = {*self._files.forget(owners), *(self.tiers.forget(owners) if self.tiers else ())}
         self._drop_anchors(names)
         return len(names)
 
-    def flush(self) -> Callable[[], None]:
-        """Tell the policies of the hits since the last flush. Returns the work that waits for the disk."""
-        with self._lock:
-            served, self._served = list(self._served), {}
-        if self.tiers:  # On this thread, since a policy may use torch.
-            self.tiers.see([spec.name for spec in served])
-        return partial(self._move_up, served)
-
-    def _move_up(self, served: Sequence[EntrySpec]) -> None:
+    def _move_up(self) -> None:
         self._record_hits()
-        for spec in served:
-            with self._moving, suppress(OSError):  # It has been evicted, and is a miss next time.
-                try:
-                    if self.tiers and not self.tiers.promote(spec.name):
-                        self.tiers.admit(FileEntry(spec, self._ledger.path(spec.name)))
-                except DamagedEntry as damage:
-                    self.discard(damage)
+        with self._lock:
+            rising, self._rising = self._rising, {}
+        for spec in rising:
+            try:
+                if self.tiers and not self.tiers.promote(spec.name):
+                    self.tiers.admit(FileEntry(spec, self._ledger.path(spec.name)))
+            except DamagedEntry as damage:
+                self.discard(damage)
+            except FileNotFoundError:
+                pass  # It has been evicted, and is a miss next time.
+            except (OSError, RuntimeError) as error:
+                log.warning("KV entry %s did not move to a memory tier: %s", spec.name, error)
+
+    def _explain_miss(self, name: str, cause: str | None) -> None:
+        with suppress(StoreError):  # Storing the new KV will report a damaged ledger.
+            if self._ledger.record(name):
+                log.warning("KV entry %s cannot be opened (%s); recomputing it.", name, cause)
 
     def _use(self, name: str) -> None:
         self._used.pop(name, None)

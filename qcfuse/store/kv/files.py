@@ -3,7 +3,7 @@
 import logging
 import re
 import uuid
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -61,16 +61,20 @@ class EntryFiles:
         self.ledger = Ledger(self._folder)
         return self.adopt_strays()
 
-    def write(self, contents: Mapping[str, bytes], budget: int, in_use: Container[str] = ()) -> None:
+    def write(
+        self, contents: Mapping[str, Sequence[memoryview]], budget: int, in_use: Container[str] = ()
+    ) -> None:
         """Write files atomically, evicting the least recently used. No fsync: checksums catch the loss."""
         self.ledger.database.require_writable()
         drafts = {name: self._drafts / uuid.uuid4().hex for name in contents}
         try:
             self._drafts.mkdir(exist_ok=True)
             with locked(self._folder, shared=True):
-                self.ledger.reserve({name: len(data) for name, data in contents.items()}, budget, in_use)
-                for name, data in contents.items():
-                    drafts[name].write_bytes(data)
+                self.ledger.reserve(
+                    {name: sum(map(len, parts)) for name, parts in contents.items()}, budget, in_use
+                )
+                for name, parts in contents.items():
+                    _write(drafts[name], parts)
                 self.ledger.publish(drafts)
         except OSError as error:
             _unlink(drafts.values())
@@ -107,6 +111,11 @@ class EntryFiles:
             _unlink(drafts)
             return size
         return 0
+
+
+def _write(path: Path, parts: Sequence[memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(parts)
 
 
 def _unlink(paths: Iterable[Path]) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 import xxhash
 
 _MOST_HEADER_BYTES = 1 << 20
+_CHECKSUM_DIGITS = 16
+BY_LAYER = "{}.layers"
+"""Names a tensor's `layer_checksums` in the metadata. A file need not have them."""
 
 
 class DamagedEntry(Exception):
@@ -20,6 +23,12 @@ class DamagedEntry(Exception):
 def checksum(entry: str, tensor: str, data: memoryview) -> str:
     # Seeded with both names, so that sound bytes in the wrong place fail too.
     return xxhash.xxh3_64_hexdigest(data, seed=xxhash.xxh3_64_intdigest(f"{entry}/{tensor}".encode()))
+
+
+def layer_checksums(entry: str, tensor: str, data: memoryview, layers: int) -> str:
+    """One for each of a stacked tensor's layers, end to end, so that its first layers can be read alone."""
+    size = len(data) // max(layers, 1)
+    return "".join(checksum(entry, f"{tensor}/{n}", data[n * size : (n + 1) * size]) for n in range(layers))
 
 
 class TensorFile:
@@ -53,15 +62,32 @@ class TensorFile:
                 size = min(max(end - start, 0), self.size)
             except (ValueError, LookupError, TypeError) as error:
                 raise DamagedEntry(self._name, f"bad header: {error!r}") from error
-            self._read([name], [memoryview(bytearray(size))])
+            self._read([name], [data := memoryview(bytearray(size))])
+            if sums := self._checksums.get(BY_LAYER.format(name)):
+                self._read([name], [data], len(str(sums)) // _CHECKSUM_DIGITS)
+        if self._checksums.keys() - self._header.keys() - set(map(BY_LAYER.format, self._header)):
+            raise DamagedEntry(self._name, "bad header: a checksum is for no tensor")
 
-    def _read(self, names: Sequence[str], into: Sequence[memoryview]) -> None:
-        """Read tensors that follow one another in the file, with one call."""
+    def in_page_cache(self) -> bool:
+        """Judged by a few bytes. False where the system cannot tell."""
+        try:
+            places = (self.size // 3, 2 * self.size // 3, self.size - 1)
+            return all(os.preadv(self._file, [bytearray(1)], at, os.RWF_NOWAIT) for at in places)
+        except (OSError, AttributeError):
+            return False
+
+    def _read(self, names: Sequence[str], into: Sequence[memoryview], layers: int = 0) -> None:
+        """With one call, read tensors that follow one another, or a stacked one's first `layers`."""
         try:
             offset = self._data_start + self._header[names[0]]["data_offsets"][0]
             complete = os.preadv(self._file, into, offset) == sum(map(len, into))
             for name, buffer in zip(names, into, strict=True):
-                if not complete or checksum(self._name, name, buffer) != self._checksums[name]:
+                if layers:
+                    sums = layer_checksums(self._name, name, buffer, layers)
+                    sound = self._checksums[BY_LAYER.format(name)][: len(sums)] == sums
+                else:
+                    sound = checksum(self._name, name, buffer) == self._checksums[name]
+                if not (complete and sound):
                     raise DamagedEntry(self._name, f"{name} fails its checksum")
         except (OSError, LookupError, TypeError, OverflowError) as error:
             raise DamagedEntry(self._name, f"cannot read {names[0]}: {error!r}") from error

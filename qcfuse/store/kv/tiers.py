@@ -1,8 +1,9 @@
 """Whole KV entries held above the disk, in CPU memory and in the device's."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ from qcfuse.eviction import make_policy
 from qcfuse.eviction.budgeted import Budgeted
 from qcfuse.eviction.policy import Visit
 from qcfuse.fusion.seam import KV
+from qcfuse.store.kv.buffers import host_bytes
 from qcfuse.store.kv.entry import EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.kv.files import owner_in
 
@@ -24,7 +26,10 @@ class _Resident:
 
 
 class Tiers:
-    """An entry is in one tier at most. Each hit moves it a tier up, and eviction moves it a tier down."""
+    """An entry is in one tier at most. Each hit moves it a tier up, and eviction moves it a tier down.
+
+    One thread at a time may move entries. It copies outside the lock, so that no request waits for it.
+    """
 
     def __init__(self, device: torch.device, device_budget: int, cpu_budget: int, eviction: str) -> None:
         self._device = device
@@ -59,47 +64,40 @@ class Tiers:
     def promote(self, name: str) -> bool:
         """Move an entry up if there is room to be made. Returns whether it is in any tier."""
         with self._lock:
-            device, cpu = self._tiers.get("device"), self._tiers.get("cpu")
-            if device and cpu and (resident := cpu.peek(name)):
-                if (evicted := device.make_room(self._size(resident.entry.spec, "device"))) is not None:
-                    cpu.pop(name)
-                    self._move_down(evicted)
-                    self._put(resident.entry, "device")
-                return True
-            return any(tier.peek(name) for tier in self._tiers.values())
+            resident = self._tiers["cpu"].peek(name) if len(self._tiers) == 2 else None
+            held = any(tier.peek(name) for tier in self._tiers.values())
+        if resident:
+            self._move(resident.entry.spec, "device", lambda: resident.entry)
+        return held
 
     def admit(self, entry: FileEntry) -> None:
         """Read an entry that is in no tier into the lowest that is large enough."""
-        sizes = {level: self._size(entry.spec, level) for level in self._tiers}
-        if levels := [level for level, tier in self._tiers.items() if sizes[level] <= tier.budget]:
-            loaded = MemoryEntry.of(entry)
-            with self._lock:
-                if (evicted := self._tiers[levels[-1]].make_room(sizes[levels[-1]])) is not None:
-                    self._move_down(evicted if levels[-1] == "device" else ())
-                    self._put(loaded, levels[-1])
+        if levels := [level for level, tier in self._tiers.items() if entry.spec.tensor_bytes <= tier.budget]:
+            self._move(entry.spec, levels[-1], lambda: entry.load(self._device))
 
     def forget(self, owners: Collection[str]) -> list[str]:
         with self._lock:
             gone = [(tier, n) for tier in self._tiers.values() for n in tier if owner_in(n) in owners]
             return [name for tier, name in gone if tier.pop(name)]
 
-    def _move_down(self, evicted: Sequence[_Resident]) -> None:
-        for resident in evicted if "cpu" in self._tiers else ():
-            if self._tiers["cpu"].make_room(self._size(resident.entry.spec, "cpu")) is not None:
-                self._put(resident.entry, "cpu")
+    def _move(self, spec: EntrySpec, level: str, source: Callable[[], MemoryEntry]) -> None:
+        """Into a tier, if it can make room. What the device's tier evicts for it moves down."""
+        with self._lock:
+            if (evicted := self._tiers[level].make_room(spec.tensor_bytes)) is None:
+                return
+        entry = source()
+        moved = _Resident(MemoryEntry(spec, self._copied(entry.kv, level), entry.anchors))
+        with self._lock:
+            for tier in self._tiers.values():
+                tier.pop(spec.name)
+            self._tiers[level].put(spec.name, moved, spec.tensor_bytes)
+        for resident in evicted if level == "device" and "cpu" in self._tiers else ():
+            self._move(resident.entry.spec, "cpu", partial(replace, resident.entry))
 
-    def _pins(self, level: str) -> bool:
-        """A GPU copies from pinned memory by itself, at the speed of its bus."""
-        return level == "cpu" and self._device.type == "cuda"
-
-    def _size(self, spec: EntrySpec, level: str) -> int:
-        if not self._pins(level):
-            return spec.tensor_bytes
-        kv_bytes = spec.tokens * spec.geometry.token_bytes  # Pinned memory comes in powers of 2.
-        return spec.tensor_bytes - kv_bytes + (1 << (kv_bytes - 1).bit_length())
-
-    def _put(self, entry: MemoryEntry, level: str) -> None:
-        halves = [half.to(self._device if level == "device" else "cpu") for half in entry.kv]
-        kv = KV(*(half.pin_memory() if self._pins(level) else half for half in halves))
-        moved = MemoryEntry(entry.spec, kv, entry.anchors)
-        self._tiers[level].put(entry.spec.name, _Resident(moved), self._size(entry.spec, level))
+    def _copied(self, kv: KV, level: str) -> KV:
+        if level == "device":
+            return KV(*(half.to(self._device) for half in kv))
+        if not kv.keys.is_cuda:
+            return kv
+        pinned = torch.from_numpy(host_bytes(2 * kv.keys.nbytes, self._device)).view(kv.keys.dtype)
+        return KV(*(own.copy_(half) for own, half in zip(pinned.view(2, *kv.keys.shape), kv, strict=True)))

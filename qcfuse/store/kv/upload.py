@@ -1,5 +1,6 @@
 """Copying KV to a GPU beside the compute, with the host waiting for neither."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,17 +28,19 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self._device, self._backend = device, torch.get_device_module(device)
         self._stream = self._backend.Stream(device) if device.type == "cuda" else self._backend.Stream()
-        self.pins = device.type == "cuda"
+        self._copying: list[tuple[Any, Sequence[Tensor]]] = []
+        """Parts are kept until their copies have ended, so that their memory is not used again too soon."""
+        self._lock = threading.Lock()
 
     @torch.inference_mode()
     def join(self, parts: Sequence[Tensor]) -> Arriving:
         """`parts` end to end. Each is in pinned memory, or on the device already."""
         sizes = [len(part) for part in parts]
-        with self._backend.stream(self._stream):
-            joined = parts[0].new_empty(
-                (sum(sizes), *parts[0].shape[1:]), device=self._device, pin_memory=False
-            )
+        with self._lock, self._backend.stream(self._stream):
+            self._copying = [pair for pair in self._copying if not pair[0].query()]
+            joined = torch.empty((sum(sizes), *parts[0].shape[1:]), dtype=parts[0].dtype, device=self._device)
             torch._foreach_copy_(joined.split(sizes), list(parts), non_blocking=True)
             event = self._backend.Event()
             event.record(self._stream)
+            self._copying.append((event, parts))
         return Arriving(joined, event)

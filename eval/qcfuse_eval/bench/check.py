@@ -1,0 +1,82 @@
+"""Whether fusion is right on a device, at a real size. `scripts/gpu` runs this before it times anything.
+
+Usage: python -m qcfuse_eval.bench.check MODEL DEVICE TOKENS
+On a CPU it needs TRITON_INTERPRET=1.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qcfuse import Answer, Context, Selector
+from qcfuse.query import Query
+from qcfuse.runtime import Runtime
+from qcfuse_eval.bench.running import open_runtime
+from qcfuse_eval.bench.stock import Stock
+from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.machine import hardware
+from qcfuse_kernels import through
+
+_RATIO = 0.2
+_TOLERANCES = {2: 0.1, 4: 1e-3}
+"""By the bytes of the dtype. Sixteen bits round differently on each path, in every layer."""
+
+
+@dataclass(frozen=True)
+class _Given(Selector):
+    positions: Sequence[int]
+
+    def score(self, context: Context) -> Tensor:
+        return torch.isin(context.positions, torch.tensor(self.positions)).float()
+
+
+def _difference(ours: Tensor, theirs: Tensor) -> float:
+    """Between two sets of logits, over the spread of the second."""
+    return float((ours - theirs).std() / theirs.std())
+
+
+def check(runtime: Runtime, tokens: int) -> bool:
+    (example,) = load_task("multi-key", Shape(1, tokens), lambda text: len(runtime.prompts.text_tokens(text)))
+
+    def ask(method: str | Selector, ratio: float, *, triton: bool = True) -> tuple[Answer, Tensor]:
+        query = Query.of(
+            example.question, passages=example.passages, method=method, ratio=ratio, max_tokens=1, scored=(0,)
+        )
+        with through(triton=triton):
+            answer = (generation := runtime.generate(query)).finish()
+        assert generation.scored is not None
+        return answer, generation.scored[0]
+
+    answer, fused = ask("qcfuse", _RATIO)
+    _, by_pytorch = ask(_Given(answer.recomputed_positions), _RATIO, triton=False)
+    stock = (
+        Stock(runtime.spec.folder, runtime.device, runtime.dtype)
+        .logits(answer.prompt_token_ids)
+        .float()
+        .cpu()
+    )
+    differences = {
+        "ratio 1 against stock Transformers": _difference(ask("qcfuse", 1)[1], stock),
+        "fused against the same selection through PyTorch": _difference(fused, by_pytorch),
+    }
+    # On a GPU each request moves the chunks one tier up.
+    for _ in range(2):
+        again, logits = ask(_Given(answer.recomputed_positions), _RATIO)
+        differences[f"fused against the same from {again.stats.tier_hits}"] = _difference(logits, fused)
+    tolerance = _TOLERANCES[runtime.dtype.itemsize]
+    print(f"{len(answer.prompt_token_ids):,} tokens in {runtime.dtype} on {hardware(runtime.device)}")
+    for name, difference in differences.items():
+        print(
+            f"{'ok' if difference <= tolerance else 'WRONG':5} {difference:.5f} (at most {tolerance}): {name}"
+        )
+    print(f"For scale, method reuse differs from stock by {_difference(ask('reuse', 0)[1], stock):.5f}.")
+    return all(difference <= tolerance for difference in differences.values())
+
+
+if __name__ == "__main__":
+    model, device, length = sys.argv[1:]
+    with open_runtime(None, device, model=model) as opened:
+        sys.exit(not check(opened, int(length)))

@@ -1,0 +1,178 @@
+"""The host's share of a request: look-up, anchors, reads and checks, with the model's work left out."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from qcfuse.config import Settings
+from qcfuse.engines.base import Recipe
+from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.lease import Lease
+from qcfuse.errors import RequestError
+from qcfuse.fusion.anchors import choose_anchors
+from qcfuse.fusion.seam import KV, Geometry, wait_for
+from qcfuse.fusion.selector import Selector
+from qcfuse.models.profile import load_profile
+from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.prompt.passages import owner_of
+from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.store.folder import StoreFolder
+from qcfuse.store.kv.buffers import host_bytes
+from qcfuse.store.kv.cache import KVCache
+from qcfuse.store.kv.entry import MemoryEntry
+from qcfuse.store.kv.guard import Guard
+from qcfuse.store.kv.readers import DISK, PAGE_CACHE
+from qcfuse.store.kv.source import LAYERS_AHEAD
+from qcfuse.trace import Trace
+from qcfuse.types import Passage
+from qcfuse_eval.bench.reads import drop_pages
+from qcfuse_eval.bench.shapes import shape_config
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.report import table
+
+_CHUNK_TOKENS = 400
+_SINK_LAYER = 3
+_RECIPE = Recipe(tuple(range(200)), Selector.anchor_rule, Selector.anchor_share, "bench")
+
+
+def _write_entries(store: ChunkStore, chunks: Sequence[Chunk]) -> None:
+    for chunk in chunks:
+        kv = store.geometry.empty(len(chunk.tokens), torch.device("cpu"))
+        kv = KV(*(half.view(torch.uint8).random_().view(half.dtype) for half in kv))
+        anchors = choose_anchors(torch.rand(len(chunk.tokens)), kv, _RECIPE.anchor_share)
+        store.cache.put([MemoryEntry(store.spec(chunk, _RECIPE), kv, anchors)]).result()
+
+
+def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, str | None]:
+    """Ask the store for what the default method does, in its order. Gives ms, and the first hit's tier."""
+    started, guard = perf_counter(), Guard()
+    lease = Lease(store, prompt, _RECIPE, guard)
+    source, layers = lease.source(lease.placed, Trace()), range(store.geometry.layers)
+    keys = source.keys(critical)
+    source.anchors(critical)
+    source.read_ahead()
+    keys.result()
+    del keys
+    source.keys(min(_SINK_LAYER, layers[-1])).result()
+    for layer in layers:
+        source.layer(layer).result()
+    wait_for(store.cache.device)
+    store.check(guard)
+    return 1000 * (perf_counter() - started), lease.found[0]
+
+
+def _raw_reader(paths: Sequence[Path], steps: Sequence[int], layers: int) -> Callable[[int], float]:
+    """Plain reads of the files' layers, `steps` bytes each, into as many buffers as a request has."""
+    starts = [path.stat().st_size - layers * step for path, step in zip(paths, steps, strict=True)]
+    ring = [[host_bytes(step, torch.device("cpu")) for step in steps] for _ in range(LAYERS_AHEAD + 1)]
+
+    def share(first: int, threads: int) -> None:
+        files = {index: os.open(paths[index], os.O_RDONLY) for index in range(first, len(paths), threads)}
+        for layer in range(layers):
+            for index, file in files.items():
+                os.preadv(file, [ring[layer % len(ring)][index].data], starts[index] + layer * steps[index])
+        for file in files.values():
+            os.close(file)
+
+    def read_ms(threads: int) -> float:
+        started = perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(partial(share, threads=threads), range(threads)))
+        return 1000 * (perf_counter() - started)
+
+    return read_ms
+
+
+def measure_load(
+    folder: Path, shape: str, tokens: int, device: torch.device, kv_dtype: str, repeats: int
+) -> dict[str, Any]:
+    config = shape_config(shape)
+    if tokens >= config.max_position_embeddings:
+        raise RequestError(
+            f"The shapes have room for {config.max_position_embeddings - 1:,} tokens. Give fewer."
+        )
+    config.save_pretrained(folder)
+    spec = ModelSpec(shape, folder, config, GenerationConfig())
+    geometry: Geometry = spec.geometry(config.dtype)
+    critical = max(load_profile(StoreFolder(folder), spec).critical_layers)
+    passages = [Passage(str(start)) for start in range(0, tokens, _CHUNK_TOKENS)]
+    chunks = [
+        Chunk(tuple(range(int(p.text), min(int(p.text) + _CHUNK_TOKENS, tokens))), owner_of(p, ""))
+        for p in passages
+    ]
+    prompt = Prompt.around((0,), chunks, (0,))
+    # The store asks no more than this of a model, as long as nothing has to be encoded.
+    model: Any = SimpleNamespace(
+        geometry=geometry, device=device, rank=0, ranks=1, mean_over_ranks=lambda t: t
+    )
+    room, stored = 2 * tokens * geometry.token_bytes + (1 << 20), choose_kv_dtype(kv_dtype, config.dtype)
+
+    def open_store(**budgets: Any) -> ChunkStore:
+        settings = replace(
+            Settings(disk_budget=room, memory_budget=room, cpu_budget=0, device_budget=0), **budgets
+        )
+        return ChunkStore(model, KVCache(folder / "kv", settings, device), shape, stored)
+
+    with closing((store := open_store()).cache):
+        _write_entries(store, chunks)
+    specs = [store.spec(chunk, _RECIPE) for chunk in chunks]
+    paths = [next((folder / "kv").glob(f"*/{own.name}.safetensors")) for own in specs]
+    steps, cores = [own.layer_bytes for own in specs], os.cpu_count() or 1
+    raw_ms = _raw_reader(paths, steps, geometry.layers)
+    thread_counts = sorted({min(len(paths), count) for count in (cores, 2 * cores, 8, 32)})
+    tiers: dict[str, dict[str, float]] = {}
+    # From the disk no anchors are kept, so that they are read too.
+    cases = {DISK: {"memory_budget": 0}, PAGE_CACHE: {}, "cpu": {"cpu_budget": room}}
+    for tier, budgets in (
+        cases | ({"device": {"device_budget": room}} if device.type == "cuda" else {})
+    ).items():
+        chill = partial(drop_pages, folder / "kv", passages if tier == DISK else (), "")
+        host, raw = [], []
+        with closing((store := open_store(**budgets)).cache):
+            _request(store, prompt, critical)
+            store.cache.flush().result()
+            for _ in range(repeats):
+                chill()
+                ms, found = _request(store, prompt, critical)
+                assert found == ("disk" if tier in (DISK, PAGE_CACHE) else tier), found
+                host.append(ms)
+                for threads in thread_counts if tier in (DISK, PAGE_CACHE) else ():
+                    chill()
+                    raw.append((threads, raw_ms(threads)))
+        # Both sides are medians, the raw one with its best number of threads.
+        best = min((median(ms for n, ms in raw if n == threads) for threads, _ in raw), default=None)
+        tiers[tier] = {
+            "bytes": geometry.layers * sum(steps),
+            "host_ms": median(host),
+            "raw_ms": best or tiers[PAGE_CACHE]["raw_ms"],
+        }
+    return {"shape": shape, "context_tokens": tokens, "hardware": hardware(device), "tiers": tiers}
+
+
+def describe(result: dict[str, Any]) -> str:
+    columns = {
+        "tier": "{}",
+        "MB": "{:,.0f}",
+        "host, ms": "{:,.1f}",
+        "raw, ms": "{:,.1f}",
+        "host / raw": "{:.2f}",
+    }
+    rows = [
+        (tier, own["bytes"] / 1e6, own["host_ms"], own["raw_ms"], own["host_ms"] / own["raw_ms"])
+        for tier, own in result["tiers"].items()
+    ]
+    return (
+        f"{result['shape']}, {result['context_tokens']:,} tokens, on {result['hardware']}"
+        f"\n\n{table(columns, rows)}\n\nThe memory tiers are set against the raw read from the page cache."
+    )

@@ -1,0 +1,1 @@
+"""What a prefill will cost: for `qcfuse plan`, and for deciding how to serve each request."""

@@ -1,0 +1,109 @@
+"""What the planner decides at given rates. How well its rates match real time is left to a benchmark."""
+
+import pytest
+
+from helpers import QUESTION, A, B, C, assert_same_distribution
+from qcfuse.planning.costs import Compute, Costs
+from qcfuse.planning.planner import Decision
+from qcfuse.store.kv.readers import PAGE_CACHE, THREADS
+
+PASSAGES = [f"{number} {text * 3}" for number, text in enumerate([A, B, C] * 2)]
+ASK = {"passages": PASSAGES, "max_tokens": 1, "top_logprobs": 3, "ratio": 0.2}
+
+
+@pytest.fixture
+def ask(open_rag, monkeypatch):
+    """Asks with reads that take `slowdown` times as long as a full prefill, on a slow imagined machine."""
+    rag = open_rag(cpu_budget="10MB")
+    engine = rag._runtime.engine
+    planner, cache = engine.planner, engine.chunks.cache
+    tiers, cache.tiers = cache.tiers, None
+    planner.costs = Costs(planner._sizes, Compute(flops_per_s=1e6))
+    monkeypatch.setattr(planner, "observe", lambda *_: None)
+    rag.precompute(PASSAGES)
+    stats = rag.ask(QUESTION, on_miss="background", **ASK).stats
+    even = stats.context_tokens * engine.stored_geometry.token_bytes / (stats.plan.full_ms / 1000)
+
+    def ask(slowdown, in_memory=(), **options):
+        monkeypatch.setattr(cache.readers, "rate", lambda _: even / slowdown)
+        if in_memory:
+            cache.tiers = tiers
+            rag.ask(QUESTION, passages=in_memory, max_tokens=1)
+        return rag.ask(QUESTION, **{"on_miss": "background", **ASK, **options})
+
+    return ask
+
+
+def test_the_slower_the_reads_the_more_is_computed_until_nothing_is_fused(ask):
+    answers = [ask(slowdown) for slowdown in (0.01, 0.6, 1, 3, 20)]
+    loaded = [answer.stats.plan.loaded for answer in answers]
+    assert loaded == sorted(loaded, reverse=True)
+    assert (loaded[0], 0 < loaded[2] < loaded[1] < 6, loaded[-1]) == (6, True, 0)
+    for answer in answers:
+        stats, plan = answer.stats, answer.stats.plan
+        assert (plan.loaded + plan.computed, stats.chunk_hits) == (6, 6)
+        assert (
+            (stats.method_used == "qcfuse") == (plan.fused_ms < plan.full_ms) == (not stats.fallback_reason)
+        )
+    assert "no bottleneck" in answers[0].stats.plan.reason
+    assert "fusion would lose" in answers[-1].stats.fallback_reason
+    assert_same_distribution(answers[-1], ask(1, method="full"))
+
+
+def test_the_earliest_passages_are_the_ones_that_are_computed(ask):
+    context, answer = ask(1, method="full").recomputed_positions, ask(1, ratio=0)
+    assert 0 < answer.stats.plan.computed < 6
+    assert answer.recomputed_positions == context[: answer.stats.recomputed_tokens]
+
+
+def test_what_is_in_memory_is_loaded_however_slow_the_disk(ask):
+    context = ask(1, method="full").recomputed_positions
+    answer = ask(100, in_memory=PASSAGES[:3], ratio=0)
+    assert (answer.stats.plan.loaded, answer.stats.tier_hits) == (3, {"cpu": 3, "disk": 3})
+    assert answer.recomputed_positions == context[-answer.stats.recomputed_tokens :]
+
+
+def test_the_python_default_fuses_whatever_the_rates(ask):
+    slow, fast = (ask(slowdown, on_miss="inline") for slowdown in (1000, 0.01))
+    assert (slow.stats.method_used, slow.stats.plan) == ("qcfuse", None)
+    assert_same_distribution(slow, fast, tolerance=0)
+
+
+def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
+    engine = rag._runtime.engine
+    readers = engine.chunks.cache.readers
+    engine.planner.costs = Costs(engine.planner._sizes, Compute(flops_per_s=5e9))
+    engine.planner.observe = lambda *_: None
+    rag.precompute(PASSAGES)
+
+    def loaded():
+        plan = rag.ask(QUESTION, on_miss="background", **ASK).stats.plan
+        while not readers.idle:
+            pass
+        return plan.loaded
+
+    readers.cap = 5e5
+    assert [loaded(), loaded()] == [6, 0]
+    assert max(readers.rate(place) or 0 for place in THREADS) < 1.2 * readers.cap
+    readers.cap = None
+    assert any(loaded() for _ in range(50)), readers.rate(PAGE_CACHE)
+
+
+def test_real_times_correct_it_and_a_wrong_belief_about_what_does_not_run_fades(rag):
+    planner = rag._runtime.engine.planner
+    fused, full = Decision(["a span"], None, 1.0), Decision([], None, 1.0)
+    for _ in range(30):
+        planner.observe(fused, 3.0)
+        planner.observe(full, 1.0)
+    assert planner._corrections[True] / planner._corrections[False] > 2
+    for _ in range(100):
+        planner.observe(full, 1.0)
+    assert planner._corrections == {False: pytest.approx(1, abs=0.1), True: pytest.approx(1, abs=0.1)}
+
+
+def test_bench_planner_times_three_sides_at_each_rate(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["--model", tiny(), "--dtype", "float32", "--limit", 1, "--slowdowns", 300, "--json"]
+    free, capped = cli("bench", "planner", *options)[1]["cases"]
+    assert (free["bytes_per_s"], capped["slowdown"]) == (None, 3)
+    assert min(capped[f"{side}_ms"] for side in ("planned", "never", "always")) > 0
