@@ -1,7 +1,7 @@
 """Whether fusion is right on a device, at a real size. `scripts/gpu` runs this before it times anything.
 
 Usage: python -m qcfuse_eval.bench.check MODEL DEVICE TOKENS
-On a CPU it needs TRITON_INTERPRET=1.
+On a CPU this is only a rehearsal, since both sides then take the PyTorch path.
 """
 
 import sys
@@ -41,17 +41,17 @@ def _difference(ours: Tensor, theirs: Tensor) -> float:
 def check(runtime: Runtime, tokens: int) -> bool:
     (example,) = load_task("multi-key", Shape(1, tokens), lambda text: len(runtime.prompts.text_tokens(text)))
 
-    def ask(method: str | Selector, ratio: float, *, triton: bool = True) -> tuple[Answer, Tensor]:
+    def ask(method: str | Selector, ratio: float, *, kernels: bool = True) -> tuple[Answer, Tensor]:
         query = Query.of(
             example.question, passages=example.passages, method=method, ratio=ratio, max_tokens=1, scored=(0,)
         )
-        with through(triton=triton):
+        with through(triton=kernels and runtime.device.type == "cuda"):
             answer = (generation := runtime.generate(query)).finish()
         assert generation.scored is not None
         return answer, generation.scored[0]
 
     answer, fused = ask("qcfuse", _RATIO)
-    _, by_pytorch = ask(_Given(answer.recomputed_positions), _RATIO, triton=False)
+    _, by_pytorch = ask(_Given(answer.recomputed_positions), _RATIO, kernels=False)
     stock = (
         Stock(runtime.spec.folder, runtime.device, runtime.dtype)
         .logits(answer.prompt_token_ids)
