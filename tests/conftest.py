@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -17,6 +18,9 @@ from tiny import FAMILIES, save_model
 
 pytest_plugins = ["servers"]
 
+# These groups start first, so that the short ones can even out the two processes at the end.
+LONGEST = ["worker", "test_sglang_tiny", "test_crashes", "test_kernels", "test_demo", "test_service"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
@@ -27,13 +31,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
 
 
+def group_of(item):
+    """The tests that one process runs: a file, or all that share the SGLang worker."""
+    if mark := item.get_closest_marker("xdist_group"):
+        return mark.args[0]
+    return "worker" if "worker" in item.fixturenames else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: "sglang" not in item.path.name)  # The longest files start first.
+    ranks = {group: rank for rank, group in enumerate(LONGEST)}
+    items.sort(key=lambda item: ranks.get(group_of(item), len(ranks)))
     for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if item.get_closest_marker("slow") and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="needs --all"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all that has been imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

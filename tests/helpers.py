@@ -55,6 +55,11 @@ def kv_files(store):
     return sorted(Path(store).glob("kv/*/*.safetensors"))
 
 
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
 def python(code, *args, **options):
     """Start Python on `code`, in which the tests' helpers can be imported."""
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in SOURCE_FOLDERS)}

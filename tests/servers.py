@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -16,7 +16,9 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from batches import Batches
 from helpers import PLUGIN, SMALL_MODEL, assert_same_distribution
+from preloaded import preloaded
 from qcfuse import QCFuse
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import Launched, free_port
@@ -45,6 +47,8 @@ def metric(url, name, key="key-one"):
 class Worker:
     url: str
     store: Path
+    model: str
+    batches: Batches
 
     def generate(self, tokens, count=4, **more):
         """An ordinary request to SGLang itself."""
@@ -57,15 +61,17 @@ class Worker:
 
 
 @contextmanager
-def sglang_worker(store, *arguments, model=SMALL_MODEL, **environment):
-    with mock.patch.dict(os.environ, environment):
+def sglang_worker(store, *arguments, model=SMALL_MODEL, settings=None, **environment):
+    batches = Batches(store.with_name(f"{store.name}-batches.jsonl"))
+    arguments = [*map(str, arguments), *batches.arguments()]
+    with mock.patch.dict(os.environ, environment), preloaded():
         os.environ.pop("TRITON_INTERPRET", None)
         spec = ModelSpec.find(str(model))
         launched = Launched(
-            spec, store, Settings(), torch.device("cpu"), torch.float32, list(map(str, arguments))
+            spec, store, settings or Settings(), torch.device("cpu"), torch.float32, arguments
         )
     try:
-        yield Worker(launched.url, store)
+        yield Worker(launched.url, store, str(model), batches)
     finally:
         launched.stop()
 
@@ -106,31 +112,29 @@ def router(*workers):
 def service_with_keys(folder, *arguments):
     (folder / "keys.json").write_text(json.dumps(KEYS))
     common = ["--store", folder / "store", "--api-keys", folder / "keys.json", "--device", "cpu"]
-    with local_service(
-        [*common, "--dtype", "float32", "--max-running", 4, "--max-queue", 4, *arguments]
-    ) as url:
+    common += ["--dtype", "float32", "--max-running", 4, "--max-queue", 4]
+    with ExitStack() as stack:
+        with preloaded() if "--sglang-url" in arguments else nullcontext():
+            url = stack.enter_context(local_service([*common, *arguments]))
         yield url
 
 
 @contextmanager
-def connected(worker, folder, model=SMALL_MODEL):
-    with QCFuse(model, folder / "client", engine="sglang", sglang_url=worker.url) as rag:
+def connected(worker, folder, model=None):
+    with QCFuse(model or worker.model, folder / "client", engine="sglang", sglang_url=worker.url) as rag:
         yield rag
 
 
 def assert_agrees(answer, reference):
     assert (answer.stats.method_used, answer.stats.fallback_reason) == (reference.stats.method_used, None)
-    # Rounding may swap two tokens that tie for the last place.
-    swapped = set(answer.recomputed_positions) ^ set(reference.recomputed_positions)
-    assert len(answer.recomputed_positions) == len(reference.recomputed_positions)
-    assert len(swapped) <= 2
+    assert answer.recomputed_positions == reference.recomputed_positions
     assert (answer.text, answer.finish_reason) == (reference.text, reference.finish_reason)
-    if not swapped:
-        assert_same_distribution(answer, reference, tolerance=5e-3)
+    assert_same_distribution(answer, reference, tolerance=5e-3)
 
 
 @pytest.fixture(scope="session")
-def worker(tmp_path_factory):
-    """SGLang on the 135M model, as it comes but for a user's selectors."""
-    with sglang_worker(tmp_path_factory.mktemp("worker"), QCFUSE_PLUGINS=str(PLUGIN)) as started:
+def worker(tiny, tmp_path_factory):
+    """SGLang on the tiny Llama, as it comes but for a user's selectors. It starts once in a run."""
+    store = tmp_path_factory.mktemp("worker")
+    with sglang_worker(store, model=tiny(), QCFUSE_PLUGINS=str(PLUGIN)) as started:
         yield started

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from helpers import QUESTION, A, B, counts
+from qcfuse import Stats
 from qcfuse.models.spec import ModelSpec
 from qcfuse_eval.bench.shapes import SHAPES, save_random_model
+from qcfuse_eval.bench.stock import Stock
 
 ONCE = ["--limit", 1, "--repeats", 1, "--dtype", "float32", "--ratio", 0.2]
 
@@ -16,16 +19,32 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_ttft_times_both_sides_on_stored_kv(cli, tiny, tmp_path):
+@pytest.fixture
+def _fusion_reports_250_ms(monkeypatch):
+    monkeypatch.setattr(Stats, "ttft_ms", property(lambda _: 250.0, lambda *_: None), raising=False)
+
+
+@pytest.mark.usefixtures("_fusion_reports_250_ms")
+def test_ttft_times_both_sides_on_the_same_prompts_and_on_stored_kv(cli, tiny, tmp_path, monkeypatch):
+    lengths, prefill = [], Stock.ttft_ms
+
+    def reports_a_second(stock, tokens):
+        lengths.append(len(tokens))
+        prefill(stock, tokens)
+        return 1000.0
+
+    monkeypatch.setattr(Stock, "ttft_ms", reports_a_second)
     status, result, _ = cli("bench", "ttft", "--model", tiny(), *ONCE, "--limit", 2, "--cold", "--json")
     assert (status, [question["chunk_misses"] for question in result["questions"]]) == (0, [0, 0])
-    assert result["speedup"] == result["stock_ms"] / result["fused_ms"]
+    assert lengths[-2:] == [question["prompt_tokens"] for question in result["questions"]]
+    assert (result["stock_ms"], result["fused_ms"], result["speedup"]) == (1000, 250, 4)
     assert result["recomputed_tokens"] < result["rows"] < result["prompt_tokens"] / result["best_speedup"]
     # Every token's KV once, and the keys of one of the 4 layers again.
     assert result["bytes_read"] == pytest.approx(result["bytes_needed"] / 0.8 * (1 + 1 / 8), rel=0.01)
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.usefixtures("_fusion_reports_250_ms")
 def test_ttft_sweeps_a_random_shape_under_a_read_cap_with_a_plot_and_a_trace(cli):
     options = ["--shape", "tiny", "--layers", 6, "--ratio", "0.2,0.4", "--context-tokens", "300,900"]
     options += ["--read-rate", "balanced", "--plot", "plot.png", "--trace", "trace.json", "--json"]
@@ -34,7 +53,8 @@ def test_ttft_sweeps_a_random_shape_under_a_read_cap_with_a_plot_and_a_trace(cli
         (long, ratio) for long in (False, True) for ratio in (0.2, 0.4)
     ]
     for case in cases:
-        assert case["fused_ms"] > 0.9 * case["load_ms"] == pytest.approx(0.9 * case["compute_ms"])
+        assert (case["compute_ms"], round(case["load_ms"])) == (250, 250)
+        assert sum(case["phases_ms"].values()) > 225, "the real clock shows that the reads were held back"
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
     names = {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
     assert names > {"probe", "recompute", "layer 5", "read 5", "read keys 3"}
@@ -55,7 +75,23 @@ def test_ttft_takes_each_sides_peak_memory(cli):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_fusion_serves_every_shape(shape, tmp_path, monkeypatch):
+def test_fusion_serves_every_shape(open_rag, shape, tmp_path, monkeypatch):
+    # Attention keeps its whole size. The depth, the MLP and the vocabulary are cut.
+    family, _, width, _, heads, kv_heads, _ = SHAPES[shape]
+    monkeypatch.setitem(SHAPES, shape, (family, 2, width, 32, heads, kv_heads, 2000))
+    rag = open_rag(save_random_model(tmp_path / "model", shape))
+    options = {"passages": [A, B], "max_tokens": 1, "top_logprobs": 1}
+    answers = [
+        rag.ask(QUESTION, **options, **own) for own in ({"ratio": 0.3}, {"ratio": 1}, {"method": "full"})
+    ]
+    assert [(a.stats.method_used, counts(a)) for a in answers[:2]] == [("qcfuse", (0, 2)), ("qcfuse", (2, 0))]
+    assert answers[0].stats.reused_tokens > answers[0].stats.recomputed_tokens > 0
+    fused, exact, full = (max(answer.top_logprobs[0].values()) for answer in answers)
+    assert fused != exact == pytest.approx(full, abs=1e-3)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_is_accepted_at_its_full_size(shape, tmp_path, monkeypatch):
     monkeypatch.setattr("qcfuse_eval.bench.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
     spec = ModelSpec.find(str(save_random_model(tmp_path, shape)))
     assert (spec.config.num_hidden_layers, spec.window[0]) == (SHAPES[shape][1], 65536)

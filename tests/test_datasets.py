@@ -7,7 +7,6 @@ import math
 import pytest
 import torch
 
-from helpers import ROOT
 from qcfuse import DocumentError, Source
 from qcfuse_eval.data import datasets, generated
 from qcfuse_eval.data.datasets import load_examples
@@ -15,7 +14,6 @@ from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.data.tasks import Shape, load_task
 from qcfuse_eval.quality import scores
 
-SHARED = ROOT.parent / "shared" / "data"
 QUESTION = "Who steers the Tern?"
 TITLES, TEXTS = ["Tern", "Ysolde"], ["It is a ferry. It is yellow.", "She steers it."]
 PASSAGES = [{"title": title, "text": text} for title, text in zip(TITLES, TEXTS, strict=True)]
@@ -98,10 +96,24 @@ def test_a_bad_record_is_named_by_file_and_number(tmp_path, record, cause):
         load_examples(path, answered=True)
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the public data sets")
-def test_the_public_files_load():
-    for path in [*SHARED.glob("tune/*"), *SHARED.glob("layouts/*")]:
-        assert all(len(e.passages) > 1 for e in load_examples(path, answered=True)), path
+UNUSED_FIELDS = {
+    "official": {"_id": "5a8", "type": "bridge", "supporting_facts": [["Tern", 0]], "evidences": [TITLES]},
+    "hub": {"type": "bridge", "level": "hard", "supporting_facts": {"title": TITLES, "sent_id": [0, 0]}},
+    "musique": {
+        "id": "2hop__1_2",
+        "answerable": True,
+        "question_decomposition": [{"id": 1, "question": "What?", "answer": "Tern"}],
+        "paragraphs": [
+            {"idx": n, "is_supporting": not n, **p} for n, p in enumerate(LAYOUTS["musique"]["paragraphs"])
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("layout", UNUSED_FIELDS)
+def test_the_other_fields_of_the_public_files_change_nothing(tmp_path, layout):
+    path = write_lines(tmp_path / "data.jsonl", [LAYOUTS[layout] | UNUSED_FIELDS[layout]] * 2)
+    assert load_examples(path, answered=True) == [EXPECTED] * 2
 
 
 def test_a_name_loads_through_datasets(tmp_path, monkeypatch):

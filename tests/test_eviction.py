@@ -3,9 +3,11 @@
 import json
 import math
 import random
-from collections import OrderedDict
-from itertools import count, groupby
-from pathlib import Path
+from bisect import bisect
+from collections import OrderedDict, defaultdict
+from functools import partial
+from heapq import nlargest
+from itertools import count, groupby, takewhile
 
 import pytest
 import torch
@@ -19,8 +21,6 @@ from qcfuse.eviction.policy import Visit
 from qcfuse.eviction.saecache import SAECache
 from qcfuse_eval.bench.replay import Replay, compare
 from qcfuse_eval.bench.traffic import generate_traffic, read_trace
-
-MOONCAKE = Path(__file__).parents[2] / "shared/data/traces/mooncake_conversation.jsonl"
 
 
 def visit(time, keys, kind="unknown", generated=0, hidden=None):
@@ -120,16 +120,41 @@ def test_saecache_beats_the_plain_policies_and_its_weights_follow_the_mix(traffi
     assert late["types"]["reasoning"] < 0.2 < 1 < late["types"]["system"]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not MOONCAKE.exists(), reason="needs the Mooncake trace")
-def test_lru_and_belady_give_the_known_rates_on_a_real_trace():
-    rates = compare(read_trace(MOONCAKE, 512), ["lru", "belady"], [5000])["hit_rate"]
-    assert rates == pytest.approx({"lru": 0.112, "belady": 0.341}, abs=5e-4)
-
-
 def write_trace(path, *requests):
     path.write_text("".join(json.dumps(request) + "\n" for request in requests))
     return path
+
+
+def plain_hit_rate(chains, capacity, worth):
+    """Of a cache that keeps the blocks of most `worth`, which it works out afresh after each request."""
+    held, hits = [], 0
+    for now, chain in enumerate(chains):
+        hits += len(list(takewhile(held.__contains__, chain)))
+        held = nlargest(capacity, {*held, *chain}, key=partial(worth, now))
+    return hits / sum(map(len, chains))
+
+
+def test_lru_and_belady_give_the_rates_of_plain_versions_on_a_trace_file(traffic, tmp_path):
+    chains, uses = [list(seen.keys) for seen in traffic[:400]], defaultdict(list)
+    depth = {key: place for chain in chains for place, key in enumerate(chain)}
+    for number, chain in enumerate(chains):
+        for key in chain:
+            uses[key].append(number)
+
+    def last_use(now, key):
+        return uses[key][bisect(uses[key], now) - 1], -depth[key]
+
+    def next_use(now, key):
+        return -next((use for use in uses[key] if use > now), math.inf), -depth[key]
+
+    requests = [
+        {"timestamp": number, "input_length": 512 * len(chain) - 9, "output_length": 7, "hash_ids": chain}
+        for number, chain in enumerate(chains)
+    ]
+    visits = read_trace(write_trace(tmp_path / "trace.jsonl", *reversed(requests)), 512)
+    expected = {"lru": plain_hit_rate(chains, 150, last_use), "belady": plain_hit_rate(chains, 150, next_use)}
+    assert compare(visits, ["lru", "belady"], [150])["hit_rate"] == expected
+    assert 0 < expected["lru"] < expected["belady"]
 
 
 def test_the_command_counts_leading_hits_over_all_blocks(cli, tmp_path):

@@ -12,6 +12,8 @@ import pytest
 
 from helpers import ROOT
 
+STAMP = Path(sys.prefix, ".qcfuse-stamp")
+
 
 def first_commands():
     block = re.search(r"```\w*\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
@@ -25,7 +27,8 @@ def test_ci_runs_the_readmes_test_command():
 
 @pytest.mark.slow
 @pytest.mark.skipif(
-    not Path(sys.prefix, ".qcfuse-stamp").exists(), reason="needs scripts/setup's environment"
+    not (STAMP.exists() and STAMP.read_text().startswith(f"{ROOT} ")),
+    reason="needs the environment that scripts/setup made for this checkout",
 )
 def test_the_readmes_first_command_answers(store):
     ask, _ = first_commands()

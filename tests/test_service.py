@@ -15,14 +15,15 @@ import httpx
 import openai
 import pytest
 
-from helpers import QUESTION, SMALL_MODEL, A, B, C
+from helpers import QUESTION, A, B, C
 from qcfuse.server.schemas import MAX_BODY_BYTES
 from servers import eventually, metric, service_with_keys
 
 USER = [{"role": "user", "content": QUESTION}]
+SGLANG = pytest.param("sglang", marks=[pytest.mark.slow, pytest.mark.xdist_group("worker")])
 
 
-@pytest.fixture(scope="module", params=["transformers", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["transformers", SGLANG])
 def engine(request):
     return request.param
 
@@ -31,7 +32,7 @@ def engine(request):
 def url(engine, request, tiny, tmp_path_factory):
     arguments = ["--model", tiny()]
     if engine == "sglang":
-        arguments = ["--model", SMALL_MODEL, "--sglang-url", request.getfixturevalue("worker").url]
+        arguments += ["--sglang-url", request.getfixturevalue("worker").url]
     with service_with_keys(tmp_path_factory.mktemp("service"), "--engine", engine, *arguments) as started:
         yield started
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,40 +13,43 @@ import openai
 import pytest
 import torch
 
-from helpers import PLUGIN, QUESTION, ROOT, SMALL_MODEL, A, B, C, assert_same_distribution, counts, kv_files
+from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, flip_last_byte, kv_files
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
 from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
-from qcfuse_eval.data.datasets import load_examples, sample_examples
+from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, router, service_with_keys, sglang_worker
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("worker")]
 
-HOTPOTQA = ROOT.parent / "shared" / "data" / "tune" / "hotpotqa.json"
 ASK = {"max_tokens": 6, "top_logprobs": 3}
-PLAIN = list(range(1000, 1040))
+PLAIN = list(range(500, 540))
 
 
 @pytest.fixture(scope="module")
-def embedded(tmp_path_factory):
-    with QCFuse(SMALL_MODEL, tmp_path_factory.mktemp("embedded"), device="cpu", dtype="float32") as rag:
+def embedded_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("embedded")
+
+
+@pytest.fixture(scope="module")
+def embedded(tiny, embedded_store):
+    with QCFuse(tiny(), embedded_store, device="cpu", dtype="float32") as rag:
         yield rag
 
 
 @pytest.fixture(scope="module")
 def expected(embedded):
-    """Ten questions of HotpotQA where it is at hand, or else of the sample corpus, with their answers."""
-    examples = (load_examples(HOTPOTQA) if HOTPOTQA.exists() else sample_examples())[:10]
-    return [(e, embedded.ask(e.question, passages=e.passages, **ASK)) for e in examples]
+    """Ten questions of the sample corpus, with the embedded engine's answers."""
+    return [(e, embedded.ask(e.question, passages=e.passages, **ASK)) for e in sample_examples()[:10]]
 
 
 @pytest.fixture(scope="module")
-def cramped(tmp_path_factory, embedded, expected):
+def cramped(tiny, tmp_path_factory, embedded_store, expected):
     """Prefill chunks smaller than a passage, mixed with decoding, in pages; on KV from the other engine."""
-    store = shutil.copytree(embedded._runtime.folder.path, tmp_path_factory.mktemp("cramped") / "store")
+    store = shutil.copytree(embedded_store, tmp_path_factory.mktemp("cramped") / "store")
     arguments = ["--chunked-prefill-size", 96, "--enable-mixed-chunk", "--page-size", 16]
-    with sglang_worker(store, *arguments) as started:
+    with sglang_worker(store, *arguments, model=tiny()) as started:
         yield started
 
 
@@ -80,55 +84,41 @@ def test_it_agrees_in_small_chunks_among_plain_requests(cramped, worker, expecte
         return replies
 
     with connected(cramped, tmp_path) as rag, ThreadPoolExecutor(1) as pool:
-        chunk = rag._runtime.prompts.chunk
-        assert all(max(len(chunk(p, "").tokens) for p in example.passages) > 96 for example, _ in expected)
+        assert all(answer.stats.context_tokens > 96 * len(answer.sources) for _, answer in expected)
         plain = pool.submit(keep_asking)
         try:
+            # SGLang mixes no request that wants log-probabilities with decoding, so these want none.
+            cramped.batches.clear()
+            for example, reference in expected:
+                answer = rag.ask(example.question, passages=example.passages, max_tokens=6)
+                assert answer.recomputed_positions == reference.recomputed_positions
+                assert (answer.token_ids, answer.stats.chunk_misses) == (reference.token_ids, 0)
+            batches = cramped.batches.prefills()
             assert_all_agree(rag, expected, None)
         finally:
             done.set()
-    assert len(plain.result()) > 3
+    assert any(batch.mode == "MIXED" and batch.fused for batch in batches)
     assert {tuple(reply["output_ids"]) for reply in plain.result()} == {tuple(alone["output_ids"])}
     eventually(lambda: cramped.slots_in_use() == 0)
-
-
-def test_it_agrees_across_tensor_parallel_ranks(expected, tenant, tmp_path):
-    environment = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1|0", "OMP_NUM_THREADS": "1"}
-    with (
-        sglang_worker(tmp_path / "ranks", "--tp-size", 3, **environment) as ranks,
-        connected(ranks, tmp_path) as rag,
-    ):
-        assert_all_agree(rag, expected, tenant)
-        for example, _ in expected:
-            rag.forget(example.passages, tenant=tenant)
-        assert kv_files(ranks.store) == []
-
-        # One rank alone loses its shard, and then one finds its shard damaged in the middle of a pass.
-        reference = rag.ask(QUESTION, passages=[A, B], tenant=tenant, **ASK)
-        assert len(kv_files(ranks.store)) == 6
-        for damage in (lambda path: path.unlink(), flip_last_byte):
-            damage(kv_files(ranks.store)[0])
-            answer = rag.ask(QUESTION, passages=[A, B], tenant=tenant, **ASK)
-            assert counts(answer) == (1, 1)
-            assert_agrees(answer, reference)
-
-
-def flip_last_byte(path):
-    data = path.read_bytes()
-    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
 
 
 def test_plain_requests_keep_their_prompt_logprobs_in_a_fused_batch(rag, worker, tenant):
     options = {"return_logprob": True, "logprob_start_len": 0}
     alone = worker.generate(PLAIN, cache_salt="alone", **options)
     rag.precompute([A, B], tenant=tenant)
-    # While the scheduler is paused both requests queue, and so they share its next batch.
-    httpx.post(f"{worker.url}/pause_generation", json={"mode": "in_place"}).raise_for_status()
-    with ThreadPoolExecutor(2) as pool:
-        fused = pool.submit(rag.ask, QUESTION, passages=[A, B], tenant=tenant, **ASK)
-        plain = pool.submit(worker.generate, PLAIN, cache_salt=tenant, **options)
-        threading.Event().wait(2)
-        httpx.post(f"{worker.url}/continue_generation", json={}).raise_for_status()
+
+    def together():
+        worker.batches.clear()
+        with ThreadPoolExecutor(3) as pool, worker.batches.held():
+            pool.submit(worker.generate, PLAIN, 1)
+            eventually(worker.batches.prefills)
+            fused = pool.submit(rag.ask, QUESTION, passages=[A, B], tenant=tenant, **ASK)
+            plain = pool.submit(worker.generate, PLAIN, cache_salt=uuid.uuid4().hex, **options)
+            time.sleep(0.5)
+        shared = any(batch.requests == 2 and batch.fused for batch in worker.batches.prefills())
+        return shared and (fused, plain)
+
+    fused, plain = eventually(together)
     assert fused.result().stats.method_used == "qcfuse"
     assert plain.result()["output_ids"] == alone["output_ids"]
     assert plain.result()["meta_info"].keys() == alone["meta_info"].keys()
@@ -171,11 +161,11 @@ def test_offsets_hold_when_the_radix_cache_has_half_a_chunk(rag, embedded, tenan
 
 def test_a_method_object_reaches_the_worker_and_a_broken_one_does_not_stop_it(rag, embedded, tenant):
     options = {"passages": [A, B, C], **ASK}
-    for method in (QueryAttention(critical_layers=(3, 20), anchor_share=0.3, encoding="bare"), "reuse"):
+    for method in (QueryAttention(critical_layers=(1, 3), anchor_share=0.3, encoding="bare"), "reuse"):
         answer = rag.ask(QUESTION, method=method, tenant=tenant, **options)
         assert_agrees(answer, embedded.ask(QUESTION, method=method, **options))
     stats = rag.ask(QUESTION, method=QueryAttention(critical_layers=(99,)), tenant=tenant, **options).stats
-    assert (stats.method_used, "from 0 to 29" in stats.fallback_reason) == ("full", True)
+    assert (stats.method_used, "from 0 to 3" in stats.fallback_reason) == ("full", True)
 
     class Mine(Selector):
         def score(self, context):
@@ -270,14 +260,14 @@ def test_through_the_router_each_worker_fills_its_own_store_and_salts_stay_apart
     with (
         router(worker, cramped) as routed,
         service_with_keys(
-            tmp_path, "--engine", "sglang", "--model", SMALL_MODEL, "--sglang-url", routed
+            tmp_path, "--engine", "sglang", "--model", worker.model, "--sglang-url", routed
         ) as url,
     ):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="key-one", max_retries=0)
 
         def ask(salt, stream=False, **more):
             reply = client.chat.completions.create(
-                model=SMALL_MODEL,
+                model=worker.model,
                 messages=[{"role": "user", "content": QUESTION}],
                 max_tokens=4,
                 stream=stream,
@@ -299,5 +289,5 @@ def test_through_the_router_each_worker_fills_its_own_store_and_salts_stay_apart
 
 
 def test_another_model_behind_the_url_is_refused(worker, tiny, tmp_path):
-    with pytest.raises(EngineError, match="same model"), connected(worker, tmp_path, tiny()):
+    with pytest.raises(EngineError, match="same model"), connected(worker, tmp_path, tiny("qwen3")):
         pass

@@ -1,4 +1,7 @@
-"""SGLang on tiny models, each started with settings of its own."""
+"""SGLang with settings of each test's own.
+
+Starting it is most of the cost, so each start tries another family of model too.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -6,14 +9,61 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution
+from helpers import (
+    PLUGIN,
+    QUESTION,
+    SMALL_MODEL,
+    A,
+    B,
+    C,
+    assert_same_distribution,
+    counts,
+    flip_last_byte,
+    kv_files,
+)
+from preloaded import preloaded
 from qcfuse import EngineError, QCFuse, RequestError
 from qcfuse.engines.sglang.support import check_arguments
+from qcfuse.store.folder import Settings
+from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, sglang_worker
 
 pytestmark = pytest.mark.slow
 
 ASK = {"max_tokens": 6, "top_logprobs": 3}
+
+
+def test_a_real_model_selects_and_answers_as_on_the_embedded_engine(open_rag, tmp_path):
+    reference = open_rag(SMALL_MODEL)
+    with sglang_worker(tmp_path / "worker", model=SMALL_MODEL) as worker, connected(worker, tmp_path) as rag:
+        for example in sample_examples()[:3]:
+            options = {"passages": example.passages[:3], **ASK}
+            assert_agrees(rag.ask(example.question, **options), reference.ask(example.question, **options))
+
+
+def test_it_agrees_across_tensor_parallel_ranks(open_rag, tiny, tmp_path):
+    model = tiny("qwen2-yarn")
+    reference, examples = open_rag(model), sample_examples()[:4]
+    environment = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "OMP_NUM_THREADS": "1"}
+    with (
+        sglang_worker(tmp_path / "ranks", "--tp-size", 2, model=model, **environment) as ranks,
+        connected(ranks, tmp_path) as rag,
+    ):
+        for example in examples:
+            options = {"passages": example.passages, **ASK}
+            assert_agrees(rag.ask(example.question, **options), reference.ask(example.question, **options))
+        for example in examples:
+            rag.forget(example.passages)
+        assert kv_files(ranks.store) == []
+
+        # One rank alone loses its shard, and then one finds its shard damaged in the middle of a pass.
+        expected = rag.ask(QUESTION, passages=[A, B], **ASK)
+        assert len(kv_files(ranks.store)) == 4
+        for damage in (lambda path: path.unlink(), flip_last_byte):
+            damage(kv_files(ranks.store)[0])
+            answer = rag.ask(QUESTION, passages=[A, B], **ASK)
+            assert counts(answer) == (1, 1)
+            assert_agrees(answer, expected)
 
 
 def test_a_retracted_request_keeps_its_answer(open_rag, tiny, tmp_path):
@@ -24,7 +74,7 @@ def test_a_retracted_request_keeps_its_answer(open_rag, tiny, tmp_path):
     retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "11"}
     with (
         sglang_worker(tmp_path / "worker", *arguments, model=model, **retracting) as worker,
-        connected(worker, tmp_path, model) as rag,
+        connected(worker, tmp_path) as rag,
         ThreadPoolExecutor(3) as pool,
     ):
         answers = list(pool.map(lambda order: rag.ask(QUESTION, passages=order, **options), orders))
@@ -48,10 +98,11 @@ def test_eval_gives_the_same_figures_on_both_engines(cli, tiny, tmp_path, monkey
         "qcfuse,cacheblend,shortest",
     ]
     options += ["--limit", 2, "--context-tokens", 300, "--max-tokens", 3, "--out", tmp_path, "--json"]
-    ours, theirs = (
-        cli("eval", "multi-value", *options, "--engine", e)[1]["multi-value"]
-        for e in ("sglang", "transformers")
-    )
+    with preloaded():
+        ours, theirs = (
+            cli("eval", "multi-value", *options, "--engine", e)[1]["multi-value"]
+            for e in ("sglang", "transformers")
+        )
     for name in ("kl", "same", "recomputed_tokens"):
         assert [line[name] for line in ours] == [pytest.approx(line[name], rel=1e-2) for line in theirs]
 
@@ -62,16 +113,17 @@ def test_a_worker_without_the_plugin_is_refused(tiny, tmp_path):
         pytest.raises(EngineError, match="without the QCFuse plugin"),
     ):
         QCFuse(tiny(), tmp_path / "client", engine="sglang", sglang_url=bare.url)
-    with pytest.raises(EngineError, match="does not answer"), connected(bare, tmp_path, tiny()):
+    with pytest.raises(EngineError, match="does not answer"), connected(bare, tmp_path):
         pass
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen2-yarn", "qwen3"])
-def test_each_family_agrees_in_an_sglang_that_we_start(open_rag, tiny, family, tmp_path, docs, monkeypatch):
+def test_an_sglang_that_we_start_takes_our_settings_and_ends_with_us(
+    open_rag, tiny, tmp_path, docs, monkeypatch
+):
+    """The one start that is not a fork: every process begins as it does for a user."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    stored = {"kv_dtype": "int8" if family == "qwen3" else "auto"}
-    rag = open_rag(tiny(family), engine="sglang", cpu_budget="10MB", device_budget="10MB", **stored)
-    reference = open_rag(tiny(family), store=tmp_path / "own", **stored)
+    rag = open_rag(tiny("qwen3"), engine="sglang", cpu_budget="10MB", device_budget="10MB", kv_dtype="int8")
+    reference = open_rag(tiny("qwen3"), store=tmp_path / "own", kv_dtype="int8")
     assert rag.add(docs).encoded == reference.add(docs).encoded == 3
     for options in ({}, {"passages": [A * 9, B * 9, C]}):
         assert_agrees(rag.ask(QUESTION, **ASK, **options), reference.ask(QUESTION, **ASK, **options))
@@ -105,25 +157,30 @@ def test_other_features_are_refused_by_name(tiny, argument):
         check_arguments(prepare_server_args(["--model-path", str(tiny()), *argument]))
 
 
-def test_saecache_evicts_under_pressure_and_answers_as_lru_does(tiny, tmp_path):
-    def chat(policy):
-        arguments = ["--radix-eviction-policy", policy, "--max-total-tokens", 1500, "--enable-metrics"]
-        with (
-            sglang_worker(tmp_path / policy, *arguments, model=tiny()) as worker,
-            connected(worker, tmp_path / f"{policy}-client", tiny()) as rag,
-        ):
-            answers = []
-            for number in range(4):  # One system prompt comes back, between scans larger than the pool.
-                answers += [rag.ask(QUESTION, passages=[A, B], system=C * 3, **ASK) for _ in range(3)]
-                answers += [rag.ask(f"{number} {n} {A * 3}", passages=[], **ASK) for n in range(24)]
-            with pytest.raises(RequestError, match="only on the transformers engine"):
-                rag.ask(QUESTION, passages=[A], kv_budget=100)
-            eventually(lambda: worker.slots_in_use() == 0)
-        return answers
+def test_saecache_keeps_through_a_scan_what_lru_would_evict(open_rag, tiny, tmp_path):
+    model, pool = tiny("llama3"), 1500
+    reference = open_rag(model)
+    tiers = Settings(cpu_budget=10**7, device_budget=10**7)
+    arguments = ["--radix-eviction-policy", "saecache", "--max-total-tokens", pool, "--enable-metrics"]
+    with (
+        sglang_worker(tmp_path / "worker", *arguments, model=model, settings=tiers) as worker,
+        connected(worker, tmp_path) as rag,
+    ):
 
-    ours, lru = chat("saecache"), chat("lru")
-    for answer, expected in zip(ours, lru, strict=True):
-        assert_same_distribution(answer, expected, tolerance=5e-3)
-    last_return = 3 * (3 + 24)
-    assert lru[last_return].stats.cached_prefix_tokens < 16
-    assert ours[last_return].stats.cached_prefix_tokens > 100
+        def ask(question, **options):
+            answer = rag.ask(question, **options, **ASK)
+            assert_same_distribution(answer, reference.ask(question, **options, **ASK), tolerance=5e-3)
+            return answer.stats
+
+        options = {"passages": [A * 9, B * 9, C], **ASK}
+        assert_agrees(rag.ask(QUESTION, **options), reference.ask(QUESTION, **options))
+        for number in range(4):  # One system prompt comes back, between scans.
+            returns = [ask(QUESTION, passages=[A, B], system=C * 3) for _ in range(3)]
+            scan = [ask(f"{number} {n} {A * 3}", passages=[]) for n in range(24)]
+            new = sum(stats.prompt_tokens - stats.cached_prefix_tokens for stats in scan)
+            assert new > pool, "so LRU would keep nothing from before it"
+        assert returns[0].cached_prefix_tokens > 100
+        assert returns[-1].tier_hits == {"device": 2}
+        with pytest.raises(RequestError, match="only on the transformers engine"):
+            rag.ask(QUESTION, passages=[A], kv_budget=100)
+        eventually(lambda: worker.slots_in_use() == 0)

@@ -1,0 +1,88 @@
+"""Starts real servers in seconds, as forks of one process that has done the slow imports.
+
+SGLang is three processes or more, and each would otherwise import it afresh.
+"""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pkgutil import iter_modules
+from unittest import mock
+
+_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+_IMPORTS = [
+    "sglang.srt.entrypoints.http_server",
+    *(f"sglang.srt.models.{family}" for family in _FAMILIES),
+    "sentence_transformers",
+]
+# A fork copies no threads, so none may be relied on. Compiling SGLang's few helpers would take minutes.
+_SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+_Popen = subprocess.Popen
+
+
+def _run(module, arguments, environment, stdin):
+    os.setsid()
+    os.dup2(stdin.fileno(), 0)
+    os.dup2(2, 1)
+    os.environ.clear()
+    unused = {model.name for model in iter_modules(sys.modules["sglang.srt.models"].__path__)} - _FAMILIES
+    os.environ.update(environment, SGLANG_DISABLED_MODEL_ARCHS=",".join(unused), **_SETTINGS)
+    sys.argv[1:] = arguments
+    # SGLang's own children are forks too, although it asks for new processes.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    # It read these when it was imported.
+    scheduler = sys.modules["sglang.srt.managers.scheduler"]
+    scheduler.TEST_RETRACT = scheduler.envs.SGLANG_TEST_RETRACT.get()
+    scheduler.TEST_RETRACT_INTERVAL = scheduler.envs.SGLANG_TEST_RETRACT_INTERVAL.get()
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+class _Fork:
+    """As much of `Popen` as a server's launcher uses. Stopping it does not wait for requests to drain."""
+
+    def __init__(self, module, arguments, environment):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_IMPORTS)
+        stdin, self._stdin = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run, args=(module, arguments, environment, stdin))
+        with stdin, mock.patch.dict(os.environ, _SETTINGS):
+            os.environ.pop("TRITON_INTERPRET", None)
+            self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def terminate(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.kill()
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+
+    def communicate(self):
+        self._stdin.close()
+        self.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.communicate()
+
+
+def preloaded():
+    """Within it, `python -m qcfuse...` starts as a fork. It needs SGLang to be installed."""
+
+    def start(command, *args, **options):
+        if command[:2] == [sys.executable, "-m"] and command[2].startswith("qcfuse"):
+            return _Fork(command[2], command[3:], dict(options.get("env") or os.environ))
+        return _Popen(command, *args, **options)
+
+    return mock.patch("subprocess.Popen", start)
