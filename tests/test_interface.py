@@ -253,6 +253,7 @@ def test_every_route_answers(cli, rag, docs, store, monkeypatch, command, routes
 
     monkeypatch.setattr("uvicorn.Server.run", visit)
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("uvicorn.Config.configure_logging", lambda _: None)  # It closes every log handler.
     flags = ["--no-browser"] if command == "demo" else []
     assert cli(command, "--store", store, "--port", 0, "--device", "cpu", *flags)[0] == 0
     # A POST is refused here for its lack of a body, where an unknown one would get 404 or 405.
