@@ -19,7 +19,7 @@ from tiny import FAMILIES, save_model
 pytest_plugins = ["servers"]
 
 # These groups start first, so that the short ones can even out the two processes at the end.
-LONGEST = ["worker", "test_sglang_tiny", "test_crashes", "test_kernels", "test_demo", "test_service"]
+LONGEST = ["worker", "test_sglang_tiny", "test_install", "test_kernels", "test_demo", "test_crashes"]
 
 
 def pytest_addoption(parser):

@@ -14,7 +14,6 @@ from fastapi.testclient import TestClient
 import qcfuse
 from helpers import QUESTION, ROOT, A
 from qcfuse.cli import app
-from qcfuse.methods.registry import methods
 
 NAMES = """
     Answer Context DocumentError EngineError IndexReport ModelError Passage QCFuse QCFuseError QueryAttention
@@ -173,6 +172,7 @@ DEMO_ROUTES = [
     "POST /demo/attention",
 ]
 
+# The group that other packages fill, `qcfuse.methods`, is tried in test_selectors.py.
 ENTRY_POINTS = {
     "console_scripts": "qcfuse",
     "sglang.srt.plugins": "qcfuse",
@@ -221,8 +221,9 @@ def test_a_class_keeps_its_attributes(name):
     assert set(ATTRIBUTES[name].split()) <= {*dir(public(name)), *inspect.get_annotations(public(name))}
 
 
-def test_every_method_keeps_its_name():
-    assert set(METHODS.split()) <= methods().keys()
+def test_every_method_keeps_its_name(rag):
+    for method in METHODS.split():
+        assert rag.ask(QUESTION, passages=[A], method=method, max_tokens=1).stats.method_used == method
 
 
 @pytest.mark.parametrize("name", COMMANDS)
