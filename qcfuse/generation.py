@@ -1,6 +1,5 @@
 """An engine's steps as text, and then as an `Answer`."""
 
-from bisect import bisect_left
 from collections import Counter
 from time import perf_counter
 
@@ -74,13 +73,19 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         """The prompt tokens that did not run through the model."""
-        context, cached = self.request.prompt.context, self.prefill.cached_prefix
-        return cached - bisect_left(context, cached) + len(context) - len(self.prefill.recomputed)
+        prefill = self.prefill
+        # A passage that was missed has just been encoded.
+        hits = (span for span, tier in zip(self.request.prompt.spans, prefill.found, strict=False) if tier)
+        stored = {at for span in hits for at in range(max(span.start, prefill.cached_prefix), span.end)}
+        return prefill.cached_prefix + len(stored.difference(prefill.recomputed))
 
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
         decode_s = self._last_at - self._first_at
         tiers = Counter(filter(None, prefill.found))
+        unfused = (
+            "the template shows no passage as it is" if self._sources else "there are no passages to fuse"
+        )
         stats = Stats(
             prompt_tokens=len(prompt.tokens),
             context_tokens=len(prompt.context),
@@ -91,7 +96,7 @@ class Generation:
             chunk_misses=len(prefill.found) - tiers.total(),
             tier_hits=dict(tiers),
             method_used=request.selector.name if request.selector and prefill.fused else "full",
-            fallback_reason=prefill.fallback_reason if prompt.spans else "there are no passages to fuse",
+            fallback_reason=prefill.fallback_reason if prompt.spans else unfused,
             ttft_ms=sum(self._phases_ms.values()),
             decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
             phases_ms=self._phases_ms,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
+from qcfuse.prompt.messages import Message, Question, as_messages
 from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
@@ -21,7 +22,6 @@ DEFAULT_MAX_TOKENS = 256
 PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
 """Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
 
-_ROLES = ("system", "user", "assistant")
 # These steer `apply_chat_template` itself, or replace what we pass to the template.
 _RESERVED_TEMPLATE_KWARGS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
@@ -30,7 +30,7 @@ _RESERVED_TEMPLATE_KWARGS = {
 }
 
 OnMiss = Literal["inline", "background"]
-Question = str | Sequence[Mapping[str, Any]]
+ContextMode = Literal["retrieve", "find", "none"]
 
 
 def check_number(value: Any, name: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
@@ -48,28 +48,6 @@ def check_tenant(tenant: str | None) -> str:
     if tenant == "":
         raise RequestError("The tenant is empty. Give a name, or leave it out.")
     return DEFAULT_TENANT if tenant is None else check_text(tenant, "The tenant")
-
-
-def as_messages(question: Question, system: str | None) -> list[dict[str, str]]:
-    if isinstance(question, str):
-        question = [{"role": "user", "content": question}]
-    if not isinstance(question, Sequence) or not question:
-        raise RequestError("Give the question as a string, or as a list of chat messages.")
-    messages = []
-    for number, message in enumerate(question, 1):
-        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-            raise RequestError(f"Message {number} needs `content` and a `role`: one of {', '.join(_ROLES)}.")
-        content = check_text(message.get("content"), f"The content of message {number}")
-        messages.append({"role": message["role"], "content": content})
-    if messages[-1]["role"] != "user":
-        raise RequestError("The last message must be the user's: it is the question.")
-    if not messages[-1]["content"].strip():
-        raise RequestError("The question is empty. Ask something.")
-    if system is not None:
-        if messages[0]["role"] == "system":
-            raise RequestError("There is both `system` and a system message. Give one of them.")
-        messages.insert(0, {"role": "system", "content": check_text(system, "system")})
-    return messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +68,8 @@ class Options:
     on_miss: OnMiss = "inline"
     tenant: str = DEFAULT_TENANT
     kv_budget: int | None = None
+    context: ContextMode = "retrieve"
+    template: str | None = None
 
     def __post_init__(self) -> None:
         check_number(self.top_k, "top_k", 1, whole=True)
@@ -104,6 +84,15 @@ class Options:
             raise RequestError("The query is empty. Leave it out to retrieve with the question.")
         if self.on_miss not in get_args(OnMiss):
             raise RequestError(f"There is no on_miss {self.on_miss!r}. Choose inline or background.")
+        if self.context not in get_args(ContextMode):
+            raise RequestError(f"There is no context {self.context!r}. Choose retrieve, find or none.")
+        if self.template is not None:
+            check_text(self.template, "template")
+        if self.context != "retrieve" and (self.passages or self.query or self.template):
+            raise RequestError(
+                f"With context {self.context!r} the messages are used as they are. Leave out the context, "
+                "or else the passages, query and template."
+            )
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise RequestError("chat_template_kwargs must be a mapping of the template's variables.")
         if reserved := _RESERVED_TEMPLATE_KWARGS.intersection(self.chat_template_kwargs):
@@ -117,13 +106,22 @@ OPTIONS = frozenset({"system", *(option.name for option in fields(Options))})
 class Query(Options):
     """A question with its options, and what only the service and the evaluation add to them."""
 
-    messages: list[dict[str, str]]
+    messages: list[Message]
+    raw: str | Sequence[int] | None = None
+    """A completion's prompt, as text or token ids, in place of messages."""
     salt: str = ""
     stop: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """More fields of `Sampling`."""
     scored: tuple[int, ...] = ()
     """See `Request`."""
+
+    @property
+    def continues(self) -> bool:
+        """Whether the answer goes on from the caller's own text."""
+        return not self.messages or (
+            self.messages[-1]["role"] == "assistant" and bool(self.messages[-1]["content"])
+        )
 
     @classmethod
     def of(cls, question: Question, system: str | None = None, **options: Any) -> "Query":

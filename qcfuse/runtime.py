@@ -28,7 +28,10 @@ from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv
 from qcfuse.progress import notice, track
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
+from qcfuse.prompt.messages import count_characters, question_of
 from qcfuse.prompt.passages import render
+from qcfuse.prompt.template import write_turn
+from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import DEFAULT_METHOD, Query
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
@@ -97,14 +100,8 @@ class Runtime:
         trace = trace or Trace()
         selector = resolve_method(query.method)
         ratio = self.profile.ratio if query.ratio is None else query.ratio
-        sources = query.passages
-        texts = [query.query or "", *(m["content"] for m in query.messages), *map(render, sources or ())]
-        self._check_characters(sum(map(len, texts)), "The request")
-        if sources is None:
-            sources = self._retrieve(query)
-            trace.lap("retrieve")
-        chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
-        prompt = self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
+        sources = self._sources(query, trace)
+        prompt = self._worded(query, sources) if sources else self._plain(query)
         room = self._room_after(
             len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
         )
@@ -117,7 +114,7 @@ class Runtime:
         )
         request = Request(
             prompt=prompt,
-            selector=selector if chunks else None,
+            selector=selector if prompt.spans else None,
             ratio=0.0 if isinstance(selector, Reuse) else ratio,
             critical_layers=self.profile.critical_layers,
             recipe=self.recipe(selector or Reuse(), query.tenant, query.salt),
@@ -127,7 +124,9 @@ class Runtime:
             kv_budget=query.kv_budget,
         )
         trace.lap("prompt")
-        text = Detokenizer(self.prompts.tokenizer, prompt.tokens[prompt.extent.stop :], query.stop)
+        text = Detokenizer(
+            self.prompts.tokenizer, prompt.tokens[prompt.extent.stop :], query.stop, query.continues
+        )
         return Generation(request, self.engine.generate(request, trace), sources, text, trace)
 
     def add(
@@ -175,9 +174,37 @@ class Runtime:
             encoded += self.engine.precompute([self.prompts.chunk(p, tenant) for p in passages], recipe)
         return encoded
 
+    def _sources(self, query: Query, trace: Trace) -> list[Source]:
+        given = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
+        self._check_characters(count_characters([query.messages, *given]), "The request")
+        if query.passages is not None or query.context != "retrieve":
+            return query.passages or []
+        sources = self._retrieve(query)
+        trace.lap("retrieve")
+        return sources
+
+    def _plain(self, query: Query) -> Prompt:
+        """The caller's messages or completion prompt, with nothing added."""
+        if query.raw is None:
+            prompt = self.prompts.build(query.messages, (), query.chat_template_kwargs)
+        else:
+            prompt = self.prompts.build_raw(query.raw)
+        return prompt
+
+    def _worded(self, query: Query, sources: Sequence[Source]) -> Prompt:
+        """The messages with passages, in our wording or in the caller's template."""
+        chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
+        if query.template is None:
+            return self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
+        # A template may show less than a whole passage, but the whole is encoded.
+        self._room_after(sum(len(chunk.tokens) for chunk in chunks), "The passages' text", "Use less of it.")
+        turn = write_turn(query.template, question_of(query.messages), sources)
+        self._check_characters(len(turn), "The template's output")
+        return self.prompts.build_worded(query.messages, turn, chunks, query.chat_template_kwargs)
+
     def _retrieve(self, query: Query) -> list[Source]:
         self.corpus.catalogue.require_documents(query.tenant)
-        return self.corpus.search(query.tenant, query.query or query.messages[-1]["content"], query.top_k)
+        return self.corpus.search(query.tenant, query.query or question_of(query.messages), query.top_k)
 
     def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
         primer = self.prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()

@@ -24,7 +24,7 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Answer
 
 
-def _describe(answer: Answer) -> str:
+def _describe(answer: Answer, numbered: bool) -> str:
     lines = ["", "", "Sources"]
     for source in answer.sources:
         path = Path(source.path or source.metadata["document"])
@@ -33,6 +33,8 @@ def _describe(answer: Answer) -> str:
             f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata
         )
         lines.append(f"  {source.score:5.2f}  {shown}{place}")
+    if numbered:
+        lines[3:] = [f"  [{number}]{line}" for number, line in enumerate(lines[3:], 1)]
     stats = answer.stats
     lines += [
         "",
@@ -59,6 +61,7 @@ def ask(
     top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    template: options.Template = None,
     kv_budget: Annotated[int | None, Option(help="Decode with the KV of only this many tokens.")] = None,
     model: options.Model = None,
     engine: options.Engine = "transformers",
@@ -70,6 +73,9 @@ def ask(
 ) -> None:
     """Answer a question from the store's documents."""
     chosen = {name: value for name, value in locals().items() if name in OPTIONS}
+    from qcfuse.prompt.template import read_template
+
+    chosen["template"] = read_template(template)
     tenant = Query.of(question, **chosen).tenant
     if docs:
         absolute_paths(docs, must_exist=True)
@@ -87,4 +93,5 @@ def ask(
             if not as_json:
                 print(printable(piece), end="", flush=True)
     assert stream.answer is not None
-    show(asdict(stream.answer), _describe(stream.answer), as_json)
+    numbered = bool(template and stream.answer.sources)
+    show(asdict(stream.answer), _describe(stream.answer, numbered), as_json)

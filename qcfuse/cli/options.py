@@ -82,6 +82,9 @@ Engine = Annotated[str, Option(help="transformers or sglang.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Tenant = Annotated[str | None, Option(help="Whose documents and KV.")]
 Method = Annotated[str, Option(help="qcfuse, qcfuse-paper, cacheblend, full, or another.")]
+Template = Annotated[
+    str | None, Option(metavar="FILE", help="Jinja that words the passages and the question, or `numbered`.")
+]
 Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="FILE", callback=_add_plugins, help="A Python file of your own selectors."),

@@ -12,6 +12,7 @@ from qcfuse.cli import options
 from qcfuse.config import Settings
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
+from qcfuse.query import DEFAULT_METHOD, Options
 from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,15 @@ def serve(
         int | None, Option(min=1, help="Requests served at once.  [default: 4, or 64 on SGLang]")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More get status 429.")] = 64,
+    context: Annotated[
+        str, Option(help="Where a chat's passages come from: retrieve, find (in its messages) or none.")
+    ] = "retrieve",
+    method: options.Method = DEFAULT_METHOD,
+    ratio: options.Ratio = None,
+    template: options.Template = None,
+    served_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A model name to answer to. Repeat it for more.")
+    ] = None,
     _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
@@ -59,9 +69,12 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API."""
     given = Settings.among(locals())
+    from qcfuse.prompt.template import read_template
     from qcfuse.server.gate import is_loopback, read_keys
 
     logging.getLogger("qcfuse").setLevel(logging.INFO)
+    Options(context=context, ratio=ratio)  # type: ignore[arg-type]
+    template = read_template(template)
     keys = read_keys(api_keys) if api_keys else {}
     if not keys and not is_loopback(host):
         log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)
@@ -70,17 +83,21 @@ def serve(
     engine = "sglang" if sglang_url and engine == "transformers" else engine
     running = max_running or (64 if engine == "sglang" else 4)
     with bind(host, port) as listener:
-        from qcfuse.methods.registry import methods
+        from qcfuse.methods.registry import methods, resolve_method
         from qcfuse.runtime import Runtime
         from qcfuse.server.app import create_app, run
-        from qcfuse.server.service import Service
+        from qcfuse.server.service import Defaults, Service
 
         methods()  # A broken plugin is named now, and not at each request.
+        resolve_method(method)
+        defaults = Defaults(context, method, ratio, template)
 
         def load() -> Runtime:
             return Runtime(folder, settings, engine, device, None, sglang_url, sglang_args or ())
 
-        with closing(Service(load, embedded=engine != "sglang", running=running)) as service:
+        names, embedded = served_name or (), engine != "sglang"
+        service = Service(load, embedded=embedded, running=running, defaults=defaults, names=names)
+        with closing(service):
             app = create_app(service, keys, running + max_queue, is_loopback(host))
             listener.listen()
             address = f"[{host}]" if ":" in host else host

@@ -7,15 +7,18 @@ from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.models.spec import ModelSpec
-from qcfuse.prompt.passages import owner_of, render
+from qcfuse.prompt.detokenizer import THINKING
+from qcfuse.prompt.messages import Message, asking, map_texts, question_of
+from qcfuse.prompt.passages import check_text, owner_of, render
+from qcfuse.prompt.template import locate
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.types import Passage
 
@@ -60,15 +63,26 @@ def _without_leading_space(part: Any) -> Any:
     return {key: changes.get(key, _without_leading_space(value)) for key, value in part.items()}
 
 
-def _place(turns: list[dict[str, Any]], text: str, encoded: Encoding) -> Iterator[tuple[int, str]]:
-    """Take the leading turns that open in `text`, and give the token at which each does, with its role."""
-    start, offsets = 0, [end for _, end in encoded.offsets]
-    while turns:
-        content = turns[0]["content"].strip()
-        if (start := text.find(content[:_OPENING_CHARACTERS], start)) < 0:
-            return
-        yield bisect(offsets, start), turns.pop(0)["role"]
-        start += len(content) if text.startswith(content, start) else 0
+class _Encoded(NamedTuple):
+    text: str
+    tokens: tuple[int, ...]
+    ends: list[int]
+    """Where in the text each token ends."""
+
+    def roles(self, turns: Sequence[Message], shift: int = 0) -> Iterator[tuple[int, str]]:
+        """The token at which each turn opens, with its role."""
+        start = 0
+        for turn in (turn for turn in turns if turn["role"] != "system"):
+            content = turn["content"].strip()
+            if (start := self.text.find(content[:_OPENING_CHARACTERS], start)) < 0:
+                return
+            yield shift + bisect(self.ends, start), turn["role"]
+            start += len(content) if self.text.startswith(content, start) else 0
+
+
+def _marker() -> str:
+    """Digits, which come through a template's filters as they are."""
+    return str(uuid.uuid4().int)
 
 
 class PromptBuilder:
@@ -90,16 +104,18 @@ class PromptBuilder:
             description[part] = _without_leading_space(description[part])
         self._markup = Tokenizer.from_str(json.dumps(description))
         added = description["added_tokens"]
-        special = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        markup = f"{self._template.chat_template}{THINKING}"
         for token in added:  # Such as Qwen3's <think>, which is markup though not marked special.
-            token["special"] |= token["content"] in str(self._template.chat_template)
+            token["special"] |= token["content"] in markup
+        special = [token["content"] for token in added if token["special"] and token["content"].strip()]
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
         ends = spec.generation.eos_token_id
         ends = self._template.eos_token_id if ends is None else ends
         self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+        self._window = spec.window[0]
         self.primer = lru_cache(16)(self._build_primer)
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
@@ -108,7 +124,7 @@ class PromptBuilder:
 
     def text_tokens(self, text: str) -> tuple[int, ...]:
         """As within a prompt: with no space put before it, and no special token."""
-        return self._encode(self._text, text)
+        return tuple(self._text.encode(text, add_special_tokens=False).ids)
 
     def spell(self, passage: Passage) -> list[str]:
         """The text of each of a passage's tokens. Where several share a character, the last has it."""
@@ -117,46 +133,97 @@ class PromptBuilder:
         return [text[start:end] for start, end in pairwise([0, *starts[1:], len(text)])]
 
     def build(
-        self, messages: Sequence[Mapping[str, Any]], chunks: Sequence[Chunk], options: Mapping[str, Any]
+        self, messages: Sequence[Message], chunks: Sequence[Chunk], options: Mapping[str, Any]
     ) -> Prompt:
-        """The chunks go at the start of the last message. With none, the prompt is the template's own."""
-        marker = uuid.uuid4().hex
+        """The chunks go before the question. With none, the prompt is the chat template's own."""
+        if not chunks:
+            (whole,) = self._render(messages, options)
+            roles = ((0, "system"), *whole.roles(messages), (len(whole.tokens), "assistant"))
+            return Prompt(whole.tokens, question=whole.tokens, roles=roles)
+        turns, at, place = list(messages), asking(messages), _marker()
+        turns[at] = {**turns[at], "content": f"{place}Question: {question_of(messages)}"}
+        system = [] if turns[0]["role"] == "system" else [{"role": "system", "content": DEFAULT_SYSTEM}]
+        if len(sides := self._render([*system, *turns], options, place)) != 2:
+            raise ModelError("The model's chat template does not show the last message exactly once.")
+        before, after = sides
+        end = len(before.tokens) + sum(len(chunk.tokens) for chunk in chunks)
+        roles = (
+            *((0, "system"), *before.roles(turns[:at]), (len(before.tokens), "passage"), (end, "user")),
+            *(*after.roles(turns[at + 1 :], end), (end + len(after.tokens), "assistant")),
+        )
+        return Prompt.around(before.tokens, chunks, after.tokens, roles)
 
-        def escape(text: str) -> str:
-            return self._special.sub(lambda found: f"{marker}{found[0].encode().hex()}{marker}", text)
+    def build_worded(
+        self, messages: Sequence[Message], turn: str, chunks: Sequence[Chunk], options: Mapping[str, Any]
+    ) -> Prompt:
+        """The chat template's own prompt, with `turn`, which shows the chunks, in the question's place."""
+        turns, at, question = list(messages), asking(messages), question_of(messages).strip()
+        turns[at] = {**turns[at], "content": turn}
+        (whole,) = self._render(turns, options)
+        if (start := whole.text.rfind(turn := turn.strip())) < 0:
+            raise ModelError("The model's chat template does not show the last message as it is.")
+        inside = range(bisect(whole.ends, start), bisect(whole.ends, start + len(turn)))
+        # A prompt that is too long will be refused, and is not worth a search.
+        spans = locate(chunks, whole.tokens[:-1], inside) if len(whole.tokens) < self._window else ()
+        end = spans[-1].end if spans else 0
+        probed = whole.tokens[end:]
+        if spans and question not in whole.text[whole.ends[end - 1] :]:
+            probed = self.text_tokens(f"{question}\n\n") + probed
+        roles = {0: "system", **dict(whole.roles(turns)), len(whole.tokens): "assistant"}
+        for span in spans:
+            roles |= {span.start: "passage", span.end: "user"}
+        return Prompt(whole.tokens, spans, probed, tuple(sorted(roles.items())))
 
-        turns = [{**message, "content": escape(message["content"])} for message in messages]
-        if chunks:
-            if turns[0]["role"] != "system":
-                turns.insert(0, {"role": "system", "content": DEFAULT_SYSTEM})
-            turns[-1]["content"] = f"{marker}{marker}Question: {turns[-1]['content']}"
+    def build_raw(self, given: str | Sequence[int]) -> Prompt:
+        """A completion's prompt has no chat template but the caller's, so its special tokens are such."""
+        tokens = tuple(self.tokenizer.encode(given).ids if isinstance(given, str) else given)
+        if not tokens or not 0 <= min(tokens) <= max(tokens) < self.tokenizer.get_vocab_size():
+            raise RequestError("The prompt is empty, or has a token id outside the model's vocabulary.")
+        return Prompt(tokens, question=tokens, roles=((0, "user"), (len(tokens), "assistant")))
+
+    def _render(
+        self, turns: Sequence[Message], options: Mapping[str, Any], place: str = ""
+    ) -> list[_Encoded]:
+        """The chat template's text, cut at `place`."""
+        # A marker stands before each special token of the caller's. The template still sees the token, as
+        # some must in order to drop earlier thinking.
+        marker, variables = _marker(), dict(options)
+        source, continued = variables.pop("chat_template", None), turns[-1]["role"] == "assistant"
+        turns, variables = map_texts(
+            [turns, variables], lambda text: self._special.sub(rf"{marker}\g<0>", text)
+        )
         try:
             text = self._template.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **options
+                turns,
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=not continued,
+                continue_final_message=continued,
+                **variables,
             )
         except (TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"The model's chat template rejects these messages: {error}") from error
+            raise RequestError(f"The model's chat template rejects these messages: {error!s:.200}") from error
+        check_text(text, "The prompt")
+        sides = text.split(place) if place else [text]
+        return [self._encode(side, marker, opens=not index) for index, side in enumerate(sides)]
 
-        # Markup alternates with marked text: an escaped special token, or nothing for the chunks' place.
-        sides: list[tuple[int, ...]] = [()]
-        roles = [(0, "system")]
-        unplaced = [turn for turn in turns[: -1 if chunks else None] if turn["role"] != "system"]
-        passages = sum(len(chunk.tokens) for chunk in chunks)
-        for index, piece in enumerate(text.split(marker)):
-            if index % 2 == 0:
-                encoded = (self._markup if index else self.tokenizer).encode(piece, add_special_tokens=False)
-                roles += [(len(sides[0]) + token, role) for token, role in _place(unplaced, piece, encoded)]
-                sides[-1] += tuple(encoded.ids)
-            elif piece:
-                sides[-1] += self._encode(self._text, bytes.fromhex(piece).decode())
-            else:
-                roles += [(len(sides[0]), "passage"), (len(sides[0]) + passages, "user")]
-                unplaced.clear()
-                sides.append(())
-        if len(sides) != (2 if chunks else 1):
-            raise ModelError("The model's chat template does not show the last message exactly once.")
-        roles.append((sum(map(len, sides)) + passages, "assistant"))
-        return Prompt.around(sides[0] if chunks else (), chunks, sides[-1], tuple(roles))
+    def _encode(self, marked: str, marker: str, *, opens: bool) -> _Encoded:
+        """Where a special token is marked, all between the nearest unmarked ones is read as text."""
+        found = self._special.finditer(marked) if marker in marked else ()
+        own = [token.span() for token in found if not marked.endswith(marker, 0, token.start())]
+        cuts = [0]
+        for (_, start), (end, _) in pairwise([(0, 0), *own, (len(marked), 0)]):
+            if marker in marked[start:end]:
+                cuts += [start, end]
+        text, tokens, ends = "", list[int](), list[int]()
+        for index, (start, end) in enumerate(pairwise([*cuts, len(marked)])):
+            tokenizer = self._text if index % 2 else self.tokenizer if opens and not index else self._markup
+            piece = marked[start:end].replace(marker, "")
+            encoded = tokenizer.encode(piece, add_special_tokens=False)
+            tokens += encoded.ids
+            ends += [len(text) + stop for _, stop in encoded.offsets]
+            text += piece
+        return _Encoded(text, tuple(tokens), ends)
 
     @property
     def undated(self) -> dict[str, str]:
@@ -174,7 +241,3 @@ class PromptBuilder:
             self.undated,
         )
         return prompt.tokens[: prompt.extent.stop]
-
-    @staticmethod
-    def _encode(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
-        return tuple(tokenizer.encode(text, add_special_tokens=False).ids)

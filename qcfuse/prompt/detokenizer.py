@@ -1,10 +1,33 @@
 """Generated tokens as text, as they come."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+THINKING = ("<think>", "</think>")
+
+_BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+
+
+def _lead(tokenizer: Tokenizer) -> list[int]:
+    """Tokens to decode first, since some decoders drop the space that opens a text."""
+    return tokenizer.encode("a", add_special_tokens=False).ids
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token adds to a text. It may be a part of a character."""
+    lead = _lead(tokenizer)
+    text = tokenizer.decode([*lead, token]).removeprefix(tokenizer.decode(lead))
+    if "\ufffd" not in text:
+        return text.encode()
+    spelled = tokenizer.id_to_token(token)
+    if byte := re.fullmatch("<0x(..)>", spelled):
+        return bytes.fromhex(byte[1])
+    return b"".join(_BYTES.get(character) or character.encode() for character in spelled)
 
 
 class Piece(NamedTuple):
@@ -15,16 +38,22 @@ class Piece(NamedTuple):
 class Detokenizer:
     """Keeps a reasoning model's thinking apart from its answer, and ends the answer at a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = (), continues: bool = False
+    ) -> None:
+        """A text that `continues` the caller's own keeps its first space, and any thinking."""
         self.text = self.reasoning = ""
         self.stopped = False
         self._tokenizer, self._stop = tokenizer, stop
-        self._open, self._close = tokenizer.token_to_id("<think>"), tokenizer.token_to_id("</think>")
+        self._open, self._close = (None if continues else tokenizer.token_to_id(t) for t in THINKING)
         # Some templates open the thought themselves.
         self._thinking = self._open in prompt[-3:] and self._close not in prompt[-3:]
         self._thought = self._thinking
         self._held = ""
         self._begin_part()
+        for token in _lead(tokenizer) if continues else ():
+            self._tokens.append(token)
+            self._decoded += len(self._decoder.step(tokenizer, token) or "")
 
     def push(self, token: int) -> Piece:
         if token == self._open and not self._thought and not self.text.strip():

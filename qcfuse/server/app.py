@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
 import uvicorn
@@ -17,6 +18,7 @@ from qcfuse.server import chat, documents
 from qcfuse.server.errors import error_response
 from qcfuse.server.gate import Gate
 from qcfuse.server.service import Service, Shared
+from qcfuse.server.unsupported import refuse_route
 
 _DRAIN_S = 30
 
@@ -35,13 +37,25 @@ async def metrics(service: Shared) -> Response:
 
 
 @router.get("/v1/models")
+@router.get("/v1/models/")
 async def models(request: Request, service: Shared) -> dict[str, Any]:
-    spec = service.runtime.spec
-    model = {"id": spec.name, "object": "model", "created": request.app.state.started, "owned_by": "qcfuse"}
-    return {"object": "list", "data": [{**model, "max_model_len": spec.window[0]}]}
+    return {"object": "list", "data": [await model(name, request, service) for name in service.names]}
 
 
-async def _handle(_: Request, error: Exception) -> Response:
+@router.get("/v1/models/{name:path}")
+async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
+    return {
+        "id": service.model_name(name),
+        "object": "model",
+        "created": request.app.state.started,
+        "owned_by": "qcfuse",
+        "max_model_len": service.runtime.spec.window[0],
+    }
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.detail == HTTPStatus.NOT_FOUND.phrase:
+        error = HTTPException(404, refuse_route(request.url.path))
     return error_response(error)
 
 

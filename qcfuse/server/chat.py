@@ -1,74 +1,82 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions` and `/v1/completions`."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from pathlib import Path
-from typing import Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from qcfuse.errors import RequestError
-from qcfuse.methods.registry import resolve_method
+from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.server.errors import describe
 from qcfuse.server.generation import EventStream, generate
+from qcfuse.server.logprobs import Event, Json, Logprobs
+from qcfuse.server.queries import chat_query, completion_query
 from qcfuse.server.reply import Reply
-from qcfuse.server.schemas import Chat
-from qcfuse.server.service import Shared, Tenant
+from qcfuse.server.schemas import Chat, Completion, Generate
+from qcfuse.server.service import Service, Shared, Tenant
+from qcfuse.server.unsupported import SGLANG
 from qcfuse.trace import Trace
 
 router = APIRouter()
 
-_AS_IN_PYTHON = {"query", "method", "ratio", "temperature", "chat_template_kwargs", "on_miss"}
-_SAMPLING = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
+Events = AsyncGenerator[tuple[Generation, Event], None]
+
 _CLIENT_LEFT = 499
-
-
-def _query(chat: Chat, tenant: str) -> Query:
-    if chat.top_logprobs and not chat.logprobs:
-        raise RequestError("`top_logprobs` needs `logprobs` to be true.")
-    resolve_method(chat.method)
-    messages = [{"role": m.role.replace("developer", "system"), "content": m.content} for m in chat.messages]
-    return Query.of(
-        messages,
-        **chat.model_dump(include=_AS_IN_PYTHON),
-        passages=chat.documents,
-        top_k=chat.top_k_documents,
-        max_tokens=chat.max_completion_tokens or chat.max_tokens,
-        top_logprobs=max(chat.top_logprobs, int(chat.logprobs)),
-        tenant=tenant,
-        salt=chat.cache_salt or "",
-        stop=chat.stop,
-        sampling=chat.model_dump(include=_SAMPLING, exclude_none=True),
-    )
+_OPENS_A_CALL = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
-    served = service.runtime.spec.name
-    if chat.model not in (None, served, Path(served).name, "default", "qcfuse"):
-        raise HTTPException(404, f"There is no model {chat.model!r} here. Ask for {served!r}.")
-    events = generate(service, _query(chat, tenant), request, Trace())
+    query = chat_query(chat, service.defaults, tenant)
+    return await _respond(chat, query, chat.top_logprobs, request, service)
+
+
+@router.post("/v1/completions")
+async def completions(completion: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
+    query = completion_query(completion, service.defaults, tenant)
+    return await _respond(completion, query, completion.logprobs or 0, request, service)
+
+
+async def _without_calls(events: Events, service: Service) -> Events:
+    """A model that is shown tools may call one, which must not pass for its answer."""
+    opening = set(map(service.runtime.prompts.tokenizer.token_to_id, _OPENS_A_CALL))
+    async with aclosing(events):
+        async for stream, (piece, step) in events:
+            if step and step.token in opening:
+                raise RequestError(f'The model began to call a tool. Send tool_choice "none". {SGLANG}')
+            yield stream, (piece, step)
+
+
+async def _respond(
+    body: Generate, query: Query, alternatives: int, request: Request, service: Service
+) -> Response:
+    model = service.model_name(body.model)
+    events = generate(service, query, request, Trace())
+    if isinstance(body, Chat) and (body.tools or body.functions):
+        events = _without_calls(events, service)
     first = await anext(events, None)  # Before the headers, so that a refusal has its own status.
     if first is None:
         return Response(status_code=_CLIENT_LEFT)
     stream, event = first
-    reply = Reply(chat, served, stream, service.runtime.prompts.tokenizer)
-    if not chat.stream:
+    logprobs = Logprobs(service.runtime.prompts.tokenizer, alternatives) if query.top_logprobs else None
+    reply = Reply(model, stream, logprobs, chat=isinstance(body, Chat), numbered=query.template is not None)
+    if not body.stream:
         async with aclosing(events):
             taken = [event, *[later async for _, later in events]]
         return JSONResponse(reply.whole(taken)) if stream.answer else Response(status_code=_CLIENT_LEFT)
 
-    def encode(chunks: list[dict[str, Any]]) -> str:
+    def encode(chunks: list[Json]) -> str:
         return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
 
     async def chunks() -> AsyncIterator[str]:
-        yield encode([reply.opening(), *reply.chunks(event)])
+        usage = body.stream_options.include_usage
+        yield encode([*reply.opening(), *reply.chunks(event, usage)])
         try:
             async for _, later in events:
-                yield encode(reply.chunks(later))
+                yield encode(reply.chunks(later, usage))
         except Exception as error:
             yield encode([describe(error)[1]])
         yield "data: [DONE]\n\n"

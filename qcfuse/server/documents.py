@@ -8,6 +8,7 @@ from fastapi import APIRouter, HTTPException, Query
 
 from qcfuse.errors import RequestError
 from qcfuse.hashing import digest
+from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_sources, owner_of
 from qcfuse.query import DEFAULT_METHOD
 from qcfuse.server.schemas import AddDocuments, Forget, Precompute
@@ -23,9 +24,11 @@ _PASSAGES_A_TURN = 4
 
 
 async def _precompute(
-    service: Service, passages: Sequence[Passage], method: str, tenant: str, salt: str
+    service: Service, passages: Sequence[Passage], method: str | None, tenant: str, salt: str
 ) -> int:
     """A few at a time, so that answers go on meanwhile."""
+    if method is None:
+        method = service.defaults.method if resolve_method(service.defaults.method) else DEFAULT_METHOD
     encoded = 0
     for start in range(0, len(passages), _PASSAGES_A_TURN):
         part = passages[start : start + _PASSAGES_A_TURN]
@@ -55,7 +58,7 @@ async def add_documents(body: AddDocuments, service: Shared, tenant: Tenant) -> 
         documents = await service.call(chunk)
         await service.call(corpus.put, tenant, documents)
         chunks = [chunk for _, own in documents for chunk in own]
-        encoded = await _precompute(service, chunks, DEFAULT_METHOD, tenant, "")
+        encoded = await _precompute(service, chunks, None, tenant, "")
     stored = (corpus.catalogue.document(tenant, document.id) for document, _ in documents)
     return {"object": "list", "data": [_summary(d) for d in stored if d], "encoded": encoded}
 

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from qcfuse.errors import DocumentError, EngineError, QCFuseError, RequestError
+from qcfuse.server.unsupported import refuse_field
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,8 @@ def _describe_field(problem: dict[str, Any]) -> tuple[str, str | None]:
     if not field:
         return f"The body must be a JSON object, sent as application/json: {problem['msg']}.", None
     if problem["type"] == "extra_forbidden":
-        return f"`{field}` is not supported. Leave it out.", field
-    return f"`{field}`: {problem['msg']}.", field
+        return refuse_field(field), field
+    return f"`{field}`: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.", field
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from qcfuse.generation import Generation
 from qcfuse.query import Query
-from qcfuse.server.reply import Event
+from qcfuse.server.logprobs import Event
 from qcfuse.server.service import Service
 from qcfuse.trace import Trace
 

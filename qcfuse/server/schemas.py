@@ -1,17 +1,20 @@
-"""Request bodies and their limits. A field that is not here is refused, unless it is null."""
+"""Request bodies and their limits. A field that is not here is refused, unless its value asks for nothing."""
 
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from qcfuse.query import DEFAULT_MAX_TOKENS, DEFAULT_METHOD, DEFAULT_TOP_K
+from qcfuse.prompt.passages import check_text
+from qcfuse.query import DEFAULT_TOP_K, ContextMode
+from qcfuse.server.unsupported import SGLANG, asks_nothing
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PASSAGES = 256
 MAX_PASSAGE_CHARACTERS = 200_000
 MAX_MESSAGES = 1024
 MAX_TOKENS = 32768
+"""In one answer. A request may allow more."""
 MAX_METADATA_BYTES = 16 << 10
 
 
@@ -31,16 +34,6 @@ def _small_json(metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata
 
 
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(
-        isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content
-    ):
-        raise ValueError("only text parts are supported")
-    return "\n".join(part["text"] for part in content)
-
-
 def _wrap_text(value: Any) -> Any:
     return {"text": value} if isinstance(value, str) else value
 
@@ -49,6 +42,27 @@ def _wrap_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _one_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError(f"send one prompt at a time. {SGLANG.removesuffix('.')}")
+        prompt = prompt[0]
+    if isinstance(prompt, list) and all(type(token) is int for token in prompt):
+        return prompt
+    return check_text(prompt, "A prompt that is not a list of token ids")
+
+
+def _switch_as_count(value: Any) -> Any:
+    return (1 if value else None) if isinstance(value, bool) else value
+
+
+def _not_zero(tokens: int) -> int:
+    if not tokens:
+        raise ValueError("give at least 1, or -1 for as many as there is room for")
+    return tokens
+
+
+Longest = Annotated[int, Field(ge=-1, le=1 << 24), AfterValidator(_not_zero)]
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 
 
@@ -57,6 +71,10 @@ class Document(Body):
     title: str | None = Field(None, max_length=4096)
     id: Name | None = None
     metadata: Annotated[dict[str, Any], AfterValidator(_small_json)] = Field(default_factory=dict)
+    # Taken so that a reply's sources can be sent back as they came.
+    path: str | None = None
+    score: float | None = None
+    number: int | None = None
 
 
 class Passage(Document):
@@ -78,52 +96,80 @@ class Forget(Body):
 
 
 class Precompute(Forget):
-    method: str = DEFAULT_METHOD
+    method: str | None = None
     cache_salt: Name | None = None
 
 
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_join_parts)]
-    reasoning_content: str | None = None
-    """Taken so that a reply can be sent back as it came. Chat templates leave earlier thinking out."""
+class ClientBody(Body):
+    """As OpenAI's clients and their kin write it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in data.items()
+            if name in cls.model_fields or not asks_nothing(name, value)
+        }
 
 
-class StreamOptions(Body):
+class StreamOptions(ClientBody):
     include_usage: bool = False
 
 
-class TextFormat(Body):
-    type: Literal["text"]
+class Thinking(BaseModel):
+    type: Literal["enabled", "disabled", "auto"]
 
 
-class Chat(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+class Generate(ClientBody):
+    """What a chat and a completion share."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1, le=MAX_TOKENS)
-    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
-    stop: Annotated[list[Name], BeforeValidator(_wrap_list)] = Field(default_factory=list, max_length=16)
+    max_tokens: Longest | None = None
+    max_completion_tokens: Longest | None = None
+    stop: Annotated[list[Annotated[str, Field(max_length=512)]], BeforeValidator(_wrap_list)] = Field(
+        default_factory=list, max_length=16
+    )
     temperature: float = Field(0, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=0, le=1 << 20)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=1 << 20)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.1, le=2)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    n: Literal[1] = 1
-    response_format: TextFormat | None = None
-    user: str | None = None
-    """A label for the caller's own records."""
 
-    documents: Passages | None = None
-    query: str | None = Field(None, max_length=MAX_PASSAGE_CHARACTERS)
-    top_k_documents: int = Field(DEFAULT_TOP_K, ge=1, le=MAX_PASSAGES)
-    method: str = DEFAULT_METHOD
+    context: ContextMode | None = None
+    method: str | None = None
     ratio: float | None = Field(None, ge=0, le=1)
     on_miss: Literal["inline", "background"] = "background"
     cache_salt: Name | None = None
+
+
+class Completion(Generate):
+    prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_switch_as_count)] = None
+
+
+class Chat(Generate):
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Any = None
+    functions: list[dict[str, Any]] = Field(default_factory=list)
+    function_call: Any = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
+    reasoning_effort: Name | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    documents: Passages | None = None
+    template: str | None = None
+    query: str | None = Field(None, max_length=MAX_PASSAGE_CHARACTERS)
+    top_k_documents: int = Field(DEFAULT_TOP_K, ge=1, le=MAX_PASSAGES)

@@ -1,0 +1,115 @@
+"""Chat messages as OpenAI's clients write them, and as chat templates expect them."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from qcfuse.errors import RequestError
+from qcfuse.prompt.passages import check_text
+
+Message = dict[str, Any]
+Question = str | Sequence[Mapping[str, Any]]
+
+_MAX_DEPTH = 64
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_EMPTY = "The question is empty. Ask something."
+
+
+def map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
+    """A copy of nested lists and mappings, with `change` applied to every string and key."""
+    if depth > _MAX_DEPTH:
+        raise RequestError(f"A tool, a tool call or a template's variable is nested over {_MAX_DEPTH} deep.")
+    if isinstance(value, Mapping):
+        return {map_texts(key, change): map_texts(item, change, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(item, change, depth + 1) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def count_characters(value: Any) -> int:
+    lengths: list[int] = []
+    map_texts(value, lambda text: lengths.append(len(text)))
+    return sum(lengths)
+
+
+def asking(messages: Sequence[Mapping[str, Any]]) -> int:
+    """Which message holds the question: the user's last, or else the first."""
+    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+
+def _content(message: Mapping[str, Any], name: str) -> str:
+    content = message.get("content")
+    if content is None:
+        content = message.get("refusal") or ""
+    parts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, Mapping) and isinstance(content, list):
+            if part.get("type") not in _TEXT_PARTS:
+                raise RequestError(f"Cannot read a part of {name}: only text parts are supported.")
+            part = part.get("text", part.get("refusal"))
+        parts.append(check_text(part, f"The content of {name}"))
+    if message.get("audio") or message.get("images"):
+        raise RequestError(f"Cannot read the audio or images of {name}: only text is supported.")
+    return "\n".join(parts)
+
+
+def _tool_call(call: Any, name: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"Each tool call of {name} needs a `function` with a `name`.")
+    arguments = function.get("arguments") or {}
+    # Clients send JSON text, and templates expect its value. A model may have written something else.
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    named = {"id": call["id"]} if call.get("id") else {}
+    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _message(given: Any, number: int) -> Message:
+    """Fields that no template reads, such as `annotations`, are left out."""
+    if hasattr(given, "model_dump"):  # A reply of the openai client, sent back as it came.
+        given = given.model_dump()
+    name = f"message {number}"
+    role = _ROLES.get(str(given.get("role"))) if isinstance(given, Mapping) else None
+    if role is None or ("content" not in given and role != "assistant"):
+        raise RequestError(f"Message {number} needs `content` and a `role`: one of {', '.join(_ROLES)}.")
+    message: Message = {"role": role, "content": _content(given, name)}
+    for field in filter(given.get, _TEXT_FIELDS):
+        message[field] = check_text(given[field], f"The `{field}` of {name}")
+    older = given.get("function_call")
+    if calls := given.get("tool_calls") or (older and [{"function": older}]):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"The `tool_calls` of {name} must be a list.")
+        message["tool_calls"] = [_tool_call(call, name) for call in calls]
+    return message
+
+
+def as_messages(question: Question, system: str | None) -> list[Message]:
+    if isinstance(question, str):
+        question = [{"role": "user", "content": question}]
+    if not isinstance(question, Sequence) or not question:
+        raise RequestError("Give the question as a string, or as a list of chat messages.")
+    messages = [_message(message, number) for number, message in enumerate(question, 1)]
+    if not any(message["content"].strip() for message in messages):
+        raise RequestError(_EMPTY)
+    if system is not None:
+        if messages[0]["role"] == "system":
+            raise RequestError("There is both `system` and a system message. Give one of them.")
+        messages.insert(0, {"role": "system", "content": check_text(system, "system")})
+    if "tool_calls" in messages[-1]:
+        raise RequestError("The last message calls a tool. Add a message with the tool's result.")
+    if messages[asking(messages)]["role"] == "assistant":
+        raise RequestError("The last message has no question before it. Add a user or a system message.")
+    return messages
+
+
+def question_of(messages: Sequence[Message]) -> str:
+    """What passages are retrieved for, and put before."""
+    if not (question := messages[asking(messages)]["content"]).strip():
+        raise RequestError(_EMPTY)
+    return question
