@@ -9,7 +9,7 @@ from qcfuse.corpus.walk import Paths, absolute_paths
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
-from qcfuse.prompt.passages import as_sources, owner_of
+from qcfuse.prompt.passages import as_sources
 from qcfuse.query import DEFAULT_METHOD, OPTIONS, Query, Question, check_tenant
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
@@ -75,8 +75,7 @@ class QCFuse:
 
     def forget(self, passages: Iterable[Any], *, tenant: str | None = None) -> int:
         """Undo `precompute`, for every model and method. Returns the number of KV entries removed."""
-        tenant = check_tenant(tenant)
-        return self._runtime.engine.forget([owner_of(source, tenant) for source in as_sources(passages)])
+        return self._runtime.forget(as_sources(passages), check_tenant(tenant))
 
     def ask(self, question: Question, **options: Any) -> Answer:
         """Answer a question, or the last of a list of chat messages. docs/python.md lists the options."""
@@ -90,7 +89,7 @@ class QCFuse:
         """Release the model and the store."""
         runtime, self._open = self._open, None
         if runtime:
-            runtime.engine.close()
+            runtime.close()
 
     def __enter__(self) -> Self:
         return self

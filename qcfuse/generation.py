@@ -73,11 +73,7 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         """The prompt tokens that did not run through the model."""
-        prefill = self.prefill
-        # A passage that was missed has just been encoded.
-        hits = (span for span, tier in zip(self.request.prompt.spans, prefill.found, strict=False) if tier)
-        stored = {at for span in hits for at in range(max(span.start, prefill.cached_prefix), span.end)}
-        return prefill.cached_prefix + len(stored.difference(prefill.recomputed))
+        return self.prefill.cached_prefix + self.prefill.loaded(self.request.prompt)
 
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
@@ -92,6 +88,7 @@ class Generation:
             recomputed_tokens=len(prefill.recomputed),
             reused_tokens=len(prompt.context) - len(prefill.recomputed),
             cached_prefix_tokens=prefill.cached_prefix,
+            found_tokens=len(prompt.context) if prompt.found else 0,
             chunk_hits=tiers.total(),
             chunk_misses=len(prefill.found) - tiers.total(),
             tier_hits=dict(tiers),

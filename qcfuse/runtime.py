@@ -16,12 +16,11 @@ from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
-from qcfuse.fusion.anchors import STORED_RULES, anchor_count
+from qcfuse.finding.finder import Finder
+from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation
-from qcfuse.hashing import digest
 from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.portable import own_code
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
@@ -29,7 +28,7 @@ from qcfuse.progress import notice, track
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
 from qcfuse.prompt.messages import count_characters, question_of
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.passages import owner_of, render
 from qcfuse.prompt.template import write_turn
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import DEFAULT_METHOD, Query
@@ -88,7 +87,8 @@ class Runtime:
                 self.engine.warm_up()
             # SGLang plans on having its GPU to itself.
             embed_on = str(where) if engine == "transformers" else "cpu"
-            self.corpus = Corpus(Catalogue(folder.catalogue), self.engine.forget, embedder, embed_on)
+            self.finder = Finder(folder, self.prompts, self.engine.forget)
+            self.corpus = Corpus(Catalogue(folder.catalogue), self.finder.forget, embedder, embed_on)
             if any(tenant.chunks for tenant in self.corpus.catalogue.tenants()):
                 self.corpus.embedder()  # Now, rather than within the first question's time.
         except BaseException:
@@ -112,12 +112,18 @@ class Runtime:
             top_logprobs=query.top_logprobs,
             **{"repetition_penalty": self.spec.generation.repetition_penalty or 1.0, **query.sampling},
         )
+        recipe = self.recipe(selector or Reuse(), query.tenant, query.salt)
+        if query.context == "find" and selector:
+            trace.lap("prompt")
+            later = partial(self.engine.encode_later, recipe=recipe)
+            prompt = self.finder.find(prompt, query.tenant, query.salt, later, wait=query.on_miss == "inline")
+            trace.lap("find")
         request = Request(
             prompt=prompt,
             selector=selector if prompt.spans else None,
             ratio=0.0 if isinstance(selector, Reuse) else ratio,
             critical_layers=self.profile.critical_layers,
-            recipe=self.recipe(selector or Reuse(), query.tenant, query.salt),
+            recipe=recipe,
             on_miss=query.on_miss,
             sampling=sampling,
             scored=query.scored,
@@ -133,6 +139,7 @@ class Runtime:
         self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False
     ) -> IndexReport:
         report, numbers = self.corpus.add(roots, tenant, progress)
+        self.finder.add_documents(tenant)
         if precompute:
             load = partial(self.corpus.catalogue.source, tenant)
             report.encoded = self.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
@@ -171,8 +178,18 @@ class Runtime:
         encoded = 0
         for start in track(range(first, len(items), _CHUNKS_A_CALL), "Computing KV", enabled=progress):
             passages = filter(None, map(load, items[start : start + _CHUNKS_A_CALL]))
-            encoded += self.engine.precompute([self.prompts.chunk(p, tenant) for p in passages], recipe)
+            chunks = [self.prompts.chunk(passage, tenant) for passage in passages]
+            encoded += self.engine.precompute(chunks, recipe)
+            self.finder.add(chunks, tenant, salt)
         return encoded
+
+    def forget(self, passages: Sequence[Passage], tenant: str) -> int:
+        """Returns the number of KV entries removed."""
+        return self.finder.forget([owner_of(passage, tenant) for passage in passages], passages, tenant)
+
+    def close(self) -> None:
+        self.finder.close()
+        self.engine.close()
 
     def _sources(self, query: Query, trace: Trace) -> list[Source]:
         given = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
@@ -186,10 +203,8 @@ class Runtime:
     def _plain(self, query: Query) -> Prompt:
         """The caller's messages or completion prompt, with nothing added."""
         if query.raw is None:
-            prompt = self.prompts.build(query.messages, (), query.chat_template_kwargs)
-        else:
-            prompt = self.prompts.build_raw(query.raw)
-        return prompt
+            return self.prompts.build(query.messages, (), query.chat_template_kwargs)
+        return self.prompts.build_raw(query.raw)
 
     def _worded(self, query: Query, sources: Sequence[Source]) -> Prompt:
         """The messages with passages, in our wording or in the caller's template."""
@@ -207,13 +222,7 @@ class Runtime:
         return self.corpus.search(query.tenant, query.query or question_of(query.messages), query.top_k)
 
     def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
-        primer = self.prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()
-        # A method that needs no anchors shares the entries of those with the usual ones.
-        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
-        namespace, code = digest(tenant, salt), own_code(selector)
-        return Recipe(
-            primer, anchoring.anchor_rule, anchoring.anchor_share, namespace, code, selector if code else None
-        )
+        return Recipe.of(selector, self.prompts, tenant, salt)
 
     def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
         if passage is None:

@@ -46,6 +46,8 @@ class Stats:
     reused_tokens: int
     cached_prefix_tokens: int
     """Tokens before the passages whose exact KV was at hand."""
+    found_tokens: int = 0
+    """With `context="find"`: the tokens of the passages that were found."""
     chunk_hits: int
     chunk_misses: int
     tier_hits: dict[str, int]

@@ -10,6 +10,7 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from functools import cache
@@ -41,7 +42,8 @@ def _watch_lines(kill_at, seen):
             "kv/ledger",
         )
     )
-    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(watched) else None)
+    for settrace in (sys.settrace, threading.settrace):  # KV is written by a thread of its own.
+        settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(watched) else None)
 
 
 def _run(job, files):

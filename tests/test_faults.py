@@ -149,17 +149,19 @@ def test_another_entrys_file_is_not_accepted(rag, store):
 
 
 KILLED_WHILE_WRITING = """
-import os, pathlib, signal, sys
+import os, signal, sys
 from qcfuse import QCFuse
+from qcfuse.store.kv import files
 
-def write_half(path, data):
+def write_half(path, parts):
+    data = b"".join(parts)
     with path.open("wb") as file:
         file.write(data[: len(data) // 2])
     os.kill(os.getpid(), signal.SIGKILL)
 
 rag = QCFuse(sys.argv[1], sys.argv[2], device="cpu", dtype="float32")
 rag.precompute([sys.argv[3]])
-pathlib.Path.write_bytes = write_half
+files._write = write_half
 rag.precompute([sys.argv[4]])
 """
 

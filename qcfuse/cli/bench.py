@@ -92,6 +92,27 @@ def planner(
 
 
 @app.command()
+def find(
+    data: options.Data = None,
+    limit: options.Limit = 30,
+    known: Annotated[int, Option(min=0, help="How many other passages are known.")] = 100_000,
+    model: options.TimedModel = Settings.model,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+    device: options.Device = "auto",
+    dtype: options.TimedDtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Compare passages that are found in a prompt with the same ones given as documents."""
+    examples = options.examples(data, answered=True)[:limit]
+    from qcfuse_eval.bench.finding import describe, measure_finding
+    from qcfuse_eval.bench.running import open_runtime
+
+    with open_runtime(None, device, model=model, dtype=dtype) as runtime:
+        result = measure_finding(runtime, examples, ratio, known)
+    show(result, describe(result), as_json)
+
+
+@app.command()
 def scale(
     chunks: Annotated[int, Option(min=1, help="The size of the small store.")] = 1000,
     largest: Annotated[int, Option(min=1, help="The size of the store that has little KV.")] = 200_000,

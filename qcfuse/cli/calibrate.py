@@ -10,7 +10,6 @@ from typer import Option
 from qcfuse.cli import options
 from qcfuse.cli.evaluate import ANSWER_TOKENS
 from qcfuse.cli.output import show
-from qcfuse.prompt.passages import owner_of
 from qcfuse.query import check_number
 from qcfuse.store.folder import StoreFolder
 
@@ -51,8 +50,9 @@ def calibrate(
 
     with ExitStack() as stack:
         runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
-        engine, out = stack.enter_context(closing(runtime.engine)), folder.path / "calibration"
-        stack.callback(engine.forget, [owner_of(p, TENANT) for example in examples for p in example.passages])
+        stack.enter_context(closing(runtime))
+        stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
+        out = folder.path / "calibration"
         conditions = Conditions(ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
 

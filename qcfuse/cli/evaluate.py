@@ -84,7 +84,7 @@ def evaluate(
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
 
         runtime = Runtime(folder, settings, engine, device)
-        stack.enter_context(closing(runtime.engine))
+        stack.enter_context(closing(runtime))
         conditions = Conditions(max_tokens, system, tier, keep_kv=store is not None)
         runner, fused = TrialRunner(runtime, journal, conditions), variants(runtime, pairs)
         rows = run_all(runner, tasks, fused)

@@ -1,5 +1,6 @@
 """`qcfuse store`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,8 +27,12 @@ app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 
 def _corpus(folder: StoreFolder) -> "Corpus":
     from qcfuse.corpus.corpus import Corpus  # NumPy and FAISS would slow `--help`.
+    from qcfuse.store.passages.index import PassageIndex
 
-    return Corpus(Catalogue(folder.catalogue), lambda owners: EntryFiles(folder.kv).recover().forget(owners))
+    def forget(owners: Sequence[str]) -> None:
+        PassageIndex(folder.passages).remove(owners, EntryFiles(folder.kv).recover().forget)
+
+    return Corpus(Catalogue(folder.catalogue), forget)
 
 
 @app.command()
@@ -117,7 +122,7 @@ def gc(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Free disk: remove the KV of models that the store no longer uses, and what killed runs left."""
+    """Free disk: remove other models' KV, what was learned from traffic, and what killed runs left."""
     from qcfuse.store.upkeep import collect
 
     collected = collect(StoreFolder(store).require(), passages)

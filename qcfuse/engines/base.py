@@ -7,8 +7,12 @@ from typing import Annotated, Protocol
 from pydantic import Field
 from torch import Tensor
 
+from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.fusion.seam import Geometry
-from qcfuse.methods.portable import Method
+from qcfuse.fusion.selector import Selector
+from qcfuse.hashing import digest
+from qcfuse.methods.portable import Method, own_code
+from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
 from qcfuse.trace import Trace
@@ -28,6 +32,15 @@ class Recipe:
     """A hash of the method, if it chooses the anchors or transforms the KV itself."""
     method: Method | None = field(default=None, compare=False)
     """That method."""
+
+    @classmethod
+    def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "Recipe":
+        primer = prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()
+        # A method that needs no anchors shares the entries of those with the usual ones.
+        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
+        code = own_code(selector)
+        method = selector if code else None
+        return cls(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt), code, method)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +90,12 @@ class Prefill:
     fallback_reason: str | None = None
     plan: Plan | None = None
 
+    def loaded(self, prompt: Prompt) -> int:
+        """How many tokens had their KV from the store. A passage that was missed has just been encoded."""
+        hits = (span for span, tier in zip(prompt.spans, self.found, strict=False) if tier)
+        stored = {at for span in hits for at in range(max(span.start, self.cached_prefix), span.end)}
+        return len(stored.difference(self.recomputed))
+
 
 @dataclass(frozen=True)
 class Step:
@@ -107,6 +126,9 @@ class Engine(Protocol):
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         """Store the KV of those chunks that lack it, and return how many did."""
+
+    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        """Like `precompute`, when the engine has time."""
 
     def forget(self, owners: Sequence[str]) -> int:
         """Remove these passages' KV, and return the number of entries."""

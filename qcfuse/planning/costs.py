@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcfuse.planning.sizes import Sizes
+from qcfuse.store.kv.source import LAYERS_AHEAD
 from qcfuse_kernels.cpu import BLOCK_ROWS
 
 _ANCHOR_SHARE = 0.1
@@ -52,9 +53,10 @@ class Costs:
         return self._whole_pass(rows, min(work.end, work.start + spread)) + placing
 
     def fused(self, probe_s: float, recompute_s: float, read_s: float) -> float:
-        """`read_s` is for all layers. The selection waits for one layer's worth, and the rest overlap."""
+        """`read_s` is for all layers. The selection waits for the first few, and the rest overlap."""
         depth = self.sizes.geometry.layers
-        return max(max(probe_s, read_s / depth) + recompute_s, read_s + (read_s + recompute_s) / depth)
+        first_s = read_s * min(LAYERS_AHEAD + 0.5, depth) / depth
+        return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
 
     def _whole_pass(self, rows: float, keys: float) -> float:
         logits_s = self.compute.layer_s * self.sizes.head_weights / self.sizes.layer_weights

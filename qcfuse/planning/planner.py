@@ -1,6 +1,7 @@
 """Deciding, for one request, which cached spans to load and which to compute, and whether to fuse at all."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from qcfuse.store.kv.source import Placed
 from qcfuse.types import Plan
 
 _LEAST_GAIN = 0.05
-"""A plan is given up for one that computes more chunks only if that saves this share of its time."""
+"""A plan that loads only some of the chunks must save this share of the time, as it is the least sure."""
 _LEARNING_RATE = 0.3
 _FORGETTING_RATE = 0.03
 
@@ -51,7 +52,8 @@ class Planner:
     def decide(self, spans: Sequence[Placed], work: Work) -> Decision:
         """`work.loaded` is ignored. Every rank must call this, and reaches the same decision."""
         costs, ahead = self.costs, range(work.start, work.end)
-        own = [*self._corrections.values(), *(self._read_s(span.within(ahead)) for span in spans)]
+        uses = Counter(span.entry for span in spans)  # An entry is read once for all its spans.
+        own = [*self._corrections.values(), *(self._read_s(s.within(ahead)) / uses[s.entry] for s in spans)]
         shared = self._model.mean_over_ranks(torch.tensor(own, dtype=torch.float64)).tolist()
         for_full, for_fused, *reads = shared
         # Spare compute takes the spans that are slowest to read, and of those the earliest, which attend to
@@ -68,10 +70,10 @@ class Planner:
                 (total_s * (1 + _LEAST_GAIN * bool(computed)), total_s, computed, probe_s + recompute_s)
             )
             tokens, read_s = tokens - sizes[index], read_s - reads[index]
-        _, fused_s, computed, compute_s = min(options)
+        cautious_s, fused_s, computed, compute_s = min(options)
         full_s = for_full * costs.full(work)
         loading = f"loading all {len(spans)} cached passages would take {1000 * sum(reads):,.0f} ms"
-        if fused_s >= full_s:
+        if cautious_s >= full_s:
             computed, compute_s = len(spans), costs.full(work)
             times = f"{1000 * fused_s:,.0f} ms at best against {1000 * full_s:,.0f} ms"
             reason = f"fusion would lose: {times}, and {loading}"

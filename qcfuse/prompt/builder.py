@@ -5,8 +5,8 @@ import re
 import uuid
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from functools import cached_property, lru_cache
+from itertools import dropwhile, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from qcfuse.errors import ModelError, RequestError
+from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.detokenizer import THINKING
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
@@ -109,6 +110,7 @@ class PromptBuilder:
             token["special"] |= token["content"] in markup
         special = [token["content"] for token in added if token["special"] and token["content"].strip()]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self.markup_tokens = frozenset(token["id"] for token in added if token["content"] in special)
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
@@ -224,6 +226,24 @@ class PromptBuilder:
             ends += [len(text) + stop for _, stop in encoded.offsets]
             text += piece
         return _Encoded(text, tuple(tokens), ends)
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A hash of what its token ids stand for."""
+        return digest(json.dumps(self.tokenizer.get_vocab(), sort_keys=True))
+
+    @cached_property
+    def user_header(self) -> tuple[int, ...]:
+        """The tokens that open every turn of the user's, from a markup token on."""
+        place, earlier = _marker(), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        first, later = (
+            self._render([*turns, {"role": "user", "content": place}], {}, place)[0]
+            for turns in ([], earlier)
+        )
+        pairs = zip(reversed(first.tokens), reversed(later.tokens), strict=False)
+        shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+        header = tuple(dropwhile(lambda token: token not in self.markup_tokens, shared))
+        return header[:-1] if first.text.endswith(" ") else header  # A space joins the word after it.
 
     @property
     def undated(self) -> dict[str, str]:

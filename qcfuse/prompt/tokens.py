@@ -39,6 +39,8 @@ class Prompt:
     """What the probe runs, as if it followed the last span."""
     roles: Roles = ()
     """For the eviction policy."""
+    found: bool = False
+    """Whether the spans were found in the caller's own text, which may open a later prompt."""
 
     def __post_init__(self) -> None:
         end = 0

@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Query
 from qcfuse.errors import RequestError
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
-from qcfuse.prompt.passages import as_sources, owner_of
+from qcfuse.prompt.passages import as_sources
 from qcfuse.query import DEFAULT_METHOD
 from qcfuse.server.schemas import AddDocuments, Forget, Precompute
 from qcfuse.server.service import Service, Shared, Tenant
@@ -96,6 +96,7 @@ async def precompute(body: Precompute, service: Shared, tenant: Tenant) -> Json:
 
 @router.post("/forget")
 async def forget(body: Forget, service: Shared, tenant: Tenant) -> Json:
-    owners = [owner_of(passage, tenant) for passage in as_sources(body.documents)]
+    passages = as_sources(body.documents)
     async with service.running:
-        return {"passages": len(owners), "removed": await service.call(service.runtime.engine.forget, owners)}
+        removed = await service.call(service.runtime.forget, passages, tenant)
+    return {"passages": len(passages), "removed": removed}

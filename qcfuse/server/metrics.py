@@ -25,6 +25,7 @@ class Metrics:
         self._tier_hits = counter("tier_hits", "Chunk hits, by where the KV was.", "tier")
         self._prefix_hits = counter("prefix_hit_tokens", "Prompt tokens that the exact prefix cache held.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens.")
+        self._found = counter("found_tokens", "Prompt tokens that were found to be known passages.")
         self._ttft = histogram("ttft_seconds", "From a request's arrival to its first token.", 0.01)
         self._decode = histogram("decode_tokens_per_second", "An answer's rate after its first token.", 0.5)
 
@@ -43,6 +44,7 @@ class Metrics:
             self._tier_hits.labels(tier).inc(hits)
         self._prefix_hits.inc(stats.cached_prefix_tokens)
         self._prompt_tokens.inc(stats.prompt_tokens)
+        self._found.inc(stats.found_tokens)
         method = stats.method_used.partition(":")[0]  # Clients choose the settings, which have no bound.
         self._ttft.labels(method).observe(stats.ttft_ms / 1000)
         if stats.decode_tokens_per_s:

@@ -73,7 +73,7 @@ class Service:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self.runtime.engine.close()
+        self.runtime.close()
 
 
 async def _service(request: Request) -> Service:

@@ -28,6 +28,7 @@ class StoreFolder:
         self.path = Path(path).expanduser().resolve()
         self.catalogue = self.path / "catalogue"
         self.kv = self.path / "kv"
+        self.passages = self.path / "passages"
         self._manifest = self.path / MANIFEST
         try:
             if self.path.exists() and not self.path.is_dir():

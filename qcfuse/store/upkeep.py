@@ -14,6 +14,7 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.files import EntryFiles, owner_in
 from qcfuse.store.kv.ledger import UNKNOWN_MODEL
 from qcfuse.store.kv.tensor_file import DamagedEntry, TensorFile
+from qcfuse.store.passages.index import PassageIndex
 
 Embed = Callable[[str, Sequence[int]], None]
 """Embeds a tenant's chunks again, by their numbers."""
@@ -53,18 +54,28 @@ def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = Fal
         remedy = "Restore the store from a copy, or delete it and index again."
         detail = f"The catalogue is damaged beyond repair ({damage.cause}). {remedy}"
         verdict.problems.append(Problem("catalogue", detail, False))
+    try:
+        PassageIndex(folder.passages).verify()
+    except DamagedDatabase as damage:
+        verdict.problems.append(
+            Problem("passages", f"The index of passages is damaged ({damage.cause}).", repair)
+        )
+        if repair:
+            PassageIndex(folder.passages).destroy()
     _verify_kv(EntryFiles(folder.kv), repair, progress, verdict)
     return verdict
 
 
 def collect(folder: StoreFolder, passages: bool) -> Collected:
-    """Remove what killed processes left and other models' KV; with `passages`, all KV of no document."""
+    """Remove leftovers, other models' KV and what was learned; with `passages`, all KV of no document."""
     catalogue, files = Catalogue(folder.catalogue), EntryFiles(folder.kv)
     files.ledger.database.require_writable()
     before = _sizes(files)
     drafts = files.sweep_drafts(wait=True)
     files.recover().adopt_strays()
-    catalogue.release(files.forget)
+    index = PassageIndex(folder.passages)
+    catalogue.release(lambda owners: index.remove(owners, files.forget))
+    index.remove(index.owners(only_learned=not passages) - catalogue.owners(), files.forget)
     with files.no_writers():
         records = files.ledger.records()
         owners = catalogue.owners() if passages else None

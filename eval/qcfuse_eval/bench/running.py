@@ -22,7 +22,7 @@ def open_runtime(
     with nullcontext(str(store)) if store else scratch_folder() as path:
         folder = StoreFolder(path)
         runtime = Runtime(folder, folder.settings.overridden(**given), engine, device, embedder)
-        with closing(runtime.engine):
+        with closing(runtime):
             yield runtime
 
 

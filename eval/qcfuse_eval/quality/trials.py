@@ -16,7 +16,6 @@ from qcfuse.hashing import digest
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.methods.registry import resolve_method
-from qcfuse.prompt.passages import owner_of
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse_eval.bench.reads import drop_pages
@@ -103,7 +102,7 @@ class TrialRunner:
             assert reference is not None
             journal.put(key, row | {"kl": kl(reference, logprobs)})
         if due and not self._conditions.keep_kv:
-            self._runtime.engine.forget([owner_of(passage, TENANT) for passage in example.passages])
+            self._runtime.forget(example.passages, TENANT)
         rows = [journal.get(key) or {} for key in (question, *keys)]
         return [
             {"method": variant.name, "ratio": variant.ratio, **row, **grade(row["text"], example)}

@@ -75,6 +75,9 @@ class EmbeddedEngine:
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe, Guard()).result()
 
+    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        self._backlog.add(chunks, recipe)
+
     def forget(self, owners: Sequence[str]) -> int:
         self._backlog.cancel(owners)
         return self.chunks.cache.forget(owners).result()
@@ -107,7 +110,9 @@ class EmbeddedEngine:
                     answer.append(step.token)
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
-                self.prefixes.publish(request.recipe.namespace, prompt, answer[:-1], kv, hidden)
+                self.prefixes.publish(
+                    request.recipe.namespace, prompt, answer[:-1], kv, hidden, prefill.fused
+                )
             return score(model, kv, prompt.tokens, model.next_logits(hidden), scored) if scored else None
         finally:
             self._spare = kv
@@ -120,7 +125,7 @@ class EmbeddedEngine:
         hidden, prefill = self._prefill(request, kv, trace)
         steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
         yield replace(first := next(steps), prefill=prefill)
-        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden)
+        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden, prefill.fused)
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
@@ -141,8 +146,9 @@ class EmbeddedEngine:
         """Fill `kv` with the prompt, and return its last hidden state."""
         prompt, length = request.prompt, len(request.prompt.tokens)
         # The last token must run, for its logits.
-        exact = prompt.prefix if prompt.spans else prompt.tokens[:-1]
+        exact = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
         cached = restore(self.prefixes.find(request.recipe.namespace, exact), kv)
+        cached = cached if cached >= _LEAST_PREFIX_HIT else min(cached, len(prompt.prefix))
         task = Task(request, trace, cached, length) if request.selector else None
         pipeline, fused = Pipeline(self.chunks, kv.layer, self.planner, Guard()), None
         if task:

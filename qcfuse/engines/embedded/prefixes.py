@@ -50,11 +50,18 @@ class PrefixCache:
 
     @torch.inference_mode()
     def publish(
-        self, namespace: str, prompt: Prompt, answer: Sequence[int], kv: KV, hidden: Tensor | None = None
+        self,
+        namespace: str,
+        prompt: Prompt,
+        answer: Sequence[int],
+        kv: KV,
+        hidden: Tensor | None = None,
+        fused: bool = False,
     ) -> None:
         """Offer the exact part of a request's stacked `kv`. `hidden` is the prompt's last hidden state."""
-        # Passages change from turn to turn, and from them on the KV may not be exact.
-        tokens = prompt.prefix if prompt.spans else (*prompt.tokens, *answer)
+        # Passages that we put in are gone from the next turn's history, and fused KV is not exact.
+        exact = not prompt.spans or (prompt.found and not fused)
+        tokens = (*prompt.tokens, *answer) if exact else prompt.prefix
         token_bytes = 2 * kv.keys[:, 0].nbytes
         tokens = tokens[: self._blocks.budget // token_bytes]
         if not (names := block_names(namespace, tokens)):

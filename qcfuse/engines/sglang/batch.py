@@ -91,7 +91,8 @@ def forward(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
         if task:
             task.alone &= len(tasks) == 1
             if window.start < len(task.request.prompt.tokens) <= window.stop and not req.output_ids:
-                _reply(req, _report(task))
+                _reply(req, report := _report(task))
+                req.cached_tokens += report.prefill.loaded(task.request.prompt) if report.prefill else 0
                 with suppress(EngineError):
                     worker_of(runner).pipeline.learn(task)
     return output

@@ -72,6 +72,9 @@ class SGLangEngine:
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))
 
+    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe, later=True))
+
     def forget(self, owners: Sequence[str]) -> int:
         return self._tell_all(wire.Forget(owners=list(owners)))
 

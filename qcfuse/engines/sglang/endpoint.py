@@ -59,15 +59,20 @@ class Endpoint:
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._loop = manager, asyncio.get_running_loop()
-        self._backlog = Backlog(self._encode_from_thread, busy=lambda: bool(manager.rid_to_state))
+        self.backlog = Backlog(self._encode_from_thread, busy=lambda: bool(manager.rid_to_state))
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
         try:
             check_arguments(self._manager.server_args)
             job = wire.JOB.validate_json(text)
             self._check(job)
+            if isinstance(job, wire.Precompute) and job.later:
+                self.backlog.add(job.chunks, job.recipe)
+                return Response(
+                    _event(wire.Frame(report=wire.Report(), last=True)), media_type="text/event-stream"
+                )
             if isinstance(job, wire.Forget):
-                await asyncio.to_thread(self._backlog.cancel, job.owners)
+                await asyncio.to_thread(self.backlog.cancel, job.owners)
             frames = self._run(job, raw_request) if isinstance(job, wire.Generate) else self._settle(job)
             first = await anext(frames)
         except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
@@ -197,11 +202,25 @@ class Endpoint:
             raise EngineError("The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log.")
         report = wire.Report.model_validate_json(meta[wire.KEY][0])
         if isinstance(job, wire.Generate):
-            self._backlog.add([job.request.prompt.spans[i].chunk for i in report.missing], job.request.recipe)
+            self.backlog.add([job.request.prompt.spans[i].chunk for i in report.missing], job.request.recipe)
         return report
+
+    def forget_from_thread(self, owners: Sequence[str]) -> int:
+        self.backlog.cancel(owners)
+        return self._tell_from_thread(wire.Forget(owners=list(owners)))
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         """It does not wait for the write, so that the backlog is charged only for the model's time."""
-        telling = self._tell(wire.Precompute(chunks=list(chunks), recipe=recipe))
-        if error := asyncio.run_coroutine_threadsafe(telling, self._loop).result(timeout=600).error:
-            raise EngineError(error)
+        self._tell_from_thread(wire.Precompute(chunks=list(chunks), recipe=recipe))
+
+    def _tell_from_thread(self, job: wire.Job) -> int:
+        report = asyncio.run_coroutine_threadsafe(self._tell(job), self._loop).result(timeout=600)
+        if report.error:
+            raise EngineError(report.error)
+        return report.count
+
+
+def endpoint_of(manager: Any) -> Endpoint:
+    if not hasattr(manager, wire.KEY):
+        manager.qcfuse = Endpoint(manager)
+    return manager.qcfuse

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qcfuse.engines.sglang import radix
-from qcfuse.engines.sglang.support import KEY, job_text
+from qcfuse.engines.sglang.support import KEY, finds, job_text
 
 Original = Callable[..., Any]
 
@@ -16,11 +16,9 @@ Original = Callable[..., Any]
 async def _complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
     if (text := job_text(request.custom_params)) is None:
         return await original(serving, request, raw_request)
-    from qcfuse.engines.sglang.endpoint import Endpoint
+    from qcfuse.engines.sglang.endpoint import endpoint_of
 
-    if not hasattr(serving, KEY):
-        serving.qcfuse = Endpoint(serving.tokenizer_manager)
-    return await serving.qcfuse.respond(text, raw_request)
+    return await endpoint_of(serving.tokenizer_manager).respond(text, raw_request)
 
 
 def _validate(original: Original, manager: Any, request: Any, input_ids: Any) -> Any:
@@ -30,12 +28,25 @@ def _validate(original: Original, manager: Any, request: Any, input_ids: Any) ->
     return original(manager, request, input_ids)
 
 
+def _tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    tokenized = original(manager, request, *args, **kwargs)
+    if finds() and not hasattr(request, KEY):
+        from qcfuse.engines.sglang.finding import attach_job
+
+        attach_job(manager, request, tokenized)
+    return tokenized
+
+
 def _add_meta(
-    original: Original, manager: Any, meta: Any, state: Any, info: Any, *args: Any, **kwargs: Any
+    original: Original, manager: Any, meta: Any, state: Any, info: Any, index: int, *args: Any, **kwargs: Any
 ) -> Any:
+    if KEY in info and (found := getattr(state.obj, "qcfuse_found", None)):
+        from qcfuse.engines.sglang.finding import queue_misses
+
+        queue_misses(manager, found, info[KEY][index])
     if not hasattr(state.obj, KEY):  # SGLang pads our reports out to every request of the batch.
         info = {name: values for name, values in info.items() if name != KEY}
-    return original(manager, meta, state, info, *args, **kwargs)
+    return original(manager, meta, state, info, index, *args, **kwargs)
 
 
 def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +60,11 @@ def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: A
 
 def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     # A worker that has been given a store gets ready in SGLang's own warm-up pass, before it serves.
-    starting = not hasattr(runner, KEY) and "QCFUSE_STORE" in os.environ and batch.forward_mode.is_extend()
+    starting = (
+        not hasattr(runner, KEY)
+        and ("QCFUSE_STORE" in os.environ or finds())
+        and batch.forward_mode.is_extend()
+    )
     if not hasattr(batch, KEY) and not starting:
         return original(runner, batch, *args, **kwargs)
     from sglang.srt.plugins.hook_registry import HookRegistry
@@ -112,6 +127,7 @@ HOOKS: dict[str, Original] = {
     for target, hook in (
         ("entrypoints.openai.serving_completions.OpenAIServingCompletion.handle_request", _complete),
         ("managers.tokenizer_manager.TokenizerManager._validate_one_request", _validate),
+        ("managers.tokenizer_manager.TokenizerManager._create_tokenized_object", _tokenized),
         ("managers.tokenizer_manager.TokenizerManager.update_request_meta_info", _add_meta),
         ("model_executor.forward_batch_info.ForwardBatch.init_new", _new_batch),
         ("model_executor.model_runner.ModelRunner.forward", _forward),

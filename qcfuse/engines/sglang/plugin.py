@@ -4,7 +4,7 @@ import logging
 import os
 from importlib.metadata import entry_points
 
-from qcfuse.engines.sglang.support import check_version
+from qcfuse.engines.sglang.support import check_version, finds
 from qcfuse.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ def register() -> None:
     from qcfuse.engines.sglang import radix
     from qcfuse.engines.sglang.hooks import HOOKS
 
+    if finds():  # As `launch` does, and for the same reason.
+        os.environ.setdefault("SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP", "1")
     add_radix_eviction_policy_choices([radix.NAME])
     for target, hook in HOOKS.items():
         HookRegistry.register(target, hook, HookType.AROUND)

@@ -63,5 +63,10 @@ def disk_deadline_s() -> float:
     return float(os.environ.get("QCFUSE_DISK_DEADLINE", 2))
 
 
+def finds() -> bool:
+    """Whether SGLang's own routes are to find passages."""
+    return os.environ.get("QCFUSE_FIND", "").lower() in ("1", "true", "yes", "on")
+
+
 def job_text(custom_params: Any) -> Any:
     return custom_params.get(KEY) if isinstance(custom_params, dict) else None

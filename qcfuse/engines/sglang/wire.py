@@ -28,6 +28,8 @@ class Precompute(BaseModel):
     op: Literal["precompute"] = "precompute"
     chunks: list[Chunk]
     recipe: Recipe
+    later: bool = False
+    """Only queue them."""
 
 
 class Forget(BaseModel):

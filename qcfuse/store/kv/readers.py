@@ -80,8 +80,8 @@ class Readers:
             if self._bytes[place]:
                 new = self._bytes.pop(place) / self._busy_s[place]
                 old, self._busy_s[place] = self._rates.get(place, new), 0.0
-                # Noise is averaged, but a real change counts at once.
-                self._rates[place] = (old + new) / 2 if old / 2 < new < old * 2 else new
+                # Too high a rate makes a request wait, so a small rise counts only by half.
+                self._rates[place] = (old + new) / 2 if old < new < old * 2 else new
             return self._rates.get(place)
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Reading a prompt's cached spans layer by layer, in the background."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -64,7 +64,7 @@ class ChunkSource:
 
     def __post_init__(self) -> None:
         self._ahead: dict[int, _Read] = {}
-        self._files = [span.entry for span in self.spans if isinstance(span.entry, FileEntry)]
+        self._files = list(dict.fromkeys(s.entry for s in self.spans if isinstance(s.entry, FileEntry)))
         self._bounds = [0, *accumulate(entry.spec.tokens for entry in self._files)]
         """Each file's rows in the keys, or the values, of a layer that has been read."""
         table = [(span.start, len(span.rows), span.rows.start) for span in self.spans]
@@ -132,7 +132,10 @@ class ChunkSource:
         reads: list[Future[None]] = []
         buffer = None
         if self._files:
-            data = self.cache.buffers.take(halves * self._bounds[-1] * row_bytes)
+            data = self.cache.buffers.take(
+                2 * self._bounds[-1] * row_bytes
+            )  # All alike, so that any will do.
+            data = data[: len(data) // 2 * halves]
             buffer = (
                 torch.from_numpy(data).view(geometry.dtype).view(-1, geometry.kv_heads, geometry.head_size)
             )
@@ -175,15 +178,16 @@ class ChunkSource:
 
     def _pieces(self, buffer: Tensor | None, layer: int, halves: int) -> list[Sequence[Tensor]]:
         """Each span's keys, and perhaps values: from `buffer` if it has a file, or else where they lie."""
-        read: Iterator[Sequence[Tensor]] = iter(())
+        read: dict[Entry, Sequence[Tensor]] = {}
         if buffer is not None:
             if len(self._files) == len(self.spans) and self._bounds[-1] == len(self.positions):
                 return [buffer.chunk(halves)]
             sizes = [entry.spec.tokens for entry in self._files]
-            read = zip(*(half.split(sizes) for half in buffer.chunk(halves)), strict=True)
+            by_file = zip(*(half.split(sizes) for half in buffer.chunk(halves)), strict=True)
+            read = dict(zip(self._files, by_file, strict=True))
         pieces: list[Sequence[Tensor]] = []
         for entry, rows, _ in self.spans:
-            whole = next(read) if isinstance(entry, FileEntry) else entry.layers[layer][:halves]
+            whole = read[entry] if isinstance(entry, FileEntry) else entry.layers[layer][:halves]
             pieces.append(
                 whole if len(rows) == entry.spec.tokens else [h[rows.start : rows.stop] for h in whole]
             )

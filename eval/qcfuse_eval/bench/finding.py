@@ -1,0 +1,135 @@
+"""Finding passages in a caller's own prompt: what it does to answers and TTFT, and what it costs."""
+
+import random
+import uuid
+from collections.abc import Callable, Sequence
+from statistics import fmean, geometric_mean, median
+from typing import Any
+
+from torch import Tensor
+
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.progress import track
+from qcfuse.prompt.builder import DEFAULT_SYSTEM
+from qcfuse.prompt.tokens import Chunk
+from qcfuse.query import Query
+from qcfuse.runtime import Runtime
+from qcfuse.types import Passage, Stats
+from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.quality.scores import kl
+from qcfuse_eval.report import table
+
+_DOCUMENTS = "documents"
+_LEAST_KL = 1e-4
+_FILLER_TOKENS = 130
+
+
+def _shown(passage: Passage) -> str:
+    return "\n".join(filter(None, (passage.title, passage.text)))
+
+
+def _numbered(e: Example) -> str:
+    return "".join(f"[{n}] {_shown(p)}\n\n" for n, p in enumerate(e.passages, 1)) + f"Question: {e.question}"
+
+
+def _tagged(e: Example) -> str:
+    tagged = "".join(f'<doc id="{n}">\n{_shown(p)}\n</doc>\n' for n, p in enumerate(e.passages, 1))
+    return f"<context>\n{tagged}</context>\n\nQuestion: {e.question}"
+
+
+def _question_first(e: Example) -> str:
+    return f"Question: {e.question}\n\n" + "\n\n".join(map(_shown, e.passages))
+
+
+SHAPES: dict[str, Callable[[Example], str]] = {
+    "numbered": _numbered,
+    "tagged": _tagged,
+    "question first": _question_first,
+}
+
+
+def _add_fillers(runtime: Runtime, examples: Sequence[Example], count: int) -> None:
+    """Known passages without KV, drawn from the questions' own tokens."""
+    draw = random.Random(0)
+    tokens = [token for e in examples for p in e.passages for token in runtime.prompts.chunk(p, "").tokens]
+    for start in track(range(0, count, 10_000), f"Adding {count:,} passages", enabled=True):
+        numbers = range(start, min(start + 10_000, count))
+        chunks = [Chunk(tuple(draw.choices(tokens, k=_FILLER_TOKENS)), f"{n:032x}") for n in numbers]
+        runtime.finder.add(chunks, DEFAULT_TENANT, "")
+
+
+def measure_finding(
+    runtime: Runtime, examples: Sequence[Example], ratio: float, known: int
+) -> dict[str, Any]:
+    """Each shape is set against a full prefill of its own prompt, along the gold answer."""
+
+    def ask(example: Example, shape: str, **options: Any) -> tuple[Stats, Tensor]:
+        question = example.question if shape == _DOCUMENTS else SHAPES[shape](example)
+        options = ({"passages": example.passages} if shape == _DOCUMENTS else {"context": "find"}) | options
+        scored = runtime.prompts.text_tokens(example.answers[0])
+        query = Query.of(question, DEFAULT_SYSTEM, ratio=ratio, max_tokens=1, scored=scored, **options)
+        stats = (generation := runtime.generate(query)).finish().stats
+        assert generation.scored is not None
+        return stats, generation.scored
+
+    _add_fillers(runtime, examples, known)
+    rows: dict[str, list[dict[str, float]]] = {shape: [] for shape in (_DOCUMENTS, *SHAPES)}
+    unknown = []
+    for number, example in enumerate(track(examples, "Asking", enabled=True)):
+        runtime.precompute(example.passages, lambda passage: passage, "qcfuse", DEFAULT_TENANT)
+        ask(example, _DOCUMENTS)  # Brings the anchors into memory.
+        for shape, own in rows.items():
+            fused, logprobs = ask(example, shape)
+            # A new salt keeps the prefix cache out of it.
+            full, reference = ask(example, shape, method="full", salt=uuid.uuid4().hex)
+            own.append(
+                {
+                    "kl": max(kl(reference, logprobs), _LEAST_KL),
+                    "ttft_ms": fused.ttft_ms,
+                    "find_ms": fused.phases_ms.get("find", 0.0),
+                    "full_ms": full.ttft_ms,
+                    "tokens": fused.prompt_tokens,
+                    "found": fused.context_tokens,
+                }
+            )
+        if number % 3 == 0:  # Under a new salt no passage is known, and no text has been seen.
+            sides = ("find", "none")[:: -1 if number % 2 else 1]
+            ms = {c: ask(example, "numbered", context=c, salt=uuid.uuid4().hex)[0].ttft_ms for c in sides}
+            unknown.append(ms["find"] / ms["none"])
+    return {
+        "model": runtime.spec.name,
+        "hardware": hardware(runtime.device),
+        "questions": len(examples),
+        "known": known,
+        "shapes": {shape: _summary(own, rows[_DOCUMENTS]) for shape, own in rows.items()},
+        "no_repeats_over_off": median(unknown),
+    }
+
+
+def _summary(rows: Sequence[dict[str, float]], documents: Sequence[dict[str, float]]) -> dict[str, float]:
+    """A token that a shape adds to the prompt is allowed what a token costs in a full prefill."""
+    pairs = list(zip(rows, documents, strict=True))
+    allowed = [
+        d["ttft_ms"] + max(0, r["tokens"] - d["tokens"]) * d["full_ms"] / d["tokens"] for r, d in pairs
+    ]
+    return {
+        "found": fmean(r["found"] / d["found"] for r, d in pairs),
+        "kl": fmean(r["kl"] for r in rows),
+        "kl_over_documents": fmean(r["kl"] for r in rows) / fmean(d["kl"] for d in documents),
+        "paired_kl_over_documents": geometric_mean(r["kl"] / d["kl"] for r, d in pairs),
+        "ttft_ms": median(r["ttft_ms"] for r in rows),
+        "ttft_over_allowed": median(r["ttft_ms"] / ms for r, ms in zip(rows, allowed, strict=True)),
+        "find_share": median(r["find_ms"] / r["ttft_ms"] for r in rows),
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    columns = {"prompt": "{}", "found": "{:.1%}", "mean KL": "{:.3f}", "over documents": "{:.2f}x"}
+    columns |= {"paired": "{:.2f}x", "TTFT, ms": "{:,.0f}", "over allowed": "{:.2f}x", "finding": "{:.1%}"}
+    rows = [(shape, *own.values()) for shape, own in result["shapes"].items()]
+    return (
+        f"{result['model']} on {result['hardware']}: {result['questions']} questions, "
+        f"{result['known']:,} other passages known\n\n{table(columns, rows)}\n\n"
+        f"With nothing to find, TTFT is {result['no_repeats_over_off']:.2f}x that with finding off."
+    )

@@ -1,0 +1,92 @@
+"""Finding the runs of tokens that two texts share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+
+T = TypeVar("T")
+
+# A stored index depends on these three.
+GRAM = 8
+_WINDOW = 12
+_WEIGHTS = np.full(GRAM, 0x9E3779B97F4A7C15, np.uint64).cumprod()
+
+LEAST_SHARED = 20
+"""Fewer tokens in common are chance, or not worth a read. So long a run always shares a mark."""
+_MOST_PLACES = 8
+"""How many of the places at which a gram stands are tried, so that repetition cannot make this slow."""
+
+
+class Run(NamedTuple):
+    length: int
+    start: int
+    """In the text that was searched."""
+    first: int
+    """In the other."""
+
+
+class Text:
+    """Tokens, with a hash for each gram: each run of `GRAM` of them."""
+
+    def __init__(self, tokens: ArrayLike) -> None:
+        self.tokens = np.asarray(tokens, np.int32)
+
+    @property
+    def grams(self) -> NDArray[np.uint64]:
+        if len(self.tokens) < GRAM:
+            return np.empty(0, np.uint64)
+        return sliding_window_view(self.tokens.astype(np.uint64) + np.uint64(1), GRAM) @ _WEIGHTS
+
+    @property
+    def marks(self) -> list[int]:
+        """The least hash in each window of grams (winnowing). Texts that share a run share its marks."""
+        if len(grams := self.grams) < _WINDOW:
+            return []
+        return np.unique(sliding_window_view(grams, _WINDOW).min(1)).tolist()
+
+    @cached_property
+    def _places(self) -> dict[int, list[int]]:
+        places = defaultdict(list)
+        for at, gram in enumerate(self.grams.tolist()):
+            places[gram].append(at)
+        return places
+
+    def runs(self, other: "Text") -> list[Run]:
+        """The runs of `other` that stand in this text, each as long as it can be made."""
+        runs, done = [], 0
+        for at, gram in enumerate(other.grams.tolist()):
+            if at + GRAM > done:
+                for place in self._places.get(gram, ())[:_MOST_PLACES]:
+                    back = _alike(self.tokens[:place][::-1], other.tokens[:at][::-1])
+                    on = _alike(self.tokens[place:], other.tokens[at:])
+                    runs.append(Run(back + on, place - back, at - back))
+                    done = max(done, at + on)
+        return runs
+
+
+def _alike(ours: NDArray[np.int32], theirs: NDArray[np.int32]) -> int:
+    """How many leading tokens are the same."""
+    length = min(len(ours), len(theirs))
+    differ = np.flatnonzero(ours[:length] != theirs[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+def stretches(mask: NDArray[np.bool_], least: int) -> list[range]:
+    """Where `mask` holds for `least` places on end, or more."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return [range(start, end) for start, end in edges if end - start >= least]
+
+
+def cover(runs: Iterable[tuple[Run, T]], free: NDArray[np.bool_]) -> Sequence[tuple[Run, T]]:
+    """Give the `free` positions to the longest runs first, and trim the others. In order of position."""
+    free, taken = free.copy(), []
+    for run, label in sorted(runs, key=lambda pair: -pair[0].length):
+        for part in stretches((own := free[run.start : run.start + run.length]), GRAM):
+            own[part.start : part.stop] = False
+            taken.append((Run(len(part), run.start + part.start, run.first + part.start), label))
+    return sorted(taken, key=lambda pair: pair[0].start)
