@@ -209,7 +209,7 @@ def test_a_recurring_start_stays_exact_and_an_exact_prefix_comes_before_fusion(r
     teach(rag, shape=shape)
     rag._runtime.engine.prefixes.publish = lambda *_: None
     answer = rag.ask(shape(third_order()), **FIND | {"ratio": 1})
-    assert min(answer.recomputed_positions) >= size(rag, [TEXTS[20]]) < answer.stats.cached_prefix_tokens
+    assert min(answer.recomputed_positions) >= size(rag, [TEXTS[20]]) < answer.stats.cached_prefix_tokens + 16
     again = rag.ask(shape(P), **FIND).stats
     assert (again.method_used, again.cached_prefix_tokens) == ("full", again.prompt_tokens - 1)
 

@@ -42,10 +42,8 @@ def test_the_slower_the_reads_the_more_is_computed_until_nothing_is_fused(ask):
     for answer in answers:
         stats, plan = answer.stats, answer.stats.plan
         assert (plan.loaded + plan.computed, stats.chunk_hits) == (6, 6)
-        assert (
-            (stats.method_used == "qcfuse") == bool(plan.loaded) == (not stats.fallback_reason)
+        assert (stats.method_used == "qcfuse") == bool(plan.loaded) == (not stats.fallback_reason)
         assert plan.fused_ms < plan.full_ms or not plan.loaded
-        )
     assert "no bottleneck" in answers[0].stats.plan.reason
     assert "fusion would lose" in answers[-1].stats.fallback_reason
     assert_same_distribution(answers[-1], ask(1, method="full"))

@@ -24,6 +24,7 @@ from qcfuse_kernels.int8 import pack
 log = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 1024
+_OPENS_A_THREAD = 16
 
 
 def warn_if_not_kept(written: Future[Any]) -> None:
@@ -82,9 +83,11 @@ class ChunkStore:
         """The entries that every rank has: on disk or, when `serving` a request, in any tier."""
         cache, specs = self.cache, {chunk: self.spec(chunk, recipe) for chunk in chunks}
         opened: dict[Chunk, Entry | None] = {c: cache.hold(s) if serving else None for c, s in specs.items()}
-        threads = cache.readers.threads[DISK]
-        opening = {chunk: threads.submit(cache.open, specs[chunk]) for chunk in specs if not opened[chunk]}
-        opened |= {chunk: guard.wait(work) for chunk, work in opening.items()}
+        # A few to a thread, since waking one costs more than opening a file.
+        absent, threads = [chunk for chunk in specs if not opened[chunk]], cache.readers.threads[DISK]
+        shares = [absent[start : start + _OPENS_A_THREAD] for start in range(0, len(absent), _OPENS_A_THREAD)]
+        for work in [threads.submit(lambda own: {c: cache.open(specs[c]) for c in own}, own) for own in shares]:
+            opened |= guard.wait(work) or {}
         if serving:
             cache.served(entry.spec for entry in opened.values() if entry)
         missing = self.on_any_rank([entry is None for entry in opened.values()])

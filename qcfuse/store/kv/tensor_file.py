@@ -81,7 +81,8 @@ class TensorFile:
         try:
             offset = self._data_start + self._header[names[0]]["data_offsets"][0]
             complete = os.preadv(self._file, into, offset) == sum(map(len, into))
-            for name, buffer in zip(names, into, strict=True):
+            # The last first: it is the likeliest to be in the processor's cache still.
+            for name, buffer in zip(names[::-1], into[::-1], strict=True):
                 if layers:
                     sums = layer_checksums(self._name, name, buffer, layers)
                     sound = self._checksums[BY_LAYER.format(name)][: len(sums)] == sums

@@ -59,13 +59,15 @@ class Text:
     def runs(self, other: "Text") -> list[Run]:
         """The runs of `other` that stand in this text, each as long as it can be made."""
         runs, done = [], 0
+        ends: dict[int, int] = {}  # For each shift between the two texts, how far `other` has been matched.
         for at, gram in enumerate(other.grams.tolist()):
-            if at + GRAM > done:
-                for place in self._places.get(gram, ())[:_MOST_PLACES]:
+            places = self._places.get(gram, ())
+            for place in places[:_MOST_PLACES] if len(places) <= _MOST_PLACES or at + GRAM > done else ():
+                if at >= ends.get(place - at, 0):
                     back = _alike(self.tokens[:place][::-1], other.tokens[:at][::-1])
                     on = _alike(self.tokens[place:], other.tokens[at:])
                     runs.append(Run(back + on, place - back, at - back))
-                    done = max(done, at + on)
+                    ends[place - at], done = at + on, max(done, at + on)
         return runs
 
 
