@@ -1,11 +1,14 @@
 """Splitting text at paragraph and sentence boundaries."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 from semantic_text_splitter import TextSplitter
 
+from qcfuse.corpus.text import Section
 from qcfuse.prompt.passages import render
 from qcfuse.types import Passage
 
@@ -14,6 +17,10 @@ CHUNK_TOKENS = 224
 # An embedder may read a run of unknown characters as one token, where the language model sees hundreds.
 _MOST_CHARACTERS_A_TOKEN = 8
 _CHUNKS_A_WINDOW = 16
+_HEADER = re.compile(
+    r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE
+)  # With Markdown's rule.
+_BAR = re.compile(r"(?<!\\)\|")
 
 
 def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> list[Passage]:
@@ -26,15 +33,53 @@ def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> l
     if section.title and size(section.title, None) > limit // 4:  # Too long to repeat in every chunk.
         section = replace(section, text=f"{section.title}\n\n{section.text}", title=None)
 
+    def fits(text: str) -> bool:
+        return size(text, section.title) <= limit
+
     def fitted(text: str) -> list[str]:
         """The splitter can overshoot with the last piece of a long word."""
-        if len(text) <= 1 or size(text, section.title) <= limit:
+        if len(text) <= 1 or fits(text):
             return [text] if text else []
         return fitted(text[: len(text) // 2].strip()) + fitted(text[len(text) // 2 :].strip())
 
-    splitter = TextSplitter.from_callback(lambda text: size(text, section.title), limit)
-    chunks = _by_window(splitter, section.text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit)
-    return [replace(section, text=text) for chunk in chunks for text in fitted(chunk)]
+    def cut(header: str, text: str) -> Iterator[str]:
+        splitter = TextSplitter.from_callback(lambda text: size(header + text, section.title), limit)
+        for chunk in _by_window(splitter, text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit):
+            yield from fitted(header + chunk)
+
+    texts = (chunk for header, text in _parts(section, fits) for chunk in cut(header, text))
+    return [Passage(text, section.title, section.id, section.metadata) for text in texts]
+
+
+def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    """The text in order. The rows of a table that needs several chunks come with the header to repeat."""
+    text, done, end = section.text, 0, 0
+    headers = section.headers if isinstance(section, Section) else ()
+    for found in _HEADER.finditer(text):
+        if found.start() < end or not (found[2] or found[1] in headers):
+            continue
+        end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
+        rows = text[found.end() : end].splitlines()
+        if not rows or fits(text[found.start() : end]):
+            continue
+        before, _, caption = text[done : found.start()].rstrip().rpartition("\n")
+        header, longest = found[0], max(rows, key=len)
+        if not fits(header + header + longest):  # It is too wide, so each value gets its column's name.
+            header, rows = "", [_labelled(found[1], row) for row in rows]
+        elif caption and fits(f"{caption}\n" * 5 + header * 2 + longest):
+            header, caption = f"{caption}\n{header}", ""
+        lead = f"{before}\n{caption}\n"
+        yield from [("", lead), (header, "\n".join(rows))] if header else [("", lead + "\n".join(rows))]
+        done = end
+    yield "", text[done:]
+
+
+def _labelled(header: str, row: str) -> str:
+    names, cells = (_BAR.split(line.strip().removeprefix("|").removesuffix("|")) for line in (header, row))
+    if len(cells) == 1:
+        return row
+    pairs = zip_longest(map(str.strip, names), map(str.strip, cells), fillvalue="")
+    return "\n".join(": ".join(filter(None, pair)) for pair in pairs) + "\n"
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from qcfuse.corpus.chunker import CHUNK_TOKENS, split
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.corpus.files import is_gone, read_bytes
-from qcfuse.corpus.readers import reader_for
+from qcfuse.corpus.readers import READERS_VERSION, reader_for
 from qcfuse.corpus.retriever import Retriever
 from qcfuse.corpus.walk import walk
 from qcfuse.errors import DocumentError, StoreError
@@ -133,14 +133,18 @@ class Corpus:
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise DocumentError("it is a broken link, or not a regular file that can be reached")
         data = read_bytes(path)
-        document = Document(str(path), str(path), digest(data))
+        document = Document(str(path), str(path), digest(data, READERS_VERSION))
         known = self.catalogue.document(tenant, document.id)
         if known and known.fingerprint == document.fingerprint:
             report.unchanged += 1
             return []
         chunks = self.chunks(reader(data))
         if known:
-            report.changed += 1
+            before = {getattr(self.catalogue.source(tenant, number), "id", None) for number in known.chunks}
+            if known.fingerprint == digest(data) and before == set(map(chunk_id, chunks)):
+                report.unchanged += 1  # Only the readers have changed.
+            else:
+                report.changed += 1
         elif chunks:
             report.added += 1
         else:

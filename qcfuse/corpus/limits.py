@@ -6,6 +6,9 @@ from qcfuse.errors import DocumentError
 
 MAX_FILE_BYTES = 250 * 10**6
 MAX_UNPACKED_BYTES = 100 * 10**6
+MAX_CELLS = 2 * 10**6
+MAX_OPEN_TAGS = 5000
+MAX_OPEN_STYLES = 100
 
 
 def check_file_size(size: int) -> None:
@@ -16,3 +19,8 @@ def check_file_size(size: int) -> None:
 def check_unpacked_size(size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise DocumentError(f"it unpacks to more than the limit of {decimal(MAX_UNPACKED_BYTES)}; split it")
+
+
+def check_cells(count: int) -> None:
+    if count > MAX_CELLS:
+        raise DocumentError(f"its tables have more than the limit of {MAX_CELLS:,} cells; split it")

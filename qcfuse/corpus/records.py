@@ -19,9 +19,11 @@ def _parse(text: str, first_line: int) -> Any:
 
 
 def parse_records(text: str) -> tuple[str, list[tuple[int, Any]]]:
-    """The numbered records of JSON Lines or of one JSON list, after the word for what is numbered."""
+    """The numbered records of JSON Lines or of one JSON value, after the word for what is numbered."""
     if text.lstrip().startswith("["):
         return "record", list(enumerate(_parse(text, 1), 1))
+    if text.lstrip().partition("\n")[0].rstrip().endswith(("{", "[", ",")):  # One object, indented.
+        return "record", [(1, _parse(text, 1))]
     lines = enumerate(text.split("\n"), 1)
     return "line", [(number, _parse(line, number)) for number, line in lines if line.strip()]
 

@@ -11,6 +11,7 @@ from qcfuse.store.folder import MANIFEST
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _HIDDEN = (".", "~$")  # The second is Word's lock on an open document.
+_INSTALLED = {"node_modules", "site-packages", "__pycache__"}
 
 
 def absolute_paths(paths: Any, *, must_exist: bool) -> list[Path]:
@@ -49,4 +50,7 @@ def walk(root: Path, skipped: dict[str, str]) -> Iterator[Path]:
             names.remove(MANIFEST)
             subfolders[:] = set(subfolders) - {"catalogue", "kv"}
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for name in _INSTALLED.intersection(subfolders):
+            subfolders.remove(name)
+            skipped[str(Path(folder, name))] = "it holds installed or compiled code; name it to index it"
         yield from (Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN))

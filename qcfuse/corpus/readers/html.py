@@ -1,76 +1,187 @@
-"""The text of a web page, with its paragraphs, lists and table rows kept apart."""
+"""The text of a web page. Each element that its looks give a meaning is replaced by text that says it."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
 from typing import Any
 
-from qcfuse.corpus.text import Warn, decode
-from qcfuse.types import Passage
+from qcfuse.corpus.limits import MAX_OPEN_STYLES, MAX_OPEN_TAGS, check_cells
+from qcfuse.corpus.readers import marks
+from qcfuse.corpus.readers.grid import Cell, table_lines
+from qcfuse.corpus.text import Section, Warn, decode, tidy
+from qcfuse.errors import DocumentError
 
-_CHARSET = re.compile(rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
-_NOT_CONTENT = {"script", "style", "template", "noscript", "nav", "svg", "iframe", "title"}
+_DECLARES = re.compile(rb"<(meta[^<>]+charset|\?xml[^<>]+encoding)", re.IGNORECASE)
+_NOT_CONTENT = (
+    "script, style, template, noscript, nav, svg, iframe, title, rp, datalist, del:has(+ ins), annotation, "
+    "annotation-xml, .katex-html, span[style*='display:none'], span[style*='display: none']"
+)
 _PARAGRAPHS = {
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ul", "ol", "dl", "table", "hr"),
     *("article", "aside", "footer", "header", "main", "section", "figure", "form", "details", "address"),
 }
-_LINES = {"br", "div", "li", "tr", "dt", "dd", "caption", "figcaption", "summary", "option", "legend"}
-_SPACES = re.compile(r"[ \t\n\r\f]+")
+_LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaption", "summary", "legend"}
+_FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
+_FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
+_LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
 
-# The gaps between two pieces of text. Where several meet, the widest stands.
-_GAPS = ("", " ", " | ", "\n", "\n\n")
-_NONE, _SPACE, _CELL, _LINE, _PARAGRAPH = range(len(_GAPS))
+# These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
+_LINE, _PARAGRAPH = "\u2028", "\u2029"
+_KEEP, _RESTORE = str.maketrans(" \t\n", "\xa0\x1f\x1e"), str.maketrans("\x1f\x1e", "\t\n")
+
+_TAG = re.compile(
+    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.S | re.I
+)
+_STYLES = {"b", "big", "code", "em", "font", "i", "s", "small", "strike", "strong", "tt", "u"}
+_CLOSED_BY_NEXT = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
+_NEVER_OPEN = {"a", "area", "br", "col", "hr", "img", "input", "link", "meta", "source", "tbody", "wbr"}
 
 
-def read_html(data: bytes, warn: Warn) -> list[Passage]:
-    declared = _CHARSET.search(data[:4096])
-    return [parse_html(decode(data, warn, declared[1].decode() if declared else None))]
+def read_html(data: bytes, warn: Warn) -> list[Section]:
+    markup = decode(data, warn, any_encoding=bool(_DECLARES.search(data[:4096])))
+    _check_nesting(markup)
+    return [parse_html(markup)]
 
 
-def parse_html(markup: str) -> Passage:
+def parse_html(markup: str) -> Section:
     from selectolax.lexbor import LexborHTMLParser
 
     page = LexborHTMLParser(markup)
-    text = _text(page.body)
-    titles = (" ".join(_text(page.css_first(selector)).split()) for selector in ("head > title", "h1"))
-    title = next(filter(None, titles), None)
-    return Passage(text.removeprefix(f"{title}\n") if title and text != title else text, title)
+    if (body := page.body) is None:
+        return Section("")
+    for node in reversed(body.css(_NOT_CONTENT)):
+        node.decompose()
+    check_cells(sum(_span(cell, "colspan") for cell in body.css("td, th")))
+    for node in body.css("ol"):
+        _number(node)
+    headers: set[str] = set()
+    for node in reversed(body.css("*")):  # Inner elements come first.
+        if gap := _PARAGRAPH if node.tag in _PARAGRAPHS else _LINE if node.tag in _LINES else "":
+            node.insert_before(gap)
+            node.insert_after(gap)
+        if (text := _table(node, headers) if node.tag == "table" else _shown(node)) is not None:
+            for child in list(node.iter(include_text=True)):
+                child.decompose()
+            node.insert_child(text) if node.tag in ("h1", "td", "th", "table") else node.replace_with(text)
+    text = _text(body)
+    title = next(filter(None, (_line(page.css_first(name)) for name in ("head > title", "h1"))), None)
+    text = text.removeprefix(f"{title}\n") if title and text != title else text
+    return Section(text, title, headers=frozenset(headers))
 
 
-def _text(root: Any) -> str:
-    parts: list[str] = []
-    gap = _NONE
-    for piece in _pieces(root) if root else ():
-        if isinstance(piece, int):
-            gap = max(gap, piece)
-        elif piece:
-            parts += [_GAPS[gap] if parts else "", piece]
-            gap = _NONE
-    return "".join(parts)
+def _text(node: Any) -> str:
+    text = re.sub(r"[ \t\n\r\f]+", " ", node.text())
+    text = re.sub(" ?[\u2028\u2029][ \u2028\u2029]*", lambda gap: "\n" * (1 + (_PARAGRAPH in gap[0])), text)
+    return text.strip(" \n").translate(_RESTORE)
 
 
-def _pieces(root: Any) -> Iterator[str | int]:
-    """Text and gaps in reading order. Not recursive, since unclosed tags nest without end."""
-    stack: list[tuple[Any, bool, bool]] = [(root, False, False)]
-    while stack:
-        node, verbatim, in_cell = stack.pop()
-        if isinstance(node, int):
-            yield node
-        elif node.tag == "-text" and verbatim:
-            yield node.text()
-        elif node.tag == "-text":
-            for index, word in enumerate(_SPACES.split(node.text())):
-                yield from (_SPACE if index else _NONE, word)
-        elif node is root or node.tag not in _NOT_CONTENT:
-            is_cell = node.tag in ("td", "th")
-            gap = _CELL if is_cell else _gap_around(node.tag, in_cell)
-            yield gap
-            if is_cell and node.child is None:
-                yield "-"  # Or the cells after it would seem to be in other columns.
-            stack.append((gap, verbatim, in_cell))
-            inside = verbatim or node.tag == "pre", in_cell or is_cell
-            stack += [(child, *inside) for child in reversed(list(node.iter(include_text=True)))]
+def _line(node: Any) -> str:
+    return " ".join(tidy(_text(node)).split()) if node else ""
 
 
-def _gap_around(tag: str, in_cell: bool) -> int:
-    gap = _PARAGRAPH if tag in _PARAGRAPHS else _LINE if tag in _LINES else _NONE
-    return min(gap, _SPACE) if in_cell and tag != "tr" else gap
+def _shown(node: Any) -> str | None:
+    """The text that replaces an element, if its own would mislead."""
+    tag, attributes = node.tag, node.attributes
+    style = (attributes.get("style") or "").replace(" ", "").lower()
+    if tag == "sup" or "vertical-align:super" in style:
+        note = node.css_first("a[href]") and node.text().strip().isdigit()
+        return f"[{node.text().strip()}]" if note else marks.raised(node.text())
+    if tag == "sub" or "vertical-align:sub" in style:
+        return marks.lowered(node.text(), (node.prev and node.prev.text()) or "")
+    if tag in ("del", "s", "strike") or "line-through" in style:
+        return "".join(map(marks.struck, re.split("([\u2028\u2029]+)", node.text())))
+    if tag == "pre":
+        return node.text().replace(_LINE * 2, "\n").translate(_KEEP)
+    if tag == "input":
+        kind = (attributes.get("type") or "").lower()
+        if kind in ("checkbox", "radio"):
+            return f" {marks.box('checked' in attributes)} "
+        return "" if kind in ("hidden", "password", "submit") else f" {attributes.get('value') or ''} "
+    if tag == "option":
+        return f"{_LINE}{marks.box(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
+    if tag == "img":
+        return f" {alt} " if (alt := attributes.get("alt")) else ""
+    if tag == "rt":
+        return f"({node.text()})"
+    return _formula(node) if tag == "math" else None
+
+
+def _formula(math: Any) -> str:
+    for node in reversed(math.css(", ".join([*_FORMULAS, "msqrt", "mtd", "mtr"]))):
+        parts = ["".join(part.text().split()) for part in node.iter()]
+        form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
+        node.replace_with(
+            marks.filled(form, ["".join(parts)]) if form else marks.filled(_FORMULAS[node.tag], parts)
+        )
+    return math.text()
+
+
+def _number(items_of: Any) -> None:
+    attributes, items = items_of.attributes, [item for item in items_of.iter() if item.tag == "li"]
+    if "none" in (attributes.get("style") or ""):
+        return
+    step = -1 if "reversed" in attributes else 1
+    number = _integer(items_of, "start", len(items) if step < 0 else 1)
+    for item in items:
+        number = _integer(item, "value", number)
+        nodes = item.traverse(include_text=True)
+        if first := next((node for node in nodes if node.tag == "-text" and node.text().strip()), None):
+            first.insert_before(f"{marks.numeral(number, attributes.get('type') or '1')}. ")
+        number += step
+
+
+def _table(table: Any, headers: set[str]) -> str | None:
+    """None for a table that only lays out a page."""
+    groups = sorted(table.iter(), key=lambda group: {"thead": 0, "tfoot": 2}.get(group.tag, 1))
+    rows = []
+    for group in groups:
+        own = [row for row in group.iter() if row.tag == "tr"]
+        for number, row in enumerate(own):
+            nodes = [node for node in row.iter() if node.tag in ("td", "th")]
+            if any(node.css_first("table, h1, h2") and len(_line(node)) > _LONGEST_CELL for node in nodes):
+                return None
+            left = len(own) - number  # A cell never reaches past its group of rows.
+            rows.append([_cell(node, left, group.tag == "thead") for node in nodes])
+    if max(map(len, rows), default=0) < 2:
+        return None
+    header, lines = table_lines(rows)
+    headers.add(header)
+    return _LINE.join([*(_line(group) for group in groups if group.tag == "caption"), *lines])
+
+
+def _cell(node: Any, rows_left: int, in_head: bool) -> Cell:
+    text = " ".join(_line(node).replace("|", "/").split()) if node.css_first("table") else _line(node)
+    rows = min(max(_integer(node, "rowspan", 1), 0) or rows_left, rows_left)
+    return Cell(text.replace("|", "\\|"), _span(node, "colspan"), rows, in_head or node.tag == "th")
+
+
+def _span(node: Any, name: str) -> int:
+    return min(max(_integer(node, name, 1), 1), 1000)  # As in browsers.
+
+
+def _integer(node: Any, name: str, default: int) -> int:
+    found = re.match(r"\s*-?\d{1,9}", node.attributes.get(name) or "")
+    return int(found[0]) if found else default
+
+
+def _check_nesting(markup: str) -> None:
+    """The parser's time grows with the square of the depth, and it copies open styles into every block."""
+    blocks: Counter[str] = Counter()
+    spans: Counter[str] = Counter()
+    styles: dict[str, str] = {}
+    for tag in _TAG.finditer(markup):
+        name = (tag[3] or "").lower()
+        if name in _CLOSED_BY_NEXT:
+            spans.clear()
+            styles = {} if name in ("td", "th") else styles
+        elif name and name not in _NEVER_OPEN and (name == "div" or not tag[0].endswith("/")):
+            unclosed = spans if name in _STYLES or name == "span" else blocks
+            unclosed[name] = max(0, unclosed.pop(name, 0) + (-1 if tag[2] else 1))
+            if name in _STYLES and tag[2]:
+                styles.pop(next((key for key in reversed(styles) if styles[key] == name), ""), None)
+            elif name in _STYLES:
+                styles[tag[0]] = name
+            if blocks.total() + spans.total() > MAX_OPEN_TAGS or len(styles) > MAX_OPEN_STYLES:
+                raise DocumentError(
+                    f"its tags nest past the limit of {MAX_OPEN_TAGS:,}, or of {MAX_OPEN_STYLES} different "
+                    "fonts and styles; close them"
+                )

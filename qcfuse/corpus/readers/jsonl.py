@@ -1,6 +1,7 @@
-"""JSON Lines, a section for each record."""
+"""JSON and JSON Lines, a section for each record."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from qcfuse.corpus.records import parse_records
@@ -9,10 +10,35 @@ from qcfuse.errors import DocumentError
 from qcfuse.types import Passage
 
 _TEXT_FIELDS = ("text", "content", "contents", "page_content", "body")
+_LONGEST_VALUE = 200  # A longer one may be cut, so each part of it gets a line that names it.
 
 
 def read_jsonl(data: bytes, warn: Warn) -> list[Passage]:
-    unit, records = parse_records(decode(data, warn))
+    return _sections(*parse_records(decode(data, warn)), warn)
+
+
+def read_json(data: bytes, warn: Warn) -> list[Passage]:
+    """The records of a list, or of an object's lists. What else the object holds is a record too."""
+    unit, numbered = parse_records(decode(data, warn))
+    records = [record for _, record in numbered]
+    if len(records) == 1 and isinstance(whole := records[0], dict):
+        nested = {
+            name: part for name, part in whole.items() if isinstance(part, dict | list) and name != "metadata"
+        }
+        lists = {
+            name: part for name, part in nested.items() if part and all(isinstance(one, dict) for one in part)
+        }
+        if nested:
+            rest = {name: part for name, part in whole.items() if name not in lists}
+            title = {name: rest.pop(name) for name in list(rest) if name.lower() == "title"}
+            records = [one for part in lists.values() for one in part]
+            records += [{**title, "text": "\n".join(_lines(rest))}] if rest or title else []
+            unit = "record"
+    records = [one if isinstance(one, str | dict) else _show(one) for one in records]
+    return _sections(unit, list(enumerate(records, 1)), warn)
+
+
+def _sections(unit: str, records: list[tuple[int, Any]], warn: Warn) -> list[Passage]:
     sections = []
     for number, record in records:
         if not isinstance(record, str | dict):
@@ -34,11 +60,21 @@ def _section(record: dict[str, Any], row: int) -> Passage:
     title = _show(record.pop(names["title"])) if "title" in names else None
     field = next((names[name] for name in _TEXT_FIELDS if name in names and record[names[name]]), None)
     if field is None and names.keys().isdisjoint(_TEXT_FIELDS):
-        lines = [f"{name}: {shown}" for name, value in record.items() if (shown := _show(value))]
-        return Passage("\n".join(lines), title, metadata={"row": row})
+        return Passage("\n".join(_lines(record)), title, metadata={"row": row})
     text = _show(record.pop(field)) if field else ""
     nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
     return Passage(text, title, metadata={**record, **nested, "row": row})
+
+
+def _lines(fields: dict[str, Any]) -> Iterator[str]:
+    pending = list(reversed(fields.items()))
+    while pending:
+        path, value = pending.pop()
+        if len(shown := _show(value)) > _LONGEST_VALUE and isinstance(value, dict | list):
+            parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
+            pending += reversed([(f"{path}.{name}", part) for name, part in parts])
+        elif shown:
+            yield f"{path}: {shown}"
 
 
 def _show(value: Any) -> str:

@@ -1,34 +1,59 @@
-"""The text layer of a PDF, a section for each page."""
+"""The text layer and form fields of a PDF, a section for each page.
 
+PDFium finds the characters. It has no limit on what it unpacks, so pypdf first checks that, and reads the fields.
+"""
+
+import ctypes
 import io
 import logging
+import math
 import re
+import threading
 import unicodedata
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from qcfuse.corpus.limits import check_unpacked_size
-from qcfuse.corpus.text import Warn
+from qcfuse.corpus.readers import marks
+from qcfuse.corpus.readers.layout import WORD, Line, Piece, page_text
+from qcfuse.corpus.text import Section, Warn
 from qcfuse.errors import DocumentError
-from qcfuse.types import Passage
 
 # It remarks on harmless flaws without naming the file. We report the pages that gave no text.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
 
+_PDFIUM = threading.Lock()  # It is not safe in two threads, even on different files.
 _NOT_A_TITLE = re.compile(r"^\(?(untitled|anonymous)\)?$|^microsoft \w+ - |\.[a-z]{3,4}$", re.IGNORECASE)
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNKNOWN = "\ufffd"
 
 
-def read_pdf(data: bytes, warn: Warn) -> list[Passage]:
+class _Glyph(NamedTuple):
+    text: str
+    left: float
+    right: float
+    baseline: float
+    size: float
+
+
+def read_pdf(data: bytes, warn: Warn) -> list[Section]:
     import pypdf
+    import pypdfium2
 
     try:
         pdf = pypdf.PdfReader(io.BytesIO(data))
         if pdf.is_encrypted and not pdf.decrypt(""):  # Many are locked only against editing.
             raise DocumentError("it is encrypted; save a copy with no password")
         drawn = _pages_with_content(pdf)
-        texts = {number: _clean(pdf.pages[number - 1].extract_text()) for number in drawn}
-        title = pdf.metadata.title if pdf.metadata else None
+        with _PDFIUM, pypdfium2.PdfDocument(data) as document:
+            title = document.get_metadata_value("Title")
+            read = {number: _page(document, number) for number in drawn}
+        pages = {number: lines for number, (lines, _) in read.items()}
+        for number, lines in pages.items():
+            for name, box, text in _fields(pdf.pages[number - 1]):
+                _place(lines, name, box, text)
     except DocumentError:
         raise
     except pypdf.errors.LimitReachedError as error:
@@ -38,14 +63,29 @@ def read_pdf(data: bytes, warn: Warn) -> list[Passage]:
             f"it is damaged, or not a PDF ({type(error).__name__}); export it again"
         ) from error
 
-    unread = [number for number, text in texts.items() if not text.strip()]
-    if unread and len(unread) == len(texts):
+    texts = {number: "\n".join(line.text for line in lines) for number, lines in pages.items()}
+    unknown = {number: text.count(_UNKNOWN) / len(text) for number, text in texts.items() if _UNKNOWN in text}
+    kept = [number for number, text in texts.items() if text and unknown.get(number, 0) < 0.5]
+    if unknown and not kept:
+        raise DocumentError("its fonts do not say which characters they draw; run OCR on it first")
+    if texts and not kept:
         raise DocumentError("it has no text layer, so it is probably scanned; run OCR on it first")
-    if unread:
-        pages = ", ".join(map(str, unread[:10])) + (" and more" if unread[10:] else "")
-        warn(f"no text was found on page {pages}; if that is scanned, run OCR on the file")
-    title = _clean(title) if isinstance(title, str) and not _NOT_A_TITLE.search(title) else None
-    return [Passage(text, title, metadata={"page": number}) for number, text in texts.items() if text.strip()]
+    if unread := [number for number, text in texts.items() if not text]:
+        warn(f"no text was found on page {_listed(unread)}; if that is scanned, run OCR on the file")
+    if pictures := [number for number in kept if read[number][1] and len(texts[number]) < 200]:
+        warn(f"page {_listed(pictures)} is mostly a picture; if that is scanned, run OCR on the file")
+    if unknown:
+        warn(
+            f"a font on page {_listed(list(unknown))} does not say which characters it draws, so they are lost"
+        )
+    words = {word for text in texts.values() for word in WORD.findall(re.sub(r"\S+-\n\S+", "", text).lower())}
+    laid_out = {number: page_text(pages[number], words) for number in kept}
+    named = None if _NOT_A_TITLE.search(title) else title
+    return [Section(text, named, None, {"page": at}, headers) for at, (text, headers) in laid_out.items()]
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:10])) + (" and more" if numbers[10:] else "")
 
 
 def _pages_with_content(pdf: Any) -> list[int]:
@@ -53,12 +93,119 @@ def _pages_with_content(pdf: Any) -> list[int]:
     numbers, size = [], 0
     for number, page in enumerate(pdf.pages, 1):
         if (content := page.get_contents()) is not None:
+            check_unpacked_size(size := size + len(content.get_data()))
+        if content is not None or page.annotations:
             numbers.append(number)
-            size += len(content.get_data())
-            check_unpacked_size(size)
     return numbers
 
 
-def _clean(text: str) -> str:
-    text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-    return _NOT_TEXT.sub("\ufffd", text)
+def _page(document: Any, number: int) -> tuple[list[Line], bool]:
+    """Its lines, and whether a picture covers half of it."""
+    from pypdfium2 import raw
+
+    with closing(document[number - 1]) as page, closing(page.get_textpage()) as text:
+        drawings = page.get_objects([raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_IMAGE], max_depth=1)
+        boxes = [(one.type == raw.FPDF_PAGEOBJ_IMAGE, *one.get_bounds()) for one in drawings]
+        rules = [(left, right, (low + high) / 2) for _, left, low, right, high in boxes if high - low < 3]
+        areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
+        return [_line(glyphs, rules) for glyphs in _printed_lines(text)], sum(areas) > math.prod(
+            page.get_size()
+        ) / 2
+
+
+def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
+    """Positions are measured along the text's own direction, so that a turned page reads like any other."""
+    from pypdfium2 import raw
+
+    matrix, box, x, y = raw.FS_MATRIX(), raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+    line: list[_Glyph] = []
+    gap, handle = "", text.raw
+    for index in range(text.count_chars()):
+        code = raw.FPDFText_GetUnicode(handle, index)
+        if raw.FPDFText_HasUnicodeMapError(handle, index) == 1 or not 0 < code <= 0x10FFFF:
+            code = ord(_UNKNOWN)
+        if (character := "-" if code == 2 else chr(code)).isspace():  # 2 is its hyphen at the end of a line.
+            gap = gap if character in "\r\n" else " "
+            continue
+        raw.FPDFText_GetMatrix(handle, index, matrix)
+        raw.FPDFText_GetLooseCharBox(handle, index, box)
+        raw.FPDFText_GetCharOrigin(handle, index, x, y)
+        scale = math.hypot(matrix.a, matrix.b) or 1
+        cos, sin = matrix.a / scale, matrix.b / scale
+        size = abs(raw.FPDFText_GetFontSize(handle, index) * (matrix.d * cos - matrix.c * sin)) or 10
+        left, right = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
+        glyph = _Glyph(gap + character, left, right, y.value * cos - x.value * sin, size)
+        if line and abs(glyph.baseline - line[-1].baseline) > 0.7 * max(size, line[-1].size):
+            yield line
+            line = []
+        line.append(glyph)
+        gap = ""
+    if line:
+        yield line
+
+
+def _line(glyphs: list[_Glyph], rules: list[tuple[float, float, float]]) -> Line:
+    main = sorted(glyphs, key=lambda glyph: glyph.size)[len(glyphs) * 3 // 4]
+    start, end = glyphs[0].left - 2, glyphs[-1].right + 2
+    strokes = [
+        rule
+        for rule in rules
+        if 0.15 < (rule[2] - main.baseline) / main.size < 0.45 and start < rule[0] < rule[1] < end
+    ]
+
+    def look(glyph: _Glyph) -> tuple[int, bool]:
+        rise = (glyph.baseline - main.baseline) / main.size if glyph.size < 0.9 * main.size else 0
+        crossed = any(left < (glyph.left + glyph.right) / 2 < right for left, right, _ in strokes)
+        return (rise > 0.2) - (rise < -0.1), crossed
+
+    runs = [glyphs[:1]]
+    for glyph in glyphs[1:]:
+        if glyph.left - runs[-1][-1].right > 1.2 * main.size:
+            runs.append([])
+        runs[-1].append(glyph)
+    pieces = []
+    for run in runs:
+        text = ""
+        for (rise, crossed), same in groupby(run, key=look):
+            part = "".join(glyph.text for glyph in same)
+            part = marks.raised(part) if rise > 0 else marks.lowered(part, text) if rise else part
+            text += marks.struck(part) if crossed else part
+        text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        pieces.append(Piece(text, min(glyph.left for glyph in run), max(glyph.right for glyph in run)))
+    return Line(pieces, main.baseline, main.size)
+
+
+def _fields(page: Any) -> Iterator[tuple[str, list[float], str]]:
+    """The name, place and text of each filled field and comment."""
+    for reference in page.annotations or ():
+        note = reference.get_object()
+        if not isinstance(note, dict) or "/Rect" not in note:
+            continue
+        kind, name = note.get_inherited("/FT"), note.get_inherited("/TU") or note.get_inherited("/T") or ""
+        value = note.get_inherited("/V") or ""
+        if kind == "/Btn" and not int(note.get_inherited("/Ff", 0)) & 1 << 16:  # It is no push button.
+            value = marks.box((note.get("/AS") or value) not in ("", "/Off"))
+        elif kind not in ("/Tx", "/Ch"):
+            if note.get("/Subtype") in ("/Link", "/Popup", "/Widget") or not note.get("/Contents"):
+                continue
+            name, value = (
+                "",
+                ("" if note["/Subtype"] == "/FreeText" else "Comment: ") + str(note["/Contents"]),
+            )
+        if text := " ".join((", ".join(map(str, value)) if isinstance(value, list) else str(value)).split()):
+            yield str(name), [float(edge.get_object()) for edge in note["/Rect"]], text
+
+
+def _place(lines: list[Line], name: str, box: list[float], text: str) -> None:
+    """Puts a field beside the words nearest to it on its line. With none there, its name says what it is."""
+    (left, right), (low, high) = sorted(box[::2]), sorted(box[1::2])
+    beside = [piece for line in lines if low - 3 <= line.baseline <= high for piece in line.pieces]
+    if not beside:
+        at = next((index for index, line in enumerate(lines) if line.baseline < low), len(lines))
+        lines.insert(at, Line([Piece(f"{name}: {text}" if name else text, left, left)], low, 10))
+        return
+    if text not in "☒☐":  # A value follows its label, where a box may stand on either side.
+        beside = [piece for piece in beside if piece.left < left] or beside
+    piece = min(beside, key=lambda piece: max(piece.left - right, left - piece.right))
+    piece.text = f"{piece.text} {text}" if piece.left < left else f"{text} {piece.text}"

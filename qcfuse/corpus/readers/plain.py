@@ -1,17 +1,32 @@
-"""Text and Markdown. Markdown keeps its markup, which language models read well."""
+"""Text, logs and source code. Markdown and reStructuredText keep their markup, which models read well."""
 
 import re
 
-from qcfuse.corpus.text import Warn, decode
+from qcfuse.corpus.text import Warn, decode, tidy
 from qcfuse.types import Passage
 
 _HEADING = re.compile(r"#[ \t]+(.+)\n|(.+)\n=+[ \t]*\n")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?\n)---[ \t]*\n", re.DOTALL)
 _TITLE_FIELD = re.compile(r"^title:[ \t]*(.+)\n", re.MULTILINE)
+_RST_TITLE = re.compile(
+    r"((?:\.\. .*\n(?: .*\n)*\n*)*)"  # Labels and comments may come first.
+    r"(?:[=~^*#+`-]{3,}[ \t]*\n)?(.+)\n([=~^*#+`-])\3{2,}[ \t]*\n"
+)
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\][^\a\x1b\n]*(?:\a|\x1b\\))")
 
 
 def read_text(data: bytes, warn: Warn) -> list[Passage]:
     return [Passage(decode(data, warn))]
+
+
+def read_log(data: bytes, warn: Warn) -> list[Passage]:
+    return [Passage(_TERMINAL_CODE.sub("", decode(data, warn)))]
+
+
+def read_rst(data: bytes, warn: Warn) -> list[Passage]:
+    text = tidy(decode(data, warn))
+    found = _RST_TITLE.match(text)
+    return [Passage(found[1] + text[found.end() :], found[2]) if found else Passage(text)]
 
 
 def read_markdown(data: bytes, warn: Warn) -> list[Passage]:

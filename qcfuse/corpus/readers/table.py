@@ -22,7 +22,7 @@ _SAMPLE_ROWS = 200
 
 def read_table(data: bytes, warn: Warn) -> list[Passage]:
     names, rows = read_rows(data, warn)
-    return [_section(names, row) for row in rows]
+    return [row_section(names, row) for row in rows]
 
 
 def read_rows(data: bytes, warn: Warn) -> tuple[list[str], list[Row]]:
@@ -34,13 +34,13 @@ def read_rows(data: bytes, warn: Warn) -> tuple[list[str], list[Row]]:
     rows = list(_rows(text, hint[1] if hint else _delimiter(text)))
     if not rows:
         return [], []
-    start = _header_index(rows[:_SAMPLE_ROWS])
+    start = header_index(rows)
     number, header = rows[start]
     if start:
         warn(f"row {number} was taken for the header, and the text above it is left out")
     if start == len(rows) - 1:
         raise DocumentError("it has a header but no rows")
-    names = [" ".join(name.split()) or f"column {index}" for index, name in enumerate(header, 1)]
+    names = [_name(name, index) for index, name in enumerate(header, 1)]
     for number, cells in rows[start + 1 :]:
         if _extent(cells) > len(names):
             raise DocumentError(
@@ -90,18 +90,22 @@ def _extent(cells: list[str]) -> int:
     return max(index for index, cell in enumerate(cells, 1) if cell)
 
 
-def _header_index(rows: list[Row]) -> int:
+def header_index(rows: list[Row]) -> int:
     """Titles and notes above a header reach one or two columns, and not as far as the table does."""
-    extents = [_extent(cells) for _, cells in rows]
+    extents = [_extent(cells) for _, cells in rows[:_SAMPLE_ROWS]]
     _, usual = _commonest(extent for extent in extents if extent > 1)
     return next(index for index, extent in enumerate(extents) if extent >= min(usual, 3))
 
 
-def _section(names: list[str], row: Row) -> Passage:
+def _name(name: str | None, index: int) -> str:
+    return " ".join((name or "").split()) or f"column {index}"
+
+
+def row_section(names: list[str], row: Row) -> Passage:
     number, cells = row
     title, lines = None, []
-    for name, cell in zip_longest(names, cells[: len(names)]):
-        if name.lower() == "title" and not title:
+    for index, (given, cell) in enumerate(zip_longest(names, cells), 1):
+        if (name := _name(given, index)).lower() == "title" and not title:
             title = cell
         elif cell:
             lines.append(f"{name}: {cell}")

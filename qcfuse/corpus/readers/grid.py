@@ -1,0 +1,55 @@
+"""A table with merged cells, as lines in which every value stands under its column's name."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from qcfuse.corpus.limits import check_cells, check_unpacked_size
+
+
+class Cell(NamedTuple):
+    text: str
+    columns: int = 1
+    rows: int = 1
+    heading: bool = False
+
+
+def table_lines(rows: Sequence[Sequence[Cell]]) -> tuple[str, list[str]]:
+    """The line that names the columns, and all the lines. A merged cell's text is in each of its places."""
+    grid = [row for row in _unmerged(rows) if any(cell.text for cell in row)]
+    titles = list(takewhile(_is_one_cell, grid))
+    grid = grid[len(titles) :]
+    lines = [row[0].text for row in titles]
+    if not grid:
+        return "", lines
+    marked = len(list(takewhile(lambda row: all(cell.heading or not cell.text for cell in row), grid)))
+    depth = marked or max(cell.rows for cell in grid[0])
+    if depth >= len(grid) or not any(cell.columns > 1 for cell in grid[0]):
+        depth = 1  # Several rows name the columns only where the first one groups them.
+    columns = range(max(map(len, grid[:depth])))
+    names = [dict.fromkeys(row[at].text for row in grid[:depth] if at < len(row)) for at in columns]
+    header = " | ".join(" ".join(name).strip() or "-" for name in names)
+    body = [row[:1] if _is_one_cell(row) else row for row in grid[depth:]]
+    return header, [*lines, header, *(" | ".join(cell.text or "-" for cell in row) for row in body)]
+
+
+def _is_one_cell(row: list[Cell]) -> bool:
+    """As a title, or a heading between rows, is."""
+    return row[0].columns >= len(row)
+
+
+def _unmerged(rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
+    grid: list[dict[int, Cell]] = [{} for _ in rows]
+    count = size = 0
+    for number, row in enumerate(rows):
+        column = 0
+        for cell in row:
+            while column in grid[number]:
+                column += 1
+            covered = grid[number : number + cell.rows]
+            check_cells(count := count + len(covered) * cell.columns)
+            check_unpacked_size(size := size + len(covered) * cell.columns * len(cell.text))
+            for places in covered:
+                places.update(dict.fromkeys(range(column, column + cell.columns), cell))
+            column += cell.columns
+    return [[row.get(column, Cell("")) for column in range(max(row) + 1)] for row in grid if row]
