@@ -1,17 +1,48 @@
-"""Real PDF and Word files, written by the libraries that people write them with."""
+"""Real PDF and Office files, written by the libraries that people write them with."""
 
 import io
+from pathlib import Path
 
 import docx
+import openpyxl
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from PIL import Image
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
+from qcfuse.corpus.readers import reader_for
+
 SCAN = object()
 
 
+def sections(name, data):
+    return reader_for(Path(name))(data.encode() if isinstance(data, str) else data)
+
+
+def read(name, data):
+    return [(section.title, section.text) for section in sections(name, data)]
+
+
+def text_of(name, data):
+    (section,) = sections(name, data)
+    return section.text
+
+
+def saved(document):
+    file = io.BytesIO()
+    document.save(file)
+    return file.getvalue()
+
+
+def picture():
+    file = io.BytesIO()
+    Image.new("L", (20, 20)).save(file, "PNG")
+    return file
+
+
 def pdf(*pages, title=None, **options):
-    """A page is its text, or `SCAN` for a picture."""
+    """A page is its lines of text, `SCAN` for a picture, or a function that draws it."""
     file = io.BytesIO()
     canvas = Canvas(file, invariant=True, **options)
     if title:
@@ -19,25 +50,49 @@ def pdf(*pages, title=None, **options):
     for page in pages:
         if page is SCAN:
             canvas.drawImage(ImageReader(Image.new("L", (20, 20))), 0, 0)
+        elif callable(page):
+            page(canvas)
         else:
-            canvas.drawString(72, 720, page)
+            for number, line in enumerate(page.split("\n")):
+                canvas.drawString(72, 720 - 14 * number, line)
         canvas.showPage()
     canvas.save()
     return file.getvalue()
 
 
 def word(title, *paragraphs, table=()):
-    document, file = docx.Document(), io.BytesIO()
+    document = docx.Document()
     document.add_heading(title, 0)
     for paragraph in paragraphs:
         document.add_paragraph(paragraph)
     if table:
-        grid = document.add_table(len(table), len(table[0]))
-        for row, texts in zip(grid.rows, table, strict=True):
-            for cell, text in zip(row.cells, texts, strict=True):
-                cell.text = text
-    picture = io.BytesIO()
-    Image.new("L", (20, 20)).save(picture, "PNG")
-    document.add_picture(picture)
-    document.save(file)
-    return file.getvalue()
+        word_table(document, table)
+    document.add_picture(picture())
+    return saved(document)
+
+
+def word_table(document, rows):
+    table = document.add_table(len(rows), len(rows[0]))
+    for row, texts in zip(table.rows, rows, strict=True):
+        for cell, text in zip(row.cells, texts, strict=True):
+            cell.text = text
+    return table
+
+
+def word_xml(body, numbering=""):
+    """A Word file from the XML of its body and of its lists."""
+    document = docx.Document()
+    names = (
+        nsdecls("w", "m", "w14") + ' xmlns:mc="http://schemas.openxmlformats.org/markup-compatibility/2006"'
+    )
+    document.element.body[:0] = list(parse_xml(f"<w:body {names}>{body}</w:body>"))
+    document.part.numbering_part.element.extend(parse_xml(f"<w:numbering {names}>{numbering}</w:numbering>"))
+    return saved(document)
+
+
+def workbook(rows, change=lambda sheet: None):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    change(book.active)
+    return saved(book)

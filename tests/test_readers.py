@@ -6,19 +6,21 @@ import random
 import time
 import unicodedata
 import zipfile
-from pathlib import Path
 
 import pypdf
 import pytest
-from pypdf.generic import DecodedStreamObject, NameObject
+from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 from reportlab.lib.pdfencrypt import StandardEncryption
 
-from documents import SCAN, pdf, word
-from qcfuse import DocumentError
+from documents import SCAN, pdf, read, sections, text_of, word, workbook
+from helpers import output_of, python
+from qcfuse import DocumentError, Passage
+from qcfuse.config import DEFAULT_TENANT
 from qcfuse.corpus.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES
-from qcfuse.corpus.readers import reader_for
 from qcfuse.corpus.records import read_records
 from qcfuse.corpus.walk import walk
+from qcfuse.hashing import digest
+from qcfuse.store.catalogue import Document
 
 CAFE = "The café opens at nine — “sharp”."
 CSV = f'route,fare,note\nGull Hollow,4,"{CAFE} Dogs, too; cats not."\nOmbry Sands,7,Zoë steers\n'
@@ -28,6 +30,9 @@ CLEAN = {
     "a.html": f"<title>Café</title>\n<p>{CAFE}\n<pre>Zoë\n  steers</pre>",
     "a.jsonl": f'{{"title": "Café", "text": "{CAFE}"}}\n"Zoë steers."\n',
     "a.csv": CSV,
+    "a.rst": f"====\nCafé\n====\n\n{CAFE}\n",
+    "a.json": f'[\n{{"title": "Café", "text": "{CAFE}"}}\n]\n',
+    "a.log": f"09:00 {CAFE}\n09:01 Zoë steers.\n",
 }
 SAVED = {
     "UTF-8 with a BOM": lambda text: text.encode("utf-8-sig"),
@@ -40,14 +45,6 @@ SAVED = {
     "no-break spaces": lambda text: text.replace("at nine", "at\xa0nine").encode(),
     "blank lines and trailing spaces": lambda text: ("\n" + text.replace("\n", "  \n") + "\n\n").encode(),
 }
-
-
-def sections(name, data):
-    return reader_for(Path(name))(data.encode() if isinstance(data, str) else data)
-
-
-def read(name, data):
-    return [(section.title, section.text) for section in sections(name, data)]
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -68,19 +65,34 @@ def test_windows_1252_is_read_with_a_warning(text, caplog):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    ("text", "encoding", "name"),
     [
-        ("Паром отходит в девять.", "cp1251"),
-        ("渡轮九点出发。", "gbk"),
-        ("フェリーは九時に出ます。", "shift-jis"),
-        ("Prom odpływa o dziewiątej.", "cp1250"),
-        ("Le café est fermé en été.", "mac-roman"),
+        ("Паром отходит в девять.", "cp1251", "Windows-1251"),
+        ("Prom odpływa o dziewiątej, a bilety można kupić na pokładzie.", "cp1250", "Windows-1250"),
+        ("Vapur sabah dokuzda kalkar, çocuklar için geçiş ücreti değişmez.", "cp1254", "Windows-1254"),
+        ("渡轮每天早上九点从港口出发。", "gbk", "GB18030"),
+        ("フェリーは九時に出ます。", "iso2022-jp", "ISO-2022-JP"),
+        ("品名,価格\n電池,300\n毛布,1200", "shift-jis", "CP932"),
+        ("id,name\n1,Michèle\n2,Szabó\n3,Søren", "cp1252", "Windows-1252"),
+        ("Plain. " * 40_000 + "The fare is £5.", "cp1252", "Windows-1252"),
     ],
+    ids=lambda value: ascii(value)[:20],
 )
-def test_another_code_page_is_refused_unless_the_file_names_it(text, encoding):
-    with pytest.raises(DocumentError, match="save it as UTF-8"):
-        read("a.txt", text.encode(encoding))
-    assert read("a.html", f'<meta charset="{encoding}"><p>{text}'.encode(encoding)) == [(None, text)]
+def test_a_code_page_is_read_with_a_warning_that_names_it(text, encoding, name, caplog):
+    assert read("a.txt", text.encode(encoding)) == [(None, text)]
+    assert f"it was read as {name}".lower() in caplog.text.lower()
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Le café est fermé.", "mac-roman"), ("เรือ", "tis-620")])
+def test_a_page_is_read_in_the_encoding_that_it_names_unless_it_is_utf8(text, encoding):
+    for used in (encoding, "utf-8"):
+        assert read("a.html", f'<meta charset="{encoding}"><p>{text}'.encode(used)) == [(None, text)]
+
+
+@pytest.mark.parametrize("data", ["café ".encode() + b"caf\xe9", b"\xef\xbb\xbfcaf\xe9 au lait"])
+def test_a_file_in_two_encodings_is_never_read_silently(data, caplog):
+    assert "caf" in text_of("a.txt", data)
+    assert len(caplog.messages) == 1
 
 
 ROWS = [("route", "fare", "note"), ("Gull Hollow", "4", f'"{CAFE} Dogs, too; cats not."')]
@@ -118,6 +130,24 @@ def test_a_table_reads_the_same_with_any_separator_title_and_blank_rows(delimite
         ("a.html", "<ul><li>1 &lt; 2<li>b<br>c</ul>d", [(None, "1 < 2\nb\nc\n\nd")]),
         ("a.html", "<table><tr><td><p>a<td><td>c<tr><td>d</table>", [(None, "a | - | c\nd")]),
         ("a.html", "<div>" * 3000 + "Deep.", [(None, "Deep.")]),
+        ("a.html", "<p><font size=2><span>" * 6000 + "Sloppy.", [(None, "Sloppy.")]),
+        ("a.rst", ".. _top:\n\nTern\n====\n\nOne.", [("Tern", ".. _top:\n\nOne.")]),
+        ("a.log.1", "\x1b[31mE7\x1b(B\x1b[m pump\a", [(None, "E7 pump\a")]),
+        ("a.py", "def f():\n    return 1\n", [("a.py", "def f():\n    return 1")]),
+        ("Makefile", "all:\n\tcc a.c", [("Makefile", "all:\n\tcc a.c")]),
+        ("a.json", '{\n"title": "Tern",\n"text": "One."\n}', [("Tern", "One.")]),
+        (
+            "a.json",
+            '{"v": 2, "docs": [{"text": "One."}, {"a": 1}]}',
+            [(None, "One."), (None, "a: 1"), (None, "v: 2")],
+        ),
+        (
+            "a.json",
+            '{"crew": [{"n": "Zoë"}], "guests": [{"n": "Al"}]}',
+            [("crew", "n: Zoë"), ("guests", "n: Al")],
+        ),
+        ("a.json", '{"a": {"b": 1, "c": ["%s"]}}' % ("x" * 200), [(None, "a.b: 1\na.c.1: " + "x" * 200)]),
+        ("a.json", "[[1, 2], 3]", [(None, "[1, 2]"), (None, "3")]),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -158,9 +188,14 @@ REFUSED = {
     "half.pdf": (pdf("One.")[:600], "damaged, or not a PDF"),
     "locked.docx": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504), "encrypted"),
     "half.docx": (word("One")[:600], "damaged, or not a Word document"),
-    "noise.txt": (random.Random(0).randbytes(4000).replace(b"\0", b""), "binary|mixes"),
+    "noise.txt": (random.Random(0).randbytes(4000).replace(b"\0", b""), "binary"),
     "sheet.csv": (word("One"), "binary"),
-    "mixed.txt": ("café ".encode() + "café".encode("cp1252"), "byte 9 .* mixes encodings"),
+    "half.xlsx": (workbook([[1]])[:600], "damaged, or not an Excel workbook"),
+    "word.pptx": (word("One"), "damaged, or not a PowerPoint presentation"),
+    "broken.json": (b'{\n"a": 1,\n}', "line [23] is not valid JSON"),
+    "fonts.html": ("".join(f"<p><font size={n}>x" for n in range(3000)).encode(), "limit .* 100 different"),
+    "nested.html": (b"<div>" * 100_000, "limit of 5,000"),
+    "spans.html": (b"<table><tr><td colspan=999 rowspan=0>x<td>" + b"<tr>" * 9000, "2,000,000 cells"),
     "either.csv": (b"a,b;c\n1,2;3\n", "commas or by semicolons.*sep=;"),
     "unclosed.csv": (b'a,b\n1,2\n3,"four\n5,6\n', "row 3 has a stray or unclosed quote"),
     "wide.csv": (b"a,b\n1,2\n3,4\n5,six, seven\n", "row 4 has 3 cells"),
@@ -242,7 +277,15 @@ def test_files_that_unpack_past_the_limit_are_refused_quickly():
         stream.set_data(b" " * (MAX_UNPACKED_BYTES + 1))
         writer.pages[0][NameObject("/Contents")] = writer._add_object(stream.flate_encode(1))
 
-    for name, data in {"a.docx": archive.getvalue(), "a.pdf": rewritten(swell)}.items():
+    def swell_a_form(writer):
+        swell(writer)
+        page, key = writer.pages[0], NameObject
+        form = page.pop("/Contents")
+        form.get_object()[key("/Subtype")] = key("/Form")
+        page["/Resources"][key("/XObject")] = DictionaryObject({key("/F"): form})
+
+    files = dict.fromkeys(["a.docx", "a.xlsx", "a.pptx"], archive.getvalue())
+    for name, data in {**files, "a.pdf": rewritten(swell), "b.pdf": rewritten(swell_a_form)}.items():
         started = time.process_time()
         with pytest.raises(DocumentError, match="unpacks to more than the limit"):
             read(name, data)
@@ -267,3 +310,38 @@ def test_a_file_that_was_reached_through_a_link_is_removed_by_that_name(rag, doc
     (tmp_path / "elsewhere.txt").write_text("Linked.")
     (docs / "link.txt").symlink_to(tmp_path / "elsewhere.txt")
     assert (rag.add(docs).added, rag.remove(docs / "link.txt")) == (4, 1)
+
+
+def test_installed_packages_are_passed_over_unless_named(docs):
+    (docs / "node_modules").mkdir()
+    (script := docs / "node_modules" / "a.js").write_text("x")
+    skipped = {}
+    assert script not in list(walk(docs, skipped))
+    assert list(skipped) == [str(script.parent)]
+    assert list(walk(script.parent, {})) == [script]
+
+
+def test_a_file_that_an_older_reader_indexed_is_read_again(rag, docs):
+    rag.add(docs)
+    corpus, page = rag._runtime.corpus, docs / "fare.html"
+    page.write_text("<p>The fare is $<del>12</del><ins>9</ins>.")
+    for path in (page, docs / "pets.md"):
+        chunks = (
+            [Passage("The fare is $129.")]
+            if path == page
+            else corpus.chunks(sections(path, path.read_bytes()))
+        )
+        corpus.put(DEFAULT_TENANT, [(Document(str(path), str(path), digest(path.read_bytes())), chunks)])
+    report = rag.add(docs)
+    assert (report.changed, report.unchanged, report.encoded) == (1, 3, 1)
+    assert rag.ask("fare", top_k=1, max_tokens=1).sources[0].text == "The fare is $9."
+    assert rag.add(docs).unchanged == 4
+
+
+def test_plain_text_needs_no_parsing_library():
+    code = (
+        "import sys, pathlib; from qcfuse.corpus.readers import reader_for\n"
+        "assert reader_for(pathlib.Path('a.md'))(b'One.')\n"
+        "print({'lxml', 'mammoth', 'openpyxl', 'pptx', 'pypdf', 'pypdfium2', 'selectolax'} & {*sys.modules})"
+    )
+    assert output_of(python(code)).strip() == "set()"

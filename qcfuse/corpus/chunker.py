@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 from semantic_text_splitter import TextSplitter
 
@@ -20,7 +20,7 @@ _CHUNKS_A_WINDOW = 16
 _HEADER = re.compile(
     r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE
 )  # With Markdown's rule.
-_BAR = re.compile(r"(?<!\\)\|")
+_LONGEST_NAME = 100  # A first row with a longer cell names no columns.
 
 
 def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> list[Passage]:
@@ -59,27 +59,37 @@ def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str,
         if found.start() < end or not (found[2] or found[1] in headers):
             continue
         end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
-        rows = text[found.end() : end].splitlines()
-        if not rows or fits(text[found.start() : end]):
+        header, names, rows = found[0], _cells(found[1]), text[found.end() : end]
+        if not rows or max(map(len, names)) > _LONGEST_NAME or fits(header + rows):
             continue
-        before, _, caption = text[done : found.start()].rstrip().rpartition("\n")
-        header, longest = found[0], max(rows, key=len)
-        if not fits(header + header + longest):  # It is too wide, so each value gets its column's name.
-            header, rows = "", [_labelled(found[1], row) for row in rows]
-        elif caption and fits(f"{caption}\n" * 5 + header * 2 + longest):
-            header, caption = f"{caption}\n{header}", ""
-        lead = f"{before}\n{caption}\n"
-        yield from [("", lead), (header, "\n".join(rows))] if header else [("", lead + "\n".join(rows))]
+        lead = text[done : found.start()]
+        before, _, caption = lead.rstrip().rpartition("\n")
+        if caption and fits((caption + "\n") * 5 + header * 2):
+            lead, header = before, f"{caption}\n{header}"
+        yield "", lead
+        yield from _rows(header, names, rows, fits)
         done = end
     yield "", text[done:]
 
 
-def _labelled(header: str, row: str) -> str:
-    names, cells = (_BAR.split(line.strip().removeprefix("|").removesuffix("|")) for line in (header, row))
-    if len(cells) == 1:
-        return row
-    pairs = zip_longest(map(str.strip, names), map(str.strip, cells), fillvalue="")
-    return "\n".join(": ".join(filter(None, pair)) for pair in pairs) + "\n"
+def _rows(header: str, names: list[str], rows: str, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    room = fits(header * 2)
+    for whole, group in groupby(
+        rows.split("\n"), lambda row: room and (len(names) < 3 or fits(header + row))
+    ):
+        if whole:
+            yield header, "\n".join(group)
+        else:  # A row that is cut would lose its columns, so each value gets its name.
+            yield "", "\n\n".join(_labelled(names, row) for row in group)
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in re.split(r"(?<!\\)\|", row.strip().removeprefix("|").removesuffix("|"))]
+
+
+def _labelled(names: list[str], row: str) -> str:
+    pairs = zip_longest(names, _cells(row), fillvalue="")
+    return "\n".join(": ".join(filter(None, pair)) for pair in pairs) if "|" in row else row
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:

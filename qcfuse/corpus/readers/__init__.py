@@ -44,10 +44,10 @@ _DOCUMENTS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {
     ".tsv": read_table,
 }
 _CODE = (
-    ".bash .bat .c .cc .cfg .cjs .clj .cmake .conf .cpp .cs .css .cu .cuh .cxx .dart .erl .ex .exs .f90 .go "
-    ".gradle .graphql .groovy .h .hpp .hs .ini .java .jl .js .jsx .kt .kts .lua .m .mjs .mk .ml .php .pl .proto "
-    ".ps1 .py .pyi .r .rb .rs .scala .scss .sh .sql .svelte .swift .tex .tf .toml .ts .tsx .vb .vue .xml .yaml "
-    ".yml .zig .zsh"
+    ".bash .bat .c .cc .cfg .cjs .clj .cmake .conf .cpp .cs .css .cu .cuh .cxx .dart .erl .ex .exs .f90 "
+    ".go .gradle .graphql .groovy .h .hpp .hs .ini .java .jl .js .jsx .kt .kts .lua .m .mjs .mk .ml .php "
+    ".pl .proto .ps1 .py .pyi .r .rb .rs .scala .scss .sh .sql .svelte .swift .tex .tf .toml .ts .tsx .vb "
+    ".vue .xml .yaml .yml .zig .zsh"
 )
 _CODE_NAMES = {"dockerfile", "makefile"}
 

@@ -1,6 +1,7 @@
 """Word documents, by way of HTML. What Mammoth would drop is first written into the document as text."""
 
 import re
+from copy import copy
 from html import escape
 from typing import Any
 
@@ -11,7 +12,7 @@ from qcfuse.corpus.text import Section, Warn
 
 _LINK_BACK_FROM_NOTE = re.compile(r'<a href="#(?:foot|end)note-ref-[^"]*">↑</a>')
 _LIST = re.compile("<ol>(?!<li id=)")  # But for that of the notes, its items have their numbers already.
-_PAGE_NUMBER = re.compile(r"\W*(page)?[\W\d]*(of)?[\W\d]*", re.IGNORECASE)
+_PAGE_NUMBER = re.compile(r"(?:[\W\d]|page|of)*", re.IGNORECASE)
 
 
 def read_docx(data: bytes, warn: Warn) -> list[Section]:
@@ -23,12 +24,14 @@ def read_docx(data: bytes, warn: Warn) -> list[Section]:
         def named(pattern: str) -> list[str]:
             return [name for name in parts if re.fullmatch(rf"word/({pattern})\d*\.xml", name)]
 
-        numbering = Numbering(
-            *(office.parse(parts.get(f"word/{name}.xml", b"<none/>")) for name in ("numbering", "styles"))
+        lists, styles = (
+            office.parse(parts.get(f"word/{name}.xml", b"<none/>")) for name in ("numbering", "styles")
         )
+        numbering = Numbering(lists, styles)
         roots = {name: office.parse(parts[name]) for name in named("document|footnotes|endnotes")}
         for name, root in roots.items():
             _spell_out(root, numbering)
+            _restyle(root, styles)
             parts[name] = etree.tostring(root)
         markup = mammoth.convert_to_html(
             office.packed(parts),
@@ -38,18 +41,7 @@ def read_docx(data: bytes, warn: Warn) -> list[Section]:
         ).value
         markup = _LIST.sub('<ol style="list-style: none">', _LINK_BACK_FROM_NOTE.sub("", markup))
         markup += "".join(office.figure(parts[name]) for name in named("charts/chart|diagrams/data"))
-        margins = [line for name in named("header|footer") for line in office.parse(parts[name]).iter("{*}p")]
-        lines = (
-            "".join(
-                text.text or " "
-                for text in line.iterfind(".//{*}r/*")
-                if office.name_of(text) in ("t", "tab")
-            )
-            for line in margins
-        )
-        markup += "".join(
-            f"<p>{escape(line)}" for line in dict.fromkeys(lines) if not _PAGE_NUMBER.fullmatch(line[:200])
-        )
+        markup += _margins([parts[name] for name in named("header|footer")])
 
         def holds(*tags: str) -> bool:
             return any(root.find(f".//{{*}}{tag}") is not None for root in roots.values() for tag in tags)
@@ -64,6 +56,25 @@ def read_docx(data: bytes, warn: Warn) -> list[Section]:
     return [parse_html(markup)]
 
 
+def _margins(parts: list[bytes]) -> str:
+    """Each line of the pages' headers and footers once, less page numbers."""
+    paragraphs = (paragraph for xml in parts for paragraph in office.parse(xml).iter("{*}p"))
+    lines = ("".join(one.text or " " for one in paragraph.iter("{*}t", "{*}tab")) for paragraph in paragraphs)
+    return "".join(f"<p>{escape(line)}" for line in dict.fromkeys(lines) if not _PAGE_NUMBER.fullmatch(line))
+
+
+def _restyle(root: Any, styles: Any) -> None:
+    """Text is also raised, lowered or struck by a style, or by shifting it."""
+    by_id = {office.value(style, ".", "styleId"): style for style in styles.iterfind("{*}style")}
+    word = root.tag[: root.tag.index("}") + 1]
+    for look in root.findall(f".//{word}r/{word}rPr"):
+        if (style := by_id.get(office.value(look, "rStyle"))) is not None:
+            look.extend(map(copy, style.iter(f"{word}vertAlign", f"{word}strike")))
+        shift = office.value(look, "position") or ""
+        if re.fullmatch(r"[4-9]|\d\d", shift) and len(look.getparent().findtext(f"{word}t") or "") < 5:
+            look.append(look.makeelement(f"{word}vertAlign", {f"{word}val": "superscript"}))
+
+
 def _spell_out(root: Any, numbering: Numbering) -> None:
     from lxml import etree
 
@@ -75,7 +86,7 @@ def _spell_out(root: Any, numbering: Numbering) -> None:
         return element
 
     for choices in list(root.iter("{*}AlternateContent")):  # A text box is there twice, in two dialects.
-        del choices[1:]
+        del choices[:-1]
     for drawing in list(root.iter(f"{word}drawing", f"{word}pict")):
         if (holder := next(drawing.iterancestors(f"{word}p"), None)) is not None:
             for text_box in reversed(list(drawing.iter(f"{word}txbxContent"))):
@@ -99,6 +110,16 @@ def _spell_out(root: Any, numbering: Numbering) -> None:
     for element in root.iter(f"{word}dstrike", f"{word}cr", f"{word}ptab", f"{word}br"):
         element.tag = word + {"dstrike": "strike", "ptab": "tab"}.get(office.name_of(element), "br")
         element.attrib.pop(f"{word}type", None)  # Or a page break would join two words.
-    etree.strip_elements(root, f"{word}rt")
-    wrappers = ("AlternateContent", "Choice", "oMathPara", "fldSimple", "dir", "bdo", "ruby", "rubyBase")
+    etree.strip_elements(root, f"{word}rt", f"{word}bookmarkStart")  # One between rows undoes their merging.
+    wrappers = (
+        "AlternateContent",
+        "Choice",
+        "Fallback",
+        "oMathPara",
+        "fldSimple",
+        "dir",
+        "bdo",
+        "ruby",
+        "rubyBase",
+    )
     etree.strip_tags(root, *(f"{{*}}{name}" for name in wrappers))

@@ -22,15 +22,28 @@ def table_lines(rows: Sequence[Sequence[Cell]]) -> tuple[str, list[str]]:
     lines = [row[0].text for row in titles]
     if not grid:
         return "", lines
-    marked = len(list(takewhile(lambda row: all(cell.heading or not cell.text for cell in row), grid)))
-    depth = marked or max(cell.rows for cell in grid[0])
-    if depth >= len(grid) or not any(cell.columns > 1 for cell in grid[0]):
-        depth = 1  # Several rows name the columns only where the first one groups them.
+    depth = _header_depth(grid)
     columns = range(max(map(len, grid[:depth])))
     names = [dict.fromkeys(row[at].text for row in grid[:depth] if at < len(row)) for at in columns]
     header = " | ".join(" ".join(name).strip() or "-" for name in names)
     body = [row[:1] if _is_one_cell(row) else row for row in grid[depth:]]
-    return header, [*lines, header, *(" | ".join(cell.text or "-" for cell in row) for row in body)]
+    named = (
+        not grid[0][0].heading or grid[0][-1].heading or not grid[0][-1].text
+    )  # Or the rows have the names.
+    return header if named else "", [
+        *lines,
+        header,
+        *(" | ".join(cell.text or "-" for cell in row) for row in body),
+    ]
+
+
+def _header_depth(grid: list[list[Cell]]) -> int:
+    """Several rows name the columns only where the first one groups them."""
+    if len(grid) < 3 or all(cell.columns == 1 for cell in grid[0]):
+        return 1
+    marked = len(list(takewhile(lambda row: all(cell.heading or not cell.text for cell in row), grid)))
+    depth = marked or max(*(cell.rows for cell in grid[0]), 1 if grid[1][0].text else 2)
+    return depth if depth < len(grid) else 1
 
 
 def _is_one_cell(row: list[Cell]) -> bool:

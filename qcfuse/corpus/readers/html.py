@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from qcfuse.corpus.limits import MAX_OPEN_STYLES, MAX_OPEN_TAGS, check_cells
@@ -22,6 +23,8 @@ _PARAGRAPHS = {
 _LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaption", "summary", "legend"}
 _FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
 _FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
+_ROWS = {"tr", "thead", "tbody", "tfoot"}
+_RULE = re.compile(r"(?:^|[};/])([\w\s.#>,-]+)\{[^{}]*?(line-through|vertical-align: ?su(?:per|b))")
 _LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
 
 # These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
@@ -43,14 +46,20 @@ def read_html(data: bytes, warn: Warn) -> list[Section]:
 
 
 def parse_html(markup: str) -> Section:
-    from selectolax.lexbor import LexborHTMLParser
+    from selectolax.lexbor import LexborHTMLParser, SelectolaxError
 
     page = LexborHTMLParser(markup)
     if (body := page.body) is None:
         return Section("")
+    for selector, look in _RULE.findall("".join(sheet.text() for sheet in page.css("style"))):
+        with suppress(SelectolaxError):
+            for node in body.css(selector):
+                node.attrs["style"] = look
+    for cell in body.css("tr[style*=line-through] > *"):
+        cell.attrs["style"] = "line-through"
     for node in reversed(body.css(_NOT_CONTENT)):
         node.decompose()
-    check_cells(sum(_span(cell, "colspan") for cell in body.css("td, th")))
+    check_cells(sum(_columns(cell) for cell in body.css("td, th")))
     for node in body.css("ol"):
         _number(node)
     headers: set[str] = set()
@@ -59,13 +68,17 @@ def parse_html(markup: str) -> Section:
             node.insert_before(gap)
             node.insert_after(gap)
         if (text := _table(node, headers) if node.tag == "table" else _shown(node)) is not None:
-            for child in list(node.iter(include_text=True)):
-                child.decompose()
-            node.insert_child(text) if node.tag in ("h1", "td", "th", "table") else node.replace_with(text)
+            _fill(node, text)
     text = _text(body)
     title = next(filter(None, (_line(page.css_first(name)) for name in ("head > title", "h1"))), None)
     text = text.removeprefix(f"{title}\n") if title and text != title else text
     return Section(text, title, headers=frozenset(headers))
+
+
+def _fill(node: Any, text: str) -> None:
+    for child in list(node.iter(include_text=True)):
+        child.decompose()
+    node.insert_child(text)
 
 
 def _text(node: Any) -> str:
@@ -81,7 +94,7 @@ def _line(node: Any) -> str:
 def _shown(node: Any) -> str | None:
     """The text that replaces an element, if its own would mislead."""
     tag, attributes = node.tag, node.attributes
-    style = (attributes.get("style") or "").replace(" ", "").lower()
+    style = "" if tag in _ROWS else (attributes.get("style") or "").replace(" ", "").lower()
     if tag == "sup" or "vertical-align:super" in style:
         note = node.css_first("a[href]") and node.text().strip().isdigit()
         return f"[{node.text().strip()}]" if note else marks.raised(node.text())
@@ -109,18 +122,18 @@ def _formula(math: Any) -> str:
     for node in reversed(math.css(", ".join([*_FORMULAS, "msqrt", "mtd", "mtr"]))):
         parts = ["".join(part.text().split()) for part in node.iter()]
         form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
-        node.replace_with(
-            marks.filled(form, ["".join(parts)]) if form else marks.filled(_FORMULAS[node.tag], parts)
+        _fill(
+            node, marks.filled(form, ["".join(parts)]) if form else marks.filled(_FORMULAS[node.tag], parts)
         )
     return math.text()
 
 
-def _number(items_of: Any) -> None:
-    attributes, items = items_of.attributes, [item for item in items_of.iter() if item.tag == "li"]
+def _number(ordered: Any) -> None:
+    attributes, items = ordered.attributes, [item for item in ordered.iter() if item.tag == "li"]
     if "none" in (attributes.get("style") or ""):
         return
     step = -1 if "reversed" in attributes else 1
-    number = _integer(items_of, "start", len(items) if step < 0 else 1)
+    number = _integer(ordered, "start", len(items) if step < 0 else 1)
     for item in items:
         number = _integer(item, "value", number)
         nodes = item.traverse(include_text=True)
@@ -131,13 +144,15 @@ def _number(items_of: Any) -> None:
 
 def _table(table: Any, headers: set[str]) -> str | None:
     """None for a table that only lays out a page."""
+    if table.css_first("h1"):
+        return None
     groups = sorted(table.iter(), key=lambda group: {"thead": 0, "tfoot": 2}.get(group.tag, 1))
     rows = []
     for group in groups:
         own = [row for row in group.iter() if row.tag == "tr"]
         for number, row in enumerate(own):
             nodes = [node for node in row.iter() if node.tag in ("td", "th")]
-            if any(node.css_first("table, h1, h2") and len(_line(node)) > _LONGEST_CELL for node in nodes):
+            if any(node.css_first("table, h2") and len(_line(node)) > _LONGEST_CELL for node in nodes):
                 return None
             left = len(own) - number  # A cell never reaches past its group of rows.
             rows.append([_cell(node, left, group.tag == "thead") for node in nodes])
@@ -149,13 +164,12 @@ def _table(table: Any, headers: set[str]) -> str | None:
 
 
 def _cell(node: Any, rows_left: int, in_head: bool) -> Cell:
-    text = " ".join(_line(node).replace("|", "/").split()) if node.css_first("table") else _line(node)
     rows = min(max(_integer(node, "rowspan", 1), 0) or rows_left, rows_left)
-    return Cell(text.replace("|", "\\|"), _span(node, "colspan"), rows, in_head or node.tag == "th")
+    return Cell(_line(node).replace("|", "\\|"), _columns(node), rows, in_head or node.tag == "th")
 
 
-def _span(node: Any, name: str) -> int:
-    return min(max(_integer(node, name, 1), 1), 1000)  # As in browsers.
+def _columns(node: Any) -> int:
+    return min(max(_integer(node, "colspan", 1), 1), 1000)  # As in browsers.
 
 
 def _integer(node: Any, name: str, default: int) -> int:
@@ -175,7 +189,8 @@ def _check_nesting(markup: str) -> None:
             styles = {} if name in ("td", "th") else styles
         elif name and name not in _NEVER_OPEN and (name == "div" or not tag[0].endswith("/")):
             unclosed = spans if name in _STYLES or name == "span" else blocks
-            unclosed[name] = max(0, unclosed.pop(name, 0) + (-1 if tag[2] else 1))
+            if (count := unclosed.pop(name, 0) + (-1 if tag[2] else 1)) > 0:
+                unclosed[name] = count
             if name in _STYLES and tag[2]:
                 styles.pop(next((key for key in reversed(styles) if styles[key] == name), ""), None)
             elif name in _STYLES:

@@ -19,8 +19,14 @@ def read_jsonl(data: bytes, warn: Warn) -> list[Passage]:
 
 def read_json(data: bytes, warn: Warn) -> list[Passage]:
     """The records of a list, or of an object's lists. What else the object holds is a record too."""
-    unit, numbered = parse_records(decode(data, warn))
-    records = [record for _, record in numbered]
+    _, numbered = parse_records(decode(data, warn))
+    try:
+        return _sections("record", list(enumerate(_unwrapped([record for _, record in numbered]), 1)), warn)
+    except RecursionError:
+        raise DocumentError("it nests too deeply") from None
+
+
+def _unwrapped(records: list[Any]) -> list[Any]:
     if len(records) == 1 and isinstance(whole := records[0], dict):
         nested = {
             name: part for name, part in whole.items() if isinstance(part, dict | list) and name != "metadata"
@@ -31,11 +37,11 @@ def read_json(data: bytes, warn: Warn) -> list[Passage]:
         if nested:
             rest = {name: part for name, part in whole.items() if name not in lists}
             title = {name: rest.pop(name) for name in list(rest) if name.lower() == "title"}
-            records = [one for part in lists.values() for one in part]
+            records = [
+                {"title": name, **one} if len(lists) > 1 else one for name in lists for one in lists[name]
+            ]
             records += [{**title, "text": "\n".join(_lines(rest))}] if rest or title else []
-            unit = "record"
-    records = [one if isinstance(one, str | dict) else _show(one) for one in records]
-    return _sections(unit, list(enumerate(records, 1)), warn)
+    return [one if isinstance(one, str | dict) else _show(one) for one in records]
 
 
 def _sections(unit: str, records: list[tuple[int, Any]], warn: Warn) -> list[Passage]:

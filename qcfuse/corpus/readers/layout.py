@@ -10,6 +10,7 @@ from qcfuse.corpus.readers.grid import Cell, table_lines
 _BULLET = r"[•◦▪■●○‣·*\u2013\u2014☐☒\ue000-\uf8ff-]|\(?(\d{1,3}|[a-z]|[ivx]+)[.)]|\d+(\.\d+)+\.?|\[\d+\]"
 _ITEM = re.compile(rf"({_BULLET})(\s|$)")
 _SENTENCE_END = re.compile(r"[.!?:。\uff01\uff1f][\"'”\u2019)\]]*$")
+_VALUE = re.compile(r"\| \W*(?!(19|20)\d\d\b)\d")
 _UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 _COMPOUND = re.compile(r"self|well|non|half|cross|(twen|thir|for|fif|six|seven|eigh|nine)ty|.*\d|\w")
 WORD = re.compile(r"\w+(?:-\w+)*")
@@ -46,11 +47,13 @@ class Line:
 def page_text(lines: list[Line], words: Container[str]) -> tuple[str, frozenset[str]]:
     """The text, and the headers of its tables. `words` are the whole document's, in lower case."""
     parts, headers = [], set()
-    for is_row, group in groupby(lines, key=lambda line: line.is_row):
+    tabled = {id(line) for pair in pairwise(lines) if pair[0].is_row and pair[1].is_row for line in pair}
+    for is_table, group in groupby(lines, key=lambda line: id(line) in tabled):
         run = list(group)
-        if is_row and len(run) > 1:
+        if is_table:
             header, rows = table_lines(_cells(run))
-            headers.add(header)
+            if not _VALUE.search(header):  # Or it is a row of a table that began earlier.
+                headers.add(header)
             parts.append("\n".join(rows))
         else:
             parts += [_unwrapped(block, words) for block in _blocks(run)]
@@ -81,7 +84,7 @@ def _blocks(lines: list[Line]) -> Iterator[list[Line]]:
         runs_on = below.text[0].islower() and not _SENTENCE_END.search(
             above.text
         )  # Even into the next column.
-        if abs(above.size - below.size) > 0.1 * above.size or not (
+        if not 0.87 < above.size / below.size < 1.15 or not (
             runs_on or 0 < _drop(above, below) < 1.3 * usual
         ):
             yield block
@@ -97,19 +100,19 @@ def _drop(above: Line, below: Line) -> float:
 def _unwrapped(block: list[Line], words: Container[str]) -> str:
     """A line of prose that ends only because the next word did not fit is joined to the next."""
     widest = max(line.width for line in block)
-    is_prose = any(re.search(r"[^\W\d][.,!?](\s|$)|[、。\uff0c]", line.text) for line in block)
+    is_prose = any(re.search(r"[^\s\d][.!?](\s|$)|。", line.text) for line in block)
+    is_prose &= 2 * sum(bool(_SENTENCE_END.search(line.text)) for line in block[:-1]) <= len(block)
     parts = [block[0].text]
     for above, below in pairwise(block):
         end, start = above.text, below.text
         full = above.width > widest * (0.5 if start[0].islower() else 0.75) and above.width > 8 * above.size
+        wraps = is_prose or (start[0].islower() and above.width > 25 * above.size)
         item = _ITEM.match(start) and (
             _SENTENCE_END.search(end) or not start[0].isdigit() or _ITEM.match(end)
         )
         if re.search(r"\w[-\xad\u2010]$", end) and start[0].isalnum():
             parts[-1] = parts[-1][:-1] + "-" * (end[-1] != "\xad" and _is_compound(end[:-1], start, words))
-        elif (
-            is_prose and full and not item and not (_SENTENCE_END.search(end) and above.width < 0.9 * widest)
-        ):
+        elif wraps and full and not item and not (_SENTENCE_END.search(end) and above.width < 0.9 * widest):
             parts.append("" if _UNSPACED.match(end[-1]) and _UNSPACED.match(start) else " ")
         else:
             parts.append("\n")
@@ -118,7 +121,7 @@ def _unwrapped(block: list[Line], words: Container[str]) -> str:
 
 
 def _is_compound(end: str, start: str, words: Container[str]) -> bool:
-    """Whether a hyphen at the end of a line is part of the word. The rest of the document is the best guide."""
+    """Whether a hyphen at the end of a line belongs to the word, going by the rest of the document."""
     head, tail = WORD.findall(end)[-1], WORD.findall(start)[0]
     if (known := f"{head}-{tail}".lower() in words) or (head + tail).lower() in words:
         return known

@@ -1,6 +1,6 @@
 """The text layer and form fields of a PDF, a section for each page.
 
-PDFium finds the characters. It has no limit on what it unpacks, so pypdf first checks that, and reads the fields.
+PDFium finds the characters. Pypdf reads the fields, and first checks how much the pages unpack to.
 """
 
 import ctypes
@@ -49,11 +49,16 @@ def read_pdf(data: bytes, warn: Warn) -> list[Section]:
         drawn = _pages_with_content(pdf)
         with _PDFIUM, pypdfium2.PdfDocument(data) as document:
             title = document.get_metadata_value("Title")
+            if document.count_attachments() or document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+                warn("its attached files or XFA forms were not read")
             read = {number: _page(document, number) for number in drawn}
         pages = {number: lines for number, (lines, _) in read.items()}
         for number, lines in pages.items():
-            for name, box, text in _fields(pdf.pages[number - 1]):
-                _place(lines, name, box, text)
+            try:
+                for name, box, text in _fields(pdf.pages[number - 1]):
+                    _place(lines, name, box, text)
+            except (ValueError, TypeError, AttributeError):
+                warn(f"the fields and comments on page {number} are damaged, and were not all read")
     except DocumentError:
         raise
     except pypdf.errors.LimitReachedError as error:
@@ -75,9 +80,7 @@ def read_pdf(data: bytes, warn: Warn) -> list[Section]:
     if pictures := [number for number in kept if read[number][1] and len(texts[number]) < 200]:
         warn(f"page {_listed(pictures)} is mostly a picture; if that is scanned, run OCR on the file")
     if unknown:
-        warn(
-            f"a font on page {_listed(list(unknown))} does not say which characters it draws, so they are lost"
-        )
+        warn(f"a font on page {_listed(list(unknown))} does not say which characters it draws; run OCR")
     words = {word for text in texts.values() for word in WORD.findall(re.sub(r"\S+-\n\S+", "", text).lower())}
     laid_out = {number: page_text(pages[number], words) for number in kept}
     named = None if _NOT_A_TITLE.search(title) else title
@@ -90,10 +93,19 @@ def _listed(numbers: list[int]) -> str:
 
 def _pages_with_content(pdf: Any) -> list[int]:
     """Also checks the unpacked size, which is far quicker than extracting the text."""
-    numbers, size = [], 0
+    numbers, size, seen = [], 0, set()
     for number, page in enumerate(pdf.pages, 1):
         if (content := page.get_contents()) is not None:
             check_unpacked_size(size := size + len(content.get_data()))
+        holders = [page]
+        while holders:  # A page can draw forms, which can draw others.
+            resources = holders.pop().get_inherited("/Resources")
+            drawn = resources.get_inherited("/XObject") if isinstance(resources, dict) else None
+            for form in (one.get_object() for one in drawn.values()) if isinstance(drawn, dict) else ():
+                if isinstance(form, dict) and form.get("/Subtype") == "/Form" and id(form) not in seen:
+                    seen.add(id(form))
+                    holders.append(form)
+                    check_unpacked_size(size := size + len(holders[-1].get_data()))
         if content is not None or page.annotations:
             numbers.append(number)
     return numbers
@@ -106,7 +118,7 @@ def _page(document: Any, number: int) -> tuple[list[Line], bool]:
     with closing(document[number - 1]) as page, closing(page.get_textpage()) as text:
         drawings = page.get_objects([raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_IMAGE], max_depth=1)
         boxes = [(one.type == raw.FPDF_PAGEOBJ_IMAGE, *one.get_bounds()) for one in drawings]
-        rules = [(left, right, (low + high) / 2) for _, left, low, right, high in boxes if high - low < 3]
+        rules = [box for image, *box in boxes if not image and min(box[2] - box[0], box[3] - box[1]) < 3]
         areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
         return [_line(glyphs, rules) for glyphs in _printed_lines(text)], sum(areas) > math.prod(
             page.get_size()
@@ -119,13 +131,13 @@ def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
 
     matrix, box, x, y = raw.FS_MATRIX(), raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
     line: list[_Glyph] = []
-    gap, handle = "", text.raw
+    gap, ended, handle = "", False, text.raw
     for index in range(text.count_chars()):
         code = raw.FPDFText_GetUnicode(handle, index)
         if raw.FPDFText_HasUnicodeMapError(handle, index) == 1 or not 0 < code <= 0x10FFFF:
             code = ord(_UNKNOWN)
         if (character := "-" if code == 2 else chr(code)).isspace():  # 2 is its hyphen at the end of a line.
-            gap = gap if character in "\r\n" else " "
+            gap, ended = (gap, True) if character in "\r\n" else (" ", ended)
             continue
         raw.FPDFText_GetMatrix(handle, index, matrix)
         raw.FPDFText_GetLooseCharBox(handle, index, box)
@@ -135,32 +147,32 @@ def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
         size = abs(raw.FPDFText_GetFontSize(handle, index) * (matrix.d * cos - matrix.c * sin)) or 10
         left, right = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
         glyph = _Glyph(gap + character, left, right, y.value * cos - x.value * sin, size)
-        if line and abs(glyph.baseline - line[-1].baseline) > 0.7 * max(size, line[-1].size):
+        if ended and line and abs(glyph.baseline - line[-1].baseline) > 0.7 * max(size, line[-1].size):
             yield line
             line = []
         line.append(glyph)
-        gap = ""
+        gap, ended = "", code == 2
     if line:
         yield line
 
 
-def _line(glyphs: list[_Glyph], rules: list[tuple[float, float, float]]) -> Line:
+def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
     main = sorted(glyphs, key=lambda glyph: glyph.size)[len(glyphs) * 3 // 4]
     start, end = glyphs[0].left - 2, glyphs[-1].right + 2
-    strokes = [
-        rule
-        for rule in rules
-        if 0.15 < (rule[2] - main.baseline) / main.size < 0.45 and start < rule[0] < rule[1] < end
-    ]
+    near = [rule for rule in rules if start < rule[0] < rule[2] < end]
+    low, high = main.baseline + 0.15 * main.size, main.baseline + 0.45 * main.size
+    strokes = [(left, right) for left, bottom, right, top in near if low < (bottom + top) / 2 < high]
+    borders = [(left + right) / 2 for left, bottom, right, top in near if bottom < low and high < top]
 
     def look(glyph: _Glyph) -> tuple[int, bool]:
         rise = (glyph.baseline - main.baseline) / main.size if glyph.size < 0.9 * main.size else 0
-        crossed = any(left < (glyph.left + glyph.right) / 2 < right for left, right, _ in strokes)
+        crossed = any(left < (glyph.left + glyph.right) / 2 < right for left, right in strokes)
         return (rise > 0.2) - (rise < -0.1), crossed
 
     runs = [glyphs[:1]]
     for glyph in glyphs[1:]:
-        if glyph.left - runs[-1][-1].right > 1.2 * main.size:
+        edge = runs[-1][-1].right
+        if glyph.left - edge > 1.2 * main.size or any(edge < border < glyph.left for border in borders):
             runs.append([])
         runs[-1].append(glyph)
     pieces = []
@@ -172,7 +184,9 @@ def _line(glyphs: list[_Glyph], rules: list[tuple[float, float, float]]) -> Line
             text += marks.struck(part) if crossed else part
         text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        pieces.append(Piece(text, min(glyph.left for glyph in run), max(glyph.right for glyph in run)))
+        pieces.append(
+            Piece(text.strip(), min(glyph.left for glyph in run), max(glyph.right for glyph in run))
+        )
     return Line(pieces, main.baseline, main.size)
 
 

@@ -2,11 +2,12 @@
 
 import re
 import warnings
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from qcfuse.corpus.limits import check_cells, check_unpacked_size
@@ -17,6 +18,7 @@ from qcfuse.types import Passage
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _NEVER_CALCULATED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')
+_RUN = re.compile(rb"(<rPr>(?:<[^<>]*/>){1,20}</rPr><t(?: [^<>]*)?>)([^<]+)")
 _DEFAULT_NAME = re.compile(r"(sheet|tabelle|feuil|hoja|foglio|planilha|blad|лист) ?\d*", re.IGNORECASE)
 _NUMBER = re.compile(r"\W*\d[\d\W]*")
 _LITERAL = r'(?:"[^"]*"|\[[^\]]*\]|[\\_*].|[^"\[\\_*#0?@/Ee])*'
@@ -29,16 +31,26 @@ def read_xlsx(data: bytes, warn: Warn) -> list[Passage]:
     sections = []
     with office.unpacked(data, ".xlsx", "an Excel workbook") as parts, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and validation, which it skips.
-        reader = ExcelReader(office.packed(parts), read_only=True, data_only=True, rich_text=True)
+        texts = {name: _RUN.sub(_marked, xml) for name, xml in parts.items() if name.endswith(".xml")}
+        reader = ExcelReader(office.packed(parts | texts), read_only=True, data_only=True)
         reader.read()
         xml = {sheet.name: parts.get(link.target, b"") for sheet, link in reader.parser.find_sheets()}
         shown = [sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
         for sheet in shown:
             name = None if _DEFAULT_NAME.fullmatch(sheet.title) else sheet.title
-            for table in _tables(_rows(sheet, xml[sheet.title])):
+            tables = list(_tables(_rows(sheet, xml[sheet.title])))
+            for table in tables:
+                start = header_index(table)
+                above = " ".join(text for _, cells in table[:start] for text in cells if text)
+                if above and len(tables) == 1:  # Of several tables, that is what tells them apart.
+                    warn(
+                        f"in {sheet.title}, row {table[start][0]} was taken for the header, "
+                        "and the text above it is left out"
+                    )
+                title = (len(tables) > 1 and above) or name
                 sections += [
-                    replace(one, title=one.title or name, metadata={"sheet": sheet.title, **one.metadata})
-                    for one in _sections(table, sheet.title, warn)
+                    replace(one, title=one.title or title, metadata={"sheet": sheet.title, **one.metadata})
+                    for one in _sections(table[start:])
                 ]
         drawings = [parts[name] for name in parts if re.fullmatch(r"xl/drawings/[^/]*\.xml", name)]
         lost = {
@@ -74,7 +86,9 @@ def _rows(sheet: Any, xml: bytes) -> list[Row]:
                 if number in rows and (top not in titles or left == right):
                     rows[number].update(dict.fromkeys(range(left, right + 1), text))
     used = sorted({column for row in rows.values() for column in row})
-    return [(number, [row.get(at, "") for at in used if at <= max(row)]) for number, row in rows.items()]
+    return [
+        (number, [row.get(at, "") for at in used[: bisect(used, max(row))]]) for number, row in rows.items()
+    ]
 
 
 def _tables(rows: list[Row]) -> Iterator[list[Row]]:
@@ -102,15 +116,12 @@ def _is_names(cells: list[str]) -> bool:
     return sum(map(bool, cells)) > 1 and not any(map(_NUMBER.fullmatch, cells))
 
 
-def _sections(table: list[Row], sheet: str, warn: Warn) -> list[Passage]:
-    start = header_index(table)
-    (number, names), rows = table[start], table[start + 1 :]
+def _sections(table: list[Row]) -> list[Passage]:
+    (number, names), *rows = table
     labelled = len(names) == 2 and _NUMBER.fullmatch(names[1]) and not re.fullmatch(r"(19|20)\d\d", names[1])
     if not rows or labelled or max(len(cells) for _, cells in table) == 1:  # There is no header.
-        return [Passage("\n".join(" | ".join(cells) for _, cells in table), metadata={"row": table[0][0]})]
-    if start:
-        warn(f"in {sheet}, row {number} was taken for a header, and the {start} rows above it are left out")
-    if rows[1:] and any(name and name == after for name, after in zip(names, names[1:], strict=False)):
+        return [Passage("\n".join(" | ".join(cells) for _, cells in table), metadata={"row": number})]
+    if any(name and name == after for name, after in pairwise(names)) and rows[0][1][0] in ("", names[0]):
         pairs = zip_longest(names, rows.pop(0)[1], fillvalue="")  # A merged name groups those below it.
         names = [" ".join(dict.fromkeys(pair)) for pair in pairs]
     return [row_section(names, row) for row in rows if row[1] != names]
@@ -118,11 +129,6 @@ def _sections(table: list[Row], sheet: str, warn: Warn) -> list[Passage]:
 
 def _shown(cell: Any) -> str:
     value = cell.value
-    if isinstance(value, list):  # Runs in several fonts.
-        text = ""
-        for run in value:
-            text += _marked(str(run), getattr(run, "font", None), text)
-        return text.strip()
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
     if isinstance(value, timedelta):
@@ -138,11 +144,12 @@ def _shown(cell: Any) -> str:
     return marks.struck(text) if cell.font.strike else text
 
 
-def _marked(text: str, font: Any, before: str) -> str:
-    position = font and font.vertAlign
-    if position in ("superscript", "subscript"):
-        text = marks.raised(text) if position == "superscript" else marks.lowered(text, before)
-    return marks.struck(text) if font and font.strike else text
+def _marked(run: re.Match[bytes]) -> bytes:
+    """A part of a cell's text that has its own font. Openpyxl's streaming reader drops the font."""
+    font, text = run[1], run[2].decode()
+    if b"superscript" in font or b"subscript" in font:
+        text = marks.raised(text) if b"superscript" in font else marks.lowered(text, "")
+    return font + (marks.struck(text) if re.search(rb'<strike(?! val="[0f])', font) else text).encode()
 
 
 def _number(value: float, code: str) -> str:

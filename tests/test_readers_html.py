@@ -1,0 +1,112 @@
+"""What a web page says by its looks, and tables that need several chunks."""
+
+import pytest
+
+from documents import read, sections, text_of, word
+from qcfuse.corpus.chunker import split
+
+
+@pytest.mark.parametrize(
+    ("markup", "expected"),
+    [
+        ("The fare is $<del>12</del><ins>9</ins>.", "The fare is $9."),
+        ("<s>$12 </s>$9 <span style='text-decoration: line-through'>8</span>", "~~$12~~ $9 ~~8~~"),
+        ("<style>a{b:c} .was{text-decoration:line-through}</style>$<b class=was>12</b>9", "$~~12~~9"),
+        ("10<sup>3</sup> l, 2<sup>n+1</sup>, 10<sup>-6</sup>", "10^3 l, 2^(n+1), 10^-6"),
+        ("1<sup>st</sup> Acme<sup>®</sup> 1990<sup><a href=#n>4</a></sup>", "1st Acme® 1990[4]"),
+        ("H<sub>2</sub>O, V<sub>max</sub>, 101<sub>2</sub>", "H2O, V_max, 101_2"),
+        (
+            "<ol start=3><li><p>Pay<ol type=I><li>Card<li value=9>Cash</ol><li>Go",
+            "3. Pay\n\nI. Card\nIX. Cash\n\n4. Go",
+        ),
+        ("<ol reversed><li>a<li><li>c</ol>d", "3. a\n1. c\n\nd"),
+        (
+            "<input type=checkbox checked>Fire<input type=radio>Flood<input value=B-417>",
+            "☒ Fire ☐ Flood B-417",
+        ),
+        ("<select><option>One<option selected>Two</select>", "One\n☒ Two"),
+        ("<img alt='A tern'><span style='display:none'>009</span>9", "A tern 9"),
+        (
+            "<math><mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><msqrt><mi>b</mi></msqrt></mfrac></math>",
+            "(a+1)/(√b)",
+        ),
+        ("re&shy;fund<pre>if a:\n\tb  = 1<br>c</pre>", "refund\n\nif a:\n\tb  = 1\nc"),
+    ],
+)
+def test_what_the_looks_say_is_kept(markup, expected):
+    assert text_of("a.html", markup) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (
+            "<tr><th>Route<th>Adult<th>Child<tr><td>North<td rowspan=2>8<td>4<tr><td>South<td>3",
+            "Route | Adult | Child\nNorth | 8 | 4\nSouth | 8 | 3",
+        ),
+        (
+            "<caption>Fares</caption><tr><th rowspan=2>Route<th colspan=2>Fare<tr><th>Adult<th>Child"
+            "<tr><td colspan=3>Winter<tr><td>East<td colspan=2>5",
+            "Fares\nRoute | Fare Adult | Fare Child\nWinter\nEast | 5 | 5",
+        ),
+        (
+            "<tr><td>a<td> <td>c|d<tr style='text-decoration:line-through'><td>1<td>2",
+            "a | - | c\\|d\n~~1~~ | ~~2~~",
+        ),
+        ("<tfoot><tr><td>Sum<td>3<tbody><tr><td rowspan=9>a<td>1<tr><td>2", "a | 1\na | 2\nSum | 3"),
+        ("<tr><td><p>One.<p>Two.<tr><td><table><tr><td>a<td>b</table>", "One.\n\nTwo.\n\na | b"),
+    ],
+)
+def test_every_value_stays_under_its_column(rows, expected):
+    assert text_of("a.html", f"<table>{rows}</table>") == expected
+
+
+def test_a_table_that_lays_out_a_page_keeps_its_title_and_paragraphs():
+    page = "<table><tr><td><h1>Tern</h1><td><p>One.<p>Two.</table>"
+    assert read("a.html", page) == [("Tern", "One.\n\nTwo.")]
+
+
+def chunks(name, data, limit=200):
+    return [chunk.text for section in sections(name, data) for chunk in split(section, len, limit)]
+
+
+def html_table(rows):
+    return "<table>" + "".join("<tr><td>" + "<td>".join(row) for row in rows) + "</table>"
+
+
+LOCKERS = [("Locker", "Deposit", "Rent"), *((f"L{n}", str(n + 10), str(n + 20)) for n in range(60))]
+LINES = [" | ".join(row) for row in LOCKERS]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.html", f"<h2>Lockers</h2>{html_table(LOCKERS)}<p>The end."),
+        ("a.docx", word("Guide", "Lockers", table=LOCKERS)),
+        ("a.md", "\n".join(["Lockers\n", LINES[0], "--- | --- | ---", *LINES[1:], "\nThe end."])),
+    ],
+    ids=["html", "docx", "md"],
+)
+def test_every_chunk_of_a_long_table_has_its_caption_and_column_names(name, data):
+    found = [chunk for chunk in chunks(name, data) if chunk != "The end."]
+    assert len(found) > 3
+    assert all(chunk.startswith(f"Lockers\n{LINES[0]}\n") and len(chunk) <= 200 for chunk in found)
+    assert [line for chunk in found for line in chunk.split("\n") if line[1].isdigit()] == LINES[1:]
+
+
+def test_a_row_too_wide_for_a_chunk_names_each_value():
+    rows = [[f"{kind}{column}" for column in range(40)] for kind in ("name", "a", "b")]
+    lines = "\n".join(chunks("a.html", html_table(rows))).split()
+    assert " ".join(lines) == " ".join(f"name{n}: {kind}{n}" for kind in "ab" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.log", "\n".join(LINES)),
+        ("a.html", "<table>" + "".join(f"<tr><th>{a}<td>{b}" for a, b, _ in LOCKERS)),
+    ],
+    ids=["log", "row names"],
+)
+def test_a_first_line_that_is_no_header_is_not_repeated(name, data):
+    assert "".join(chunks(name, data)).count("Deposit") == 1

@@ -1,0 +1,216 @@
+"""Word, PowerPoint and Excel files."""
+
+import datetime
+
+import docx
+import pptx
+import pytest
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
+from openpyxl.comments import Comment
+from pptx.chart.data import CategoryChartData
+from pptx.enum.chart import XL_CHART_TYPE
+from pptx.util import Inches
+
+from documents import picture, read, saved, sections, text_of, word_table, word_xml, workbook
+
+FARES = [["Route", "Adult", "Child"], ["North", "8", "4"], ["South", "", "3"]]
+MERGED = "Route | Adult | Child\nNorth | 8 | 4\nSouth | 8 | 3"
+
+
+def run(text, look=""):
+    return f'<w:r><w:rPr>{look}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def math(name, *parts):
+    return (
+        f"<m:{name}>{''.join(p if p[0] == '<' else f'<m:r><m:t>{p}</m:t></m:r>' for p in parts)}</m:{name}>"
+    )
+
+
+def tick(state, mark):
+    box = f'<w:sdtPr><w14:checkbox><w14:checked w14:val="{state}"/></w14:checkbox></w:sdtPr>'
+    return f"<w:sdt>{box}<w:sdtContent>{run(mark)}</w:sdtContent></w:sdt>"
+
+
+TEXT_BOX = f"<w:txbxContent><w:p>{run('Boxed.')}</w:p></w:txbxContent>"
+PARAGRAPHS = {
+    "So w=40n kg.": run("So ") + math("oMath", "w=40n") + run(" kg."),
+    "(a+b)/2": math("oMathPara", math("oMath", math("f", math("num", "a+b"), math("den", "2")))),
+    "(x-1)^2": math("oMath", math("sSup", math("e", math("d", math("e", "x-1"))), math("sup", "2"))),
+    "√(2g)": math("oMath", math("rad", math("deg"), math("e", "2g"))),
+    "∫_0^1 x": math("oMath", math("nary", math("sub", "0"), math("sup", "1"), math("e", "x"))),
+    "☒ Fire ☐ Flood": tick(1, "☒") + run(" Fire ") + tick(0, "☐") + run(" Flood"),
+    "$~~12~~9": run("$") + run("12", "<w:dstrike/>") + run("9"),
+    "$9": f"{run('$')}<w:del><w:r><w:delText>12</w:delText></w:r></w:del><w:ins>{run('9')}</w:ins>",
+    "10^3": run("10") + run("3", '<w:vertAlign w:val="superscript"/>'),
+    "10^4": run("10") + run("4", '<w:position w:val="8"/>'),
+    "See 4.2": f'{run("See ")}<w:fldSimple w:instr="REF a">{run("4.2")}</w:fldSimple>',
+    "One\nTwo": f'{run("One")}<w:r><w:br w:type="page"/></w:r>{run("Two")}',
+    "Blue": '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:ddList><w:result w:val="1"/>'
+    '<w:listEntry w:val="Red"/><w:listEntry w:val="Blue"/></w:ddList></w:ffData></w:fldChar></w:r>',
+    "Main.\n\nBoxed.": f"{run('Main.')}<w:r><mc:AlternateContent><mc:Choice><w:drawing>{TEXT_BOX}</w:drawing>"
+    f"</mc:Choice><mc:Fallback><w:pict>{TEXT_BOX}</w:pict></mc:Fallback></mc:AlternateContent></w:r>",
+}
+
+
+@pytest.mark.parametrize("expected", PARAGRAPHS)
+def test_word_keeps_equations_ticks_marks_and_fields(expected, caplog):
+    assert text_of("a.docx", word_xml(f"<w:p>{PARAGRAPHS[expected]}</w:p>")) == expected
+    assert caplog.messages == []
+
+
+def test_word_keeps_merged_cells_under_their_columns():
+    document = docx.Document()
+    table = word_table(document, FARES)
+    table.cell(1, 1).merge(table.cell(2, 1))
+    assert text_of("a.docx", saved(document)) == MERGED
+
+
+def test_word_numbers_a_list_across_an_interruption():
+    document = docx.Document()
+    for text, style in [
+        ("Pay the fee.", "List Number"),
+        ("Wait.", None),
+        ("Collect the key.", "List Number"),
+    ]:
+        document.add_paragraph(text, style)
+    assert text_of("a.docx", saved(document)) == "1. Pay the fee.\n\nWait.\n\n2. Collect the key."
+
+
+def test_word_numbers_levels_in_their_own_formats_and_restarts():
+    formats = [("upperRoman", "Part %1"), ("decimal", "%1.%2"), ("lowerLetter", "(%3)")]
+    levels = "".join(
+        f'<w:lvl w:ilvl="{at}"><w:start w:val="1"/><w:numFmt w:val="{style}"/>'
+        f'<w:lvlText w:val="{text}"/></w:lvl>'
+        for at, (style, text) in enumerate(formats)
+    )
+    numbering = (
+        f'<w:abstractNum w:abstractNumId="70">{levels}</w:abstractNum>'
+        '<w:num w:numId="71"><w:abstractNumId w:val="70"/></w:num>'
+        '<w:num w:numId="72"><w:abstractNumId w:val="70"/>'
+        '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="9"/></w:lvlOverride></w:num>'
+    )
+    body = "".join(
+        f'<w:p><w:pPr><w:numPr><w:ilvl w:val="{at}"/><w:numId w:val="{of}"/></w:numPr></w:pPr>'
+        f"{run(';')}</w:p>"
+        for at, of in [(0, 71), (1, 71), (2, 71), (2, 71), (1, 71), (2, 71), (0, 71), (0, 72)]
+    )
+    labels = [label.strip() for label in text_of("a.docx", word_xml(body, numbering)).split(";")]
+    assert labels == ["Part I", "I.1", "(a)", "(b)", "I.2", "(a)", "Part II", "Part IX", ""]
+
+
+def test_word_keeps_page_headers_and_warns_of_pictures_and_comments(caplog):
+    document = docx.Document()
+    document.add_comment(document.add_paragraph("One.").runs, "Sure?")
+    document.add_picture(picture(), Inches(4))
+    document.sections[0].header.paragraphs[0].text = "Policy 7"
+    document.sections[0].footer.paragraphs[0].text = "Page 1 of 2"
+    assert text_of("a.docx", saved(document)) == "One.\n\nPolicy 7"
+    assert caplog.messages == ["a.docx: these were not read: pictures, comments."]
+
+
+def test_a_presentation_keeps_slides_groups_tables_charts_and_notes(caplog):
+    deck, place = pptx.Presentation(), [Inches(3)] * 4
+    first, second, hidden = (deck.slides.add_slide(deck.slide_layouts[layout]) for layout in (1, 5, 5))
+    first.shapes.title.text, second.shapes.title.text, hidden.shapes.title.text = "Steps", "Fares", "Draft"
+    body = first.placeholders[1].text_frame
+    body.text = "Pay\nFill 10"
+    for paragraph in body.paragraphs:
+        look = paragraph._p.get_or_add_pPr()
+        look.append(look.makeelement(look.tag.replace("pPr", "buAutoNum"), {"type": "arabicPeriod"}))
+    power = body.paragraphs[1].add_run()
+    power.text = "3"
+    power.font._rPr.set("baseline", "30000")
+    first.shapes.add_group_shape().shapes.add_textbox(*place).text = "a < b"
+    first.notes_slide.notes_text_frame.text = "Speak up."
+    table = second.shapes.add_table(3, 3, *place).table
+    for cell, text in zip(table.iter_cells(), (text for row in FARES for text in row), strict=True):
+        cell.text = text
+    table.cell(1, 1).merge(table.cell(2, 1))
+    sales = CategoryChartData()
+    sales.categories = ["May", "June"]
+    sales.add_series("Sales", [5, 7])
+    second.shapes.add_chart(XL_CHART_TYPE.COLUMN_CLUSTERED, *place, sales)
+    second.shapes.add_picture(picture(), *place)
+    hidden.element.set("show", "0")
+    assert [(one.title, one.text, one.metadata) for one in sections("a.pptx", saved(deck))] == [
+        ("Steps", "1. Pay\n2. Fill 10^3\n\na < b\n\nSpeak up.", {"slide": 1}),
+        ("Fares", f"{MERGED}\n\nSales: May = 5, June = 7", {"slide": 2}),
+    ]
+    assert caplog.messages == ["a.pptx: these were not read: pictures on slide 2, hidden slides."]
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "shown"),
+    [
+        (0.1 + 0.2, "General", "0.3"),
+        (4006381333931, "General", "4006381333931"),
+        (0.075, "0.0%", "7.5%"),
+        (417, "00000", "00417"),
+        (2.5, "0", "3"),
+        (-1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "-$1,234.50"),
+        (9, '_($* #,##0.00_);_($* (#,##0.00);_($* "-"??_);_(@_)', "$9.00"),
+        (9, "#,##0.00\\ [$€-407]", "9.00 €"),
+        (12, '0.## "kg"', "12 kg"),
+        (1234567, '#,##0,"k"', "1234567"),
+        (0.000012, "0.00E+00", "1.2e-05"),
+        (datetime.datetime(2024, 2, 1), "dd/mm/yyyy", "2024-02-01"),
+        (datetime.time(9, 30), "h:mm", "09:30"),
+        (datetime.timedelta(hours=36), "[h]:mm", "36:00"),
+        (False, "General", "FALSE"),
+        (CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "3")), "General", "10^3"),
+    ],
+)
+def test_a_sheets_value_reads_as_it_is_shown(value, code, shown):
+    data = workbook([["Value"], ["x"], [value]], lambda sheet: setattr(sheet["A3"], "number_format", code))
+    assert text_of("a.xlsx", data) == f"Value\nx\n{shown}"
+
+
+def test_a_sheet_keeps_merged_cells_and_names_its_rows(caplog):
+    def change(sheet):
+        sheet.title = "Winter"
+        for cells in ("B1:D1", "B3:B4", "C3:D3", "C5:C6"):
+            sheet.merge_cells(cells)
+
+    rows = [
+        ["All fares"],
+        [],
+        ["Route", "Fare"],
+        [None, "Adult", "Child"],
+        ["North", 8, 4],
+        ["South", None, 3],
+    ]
+    found = sections("a.xlsx", workbook([[None, *row] for row in rows], change))
+    assert [(one.title, one.text, one.metadata) for one in found] == [
+        ("Winter", "Route: North\nFare Adult: 8\nFare Child: 4", {"sheet": "Winter", "row": 5}),
+        ("Winter", "Route: South\nFare Adult: 8\nFare Child: 3", {"sheet": "Winter", "row": 6}),
+    ]
+    assert "in Winter, row 3 was taken for the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (
+            [["a", "b"], ["x", 1], [], ["y", 2, "note"]],
+            [(None, "a: x\nb: 1"), (None, "a: y\nb: 2\ncolumn 3: note")],
+        ),
+        (
+            [["a", "b"], ["x", 1], [], ["Crew"], ["name", "age"], ["Zoë", 30]],
+            [(None, "a: x\nb: 1"), ("Crew", "name: Zoë\nage: 30")],
+        ),
+        ([["Deposit", 11], ["Rent", 21]], [(None, "Deposit | 11\nRent | 21")]),
+    ],
+)
+def test_a_sheet_may_hold_several_tables_or_no_header(rows, expected):
+    assert read("a.xlsx", workbook(rows)) == expected
+
+
+def test_a_workbook_warns_of_what_it_leaves_out(caplog):
+    def change(sheet):
+        sheet["A1"].comment = Comment("Sure?", "")
+        sheet.parent.create_sheet("Secret").sheet_state = "hidden"
+
+    assert text_of("a.xlsx", workbook([["a", "b"], [1, "=A2*2"]], change)) == "a: 1"
+    assert "formulas with no saved result, hidden sheets, comments" in caplog.text

@@ -1,0 +1,116 @@
+"""From a PDF's printed lines back to its words, sentences, tables and fields."""
+
+import io
+import textwrap
+
+import pypdf
+import pytest
+from pypdf.generic import DecodedStreamObject, NameObject, TextStringObject
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfbase import pdfmetrics
+from reportlab.pdfbase.cidfonts import UnicodeCIDFont
+
+from documents import pdf, picture, sections, text_of
+from qcfuse import DocumentError
+from qcfuse.corpus.chunker import split
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("Claim reim-\nbursement for over-\nnight stays.", "Claim reimbursement for overnight stays."),
+        (
+            "A well-\nknown berth, B-\n417, in Stoke-on-\nTrent.",
+            "A well-known berth, B-417, in Stoke-on-Trent.",
+        ),
+        ("A co-op is a co-\nop.", "A co-op is a co-op."),
+        ("Bring these with you, please:\n- a ticket for each of the children\n- a photo card", ...),
+        ("Gate 1 opens at nine every day.\nGate 2 opens at ten every day.\nGate 3 is shut.", ...),
+        ("Harbour Office of Gull Hollow\nQuay Street, Ombry Sands", ...),
+    ],
+)
+def test_a_line_end_is_kept_only_where_the_writer_made_one(printed, expected):
+    assert text_of("a.pdf", pdf(printed)) == (printed if expected is ... else expected)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_chunks_of_wrapped_prose_end_with_a_sentence(turned):
+    prose = " ".join(f"Gate {n} opens for the morning boat and is locked by Porter Orr." for n in range(20))
+
+    def draw(canvas):
+        if turned:
+            canvas.transform(0, 1, -1, 0, 590, 0)
+        for number, line in enumerate(textwrap.wrap(prose, 53)):
+            canvas.drawString(72, 500 - 14 * number, line)
+
+    (section,) = sections("a.pdf", pdf(draw))
+    assert section.text == prose
+    assert {chunk.text[-4:] for chunk in split(section, len, 200)} == {"Orr."}
+
+
+def test_raised_and_struck_text_is_marked():
+    def draw(canvas):
+        text = canvas.beginText(72, 720)
+        for words, size, rise in [("$129 for 10", 12, 0), ("3", 8, 4), (" litres", 12, 0)]:
+            text.setFont("Courier", size)
+            text.setRise(rise)
+            text.textOut(words)
+        canvas.drawText(text)
+        canvas.line(79.2, 723.5, 93.6, 723.5)
+        canvas.line(72, 718, 200, 718)
+
+    assert text_of("a.pdf", pdf(draw)) == "$~~12~~9 for 10^3 litres"
+
+
+def test_an_empty_cell_moves_no_value():
+    def draw(canvas):
+        for row, cells in enumerate([("Route", "Adult", "Child"), ("North", "8", "4"), ("South", "", "3")]):
+            for column, cell in enumerate(cells):
+                canvas.drawString(72 + 90 * column, 720 - 16 * row, cell)
+
+    assert text_of("a.pdf", pdf(draw)) == "Route | Adult | Child\nNorth | 8 | 4\nSouth | - | 3"
+
+
+def test_a_filled_field_stands_by_its_label():
+    def draw(canvas):
+        for x, y, label in [(72, 760, "Berth:"), (92, 730, "Fire"), (192, 730, "Flood")]:
+            canvas.drawString(x, y, label)
+        canvas.acroForm.textfield(name="berth", value="B-417", x=160, y=754, height=18)
+        canvas.acroForm.checkbox(name="fire", checked=True, x=72, y=726, size=14)
+        canvas.acroForm.checkbox(name="flood", x=172, y=726, size=14)
+        canvas.acroForm.choice(name="Deck", value="Aft", options=["Fore", "Aft"], x=72, y=600, height=18)
+        canvas.acroForm.textfield(name="empty", x=72, y=500)
+
+    lines = text_of("a.pdf", pdf(draw)).split("\n")
+    assert list(filter(None, lines)) == ["Berth: B-417", "☒ Fire ☐ Flood", "Deck: Aft"]
+
+
+def with_no_unicode_map(ordering, *other_pages):
+    """Its first page draws glyphs by their numbers, which only a known ordering gives a meaning."""
+    pdfmetrics.registerFont(UnicodeCIDFont("STSong-Light"))
+    data = pdf(lambda canvas: canvas.setFont("STSong-Light", 11), *other_pages)
+    writer, content, file = pypdf.PdfWriter(clone_from=io.BytesIO(data)), DecodedStreamObject(), io.BytesIO()
+    font = writer.pages[0]["/Resources"]["/Font"]["/F2"]
+    font[NameObject("/Encoding")] = NameObject("/Identity-H")
+    font["/DescendantFonts"][0]["/CIDSystemInfo"][NameObject("/Ordering")] = TextStringObject(ordering)
+    content.set_data(b"BT /F2 11 Tf 72 760 Td <10420753> Tj ET")
+    writer.pages[0].replace_contents(content)
+    writer.write(file)
+    return file.getvalue()
+
+
+def test_a_font_with_no_unicode_map_gives_the_text_or_says_so(caplog):
+    assert text_of("a.pdf", with_no_unicode_map("GB1")) == "一国"
+    assert text_of("a.pdf", with_no_unicode_map("Identity", "Two.")) == "Two."
+    assert "a font on page 1 does not say which characters" in caplog.text
+    with pytest.raises(DocumentError, match="fonts do not say"):
+        sections("a.pdf", with_no_unicode_map("Identity"))
+
+
+def test_a_scan_with_a_stamp_on_it_is_named(caplog):
+    def draw(canvas):
+        canvas.drawImage(ImageReader(picture()), 0, 0, 590, 840)
+        canvas.drawString(72, 20, "Received")
+
+    assert text_of("a.pdf", pdf(draw)) == "Received"
+    assert "page 1 is mostly a picture" in caplog.text
