@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from qcfuse.clock import Stopwatch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
 from qcfuse import StoreError

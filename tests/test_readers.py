@@ -89,8 +89,10 @@ def test_a_page_is_read_in_the_encoding_that_it_names_unless_it_is_utf8(text, en
         assert read("a.html", f'<meta charset="{encoding}"><p>{text}'.encode(used)) == [(None, text)]
 
 
-@pytest.mark.parametrize("data", ["café ".encode() + b"caf\xe9", b"\xef\xbb\xbfcaf\xe9 au lait"])
-def test_a_file_in_two_encodings_is_never_read_silently(data, caplog):
+@pytest.mark.parametrize(
+    "data", ["café ".encode() + b"caf\xe9", b"\xef\xbb\xbfcaf\xe9 au lait", b"caf\0e" + b" au lait" * 9]
+)
+def test_a_file_with_stray_bytes_is_never_read_silently(data, caplog):
     assert "caf" in text_of("a.txt", data)
     assert len(caplog.messages) == 1
 
@@ -193,8 +195,9 @@ REFUSED = {
     "half.xlsx": (workbook([[1]])[:600], "damaged, or not an Excel workbook"),
     "word.pptx": (word("One"), "damaged, or not a PowerPoint presentation"),
     "broken.json": (b'{\n"a": 1,\n}', "line [23] is not valid JSON"),
-    "fonts.html": ("".join(f"<p><font size={n}>x" for n in range(3000)).encode(), "limit .* 100 different"),
+    "fonts.html": ("".join(f"<p><font size={n}>x" for n in range(3000)).encode(), "limit of 200,000 blocks"),
     "nested.html": (b"<div>" * 100_000, "limit of 5,000"),
+    "tables.html": (b"<table><tr><td>" * 600, "limit .* 500 tables"),
     "spans.html": (b"<table><tr><td colspan=999 rowspan=0>x<td>" + b"<tr>" * 9000, "2,000,000 cells"),
     "either.csv": (b"a,b;c\n1,2;3\n", "commas or by semicolons.*sep=;"),
     "unclosed.csv": (b'a,b\n1,2\n3,"four\n5,6\n', "row 3 has a stray or unclosed quote"),

@@ -53,6 +53,7 @@ def test_what_the_looks_say_is_kept(markup, expected):
             "<tr><td>a<td> <td>c|d<tr style='text-decoration:line-through'><td>1<td>2",
             "a | - | c\\|d\n~~1~~ | ~~2~~",
         ),
+        ("<tr><td colspan=2>a<td>b<tr><td colspan=2>1<td>2", "a | b\n1 | 2"),
         ("<tfoot><tr><td>Sum<td>3<tbody><tr><td rowspan=9>a<td>1<tr><td>2", "a | 1\na | 2\nSum | 3"),
         ("<tr><td><p>One.<p>Two.<tr><td><table><tr><td>a<td>b</table>", "One.\n\nTwo.\n\na | b"),
     ],

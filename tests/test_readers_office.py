@@ -207,6 +207,12 @@ def test_a_sheet_may_hold_several_tables_or_no_header(rows, expected):
     assert read("a.xlsx", workbook(rows)) == expected
 
 
+def test_a_merged_name_groups_the_names_below_it():
+    rows = [["Where", "Fare"], ["route", "adult", "child"], ["North", 8, 4]]
+    data = workbook(rows, lambda sheet: sheet.merge_cells("B1:C1"))
+    assert text_of("a.xlsx", data) == "Where route: North\nFare adult: 8\nFare child: 4"
+
+
 def test_a_workbook_warns_of_what_it_leaves_out(caplog):
     def change(sheet):
         sheet["A1"].comment = Comment("Sure?", "")

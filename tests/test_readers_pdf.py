@@ -62,11 +62,14 @@ def test_raised_and_struck_text_is_marked():
     assert text_of("a.pdf", pdf(draw)) == "$~~12~~9 for 10^3 litres"
 
 
-def test_an_empty_cell_moves_no_value():
+@pytest.mark.parametrize(("width", "ruled"), [(90, False), (38, True)])
+def test_an_empty_cell_moves_no_value(width, ruled):
     def draw(canvas):
+        for x in range(70, 200, width) if ruled else ():
+            canvas.line(x, 732, x, 684)
         for row, cells in enumerate([("Route", "Adult", "Child"), ("North", "8", "4"), ("South", "", "3")]):
             for column, cell in enumerate(cells):
-                canvas.drawString(72 + 90 * column, 720 - 16 * row, cell)
+                canvas.drawString(72 + width * column, 720 - 16 * row, cell)
 
     assert text_of("a.pdf", pdf(draw)) == "Route | Adult | Child\nNorth | 8 | 4\nSouth | - | 3"
 

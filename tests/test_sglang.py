@@ -12,7 +12,6 @@ import httpx
 import openai
 import pytest
 import torch
-from qcfuse.clock import Stopwatch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, flip_last_byte, kv_files
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector

@@ -42,14 +42,15 @@ def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:
     best = max(
         guesses, key=lambda one: one["confidence"] + _WESTERN_LEAD * (one["encoding"] == "Windows-1252")
     )
-    if not (encoding := best["encoding"]) or "\0" in (text := data.decode(encoding, "replace")):
+    if not (encoding := best["encoding"]):
         raise DocumentError("it is binary, not text; save it as UTF-8 text")
+    text = data.decode(encoding, "replace")
     if not text.isascii() and not encoding.lower().startswith("utf"):
         warn(f"it is not UTF-8, so it was read as {encoding}")
-    if damaged := text.count("\ufffd"):
-        warn(f"{damaged} of its characters are damaged, and were read as \ufffd")
+    if damaged := text.count("\ufffd") + text.count("\0"):
+        warn(f"{damaged} of its characters are damaged")
     # Joining files leaves byte-order marks at the starts of lines, and DOS ends a file with Ctrl-Z.
-    return re.sub(r"\r\r\n|\r\n?", "\n", text).replace("\n\ufeff", "\n").strip("\ufeff\x1a")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\0", "")).replace("\n\ufeff", "\n").strip("\ufeff\x1a")
 
 
 def tidy(text: str) -> str:

@@ -100,9 +100,8 @@ def _spell_out(root: Any, numbering: Numbering) -> None:
         choices = [office.value(entry) for entry in menu.iterfind(f"{word}listEntry")] or [""]
         next(menu.iterancestors(f"{word}r")).addprevious(run(choices[int(office.value(menu, "result") or 0)]))
     for paragraph in root.iter(f"{word}p"):
-        if paragraph.find(f"{word}pPr/{word}rPr/{word}del") is None and (
-            label := numbering.next_label(paragraph)
-        ):
+        deleted = paragraph.find(f"{word}pPr/{word}rPr/{word}del") is not None
+        if not deleted and (label := numbering.next_label(paragraph)):
             paragraph.insert(1, run(f"{label} "))
     for skipped in root.findall(f".//{word}trPr/{word}gridBefore"):
         for _ in range(min(int(office.value(skipped)), 63)):  # Word's most columns.
@@ -111,15 +110,5 @@ def _spell_out(root: Any, numbering: Numbering) -> None:
         element.tag = word + {"dstrike": "strike", "ptab": "tab"}.get(office.name_of(element), "br")
         element.attrib.pop(f"{word}type", None)  # Or a page break would join two words.
     etree.strip_elements(root, f"{word}rt", f"{word}bookmarkStart")  # One between rows undoes their merging.
-    wrappers = (
-        "AlternateContent",
-        "Choice",
-        "Fallback",
-        "oMathPara",
-        "fldSimple",
-        "dir",
-        "bdo",
-        "ruby",
-        "rubyBase",
-    )
-    etree.strip_tags(root, *(f"{{*}}{name}" for name in wrappers))
+    wrappers = "AlternateContent Choice Fallback oMathPara fldSimple dir bdo ruby rubyBase"
+    etree.strip_tags(root, *(f"{{*}}{name}" for name in wrappers.split()))

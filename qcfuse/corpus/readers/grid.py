@@ -1,5 +1,6 @@
 """A table with merged cells, as lines in which every value stands under its column's name."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -48,7 +49,7 @@ def _header_depth(grid: list[list[Cell]]) -> int:
 
 def _is_one_cell(row: list[Cell]) -> bool:
     """As a title, or a heading between rows, is."""
-    return row[0].columns >= len(row)
+    return all(cell is row[0] for cell in row)
 
 
 def _unmerged(rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
@@ -65,4 +66,6 @@ def _unmerged(rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
             for places in covered:
                 places.update(dict.fromkeys(range(column, column + cell.columns), cell))
             column += cell.columns
-    return [[row.get(column, Cell("")) for column in range(max(row) + 1)] for row in grid if row]
+    # A column in which no cell begins only repeats the one before it.
+    begun = sorted({at for row in grid for at, cell in row.items() if cell is not row.get(at - 1)})
+    return [[row.get(at, Cell("")) for at in begun[: bisect(begun, max(row))]] for row in grid if row]

@@ -1,15 +1,14 @@
 """The text of a web page. Each element that its looks give a meaning is replaced by text that says it."""
 
 import re
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from qcfuse.corpus.limits import MAX_OPEN_STYLES, MAX_OPEN_TAGS, check_cells
+from qcfuse.corpus.limits import check_cells
 from qcfuse.corpus.readers import marks
 from qcfuse.corpus.readers.grid import Cell, table_lines
+from qcfuse.corpus.readers.nesting import check_nesting
 from qcfuse.corpus.text import Section, Warn, decode, tidy
-from qcfuse.errors import DocumentError
 
 _DECLARES = re.compile(rb"<(meta[^<>]+charset|\?xml[^<>]+encoding)", re.IGNORECASE)
 _NOT_CONTENT = (
@@ -31,17 +30,10 @@ _LONGEST_CELL = 400  # Around a table or a heading, more than this is a page tha
 _LINE, _PARAGRAPH = "\u2028", "\u2029"
 _KEEP, _RESTORE = str.maketrans(" \t\n", "\xa0\x1f\x1e"), str.maketrans("\x1f\x1e", "\t\n")
 
-_TAG = re.compile(
-    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.S | re.I
-)
-_STYLES = {"b", "big", "code", "em", "font", "i", "s", "small", "strike", "strong", "tt", "u"}
-_CLOSED_BY_NEXT = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
-_NEVER_OPEN = {"a", "area", "br", "col", "hr", "img", "input", "link", "meta", "source", "tbody", "wbr"}
-
 
 def read_html(data: bytes, warn: Warn) -> list[Section]:
     markup = decode(data, warn, any_encoding=bool(_DECLARES.search(data[:4096])))
-    _check_nesting(markup)
+    check_nesting(markup)
     return [parse_html(markup)]
 
 
@@ -51,7 +43,7 @@ def parse_html(markup: str) -> Section:
     page = LexborHTMLParser(markup)
     if (body := page.body) is None:
         return Section("")
-    for selector, look in _RULE.findall("".join(sheet.text() for sheet in page.css("style"))):
+    for selector, look in dict(_RULE.findall("".join(one.text() for one in page.css("style")))).items():
         with suppress(SelectolaxError):
             for node in body.css(selector):
                 node.attrs["style"] = look
@@ -175,28 +167,3 @@ def _columns(node: Any) -> int:
 def _integer(node: Any, name: str, default: int) -> int:
     found = re.match(r"\s*-?\d{1,9}", node.attributes.get(name) or "")
     return int(found[0]) if found else default
-
-
-def _check_nesting(markup: str) -> None:
-    """The parser's time grows with the square of the depth, and it copies open styles into every block."""
-    blocks: Counter[str] = Counter()
-    spans: Counter[str] = Counter()
-    styles: dict[str, str] = {}
-    for tag in _TAG.finditer(markup):
-        name = (tag[3] or "").lower()
-        if name in _CLOSED_BY_NEXT:
-            spans.clear()
-            styles = {} if name in ("td", "th") else styles
-        elif name and name not in _NEVER_OPEN and (name == "div" or not tag[0].endswith("/")):
-            unclosed = spans if name in _STYLES or name == "span" else blocks
-            if (count := unclosed.pop(name, 0) + (-1 if tag[2] else 1)) > 0:
-                unclosed[name] = count
-            if name in _STYLES and tag[2]:
-                styles.pop(next((key for key in reversed(styles) if styles[key] == name), ""), None)
-            elif name in _STYLES:
-                styles[tag[0]] = name
-            if blocks.total() + spans.total() > MAX_OPEN_TAGS or len(styles) > MAX_OPEN_STYLES:
-                raise DocumentError(
-                    f"its tags nest past the limit of {MAX_OPEN_TAGS:,}, or of {MAX_OPEN_STYLES} different "
-                    "fonts and styles; close them"
-                )

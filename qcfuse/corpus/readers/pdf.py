@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from qcfuse.corpus.limits import check_unpacked_size
 from qcfuse.corpus.readers import marks
+from qcfuse.corpus.readers.fields import add_fields
 from qcfuse.corpus.readers.layout import WORD, Line, Piece, page_text
 from qcfuse.corpus.text import Section, Warn
 from qcfuse.errors import DocumentError
@@ -55,8 +56,7 @@ def read_pdf(data: bytes, warn: Warn) -> list[Section]:
         pages = {number: lines for number, (lines, _) in read.items()}
         for number, lines in pages.items():
             try:
-                for name, box, text in _fields(pdf.pages[number - 1]):
-                    _place(lines, name, box, text)
+                add_fields(lines, pdf.pages[number - 1])
             except (ValueError, TypeError, AttributeError):
                 warn(f"the fields and comments on page {number} are damaged, and were not all read")
     except DocumentError:
@@ -100,7 +100,7 @@ def _pages_with_content(pdf: Any) -> list[int]:
         holders = [page]
         while holders:  # A page can draw forms, which can draw others.
             resources = holders.pop().get_inherited("/Resources")
-            drawn = resources.get_inherited("/XObject") if isinstance(resources, dict) else None
+            drawn = resources.get_inherited("/XObject") if hasattr(resources, "keys") else None
             for form in (one.get_object() for one in drawn.values()) if isinstance(drawn, dict) else ():
                 if isinstance(form, dict) and form.get("/Subtype") == "/Form" and id(form) not in seen:
                     seen.add(id(form))
@@ -120,9 +120,8 @@ def _page(document: Any, number: int) -> tuple[list[Line], bool]:
         boxes = [(one.type == raw.FPDF_PAGEOBJ_IMAGE, *one.get_bounds()) for one in drawings]
         rules = [box for image, *box in boxes if not image and min(box[2] - box[0], box[3] - box[1]) < 3]
         areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
-        return [_line(glyphs, rules) for glyphs in _printed_lines(text)], sum(areas) > math.prod(
-            page.get_size()
-        ) / 2
+        pictured = sum(areas) > math.prod(page.get_size()) / 2
+        return [_line(glyphs, rules) for glyphs in _printed_lines(text)], pictured
 
 
 def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
@@ -172,7 +171,8 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
     runs = [glyphs[:1]]
     for glyph in glyphs[1:]:
         edge = runs[-1][-1].right
-        if glyph.left - edge > 1.2 * main.size or any(edge < border < glyph.left for border in borders):
+        wide = 1.3 if runs[-1][-1].text[-1] in ".:!?" else 1.15  # Typists put two spaces after those.
+        if glyph.left - edge > wide * main.size or any(edge < border < glyph.left for border in borders):
             runs.append([])
         runs[-1].append(glyph)
     pieces = []
@@ -188,38 +188,3 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
             Piece(text.strip(), min(glyph.left for glyph in run), max(glyph.right for glyph in run))
         )
     return Line(pieces, main.baseline, main.size)
-
-
-def _fields(page: Any) -> Iterator[tuple[str, list[float], str]]:
-    """The name, place and text of each filled field and comment."""
-    for reference in page.annotations or ():
-        note = reference.get_object()
-        if not isinstance(note, dict) or "/Rect" not in note:
-            continue
-        kind, name = note.get_inherited("/FT"), note.get_inherited("/TU") or note.get_inherited("/T") or ""
-        value = note.get_inherited("/V") or ""
-        if kind == "/Btn" and not int(note.get_inherited("/Ff", 0)) & 1 << 16:  # It is no push button.
-            value = marks.box((note.get("/AS") or value) not in ("", "/Off"))
-        elif kind not in ("/Tx", "/Ch"):
-            if note.get("/Subtype") in ("/Link", "/Popup", "/Widget") or not note.get("/Contents"):
-                continue
-            name, value = (
-                "",
-                ("" if note["/Subtype"] == "/FreeText" else "Comment: ") + str(note["/Contents"]),
-            )
-        if text := " ".join((", ".join(map(str, value)) if isinstance(value, list) else str(value)).split()):
-            yield str(name), [float(edge.get_object()) for edge in note["/Rect"]], text
-
-
-def _place(lines: list[Line], name: str, box: list[float], text: str) -> None:
-    """Puts a field beside the words nearest to it on its line. With none there, its name says what it is."""
-    (left, right), (low, high) = sorted(box[::2]), sorted(box[1::2])
-    beside = [piece for line in lines if low - 3 <= line.baseline <= high for piece in line.pieces]
-    if not beside:
-        at = next((index for index, line in enumerate(lines) if line.baseline < low), len(lines))
-        lines.insert(at, Line([Piece(f"{name}: {text}" if name else text, left, left)], low, 10))
-        return
-    if text not in "☒☐":  # A value follows its label, where a box may stand on either side.
-        beside = [piece for piece in beside if piece.left < left] or beside
-    piece = min(beside, key=lambda piece: max(piece.left - right, left - piece.right))
-    piece.text = f"{piece.text} {text}" if piece.left < left else f"{text} {piece.text}"

@@ -79,7 +79,7 @@ def _rows(sheet: Any, xml: bytes) -> list[Row]:
     titles = {number for number, row in rows.items() if len(row) == 1}
     for reference in _MERGED.findall(xml):
         left, top, right, bottom = range_boundaries(reference.decode())
-        if text := rows.get(top, {}).get(left):
+        if text := rows.get(top, {}).get(left, ""):
             check_cells(count := count + (area := (right - left + 1) * (bottom - top + 1)))
             check_unpacked_size(size := size + area * len(text))
             for number in range(top, bottom + 1):
@@ -121,7 +121,8 @@ def _sections(table: list[Row]) -> list[Passage]:
     labelled = len(names) == 2 and _NUMBER.fullmatch(names[1]) and not re.fullmatch(r"(19|20)\d\d", names[1])
     if not rows or labelled or max(len(cells) for _, cells in table) == 1:  # There is no header.
         return [Passage("\n".join(" | ".join(cells) for _, cells in table), metadata={"row": number})]
-    if any(name and name == after for name, after in pairwise(names)) and rows[0][1][0] in ("", names[0]):
+    merged = any(name and name == after for name, after in pairwise(names))
+    if merged and rows[1:] and (_is_names(rows[0][1]) or rows[0][1][0] in ("", names[0])):
         pairs = zip_longest(names, rows.pop(0)[1], fillvalue="")  # A merged name groups those below it.
         names = [" ".join(dict.fromkeys(pair)) for pair in pairs]
     return [row_section(names, row) for row in rows if row[1] != names]
