@@ -1,11 +1,14 @@
 """Splitting text at paragraph and sentence boundaries."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby, zip_longest
 
 from semantic_text_splitter import TextSplitter
 
+from qcfuse.corpus.text import Section
 from qcfuse.prompt.passages import render
 from qcfuse.types import Passage
 
@@ -14,6 +17,10 @@ CHUNK_TOKENS = 224
 # An embedder may read a run of unknown characters as one token, where the language model sees hundreds.
 _MOST_CHARACTERS_A_TOKEN = 8
 _CHUNKS_A_WINDOW = 16
+_HEADER = re.compile(
+    r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE
+)  # With Markdown's rule.
+_LONGEST_NAME = 100  # A first row with a longer cell names no columns.
 
 
 def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> list[Passage]:
@@ -26,15 +33,63 @@ def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> l
     if section.title and size(section.title, None) > limit // 4:  # Too long to repeat in every chunk.
         section = replace(section, text=f"{section.title}\n\n{section.text}", title=None)
 
+    def fits(text: str) -> bool:
+        return size(text, section.title) <= limit
+
     def fitted(text: str) -> list[str]:
         """The splitter can overshoot with the last piece of a long word."""
-        if len(text) <= 1 or size(text, section.title) <= limit:
+        if len(text) <= 1 or fits(text):
             return [text] if text else []
         return fitted(text[: len(text) // 2].strip()) + fitted(text[len(text) // 2 :].strip())
 
-    splitter = TextSplitter.from_callback(lambda text: size(text, section.title), limit)
-    chunks = _by_window(splitter, section.text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit)
-    return [replace(section, text=text) for chunk in chunks for text in fitted(chunk)]
+    def cut(header: str, text: str) -> Iterator[str]:
+        splitter = TextSplitter.from_callback(lambda text: size(header + text, section.title), limit)
+        for chunk in _by_window(splitter, text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit):
+            yield from fitted(header + chunk)
+
+    texts = (chunk for header, text in _parts(section, fits) for chunk in cut(header, text))
+    return [Passage(text, section.title, section.id, section.metadata) for text in texts]
+
+
+def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    """The text in order. The rows of a table that needs several chunks come with the header to repeat."""
+    text, done, end = section.text, 0, 0
+    headers = section.headers if isinstance(section, Section) else ()
+    for found in _HEADER.finditer(text):
+        if found.start() < end or not (found[2] or found[1] in headers):
+            continue
+        end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
+        header, names, rows = found[0], _cells(found[1]), text[found.end() : end]
+        if not rows or max(map(len, names)) > _LONGEST_NAME or fits(header + rows):
+            continue
+        lead = text[done : found.start()]
+        before, _, caption = lead.rstrip().rpartition("\n")
+        if caption and fits((caption + "\n") * 5 + header * 2):
+            lead, header = before, f"{caption}\n{header}"
+        yield "", lead
+        yield from _rows(header, names, rows, fits)
+        done = end
+    yield "", text[done:]
+
+
+def _rows(header: str, names: list[str], rows: str, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    room = fits(header * 2)
+    for whole, group in groupby(
+        rows.split("\n"), lambda row: room and (len(names) < 3 or fits(header + row))
+    ):
+        if whole:
+            yield header, "\n".join(group)
+        else:  # A row that is cut would lose its columns, so each value gets its name.
+            yield "", "\n\n".join(_labelled(names, row) for row in group)
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in re.split(r"(?<!\\)\|", row.strip().removeprefix("|").removesuffix("|"))]
+
+
+def _labelled(names: list[str], row: str) -> str:
+    pairs = zip_longest(names, _cells(row), fillvalue="")
+    return "\n".join(": ".join(filter(None, pair)) for pair in pairs) if "|" in row else row
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:
