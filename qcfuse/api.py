@@ -10,11 +10,11 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
 from qcfuse.prompt.passages import as_sources
-from qcfuse.query import DEFAULT_METHOD, OPTIONS, Query, Question, check_tenant
+from qcfuse.query import DEFAULT_METHOD, DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse.trace import Trace
-from qcfuse.types import Answer, IndexReport
+from qcfuse.types import Answer, IndexReport, Source
 
 
 class QCFuse:
@@ -76,6 +76,19 @@ class QCFuse:
     def forget(self, passages: Iterable[Any], *, tenant: str | None = None) -> int:
         """Undo `precompute`, for every model and method. Returns the number of KV entries removed."""
         return self._runtime.forget(as_sources(passages), check_tenant(tenant))
+
+    def search(
+        self,
+        query: Question,
+        *,
+        top_k: int = DEFAULT_TOP_K,
+        filter: Mapping[str, Any] | None = None,
+        min_score: float | None = None,
+        tenant: str | None = None,
+    ) -> list[Source]:
+        """The chunks that `ask` would retrieve, best first."""
+        checked = Query.of(query, top_k=top_k, filter=filter, min_score=min_score, tenant=tenant)
+        return self._runtime.search(checked)
 
     def ask(self, question: Question, **options: Any) -> Answer:
         """Answer a question, or the last of a list of chat messages. docs/python.md lists the options."""

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from qcfuse.config import DEFAULT_TENANT
+from qcfuse.corpus.filters import Filter, check_filter
 from qcfuse.errors import RequestError
 from qcfuse.prompt.messages import Message, Question, as_messages
 from qcfuse.prompt.passages import as_sources, check_text
@@ -58,6 +59,8 @@ class Options:
     """None asks for retrieval."""
     query: str | None = None
     top_k: int = DEFAULT_TOP_K
+    filter: Filter | None = None
+    min_score: float | None = None
     method: "str | Selector" = DEFAULT_METHOD
     ratio: float | None = None
     """None leaves it to the model's profile."""
@@ -73,6 +76,10 @@ class Options:
 
     def __post_init__(self) -> None:
         check_number(self.top_k, "top_k", 1, whole=True)
+        if self.filter is not None:
+            check_filter(self.filter)
+        if self.min_score is not None:
+            check_number(self.min_score, "min_score, a cosine similarity,", -1, 1)
         if self.ratio is not None:
             check_number(self.ratio, "ratio", 0, 1)
         check_number(self.max_tokens, "max_tokens", 1, whole=True)

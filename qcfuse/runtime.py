@@ -219,7 +219,11 @@ class Runtime:
 
     def _retrieve(self, query: Query) -> list[Source]:
         self.corpus.catalogue.require_documents(query.tenant)
-        return self.corpus.search(query.tenant, query.query or question_of(query.messages), query.top_k)
+        return self.corpus.search(query)
+
+    def search(self, query: Query) -> list[Source]:
+        self._check_characters(count_characters(query.messages), "The query")
+        return self.corpus.search(query)
 
     def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
         return Recipe.of(selector, self.prompts, tenant, salt)

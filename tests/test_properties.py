@@ -118,7 +118,7 @@ class StoreMachine(RuleBasedStateMachine):
         corpus, owners = self.rag._runtime.corpus, []
         for tenant, documents in self.indexed.items():
             rows = {row for own in documents.values() for row in own}
-            found = corpus.search(tenant, "quay", 99)
+            found = self.rag.search("quay", top_k=99, tenant=tenant)
             assert sorted(source.text for source in found) == sorted(rows)
             for source in found:
                 name = str(Path(source.path).relative_to(self.docs))

@@ -14,7 +14,7 @@ from qcfuse.generation import Generation
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.query_attention import adjust
 from qcfuse.methods.registry import resolve_method
-from qcfuse.query import Query, as_messages
+from qcfuse.query import Query
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
 from qcfuse.server.service import Shared, Tenant
@@ -73,11 +73,11 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
 
 @router.post("/retrieve")
 async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
-    as_messages(body.question, None)
+    query = Query.of(body.question, top_k=body.top_k, tenant=tenant)
     corpus = service.runtime.corpus
     async with service.running:
         await service.call(corpus.catalogue.require_documents, tenant)
-        sources = await service.call(corpus.search, tenant, body.question, body.top_k)
+        sources = await service.call(corpus.search, query)
     return {"sources": [asdict(source) for source in sources]}
 
 

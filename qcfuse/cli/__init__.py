@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, serve, store
+from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, search, serve, store
 from qcfuse.cli.output import printable, show_warnings
 from qcfuse.errors import QCFuseError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(index.index)
 app.command()(index.precompute)
 app.command()(ask.ask)
+app.command()(search.search)
 app.command()(serve.serve)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)

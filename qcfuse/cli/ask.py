@@ -10,6 +10,7 @@ import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.index import summarise
 from qcfuse.cli.output import printable, show
+from qcfuse.cli.search import NOTHING_PASSES, Conditions, MinScore, as_filter, source_line
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.progress import notice
 from qcfuse.query import (
@@ -26,15 +27,11 @@ from qcfuse.types import Answer
 
 def _describe(answer: Answer, numbered: bool) -> str:
     lines = ["", "", "Sources"]
-    for source in answer.sources:
-        path = Path(source.path or source.metadata["document"])
-        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        place = "".join(
-            f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata
-        )
-        lines.append(f"  {source.score:5.2f}  {shown}{place}")
+    lines += map(source_line, answer.sources)
     if numbered:
         lines[3:] = [f"  [{number}]{line}" for number, line in enumerate(lines[3:], 1)]
+    if not answer.sources:
+        lines.append(f"  {NOTHING_PASSES}")
     stats = answer.stats
     lines += [
         "",
@@ -59,6 +56,8 @@ def ask(
     ratio: options.Ratio = None,
     _plugins: options.Plugins = None,
     top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
+    conditions: Conditions = None,
+    min_score: MinScore = None,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     template: options.Template = None,
@@ -76,6 +75,7 @@ def ask(
     from qcfuse.prompt.template import read_template
 
     chosen["template"] = read_template(template)
+    chosen["filter"] = as_filter(conditions)
     tenant = Query.of(question, **chosen).tenant
     if docs:
         absolute_paths(docs, must_exist=True)

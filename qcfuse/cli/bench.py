@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from qcfuse.cli import bench_ttft, options
+from qcfuse.cli import bench_search, bench_ttft, options
 from qcfuse.cli.output import show, writing
 from qcfuse.config import Settings, parse_size
 from qcfuse.errors import EngineError, RequestError
@@ -18,6 +18,8 @@ _TINY = "A hub name or a folder.  [default: a tiny random model]"
 
 app = Typer(help="Measure speed.", no_args_is_help=True)
 app.command()(bench_ttft.ttft)
+app.command()(bench_search.search)
+app.command()(bench_search.recall)
 
 
 @app.command()

@@ -4,20 +4,28 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qcfuse.corpus.chunker import CHUNK_TOKENS, split
+import numpy as np
+from numpy.typing import NDArray
+
+from qcfuse.corpus.conversation import weighted_texts
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.corpus.files import is_gone, read_bytes
 from qcfuse.corpus.readers import reader_for
-from qcfuse.corpus.retriever import Retriever
 from qcfuse.corpus.walk import walk
 from qcfuse.errors import DocumentError, StoreError
 from qcfuse.hashing import digest
 from qcfuse.progress import track
 from qcfuse.prompt.passages import render
+from qcfuse.query import Query
 from qcfuse.store.catalogue import Catalogue, Document, chunk_id
 from qcfuse.types import IndexReport, Passage, Source
+
+if TYPE_CHECKING:
+    from qcfuse.corpus.retriever import Retriever
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +58,18 @@ class Corpus:
                 self._asked_embedder = self._embedder_name()
             return self._embedder
 
-    def search(self, tenant: str, query: str, top_k: int) -> list[Source]:
-        embedder = self.embedder()
-        pieces = split(Passage(query), embedder.count_tokens, embedder.max_tokens)
-        retriever = self._retrievers.setdefault(tenant, Retriever(self.catalogue, tenant))
-        return retriever.search(embedder.query([piece.text for piece in pieces]), top_k)
+    def search(self, query: Query) -> list[Source]:
+        if not self.catalogue.totals(query.tenant).chunks:
+            return []
+        # Imported here, so that callers who bring their own passages need neither FAISS nor Tantivy.
+        from qcfuse.corpus.retriever import Retriever, Turn
+
+        with self._lock:
+            if query.tenant not in self._retrievers:
+                self._retrievers[query.tenant] = Retriever(self.catalogue, query.tenant)
+        texts = [(query.query, 1.0)] if query.query else weighted_texts(query.messages)
+        turns = [Turn(text, self._embed_query(text), weight) for text, weight in texts]
+        return self._retrievers[query.tenant].search(turns, query.top_k, query.filter, query.min_score)
 
     def add(self, roots: Sequence[Path], tenant: str, progress: bool) -> tuple[IndexReport, list[int]]:
         """Index what has changed under `roots`. Also returns the numbers of all the chunks there."""
@@ -82,6 +97,8 @@ class Corpus:
         return report, numbers
 
     def chunks(self, sections: Sequence[Passage]) -> list[Passage]:
+        from qcfuse.corpus.chunker import CHUNK_TOKENS, split
+
         embedder = self.embedder()
         limit = min(CHUNK_TOKENS, embedder.max_tokens)
         return [chunk for section in sections for chunk in split(section, embedder.count_tokens, limit)]
@@ -98,6 +115,7 @@ class Corpus:
             self.catalogue.fix_setting("embedder", self._embedder_name())
             self._embedder_name()  # Another process may have fixed another first.
         self.catalogue.update(tenant, put=documents, vectors=vectors)
+        self._update_indexes(tenant)
         self.catalogue.release(self._forget)
 
     def embed_again(self, tenant: str, numbers: Sequence[int]) -> None:
@@ -122,6 +140,7 @@ class Corpus:
         present = [name for name in dict.fromkeys(ids) if self.catalogue.document(tenant, name)]
         if present:
             self.catalogue.update(tenant, remove=present)
+            self._update_indexes(tenant)
         if self.catalogue.database.writable:
             self.catalogue.release(self._forget)
         return len(present)
@@ -146,6 +165,19 @@ class Corpus:
         else:
             raise DocumentError("it holds no text")
         return [(document, chunks)]
+
+    def _update_indexes(self, tenant: str) -> None:
+        """At once if they are in memory, rather than within the next question's time."""
+        if retriever := self._retrievers.get(tenant):
+            with suppress(StoreError):  # The change was made. The next search reports the damage.
+                retriever.catch_up()
+
+    def _embed_query(self, text: str) -> NDArray[np.float32]:
+        from qcfuse.corpus.chunker import split
+
+        embedder = self.embedder()
+        pieces = split(Passage(text), embedder.count_tokens, embedder.max_tokens)
+        return embedder.query([piece.text for piece in pieces] or [text])
 
     def _embed(self, chunks: Iterable[Passage]) -> list[bytes]:
         vectors = self.embedder().documents([render(chunk) for chunk in chunks])

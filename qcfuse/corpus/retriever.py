@@ -1,47 +1,97 @@
-"""Nearest-neighbour search over one tenant's chunks."""
+"""Hybrid search over one tenant's chunks: by meaning with FAISS, and by words with BM25."""
 
+import math
 import threading
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.corpus.filters import Filter, labels, matches
+from qcfuse.corpus.vector_index import VectorIndex
+from qcfuse.corpus.word_index import WordIndex
+from qcfuse.store.catalogue import Catalogue, Position
 from qcfuse.types import Source
 
-_PAGE = 8192
+BM25_WEIGHT = 0.6
+"""What the best match by words adds to a cosine similarity."""
+
+_CANDIDATES = 100
+
+
+class Turn(NamedTuple):
+    """A text to search with: the question, or an exchange that came before it."""
+
+    text: str
+    vector: NDArray[np.float32]
+    weight: float
 
 
 class Retriever:
-    """An exact FAISS index in memory. It follows the catalogue, which alone is kept on disk."""
+    """Both indexes are in memory. They follow the catalogue, which alone is kept on disk."""
 
     def __init__(self, catalogue: Catalogue, tenant: str) -> None:
         self._catalogue, self._tenant = catalogue, tenant
-        self._index: Any = None
-        self._next_number = self._removed = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._reset()
 
-    def search(self, query: NDArray[np.float32], top_k: int) -> list[Source]:
+    def search(
+        self, turns: Sequence[Turn], top_k: int, filter: Filter | None, min_score: float | None
+    ) -> list[Source]:
+        """The first of `turns` is the question."""
+        wanted, depth = labels(filter or {}), max(top_k, _CANDIDATES)
+        least = -math.inf if min_score is None else min_score
         with self._lock:
-            self._catch_up(query.shape[1])
-            if self._index.ntotal == 0:
-                return []
-            scores, numbers = self._index.search(query, min(top_k, self._index.ntotal))
-        found = zip(numbers[0].tolist(), scores[0].tolist(), strict=True)
-        sources = [
-            self._catalogue.source(self._tenant, number, score) for number, score in found if number >= 0
-        ]
-        return [source for source in sources if source]
+            self.catch_up()
+            among = np.array(self._words.having(wanted), np.int64) if wanted else None
+            by_words = [self._words.best(turn.text, depth, wanted) for turn in turns]
 
-    def _catch_up(self, dimensions: int) -> None:
-        import faiss  # Callers who bring their own passages need not have it.
+            def rank(count: int) -> list[tuple[int, float]]:
+                """Chunk numbers and cosine similarities for the first `count` turns, best first."""
+                direction = np.sum([turn.weight * turn.vector for turn in turns[:count]], axis=0)
+                length = float(np.linalg.norm(direction))
+                cosines = self._vectors.nearest(direction / length, depth, among)
+                others = np.fromiter(set().union(*by_words[:count]) - cosines.keys(), np.int64)
+                cosines |= self._vectors.nearest(direction / length, len(others), others)
 
-        removed = self._catalogue.totals(self._tenant).chunks_removed
-        if self._index is None or removed != self._removed:
-            self._index = faiss.IndexIDMap(faiss.IndexFlatIP(dimensions))
-            self._next_number, self._removed = 0, removed
-        while page := self._catalogue.vectors(self._tenant, self._next_number, _PAGE):
-            numbers, vectors = zip(*page, strict=True)
-            matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(page), dimensions)
-            self._index.add_with_ids(matrix, np.array(numbers, np.int64))
-            self._next_number = numbers[-1] + 1
+                def fused(number: int) -> float:
+                    words = sum(turns[n].weight * by_words[n].get(number, 0) for n in range(count))
+                    return length * cosines[number] + BM25_WEIGHT * words
+
+                best = sorted(sorted(cosines), key=fused, reverse=True)
+                return [(number, cosines[number]) for number in best if cosines[number] >= least]
+
+            ranked = rank(len(turns))
+            if len(turns) > 1 and top_k > 1:
+                # The subject may have changed, so the question's own best chunk is sure of a place.
+                ranked = [*ranked[: top_k - 1], *rank(1)[:1], *ranked]
+        accept = partial(matches, wanted=wanted)
+        sources = (self._catalogue.source(self._tenant, *found, accept) for found in dict(ranked).items())
+        return list(islice((source for source in sources if source), top_k))
+
+    def catch_up(self) -> None:
+        with self._lock:
+            try:
+                if not self._follow():
+                    self._reset()
+                    self._follow()
+            except BaseException:  # Ctrl-C too: half an update must not pass for a whole one.
+                self._reset()
+                raise
+
+    def _follow(self) -> bool:
+        """False if the catalogue has changed in a way that its log does not tell, as after a repair."""
+        while changes := self._catalogue.changes(self._tenant, self._seen):
+            self._words.update(changes.stale, changes.chunks)
+            self._vectors.update(changes.stale, changes.chunks)
+            self._seen = changes.position
+            if changes.total is not None:
+                self._words.commit()
+                return len(self._vectors) == changes.total
+        return False
+
+    def _reset(self) -> None:
+        self._words, self._vectors, self._seen = WordIndex(), VectorIndex(), Position()

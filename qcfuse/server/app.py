@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from qcfuse.errors import QCFuseError
-from qcfuse.server import chat, documents
+from qcfuse.server import chat, documents, search
 from qcfuse.server.errors import error_response
 from qcfuse.server.gate import Gate
 from qcfuse.server.service import Service, Shared
@@ -62,7 +62,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 def create_app(service: Service, keys: Mapping[str, str], places: int, local: bool) -> FastAPI:
     app = FastAPI(title="QCFuse", openapi_url=None)
     app.state.service, app.state.started = service, int(time.time())
-    for routes in (router, chat.router, documents.router):
+    for routes in (router, chat.router, documents.router, search.router):
         app.include_router(routes)
     for kind in (HTTPException, RequestValidationError, QCFuseError, Exception):
         app.add_exception_handler(kind, _handle)

@@ -11,7 +11,7 @@ from qcfuse.server.service import Defaults
 from qcfuse.server.unsupported import SGLANG
 
 _SAMPLING = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
-_FOR_PASSAGES = {"documents", "query", "template"}
+_FOR_PASSAGES = {"documents", "query", "template", "filter", "min_score"}
 
 
 def _shared(body: Generate, defaults: Defaults, tenant: str) -> dict[str, Any]:
@@ -80,6 +80,8 @@ def chat_query(chat: Chat, defaults: Defaults, tenant: str) -> Query:
         passages=chat.documents,
         query=chat.query,
         top_k=chat.top_k_documents,
+        filter=chat.filter,
+        min_score=chat.min_score,
         top_logprobs=max(chat.top_logprobs, int(chat.logprobs)),
         chat_template_kwargs=_template_variables(chat, messages),
     )

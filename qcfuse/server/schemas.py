@@ -173,3 +173,5 @@ class Chat(Generate):
     template: str | None = None
     query: str | None = Field(None, max_length=MAX_PASSAGE_CHARACTERS)
     top_k_documents: int = Field(DEFAULT_TOP_K, ge=1, le=MAX_PASSAGES)
+    filter: dict[str, Any] | None = None
+    min_score: float | None = None

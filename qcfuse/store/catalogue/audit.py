@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
+from qcfuse.store.catalogue.changes import LOG_PREFIX
 from qcfuse.store.catalogue.rows import Document, Totals, chunk_id, hash_key, to_json
 from qcfuse.store.db.transaction import DamagedRow, Transaction
 from qcfuse.types import Passage
@@ -24,7 +25,11 @@ class Audit:
 
 def audit(tables: Transaction) -> Audit:
     found = Audit()
-    list(tables.scan("settings"))  # Like the tenants' names, these cannot be worked out from other rows.
+    for key, value in tables.inspect("settings"):
+        if value is None:
+            if not key.startswith(LOG_PREFIX):  # Like a tenant's name, it follows from no other row.
+                raise DamagedRow("a row of settings fails its checksum")
+            found.fixes.append(("settings", key, None))
     tenants = {key: Totals(**json.loads(saved)) for key, saved in tables.scan("tenants")}
     for table in (*_BY_TENANT, "released"):
         for key, value in tables.inspect(table):
@@ -93,5 +98,4 @@ def _audit_tenant(tables: Transaction, tenant: bytes, totals: Totals, found: Aud
 
     counted = replace(totals, documents=len(documents.keys() | held.keys()), chunks=len(used))
     if counted != totals:
-        counted.chunks_removed += 1  # So that open retrieval indexes start afresh.
         fix("tenants", b"", to_json(asdict(counted)))

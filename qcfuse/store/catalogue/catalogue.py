@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from qcfuse.errors import RequestError
 from qcfuse.prompt.passages import owner_of
+from qcfuse.store.catalogue.changes import Changes, Position, record, since
 from qcfuse.store.catalogue.rows import (
     TABLES,
     Document,
@@ -19,7 +21,7 @@ from qcfuse.store.catalogue.rows import (
     to_json,
 )
 from qcfuse.store.db.database import Database
-from qcfuse.store.db.transaction import DamagedRow, Transaction
+from qcfuse.store.db.transaction import Transaction
 from qcfuse.types import Passage, Source
 
 
@@ -69,16 +71,22 @@ class Catalogue:
 
         return self.database.read(work)
 
-    def source(self, tenant: str, number: int, score: float | None = None) -> Source | None:
-        """A chunk and where it came from, or None if it has been removed."""
+    def source(
+        self,
+        tenant: str,
+        number: int,
+        score: float | None = None,
+        accept: Callable[[dict[str, Any]], bool] = bool,
+    ) -> Source | None:
+        """A chunk as it stands in the first document whose metadata is accepted, if there is one."""
 
         def work(tables: Transaction) -> Source | None:
             rows = TenantRows(tables, tenant)
-            passage, use = rows.passage(number), rows.first_use(number)
-            if passage is None or use is None:
-                return None
-            metadata = {**use["metadata"], "document": use["document"]}
-            return Source(passage.text, passage.title, chunk_id(passage), metadata, use["path"], score)
+            if passage := rows.passage(number):
+                for metadata, path in rows.uses(number):
+                    if accept(metadata):
+                        return Source(passage.text, passage.title, chunk_id(passage), metadata, path, score)
+            return None
 
         return self.database.read(work)
 
@@ -96,19 +104,9 @@ class Catalogue:
 
         return self.database.read(work)
 
-    def vectors(self, tenant: str, first: int, limit: int) -> list[tuple[int, bytes]]:
-        """Chunk numbers and embeddings, from number `first` on."""
-
-        def work(tables: Transaction) -> list[tuple[int, bytes]]:
-            keys = (
-                key for key, _ in islice(tables.scan("chunks", hash_key(tenant), number_key(first)), limit)
-            )
-            page = [(int.from_bytes(key[-8:], "big"), tables.get("vectors", key) or b"") for key in keys]
-            if not all(vector for _, vector in page):
-                raise DamagedRow("a chunk has no vector")
-            return page
-
-        return self.database.read(work)
+    def changes(self, tenant: str, seen: Position) -> Changes | None:
+        """What has happened after `seen`, a page at a time. None means: start again from nothing."""
+        return self.database.read(lambda tables: since(TenantRows(tables, tenant), seen))
 
     def update(
         self,
@@ -122,11 +120,13 @@ class Catalogue:
 
         def work(tables: Transaction) -> list[Passage]:
             rows = TenantRows(tables, tenant)
+            first_new = rows.totals.chunks_added
             released = [number for name in remove for number in rows.unlink(name)]
             for document, passages in put:
                 released += rows.unlink(document.id)
                 rows.add(document, passages, vectors or {})
             removed = rows.sweep(released)
+            record(rows, [number for number in rows.touched() if number < first_new])
             tables.put("tenants", rows.key, to_json(asdict(rows.totals)))
             return removed
 

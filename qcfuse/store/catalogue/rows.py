@@ -1,7 +1,7 @@
 """The catalogue's rows. docs/store.md gives the tables."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ class Document:
 
 @dataclass
 class Totals:
-    """A tenant's counters. The last two only grow, and tell a retrieval index what it has missed."""
+    """A tenant's counters. The last two only grow."""
 
     tenant: str
     documents: int = 0
@@ -57,6 +57,9 @@ class TenantRows:
         self.tables, self.key = tables, hash_key(name)
         saved = tables.get("tenants", self.key)
         self.totals = Totals(**json.loads(saved)) if saved else Totals(name)
+        # Rows of `uses`, by chunk number and document, so that `touched` can tell what really changed.
+        self._dropped: dict[tuple[int, str], bytes | None] = {}
+        self._written: dict[tuple[int, str], bytes] = {}
 
     def document(self, name: str) -> Document | None:
         saved = self.tables.get("documents", self.key + hash_key(name))
@@ -70,9 +73,15 @@ class TenantRows:
         saved = self.tables.get("numbers", self.key + bytes.fromhex(chunk_id(passage)))
         return int.from_bytes(saved, "big") if saved else None
 
-    def first_use(self, number: int) -> dict[str, Any] | None:
-        uses = self.tables.scan("uses", self.key + number_key(number))
-        return next((json.loads(use) for _, use in uses), None)
+    def uses(self, number: int) -> Iterator[tuple[dict[str, Any], str | None]]:
+        """A chunk's metadata and path in each document that holds it."""
+        for _, saved in self.tables.scan("uses", self.key + number_key(number)):
+            use = json.loads(saved)
+            yield {**use["metadata"], "document": use["document"]}, use["path"]
+
+    def touched(self) -> set[int]:
+        """The chunks that have gained, lost or changed a use in this transaction."""
+        return {number for (number, _), _ in self._dropped.items() ^ self._written.items()}
 
     def add(self, document: Document, passages: Sequence[Passage], vectors: Mapping[str, bytes]) -> None:
         numbers: dict[int, None] = {}
@@ -83,7 +92,8 @@ class TenantRows:
             if number not in numbers:
                 numbers[number] = None
                 use = {"document": document.id, "path": document.path, "metadata": passage.metadata}
-                self.tables.put("uses", self.key + number_key(number) + hash_key(document.id), to_json(use))
+                saved = self._written[number, document.id] = to_json(use)
+                self.tables.put("uses", self.key + number_key(number) + hash_key(document.id), saved)
         record = {**asdict(document), "chunks": list(numbers)}
         self.tables.put("documents", self.key + hash_key(document.id), to_json(record))
         self.totals.documents += 1
@@ -95,7 +105,11 @@ class TenantRows:
             return []
         self.tables.delete("documents", self.key + hash_key(name))
         for number in document.chunks:
-            self.tables.delete("uses", self.key + number_key(number) + hash_key(name))
+            key = self.key + number_key(number) + hash_key(name)
+            # A damaged row must not keep its document from being removed.
+            self._dropped.setdefault((number, name), dict(self.tables.inspect("uses", key)).get(key))
+            self._written.pop((number, name), None)
+            self.tables.delete("uses", key)
         self.totals.documents -= 1
         return document.chunks
 
@@ -103,7 +117,7 @@ class TenantRows:
         """Remove and return those of the chunks that no document uses."""
         removed = []
         for number in numbers:
-            if self.first_use(number) is None and (passage := self.passage(number)):
+            if not any(self.uses(number)) and (passage := self.passage(number)):
                 self.tables.delete("chunks", self.key + number_key(number))
                 self.tables.delete("vectors", self.key + number_key(number))
                 self.tables.delete("numbers", self.key + bytes.fromhex(chunk_id(passage)))

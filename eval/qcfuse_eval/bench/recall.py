@@ -1,0 +1,74 @@
+"""How many of the passages that a question needs are retrieved, from all of a data set's passages."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.corpus.corpus import Corpus
+from qcfuse.corpus.files import read_bytes
+from qcfuse.errors import DocumentError
+from qcfuse.progress import track
+from qcfuse.query import Query
+from qcfuse.store.catalogue import Catalogue, Document, chunk_id
+from qcfuse.types import Passage
+from qcfuse_eval.data.layouts import from_record
+
+_PASSAGES_A_COMMIT = 128
+
+Question = tuple[str, list[Passage], list[Passage]]
+"""Its text, the passages that it comes with, and those of them that it needs."""
+
+
+def _questions(data: Any) -> Iterator[Question]:
+    if isinstance(data, dict):  # SQuAD
+        for article in data["data"]:
+            for paragraph in article["paragraphs"]:
+                own = [Passage(paragraph["context"], article["title"].replace("_", " "))]
+                yield from ((asked["question"], own, own) for asked in paragraph["qas"])
+    else:
+        for record in data:
+            example, titles = from_record(record), {title for title, _ in record["supporting_facts"]}
+            if needed := [passage for passage in example.passages if passage.title in titles]:
+                yield example.question, [*example.passages], [*needed]
+
+
+def measure_recall(folder: Path, data: Path, top_k: int, embedder: str | None) -> dict[str, Any]:
+    """A passage counts as retrieved if one of its chunks is."""
+    try:
+        if not (questions := list(_questions(json.loads(read_bytes(data))))):
+            raise ValueError("no question has a supporting passage")
+    except (DocumentError, KeyError, TypeError, ValueError) as error:
+        raise DocumentError(f"Cannot read {data} in the layout of HotpotQA or SQuAD ({error}).") from None
+    corpus = Corpus(Catalogue(folder), list, embedder, "cpu")
+    pool = {chunk_id(passage): passage for _, own, _ in questions for passage in own}
+    chunked = {name: corpus.chunks([passage]) for name, passage in pool.items()}
+    documents = [(Document(name, None, ""), own) for name, own in chunked.items()]
+    for start in track(range(0, len(documents), _PASSAGES_A_COMMIT), "Embedding", enabled=True):
+        corpus.put(DEFAULT_TENANT, documents[start : start + _PASSAGES_A_COMMIT])
+    vectors = corpus.catalogue.known_vectors(DEFAULT_TENANT, [c for own in chunked.values() for c in own])
+    ids, matrix = list(vectors), np.stack([np.frombuffer(vector, "<f4") for vector in vectors.values()])
+
+    recalls: dict[str, list[float]] = {"dense": [], "hybrid": []}
+    for text, _, needed in track(questions, "Searching", enabled=True):
+        dense = {ids[place] for place in np.argsort(-matrix @ corpus.embedder().query([text])[0])[:top_k]}
+        hybrid = {source.id for source in corpus.search(Query.of(text, top_k=top_k))}
+        for own, found in zip(recalls.values(), (dense, hybrid), strict=True):
+            own.append(mean(any(chunk_id(c) in found for c in chunked[chunk_id(p)]) for p in needed))
+    return {
+        "questions": len(questions),
+        "passages": len(pool),
+        "top_k": top_k,
+        "recall": {name: mean(own) for name, own in recalls.items()},
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    return (
+        f"Recall at {result['top_k']}, for {result['questions']:,} questions over {result['passages']:,} "
+        f"passages: {result['recall']['hybrid']:.3f} hybrid, {result['recall']['dense']:.3f} dense."
+    )

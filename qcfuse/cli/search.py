@@ -1,0 +1,67 @@
+"""`qcfuse search`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from textwrap import indent
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qcfuse.cli import options
+from qcfuse.cli.output import show
+from qcfuse.corpus.walk import absolute_paths
+from qcfuse.errors import RequestError
+from qcfuse.prompt.passages import render
+from qcfuse.query import DEFAULT_TOP_K, Query
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.folder import StoreFolder
+from qcfuse.types import Source
+
+NOTHING_PASSES = "No chunk passes --filter and --min-score."
+
+Conditions = Annotated[
+    list[str] | None,
+    Option("--filter", metavar="FIELD=VALUE", help="Only chunks with this metadata. Repeat it for more."),
+]
+MinScore = Annotated[float | None, Option("--min-score", help="The least cosine similarity, -1 to 1.")]
+
+
+def as_filter(conditions: list[str] | None) -> dict[str, list[str]]:
+    """A field that is named twice may have either value. A document may be named by a relative path."""
+    wanted: dict[str, list[str]] = {}
+    for condition in conditions or ():
+        field, equals, value = condition.partition("=")
+        if not (field and equals):
+            raise RequestError(f"--filter is {condition!r}. Give FIELD=VALUE, such as page=3.")
+        wanted.setdefault(field, []).append(value)
+        if field == "document" and value:
+            wanted[field] += map(str, absolute_paths(value, must_exist=False))
+    return wanted
+
+
+def source_line(source: Source) -> str:
+    path = Path(source.path or source.metadata["document"])
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    place = "".join(f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata)
+    return f"  {source.score:5.2f}  {shown}{place}"
+
+
+def search(
+    query: Annotated[str, Argument(metavar="QUERY")],
+    store: options.Store = options.STORE,
+    top_k: Annotated[int, Option(help="How many chunks to find.")] = DEFAULT_TOP_K,
+    conditions: Conditions = None,
+    min_score: MinScore = None,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the chunks that `ask` would answer from. It loads no language model."""
+    checked = Query.of(query, top_k=top_k, filter=as_filter(conditions), min_score=min_score, tenant=tenant)
+    catalogue = Catalogue(StoreFolder(store).require().catalogue)
+    catalogue.require_documents(checked.tenant)
+
+    from qcfuse.corpus.corpus import Corpus
+
+    sources = Corpus(catalogue, forget=list, device="cpu").search(checked)
+    shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
+    show([asdict(source) for source in sources], "\n\n".join(shown) or NOTHING_PASSES, as_json)
