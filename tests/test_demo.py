@@ -1,11 +1,21 @@
 """The demo's page in real Chromium, on the real pipeline."""
 
+import base64
+import json
 import os
+import re
 import shutil
+from contextlib import closing
 
+import httpx
 import pytest
 
+from documents import SCAN, pdf
 from qcfuse import QCFuse, QueryAttention
+from qcfuse.runtime import Runtime
+from qcfuse.store.folder import StoreFolder
+from qcfuse_demo import CORPUS
+from qcfuse_demo.app import start_service
 from qcfuse_eval.bench.local_service import local_service
 
 pytestmark = pytest.mark.slow
@@ -46,6 +56,9 @@ def page(browser, demo):
     settle(page)
     yield page
     page.close()
+    for document in httpx.get(f"{demo[0]}/v1/documents").json()["data"]:
+        if not document["path"]:
+            httpx.delete(f"{demo[0]}/v1/documents/{document['id']}").raise_for_status()
     assert problems == []
     assert all(url.startswith((demo[0], "data:")) for url in requests), "the page must need no network"
 
@@ -74,6 +87,25 @@ def marked(page, kind="picked"):
 
 def names(page):
     return page.locator("#chunks h3").all_inner_texts()
+
+
+def add(page, *files, pasted=None):
+    page.locator("#add").evaluate("details => details.open = true")
+    if files:
+        page.set_input_files("#files", [{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in files])
+    if pasted:
+        page.fill("#pasted", pasted)
+    page.click("#add-button")
+    expect(page.locator("#adding")).to_be_hidden()
+
+
+def listed(page):
+    return page.locator("#documents span").all_text_contents()
+
+
+def call(page, module, function, *arguments):
+    code = "async ([module, name, values]) => (await import(module))[name](...values)"
+    page.evaluate(code, [f"/static/{module}.js", function, arguments])
 
 
 def recomputed(rag, **options):
@@ -112,7 +144,7 @@ def test_the_race_the_timeline_and_the_store_show_the_request(page, demo):
     ask(page)
     answers = [demo[1].ask(QUESTION, method=m, max_tokens=48).text for m in ("qcfuse", "full", "reuse")]
     assert [text.removesuffix("…") for text in page.locator(".answer").all_text_contents()] == answers
-    expect(page.locator("#verdict")).to_contain_text("than full prefill")
+    expect(page.locator("#verdict")).to_contain_text("full prefill")
     assert page.locator(".lane .time").all_inner_texts()[0].endswith(" ms")
     spans = [
         page.locator(f"#timeline .{kind}").count() for kind in ("layer.probe", "layer.recompute", "read")
@@ -131,16 +163,13 @@ def test_reordered_and_dropped_chunks_are_asked_again_by_keyboard_and_stay_hits(
     page.locator("#again").press("Enter")
     settle(page)
     order = [1, 2, 0, 3]
-    assert names(page) == [before[index] for index in order]
+    assert [name.split(":")[0] for name in names(page)] == [before[index].split(":")[0] for index in order]
     assert page.locator("#chunks .badge.hit").count() == 4
     assert marked(page) == recomputed(demo[1], passages=[sources[index] for index in order])
 
 
 def test_an_added_document_is_retrieved_and_its_markup_shows_as_text(page):
-    page.click("#add summary")
-    files = [("<i>law.txt", HOSTILE.encode()), ("photo.png", b"\x89PNG")]
-    page.set_input_files("#files", [{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in files])
-    page.click("#add-button")
+    add(page, ("<i>law.txt", HOSTILE.encode()), ("photo.png", b"\x89PNG"))
     expect(page.locator("#add-status")).to_contain_text("Added 1 of 2")
     expect(page.locator("#add-error")).to_contain_text("photo.png was not added")
     ask(page, "What is Zorblax law?")
@@ -149,25 +178,184 @@ def test_an_added_document_is_retrieved_and_its_markup_shows_as_text(page):
     assert (page.evaluate("window.ran"), page.locator("#bold, #chunks img, #chunks i").count()) == (None, 0)
 
 
-def test_an_error_is_shown_and_the_page_recovers(page):
+def test_an_error_names_its_cause_and_goes_with_the_next_action(page):
     ask(page, "   ")
     expect(page.locator("#error")).to_contain_text("The question is empty")
-    ask(page)
+    page.fill("#question", "Who")
     expect(page.locator("#error")).to_be_hidden()
+    ask(page, "Who approves travel? " * 3000)
+    expect(page.locator("#error")).to_contain_text("The question is too long")
+    add(page)
+    assert page.locator(".error:visible").all_inner_texts() == ["Choose a file or paste some text first."]
+    page.click("#samples button")
+    assert page.locator(".error:visible").count() == 0
 
 
-def test_it_fits_a_phone(page):
+def test_on_a_phone_it_fits_and_an_error_stands_by_the_control_used(page):
     page.set_viewport_size({"width": 360, "height": 740})
     ask(page)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
+    def says(text):
+        expect(page.locator(".error:visible")).to_contain_text(text)
+        expect(page.locator(".error:visible")).to_be_in_viewport(ratio=0.99)
+        expect(page.locator("#again")).to_be_in_viewport()
 
-def test_an_empty_store_says_how_to_begin(browser, open_rag, store):
-    open_rag().close()
-    page = browser.new_page()
-    with local_service(["--store", store, "--no-browser"], "demo") as url:
-        page.goto(url)
+    page.context.set_offline(True)
+    page.click("#again")
+    says("does not answer")
+    page.locator("#layer").fill("0")
+    says("does not answer")
+    assert marked(page) == []
+    for drop in page.get_by_role("button", name="Drop").element_handles():
+        drop.click()
+    page.click("#again")
+    says("Keep at least one passage")
+
+
+def test_a_wait_for_an_upload_is_no_part_of_a_methods_time(page, demo):
+    text = " ".join(f"Notice {number} is on the board." for number in range(150))
+    upload = {"name": "long.txt", "content": base64.b64encode(text.encode()).decode()}
+    body = {"question": QUESTION, "passages": ["The manager does."], "method": "qcfuse", "ratio": 0.5}
+    with httpx.stream("POST", f"{demo[0]}/demo/documents", json=upload, timeout=60) as uploading:
+        lines = httpx.post(f"{demo[0]}/demo/run", json=body, timeout=60).text.splitlines()
+        uploading.read()
+    prefill, stats = json.loads(lines[0])["prefill"], json.loads(lines[-1])["stats"]
+    assert prefill["wait_ms"] == stats["phases_ms"]["queue"] > 0
+    assert prefill["ttft_ms"] == pytest.approx(stats["ttft_ms"] - prefill["wait_ms"])
+    assert min(span["start_ms"] for span in prefill["spans"]) == pytest.approx(0, abs=1e-6)
+
+
+def test_documents_are_listed_replaced_aloud_and_removed(page):
+    name = "50% #1?.txt"
+    add(page, (name, b"Zorblax law is old."))
+    expect(page.locator("#add-notes")).to_be_hidden()
+    add(page, (name, b"Zorblax law is new."))
+    expect(page.locator("#add-notes")).to_have_text(f"{name} replaced the document of that name.")
+    assert (listed(page)[0], len(listed(page))) == (name, 31)
+    page.click("#list summary")
+    page.get_by_role("button", name=f"Remove {name}").click()
+    expect(page.locator("#remove-status")).to_have_text(f"Removed {name}.")
+    assert len(listed(page)) == 30
+
+
+def test_a_pdfs_warning_is_shown_and_its_chunks_have_their_own_headings(page):
+    long = " ".join(f"Zorblax rule {number} holds." for number in range(50))
+    add(page, ("law.pdf", pdf("Zorblax law.", SCAN, "Zorblax court.")), ("rules.txt", long.encode()))
+    expect(page.locator("#add-notes")).to_contain_text(re.compile(r"law\.pdf: .*page 2"))
+    ask(page, "Zorblax")
+    assert {"law.pdf, page 1", "law.pdf, page 3", "rules.txt: “Zorblax rule 0 holds.…”"} < set(names(page))
+    assert len(set(names(page))) == 5
+
+
+def test_pasted_text_is_stored_once(page):
+    add(page, ("photo.png", b"\x89PNG"), pasted="Zorblax law.")
+    expect(page.locator("#pasted")).to_be_empty()
+    add(page)
+    expect(page.locator("#add-error")).to_contain_text("photo.png was not added")
+    add(page, pasted="Zorblax law.")
+    expect(page.locator("#add-notes")).to_contain_text("was already there")
+    assert len(listed(page)) == 31
+
+
+def test_the_view_says_what_it_shows(page, demo):
+    page.locator("#ratio").fill("0")
+    ask(page)
+    expect(page.locator("#view-note")).to_contain_text("The engine recomputed 0 of")
+    assert page.locator("#chunks .token").first.get_attribute("title").endswith("% of the attention")
+    page.select_option("#view-method", "epic")
+    expect(page.locator("#chunks .token").first).to_have_attribute(
+        "title", re.compile(r"^Rank \d+ of [\d,]+$")
+    )
+
+    page.locator("#ratio").fill("30")
+    page.select_option("#view-method", "qcall")
+    expect(page.locator("#layer-value")).to_contain_text("0, 1, 2, 3")
+    mean = marked(page)
+    page.locator("#layer").fill("0")
+    expect(page.locator("#layer-value")).to_have_text("0")
+    assert marked(page) == recomputed(demo[1], method="qcall:critical_layers=0") != mean
+    page.locator("#layer").fill("-1")
+    expect(page.locator("#layer-value")).to_contain_text("0, 1, 2, 3")
+    assert marked(page) == mean
+
+
+@pytest.mark.parametrize(
+    ("ms", "text", "verdict", "comparison"),
+    [
+        (103, "the ferry, sails at noon", "about as soon as full", "The same words"),
+        (50, "The ferry sails", "2.0\xd7 sooner than full", "after the first 3 words"),
+        (150, "At noon.", "1.5\xd7 later than full", "from the first word"),
+    ],
+)
+def test_the_comparison_is_plain_and_true(page, ms, text, verdict, comparison):
+    stats = {"recomputed_tokens": 1, "context_tokens": 2}
+    runs = [
+        {"method": method, "text": answer, "stats": stats, "prefill": {"ttft_ms": time, "found": []}}
+        for method, answer, time in [("qcfuse", text, ms), ("full", "The ferry sails at noon.", 100)]
+    ]
+    call(page, "race", "drawRace", runs)
+    expect(page.locator("#verdict")).to_contain_text(verdict)
+    expect(page.locator(".lane").first).to_contain_text(comparison)
+
+
+def test_a_question_and_an_upload_can_be_cancelled(page):
+    page.click("#samples button")
+    page.locator("#status button").click()
+    settle(page)
+    expect(page.locator("#status span")).to_have_text("Cancelled.")
+    assert page.locator(".answer").all_text_contents()[2:] in ([], [""])
+
+    page.route("**/demo/documents", lambda _: None)  # It is held, so that it cannot finish first.
+    page.click("#add summary")
+    page.fill("#pasted", "Zorblax law.")
+    page.click("#add-button")
+    page.click("#add-cancel")
+    expect(page.locator("#add-status")).to_contain_text("Cancelled")
+    expect(page.locator("#pasted")).to_have_value("Zorblax law.")
+    ask(page)
+    assert (page.locator(".error:visible").count(), len(names(page))) == (0, 5)
+
+
+def test_the_form_for_adding_opens_in_place_after_scrolling(page):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    ask(page)
+    page.evaluate("scrollTo(0, 400)")
+    summary = page.locator("#add summary")
+    summary.scroll_into_view_if_needed()
+    before = summary.bounding_box()
+    summary.click()
+    assert (summary.bounding_box(), page.evaluate("scrollY")) == (before, 400)
+
+
+def test_an_empty_store_says_how_to_begin(page, demo):
+    try:
+        demo[1].remove(CORPUS)
+        page.reload()
         expect(page.locator("#empty")).to_be_visible()
         assert page.locator("#samples button").count() == 0
-    ask(page)
-    expect(page.locator("#error")).to_contain_text("does not answer")
+    finally:
+        demo[1].add(CORPUS)
+
+
+@pytest.mark.parametrize("used_since", [False, True])
+def test_a_first_start_that_was_interrupted_resumes(tiny, open_rag, store, docs, monkeypatch, used_since):
+    monkeypatch.setattr("qcfuse_demo.app.CORPUS", docs / "fleet")
+
+    def documents_after_start():
+        folder = StoreFolder(store)
+        settings = folder.settings.overridden(model=str(tiny()))
+        with closing(start_service(folder, settings, "cpu", samples=not folder.exists())) as service:
+            return [d.id for d in service.runtime.corpus.catalogue.documents("default")]
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runtime, "add", interrupt)
+        documents_after_start()
+    if used_since:
+        open_rag().add(docs / "pets.md")
+    assert documents_after_start() == [str(docs / ("pets.md" if used_since else "fleet/tern.md"))]
+    open_rag().remove(docs)
+    assert documents_after_start() == []

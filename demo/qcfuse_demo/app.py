@@ -1,5 +1,6 @@
 """The service, with the demo's page and routes added."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -17,18 +18,29 @@ from qcfuse_demo import CORPUS, asking, library
 
 _STATIC = Path(__file__).parent / "static"
 _PLACES = 16
+_UNFINISHED = ".samples-unfinished"
+"""Stands in a new store until it has the whole sample corpus."""
 # The page runs its own scripts and nothing else, whatever a document holds.
 _POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 
 def start_service(folder: StoreFolder, settings: Settings, device: str, *, samples: bool) -> Service:
     """One request runs at a time, so that none is timed against another."""
+    unfinished = folder.path / _UNFINISHED
+    if samples:
+        with suppress(OSError):  # The store itself says what is wrong with the folder.
+            folder.path.mkdir(parents=True, exist_ok=True)
+            unfinished.touch()
 
     def load() -> Runtime:
-        runtime = Runtime(folder, settings, device=device)
-        if samples:
+        runtime, roots = Runtime(folder, settings, device=device), [CORPUS.resolve()]
+        held = runtime.corpus.catalogue.totals(DEFAULT_TENANT).documents
+        # A start that was cut short resumes, unless the store has been put to other use since.
+        if samples or (unfinished.exists() and held == len(runtime.corpus.under(roots, DEFAULT_TENANT))):
             notice("Indexing the sample corpus.")
-            runtime.add([CORPUS.resolve()], DEFAULT_TENANT, progress=True)
+            runtime.add(roots, DEFAULT_TENANT, progress=True)
+        with suppress(OSError):
+            unfinished.unlink()
         if runtime.corpus.catalogue.totals(DEFAULT_TENANT).chunks:
             # A process's first passes are slow, which would count against whichever method went first.
             for method in ("qcfuse", "full"):

@@ -15,6 +15,7 @@ from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.query_attention import adjust
 from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query
+from qcfuse.runtime import Runtime
 from qcfuse.server.generation import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
 from qcfuse.server.service import Shared, Tenant
@@ -71,9 +72,28 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
     return seen
 
 
+def _check_question(runtime: Runtime, question: str) -> None:
+    """Half of the model's window is kept for the passages."""
+    most = runtime.spec.window[0] // 2
+    if (tokens := len(runtime.prompts.tokenizer.encode(question))) > most:
+        raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
+
+
+def _timing(trace: Trace) -> Json:
+    """From the request's turn on. Its wait for an upload or a preview is no part of a method's time."""
+    wait = trace.phases_ms["queue"]
+    spans = [
+        span._replace(start_ms=span.start_ms - wait, end_ms=span.end_ms - wait)._asdict()
+        for span in trace.intervals
+        if span.name != "queue"
+    ]
+    return {"ttft_ms": sum(trace.phases_ms.values()) - wait, "wait_ms": wait, "spans": spans}
+
+
 @router.post("/retrieve")
 async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
     query = Query.of(body.question, top_k=body.top_k, tenant=tenant)
+    _check_question(service.runtime, body.question)
     corpus = service.runtime.corpus
     async with service.running:
         await service.call(corpus.catalogue.require_documents, tenant)
@@ -85,17 +105,17 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
 async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
     """The prefill as it happened, then the answer's pieces, then the stats."""
     query, selector = body.query(tenant), resolve_method(body.method)
+    _check_question(service.runtime, body.question)
     seen: Json = {}
     trace = Trace(lambda scored: selector and seen.update(_describe(selector, scored)))
 
     def prefill(stream: Generation) -> Json:
         first = stream.request.prompt.extent.start
         return {
-            "ttft_ms": sum(trace.phases_ms.values()),
+            **_timing(trace),
             "tokens": [service.runtime.prompts.spell(passage) for passage in query.passages or ()],
             "found": stream.prefill.found,
             "recomputed": [position - first for position in stream.prefill.recomputed],
-            "spans": [span._asdict() for span in trace.intervals],
             **seen,
         }
 

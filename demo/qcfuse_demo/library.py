@@ -24,8 +24,8 @@ router = APIRouter(prefix="/demo")
 
 
 class Upload(Body):
-    name: Name
-    """Only its extension is used, to choose a reader. No file is opened."""
+    name: Name | None = None
+    """The document's id, whose extension chooses a reader. No file is opened. Pasted text has none."""
     content: Base64Bytes = Field(strict=False)
 
 
@@ -63,21 +63,28 @@ def state(service: Shared, tenant: Tenant) -> Json:
 
 @router.post("/documents")
 async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
-    """Progress, a chunk at a time."""
-    runtime = service.runtime
+    """What became of the document, and then progress, a chunk at a time."""
+    runtime, fingerprint = service.runtime, digest(upload.content)
+    name = upload.name or f"pasted-{fingerprint[:8]}.md"
+    notes: list[str] = []
 
     def index() -> list[Passage]:
         try:
-            if not (chunks := runtime.corpus.chunks(reader_for(Path(upload.name))(upload.content))):
+            read = reader_for(Path(name), lambda warning: notes.append(f"{name}: {warning}."))
+            if not (chunks := runtime.corpus.chunks(read(upload.content))):
                 raise DocumentError("it holds no text")
         except DocumentError as error:
-            raise DocumentError(f"{upload.name} was not added: {error}.") from None
-        runtime.corpus.put(tenant, [(Document(upload.name, None, digest(upload.content)), chunks)])
+            raise DocumentError(f"{name} was not added: {error}.") from None
+        if earlier := runtime.corpus.catalogue.document(tenant, name):
+            same = earlier.fingerprint == fingerprint
+            notes.append(f"{name} {'was already there' if same else 'replaced the document of that name'}.")
+        runtime.corpus.put(tenant, [(Document(name, None, fingerprint), chunks)])
         return chunks
 
     async def events() -> AsyncGenerator[Json, None]:
         async with service.running:
             chunks = await service.call(index)
+        yield {"notes": notes}
         for done, chunk in enumerate(chunks):
             yield {"done": done, "total": len(chunks)}
             async with service.running:

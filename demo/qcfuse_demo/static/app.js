@@ -1,53 +1,58 @@
 // The page's main path: retrieve, run the chosen method, then run the two that it is compared with.
 
-import { call, events } from "./api.js";
+import { Cancelled, call, events } from "./api.js";
 import { drawChunks, keptSources } from "./chunks.js";
-import { $, element, say } from "./dom.js";
+import { $, clearErrors, showError } from "./dom.js";
 import { drawRace } from "./race.js";
-import { refreshStore, watchUploads } from "./store.js";
+import { refreshStore } from "./store.js";
 import { drawTimeline } from "./timeline.js";
+import { watchUploads } from "./uploads.js";
 import { View, ratio } from "./view.js";
 
 let state;
 let view;
-let busy = false;
-
-const fail = (error) => say($("error"), error.message);
+/** The question that is running, which can be aborted. */
+let running;
 
 /** Lets the browser finish painting, which would otherwise take a core from the run being timed. */
 const settle = () => new Promise((resolve) => setTimeout(resolve, 400));
 
-function drawView() {
+function drawView(errorId) {
   $("ratio-value").textContent = `${$("ratio").value}%`;
-  view?.draw().catch(fail);
+  view?.draw().catch((error) => showError(errorId, error.message));
 }
 
-function setBusy(text) {
-  busy = Boolean(text);
-  $("status").textContent = text;
-  $("status").classList.toggle("working", busy);
+/** It shows under both buttons that ask. */
+function setStatus(text, busy = true) {
+  for (const status of document.querySelectorAll(".status")) {
+    status.firstElementChild.textContent = text;
+    status.lastElementChild.hidden = !(busy && running);
+    status.classList.toggle("working", busy);
+  }
   // Not `disabled`, which would take the keyboard's focus away.
   for (const id of ["ask", "again"]) $(id).ariaDisabled = String(busy);
 }
 
-async function ask(findSources) {
-  if (busy) return;
-  say($("error"), "");
-  setBusy("Retrieving…");
+async function ask(findSources, errorId) {
+  if (running) return;
+  const { signal } = (running = new AbortController());
   let finish;
   const idle = new Promise((resolve) => (finish = resolve));
+  clearErrors();
+  setStatus("Retrieving…");
   try {
     const question = $("question").value;
-    await compare(question, await findSources(question), idle);
+    await compare(question, await findSources(question, signal), idle, signal);
     await refreshStore();
   } catch (error) {
-    fail(error);
+    if (!(error instanceof Cancelled)) showError(errorId, error.message);
   }
-  setBusy("");
+  running = null;
+  setStatus(signal.aborted ? "Cancelled." : "", false);
   finish();
 }
 
-async function compare(question, sources, idle) {
+async function compare(question, sources, idle, signal) {
   if (!sources.length) throw new Error("Keep at least one passage.");
   const passages = sources.map(({ text, title }) => ({ text, title }));
   const request = { question, passages, method: $("method").value, ratio: ratio() };
@@ -60,12 +65,12 @@ async function compare(question, sources, idle) {
       run.state = "running…";
       drawRace(runs);
       if (run === runs[2]) {
-        setBusy(`Caching the KV that ${run.method} needs, untimed…`);
-        await call("/v1/precompute", { documents: passages, method: run.method });
+        setStatus(`Caching the KV that ${run.method} needs, untimed…`);
+        await call("/v1/precompute", { documents: passages, method: run.method }, { signal });
       }
-      setBusy(`Running ${run.method}…`);
+      setStatus(`Running ${run.method}…`);
       await settle();
-      for await (const { text = "", ...rest } of events("/demo/run", { ...request, method: run.method })) {
+      for await (const { text = "", ...rest } of events("/demo/run", { ...request, method: run.method }, signal)) {
         Object.assign(run, rest).text += text;
         if (rest.prefill && run === runs[0]) show(request, sources, rest.prefill, idle);
         drawRace(runs);
@@ -78,25 +83,19 @@ async function compare(question, sources, idle) {
 }
 
 function show(request, sources, prefill, idle) {
-  drawChunks(sources, prefill, () => $("again").classList.add("primary"));
+  drawChunks(sources, prefill, () => {
+    $("again").classList.add("primary");
+    clearErrors();
+  });
   drawTimeline(prefill);
   view?.retire();
   view = new View(request, prefill, state, idle);
-  drawView();
+  drawView("view-error");
   $("chunks-card").hidden = $("timeline-card").hidden = false;
 }
 
-const retrieve = async (question) =>
-  (await call("/demo/retrieve", { question, top_k: Number($("top-k").value) })).sources;
-
-function sampleButton(question) {
-  const onclick = () => {
-    if (busy) return;
-    $("question").value = question;
-    $("ask-form").requestSubmit();
-  };
-  return element("button", { type: "button", onclick }, question);
-}
+const retrieve = async (question, signal) =>
+  (await call("/demo/retrieve", { question, top_k: Number($("top-k").value) }, { signal })).sources;
 
 async function start() {
   state = await refreshStore();
@@ -108,25 +107,26 @@ async function start() {
   $("ratio").value = 100 * state.defaults.ratio;
   $("top-k").value = state.defaults.top_k;
   $("layer").max = state.layers - 1;
-  // The last samples need two documents.
-  const samples = new Set([...state.samples.slice(0, 3), ...state.samples.slice(-1)]);
-  $("samples").append(...[...samples].map(sampleButton));
 
   $("ask-form").onsubmit = (event) => {
     event.preventDefault();
-    ask(retrieve);
+    ask(retrieve, "error");
   };
-  $("again").onclick = () => ask(keptSources);
-  for (const id of ["ratio", "layer", "view-method"]) $(id).oninput = drawView;
+  $("samples").onclick = ({ target }) => {
+    if (running || !target.matches("button")) return;
+    $("question").value = target.textContent;
+    $("ask-form").requestSubmit();
+  };
+  $("again").onclick = () => ask(keptSources, "view-error");
+  for (const cancel of document.querySelectorAll(".status button")) cancel.onclick = () => running?.abort();
+  document.addEventListener("input", clearErrors);
+  $("ratio").oninput = () => drawView("error");
+  for (const id of ["layer", "view-method"]) $(id).oninput = () => drawView("view-error");
   watchUploads(state.uploads);
-  drawView();
+  drawView("error");
 }
 
-setBusy("Loading…");
-start().then(
-  () => setBusy(""),
-  (error) => {
-    setBusy("");
-    fail(error);
-  },
-);
+setStatus("Loading…");
+start()
+  .catch((error) => showError("error", error.message))
+  .finally(() => setStatus("", false));

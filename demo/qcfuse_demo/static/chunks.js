@@ -1,6 +1,6 @@
 // The passages: their tokens as a heat map, and the controls that reorder them.
 
-import { $, element } from "./dom.js";
+import { $, count, element, fileName } from "./dom.js";
 
 /** The tokens that the engine keeps at this ratio: Python's `round`, and ties to the earlier token. */
 export function pick(scores, ratio) {
@@ -18,8 +18,9 @@ export function drawChunks(sources, prefill, onChange) {
       token.dataset.index = next++;
       return token;
     });
-    const item = element("li", { source }, heading(source, prefill.found[index]));
-    item.firstChild.append(controls(item, nameOf(source), onChange));
+    const name = nameAmong(source, sources);
+    const item = element("li", { source }, heading(name, source, prefill.found[index]));
+    item.firstChild.append(controls(item, name, onChange));
     item.append(element("p", { className: "passage" }, ...tokens));
     return item;
   });
@@ -30,7 +31,8 @@ export function drawChunks(sources, prefill, onChange) {
 export const keptSources = () =>
   [...$("chunks").children].filter((item) => !item.classList.contains("dropped")).map((item) => item.source);
 
-export function paint({ scores, anchors = [], picked }) {
+/** `scores` are shares of the attention or, if `ranked`, count down from the number of tokens to 1. */
+export function paint({ scores, ranked, anchors = [], picked = [] }) {
   const [anchored, chosen] = [new Set(anchors), new Set(picked)];
   // Attention is very uneven, so shade on a log scale, from the median to near the top.
   const sorted = [...(scores ?? [])].sort((a, b) => a - b);
@@ -41,19 +43,31 @@ export function paint({ scores, anchors = [], picked }) {
     token.style.setProperty("--heat", Math.min(1, Math.max(0, heat)).toFixed(2));
     token.classList.toggle("picked", chosen.has(index));
     token.classList.toggle("anchor", anchored.has(index));
-    token.title = scores ? `${(100 * scores[index]).toFixed(3)}% of the attention` : "";
+    if (!scores) token.title = "";
+    else if (ranked) token.title = `Rank ${count(scores.length + 1 - scores[index])} of ${count(scores.length)}`;
+    else token.title = `${(100 * scores[index]).toFixed(3)}% of the attention`;
   }
 }
 
-const nameOf = (source) => source.metadata.document.split("/").pop();
+function placeOf({ metadata, path }) {
+  const within = ["page", "slide", "sheet", "row"].filter((key) => key in metadata);
+  return [fileName(metadata.document, path), ...within.map((key) => `${key} ${metadata[key]}`)].join(", ");
+}
 
-function heading(source, hit) {
+/** Chunks from the same place are told apart by how they begin. */
+function nameAmong(source, sources) {
+  const place = placeOf(source);
+  if (sources.every((other) => other === source || placeOf(other) !== place)) return place;
+  return `${place}: “${source.text.split(/\s+/, 4).join(" ").slice(0, 40)}…”`;
+}
+
+function heading(name, source, hit) {
   const [kind, origin] =
     hit === undefined ? ["", "cache not used"] : hit ? ["hit", `hit: KV from ${hit === "disk" ? hit : `${hit} memory`}`] : ["miss", "miss: KV encoded now"];
   return element(
     "div",
     { className: "chunk-head" },
-    element("h3", {}, nameOf(source)),
+    element("h3", {}, name),
     element("span", { className: `badge ${kind}` }, origin),
     element("span", { className: "hint" }, `similarity ${source.score.toFixed(2)}`),
   );

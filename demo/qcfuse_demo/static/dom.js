@@ -13,6 +13,19 @@ export function say(node, text) {
   node.hidden = !text;
 }
 
+/** An error stands by the control that caused it, and only until the next action. */
+export function showError(id, text) {
+  say($(id), text);
+  $(id).scrollIntoView({ block: "nearest" });
+}
+
+export function clearErrors() {
+  for (const node of document.querySelectorAll(".error")) say(node, "");
+}
+
+/** Files are known by their paths, and shown by their names. */
+export const fileName = (id, path) => (path ? id.split("/").pop() : id);
+
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const ms = (time) => `${time < 10 ? time.toFixed(1) : count(time)} ms`;
 

@@ -30,9 +30,10 @@ export function drawRace(runs) {
 function verdict(chosen, full) {
   if (!chosen.prefill || !full.prefill) return "";
   const gain = full.prefill.ttft_ms / chosen.prefill.ttft_ms;
-  const speed = gain >= 1 ? `${gain.toFixed(1)}× sooner` : `${(1 / gain).toFixed(1)}× later`;
+  const times = Math.max(gain, 1 / gain).toFixed(1);
+  const speed = times === "1.0" ? "about as soon as" : `${times}× ${gain > 1 ? "sooner" : "later"} than`;
   const missed = chosen.prefill.found.includes(null) ? " That includes encoding the misses: ask again." : "";
-  return `${chosen.method} began its answer ${speed} than full prefill.${missed}`;
+  return `${chosen.method} began its answer ${speed} full prefill.${missed}`;
 }
 
 function lane(run, isChosen, full, longest) {
@@ -56,6 +57,7 @@ function details(run, full) {
   if (run === full || !full.stats) return work;
   const [ours, theirs] = [words(run.text), words(full.text)];
   if (ours.join() === theirs.join()) return `${work} ✓ The same words as full prefill.`;
-  const shared = theirs.filter((word) => ours.includes(word)).length;
-  return `${work} ≠ Differs from full prefill, with ${shared} of its ${theirs.length} words.`;
+  const shared = [...ours, null].findIndex((word, place) => word !== theirs[place]);
+  const start = ["from the first word", "after the first word"][shared] ?? `after the first ${shared} words`;
+  return `${work} ≠ Differs from full prefill ${start}.`;
 }

@@ -1,10 +1,12 @@
-// What the store holds, and adding to it.
+// What the store holds.
 
-import { call, events } from "./api.js";
-import { $, bytes, count, element, say } from "./dom.js";
+import { call } from "./api.js";
+import { $, bytes, clearErrors, count, element, fileName, showError } from "./dom.js";
+
+const MOST_LISTED = 1000;
 
 export async function refreshStore() {
-  const state = await call("/demo/state");
+  const [state, listing] = await Promise.all([call("/demo/state"), call(`/v1/documents?limit=${MOST_LISTED}`)]);
   const { documents, chunks, disk_bytes, anchor_bytes, hits, misses } = state.store;
   const facts = {
     Documents: count(documents),
@@ -19,46 +21,38 @@ export async function refreshStore() {
   $("model").textContent = `${state.model} on ${state.device}`;
   $("empty").hidden = chunks > 0;
   if (!chunks) $("add").open = true;
+  // The last samples need two documents.
+  const samples = new Set([...state.samples.slice(0, 3), ...state.samples.slice(-1)]);
+  if ($("samples").textContent !== [...samples].join("")) {
+    $("samples").replaceChildren(...[...samples].map((question) => element("button", { type: "button" }, question)));
+  }
+  drawDocuments(listing);
   return state;
 }
 
-const toBase64 = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result.split(",").pop());
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
+/** What was added on this page has no path, and comes first. */
+function drawDocuments({ data, has_more }) {
+  const named = data.map(({ id, path }) => ({ id, path, name: fileName(id, path) }));
+  named.sort((a, b) => Boolean(a.path) - Boolean(b.path) || a.name.localeCompare(b.name));
+  const items = named.map(({ id, name }) => {
+    const button = element("button", { type: "button", ariaLabel: `Remove ${name}` }, "Remove");
+    button.onclick = () => remove(id, name);
+    return element("li", {}, element("span", { title: id }, name), button);
   });
-
-async function addFile(file, limit) {
-  if (file.size > limit) throw new Error(`${file.name} is over ${bytes(limit)}. Add it with \`qcfuse index\`.`);
-  $("progress").removeAttribute("value");
-  $("add-status").textContent = `Reading ${file.name}…`;
-  for await (const { done, total } of events("/demo/documents", { name: file.name, content: await toBase64(file) })) {
-    Object.assign($("progress"), { max: total, value: done });
-    $("add-status").textContent = `${file.name}: KV for ${done} of ${total} chunks`;
-  }
+  if (has_more) items.push(element("li", { className: "hint" }, `Only ${count(MOST_LISTED)} are listed.`));
+  $("documents").replaceChildren(...items);
 }
 
-export function watchUploads({ types, bytes: limit }) {
-  $("files").accept = types.join(",");
-  $("add-form").onsubmit = async (event) => {
-    event.preventDefault();
-    if (!$("progress").hidden) return;
-    const files = [...$("files").files];
-    const pasted = $("pasted").value;
-    if (pasted.trim()) files.push(new File([pasted], `pasted-${Date.now()}.md`));
-    const problems = files.length ? [] : ["Choose a file or paste some text first."];
-    let added = 0;
-    say($("add-error"), "");
-    $("progress").hidden = false;
-    for (const file of files) {
-      await addFile(file, limit).then(() => added++, (error) => problems.push(error.message));
-    }
-    await refreshStore().catch((error) => problems.push(error.message));
-    $("progress").hidden = true;
-    $("add-status").textContent = added ? `Added ${added} of ${files.length}. Ask away.` : "";
-    say($("add-error"), problems.join(" "));
-    if (!problems.length) $("add-form").reset();
-  };
+async function remove(id, name) {
+  clearErrors();
+  $("remove-status").textContent = `Removing ${name}…`;
+  try {
+    await call(`/v1/documents/${encodeURIComponent(id)}`, null, { method: "DELETE" });
+    await refreshStore();
+    $("remove-status").textContent = `Removed ${name}.`;
+    $("documents").focus({ preventScroll: true });
+  } catch (error) {
+    $("remove-status").textContent = "";
+    showError("remove-error", error.message);
+  }
 }

@@ -6,9 +6,13 @@ import { $, count } from "./dom.js";
 
 export const ratio = () => Number($("ratio").value) / 100;
 
+/** A method that reads several layers has a stop of its own on the slider, to the left of layer 0. */
+const SEVERAL = -1;
+const ownStop = ({ critical_layers: layers }) => (layers.length > 1 ? SEVERAL : layers[0]);
+
 function describeLayers(layers) {
   if (layers.length === 1) return `${layers[0]} (the critical layer)`;
-  return layers.length > 4 ? `the mean of ${layers.length} layers` : `${layers.join(", ")} (the critical layers)`;
+  return layers.length > 4 ? `(the mean of ${layers.length})` : `${layers.join(", ")} (the critical layers)`;
 }
 
 export class View {
@@ -17,45 +21,45 @@ export class View {
     Object.assign(this, { request, prefill, state, idle, probes: {} });
     this.size = prefill.tokens.flat().length;
     $("view-method").value = request.method;
-    $("layer").value = prefill.critical_layers?.[0] ?? Math.floor(state.layers / 2);
   }
 
   async draw() {
     const turn = (this.turn = {});
     const { request, prefill } = this;
-    const [method, layer] = [$("view-method").value, Number($("layer").value)];
+    const method = $("view-method").value;
     const { probes } = this.state.methods[method];
     $("layer").disabled = !probes;
-    $("layer-value").textContent = probes ? layer : "";
+    $("layer-value").textContent = probes && method === this.shown ? Math.max(0, $("layer").value) : "";
+    $("heat-name").textContent = probes ? "attention" : "rank";
 
     if (method === "full" || method === "reuse") {
       const all = method === "full";
       paint({ picked: all ? Array(this.size).keys() : [] });
       return this.note(`${method} has no probe: it recomputes ${all ? "every token" : "nothing"}.`);
     }
+    // A method that was just chosen shows its own choice, until the layer is moved.
+    const isOwn = (run) => !probes || method !== this.shown || Number($("layer").value) === ownStop(run);
+    const ran = method === request.method;
     let seen = prefill;
-    const ownLayer = (run) => !probes || layer === run.critical_layers?.[0];
-    if (method !== request.method || !prefill.scores || !ownLayer(prefill)) {
+    if (!ran || !prefill.scores || !isOwn(prefill)) {
+      paint({}); // The old marks must not pass for those of the new settings.
       this.note(`Scoring the same prompt as ${method} would…`);
       seen = await this.probe(method);
       if (turn !== this.turn) return;
     }
-    // A method that was just chosen shows its own choice, until the layer is moved.
-    if (probes && method !== this.shown && !ownLayer(seen)) {
-      this.shown = method;
-      $("layer").value = seen.critical_layers[0];
-      return this.draw();
+    const own = isOwn(seen);
+    if (probes && own) {
+      Object.assign($("layer"), { min: Math.min(0, ownStop(seen)), value: ownStop(seen) });
+      $("layer-value").textContent = describeLayers(seen.critical_layers);
     }
     this.shown = method;
-    const critical = ownLayer(seen);
-    const heat = critical ? (seen.attention ?? seen.scores) : seen.layers[layer];
-    const scores = critical ? seen.scores : seen.layer_scores[layer];
-    const asRun = seen === prefill && ratio() === request.ratio;
-    const picked = asRun ? prefill.recomputed : pick(scores, ratio());
-    if (probes && critical) $("layer-value").textContent = describeLayers(seen.critical_layers);
-    paint({ scores: heat, anchors: seen.anchors, picked });
+    const layer = Number($("layer").value);
+    const asRun = ran && own && ratio() === request.ratio;
+    const picked = asRun ? prefill.recomputed : pick(own ? seen.scores : seen.layer_scores[layer], ratio());
+    const heat = own ? (seen.attention ?? seen.scores) : seen.layers[layer];
+    paint({ scores: heat, ranked: !probes, anchors: seen.anchors, picked });
     const share = `${count(picked.length)} of ${count(this.size)} tokens`;
-    this.note(asRun ? `The engine recomputed these ${share}.` : `With these settings it would recompute ${share}.`);
+    this.note(asRun ? `The engine recomputed ${share}.` : `With these settings it would recompute ${share}.`);
   }
 
   probe(method) {

@@ -34,11 +34,11 @@ READERS: dict[str, Callable[[bytes, Warn], list[Passage]]] = {
 }
 
 
-def reader_for(path: Path) -> Callable[[bytes], list[Passage]]:
+def reader_for(path: Path, warn: Warn | None = None) -> Callable[[bytes], list[Passage]]:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise DocumentError(f"its type is not supported; convert it to one of {', '.join(READERS)}")
-    return lambda data: [_tidied(section) for section in reader(data, warner(path))]
+    return lambda data: [_tidied(section) for section in reader(data, warn or warner(path))]
 
 
 def _tidied(section: Passage) -> Passage:
