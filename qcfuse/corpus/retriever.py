@@ -38,6 +38,9 @@ class Retriever:
         self._lock = threading.RLock()
         self._reset()
 
+    def _reset(self) -> None:
+        self._words, self._vectors, self._seen = WordIndex(), VectorIndex(), Position()
+
     def search(
         self, turns: Sequence[Turn], top_k: int, filter: Filter | None, min_score: float | None
     ) -> list[Source]:
@@ -92,6 +95,3 @@ class Retriever:
                 self._words.commit()
                 return len(self._vectors) == changes.total
         return False
-
-    def _reset(self) -> None:
-        self._words, self._vectors, self._seen = WordIndex(), VectorIndex(), Position()
