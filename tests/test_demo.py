@@ -149,7 +149,7 @@ def test_the_race_the_timeline_and_the_store_show_the_request(page, demo):
     spans = [
         page.locator(f"#timeline .{kind}").count() for kind in ("layer.probe", "layer.recompute", "read")
     ]
-    assert spans == [3, 4, 5]
+    assert spans == [2, 4, 5]  # The probe stops at the queries of layer 2.
     expect(page.locator("#store")).to_contain_text("100% of")
 
 
