@@ -26,6 +26,8 @@ from qcfuse.models.spec import ModelSpec
 from qcfuse_eval.bench.local_service import local_service
 
 KEYS = {"key-one": "one", "key-two": "two", "key-three": "three"}
+ALWAYS_FUSE = {"QCFUSE_PLANNER": "off"}
+"""A tiny model prefills sooner than it fuses, as the planner would soon find."""
 
 
 def eventually(condition, seconds=60):
@@ -114,7 +116,10 @@ def service_with_keys(folder, *arguments):
     common = ["--store", folder / "store", "--api-keys", folder / "keys.json", "--device", "cpu"]
     common += ["--dtype", "float32", "--max-running", 4, "--max-queue", 4]
     with ExitStack() as stack:
-        with preloaded() if "--sglang-url" in arguments else nullcontext():
+        with (
+            preloaded() if "--sglang-url" in arguments else nullcontext(),
+            mock.patch.dict(os.environ, ALWAYS_FUSE),
+        ):
             url = stack.enter_context(local_service([*common, *arguments]))
         yield url
 
@@ -134,7 +139,7 @@ def assert_agrees(answer, reference):
 
 @pytest.fixture(scope="session")
 def worker(tiny, tmp_path_factory):
-    """SGLang on the tiny Llama, as it comes but for a user's selectors. It starts once in a run."""
+    """SGLang on the tiny Llama, with a user's selectors and no planner. It starts once in a run."""
     store = tmp_path_factory.mktemp("worker")
-    with sglang_worker(store, model=tiny(), QCFUSE_PLUGINS=str(PLUGIN)) as started:
+    with sglang_worker(store, model=tiny(), QCFUSE_PLUGINS=str(PLUGIN), **ALWAYS_FUSE) as started:
         yield started

@@ -11,6 +11,7 @@ import torch
 
 from helpers import SMALL_MODEL, A, kv_files
 from qcfuse import Passage
+from qcfuse.config import Settings
 from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.fusion.seam import Geometry
@@ -52,14 +53,14 @@ def test_its_text_sources_and_vectors_read(expected, rag):
 
 
 def test_its_kv_reads(expected, store):
-    cache = KVCache(store / "kv", 10**6, 10**6)
+    cache = KVCache(store / "kv", Settings(), torch.device("cpu"))
     geometry = Geometry(*expected["geometry"], torch.float16)
     for name, held in expected["kv"].items():
         entry = cache.open(EntrySpec(name, geometry, held["tokens"], len(held["anchor_rows"])))
         kv = geometry.empty(held["tokens"], torch.device("cpu"))
         for layer in range(geometry.layers):
             entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
-        anchors = entry.read_anchors()
+        anchors = entry.read_anchors(geometry.layers)
         assert [half[-1, -1].flatten().tolist() for half in kv] == held["last_key_and_value"]
         assert anchors.rows.tolist() == held["anchor_rows"]
         assert all(map(torch.equal, anchors.kv, kv.rows(anchors.rows)))

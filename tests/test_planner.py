@@ -68,6 +68,17 @@ def test_the_python_default_fuses_whatever_the_rates(ask):
     assert_same_distribution(slow, fast, tolerance=0)
 
 
+def test_with_next_to_nothing_cached_it_prefills_in_the_ordinary_way_unless_it_is_off(open_rag, monkeypatch):
+    options = {"passages": ["Yes.", A], "on_miss": "background", "max_tokens": 1}
+    open_rag().precompute(["Yes."])
+    stats = open_rag().ask(QUESTION, **options).stats
+    assert (stats.method_used, stats.chunk_hits, stats.reused_tokens) == ("full", 1, 0)
+    assert "would lose" in stats.fallback_reason
+    monkeypatch.setenv("QCFUSE_PLANNER", "off")
+    stats = open_rag().ask(QUESTION, **options).stats
+    assert (stats.method_used, stats.plan) == ("qcfuse", None)
+
+
 def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
     engine = rag._runtime.engine
     readers = engine.chunks.cache.readers

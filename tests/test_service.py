@@ -143,13 +143,6 @@ def test_misses_are_prefilled_in_place_and_encoded_later(chat, http, salt):
     assert stats["recomputed_tokens"] > 0.2 * stats["context_tokens"] + 10
 
 
-def test_it_prefills_in_the_ordinary_way_when_fusion_would_lose(chat, http, salt):
-    http.post("/v1/precompute", json={"documents": ["Yes."], "cache_salt": salt}).raise_for_status()
-    stats = chat(on_miss=None, documents=["Yes.", A]).qcfuse["stats"]
-    assert (stats["method_used"], stats["chunk_hits"], stats["reused_tokens"]) == ("full", 1, 0)
-    assert "would lose" in stats["fallback_reason"]
-
-
 def test_precompute_and_forget(chat, http, salt):
     passages = [f"{A} {salt}", {"text": B, "title": salt}]
     body = {"documents": passages, "cache_salt": salt}

@@ -86,7 +86,9 @@ class ChunkStore:
         # A few to a thread, since waking one costs more than opening a file.
         absent, threads = [chunk for chunk in specs if not opened[chunk]], cache.readers.threads[DISK]
         shares = [absent[start : start + _OPENS_A_THREAD] for start in range(0, len(absent), _OPENS_A_THREAD)]
-        for work in [threads.submit(lambda own: {c: cache.open(specs[c]) for c in own}, own) for own in shares]:
+        for work in [
+            threads.submit(lambda own: {c: cache.open(specs[c]) for c in own}, own) for own in shares
+        ]:
             opened |= guard.wait(work) or {}
         if serving:
             cache.served(entry.spec for entry in opened.values() if entry)

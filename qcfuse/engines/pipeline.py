@@ -101,14 +101,14 @@ class Pipeline:
         task.trace.lap("lookup")
         if self._failed():
             return None
-        if request.on_miss == "inline":
-            if lease.missing:
-                lease.encode_missing()
-                task.trace.lap("encode")
-            return lease.source(lease.placed, task.trace)
+        if request.on_miss == "inline" and lease.missing:
+            lease.encode_missing()
+            task.trace.lap("encode")
         if not lease.placed:
             task.fall_back("no passage was cached")
             return None
+        if request.on_miss == "inline" or not self.planner.enabled:
+            return lease.source(lease.placed, task.trace)
         prompt, depth = request.prompt, max(request.critical_layers, default=0)
         work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, request.ratio, depth)
         task.decision = self.planner.decide(lease.placed, work)

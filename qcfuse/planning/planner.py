@@ -1,6 +1,7 @@
 """Deciding, for one request, which cached spans to load and which to compute, and whether to fuse at all."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -34,6 +35,8 @@ class Planner:
 
     def __init__(self, model: Model, sizes: Sizes, window: int, readers: Readers) -> None:
         self._model, self._sizes, self._window, self._readers = model, sizes, window, readers
+        self.enabled = os.environ.get("QCFUSE_PLANNER") != "off"
+        """Without it all that is cached is loaded, so that an answer does not depend on any rate."""
         self._corrections = {False: 1.0, True: 1.0}
         """Real over expected time, for an ordinary prefill and for a fused one."""
 

@@ -52,14 +52,12 @@ class Finding:
         if not folder.exists():
             folder.save(folder.settings.with_environment(os.environ).overridden(model=spec.name))
         self._profile, self._prompts = load_profile(folder, spec), PromptBuilder(spec)
-        self._options = Options(
-            method=os.environ.get("QCFUSE_METHOD", Options.method),
-            ratio=float(os.environ.get("QCFUSE_RATIO", self._profile.ratio)),
-            on_miss=os.environ.get("QCFUSE_ON_MISS", "background"),  # type: ignore[arg-type]
-        )
-        if (selector := resolve_method(self._options.method)) is None:
+        ratio = float(os.environ.get("QCFUSE_RATIO", self._profile.ratio))
+        options = Options(method=os.environ.get("QCFUSE_METHOD", Options.method), ratio=ratio)
+        if (selector := resolve_method(options.method)) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
         self._selector, self._endpoint = selector, endpoint_of(manager)
+        self._ratio = 0.0 if isinstance(selector, Reuse) else ratio
         self.finder = Finder(folder, self._prompts, self._endpoint.forget_from_thread)
 
     def job(self, request: Any) -> wire.Generate | None:
@@ -76,10 +74,10 @@ class Finding:
             request=Request(
                 prompt=prompt,
                 selector=self._selector,
-                ratio=0.0 if isinstance(self._selector, Reuse) else self._options.ratio or 0.0,
+                ratio=self._ratio,
                 critical_layers=self._profile.critical_layers,
                 recipe=recipe,
-                on_miss=self._options.on_miss,
+                on_miss="background",
                 sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.
             ),
         )

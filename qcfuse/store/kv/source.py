@@ -81,6 +81,7 @@ class ChunkSource:
             for entry in entries
             if held[entry] is None
         }
+        self.read_ahead()  # Behind the anchors, and without waiting for them.
         for entry, read in reads.items():
             if anchors := self.guard.wait(read):
                 held[entry] = cache.keep_anchors(entry.spec.name, anchors)
@@ -132,10 +133,9 @@ class ChunkSource:
         reads: list[Future[None]] = []
         buffer = None
         if self._files:
-            data = self.cache.buffers.take(
-                2 * self._bounds[-1] * row_bytes
-            )  # All alike, so that any will do.
-            data = data[: len(data) // 2 * halves]
+            # As large for keys alone, so that any buffer will do for any read.
+            size = self._bounds[-1] * row_bytes
+            data = self.cache.buffers.take(2 * size)[: halves * size]
             buffer = (
                 torch.from_numpy(data).view(geometry.dtype).view(-1, geometry.kv_heads, geometry.head_size)
             )
