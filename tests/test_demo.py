@@ -299,6 +299,55 @@ def test_the_comparison_is_plain_and_true(page, ms, text, verdict, comparison):
     expect(page.locator(".lane").first).to_contain_text(comparison)
 
 
+def find(page, prompt=None):
+    """The text that bears each mark."""
+    if prompt is not None:
+        page.fill("#prompt", prompt)
+    page.click("#find")
+    expect(page.locator("#find")).to_have_attribute("aria-disabled", "false")
+    marks = ("found", "picked", "prefix")
+    return {mark: "".join(page.locator(f"#found-text .{mark}").all_text_contents()) for mark in marks}
+
+
+def test_a_pasted_prompt_shows_what_the_engine_found_and_recomputed(page, demo):
+    page.set_viewport_size({"width": 390, "height": 740})
+    page.click("#find-sample")
+    expect(page.locator("#prompt")).to_have_value(re.compile(QUESTION))
+    prompt, marks = page.input_value("#prompt"), find(page)
+    stats = demo[1].ask(prompt, context="find", max_tokens=1).stats
+    assert prompt in page.text_content("#found-text")
+    assert "Emeric Saltonby, the finance officer, approves travel" in marks["found"]
+    assert "document number" not in marks["found"]
+    assert 0 < len(marks["picked"]) < len(marks["found"])
+    assert page.locator("#found-text .picked:not(.found)").count() == 0
+    expect(page.locator("#found-share")).to_contain_text(f"{stats.found_tokens} of {stats.prompt_tokens} ")
+    expect(page.locator("#found-note")).to_contain_text(f"recomputed {stats.recomputed_tokens} of them")
+    expect(page.locator("#found-none")).to_be_hidden()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_unknown_text_stays_text_and_is_served_by_the_prefix_cache_or_learned(page):
+    text = HOSTILE + "".join(f"\n  Quillon gate {number} shuts at dusk." for number in range(12))
+    first = f"{text}\n\nWhen does it shut?"
+    assert find(page, first)["found"] == ""
+    expect(page.locator("#found-share")).to_have_text("No known passage was found.")
+    expect(page.locator("#found-none")).to_be_visible()
+    assert first in page.text_content("#found-text")
+    assert (page.evaluate("window.ran"), page.locator("#bold, #found img").count()) == (None, 0)
+
+    again = find(page)
+    assert (again["found"], first in again["prefix"]) == ("", True)
+    expect(page.locator("#found-note")).to_contain_text("from the prefix cache")
+
+    assert find(page, f"Read this.\n{text}\n\nWhich gate is first?")["found"] == ""
+    assert "Quillon gate 5 shuts" in find(page, f"Some notes:\n{text}\n\nHow many are there?")["found"]
+
+    for bad, cause in ((" ", "The prompt is empty"), ("gate " * 40_000, "The prompt has")):
+        find(page, bad)
+        expect(page.locator("#find-error")).to_contain_text(cause)
+        expect(page.locator("#found")).to_be_hidden()
+
+
 def test_a_question_and_an_upload_can_be_cancelled(page):
     page.click("#samples button")
     page.locator("#status button").click()

@@ -14,7 +14,7 @@ from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
 from qcfuse.server.service import Service
 from qcfuse.store.folder import StoreFolder
-from qcfuse_demo import CORPUS, asking, library
+from qcfuse_demo import CORPUS, asking, finding, library
 
 _STATIC = Path(__file__).parent / "static"
 _PLACES = 16
@@ -54,6 +54,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
 def create_demo(service: Service) -> FastAPI:
     app = create_app(service, keys={}, places=_PLACES, local=True)
     app.include_router(asking.router)
+    app.include_router(finding.router)
     app.include_router(library.router)
     app.mount("/static", StaticFiles(directory=_STATIC))
 

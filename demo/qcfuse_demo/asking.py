@@ -24,7 +24,7 @@ from qcfuse_demo.events import Json, respond
 
 router = APIRouter(prefix="/demo")
 
-_MAX_TOKENS = 48
+MAX_TOKENS = 48
 
 
 class Retrieve(Body):
@@ -44,7 +44,7 @@ class Ask(Body):
             passages=self.passages,
             method=self.method,
             ratio=self.ratio,
-            max_tokens=_MAX_TOKENS,
+            max_tokens=MAX_TOKENS,
             tenant=tenant,
         )
 

@@ -3,6 +3,7 @@
 import { Cancelled, call, events } from "./api.js";
 import { drawChunks, keptSources } from "./chunks.js";
 import { $, clearErrors, showError } from "./dom.js";
+import { watchPrompt } from "./finding.js";
 import { drawRace } from "./race.js";
 import { refreshStore } from "./store.js";
 import { drawTimeline } from "./timeline.js";
@@ -122,6 +123,7 @@ async function start() {
   document.addEventListener("input", clearErrors);
   $("ratio").oninput = () => drawView("error");
   for (const id of ["layer", "view-method"]) $(id).oninput = () => drawView("view-error");
+  watchPrompt();
   watchUploads(state.uploads);
   drawView("error");
 }

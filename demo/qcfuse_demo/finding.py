@@ -1,0 +1,74 @@
+"""The page's route for a pasted prompt: which of its tokens were found, and where their KV came from."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import groupby
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from qcfuse import RequestError
+from qcfuse.generation import Generation
+from qcfuse.query import Query
+from qcfuse.server.generation import generate
+from qcfuse.server.schemas import Body
+from qcfuse.server.service import Shared, Tenant
+from qcfuse.trace import Trace
+from qcfuse_demo.asking import MAX_TOKENS
+from qcfuse_demo.events import Json, respond
+
+router = APIRouter(prefix="/demo")
+
+
+class Find(Body):
+    prompt: str
+    method: str
+    ratio: float = Field(ge=0, le=1)
+
+
+def _describe(stream: Generation, tokenizer: Tokenizer) -> Json:
+    """The prompt as the model saw it, in runs of tokens that have the same marks."""
+    prompt, prefill = stream.request.prompt, stream.prefill
+    marked = {
+        "found": set(prompt.context),
+        "picked": set(prefill.recomputed),
+        "prefix": set(range(prefill.cached_prefix)),
+    }
+    decoder = DecodeStream(skip_special_tokens=False)
+    texts = [decoder.step(tokenizer, token) or "" for token in prompt.tokens]
+    runs = groupby(range(len(texts)), lambda at: [mark for mark, places in marked.items() if at in places])
+    return {
+        "runs": [{"marks": marks, "text": "".join(texts[at] for at in run)} for marks, run in runs],
+        "tokens": len(texts),
+        "misses": prefill.found.count(None),
+        **{mark: len(places) for mark, places in marked.items()},
+    }
+
+
+@router.post("/find")
+async def find(body: Find, request: Request, service: Shared, tenant: Tenant) -> Response:
+    """The prefill as it happened, and then the answer's pieces."""
+    if not body.prompt.strip():
+        raise RequestError("The prompt is empty. Paste one, or use the sample.")
+    query = Query.of(
+        body.prompt,
+        context="find",
+        method=body.method,
+        ratio=body.ratio,
+        max_tokens=MAX_TOKENS,
+        tenant=tenant,
+    )
+
+    async def events() -> AsyncGenerator[Json, None]:
+        begun = False
+        async with aclosing(generate(service, query, request, Trace())) as steps:
+            async for stream, (piece, _) in steps:
+                if not begun:
+                    begun = True
+                    yield {"prefill": _describe(stream, service.runtime.prompts.tokenizer)}
+                cut = stream.answer and stream.answer.finish_reason == "length"
+                yield {"text": piece.text + ("…" if cut else "")}
+
+    return respond(events())
