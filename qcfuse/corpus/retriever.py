@@ -47,18 +47,22 @@ class Retriever:
         """The first of `turns` is the question."""
         wanted, depth = labels(filter or {}), max(top_k, _CANDIDATES)
         least = -math.inf if min_score is None else min_score
+        # The subject may have changed, so the question is also ranked alone.
+        counts = [len(turns), 1] if len(turns) > 1 and top_k > 1 else [len(turns)]
+        sums = [np.sum([turn.weight * turn.vector for turn in turns[:count]], axis=0) for count in counts]
+        lengths = [float(np.linalg.norm(total)) for total in sums]
+        directions = [total / length for total, length in zip(sums, lengths, strict=True)]
         with self._lock:
             self.catch_up()
             among = np.array(self._words.having(wanted), np.int64) if wanted else None
             by_words = [self._words.best(turn.text, depth, wanted) for turn in turns]
 
-            def rank(count: int) -> list[tuple[int, float]]:
+            def rank(
+                count: int, direction: NDArray[np.float32], length: float, cosines: dict[int, float]
+            ) -> list[tuple[int, float]]:
                 """Chunk numbers and cosine similarities for the first `count` turns, best first."""
-                direction = np.sum([turn.weight * turn.vector for turn in turns[:count]], axis=0)
-                length = float(np.linalg.norm(direction))
-                cosines = self._vectors.nearest(direction / length, depth, among)
                 others = np.fromiter(set().union(*by_words[:count]) - cosines.keys(), np.int64)
-                cosines |= self._vectors.nearest(direction / length, len(others), others)
+                cosines |= self._vectors.nearest(direction, len(others), others)[0]
 
                 def fused(number: int) -> float:
                     words = sum(turns[n].weight * by_words[n].get(number, 0) for n in range(count))
@@ -67,10 +71,10 @@ class Retriever:
                 best = sorted(sorted(cosines), key=fused, reverse=True)
                 return [(number, cosines[number]) for number in best if cosines[number] >= least]
 
-            ranked = rank(len(turns))
-            if len(turns) > 1 and top_k > 1:
-                # The subject may have changed, so the question's own best chunk is sure of a place.
-                ranked = [*ranked[: top_k - 1], *rank(1)[:1], *ranked]
+            by_meaning = self._vectors.nearest(np.vstack(directions), depth, among)
+            ranked, *alone = map(rank, counts, directions, lengths, by_meaning)
+        if alone:  # The question's own best chunk is sure of a place.
+            ranked = [*ranked[: top_k - 1], *alone[0][:1], *ranked]
         accept = partial(matches, wanted=wanted)
         sources = (self._catalogue.source(self._tenant, *found, accept) for found in dict(ranked).items())
         return list(islice((source for source in sources if source), top_k))

@@ -17,6 +17,11 @@ def _block_of(number: int) -> int:
     return number // _BLOCK
 
 
+def _best(scores: NDArray[np.float32], numbers: NDArray[np.int64], count: int) -> dict[int, float]:
+    best = [place for place in np.argsort(-scores, kind="stable")[:count] if numbers[place] >= 0]
+    return dict(zip(numbers[best].tolist(), scores[best].tolist(), strict=True))
+
+
 class VectorIndex:
     """A flat index moves every vector after one that is removed, so this is many small ones."""
 
@@ -40,11 +45,11 @@ class VectorIndex:
             self._blocks[key].add_with_ids(vectors, np.array([chunk.number for chunk in own], np.int64))
 
     def nearest(
-        self, query: NDArray[np.float32], count: int, among: NDArray[np.int64] | None = None
-    ) -> dict[int, float]:
-        """By chunk number, the highest similarities to `query`, which is [1, dimensions]."""
+        self, queries: NDArray[np.float32], count: int, among: NDArray[np.int64] | None = None
+    ) -> list[dict[int, float]]:
+        """For each row of `queries`, the highest similarities by chunk number. They share one pass."""
         if not count or not self._blocks:
-            return {}
+            return [{} for _ in queries]
         options = None
         if among is not None:
             chosen = np.zeros((max(self._blocks, default=0) + 1) * _BLOCK, bool)
@@ -52,8 +57,7 @@ class VectorIndex:
             bits = np.packbits(chosen, bitorder="little")  # FAISS borrows it, so it needs a name.
             options = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
         found = [
-            block.search(query, min(count, block.ntotal), params=options) for block in self._blocks.values()
+            block.search(queries, min(count, block.ntotal), params=options) for block in self._blocks.values()
         ]
-        scores, numbers = (np.hstack(parts)[0] for parts in zip(*found, strict=True))
-        best = [place for place in np.argsort(-scores, kind="stable")[:count] if numbers[place] >= 0]
-        return dict(zip(numbers[best].tolist(), scores[best].tolist(), strict=True))
+        scores, numbers = map(np.hstack, zip(*found, strict=True))
+        return [_best(own, named, count) for own, named in zip(scores, numbers, strict=True)]
