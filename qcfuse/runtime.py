@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -74,7 +75,9 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            self.engine = EmbeddedEngine(self.spec, model, folder.kv, settings, kv_dtype)
+            self.engine = EmbeddedEngine(
+                self.spec, model, folder.kv, settings, kv_dtype, self.prompts.tokenizer
+            )
         elif sglang_url:
             self.engine = SGLangEngine(sglang_url, self.spec)
         else:
@@ -110,7 +113,7 @@ class Runtime:
             end_tokens=self.prompts.end_tokens,
             temperature=query.temperature,
             top_logprobs=query.top_logprobs,
-            **{"repetition_penalty": self.spec.generation.repetition_penalty or 1.0, **query.sampling},
+            repetition_penalty=self.spec.generation.repetition_penalty or 1.0,
         )
         recipe = self.recipe(selector or Reuse(), query.tenant, query.salt)
         if query.context == "find" and selector:
@@ -125,7 +128,7 @@ class Runtime:
             critical_layers=self.profile.critical_layers,
             recipe=recipe,
             on_miss=query.on_miss,
-            sampling=sampling,
+            sampling=replace(sampling, **query.sampling),
             scored=query.scored,
             kv_budget=query.kv_budget,
         )

@@ -40,6 +40,7 @@ LAYOUTS = {
     },
     "cacheblend": {"question": QUESTION, "answers": [["Ysolde"]], "ctxs": PASSAGES},
     "plain": {"question": QUESTION, "answers": "Ysolde", "passages": PASSAGES},
+    "flashrag": {"question": QUESTION, "golden_answers": ["Ysolde"], "passages": PASSAGES},
 }
 
 
@@ -129,9 +130,77 @@ def test_a_name_loads_through_datasets(tmp_path, monkeypatch):
         load_task(f"hf:{tmp_path / 'set'}::test", Shape(), words)
 
 
+def squad(count):
+    """In the official layout. Each paragraph has two blocks of text, and one question."""
+    paragraphs = [
+        {
+            "context": f"Ferry {n} is blue.\n\nIt leaves from pier{n}x.",
+            "qas": [
+                {"id": n, "question": f"Ferry {n}?", "answers": [{"text": f"pier{n}x", "answer_start": 9}]}
+            ],
+        }
+        for n in range(count)
+    ]
+    return {"version": "1.1", "data": [{"title": "Ferries", "paragraphs": paragraphs}]}
+
+
+def test_squads_layouts_give_the_same_example(tmp_path, caplog):
+    (paragraph,) = (official := squad(1))["data"][0]["paragraphs"]
+    row = {"title": "Ferries", "context": paragraph["context"], "question": "Ferry 0?"}
+    row["answers"] = {"text": ["pier0x"], "answer_start": [9]}
+    paragraph["qas"].append({"question": "Why?", "answers": [], "is_impossible": True})
+    unanswerable = row | {"answers": {"text": [], "answer_start": []}}
+    texts = [json.dumps(official), json.dumps(official, indent=2), json.dumps({"data": [row, unanswerable]})]
+    for text in (*texts, f"{json.dumps(row)}\n{json.dumps(unanswerable)}"):
+        caplog.clear()
+        (tmp_path / "squad.json").write_text(text)
+        assert load_examples(tmp_path / "squad.json", answered=True) == [
+            Example("Ferry 0?", [Source(paragraph["context"], "Ferries")], ("pier0x",))
+        ]
+        assert "1 questions that are marked as unanswerable" in caplog.text
+
+
+@pytest.mark.parametrize("data", [7, [7], [{"paragraphs": [{"context": "Text."}]}]])
+def test_a_broken_squad_file_is_named(tmp_path, data):
+    with pytest.raises(DocumentError, match="line 1: its `data` is not in SQuAD's layout"):
+        load_examples(write_lines(tmp_path / "squad.json", [{"data": data}]))
+
+
+def test_one_hop_questions_are_sampled_and_get_distractors(tmp_path):
+    name = str(write_lines(tmp_path / "squad.json", [squad(30)]))
+    examples = load_task(name, Shape(12, distractors=3), words)
+    assert examples[:5] == load_task(name, Shape(5, distractors=3), words)
+    assert [e.question for e in examples] != [f"Ferry {n}?" for n in range(12)]
+    places = [[e.answers[0] in passage.text for passage in e.passages] for e in examples]
+    assert {(len(own), sum(own)) for own in places} == {(4, 1)}
+    assert len({own.index(True) for own in places}) > 2
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"supporting_facts": [["c", 0], ["e", 1]]},
+        {"supporting_facts": {"title": ["e", "c"], "sent_id": [0, 0]}},
+        {
+            "paragraphs": [
+                {"title": t, "paragraph_text": f"Text {t}{t}.", "is_supporting": t in "ce"} for t in "abcde"
+            ]
+        },
+        {"answer": ["cc", "EE"]},
+    ],
+)
+def test_a_short_context_loses_its_distractors_first(tmp_path, marks, caplog):
+    record = {"question": QUESTION, "answer": "x", "context": [[t, [f"Text {t}{t}."]] for t in "abcde"]}
+    name = str(write_lines(tmp_path / "data.jsonl", [record | marks]))
+    for tokens, titles in ((9, "ace"), (1, "ce")):
+        (example,) = load_task(name, Shape(context_tokens=tokens), words)
+        assert "".join(passage.title for passage in example.passages) == titles
+        assert ("are longer than the context length" in caplog.text) == (tokens == 1)
+
+
 def test_contexts_are_padded_cut_and_rechunked(tmp_path, caplog):
     records = [
-        {"question": f"{n}?", "answer": n, "passages": [f"Text {n} {p} has six words." for p in "ab"]}
+        {"question": f"{n}?", "answer": "n", "passages": [f"Text {n} {p} has six words." for p in "ab"]}
         for n in range(9)
     ]
     name = str(write_lines(tmp_path / "data.jsonl", records))
@@ -139,7 +208,7 @@ def test_contexts_are_padded_cut_and_rechunked(tmp_path, caplog):
     assert (len(padded.passages), [p for p in padded.passages if p in own.passages]) == (6, own.passages)
     assert not caplog.text
     assert load_task(name, Shape(1, 7), words)[0].passages == own.passages[:1]
-    assert "1 questions lost their last passages" in caplog.text
+    assert "1 questions lost distractors" in caplog.text
 
     (chunked,) = load_task(name, Shape(1, 40, 20), words)
     assert [words(passage.text) for passage in chunked.passages] == [18, 18]
@@ -169,7 +238,8 @@ def test_generated_tasks_hide_their_answers_in_a_context_of_the_given_length(tas
     ],
 )
 def test_scores(text, answers, expected):
-    assert scores.grade(text, Example("?", [], tuple(answers))) == pytest.approx(expected)
+    graded = scores.grade(text, Example("?", [], tuple(answers)))
+    assert graded == pytest.approx(expected | {"score": expected["f1"]})
 
 
 def test_kl_is_summed_and_runs_from_the_reference():
@@ -183,4 +253,4 @@ def test_intervals_are_paired():
     assert scores.quotient([2 * value for value in values], values) == pytest.approx((2, 2, 2))
     assert scores.quotient(values, [0.0] * 100) is None
     # A fair coin's standard error over 100 throws is 0.05.
-    assert scores.mean([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
+    assert scores.estimate([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)

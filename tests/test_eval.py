@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,11 @@ from qcfuse.query import Query, as_messages
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.trials import TrialRunner
+from qcfuse_eval.quality.wording import Wording
 
 FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
-FILES |= {"quality-by-ratio.png", "quality-by-ttft.png"}
+FILES |= {f"quality-by-{axis}.{kind}" for axis in ("ratio", "cost", "ttft") for kind in ("png", "pdf")}
+FILES |= {"summary.csv", "summary.tex"}
 
 
 @pytest.fixture
@@ -80,6 +83,54 @@ def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
     settings = json.loads((out / "settings.json").read_text())
     assert (settings["methods"]["qcfuse"]["critical_layers"], settings["limit"]) == ([2], 2)
     assert settings["versions"]["torch"] == torch.__version__.partition("+")[0]
+
+
+@pytest.mark.parametrize("system", ["Be brief.", C * 3])
+def test_at_ratio_1_every_method_has_full_prefills_rows(evaluate, out, system, monkeypatch):
+    prefixes, finish = [], Wording.text
+    monkeypatch.setattr(Wording, "text", lambda *a: prefixes.append(a[1].prefill.cached_prefix) or finish(*a))
+    evaluate("--methods", "qcfuse,epic,shuffled", "--ratios", 1, "--system", system, "--limit", 1)
+    full, probing, epic, shuffled = (row["rows"] for row in rows_of(out))
+    assert full == epic == shuffled < probing < full + 60
+    assert system != C * 3 or (len(set(prefixes)), prefixes[0] > 64) == (1, True)
+
+
+def test_at_equal_cost_selection_is_paid_for_with_recomputed_tokens(evaluate, out):
+    evaluate("--methods", "qcfuse,cacheblend,epic", "--ratios", 0.7, "--equal", "cost", "--limit", 1)
+    full, *fused = rows_of(out)
+    assert [row["rows"] for row in fused] == pytest.approx([0.7 * full["rows"]] * 3, abs=1.5)
+    assert fused[1]["recomputed_tokens"] < fused[0]["recomputed_tokens"] < fused[2]["recomputed_tokens"]
+    assert all(len(row["recomputed_positions"]) == row["recomputed_tokens"] for row in fused)
+
+
+def test_controls_and_short_answers_are_reported(evaluate, out, data, caplog):
+    lines = evaluate("--answers", "short", "--limit", 2)[str(data)]
+    assert [(line["method"], line["encoding"]) for line in lines[3:]] == [
+        ("cacheblend", "bare"),
+        ("cacheblend:encoding=primed", "primed"),
+        ("shuffled", None),
+        ("no-context", None),
+    ]
+    full, *_, shuffled, blind = rows_of(out)[:7]
+    assert (shuffled["prompt_tokens"], shuffled["kl"] > 1e-4) == (full["prompt_tokens"], True)
+    assert blind["prompt_tokens"] < full["prompt_tokens"] - full["context_tokens"] + 1
+    assert "too low to compare" in caplog.text
+    report = (out / "report.md").read_text()
+    assert all(text in report for text in ("cut short", "need the passages", "The first answers", QUESTION))
+    assert (out / "quality-by-cost.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_short_answer_is_begun_for_the_model_and_ends_at_its_quote(rag):
+    prompts = rag._runtime.prompts
+    wording = Wording(prompts, None, short=True)
+    query = Query.of(wording.messages(QUESTION), passages=[A], max_tokens=1)
+    generation = rag._runtime.generate(query)
+    text = prompts.tokenizer.decode(generation.finish().prompt_token_ids)
+    assert (f"{QUESTION} Answer in a few words." in text, text.endswith('The answer is "')) == (True, True)
+    assert {*prompts.text_tokens('"'), *prompts.end_tokens} <= wording.end_tokens
+    ending = replace(query, max_tokens=9, scored=(5,), sampling={"end_tokens": {generation.taken[0].token}})
+    generation = rag._runtime.generate(ending)
+    assert (generation.finish().finish_reason, len(generation.scored)) == ("stop", 1)
 
 
 def test_the_gold_answer_is_scored_as_stock_transformers_scores_it(rag, tiny):

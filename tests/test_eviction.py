@@ -194,6 +194,42 @@ def test_a_mistake_is_named(cli, tmp_path, second, options, message):
     assert message in errors
 
 
+def test_lpc_drops_first_what_a_conversation_has_left_behind():
+    cache = Budgeted(5, make_policy("lpc"))
+    for time, keys in ((0, ["x", "y"]), (1, ["a", "b", "old"]), (2, ["a", "b", "new"])):
+        cache.see(visit(time, keys, "user"))
+        for parent, key in zip([None, *keys], keys, strict=False):
+            if not cache.peek(key):
+                cache.put(key, key, 1, parent)
+    assert (cache.make_room(), cache.make_room(1)) == (["old"], ["y"])
+
+
+def test_lpc_keeps_a_long_conversation_over_a_newer_one_until_it_has_been_idle_too_long():
+    def order(idle):
+        lpc = make_policy("lpc")
+        for turn in range(1, 6):
+            lpc.see(visit(60 * turn, list(range(turn)), "user"))
+        lpc.see(visit(300 + idle, ["new"], "user"))
+        return sorted([4, "new"], key=lpc.priority)
+
+    assert (order(10), order(1000)) == (["new", 4], [4, "new"])
+
+
+def test_lpc_beats_lru_by_learning_which_conversations_go_on(traffic):
+    rates = compare(traffic, ["lru", "lpc"], [1500])["hit_rate"]
+    assert rates["lpc"] > rates["lru"]
+
+
+def test_lpc_sees_an_embedding_of_the_users_messages_alone(open_rag):
+    rag = open_rag(eviction="lpc")
+    for system, question in ((A, QUESTION), (B, QUESTION), (A, C)):
+        rag.ask(question, system=system, passages=[], max_tokens=1)
+    same, again, other = (
+        own[1:] for _, own in rag._runtime.engine.prefixes._blocks._policy._predictor._samples
+    )
+    assert torch.dist(same, again) < torch.dist(same, other) / 4
+
+
 def test_the_store_remembers_its_policy_and_refuses_an_unknown_one(open_rag):
     with pytest.raises(RequestError, match="no eviction policy 'mru'"):
         open_rag(eviction="mru")

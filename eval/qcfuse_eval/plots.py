@@ -11,18 +11,22 @@ from matplotlib.figure import Figure
 from qcfuse_eval.quality.summary import Line
 
 _MARKERS = "osD^v<>Ph*X"
-_AXES = {"ratio": "share of passage tokens recomputed", "ttft_ms": "median time to first token, ms"}
+_AXES = {
+    "ratio": "share of passage tokens recomputed",
+    "cost": "share of full prefill's rows",
+    "ttft_ms": "median time to first token, ms",
+}
 _PANELS = {"kl": "mean KL from full prefill, nats", "f1": "F1", "rouge_l": "ROUGE-L"}
 
 
-def _save(figure: Figure, title: str, path: Path) -> None:
+def _save(figure: Figure, title: str, path: Path, kind: str = "png") -> None:
     figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=100, format="png")
+    figure.savefig(path, dpi=100, format=kind)
 
 
 def plot_quality(lines: Sequence[Line], against: str, title: str, path: Path) -> None:
-    """`against` is "ratio" or "ttft_ms". Bars are 95% intervals: for a score, of its change from full."""
-    full, *fused = lines
+    """As PNG and PDF, which `path` gets as suffixes. Bars are 95% intervals: for a score, of its change."""
+    full, fused = lines[0], [line for line in lines if line["encoding"]]
     figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, (score, label) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
         base, scale, field = (0, 1, score) if score == "kl" else (full[score], 100, f"{score}_change")
@@ -33,13 +37,16 @@ def plot_quality(lines: Sequence[Line], against: str, title: str, path: Path) ->
             (curve,) = axes.plot(across, values, marker=marker, label=method)
             axes.vlines(across, lows, highs, color=curve.get_color(), alpha=0.3)
         axes.axhline(scale * base, color="black", linestyle=":", linewidth=1)
+        for line in (line for line in lines if line["method"] == "shuffled"):
+            axes.axhline(scale * (base + line[field][0]), color="grey", linestyle="--", label="shuffled")
         if against == "ttft_ms":
             axes.plot(full[against], scale * base, "k*", markersize=10, label="full")
         axes.set(xlabel=_AXES[against], ylabel=label)
         axes.grid(alpha=0.2)
     if (entries := axes.get_legend_handles_labels())[0]:
         figure.legend(*entries, loc="outside right center")
-    _save(figure, title, path)
+    for kind in ("png", "pdf"):
+        _save(figure, title, path.with_suffix(f".{kind}"), kind)
 
 
 def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path: Path) -> None:

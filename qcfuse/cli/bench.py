@@ -138,7 +138,7 @@ def cache(
     ],
     policies: Annotated[
         str, Option(help="With commas between. The word ablations adds SAECache less each learned part.")
-    ] = "lru,lfu,saecache,belady",
+    ] = "lru,lfu,lpc,saecache,belady",
     capacity: Annotated[str, Option(metavar="BLOCKS", help="One or more.")] = "2000,5000,10000,20000",
     block_tokens: Annotated[int, Option(min=1, help="The size of the trace's blocks.")] = 512,
     sessions: Annotated[int, Option(min=1, help="How many to generate.")] = 4000,

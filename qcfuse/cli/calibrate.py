@@ -45,7 +45,7 @@ def calibrate(
     from qcfuse_eval.plots import plot_layers
     from qcfuse_eval.quality.calibration import critical_layer, layer_shares, sweep
     from qcfuse_eval.quality.journal import open_journal
-    from qcfuse_eval.quality.summary import table
+    from qcfuse_eval.quality.tables import fidelity, markdown
     from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 
     with ExitStack() as stack:
@@ -67,7 +67,7 @@ def calibrate(
         evidence |= {"layer_shares": shares}
         path = save_profile(folder, runtime.spec, profile, evidence)
     text = (
-        f"{table(lines)}\n\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.\n"
+        f"{markdown(list(map(fidelity, lines)))}\n\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.\n"
         f"Saved in {path}. The profile by layer is in {out / 'layers.png'}."
     )
     show({**asdict(profile), **evidence, "lines": lines}, text, as_json)

@@ -11,17 +11,35 @@ from typer import Argument, Option
 from qcfuse.cli import options
 from qcfuse.cli.output import show
 from qcfuse.progress import notice
-from qcfuse.query import DEFAULT_RATIO
+from qcfuse.query import check_number
 from qcfuse.store.folder import StoreFolder
 
 ANSWER_TOKENS = 32
 _OUT = Path("results")
 
 
-def _pairs(methods: str, ratios: str) -> list[tuple[str, float]]:
+_TOLERANCES = {"kl": 0.1, "f1": 1.0, "rouge_l": 1.0}
+
+Metric = Annotated[str, Option(help="What the tolerance is of: kl, f1 or rouge_l.")]
+Tolerance = Annotated[
+    float | None, Option(help="The mean loss to allow.  [default: 0.1 nats of KL, or 1 point]")
+]
+
+
+def checked_tolerance(metric: str, tolerance: float | None) -> float:
+    options.one_of(_TOLERANCES, metric, "metric")
+    tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
+    check_number(tolerance, "tolerance", 0)
+    return tolerance
+
+
+def _pairs(methods: str, ratios: str | None) -> list[tuple[str, float | None]]:
     """Each method with each ratio, or with the one after its @."""
-    parts = (method.strip().partition("@") for method in methods.split(","))
-    return [(name, ratio) for name, _, own in parts for ratio in options.shares(own or ratios, "ratio")]
+    pairs: list[tuple[str, float | None]] = []
+    for name, _, own in (method.strip().partition("@") for method in methods.split(",")):
+        given = own or ratios
+        pairs += [(name, None)] if given is None else [(name, r) for r in options.shares(given, "ratio")]
+    return pairs
 
 
 def evaluate(
@@ -35,21 +53,38 @@ def evaluate(
     ],
     model: options.Model = None,
     methods: Annotated[
-        str, Option(help="NAME[:SETTING=VALUE...][@RATIO], with commas between, or all. full always runs.")
-    ] = "qcfuse,qcfuse-paper,cacheblend",
-    ratios: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = str(DEFAULT_RATIO),
+        str,
+        Option(
+            help="NAME[:SETTING=VALUE...][@RATIO], with commas between, or all. full always runs. "
+            "shuffled and no-context are the controls."
+        ),
+    ] = "qcfuse,qcfuse-paper,cacheblend,cacheblend:encoding=primed,shuffled,no-context",
+    ratios: Annotated[
+        str | None, Option(help="Shares of passage tokens to recompute.  [default: the model's]")
+    ] = None,
+    equal: Annotated[
+        str, Option(help="ratio, or cost to read each ratio as the share of full prefill's rows to spend.")
+    ] = "ratio",
+    answers: Annotated[
+        str, Option(help="free, or short to ask for a few words and stop after them.")
+    ] = "free",
+    metric: Metric = "kl",
+    tolerance: Tolerance = None,
     limit: Annotated[int | None, Option(min=1, help="Questions of each data set.  [default: all]")] = None,
     out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there resumes.")] = _OUT,
     _plugins: options.Plugins = None,
     context_tokens: Annotated[
-        int | None, Option(min=1, help="Add other questions' passages, or drop the last, to reach this.")
+        int | None, Option(min=1, help="Add other questions' passages, or drop distractors, to reach this.")
     ] = None,
+    distractors: Annotated[
+        int, Option(min=0, max=1000, help="Passages to add to a question in SQuAD's layout.")
+    ] = 2,
     chunk_tokens: Annotated[
         int | None, Option(min=16, help="Cut the context into chunks of this size.  [default: by passage]")
     ] = None,
     tier: Annotated[str, Option(help="Where KV is read from: disk, or memory (the page cache).")] = "disk",
     max_tokens: options.MaxTokens = ANSWER_TOKENS,
-    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    system: Annotated[str | None, Option(help="The system prompt. No method is charged for it.")] = None,
     seed: Annotated[int, Option(help="For generated tasks and added passages.")] = 0,
     store: Annotated[
         Path | None, Option(metavar="DIR", help="Use this store's profile, and keep the KV there.")
@@ -63,31 +98,38 @@ def evaluate(
     """Compare methods with full prefill, in quality and in time."""
     pairs = _pairs(methods, ratios)
     options.one_of(("disk", "memory"), tier, "tier")
+    options.one_of(("free", "short"), answers, "kind of answers")
+    options.one_of(("ratio", "cost"), equal, "measure to keep equal")
+    most = checked_tolerance(metric, tolerance)
     from qcfuse.methods import registry
     from qcfuse.models.spec import ModelSpec
     from qcfuse.prompt.builder import PromptBuilder
     from qcfuse.runtime import Runtime
     from qcfuse_eval.data.tasks import Shape, load_task
-    from qcfuse_eval.quality.evaluate import report, run_all
+    from qcfuse_eval.quality import summary
+    from qcfuse_eval.quality.evaluate import run_all
     from qcfuse_eval.quality.journal import open_journal
-    from qcfuse_eval.quality.trials import Conditions, TrialRunner, variants
+    from qcfuse_eval.quality.trials import Conditions, TrialRunner
+    from qcfuse_eval.quality.variants import CONTROLS, variants
+    from qcfuse_eval.quality.write_up import write_up
 
     pairs = [(own, r) for name, r in pairs for own in (registry.methods() if name == "all" else [name])]
-    for name, _ in pairs:
+    for name in dict(pairs).keys() - CONTROLS:
         registry.resolve_method(name)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
         folder = StoreFolder(store or stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=out)))
         settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
         prompts = PromptBuilder(ModelSpec.find(settings.model))
-        shape = Shape(limit, context_tokens, chunk_tokens, seed)
+        shape = Shape(limit, context_tokens, chunk_tokens, seed, distractors)
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
 
         runtime = Runtime(folder, settings, engine, device)
         stack.enter_context(closing(runtime))
-        conditions = Conditions(max_tokens, system, tier, keep_kv=store is not None)
-        runner, fused = TrialRunner(runtime, journal, conditions), variants(runtime, pairs)
-        rows = run_all(runner, tasks, fused)
-        summary = report(out, rows, fused, {**runner.settings, "data": data, **asdict(shape)})
-    show(summary, (out / "report.md").read_text("utf-8"), as_json)
+        conditions = Conditions(max_tokens, system, tier, store is not None, answers, equal)
+        runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, pairs)
+        rows = run_all(runner, tasks, compared)
+        described = {**runner.settings, "data": data, **asdict(shape)}
+        lines = write_up(out, rows, compared, described, summary.Tolerance(metric, most))
+    show(lines, (out / "report.md").read_text("utf-8"), as_json)
     notice(f"The results and plots are in {out}.")

@@ -101,7 +101,7 @@ CpuBudget = Annotated[str | None, _remembered("CPU memory for hot chunks' KV.", 
 DeviceBudget = Annotated[str | None, _remembered("GPU memory for the hottest.", "auto", "SIZE")]
 PrefixBudget = Annotated[str | None, _remembered("The embedded prefix cache.", "500MB", "SIZE")]
 Eviction = Annotated[
-    str | None, _remembered("For caches in memory: saecache, lru or lfu.", Settings.eviction)
+    str | None, _remembered("For caches in memory: saecache, lpc, lru or lfu.", Settings.eviction)
 ]
 
 # For the commands that measure.

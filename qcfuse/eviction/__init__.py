@@ -3,7 +3,7 @@
 from qcfuse.errors import RequestError
 from qcfuse.eviction.policy import LFU, LRU, Policy
 
-POLICIES = ("saecache", "lru", "lfu")
+POLICIES = ("saecache", "lru", "lfu", "lpc")
 
 
 def check_policy(name: str) -> None:
@@ -17,4 +17,8 @@ def make_policy(name: str) -> Policy:
         from qcfuse.eviction.saecache import SAECache  # The others need no torch.
 
         return SAECache()
+    if name == "lpc":
+        from qcfuse.eviction.lpc import LPC
+
+        return LPC()
     return LRU() if name == "lru" else LFU()

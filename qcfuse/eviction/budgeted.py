@@ -42,7 +42,7 @@ class Budgeted(Generic[K, V]):
 
     def see(self, visit: Visit) -> None:
         self._policy.see(visit)
-        for key in visit.keys:
+        for key in (*visit.keys, *self._policy.moved()):
             if key in self._items:
                 self._line_up(key)
 

@@ -21,6 +21,7 @@ _REMEMBERED = 4096
 _BATCH = 128
 _LEARNING_RATE = 0.003
 _WEIGHT_DECAY = 0.3
+_SHARE_CONTINUED = 0.75
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +35,15 @@ class Turn:
     """The blocks that a next turn would begin with."""
     gaps: Gaps
     continued: bool = False
+
+
+def continues(turn: Turn, repeated: int, kind: str) -> bool:
+    """Whether a visit that repeats so many of a turn's blocks, the last of this kind, is its sequel.
+
+    It must repeat more than the system prompt or, where blocks have no types, most of the turn.
+    """
+    untyped = kind in ("unknown", "passage")
+    return repeated >= _SHARE_CONTINUED * turn.length if untyped else kind != "system"
 
 
 def describe(facts: Sequence[float], hidden: Tensor | None) -> Tensor:

@@ -29,6 +29,10 @@ class Gaps:
         self.mu += share * error
         self.sigma = max(_LEAST_SIGMA, math.sqrt((1 - share) * (self.sigma**2 + share * error**2)))
 
+    @property
+    def mean(self) -> float:
+        return math.exp(self.mu + self.sigma**2 / 2)
+
     def survival(self, seconds: float) -> float:
         return math.erfc(self._score(seconds) / math.sqrt(2)) / 2
 

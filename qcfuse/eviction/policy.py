@@ -33,7 +33,7 @@ class Visit:
     prefilled: int
     """How many blocks are whole blocks of the prompt. The rest are part-filled or generated."""
     hidden: "Tensor | None" = None
-    """[hidden size], on the CPU: the model's last state for the prompt."""
+    """On the CPU: the model's last state for the prompt or, for LPC, an embedding of the user's messages."""
 
 
 class History(OrderedDict[Key, T]):
@@ -55,7 +55,11 @@ class Policy(ABC):
 
     @abstractmethod
     def place(self, key: Key) -> tuple[Hashable, Order]:
-        """A block's line, and its place there. Both hold until its next visit, and the lowest goes first."""
+        """A block's line, and its place there. The lowest goes first. Both hold until it is seen or moved."""
+
+    def moved(self) -> Sequence[Key]:
+        """The blocks whose place the last visit changed, though they were no part of it."""
+        return ()
 
     def priority(self, key: Key) -> Order:
         """As of the last visit. Of the blocks at the heads of the lines, the lowest goes."""

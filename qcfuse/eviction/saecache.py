@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from qcfuse.eviction.continuation import Predictor, Turn, describe, usual_chance
+from qcfuse.eviction.continuation import Predictor, Turn, continues, describe, usual_chance
 from qcfuse.eviction.estimates import Gaps, Rates, decay, fit_gamma
 from qcfuse.eviction.policy import KINDS, History, Key, Order, Policy, Visit
 
@@ -18,7 +18,6 @@ _VISITS_A_ROUND = 32
 _VISITS_WEIGHED = 1024
 _STAY_IN_GAPS = 1.5
 """How long a block must be able to stay, in median gaps, to be worth a place."""
-_SHARE_CONTINUED = 0.75
 _LEAST_AGE_S = 1e-3
 
 
@@ -121,12 +120,10 @@ class SAECache(Policy):
         return known
 
     def _continued(self, known: list[_Block]) -> Turn | None:
-        """The turn that a visit continues, if it repeats more than a template. Without types, most of one."""
-        if not known or known[-1].queue == _STRUCTURAL or known[-1].kind == "system":
+        """The turn that a visit continues, if it repeats more than a template."""
+        if not known or known[-1].queue == _STRUCTURAL:
             return None
-        last = known[-1]
-        untyped = last.kind in ("unknown", "passage")
-        return None if untyped and len(known) < _SHARE_CONTINUED * last.turn.length else last.turn
+        return known[-1].turn if continues(known[-1].turn, len(known), known[-1].kind) else None
 
     def _turn(self, visit: Visit, previous: Turn | None, known: int, shared: int) -> tuple[Turn, str, int]:
         """The visit as a turn of its conversation, and the queue and grade of that one's own blocks."""

@@ -15,6 +15,7 @@ from qcfuse.errors import DocumentError
 from qcfuse.prompt.passages import as_sources
 from qcfuse_eval.data.layouts import Example, from_record, from_row
 from qcfuse_eval.data.sample import CORPUS, QUESTIONS
+from qcfuse_eval.data.squad import DISTRACTORS, flatten, with_distractors
 
 # The arguments of `datasets.load_dataset`. The test splits of these have no answers.
 HUB = {
@@ -27,7 +28,7 @@ HUB_PREFIX = "hf:"
 
 def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
     examples = []
-    for place, record in records:
+    for place, record in flatten(origin, records):
         try:
             examples.append(from_record(record))
             if answered and not examples[-1].answers:
@@ -36,7 +37,7 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise DocumentError(
                 f"{origin}, {place}: {cause}. Give a `question`, its `answers` and its `passages`, or use "
-                "the layout of HotpotQA, 2WikiMQA, MuSiQue, LongBench or CacheBlend."
+                "the layout of HotpotQA, 2WikiMQA, MuSiQue, SQuAD, LongBench or CacheBlend."
             ) from None
     return examples
 
@@ -51,13 +52,17 @@ def _table(path: Path) -> list[tuple[str, Any]]:
     return [(f"row {number}", from_row(names, cells)) for number, cells in rows]
 
 
-def load_examples(path: Path, *, answered: bool = False) -> list[Example]:
+def load_examples(
+    path: Path, *, answered: bool = False, distractors: int = DISTRACTORS, seed: int = 0
+) -> list[Example]:
     """With `answered`, a record without an answer is an error."""
     records = _table(path) if path.suffix.lower() in (".csv", ".tsv") else read_records(path)
-    return _examples(path, records, answered)
+    return with_distractors(_examples(path, records, answered), distractors, seed)
 
 
-def hub_examples(name: str, limit: int | None) -> list[Example]:
+def hub_examples(
+    name: str, limit: int | None, distractors: int = DISTRACTORS, seed: int = 0
+) -> list[Example]:
     """A seeded sample of a name in `HUB`, or of hf:PATH[:CONFIG[:SPLIT]]."""
     import datasets
 
@@ -70,7 +75,8 @@ def hub_examples(name: str, limit: int | None) -> list[Example]:
             "Check the name and the network, or download it and give the file."
         ) from error
     order = random.Random(0).sample(range(len(table)), len(table))  # Some are sorted by difficulty.
-    return _examples(name, ((f"record {index + 1}", table[index]) for index in islice(order, limit)), True)
+    records = ((f"record {index + 1}", table[index]) for index in islice(order, limit))
+    return with_distractors(_examples(name, records, True), distractors, seed)
 
 
 def sample_examples(passages: int = 8) -> list[Example]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qcfuse.prompt.passages import as_sources, check_text
@@ -20,6 +20,10 @@ class Example:
     """The gold answer, and then its aliases."""
     needles: tuple[str, ...] = ()
     """For a generated task: what a right answer must contain."""
+    supporting: frozenset[int] = field(default=frozenset(), compare=False)
+    """Which of the passages the answer needs, as far as that is known."""
+    alone: bool = field(default=False, compare=False)
+    """Whether it came as in SQuAD, with its own passage and no distractor."""
 
 
 def _join(sentences: Any) -> str:
@@ -53,7 +57,28 @@ def _passages(record: Mapping[str, Any]) -> Any:
     ]
 
 
+def _supporting(record: Mapping[str, Any], passages: Sequence[Source], answers: Sequence[str]) -> set[int]:
+    """Those that the record marks, or else those that hold an answer."""
+    facts = record.get("supporting_facts") or ()
+    titles = facts["title"] if isinstance(facts, Mapping) else [fact[0] for fact in facts if fact]
+    marked = {at for at, passage in enumerate(passages) if passage.title in titles}
+    marked |= {at for at, own in enumerate(record.get("paragraphs", ())) if own.get("is_supporting")}
+    return marked or {at for at, passage in enumerate(passages) if holds_answer(passage, answers)}
+
+
+def holds_answer(passage: Source, answers: Sequence[str]) -> bool:
+    return any(answer.casefold() in passage.text.casefold() for answer in answers)
+
+
+def _is_span(answers: Any) -> bool:
+    """Whether they are as SQuAD gives them: with their text under a key, beside their place."""
+    first = answers[0] if isinstance(answers, list) and answers else answers
+    return isinstance(first, Mapping) and "text" in first
+
+
 def _texts(value: Any) -> list[str]:
+    if isinstance(value, Mapping) and "text" in value:
+        return _texts(value["text"])
     if isinstance(value, list):  # CacheBlend's 2WikiMQA nests them.
         return [text for item in value for text in _texts(item)]
     if isinstance(value, bool):
@@ -70,10 +95,13 @@ def from_record(record: Any) -> Example:
     question = record["input" if "input" in record and "question" not in record else "question"]
     if not check_text(question, "the question").strip():
         raise ValueError("its question is empty")
-    if not (passages := as_sources(_passages(record))):
+    alone = _is_span(record.get("answers")) and isinstance(record.get("context"), str)
+    own = [{"text": record["context"], "title": record.get("title")}] if alone else _passages(record)
+    if not (passages := as_sources(own)):
         raise ValueError("it has no passages")
-    answers = _texts([record.get(key) for key in ("answer", "answers", "answer_aliases")])
-    return Example(question, passages, tuple(dict.fromkeys(answers)))
+    answers = _texts([record.get(key) for key in ("answer", "answers", "golden_answers", "answer_aliases")])
+    supporting = frozenset(_supporting(record, passages, answers))
+    return Example(question, passages, tuple(dict.fromkeys(answers)), supporting=supporting, alone=alone)
 
 
 def _cell(text: str) -> Any:

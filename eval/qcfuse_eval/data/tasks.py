@@ -13,6 +13,7 @@ from qcfuse.types import Passage, Source
 from qcfuse_eval.data import generated
 from qcfuse_eval.data.datasets import HUB, HUB_PREFIX, hub_examples, load_examples
 from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.data.squad import DISTRACTORS
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +30,22 @@ class Shape:
     context_tokens: int | None = None
     chunk_tokens: int | None = None
     seed: int = 0
+    distractors: int = DISTRACTORS
 
 
 def _fit(example: Example, pool: Sequence[Source], shape: Shape, count: Counter) -> list[Source]:
-    """As many of its passages as fit, and then other questions' passages at seeded places among them."""
-    draw, room = random.Random(f"{shape.seed} {example.question}"), shape.context_tokens or 0
-    passages: list[Source] = []
-    for passage in example.passages:
-        if (room := room - count(render(passage))) < 0:
-            return passages or [passage]
-        passages.append(passage)
+    """As many of its passages as fit, and then other questions' passages at seeded places among them.
+
+    The supporting passages stay, even if they alone are too long.
+    """
+    draw, own = random.Random(f"{shape.seed} {example.question}"), example.passages
+    kept = set(example.supporting or [0])
+    room = (shape.context_tokens or 0) - sum(count(render(own[at])) for at in kept)
+    for at in sorted(set(range(len(own))) - kept):
+        if (room := room - count(render(own[at]))) < 0:
+            return [own[at] for at in sorted(kept)]
+        kept.add(at)
+    passages = list(own)
     for passage in draw.sample(pool, len(pool)):
         if passage not in passages:
             if (room := room - count(render(passage))) < 0:
@@ -52,7 +59,9 @@ def _resized(name: str, examples: list[Example], shape: Shape, count: Counter) -
     examples = examples[: shape.limit]
     fitted = [replace(example, passages=_fit(example, pool, shape, count)) for example in examples]
     if cut := sum(len(new.passages) < len(old.passages) for new, old in zip(fitted, examples, strict=True)):
-        log.warning("%s: %d questions lost their last passages to the context length.", name, cut)
+        log.warning("%s: %d questions lost distractors to the context length.", name, cut)
+    if over := sum(sum(count(render(p)) for p in e.passages) > (shape.context_tokens or 0) for e in fitted):
+        log.warning("%s: the passages that %d questions need are longer than the context length.", name, over)
     if sum(count(render(passage)) for passage in pool) < (shape.context_tokens or 0):
         log.warning("%s has too few passages to fill the context length.", name)
     return fitted
@@ -71,9 +80,12 @@ def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
         examples = generated.generate(name, shape.limit or _GENERATED_EXAMPLES, tokens, count, shape.seed)
     else:
         if (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
-            examples = hub_examples(name, shape.limit and max(shape.limit, _POOL_EXAMPLES))
+            limit = shape.limit and max(shape.limit, _POOL_EXAMPLES)
+            examples = hub_examples(name, limit, shape.distractors, shape.seed)
         elif Path(name).exists():
-            examples = load_examples(Path(name), answered=True)
+            examples = load_examples(
+                Path(name), answered=True, distractors=shape.distractors, seed=shape.seed
+            )
         else:
             raise DocumentError(
                 f"There is no file or data set {name!r}. Give a file, {HUB_PREFIX}PATH[:CONFIG[:SPLIT]], "

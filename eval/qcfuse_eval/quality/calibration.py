@@ -16,8 +16,9 @@ from qcfuse.runtime import Runtime
 from qcfuse.trace import Trace
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.evaluate import run_all
-from qcfuse_eval.quality.summary import Line, summarise
-from qcfuse_eval.quality.trials import TrialRunner, Variant, variants
+from qcfuse_eval.quality.summary import Line, Tolerance, summarise
+from qcfuse_eval.quality.trials import TrialRunner
+from qcfuse_eval.quality.variants import Variant, variants
 from qcfuse_kernels import RowLayout, sparse_attention
 
 _PROFILED_RATIO = 0.2
@@ -71,7 +72,9 @@ def layer_shares(runtime: Runtime, runner: TrialRunner, examples: Sequence[Examp
 def _lines(
     runtime: Runtime, runner: TrialRunner, examples: Sequence[Example], methods: list[tuple[str, float]]
 ) -> list[Line]:
-    (lines,) = summarise(run_all(runner, {"calibration": examples}, variants(runtime, methods))).values()
+    (lines,) = summarise(
+        run_all(runner, {"calibration": examples}, variants(runtime.profile, methods))
+    ).values()
     return lines
 
 
@@ -87,11 +90,6 @@ def critical_layer(
     return min(zip((line["kl"].value for line in lines), best, strict=True))[1]
 
 
-def loss(line: Line, metric: str) -> float:
-    """In nats for KL, and in points for a score."""
-    return line["kl"].value if metric == "kl" else -100 * line[f"{metric}_change"].value
-
-
 def sweep(
     runtime: Runtime,
     runner: TrialRunner,
@@ -105,6 +103,6 @@ def sweep(
     for ratio in sorted(set(ratios)):
         tried = [line["ratio"] for line in lines[1:]] + [ratio]
         lines = _lines(runtime, runner, examples, [("qcfuse", own) for own in tried])
-        if loss(lines[-1], metric) <= tolerance:
+        if Tolerance(metric, tolerance).allows(lines[-1]):
             return ratio, lines
     return None, lines

@@ -1,18 +1,13 @@
-"""A whole evaluation: every question with every method, and the files that report it."""
+"""A whole evaluation: every question with every method."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 from qcfuse.errors import RequestError
-from qcfuse.methods.registry import settings_of
 from qcfuse.progress import track
 from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.plots import plot_quality
-from qcfuse_eval.quality.journal import Row, method_digest
-from qcfuse_eval.quality.summary import Line, markdown, summarise
-from qcfuse_eval.quality.trials import TrialRunner, Variant
+from qcfuse_eval.quality.journal import Row
+from qcfuse_eval.quality.trials import TrialRunner
+from qcfuse_eval.quality.variants import Variant
 
 
 def run_all(
@@ -28,24 +23,3 @@ def run_all(
         except RequestError as error:
             raise RequestError(f"{name}, question {number}: {error}") from error
     return [row for own in rows.values() for row in own]
-
-
-def report(
-    out: Path, rows: Sequence[Row], fused: Sequence[Variant], settings: dict[str, Any]
-) -> dict[str, list[Line]]:
-    """Write the run's files, and return its summary."""
-    summary = summarise(rows)
-    methods = {v.name: {**settings_of(v.selector), "code": method_digest(v.selector)} for v in fused}
-    files = {
-        "results.jsonl": "".join(json.dumps(row) + "\n" for row in rows),
-        "settings.json": json.dumps({**settings, "methods": methods}, indent=2, default=repr),
-        "summary.json": json.dumps(summary, indent=2),
-        "report.md": markdown(summary, settings),
-    }
-    for name, text in files.items():
-        (out / name).write_text(text, "utf-8", "backslashreplace")
-    name, lines = next(iter(summary.items()))
-    title = f"{Path(settings['model']).name}, {Path(name).name}, {lines[0]['questions']} questions"
-    plot_quality(lines, "ratio", title, out / "quality-by-ratio.png")
-    plot_quality(lines, "ttft_ms", title, out / "quality-by-ttft.png")
-    return summary

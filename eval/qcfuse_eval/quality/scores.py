@@ -3,8 +3,8 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ _ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = ("yes", "no", "noanswer")
 _RESAMPLES = 10_000
+_LEAST_KL = 1e-4
+"""Below this, rounding would sway a geometric mean."""
 
 
 def normalise(text: str) -> str:
@@ -35,17 +37,19 @@ def _f1(answer: str, gold: str) -> float:
 
 
 def grade(text: str, example: Example) -> dict[str, float]:
-    """Each from 0 to 1, against whichever alias suits it best."""
+    """Each from 0 to 1, against whichever alias suits it best. `score` is the task's own measure."""
     answer, golds = normalise(text), [normalise(gold) for gold in example.answers]
     if example.needles:
         found = sum(needle.lower() in text.lower() for needle in example.needles) / len(example.needles)
     else:
         found = float(any(f" {gold} " in f" {answer} " for gold in golds))
+    f1 = max(_f1(answer, gold) for gold in golds)
     return {
-        "f1": max(_f1(answer, gold) for gold in golds),
+        "f1": f1,
         "exact_match": float(answer in golds),
         "rouge_l": float(max(_ROUGE.score(gold, text)["rougeL"].fmeasure for gold in example.answers)),
         "found": found,
+        "score": found if example.needles else f1,
     }
 
 
@@ -62,24 +66,35 @@ class Interval(NamedTuple):
     """With `low`, the 95% bootstrap interval."""
 
 
-def _resampled(values: Sequence[float]) -> NDArray[np.float64]:
-    """Means of resamples. The draws depend only on the length, which pairs equally long lists."""
+Statistic = Callable[..., Any]
+
+
+def _resampled(values: Sequence[float], statistic: Statistic) -> NDArray[np.float64]:
+    """The draws depend only on the length, which pairs equally long lists."""
     draw, data = np.random.default_rng(0), np.asarray(values, np.float64)
-    batches = (draw.integers(len(data), size=(100, len(data))) for _ in range(_RESAMPLES // 100))
-    return np.concatenate([data[batch].mean(1) for batch in batches])
+    batches = (draw.integers(len(data), size=(500, len(data))) for _ in range(_RESAMPLES // 500))
+    return np.concatenate([statistic(data[batch], axis=1) for batch in batches])
 
 
-def mean(values: Sequence[float]) -> Interval:
-    return Interval(float(np.mean(values)), *np.quantile(_resampled(values), [0.025, 0.975]).tolist())
+def _interval(value: float, resampled: NDArray[np.float64]) -> Interval:
+    return Interval(float(value), *np.quantile(resampled, [0.025, 0.975]).tolist())
+
+
+def estimate(values: Sequence[float], statistic: Statistic = np.mean) -> Interval:
+    return _interval(statistic(values), _resampled(values, statistic))
 
 
 def difference(values: Sequence[float], others: Sequence[float]) -> Interval:
-    return mean([value - other for value, other in zip(values, others, strict=True)])
+    return estimate([value - other for value, other in zip(values, others, strict=True)])
 
 
-def quotient(values: Sequence[float], others: Sequence[float]) -> Interval | None:
-    """Of the means, paired. None where some resample would divide by 0."""
-    above, below = _resampled(values), _resampled(others)
-    if not below.all():
-        return None
-    return Interval(sum(values) / sum(others), *np.quantile(above / below, [0.025, 0.975]).tolist())
+def quotient(
+    values: Sequence[float], others: Sequence[float], statistic: Statistic = np.mean
+) -> Interval | None:
+    """Paired. None where some resample would divide by 0."""
+    above, below = _resampled(values, statistic), _resampled(others, statistic)
+    return _interval(statistic(values) / statistic(others), above / below) if below.all() else None
+
+
+def geometric_mean(divergences: Any, axis: int | None = None) -> Any:
+    return np.exp(np.log(np.maximum(divergences, _LEAST_KL)).mean(axis))

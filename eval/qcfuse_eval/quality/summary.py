@@ -1,41 +1,90 @@
-"""From per-question rows to means with intervals, and those to Markdown."""
+"""From per-question rows to means with intervals."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qcfuse_eval.quality.journal import Row
-from qcfuse_eval.quality.scores import Interval, difference, mean, quotient
+from qcfuse_eval.quality.scores import difference, estimate, geometric_mean, quotient
+from qcfuse_eval.quality.variants import NO_CONTEXT, SHUFFLED
 
 POOLED = "pooled"
-SCORES = ("f1", "exact_match", "rouge_l", "found")
+SCORES = ("f1", "exact_match", "rouge_l", "found", "score")
+RIGHT = 0.5
+"""The score from which an answer counts as right."""
 
 Line = dict[str, Any]
 """One method at one ratio, over a set of questions."""
+_Columns = Mapping[str, Sequence[Any]]
+
+
+class Tolerance(NamedTuple):
+    metric: str
+    most: float
+    """In nats for KL, and in points for a score."""
+
+    def allows(self, line: Line) -> bool:
+        loss = line["kl"].value if self.metric == "kl" else -100 * line[f"{self.metric}_change"].value
+        return loss <= self.most
+
+
+def _against_full(own: _Columns, full: _Columns) -> Line:
+    return {
+        "encoding": own["encoding"][0],
+        "questions": len(own["kl"]),
+        **{name: fmean(own[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
+        **{f"{name}_change": difference(own[name], full[name]) for name in SCORES},
+        "cut_short": fmean(reason == "length" for reason in own["finish_reason"]),
+        "cost": sum(own["rows"]) / sum(full["rows"]),
+        "kl": estimate(own["kl"]),
+        "median_kl": median(own["kl"]),
+        "ttft_ms": median(own["ttft_ms"]),
+        "ttft_interval": estimate(own["ttft_ms"], np.median),
+        "speedup": median(full["ttft_ms"]) / median(own["ttft_ms"]),
+        "speedup_interval": quotient(full["ttft_ms"], own["ttft_ms"], np.median),
+    }
+
+
+def _against_shuffled(own: _Columns, shuffled: _Columns) -> Line:
+    return {
+        "kl_over_shuffled": quotient(own["kl"], shuffled["kl"], geometric_mean),
+        "score_over_shuffled": difference(own["score"], shuffled["score"]),
+    }
+
+
+def _against_no_context(own: _Columns, full: _Columns, blind: _Columns) -> Line:
+    needed = [n for n, score in enumerate(full["score"]) if score >= RIGHT > blind["score"][n]]
+    ours, fulls = ([columns["score"][n] for n in needed] for columns in (own, full))
+    return {
+        "score_over_no_context": difference(own["score"], blind["score"]),
+        "needed_questions": len(needed),
+        "needed_score": fmean(ours) if needed else None,
+        "needed_score_change": difference(ours, fulls) if needed else None,
+    }
 
 
 def _lines(rows: Sequence[Row]) -> list[Line]:
     groups: dict[tuple[str, float], list[Row]] = defaultdict(list)
     for row in rows:
         groups[row["method"], row["ratio"]].append(row)
-    columns = [{name: [row[name] for row in group] for name in group[0]} for group in groups.values()]
-    full, first = columns[0], columns[min(1, len(columns) - 1)]
-    return [
-        {
-            "method": method,
-            "ratio": ratio,
-            "questions": len(own["kl"]),
-            **{name: fmean(own[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
-            **{f"{name}_change": difference(own[name], full[name]) for name in SCORES},
-            "kl": mean(own["kl"]),
-            "median_kl": median(own["kl"]),
-            "first_kl_share": None if own is first else quotient(first["kl"], own["kl"]),
-            "ttft_ms": median(own["ttft_ms"]),
-            "speedup": median(full["ttft_ms"]) / median(own["ttft_ms"]),
-        }
-        for (method, ratio), own in zip(groups, columns, strict=True)
-    ]
+    columns = {key: {name: [row[name] for row in own] for name in own[0]} for key, own in groups.items()}
+    full, *others = columns.values()
+    shuffled, blind = (columns.get((control.name, control.ratio)) for control in (SHUFFLED, NO_CONTEXT))
+    lines = []
+    for (method, ratio), own in columns.items():
+        line = {"method": method, "ratio": ratio, **_against_full(own, full)}
+        compared = own is not full and own is not others[0]
+        line["first_kl_share"] = quotient(others[0]["kl"], own["kl"]) if compared else None
+        line["first_typical_kl_share"] = (
+            quotient(others[0]["kl"], own["kl"], geometric_mean) if compared else None
+        )
+        line |= _against_shuffled(own, shuffled) if shuffled else {}
+        line |= _against_no_context(own, full, blind) if blind else {}
+        lines.append(line)
+    return lines
 
 
 def summarise(rows: Sequence[Row]) -> dict[str, list[Line]]:
@@ -45,54 +94,8 @@ def summarise(rows: Sequence[Row]) -> dict[str, list[Line]]:
     return summary | {name: _lines([row for row in rows if row["data"] == name]) for name in names}
 
 
-def _bounded(interval: Interval | None, style: str, scale: float = 1) -> str:
-    if interval is None:
-        return ""
-    return "{} [{}, {}]".format(*(format(scale * number, style) for number in interval))
-
-
-def _score(line: Line, name: str) -> str:
-    change = "" if line["method"] == "full" else f" ({_bounded(line[f'{name}_change'], '+.1f', 100)})"
-    return f"{100 * line[name]:.1f}{change}"
-
-
-def _cells(line: Line) -> dict[str, str]:
-    return {
-        "method": f"`{line['method']}`",
-        "ratio": f"{line['ratio']:g}",
-        "KL": "0" if line["method"] == "full" else _bounded(line["kl"], ".3f"),
-        "median KL": f"{line['median_kl']:.3f}",
-        "first's KL ÷ this": _bounded(line["first_kl_share"], ".2f"),
-        "same": f"{line['same']:.0%}",
-        "F1": _score(line, "f1"),
-        "ROUGE-L": _score(line, "rouge_l"),
-        "EM": _score(line, "exact_match"),
-        "found": _score(line, "found"),
-        "recomputed": f"{line['recomputed_tokens']:,.0f}",
-        "rows": f"{line['rows']:,.0f}",
-        "TTFT, ms": f"{line['ttft_ms']:,.0f} ({line['speedup']:.2f}x)",
-    }
-
-
-def table(lines: Sequence[Line]) -> str:
-    cells = list(map(_cells, lines))
-    rows = [list(cells[0]), ["---"] * len(cells[0]), *(list(own.values()) for own in cells)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-_KEY = """\
-KL is from full prefill, in nats, summed over the gold answer's tokens. "First" is the first fused line.
-"Same" is the share of answers identical to full prefill's. Scores are out of 100, with their change from
-full prefill. "Found" is the share of gold answers, or of a generated task's facts, that the answer contains.
-"Recomputed" counts passage tokens, and "rows" all that ran before the first token, selection included.
-TTFT is a median, and the rest are means. Brackets hold 95% paired bootstrap intervals."""
-
-
-def markdown(summary: dict[str, list[Line]], settings: dict[str, Any]) -> str:
-    parts = [
-        f"# {settings['model']}",
-        "{engine} on {hardware}; {dtype}, with {kv_dtype} KV read from {tier}.".format(**settings),
-    ]
-    for name, lines in summary.items():
-        parts += [f"## {name}: {lines[0]['questions']} questions", table(lines)]
-    return "\n\n".join([*parts, _KEY]) + "\n"
+def fastest_within(lines: Sequence[Line], tolerance: Tolerance) -> dict[str, Line | None]:
+    """For each fusion method, its line with the best speed-up among those whose loss is allowed."""
+    allowed = sorted(filter(tolerance.allows, lines), key=lambda line: line["speedup"])
+    best = {line["method"]: line for line in allowed}
+    return {line["method"]: best.get(line["method"]) for line in lines if line["encoding"]}

@@ -11,45 +11,24 @@ from torch import Tensor
 
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import EngineError
-from qcfuse.fusion.selector import Selector
+from qcfuse.generation import Generation
 from qcfuse.hashing import digest
-from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.query_attention import QueryAttention
-from qcfuse.methods.registry import resolve_method
+from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse.types import Source
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.quality.journal import Journal, Row, method_digest
 from qcfuse_eval.quality.scores import grade, kl
+from qcfuse_eval.quality.variants import FULL, Variant
+from qcfuse_eval.quality.wording import Wording
 
 TENANT = "qcfuse-eval"
 """Keeps the KV apart from that of the store's own documents."""
 NO_THINKING = {"enable_thinking": False}
-_OF_STORED_KV = ("kv_dtype", "tier")
-
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    selector: Selector | None
-    ratio: float
-
-
-FULL = Variant("full", None, 1.0)
-
-
-def variants(runtime: Runtime, methods: Sequence[tuple[str, float]]) -> list[Variant]:
-    """The distinct fused variants among (name, ratio) pairs."""
-    found = {}
-    for name, ratio in methods:
-        if (selector := resolve_method(name)) is not None:
-            if isinstance(selector, QueryAttention) and selector.critical_layers is None:  # For the record.
-                selector = replace(selector, critical_layers=runtime.profile.critical_layers)
-            ratio = 0.0 if isinstance(selector, Reuse) else ratio
-            found[name, ratio] = Variant(name, selector, ratio)
-    return list(found.values())
+_OF_STORED_KV = ("kv_dtype", "tier", "equal")
 
 
 @dataclass(frozen=True)
@@ -59,6 +38,15 @@ class Conditions:
     tier: str
     """With "disk", KV is dropped from the page cache before each request. With "memory" it is left there."""
     keep_kv: bool
+    answers: str = "free"
+    equal: str = "ratio"
+    """With "cost", a variant's ratio is the share of full prefill's rows that it may spend in all."""
+
+
+def _rows(generation: Generation) -> float:
+    """What ran before the first token, from the first passage on."""
+    prompt, prefill = generation.request.prompt, generation.prefill
+    return len(prompt.tokens) - len(prompt.prefix) - prefill.loaded(prompt) + prefill.selection_rows
 
 
 class TrialRunner:
@@ -67,6 +55,8 @@ class TrialRunner:
     def __init__(self, runtime: Runtime, journal: Journal, conditions: Conditions) -> None:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
         self._warm = False
+        self._prefix_cached_for: Example | None = None
+        self._wording = Wording(runtime.prompts, conditions.system, short=conditions.answers == "short")
         embedded = isinstance(runtime.engine, EmbeddedEngine)
         if isinstance(runtime.engine, EmbeddedEngine):
             runtime.engine.chunks.cache.tiers = None  # They would favour whichever method goes last.
@@ -81,6 +71,8 @@ class TrialRunner:
             "max_tokens": conditions.max_tokens,
             "system": conditions.system,
             "tier": conditions.tier,
+            "answers": conditions.answers,
+            "equal": conditions.equal,
             "versions": {package: version(package) for package in packages},
         }
 
@@ -94,7 +86,7 @@ class TrialRunner:
             row, reference = self._trial(example, FULL)
             journal.put_reference(question, reference)
             journal.put(question, row | {"kl": 0.0})
-        for _, variant in due:
+        for variant in (variant for _, variant in due if variant.selector):
             self._prepare(example, variant)
         turn = int(question, 16) % max(1, len(due))  # So that no method always goes first.
         for key, variant in due[turn:] + due[:turn]:
@@ -106,19 +98,20 @@ class TrialRunner:
         rows = [journal.get(key) or {} for key in (question, *keys)]
         return [
             {"method": variant.name, "ratio": variant.ratio, **row, **grade(row["text"], example)}
+            | {"encoding": variant.selector.encoding if variant.selector else None}
             | {"same": float(row["text"] == rows[0]["text"])}
             for variant, row in zip((FULL, *fused), rows, strict=True)
         ]
 
     def query(self, example: Example, variant: Variant) -> Query:
         return Query.of(
-            example.question,
-            self._conditions.system,
-            passages=example.passages,
+            self._wording.messages(example.question),
+            passages=variant.passages(example),
             method=variant.selector or "full",
             ratio=variant.ratio,
             max_tokens=self._conditions.max_tokens,
             chat_template_kwargs=NO_THINKING,
+            sampling={"end_tokens": self._wording.end_tokens},
             tenant=TENANT,
             # A prefix cache must not hand full prefill's exact KV to the methods that are compared with it.
             salt="" if variant.selector else uuid.uuid4().hex,
@@ -135,7 +128,8 @@ class TrialRunner:
         )
 
     def _key(self, question: str, variant: Variant) -> str:
-        assert variant.selector is not None
+        if variant.selector is None:
+            return digest(question, variant.name)
         return digest(
             question,
             method_digest(variant.selector),
@@ -154,27 +148,54 @@ class TrialRunner:
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
             engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
 
+    def _cache_prefix(self, query: Query) -> None:
+        """So that no method pays for the system prompt, as none would in a service."""
+        self._runtime.generate(
+            replace(query, passages=[Source("-")], method="full", max_tokens=1, scored=())
+        ).finish()
+
+    def _within_cost(self, query: Query) -> Query:
+        """With the ratio at which all its rows, those of selection too, come to its share of full's."""
+
+        def rows_at(ratio: float) -> tuple[float, Prompt]:
+            generation = self._runtime.generate(replace(query, ratio=ratio, max_tokens=1, scored=()))
+            generation.finish()
+            return _rows(generation), generation.request.prompt
+
+        share = query.ratio or 0.0
+        rows, prompt = rows_at(share)
+        least = 1 / len(prompt.context)
+        slope = (rows - rows_at(least)[0]) / (share - least) if share > least else 0
+        excess = rows - share * (len(prompt.tokens) - len(prompt.prefix))
+        return replace(query, ratio=min(max(share - excess / slope, 0), 1)) if slope else query
+
     def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
-        query = self.query(example, variant)
         if not self._warm:
-            self._runtime.generate(query).close()
-            self._warm, query = True, self.query(example, variant)
+            self._runtime.generate(self.query(example, variant)).close()
+            self._warm = True
+        query = self.query(example, variant)
+        if variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
+            query = self._within_cost(query)
+        if query.passages and (not variant.selector or self._prefix_cached_for is not example):
+            self._cache_prefix(query)
+            self._prefix_cached_for = example if variant.selector else None
         if variant.selector and self._conditions.tier == "disk":
             drop_pages(self._runtime.folder.kv, example.passages, TENANT)
         stream = self._runtime.generate(query)
         answer = stream.finish()
         stats = answer.stats
-        if stats.fallback_reason or stats.chunk_misses:
+        if variant.selector and (stats.fallback_reason or stats.chunk_misses):
             cause = stats.fallback_reason or "its KV was not kept, so raise the store's disk budget"
             raise EngineError(f"Method {variant.name!r} was not measured as it should run: {cause}.")
         assert stream.scored is not None
         row = {
-            "text": answer.text,
+            "text": self._wording.text(stream),
             "finish_reason": answer.finish_reason,
             "prompt_tokens": stats.prompt_tokens,
             "context_tokens": stats.context_tokens,
             "recomputed_tokens": stats.recomputed_tokens,
-            "rows": stats.prompt_tokens - stream.cached_tokens + stream.prefill.selection_rows,
+            "rows": _rows(stream),
+            "recomputed_positions": answer.recomputed_positions if variant.selector else None,
             "tier_hits": stats.tier_hits,
             "ttft_ms": stats.ttft_ms,
             "phases_ms": stats.phases_ms,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from qcfuse.config import Settings
@@ -19,6 +20,7 @@ from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
 from qcfuse.eviction import make_policy
+from qcfuse.eviction.topic import Topic
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.seam import KV, wait_for
 from qcfuse.models.spec import ModelSpec
@@ -44,13 +46,15 @@ class EmbeddedEngine:
         folder: Path,
         settings: Settings,
         kv_dtype: torch.dtype,
+        tokenizer: Tokenizer,
     ) -> None:
         cache = KVCache(folder, settings, model.device)
         chunks = self.chunks = ChunkStore(model, cache, spec.fingerprint(), kv_dtype)
         self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
         sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
         self.planner = Planner(model, sizes, spec.window[0], cache.readers)
-        self.prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction))
+        topic = Topic(tokenizer) if settings.eviction == "lpc" else None
+        self.prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic)
         self._spare: KV | None = None
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running

@@ -1,7 +1,7 @@
 """The exact prefix cache."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
@@ -24,7 +24,9 @@ class _Block:
 class PrefixCache:
     """Safe to share between threads. A chain starts from its namespace, which keeps callers apart."""
 
-    def __init__(self, budget: int, policy: Policy) -> None:
+    def __init__(self, budget: int, policy: Policy, topic: Callable[[Prompt], Tensor] | None = None) -> None:
+        """The policy is shown a prompt's `topic`, if that is given, in place of its last hidden state."""
+        self._topic = topic
         self._blocks = Budgeted[str, _Block](budget, policy)
         self._lock = threading.Lock()
 
@@ -68,6 +70,7 @@ class PrefixCache:
             return
         kinds = block_kinds(prompt.roles, len(names))
         prefilled = min(len(tokens), len(prompt.tokens)) // BLOCK_TOKENS
+        hidden = self._topic(prompt) if self._topic else hidden
         state = None if hidden is None else hidden.flatten().cpu()
         with self._lock:
             self._blocks.see(Visit(monotonic(), names, kinds, prefilled, state))

@@ -1,0 +1,49 @@
+"""What an evaluation compares: fusion methods at their ratios, full prefill, and two controls."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from qcfuse.fusion.selector import Selector
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.query_attention import QueryAttention
+from qcfuse.methods.registry import resolve_method
+from qcfuse.models.profile import Profile
+from qcfuse.types import Source
+from qcfuse_eval.data.layouts import Example
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    selector: Selector | None
+    """None is an ordinary prefill."""
+    ratio: float
+
+    def passages(self, example: Example) -> list[Source]:
+        """The ones that it is shown."""
+        passages = [] if self == NO_CONTEXT else list(example.passages)
+        draw = random.Random(example.question)
+        while self == SHUFFLED and passages == example.passages and any(p != passages[0] for p in passages):
+            draw.shuffle(passages)
+        return passages
+
+
+FULL = Variant("full", None, 1.0)
+SHUFFLED = Variant("shuffled", None, 1.0)
+"""Shows how much the model differs from itself."""
+NO_CONTEXT = Variant("no-context", None, 0.0)
+"""Shows what the model knows anyway."""
+CONTROLS = {control.name: control for control in (SHUFFLED, NO_CONTEXT)}
+
+
+def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> list[Variant]:
+    """The distinct ones among (name, ratio) pairs, with the controls last. None is the profile's ratio."""
+    found = {}
+    for name, ratio in methods:
+        if name not in CONTROLS and (selector := resolve_method(name)) is not None:
+            if isinstance(selector, QueryAttention) and selector.critical_layers is None:  # For the record.
+                selector = replace(selector, critical_layers=profile.critical_layers)
+            ratio = 0.0 if isinstance(selector, Reuse) else profile.ratio if ratio is None else ratio
+            found[name, ratio] = Variant(name, selector, ratio)
+    return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]
