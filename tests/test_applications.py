@@ -2,8 +2,6 @@
 
 import json
 import os
-import random
-import uuid
 from contextlib import ExitStack
 from unittest import mock
 
@@ -30,6 +28,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("applications")]
 TEXTS = [path.read_text().split("\n", 2)[2].strip()[:500] for path in sorted(CORPUS.glob("*.md"))]
 MODEL = os.environ.get("QCFUSE_TEST_MODEL")
 """Name a real model to run these with the planner on."""
+APPLICATIONS_TEXTS, SALTED_TEXTS, ROUTED_TEXTS = TEXTS[:15], TEXTS[15:21], TEXTS[21:26]
+"""No test has passages that another has taught."""
 ENVIRONMENT = {} if MODEL else ALWAYS_FUSE
 
 
@@ -101,14 +101,8 @@ def pasted(passages):
     return "".join(f"[{n}] {text}\n" for n, text in enumerate(passages, 1)) + QUESTION
 
 
-def learn(ask, model, count=5):
-    """Show `ask` new passages twice, and give a third order with the least reuse that is enough."""
-    marker, draw = uuid.uuid4().hex[:4], random.Random(0)
-    # A word in every few is new, so that no other test has taught these.
-    passages = [
-        text.replace(" the ", f" the {marker} ").replace(". ", f" {marker}. ")
-        for text in draw.sample(TEXTS, count)
-    ]
+def learn(ask, model, passages):
+    """Show `ask` the passages twice, and give a third order with the least reuse that is enough."""
     ask(passages), ask(passages[::-1])
     tokens = sum(map(len, AutoTokenizer.from_pretrained(model)(passages)["input_ids"]))
     return passages[2:] + passages[:2], 0.7 * tokens
@@ -125,12 +119,16 @@ def until_quiet(store):
     eventually(settled, 300)
 
 
-@pytest.mark.parametrize("application", [langchain, llamaindex, tool_result])
+APPLICATIONS = [langchain, llamaindex, tool_result]
+
+
+@pytest.mark.parametrize("application", APPLICATIONS)
 @pytest.mark.parametrize("server", ["ours", "stock"])
 def test_passages_seen_twice_are_reused(application, server, request, model, tmp_path_factory):
     started = request.getfixturevalue(server)
     url = started if server == "ours" else started.url
-    order, enough = learn(lambda passages: application(url, passages), model)
+    texts = APPLICATIONS_TEXTS[APPLICATIONS.index(application) :: len(APPLICATIONS)]
+    order, enough = learn(lambda passages: application(url, passages), model, texts)
     until_quiet(tmp_path_factory.getbasetemp() / f"{server}0")
     reused = application(url, order)
     print(f"Reused {0.7 * reused / enough:.0%} of the passages' tokens.")
@@ -147,7 +145,7 @@ def known(stock, model):
             model="chat", prompt=pasted(passages), max_tokens=1, extra_body=SALT
         )
 
-    learned = learn(ask, model, count=6)
+    learned = learn(ask, model, SALTED_TEXTS)
     until_quiet(stock.store)
     return learned
 
@@ -210,7 +208,7 @@ def test_a_request_for_the_prompts_logprobs_runs_as_it_would_without_us(stock, k
     assert scored("one") == pytest.approx(scored("nobody"), abs=1e-3)
 
 
-def test_behind_the_router_chats_are_fused_but_lose_their_salt(stock, known, model):
+def test_behind_the_router_completions_keep_their_salt_and_chats_lose_it(stock, known, model):
     def chat(text, **salt):
         messages = [{"role": "user", "content": text}]
         return cached(
@@ -219,14 +217,10 @@ def test_behind_the_router_chats_are_fused_but_lose_their_salt(stock, known, mod
 
     with router(stock) as url:
         api = client(url)
-        assert (
-            cached(
-                api.completions.create(
-                    model="chat", prompt=starting_at(known, 4), max_tokens=1, extra_body=SALT
-                )
-            )
-            >= known[1]
+        reply = api.completions.create(
+            model="chat", prompt=starting_at(known, 4), max_tokens=1, extra_body=SALT
         )
-        order, enough = learn(lambda passages: chat(pasted(passages), cache_salt="one"), model)
+        assert cached(reply) >= known[1]
+        order, enough = learn(lambda passages: chat(pasted(passages), cache_salt="one"), model, ROUTED_TEXTS)
         until_quiet(stock.store)
         assert chat(pasted(order), cache_salt="two") >= enough

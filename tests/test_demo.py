@@ -194,7 +194,12 @@ def test_an_error_names_its_cause_and_goes_with_the_next_action(page):
 def test_on_a_phone_it_fits_and_an_error_stands_by_the_control_used(page):
     page.set_viewport_size({"width": 360, "height": 740})
     ask(page)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    too_wide = (
+        "all => all.filter(e => e.getBoundingClientRect().right > 360).map(e => e.outerHTML.slice(0, 80))"
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.locator("body *").evaluate_all(
+        too_wide
+    )
 
     def says(text):
         expect(page.locator(".error:visible")).to_contain_text(text)

@@ -15,6 +15,7 @@ from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.hashing import digest
 from qcfuse.prompt.passages import as_source
+from qcfuse.store.kv.guard import Guard
 from qcfuse.store.kv.ledger import Ledger
 from tiny import save_model
 
@@ -78,7 +79,7 @@ def test_ranks_and_salts_do_not_collide(rag):
     def encoded(rank, tenant, salt):
         chunks.model.rank, chunks.model.ranks = rank, 2
         store = ChunkStore(chunks.model, chunks.cache, "weights", chunks.geometry.dtype)
-        return store.precompute([chunk], Recipe((), "high-norm", 0.1, digest(tenant, salt)))
+        return store.precompute([chunk], Recipe((), "high-norm", 0.1, digest(tenant, salt)), Guard()).result()
 
     assert [encoded(0, "ab", "c"), encoded(1, "ab", "c"), encoded(0, "a", "bc")] == [1, 1, 1]
     assert encoded(0, "ab", "c") == 0

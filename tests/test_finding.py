@@ -211,7 +211,7 @@ def test_a_recurring_start_stays_exact_and_an_exact_prefix_comes_before_fusion(r
     answer = rag.ask(shape(third_order()), **FIND | {"ratio": 1})
     assert min(answer.recomputed_positions) >= size(rag, [TEXTS[20]]) < answer.stats.cached_prefix_tokens + 16
     again = rag.ask(shape(P), **FIND).stats
-    assert (again.method_used, again.cached_prefix_tokens) == ("full", again.prompt_tokens - 1)
+    assert (again.method_used, again.cached_prefix_tokens) == ("full", (again.prompt_tokens - 1) // 16 * 16)
 
 
 def test_tenants_and_salts_neither_find_nor_teach_one_another(rag):

@@ -104,7 +104,7 @@ def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monk
     open_rag().precompute([A, B, C], method="qcfuse-paper")
     tensors, read, score = [], FileEntry._read, QueryAttention.score
     monkeypatch.setattr(
-        FileEntry, "_read", lambda self, names, into: tensors.extend(names) or read(self, names, into)
+        FileEntry, "_read", lambda self, names, *rest: tensors.extend(names) or read(self, names, *rest)
     )
     at_selection = []
 

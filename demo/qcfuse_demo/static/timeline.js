@@ -8,18 +8,19 @@ export function drawTimeline({ spans, ttft_ms }) {
   const phases = spans.filter((span) => span.layer === null);
   const layers = spans.filter((span) => span.name === "layer");
   const reads = spans.filter((span) => span.name.startsWith("read"));
+  const axis_ms = Math.max(ttft_ms, ...spans.map((span) => span.end_ms));
   const phaseOf = (span) => phases.find((phase) => phase.end_ms >= span.end_ms).name;
 
   const block = (span, kind, text, title) => {
-    const share = (100 * (span.end_ms - span.start_ms)) / ttft_ms;
+    const share = (100 * (span.end_ms - span.start_ms)) / axis_ms;
     const node = element("span", { className: `span ${kind}`, title: `${title}: ${ms(total([span]))}` });
     node.append(element("span", {}, text));
-    node.style.left = `${(100 * span.start_ms) / ttft_ms}%`;
+    node.style.left = `${(100 * span.start_ms) / axis_ms}%`;
     node.style.width = `${share}%`;
     return node;
   };
   const row = (name, blocks, className = "strip") => [element("span", {}, name), element("div", { className }, ...blocks)];
-  const ticks = [0, 0.5, 1].map((share) => element("span", {}, share ? ms(share * ttft_ms) : "0"));
+  const ticks = [0, 0.5, 1].map((share) => element("span", {}, share ? ms(share * axis_ms) : "0"));
   $("timeline").replaceChildren(
     ...row("Phase", phases.map((s) => block(s, `phase ${s.name}`, s.name, s.name))),
     ...row("Layers", layers.map((s) => block(s, `layer ${phaseOf(s)}`, s.layer, `${phaseOf(s)}, layer ${s.layer}`))),
