@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from qcfuse.finding.traffic import Traffic
 from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
+from qcfuse.scratch import Scratch
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.passages.index import Known, PassageIndex
@@ -50,10 +49,10 @@ class Finder:
         self._prompts, self._forget_kv, self._catalogue = prompts, forget_kv, Catalogue(folder.catalogue)
         self._index = PassageIndex(folder.passages)
         if not os.access(folder.path, os.W_OK):
-            self._scratch = TemporaryDirectory(prefix="qcfuse-")
-            self._index = PassageIndex(Path(self._scratch.name))
+            self._scratch = Scratch()
+            self._index = PassageIndex(self._scratch.path)
             if PassageIndex(folder.passages).exists():
-                shutil.copyfile(folder.passages / "data.mdb", Path(self._scratch.name, "data.mdb"))
+                shutil.copyfile(folder.passages / "data.mdb", self._scratch.path / "data.mdb")
         self._traffic = Traffic()
         self._learner = ThreadPoolExecutor(1, "qcfuse-learn")
         self._room = threading.Semaphore(_MOST_WAITING)

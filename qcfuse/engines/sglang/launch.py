@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import httpx
@@ -20,6 +19,7 @@ import httpx
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.support import check_version
 from qcfuse.errors import EngineError
+from qcfuse.scratch import Scratch
 
 if TYPE_CHECKING:
     import torch
@@ -38,14 +38,14 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _stop(process: subprocess.Popen[bytes], scratch: TemporaryDirectory[str]) -> None:
+def _stop(process: subprocess.Popen[bytes], scratch: Scratch) -> None:
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_S)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    scratch.cleanup()
+    scratch.remove()
 
 
 class Launched:
@@ -66,7 +66,7 @@ class Launched:
                 f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL."
             )
         spec.weight_files()
-        port, scratch = free_port(), TemporaryDirectory(prefix="qcfuse-")
+        port, scratch = free_port(), Scratch()
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
@@ -82,26 +82,31 @@ class Launched:
             "NCCL_SOCKET_IFNAME": "lo",
             # A fused pass holds the scheduler, so the pass before it must send its token first.
             "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP": "1",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.name}/rendezvous",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.path}/rendezvous",
             **os.environ,
             "QCFUSE_STORE": str(store),
             **settings.as_environment(),
         }
         # Its output goes to our standard error, which leaves standard output to `--json`.
-        process = subprocess.Popen(
+        self._process = subprocess.Popen(
             [*command, *arguments], env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
         )
-        self.stop = weakref.finalize(self, _stop, process, scratch)
+        self.stop = weakref.finalize(self, _stop, self._process, scratch)
         try:
-            self._wait(process)
+            self._wait()
         except BaseException:
             self.stop()
             raise
 
-    def _wait(self, process: subprocess.Popen[bytes]) -> None:
+    def require_alive(self) -> None:
+        if (status := self._process.poll()) is not None:
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise EngineError(f"The SGLang that QCFuse started {how}. Look at its log, and start again.")
+
+    def _wait(self) -> None:
         deadline = time.monotonic() + _START_S
         with httpx.Client(trust_env=False, timeout=30) as http:
-            while process.poll() is None and time.monotonic() < deadline:
+            while self._process.poll() is None and time.monotonic() < deadline:
                 with suppress(httpx.HTTPError):
                     if http.get(f"{self.url}/ready").is_success:
                         return
