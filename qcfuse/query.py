@@ -42,7 +42,7 @@ def check_number(value: Any, name: str, low: float, high: float = math.inf, *, w
         or value == math.inf
     ):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} is {value!r}. Give a {'whole ' if whole else ''}number {bounds}.")
+        raise RequestError(f"{name} is {value!r:.80}. Give a {'whole ' if whole else ''}number {bounds}.")
 
 
 def check_tenant(tenant: str | None) -> str:

@@ -21,7 +21,7 @@ from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation
 from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.registry import resolve_method
+from qcfuse.methods.registry import check_depth, resolve_method
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse.progress import notice, track
@@ -99,6 +99,7 @@ class Runtime:
         """Returns once the first token is known."""
         trace = trace or Trace()
         selector = resolve_method(query.method)
+        check_depth(selector, self.spec.config.num_hidden_layers)
         ratio = self.profile.ratio if query.ratio is None else query.ratio
         sources = self._sources(query, trace)
         prompt = self._worded(query, sources) if sources else self._plain(query)
@@ -153,13 +154,14 @@ class Runtime:
         tenant: str,
         salt: str = "",
         progress: bool = False,
+        numbered_from: int = 1,
     ) -> int:
         """Encode the passages that lack KV, loading a few at a time so that memory stays bounded."""
         selector = resolve_method(method)
         if selector is None:
             raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
         recipe = self.recipe(selector, tenant, salt)
-        sizes = [self._file_bytes(load(item), recipe, number) for number, item in enumerate(items, 1)]
+        sizes = [self._file_bytes(load(item), recipe, at) for at, item in enumerate(items, numbered_from)]
         total, budget = sum(sizes), self.folder.settings.disk_budget
         if progress:
             notice(
@@ -177,10 +179,12 @@ class Runtime:
             )
         encoded = 0
         for start in track(range(first, len(items), _CHUNKS_A_CALL), "Computing KV", enabled=progress):
-            passages = filter(None, map(load, items[start : start + _CHUNKS_A_CALL]))
-            chunks = [self.prompts.chunk(passage, tenant) for passage in passages]
+            loaded = [(item, own) for item in items[start : start + _CHUNKS_A_CALL] if (own := load(item))]
+            chunks = [self.prompts.chunk(passage, tenant) for _, passage in loaded]
             encoded += self.engine.precompute(chunks, recipe)
             self.finder.add(chunks, tenant, salt)
+            if removed_meanwhile := [passage for item, passage in loaded if not load(item)]:
+                self.forget(removed_meanwhile, tenant)
         return encoded
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:

@@ -159,11 +159,16 @@ def test_offsets_hold_when_the_radix_cache_has_half_a_chunk(rag, embedded, tenan
     assert_same_distribution(answer, embedded.ask(QUESTION, passages=[A, B], method="full", **ASK))
 
 
-def test_a_method_object_reaches_the_worker_and_a_broken_one_does_not_stop_it(rag, embedded, tenant):
+def test_a_method_object_reaches_the_worker_and_a_broken_one_does_not_stop_it(
+    rag, embedded, tenant, monkeypatch
+):
     options = {"passages": [A, B, C], **ASK}
     for method in (QueryAttention(critical_layers=(1, 3), anchor_share=0.3, encoding="bare"), "reuse"):
         answer = rag.ask(QUESTION, method=method, tenant=tenant, **options)
         assert_agrees(answer, embedded.ask(QUESTION, method=method, **options))
+    with pytest.raises(RequestError, match="from 0 to 3"):
+        rag.ask(QUESTION, method=QueryAttention(critical_layers=(99,)), tenant=tenant, **options)
+    monkeypatch.setattr("qcfuse.runtime.check_depth", lambda *_: None)  # So that it fails in the worker.
     stats = rag.ask(QUESTION, method=QueryAttention(critical_layers=(99,)), tenant=tenant, **options).stats
     assert (stats.method_used, "from 0 to 3" in stats.fallback_reason) == ("full", True)
 

@@ -25,7 +25,10 @@ _LONGEST_NAME = 100  # A first row with a longer cell names no columns.
 
 def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> list[Passage]:
     """Chunks of at most `limit` tokens as they are rendered, each cut at the largest boundary that fits."""
+    return list(split_lazily(section, count_tokens, limit))
 
+
+def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: int) -> Iterator[Passage]:
     def size(text: str, title: str | None) -> int:
         floor = math.ceil((len(text) + len(title or "")) / _MOST_CHARACTERS_A_TOKEN)
         return floor if floor > limit else max(floor, count_tokens(render(Passage(text, title))))
@@ -48,7 +51,7 @@ def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> l
             yield from fitted(header + chunk)
 
     texts = (chunk for header, text in _parts(section, fits) for chunk in cut(header, text))
-    return [Passage(text, section.title, section.id, section.metadata) for text in texts]
+    return (Passage(text, section.title, section.id, section.metadata) for text in texts)
 
 
 def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,23 +97,36 @@ class Corpus:
         return report, numbers
 
     def chunks(self, sections: Sequence[Passage]) -> list[Passage]:
-        from qcfuse.corpus.chunker import CHUNK_TOKENS, split
+        return list(self.chunks_lazily(sections))
+
+    def chunks_lazily(self, sections: Sequence[Passage]) -> Iterator[Passage]:
+        from qcfuse.corpus.chunker import CHUNK_TOKENS, split_lazily
 
         embedder = self.embedder()
         limit = min(CHUNK_TOKENS, embedder.max_tokens)
-        return [chunk for section in sections for chunk in split(section, embedder.count_tokens, limit)]
+        for section in sections:
+            yield from split_lazily(section, embedder.count_tokens, limit)
 
-    def put(self, tenant: str, documents: Sequence[tuple[Document, list[Passage]]]) -> None:
-        """Add or replace chunked documents, embedding only the chunks that are new."""
-        if not documents:
-            return
+    def vectors(self, tenant: str, chunks: Sequence[Passage]) -> dict[str, bytes]:
+        """By chunk id, for `put`. Only the chunks that are new are embedded."""
         self.catalogue.database.require_writable()  # Before the embedding, not after it.
-        chunks = [chunk for _, own in documents for chunk in own]
         vectors = self.catalogue.known_vectors(tenant, chunks)
         if new := {chunk_id(chunk): chunk for chunk in chunks if chunk_id(chunk) not in vectors}:
             vectors.update(zip(new, self._embed(new.values()), strict=True))
             self.catalogue.fix_setting("embedder", self._embedder_name())
             self._embedder_name()  # Another process may have fixed another first.
+        return vectors
+
+    def put(
+        self,
+        tenant: str,
+        documents: Sequence[tuple[Document, list[Passage]]],
+        vectors: dict[str, bytes] | None = None,
+    ) -> None:
+        """Add or replace chunked documents, all or none."""
+        if not documents:
+            return
+        vectors = vectors or self.vectors(tenant, [chunk for _, own in documents for chunk in own])
         self.catalogue.update(tenant, put=documents, vectors=vectors)
         self._update_indexes(tenant)
         self.catalogue.release(self._forget)

@@ -1,5 +1,7 @@
 """How much one file may ask of the machine. docs/documents.md states these."""
 
+from typing import Any
+
 from rich.filesize import decimal
 
 from qcfuse.errors import DocumentError
@@ -10,6 +12,7 @@ MAX_CELLS = 2 * 10**6
 MAX_OPEN_TAGS = 5000
 MAX_OPEN_TABLES = 500
 MAX_CARRIED_STYLES = 200_000
+MAX_METADATA_DEPTH = 64
 
 
 def check_file_size(size: int) -> None:
@@ -25,3 +28,12 @@ def check_unpacked_size(size: int) -> None:
 def check_cells(count: int) -> None:
     if count > MAX_CELLS:
         raise DocumentError(f"its tables have more than the limit of {MAX_CELLS:,} cells; split it")
+
+
+def nests_too_deeply(metadata: dict[str, Any]) -> bool:
+    level: list[Any] = [metadata]
+    for _ in range(MAX_METADATA_DEPTH):
+        inner = (part for whole in level for part in (whole.values() if isinstance(whole, dict) else whole))
+        if not (level := [part for part in inner if isinstance(part, dict | list)]):
+            return False
+    return True

@@ -12,10 +12,13 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import ANCHOR_RULES
 from qcfuse.fusion.selector import Selector
 from qcfuse.methods import plugins
+from qcfuse.methods.baselines import CacheBlend
 from qcfuse.methods.built_in import BUILT_IN
+from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 ENCODINGS = ("primed", "bare")
+MAX_METHOD_CHARACTERS = 1024
 _COMMON = ("name", "encoding", "anchor_rule", "anchor_share")
 """The settings that every selector inherits."""
 
@@ -63,16 +66,20 @@ def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
     except ValidationError as error:
         first = error.errors()[0]
         name = first["loc"][0] if first["loc"] else "A setting"
-        raise RequestError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
+        raise RequestError(f"{name} cannot be {first['input']!r:.80}: {first['msg']}.") from None
     vars(selector).update(settings)
     return selector
 
 
 def _named(text: str) -> Selector | None:
     """From NAME, or NAME:SETTING=VALUE:..., where a list of layers is written 14+20."""
+    if len(text) > MAX_METHOD_CHARACTERS:
+        raise RequestError(
+            f"Method {text[:40]!r}... has {len(text):,} characters. It may have {MAX_METHOD_CHARACTERS:,}."
+        )
     name, *changes = text.split(":")
     if name not in (registered := _registered()):
-        raise RequestError(f"There is no method {name!r}. Choose from {', '.join(registered)}.")
+        raise RequestError(f"There is no method {name!r:.80}. Choose from {', '.join(registered)}.")
     if isinstance(selector := registered[name], RequestError):
         raise selector
     if not changes:
@@ -82,7 +89,7 @@ def _named(text: str) -> Selector | None:
     settings: dict[str, Any] = {"name": text}
     for key, _, value in (change.partition("=") for change in changes):
         if key not in known:
-            raise RequestError(f"Method {name!r} has no setting {key!r}. It has: {', '.join(known)}.")
+            raise RequestError(f"Method {name!r} has no setting {key!r:.80}. It has: {', '.join(known)}.")
         settings[key] = value.split("+") if key == "critical_layers" and not value.isalpha() else value
     return rebuild(selector, settings)
 
@@ -90,12 +97,12 @@ def _named(text: str) -> Selector | None:
 def resolve_method(method: str | Selector) -> Selector | None:
     """The selector that `method` stands for, checked; None for an ordinary prefill."""
     if not isinstance(method, str | Selector):
-        raise RequestError(f"There is no method {method!r}. Give a name, or an instance of Selector.")
+        raise RequestError(f"There is no method {method!r:.80}. Give a name, or an instance of Selector.")
     if (selector := _named(method) if isinstance(method, str) else method) is None:
         return None
     for setting, choices in (("encoding", ENCODINGS), ("anchor_rule", ANCHOR_RULES)):
         if (value := getattr(selector, setting)) not in choices:
-            raise RequestError(f"There is no {setting} {value!r}. Choose from {', '.join(choices)}.")
+            raise RequestError(f"There is no {setting} {value!r:.80}. Choose from {', '.join(choices)}.")
     for setting in ("anchor_share", "sink_share"):
         check_number(getattr(selector, setting, 0), setting, 0, 1)
     check_number(getattr(selector, "quote_boost", 1), "quote_boost", 1)
@@ -103,5 +110,17 @@ def resolve_method(method: str | Selector) -> Selector | None:
         "last",
         "all",
     ):
-        raise RequestError(f"critical_layers is {layers!r}. Give layer numbers, 'last' or 'all'.")
+        raise RequestError(f"critical_layers is {layers!r:.80}. Give layer numbers, 'last' or 'all'.")
     return selector
+
+
+def check_depth(selector: Selector | None, depth: int) -> None:
+    """Refuse layers that the model lacks now, whether or not the request would come to use them."""
+    named = selector.critical_layers if isinstance(selector, QueryAttention) else None
+    layers = (selector.layer,) if isinstance(selector, CacheBlend) else named
+    if layers is None or isinstance(layers, str):
+        return
+    if not 0 < len(layers) <= depth or not all(0 <= layer < depth for layer in layers):
+        raise RequestError(
+            f"The layers are {list(layers)!s:.80}. Choose at most {depth}, each from 0 to {depth - 1}."
+        )

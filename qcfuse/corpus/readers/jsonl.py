@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from qcfuse.corpus.limits import MAX_METADATA_DEPTH, nests_too_deeply
 from qcfuse.corpus.records import parse_records
 from qcfuse.corpus.text import Warn, decode
 from qcfuse.errors import DocumentError
@@ -54,6 +55,8 @@ def _sections(unit: str, records: list[tuple[int, Any]], warn: Warn) -> list[Pas
         except (ValueError, RecursionError):
             raise DocumentError(f"{unit} {number} has invalid Unicode or a number out of range") from None
         sections.append(_section({"text": record} if isinstance(record, str) else record, number))
+        if nests_too_deeply(sections[-1].metadata):
+            raise DocumentError(f"{unit} {number} nests deeper than the limit of {MAX_METADATA_DEPTH}")
     if empty := [
         section.metadata["row"] for section in sections if not (section.text.strip() or section.title)
     ]:
