@@ -75,14 +75,15 @@ class Generation:
         """The prompt tokens that did not run through the model."""
         return self.prefill.cached_prefix + self.prefill.loaded(self.request.prompt)
 
-    def _answer(self) -> Answer:
+    def stats(self) -> Stats:
+        """As they stand, if the answer is not finished."""
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
         decode_s = self._last_at - self._first_at
         tiers = Counter(filter(None, prefill.found))
         unfused = (
             "the template shows no passage as it is" if self._sources else "there are no passages to fuse"
         )
-        stats = Stats(
+        return Stats(
             prompt_tokens=len(prompt.tokens),
             context_tokens=len(prompt.context),
             recomputed_tokens=len(prefill.recomputed),
@@ -99,6 +100,9 @@ class Generation:
             phases_ms=self._phases_ms,
             plan=prefill.plan,
         )
+
+    def _answer(self) -> Answer:
+        request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
         return Answer(
             text=self._detokenizer.text,
             reasoning=self._detokenizer.reasoning,
@@ -108,7 +112,7 @@ class Generation:
             top_logprobs=[step.top_logprobs for step in steps] if request.sampling.top_logprobs else [],
             sources=self._sources,
             recomputed_positions=list(prefill.recomputed),
-            stats=stats,
+            stats=self.stats(),
         )
 
 

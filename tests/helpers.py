@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -49,6 +50,10 @@ def assert_same_distribution(answer, other, tolerance=1e-3):
 
 def counts(answer):
     return answer.stats.chunk_hits, answer.stats.chunk_misses
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
 
 
 def kv_files(store):

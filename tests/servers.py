@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -17,15 +19,24 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from batches import Batches
-from helpers import PLUGIN, SMALL_MODEL, assert_same_distribution
+from helpers import PLUGIN, QUESTION, SMALL_MODEL, assert_same_distribution
 from preloaded import preloaded
 from qcfuse import QCFuse
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import Launched, free_port
 from qcfuse.models.spec import ModelSpec
+from qcfuse.runtime import Runtime
+from qcfuse.server.app import create_app, create_server
+from qcfuse.server.gate import count_tenants
+from qcfuse.server.service import Service
+from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.bench.local_service import local_service
 
-KEYS = {"key-one": "one", "key-two": "two", "key-three": "three"}
+KEYS = {"key-one": "one", "key-two": "two", "key-three": "three", "key-metrics": None}
+ENGINES = [
+    "transformers",
+    pytest.param("sglang", marks=[pytest.mark.slow, pytest.mark.xdist_group("worker")]),
+]
 ALWAYS_FUSE = {"QCFUSE_PLANNER": "off"}
 """A tiny model prefills sooner than it fuses, as the planner would soon find."""
 
@@ -34,7 +45,7 @@ def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(0.02)
     return result
 
 
@@ -122,6 +133,89 @@ def service_with_keys(folder, *arguments):
         ):
             url = stack.enter_context(local_service([*common, *arguments]))
         yield url
+
+
+@contextmanager
+def serving(app):
+    """The URL of `app`, served by a thread of this process."""
+    server = create_server(app)
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener, ThreadPoolExecutor(1) as thread:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # A stalled reader soon fills it.
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        thread.submit(server.run, [listener])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+
+
+@dataclass
+class Served:
+    """A service in this process, which a test can look into. Its client has the key of tenant one."""
+
+    service: Service
+    http: httpx.Client
+    kv_store: Path
+
+    def chat(self, tenant="one", **fields):
+        body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 1, **fields}
+        return self.post("/v1/chat/completions", tenant, **body)
+
+    def post(self, path, tenant="one", **body):
+        return self.http.post(path, json=body, headers={"Authorization": f"Bearer key-{tenant}"})
+
+    def total(self, name):
+        return self.service.metrics.total(name)
+
+    def connect(self, sent=b""):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.http.base_url.port))
+        connection.sendall(sent)
+        return connection
+
+    def send(self, path, body, tenant="one", withheld=0):
+        """A connection that has sent a request, but for the last `withheld` bytes, and reads nothing."""
+        text = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key-{tenant}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(text)}\r\n\r\n"
+        return self.connect((head + text[: len(text) - withheld]).encode())
+
+
+@contextmanager
+def served(model, store, worker=None, url=None, *, running=4, places=8, timeout_s=60, **options):
+    """On `worker` if there is one, which is reached at `url` if that is given."""
+    folder, settings = StoreFolder(store), Settings(str(model), "float32")
+    engine = {"engine": "sglang", "sglang_url": url or worker.url} if worker else {}
+    with mock.patch.dict(os.environ, ALWAYS_FUSE):
+        service = Service(
+            lambda: Runtime(folder, settings, device="cpu", **engine),
+            embedded=not worker,
+            running=running,
+            tenants=count_tenants(KEYS),
+            **options,
+        )
+    with (
+        closing(service),
+        serving(create_app(service, KEYS, places, True, timeout_s)) as address,
+        httpx.Client(
+            base_url=address,
+            headers={"Authorization": "Bearer key-one"},
+            timeout=120,
+            limits=httpx.Limits(max_keepalive_connections=0),
+        ) as http,
+    ):
+        yield Served(service, http, worker.store if worker else store)
+
+
+@pytest.fixture(params=ENGINES)
+def serve(request, tiny, store):
+    """Starts a `Served` on each engine, with a new store."""
+    worker = request.getfixturevalue("worker") if request.param == "sglang" else None
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(served(tiny(), store, worker, **options))
 
 
 @contextmanager

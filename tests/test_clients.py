@@ -1,15 +1,12 @@
 """What ordinary clients send, through the official OpenAI client to a service in this process."""
 
 import json
-import socket
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
 import openai
 import pytest
-import uvicorn
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
@@ -23,6 +20,7 @@ from qcfuse.server.app import create_app
 from qcfuse.server.logprobs import Logprobs
 from qcfuse.server.service import Defaults, Service
 from qcfuse.store.folder import StoreFolder
+from servers import serving
 from tiny import save_model
 
 WITH_TOOLS = """
@@ -73,13 +71,11 @@ def service(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def http(service):
-    app = create_app(service, {}, 8, local=True)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
-        thread.submit(server.run, [listener])
-        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client:
-            yield client
-        server.should_exit = True
+    with (
+        serving(create_app(service, {}, 8, local=True)) as url,
+        httpx.Client(base_url=url, timeout=120) as own,
+    ):
+        yield own
 
 
 @pytest.fixture(scope="module")

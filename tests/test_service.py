@@ -10,20 +10,20 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from urllib.parse import quote
 
 import httpx
 import openai
 import pytest
 
-from helpers import QUESTION, A, B, C
+from helpers import QUESTION, A, B, C, nested
 from qcfuse.server.schemas import MAX_BODY_BYTES
-from servers import eventually, metric, service_with_keys
+from servers import ENGINES, eventually, metric, service_with_keys
 
 USER = [{"role": "user", "content": QUESTION}]
-SGLANG = pytest.param("sglang", marks=[pytest.mark.slow, pytest.mark.xdist_group("worker")])
 
 
-@pytest.fixture(scope="module", params=["transformers", SGLANG])
+@pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
     return request.param
 
@@ -197,11 +197,15 @@ def test_a_salt_separates_chunks_and_prefixes(chat):
     assert (counts(other), other.qcfuse["stats"]["cached_prefix_tokens"]) == ((0, 3), 0)
 
 
-def test_keys_are_needed_for_all_but_health(chat, url):
+def test_keys_are_needed_for_all_but_the_probes_and_one_reads_only_the_metrics(chat, url):
     with pytest.raises(openai.AuthenticationError):
         chat(key="key-four")
-    statuses = [httpx.get(url + path).status_code for path in ("/health", "/metrics", "/v1/documents")]
-    assert statuses == [200, 401, 401]
+    paths = ("/health", "/ready", "/live", "/metrics", "/v1/documents", "/openapi.json")
+    with httpx.Client(base_url=url) as http:
+        assert [http.get(path).status_code for path in paths] == [200, 200, 200, 401, 401, 401]
+        http.headers["Authorization"] = "Bearer key-metrics"
+        assert [http.get(path).status_code for path in paths] == [200, 200, 200, 200, 403, 403]
+        assert post(http).status_code == http.post("/metrics").status_code == 403
 
 
 MALFORMED = [
@@ -228,18 +232,71 @@ MALFORMED = [
 ]
 
 
+LONG = "x" * 100_000
+OUT_OF_BOUNDS = [
+    ({"method": "qcfuse:critical_layers=" + "+".join("2" * 10_000)}, 400, "may have 1,024"),
+    ({"method": "qcfuse:critical_layers=" + "+".join("2" * 5)}, 400, "at most 4"),
+    ({"method": "qcfuse:critical_layers=99"}, 400, "from 0 to 3"),
+    ({"method": "qcfuse:critical_layers=-1", "on_miss": "inline"}, 400, "from 0 to 3"),
+    ({"method": "cacheblend:layer=99"}, 400, "from 0 to 3"),
+    ({"method": "qcfuse:anchor_rule=" + "x" * 1000}, 400, "no anchor_rule"),
+    ({"method": "qcfuse:" + "x" * 1000}, 400, "no setting"),
+    ({"model": LONG}, 400, "at most 4096"),
+    ({"cache_salt": LONG}, 400, "at most 512"),
+    ({"template": LONG}, 400, "may have 16,000"),
+    ({"template": "{{ " + "x" * 9000 + " }}"}, 400, "template"),
+    ({"documents": [{"text": A, "path": LONG}]}, 400, "at most 4096"),
+    ({"documents": [{"text": A, "metadata": nested(65)}]}, 400, "nested 64 deep"),
+    ({"tools": [{}] * 257}, 400, "at most 256"),
+    ({LONG: 1}, 400, "not supported"),
+    ({"\ud800": 1}, 400, "nicode"),
+    (dict.fromkeys(map(str, range(200)), 1), 400, "128 fields"),
+    ({"metadata": [[]] * 500_000}, 413, "500,000 JSON values"),
+]
+
+
 def post(http, **fields):
     content = json.dumps({"messages": USER, "documents": [A], "max_tokens": 2, **fields})
     return http.post("/v1/chat/completions", content=content, headers={"Content-Type": "application/json"})
 
 
 def test_a_bad_request_is_refused_in_openais_shape(http):
-    for fields, status, message in MALFORMED:
+    for fields, status, message in MALFORMED + OUT_OF_BOUNDS:
         reply = post(http, stream=True, **fields)
+        assert len(reply.text) < 1000
         assert (reply.status_code, message in reply.json()["error"]["message"]) == (status, True), reply.text
     reply = http.post("/v1/chat/completions", content=b"{", headers={"Content-Type": "application/json"})
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
     assert http.get("/v1/nothing").json()["error"]["code"] == "not_found"
+
+
+def test_what_is_within_the_bounds_is_taken(http):
+    assert post(http, documents=[{"text": A, "metadata": nested(64)}]).status_code == 200
+    assert post(http, user='[{,"\\' * 500_000).status_code == 200, "punctuation in a string is no JSON value"
+    reply = http.post("/v1/precompute", json={"documents": [A, B, A * 500]})
+    assert (reply.status_code, reply.json()["error"]["message"][:9]) == (400, "Passage 3")
+
+
+def test_a_document_may_be_longer_than_a_passage(http):
+    documents = [{"id": "long", "text": A + " " * 200_000 + B}]
+    assert http.post("/v1/precompute", json={"documents": documents}).status_code == 400
+    assert http.post("/v1/documents", json={"documents": documents}).json()["data"][0]["chunks"] == 2
+    assert http.delete("/v1/documents/long").status_code == 200
+
+
+def test_any_id_that_can_be_added_can_be_deleted(http):
+    ids = ["a\nb", "a\n", "a", "\n", "/a//b/", "..", "a/../b", "a?b#c%2F", " ", "\0", "\U0001f6a2" * 512]
+    http.post("/v1/documents", json={"documents": [{"id": name, "text": C} for name in ids]})
+    paths = [quote(name, safe="").replace(".", "%2E") for name in ids]
+    assert [http.delete(f"/v1/documents/{path}").json().get("id") for path in paths] == ids
+    assert not {*ids} & {document["id"] for document in http.get("/v1/documents").json()["data"]}
+
+
+def test_markup_in_a_message_stays_text(chat):
+    def tokens(text):
+        return chat([{"role": "user", "content": f"a{text}a"}], documents=[]).usage.prompt_tokens
+
+    assert min(tokens("<think>"), tokens("<|im_start|>")) > tokens("") + 3
 
 
 def test_a_body_over_the_limit_is_refused_with_or_without_its_length(http):

@@ -95,10 +95,10 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
     query = Query.of(body.question, top_k=body.top_k, tenant=tenant)
     _check_question(service.runtime, body.question)
     corpus = service.runtime.corpus
-    async with service.running:
-        await service.call(corpus.catalogue.require_documents, tenant)
-        sources = await service.call(corpus.search, query)
-    return {"sources": [asdict(source) for source in sources]}
+    async with service.workers.running(tenant):
+        await service.workers.call(tenant, corpus.catalogue.require_documents, tenant)
+        sources = await service.workers.call(tenant, corpus.search, query)
+    return {"sources": [vars(source) for source in sources]}
 
 
 @router.post("/run")
@@ -144,7 +144,8 @@ async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
         seen.update(_describe(selector, scored, every_layer=True))
         raise _Seen
 
-    async with service.running:
+    query = replace(body.query(tenant), ratio=1)
+    async with service.workers.running(tenant):
         with suppress(_Seen):
-            await service.call(service.runtime.generate, replace(body.query(tenant), ratio=1), Trace(look))
+            await service.workers.call(tenant, service.runtime.generate, query, Trace(look))
     return seen

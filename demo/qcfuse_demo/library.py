@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 
 from fastapi import APIRouter, Response
 from pydantic import Base64Bytes, Field
 
-from qcfuse import DocumentError, Passage, QueryAttention
+from qcfuse import DocumentError, QueryAttention
 from qcfuse.corpus.readers import READERS, reader_for
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.hashing import digest
@@ -68,7 +69,7 @@ async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
     name = upload.name or f"pasted-{fingerprint[:8]}.md"
     notes: list[str] = []
 
-    def index() -> list[Passage]:
+    def index() -> list[int]:
         try:
             read = reader_for(Path(name), lambda warning: notes.append(f"{name}: {warning}."))
             if not (chunks := runtime.corpus.chunks(read(upload.content))):
@@ -79,18 +80,18 @@ async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
             same = earlier.fingerprint == fingerprint
             notes.append(f"{name} {'was already there' if same else 'replaced the document of that name'}.")
         runtime.corpus.put(tenant, [(Document(name, None, fingerprint), chunks)])
-        return chunks
+        stored = runtime.corpus.catalogue.document(tenant, name)
+        return stored.chunks if stored else []
 
     async def events() -> AsyncGenerator[Json, None]:
-        async with service.running:
-            chunks = await service.call(index)
+        workers, load = service.workers, partial(runtime.corpus.catalogue.source, tenant)
+        async with workers.running(tenant):
+            chunks = await workers.call(tenant, index)
         yield {"notes": notes}
         for done, chunk in enumerate(chunks):
             yield {"done": done, "total": len(chunks)}
-            async with service.running:
-                await service.call(
-                    runtime.precompute, [chunk], lambda passage: passage, DEFAULT_METHOD, tenant
-                )
+            async with workers.running(tenant):
+                await workers.call(tenant, runtime.precompute, [chunk], load, DEFAULT_METHOD, tenant)
         yield {"done": len(chunks), "total": len(chunks)}
 
     return respond(events())

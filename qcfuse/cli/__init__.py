@@ -6,7 +6,7 @@ import sys
 import typer
 
 from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, search, serve, store
-from qcfuse.cli.output import printable, show_warnings
+from qcfuse.cli.output import one_line, show_warnings
 from qcfuse.errors import QCFuseError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app.command()(index.index)
 app.command()(index.precompute)
 app.command()(ask.ask)
 app.command()(search.search)
-app.command()(serve.serve)
+app.command(context_settings={"auto_envvar_prefix": "QCFUSE"})(serve.serve)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
 app.command()(calibrate.calibrate)
@@ -36,5 +36,5 @@ def main() -> None:
     try:
         app(prog_name="qcfuse")
     except QCFuseError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {one_line(error)}", file=sys.stderr)
         sys.exit(2)

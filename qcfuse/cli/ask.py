@@ -1,6 +1,5 @@
 """`qcfuse ask`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -94,4 +93,4 @@ def ask(
                 print(printable(piece), end="", flush=True)
     assert stream.answer is not None
     numbered = bool(template and stream.answer.sources)
-    show(asdict(stream.answer), _describe(stream.answer, numbered), as_json)
+    show(stream.answer, _describe(stream.answer, numbered), as_json)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from qcfuse.cli import bench_search, bench_ttft, options
+from qcfuse.cli import bench_search, bench_service, bench_ttft, options
 from qcfuse.cli.output import show, writing
 from qcfuse.config import Settings, parse_size
 from qcfuse.errors import EngineError, RequestError
@@ -20,6 +20,8 @@ app = Typer(help="Measure speed.", no_args_is_help=True)
 app.command()(bench_ttft.ttft)
 app.command()(bench_search.search)
 app.command()(bench_search.recall)
+app.command()(bench_service.upload)
+app.command()(bench_service.audit)
 
 
 @app.command()
@@ -270,7 +272,8 @@ def serve(
         if url is None:
             store = stack.enter_context(scratch_folder())
             arguments = ["--store", store, "--model", model, "--engine", engine, "--device", device]
-            url = stack.enter_context(local_service([*arguments, "--dtype", dtype, "--max-queue", clients]))
+            arguments += ["--dtype", dtype, "--max-queue", str(clients), "--log-level", "warning"]
+            url = stack.enter_context(local_service(arguments))
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:

@@ -6,13 +6,16 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from qcfuse.errors import RequestError
 
-# Control characters but for tab and newline, direction overrides, and halves of surrogate pairs.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but for tab and newline, line separators, direction overrides, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN = re.compile(r"[\w./:{}-]+")
 
 
 def printable(text: str) -> str:
@@ -22,9 +25,14 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def one_line(text: object) -> str:
+    """For a file's name or an id, which could otherwise forge a line of our output."""
+    return printable(str(text)).replace("\n", "\\n")
+
+
 def show(result: Any, description: str, as_json: bool) -> None:
     """A command's ending: its result for a program, or its description for a person."""
-    print(json.dumps(result) if as_json else printable(description))
+    print(json.dumps(result, default=vars) if as_json else printable(description))
 
 
 @contextmanager
@@ -36,13 +44,42 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
+    """A record may have `fields`, which follow its message."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return f"{record.levelname.capitalize()}: {printable(super().format(record))}"
+        pairs = (f"{name}={_word(value)}" for name, value in getattr(record, "fields", {}).items())
+        line = one_line(" ".join([f"{record.levelname.capitalize()}: {record.getMessage()}", *pairs]))
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        return f"{line}\n{indent(printable(trace), '  ')}".removesuffix("\n")
+
+
+def _word(value: Any) -> str:
+    return (
+        value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        head = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps(head | getattr(record, "fields", {}) | trace)
+
+
+LOG_FORMATS = {"text": _Formatter(), "json": _JsonFormatter()}
 
 
 def show_warnings() -> None:
-    logger = logging.getLogger("qcfuse")
-    if not logger.handlers:
+    if not logging.getLogger("qcfuse").handlers:
         handler = logging.StreamHandler()
-        handler.setFormatter(_Formatter())
-        logger.addHandler(handler)
+        handler.setFormatter(LOG_FORMATS["text"])
+        for name in ("qcfuse", "uvicorn"):
+            logging.getLogger(name).addHandler(handler)
+
+
+def configure_log(level: str, form: str) -> None:
+    logger = logging.getLogger("qcfuse")
+    logger.setLevel(level.upper())
+    for handler in logger.handlers:
+        handler.setFormatter(LOG_FORMATS[form])

@@ -1,6 +1,5 @@
 """`qcfuse search`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import show
+from qcfuse.cli.output import one_line, show
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import RequestError
 from qcfuse.prompt.passages import render
@@ -43,7 +42,7 @@ def source_line(source: Source) -> str:
     path = Path(source.path or source.metadata["document"])
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     place = "".join(f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata)
-    return f"  {source.score:5.2f}  {shown}{place}"
+    return one_line(f"  {source.score:5.2f}  {shown}{place}")
 
 
 def search(
@@ -64,4 +63,4 @@ def search(
 
     sources = Corpus(catalogue, forget=list, device="cpu").search(checked)
     shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
-    show([asdict(source) for source in sources], "\n\n".join(shown) or NOTHING_PASSES, as_json)
+    show(sources, "\n\n".join(shown) or NOTHING_PASSES, as_json)

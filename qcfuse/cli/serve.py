@@ -9,13 +9,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse.cli import options
+from qcfuse.cli.output import LOG_FORMATS, configure_log
 from qcfuse.config import Settings
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
-from qcfuse.query import DEFAULT_METHOD, Options
+from qcfuse.query import DEFAULT_METHOD, Options, check_number
 from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
+
+_LEVELS = ("debug", "info", "warning", "error")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -30,8 +33,20 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _check_audits(rate: float, tolerance: float | None, low: float, high: float) -> None:
+    check_number(rate, "--audit-rate", 0, 1)
+    check_number(low, "--min-ratio", 0, 1)
+    check_number(high, "--max-ratio", low, 1)
+    if tolerance is not None:
+        check_number(tolerance, "--audit-tolerance", 1e-6)
+        if not rate:
+            raise RequestError("--audit-tolerance needs audits. Give --audit-rate too, such as 0.05.")
+
+
 def serve(
-    sglang_args: Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")] = None,
+    sglang_args: Annotated[
+        list[str] | None, Argument(metavar="[-- SGLANG ARGS]", envvar="QCFUSE_SGLANG_ARGS")
+    ] = None,
     store: options.Store = options.STORE,
     model: options.Model = None,
     engine: options.Engine = "transformers",
@@ -47,6 +62,9 @@ def serve(
         int | None, Option(min=1, help="Requests served at once.  [default: 4, or 64 on SGLang]")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait. More get status 429.")] = 64,
+    client_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="The longest wait for a client to send or to read.")
+    ] = 60,
     context: Annotated[
         str, Option(help="Where a chat's passages come from: retrieve, find (in its messages) or none.")
     ] = "retrieve",
@@ -56,7 +74,17 @@ def serve(
     served_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="A model name to answer to. Repeat it for more.")
     ] = None,
-    _plugins: options.Plugins = None,
+    audit_rate: Annotated[
+        float, Option(metavar="SHARE", help="The share of fused answers to compare with full prefill.")
+    ] = 0,
+    audit_tolerance: Annotated[
+        float | None, Option(metavar="KL", help="Move the default ratio to hold the audited divergence here.")
+    ] = None,
+    min_ratio: Annotated[float, Option(help="The lowest that the audits may move it.")] = 0.05,
+    max_ratio: Annotated[float, Option(help="The highest.")] = 0.8,
+    log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info",
+    log_format: Annotated[str, Option(help="text or json.")] = "text",
+    plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     kv_dtype: options.KVDtype = None,
@@ -70,9 +98,12 @@ def serve(
     """Serve an OpenAI-compatible API."""
     given = Settings.among(locals())
     from qcfuse.prompt.template import read_template
-    from qcfuse.server.gate import is_loopback, read_keys
+    from qcfuse.server.gate import count_tenants, is_loopback, read_keys
 
-    logging.getLogger("qcfuse").setLevel(logging.INFO)
+    level = options.one_of(_LEVELS, log_level.lower(), "log level")
+    configure_log(level, options.one_of(LOG_FORMATS, log_format, "log format"))
+    check_number(client_timeout, "--client-timeout", 0.1, 86400)
+    _check_audits(audit_rate, audit_tolerance, min_ratio, max_ratio)
     Options(context=context, ratio=ratio)  # type: ignore[arg-type]
     template = read_template(template)
     keys = read_keys(api_keys) if api_keys else {}
@@ -86,20 +117,29 @@ def serve(
         from qcfuse.methods.registry import methods, resolve_method
         from qcfuse.runtime import Runtime
         from qcfuse.server.app import create_app, run
+        from qcfuse.server.controller import Target
         from qcfuse.server.service import Defaults, Service
 
         methods()  # A broken plugin is named now, and not at each request.
         resolve_method(method)
-        defaults = Defaults(context, method, ratio, template)
 
         def load() -> Runtime:
             return Runtime(folder, settings, engine, device, None, sglang_url, sglang_args or ())
 
-        names, embedded = served_name or (), engine != "sglang"
-        service = Service(load, embedded=embedded, running=running, defaults=defaults, names=names)
+        service = Service(
+            load,
+            embedded=engine != "sglang",
+            running=running,
+            tenants=count_tenants(keys),
+            defaults=Defaults(context, method, ratio, template),
+            names=served_name or (),
+            audit_rate=audit_rate,
+            target=Target(audit_tolerance, min_ratio, max_ratio) if audit_tolerance else None,
+        )
         with closing(service):
-            app = create_app(service, keys, running + max_queue, is_loopback(host))
+            app = create_app(service, keys, running + max_queue, is_loopback(host), client_timeout)
             listener.listen()
             address = f"[{host}]" if ":" in host else host
-            notice(f"Serving {service.runtime.spec.name} at http://{address}:{listener.getsockname()[1]}")
+            announce = notice if log_format == "text" else log.info
+            announce(f"Serving {service.runtime.spec.name} at http://{address}:{listener.getsockname()[1]}")
             run(app, listener)

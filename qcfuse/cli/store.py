@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import show
+from qcfuse.cli.output import one_line, show
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError
 from qcfuse.query import check_tenant
@@ -61,7 +61,7 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
         lines.append(f"{name.replace('_', ' '):14} {'none' if value is None else value}")
     for name, tenant in sorted(tenants.items()):
         lines.append(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks")
-    show({**facts, "automatic": automatic, "tenants": tenants}, "\n".join(lines), as_json)
+    show({**facts, "automatic": automatic, "tenants": tenants}, "\n".join(map(one_line, lines)), as_json)
 
 
 @app.command()
@@ -110,7 +110,7 @@ def verify(
         lines.append(f"The store is sound. Chunks: {verdict.chunks}. KV entries: {verdict.kv_entries}.")
     else:
         lines.append("Damage remains." if repair else "The store is damaged. Run this again with --repair.")
-    show({"sound": verdict.sound, **asdict(verdict)}, "\n".join(lines), as_json)
+    show({"sound": verdict.sound, **asdict(verdict)}, "\n".join(map(one_line, lines)), as_json)
     raise typer.Exit(0 if verdict.sound else 1)
 
 

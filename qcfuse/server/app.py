@@ -3,7 +3,7 @@
 import signal
 import socket
 import time
-from collections.abc import Mapping
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -13,20 +13,29 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from qcfuse.errors import QCFuseError
+from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.server import chat, documents, search
+from qcfuse.server.connection import Connection
 from qcfuse.server.errors import error_response
-from qcfuse.server.gate import Gate
+from qcfuse.server.gate import Gate, Keys
+from qcfuse.server.request_log import RequestLog
 from qcfuse.server.service import Service, Shared
 from qcfuse.server.unsupported import refuse_route
 
 _DRAIN_S = 30
+_ERRORS: dict[int | str, Any] = {"4XX": {"description": "An error in OpenAI's shape."}}
 
 router = APIRouter()
 
 
+@router.get("/live")
+async def live() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/ready")
 @router.get("/health")
-def health(service: Shared) -> dict[str, str]:
+def ready(service: Shared) -> dict[str, str]:
     service.runtime.engine.check()
     return {"status": "ok"}
 
@@ -55,25 +64,52 @@ async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus.NOT_FOUND.phrase:
-        error = HTTPException(404, refuse_route(request.url.path))
+        error = HTTPException(404, refuse_route(request.scope["path"]))
     return error_response(error)
 
 
-def create_app(service: Service, keys: Mapping[str, str], places: int, local: bool) -> FastAPI:
-    app = FastAPI(title="QCFuse", openapi_url=None)
-    app.state.service, app.state.started = service, int(time.time())
+def create_app(service: Service, keys: Keys, places: int, local: bool, timeout_s: float = 60) -> FastAPI:
+    """`timeout_s` is the longest wait on a client."""
+    app = FastAPI(title="QCFuse", docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.state.service, app.state.timeout_s, app.state.started = service, timeout_s, int(time.time())
     for routes in (router, chat.router, documents.router, search.router):
         app.include_router(routes)
-    for kind in (HTTPException, RequestValidationError, QCFuseError, Exception):
+    for kind in (HTTPException, RequestValidationError, QCFuseError):
         app.add_exception_handler(kind, _handle)
-    app.add_middleware(Gate, keys=keys, places=places, local=local, metrics=service.metrics)
+    app.add_middleware(Gate, keys, places, local, timeout_s, service.metrics)
+    app.add_middleware(RequestLog, service.metrics)
     return app
 
 
+def create_server(app: FastAPI) -> uvicorn.Server:
+    """It stops by itself if the engine is gone for good."""
+
+    async def supervise() -> None:
+        try:
+            app.state.service.require_alive()
+        except EngineError:
+            server.should_exit = True
+
+    config = uvicorn.Config(
+        app,
+        http=partial(Connection, timeout_s=app.state.timeout_s),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=_DRAIN_S,
+        callback_notify=supervise,
+        timeout_notify=0,
+    )
+    server = uvicorn.Server(config)
+    return server
+
+
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """Serve until SIGINT or SIGTERM, then let the running requests finish."""
+    """Serve until SIGINT or SIGTERM, then let the running requests finish. Raises if the engine has died."""
     # Uvicorn raises the signal again once it has drained, which would skip our own clean-up.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_DRAIN_S)
-    uvicorn.Server(config).run([listener])
+    create_server(app).run([listener])
+    app.state.service.require_alive()

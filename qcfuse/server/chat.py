@@ -24,7 +24,6 @@ router = APIRouter()
 
 Events = AsyncGenerator[tuple[Generation, Event], None]
 
-_CLIENT_LEFT = 499
 _OPENS_A_CALL = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
 
 
@@ -57,16 +56,13 @@ async def _respond(
     events = generate(service, query, request, Trace())
     if isinstance(body, Chat) and (body.tools or body.functions):
         events = _without_calls(events, service)
-    first = await anext(events, None)  # Before the headers, so that a refusal has its own status.
-    if first is None:
-        return Response(status_code=_CLIENT_LEFT)
-    stream, event = first
+    stream, event = await anext(events)  # Before the headers, so that a refusal has its own status.
     logprobs = Logprobs(service.runtime.prompts.tokenizer, alternatives) if query.top_logprobs else None
     reply = Reply(model, stream, logprobs, chat=isinstance(body, Chat), numbered=query.template is not None)
     if not body.stream:
         async with aclosing(events):
             taken = [event, *[later async for _, later in events]]
-        return JSONResponse(reply.whole(taken)) if stream.answer else Response(status_code=_CLIENT_LEFT)
+        return JSONResponse(reply.whole(taken))
 
     def encode(chunks: list[Json]) -> str:
         return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
@@ -78,7 +74,8 @@ async def _respond(
             async for _, later in events:
                 yield encode(reply.chunks(later, usage))
         except Exception as error:
-            yield encode([describe(error)[1]])
+            request.state.logged["status"], failure = describe(error)
+            yield encode([failure])
         yield "data: [DONE]\n\n"
 
     return EventStream(chunks(), events)

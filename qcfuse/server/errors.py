@@ -12,6 +12,7 @@ from qcfuse.server.unsupported import refuse_field
 
 log = logging.getLogger(__name__)
 
+_LONGEST_MESSAGE = 600
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
 
@@ -20,12 +21,21 @@ def _describe_field(problem: dict[str, Any]) -> tuple[str, str | None]:
     if problem["type"] == "json_invalid":
         return "The body is not valid JSON.", None
     # Pydantic also names the branches of a union in a location, in forms such as `list[Document]`.
-    field = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part))
+    field = ".".join(f"{part!s:.80}" for part in problem["loc"][1:] if "[" not in str(part))
+    if not field and problem["type"] == "value_error":
+        return f"The body cannot be taken: {problem['ctx']['error']}.", None
     if not field:
         return f"The body must be a JSON object, sent as application/json: {problem['msg']}.", None
     if problem["type"] == "extra_forbidden":
         return refuse_field(field), field
     return f"`{field}`: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.", field
+
+
+def _quotable(text: str) -> str:
+    """It may quote what the caller sent, which may be long, or hold half a surrogate pair."""
+    if len(text) > _LONGEST_MESSAGE:
+        text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -44,8 +54,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed", exc_info=error)
         status, message = 500, "The service failed. Its log has the cause."
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    message = message.encode(errors="backslashreplace").decode()  # It may quote half a surrogate pair.
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": _CODES.get(status)}}
+    body = {"message": _quotable(message), "type": kind, "param": field and _quotable(field)}
+    return status, {"error": {**body, "code": _CODES.get(status)}}
 
 
 def error_response(error: Exception) -> JSONResponse:

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+import anyio
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.server.logprobs import Event
+from qcfuse.server.request_log import answer_fields
 from qcfuse.server.service import Service
 from qcfuse.trace import Trace
 
@@ -19,31 +21,40 @@ from qcfuse.trace import Trace
 async def generate(
     service: Service, query: Query, request: Request, trace: Trace
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
-    """Holds a running place from the prefill to the last token, and stops when the client leaves."""
-    runtime = service.runtime
+    """Holds a running place from the prefill to the last token. It is cancelled if the client leaves."""
+    runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
+    steered = query.ratio is None and query.method == service.defaults.method
 
-    def start() -> Generation:
+    def start() -> tuple[Generation, int]:
         trace.lap("queue")
-        empty = query.passages is None and not runtime.corpus.catalogue.totals(query.tenant).chunks
-        return runtime.generate(replace(query, passages=[]) if empty else query, trace)
+        removals = auditor.removals(tenant)
+        empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
+        ratio = service.ratio if query.ratio is None else query.ratio
+        passages = [] if empty else query.passages
+        return runtime.generate(replace(query, passages=passages, ratio=ratio), trace), removals
 
-    async with service.running:
-        if await request.is_disconnected():
-            service.metrics.cancelled.inc()
-            return
-        stream = await service.call(start)
-        try:
+    stream = None
+    try:
+        async with workers.running(tenant):
+            stream, removals = await workers.call(tenant, start)
             # The first token is in hand, and must not queue behind another request's prefill.
             event = stream.advance()
-            while event and not await request.is_disconnected():
+            while event and not stream.answer:
                 yield stream, event
-                event = None if stream.answer else await service.call(stream.advance)
-        finally:
-            if stream.answer:
-                service.metrics.record(stream.answer.stats)
-            else:
-                service.metrics.cancelled.inc()
-                await service.call(stream.close)
+                event = await workers.call(tenant, stream.advance)
+    except (anyio.get_cancelled_exc_class(), GeneratorExit):
+        service.metrics.cancelled.inc()
+        if stream:
+            with anyio.CancelScope(shield=True):
+                await workers.call(tenant, stream.close)
+        raise
+    finally:
+        if stream:
+            request.state.logged |= answer_fields(stream)
+    assert event and stream.answer
+    service.metrics.record(stream.answer.stats)
+    auditor.offer(stream, tenant, removals, steered=steered and auditor.controller is not None)
+    yield stream, event
 
 
 class EventStream(StreamingResponse):

@@ -5,6 +5,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from qcfuse.types import Stats
 
 
+def method_label(stats: Stats) -> str:
+    """Without the settings, since clients choose those."""
+    return stats.method_used.partition(":")[0]
+
+
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -12,12 +17,16 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"qcfuse_{name}", meaning, labels, registry=self.registry)
 
-        def histogram(name: str, meaning: str, first: float) -> Histogram:
-            buckets = [first * 2**step for step in range(13)]
+        def histogram(name: str, meaning: str, first: float, count: int = 13) -> Histogram:
+            buckets = [first * 2**step for step in range(count)]
             return Histogram(f"qcfuse_{name}", meaning, ["method"], registry=self.registry, buckets=buckets)
 
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"qcfuse_{name}", meaning, registry=self.registry)
+
         self.requests = counter("requests", "Replies to POST and DELETE requests.", "status")
-        self.in_flight = Gauge("qcfuse_requests_in_flight", "Running or waiting.", registry=self.registry)
+        self.in_flight = gauge("requests_in_flight", "Running or waiting.")
+        self.ratio = gauge("default_ratio", "The ratio of a request that gives none.")
         self.cancelled = counter("cancelled", "Answers whose client left.")
         self._fallbacks = counter("fallbacks", "Answers with passages that fell back to ordinary prefill.")
         self._chunk_hits = counter("chunk_hits", "Passages whose KV was cached.")
@@ -28,13 +37,21 @@ class Metrics:
         self._found = counter("found_tokens", "Prompt tokens that were found to be known passages.")
         self._ttft = histogram("ttft_seconds", "From a request's arrival to its first token.", 0.01)
         self._decode = histogram("decode_tokens_per_second", "An answer's rate after its first token.", 0.5)
+        self.audits_waiting = gauge("audit_waiting", "Audits that are waiting or running.")
+        self.audits_skipped = counter("audit_skipped", "Audits that were drawn and not finished.", "reason")
+        self._divergence = histogram("audit_divergence", "KL(full prefill || fused), nats a token.", 1e-4, 16)
+        self._audited = counter("audit_tokens", "Answer tokens that were audited.", "method")
+        self._same_tokens = counter("audit_same_tokens", "Those at which full prefill agrees.", "method")
+        self._same_answers = counter("audit_same_answers", "Audits in which it always agrees.", "method")
+
+    def total(self, name: str) -> float:
+        """Of the samples of `qcfuse_{name}`, whatever their labels."""
+        samples = (sample for family in self.registry.collect() for sample in family.samples)
+        return sum(sample.value for sample in samples if sample.name == f"qcfuse_{name}")
 
     def chunk_counts(self) -> tuple[int, int]:
         """Hits and misses so far."""
-        hits, misses = (
-            self.registry.get_sample_value(f"qcfuse_chunk_{kind}_total") for kind in ("hits", "misses")
-        )
-        return int(hits or 0), int(misses or 0)
+        return int(self.total("chunk_hits_total")), int(self.total("chunk_misses_total"))
 
     def record(self, stats: Stats) -> None:
         self._fallbacks.inc(bool(stats.context_tokens and stats.fallback_reason))
@@ -45,7 +62,13 @@ class Metrics:
         self._prefix_hits.inc(stats.cached_prefix_tokens)
         self._prompt_tokens.inc(stats.prompt_tokens)
         self._found.inc(stats.found_tokens)
-        method = stats.method_used.partition(":")[0]  # Clients choose the settings, which have no bound.
+        method = method_label(stats)
         self._ttft.labels(method).observe(stats.ttft_ms / 1000)
         if stats.decode_tokens_per_s:
             self._decode.labels(method).observe(stats.decode_tokens_per_s)
+
+    def record_audit(self, method: str, divergence: float, tokens: int, same: int) -> None:
+        self._divergence.labels(method).observe(divergence)
+        self._audited.labels(method).inc(tokens)
+        self._same_tokens.labels(method).inc(same)
+        self._same_answers.labels(method).inc(same == tokens)

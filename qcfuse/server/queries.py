@@ -24,7 +24,7 @@ def _shared(body: Generate, defaults: Defaults, tenant: str) -> dict[str, Any]:
     longest = body.max_completion_tokens or body.max_tokens or DEFAULT_MAX_TOKENS
     return {
         "method": method,
-        "ratio": defaults.ratio if body.ratio is None else body.ratio,
+        "ratio": body.ratio,
         "max_tokens": MAX_TOKENS if longest == -1 else min(longest, MAX_TOKENS),
         "temperature": body.temperature,
         "on_miss": body.on_miss,

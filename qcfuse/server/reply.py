@@ -75,7 +75,7 @@ class Reply:
 
     def _extra(self) -> Json:
         answer = self._answer
-        sources = [asdict(s) for s in answer.sources]
+        sources = [vars(source) for source in answer.sources]
         if self._numbered:
             sources = [{"number": number, **source} for number, source in enumerate(sources, 1)]
         return {"qcfuse": {"stats": asdict(answer.stats), "sources": sources}}

@@ -5,11 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from qcfuse.corpus.limits import MAX_METADATA_DEPTH, nests_too_deeply
 from qcfuse.prompt.passages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
 from qcfuse.server.unsupported import SGLANG, asks_nothing
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_VALUES = 500_000
+MAX_FIELDS = 128
+MAX_LABEL_CHARACTERS = 4096
+MAX_TOOLS = 256
 MAX_PASSAGES = 256
 MAX_PASSAGE_CHARACTERS = 200_000
 MAX_MESSAGES = 1024
@@ -24,11 +29,17 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"an object may have {MAX_FIELDS} fields at most")
+        return {name: value for name, value in data.items() if value is not None}
 
 
 def _small_json(metadata: dict[str, Any]) -> dict[str, Any]:
     """Metadata comes back in replies, so it must be able to."""
+    if nests_too_deeply(metadata):
+        raise ValueError(f"metadata may be nested {MAX_METADATA_DEPTH} deep at most")
     if len(json.dumps(metadata, allow_nan=False, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
         raise ValueError(f"metadata may take {MAX_METADATA_BYTES} bytes at most")
     return metadata
@@ -64,15 +75,17 @@ def _not_zero(tokens: int) -> int:
 
 Longest = Annotated[int, Field(ge=-1, le=1 << 24), AfterValidator(_not_zero)]
 Name = Annotated[str, Field(min_length=1, max_length=512)]
+Label = Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)]
+Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]
 
 
 class Document(Body):
     text: str = Field(min_length=1)
-    title: str | None = Field(None, max_length=4096)
+    title: Label | None = None
     id: Name | None = None
     metadata: Annotated[dict[str, Any], AfterValidator(_small_json)] = Field(default_factory=dict)
     # Taken so that a reply's sources can be sent back as they came.
-    path: str | None = None
+    path: Label | None = None
     score: float | None = None
     number: int | None = None
 
@@ -126,7 +139,7 @@ class Thinking(BaseModel):
 class Generate(ClientBody):
     """What a chat and a completion share."""
 
-    model: str | None = None
+    model: Label | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Longest | None = None
@@ -158,9 +171,9 @@ class Chat(Generate):
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
     tool_choice: Any = None
-    functions: list[dict[str, Any]] = Field(default_factory=list)
+    functions: Tools = Field(default_factory=list)
     function_call: Any = None
     enable_thinking: bool | None = None
     thinking: Thinking | None = None

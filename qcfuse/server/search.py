@@ -23,6 +23,6 @@ async def search(body: Search, service: Shared, tenant: Tenant) -> Response:
     query = Query.of(
         body.query, top_k=body.top_k, filter=body.filter, min_score=body.min_score, tenant=tenant
     )
-    async with service.running:
-        sources = await service.call(service.runtime.search, query)
+    async with service.workers.running(tenant):
+        sources = await service.workers.call(tenant, service.runtime.search, query)
     return JSONResponse({"object": "list", "data": [vars(source) for source in sources]})

@@ -1,20 +1,25 @@
-"""What the routes share: the runtime, and the threads that it runs on."""
+"""What the routes share: the runtime, the threads that it runs on, the defaults and the auditor."""
 
-import asyncio
+import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
-import anyio
 from fastapi import Depends, HTTPException, Request
 
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.engines.sglang.client import SGLangEngine
+from qcfuse.errors import QCFuseError
+from qcfuse.methods.registry import check_depth, resolve_method
 from qcfuse.query import DEFAULT_METHOD
 from qcfuse.runtime import Runtime
+from qcfuse.server.audit import Auditor
+from qcfuse.server.controller import Controller, Target
 from qcfuse.server.metrics import Metrics
+from qcfuse.server.workers import Workers
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,7 @@ class Defaults:
 
 
 class Service:
-    """The embedded engine gets one thread, on which answers take turns a token at a time.
-
-    More would not be faster, and each would start an OpenMP team that slows the others. SGLang's
-    client only waits, so it gets a thread for each running request.
-    """
+    """`audit_rate` of the fused answers are audited. With a `target`, the audits move the default ratio."""
 
     def __init__(
         self,
@@ -40,17 +41,35 @@ class Service:
         *,
         embedded: bool,
         running: int,
+        tenants: int = 1,
         defaults: Defaults | None = None,
         names: Sequence[str] = (),
+        audit_rate: float = 0.0,
+        target: Target | None = None,
     ) -> None:
-        self._threads = ThreadPoolExecutor(1 if embedded else running, thread_name_prefix="qcfuse-serve")
+        self.workers = Workers(embedded=embedded, running=running, tenants=tenants)
+        self.metrics, self.defaults = Metrics(), defaults or Defaults()
         # Starting SGLang takes minutes, and only the main thread hears Ctrl-C.
-        self.runtime = self._threads.submit(load).result() if embedded else load()
-        self._threads.submit(self.runtime.engine.warm_up).result()
-        self.running = asyncio.Semaphore(running)
-        self.metrics = Metrics()
-        self.defaults = defaults or Defaults()
+        self.runtime = self.workers.pool.submit(load).result() if embedded else load()
         self.names = list(dict.fromkeys(names)) or [self.runtime.spec.name]
+        controller = Controller(self._first_ratio, target) if target else None
+        self.auditor = Auditor(self.runtime, self.workers, self.metrics, audit_rate, controller)
+        self.metrics.ratio.set_function(lambda: self.ratio)
+        try:
+            self.workers.pool.submit(self._get_ready).result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def ratio(self) -> float:
+        """For a request that gives none."""
+        return self.auditor.controller.ratio if self.auditor.controller else self._first_ratio
+
+    def require_alive(self) -> None:
+        """Raise `EngineError` if the engine is gone for good."""
+        if isinstance(self.runtime.engine, SGLangEngine):
+            self.runtime.engine.require_alive()
 
     def model_name(self, asked: str | None) -> str:
         """The name that a reply carries."""
@@ -65,15 +84,21 @@ class Service:
             )
         return self.names[0]
 
-    async def call(self, work: Callable[..., T], *args: Any) -> T:
-        """Runs to its end even if the client leaves, since a thread cannot be stopped."""
-        with anyio.CancelScope(shield=True):
-            result = await asyncio.wrap_future(self._threads.submit(work, *args))
-        return result  # noqa: RET504 (to mypy, a cancel scope might swallow an exception)
-
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.workers.pool.shutdown(wait=False, cancel_futures=True)
         self.runtime.close()
+
+    @property
+    def _first_ratio(self) -> float:
+        return self.runtime.profile.ratio if self.defaults.ratio is None else self.defaults.ratio
+
+    def _get_ready(self) -> None:
+        check_depth(resolve_method(self.defaults.method), self.runtime.spec.config.num_hidden_layers)
+        self.runtime.engine.warm_up()
+        try:
+            self.runtime.corpus.remove(DEFAULT_TENANT, [])  # Finishes any removal that was cut short.
+        except QCFuseError as error:
+            log.warning("The KV of removed documents is still there: %s", error)
 
 
 async def _service(request: Request) -> Service:

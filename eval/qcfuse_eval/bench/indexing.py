@@ -25,16 +25,20 @@ def corpus_words() -> list[str]:
     return re.findall(r"[a-z]+", " ".join(path.read_text() for path in sorted(CORPUS.iterdir())))
 
 
+def prose(words: Sequence[str], draw: random.Random, length: int) -> str:
+    text = ""
+    while len(text) < length:
+        sentence = " ".join(draw.choices(words, k=draw.randint(6, 24))).capitalize()
+        text += sentence + draw.choice([". ", ". ", ". ", ".\n\n"])
+    return text[:length]
+
+
 def _write_text(folder: Path, size: int, seed: int) -> Path:
     """Seeded paragraphs of the sample corpus's words. No two are alike, so none is stored once for two."""
     words, draw = corpus_words(), random.Random(seed)
     folder.mkdir()
     for start in range(0, size, _FILE_BYTES):
-        length, text = min(_FILE_BYTES, size - start), ""
-        while len(text) < length:
-            sentence = " ".join(draw.choices(words, k=draw.randint(6, 24))).capitalize()
-            text += sentence + draw.choice([". ", ". ", ". ", ".\n\n"])
-        (folder / f"{start}.txt").write_text(text[:length])
+        (folder / f"{start}.txt").write_text(prose(words, draw, min(_FILE_BYTES, size - start)))
     return folder
 
 

@@ -10,7 +10,7 @@ import httpx
 import torch
 from pydantic_core import PydanticSerializationError
 
-from qcfuse.engines.base import Recipe, Request, Steps
+from qcfuse.engines.base import Prefill, Recipe, Request, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
@@ -28,6 +28,12 @@ def _message(reply: str) -> str:
         return str(body.get("error", body)["message"])
     except (ValueError, LookupError, TypeError, AttributeError):
         return reply[:300]
+
+
+def _affinity(request: Request) -> str:
+    """The router sends like text to one worker. This is alike for one chat, and for one set of passages."""
+    owners = sorted(chunk.owner[:8] for chunk in request.prompt.chunks)
+    return digest(request.recipe.namespace, request.prompt.prefix)[:8] + "".join(owners)
 
 
 class SGLangEngine:
@@ -50,24 +56,22 @@ class SGLangEngine:
     def generate(self, request: Request, trace: Trace) -> Steps:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
-        prompt = request.prompt
-        # The router sends like text to one worker. This is alike for one chat, and for one set of passages.
-        affinity = digest(request.recipe.namespace, prompt.prefix)[:8] + "".join(
-            sorted(chunk.owner[:8] for chunk in prompt.chunks)
-        )
-        with closing(
-            self._send(self._url, wire.Generate(request=replace(request, scored=())), affinity)
-        ) as frames:
+        job = wire.Generate(request=replace(request, scored=()))
+        with closing(self._send(self._url, job, _affinity(request))) as frames:
             for frame in frames:
                 if frame.report:
                     trace.lap("engine", frame.report.phases_ms)
                     frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
                 yield from frame.steps
-        if not request.scored:
-            return None
-        *_, last = self._send(self._url, wire.Generate(request=request), affinity)
-        data = bytearray(base64.b64decode(last.scored or ""))
-        return torch.frombuffer(data, dtype=torch.float32).view(len(request.scored), -1)
+        return self.score(request)[1] if request.scored else None
+
+    def score(self, request: Request, likeliest: int | None = None) -> tuple[Prefill | None, torch.Tensor]:
+        """The log-probabilities along `request.scored`. SGLang is slow to list a whole vocabulary."""
+        *_, last = self._send(
+            self._url, wire.Generate(request=request, likeliest=likeliest), _affinity(request)
+        )
+        data = torch.frombuffer(bytearray(base64.b64decode(last.scored or "")), dtype=torch.float32)
+        return last.report.prefill if last.report else None, data.view(len(request.scored), -1)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))
@@ -83,6 +87,11 @@ class SGLangEngine:
 
     def check(self) -> None:
         self._workers()
+
+    def require_alive(self) -> None:
+        """Raise `EngineError` if we started SGLang and it has stopped, since nothing will bring it back."""
+        if self._launched:
+            self._launched.require_alive()
 
     def close(self) -> None:
         self._http.close()
@@ -161,8 +170,8 @@ class SGLangEngine:
             raise EngineError(frame.report.error)
         return frame
 
-    @staticmethod
-    def _unreachable(url: str, error: Exception) -> EngineError:
+    def _unreachable(self, url: str, error: Exception) -> EngineError:
+        self.require_alive()
         return EngineError(
             f"SGLang does not answer at {url} ({error}). Check the URL, and that it is running."
         )

@@ -40,10 +40,10 @@ def _sampling_params(sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def _scored(meta: dict[str, Any]) -> str:
+def _scored(meta: dict[str, Any], vocabulary: int) -> str:
     """SGLang lists each place's tokens by rank, and has nothing for the first place that was asked for."""
     places = [*meta["input_top_logprobs"][1:], *meta["output_top_logprobs"]]
-    logprobs = np.empty((len(places), len(places[0])), np.float32)
+    logprobs = np.full((len(places), vocabulary), -np.inf, np.float32)
     for row, ranked in zip(logprobs, places, strict=True):
         values, tokens, _ = zip(*ranked, strict=True)
         row[list(tokens)] = values
@@ -126,7 +126,8 @@ class Endpoint:
         if isinstance(job, wire.Generate):
             asked, sampling = job.request, job.request.sampling
             if asked.scored:
-                sampling = Sampling(max_tokens=1, top_logprobs=self._manager.model_config.vocab_size)
+                vocabulary = self._manager.model_config.vocab_size
+                sampling = Sampling(max_tokens=1, top_logprobs=min(job.likeliest or vocabulary, vocabulary))
             request = GenerateReqInput(
                 input_ids=[*asked.prompt.tokens, *asked.scored[:-1]],
                 sampling_params={**_sampling_params(sampling), **(custom if asked.selector else {})},
@@ -153,7 +154,8 @@ class Endpoint:
                 steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
                 if isinstance(job, wire.Generate) and job.request.scored:
                     if finish:
-                        yield wire.Frame(scored=_scored(meta), last=True)
+                        scored = _scored(meta, self._manager.model_config.vocab_size)
+                        yield wire.Frame(report=self._report(job, meta), scored=scored, last=True)
                 elif steps or finish:
                     report = None if sent else self._report(job, meta)
                     yield wire.Frame(report=report, steps=steps, last=bool(finish))

@@ -22,6 +22,8 @@ class Generate(BaseModel):
 
     op: Literal["generate"] = "generate"
     request: Request
+    likeliest: Annotated[int, Field(ge=1)] | None = None
+    """Score only so many tokens at each place. The others get minus infinity."""
 
 
 class Precompute(BaseModel):

@@ -1,0 +1,66 @@
+"""`qcfuse bench upload` and `qcfuse bench audit`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from qcfuse.cli import options
+from qcfuse.cli.output import show
+from qcfuse.config import Settings, parse_size
+from qcfuse.query import check_number
+
+
+def upload(
+    size: Annotated[str, Option("--size", metavar="SIZE", help="The uploaded document's text.")] = "3MB",
+    chats: Annotated[int, Option(min=1, help="Chats in each phase but the embedding, which has more.")] = 10,
+    model: options.TimedModel = Settings.model,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+    dtype: options.TimedDtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time one tenant's short chats while another uploads a large document."""
+    check_number(characters := parse_size(size, "size"), "size", 1, 15 * 10**6)
+    from qcfuse_eval.bench import scratch_folder
+    from qcfuse_eval.bench.upload import describe, measure_upload
+
+    arguments = ["--model", model, "--engine", engine, "--device", device, "--dtype", dtype]
+    with scratch_folder() as scratch:
+        result = measure_upload(Path(scratch), [*arguments, "--log-level", "warning"], characters, chats)
+    show(result, describe(result), as_json)
+
+
+def audit(
+    data: options.Data = None,
+    limit: options.Limit = 5,
+    audit_rate: Annotated[float, Option(metavar="SHARE", help="The share that is audited.")] = 0.05,
+    block: Annotated[int, Option(min=1, help="Requests in each of four blocks, two of them audited.")] = 20,
+    pause: Annotated[
+        float, Option(metavar="SECONDS", help="Between requests. Audits start after 0.25.")
+    ] = 0.3,
+    ratio: options.Ratio = None,
+    model: options.TimedModel = Settings.model,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+    dtype: options.TimedDtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time the service's first token with audits and without."""
+    check_number(audit_rate, "--audit-rate", 0.001, 1)
+    check_number(pause, "--pause", 0)
+    check_number(ratio or 0, "ratio", 0, 1)
+    examples = options.examples(data)[:limit]
+    from qcfuse.server.service import Defaults, Service
+    from qcfuse_eval.bench.auditing import describe, measure_audits
+    from qcfuse_eval.bench.running import open_runtime
+
+    opening, defaults = open_runtime(None, device, engine, model=model, dtype=dtype), Defaults(ratio=ratio)
+    with ExitStack() as stack:
+        embedded = engine != "sglang"
+        service = Service(
+            lambda: stack.enter_context(opening), embedded=embedded, running=1, defaults=defaults
+        )
+        result = measure_audits(service, examples, audit_rate, block, pause)
+    show(result, describe(result), as_json)

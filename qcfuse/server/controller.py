@@ -1,0 +1,60 @@
+"""Moving the default ratio, so that the audited divergence stays at a tolerance."""
+
+import logging
+from statistics import fmean
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+AUDITS_A_STEP = 8
+_LONGEST_STEP = 0.1
+_FIRST_GAIN, _LEAST_GAIN = 0.2, 0.02
+
+
+class Target(NamedTuple):
+    """The divergence to hold, and the limits of the ratio."""
+
+    tolerance: float
+    low: float
+    high: float
+
+
+class Controller:
+    """Each step is in proportion to the error, so it is the mean divergence that comes to the tolerance.
+
+    A few answers hold most of the divergence, which makes each step noisy. So the gain falls as the audits
+    add up, down to a floor that still follows a change in the traffic.
+    """
+
+    def __init__(self, start: float, target: Target) -> None:
+        self._tolerance, self._low, self._high = target
+        self._exact = self._within_limits(start)
+        self._seen: list[float] = []
+        self._steps = 0
+        log.info(
+            "The default ratio starts at %g, and stays from %g to %g.", self.ratio, self._low, self._high
+        )
+
+    @property
+    def ratio(self) -> float:
+        at_a_limit = self._exact in (self._low, self._high)
+        return self._exact if at_a_limit else self._within_limits(round(self._exact, 2))
+
+    def observe(self, ratio: float, divergence: float) -> None:
+        """An answer from before the last change says nothing of today's ratio."""
+        if ratio != self.ratio:
+            return
+        self._seen.append(divergence)
+        if len(self._seen) < AUDITS_A_STEP:
+            return
+        mean, self._seen = fmean(self._seen), []
+        gain = max(_FIRST_GAIN / (1 + self._steps / 3), _LEAST_GAIN)
+        step = min(max(gain * (mean / self._tolerance - 1), -_LONGEST_STEP), _LONGEST_STEP)
+        self._exact = self._within_limits(self._exact + step)
+        self._steps += 1
+        if self.ratio != ratio:
+            fields = {"from": ratio, "to": self.ratio, "divergence": float(f"{mean:.3g}")}
+            log.info("default ratio changed", extra={"fields": fields | {"tolerance": self._tolerance}})
+
+    def _within_limits(self, ratio: float) -> float:
+        return min(max(ratio, self._low), self._high)

@@ -1,0 +1,53 @@
+"""The threads that the runtime runs on, and the three ways to get time on them."""
+
+from asyncio import wrap_future
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
+
+import anyio
+
+from qcfuse.server.turns import Background, Turns
+
+T = TypeVar("T")
+
+_AUDIT_PATIENCE_S = 5.0
+
+
+class Workers:
+    """The embedded engine gets one thread, on which tenants take turns a prefill or a token at a time.
+
+    More would not be faster, and each would start an OpenMP team that slows the others. SGLang's
+    client only waits, so it gets a thread for each running request, and one for background work.
+    """
+
+    def __init__(self, *, embedded: bool, running: int, tenants: int) -> None:
+        threads = 1 if embedded else running + 1
+        self.pool = ThreadPoolExecutor(threads, thread_name_prefix="qcfuse-serve")
+        self._threads = Turns(threads)
+        self._running = Turns(running, most=running - (tenants > 1))
+        self._indexing = Background(self._running, quiet_s=0.05, share=0.2)
+        self._audits = Background(self._running, quiet_s=0.25, share=0.05)
+        self._one_step = anyio.Lock()
+
+    def running(self, tenant: str) -> AbstractAsyncContextManager[None]:
+        """A place for a request that somebody is waiting for. It makes its `call`s within."""
+        return self._running.place(tenant)
+
+    async def call(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
+        """Once begun, it runs to its end even if the client leaves, since a thread cannot be stopped."""
+        async with self._threads.place(tenant):
+            with anyio.CancelScope(shield=True):
+                result = await wrap_future(self.pool.submit(work, *args))
+        return result
+
+    async def index(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
+        """One short step of a change to the store."""
+        async with self._indexing.step(tenant), self._one_step:
+            return await self.call(tenant, work, *args)
+
+    async def audit(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
+        """One pass of an audit. The service makes no change to the store meanwhile."""
+        async with self._audits.step(tenant, _AUDIT_PATIENCE_S), self._one_step:
+            return await self.call(tenant, work, *args)

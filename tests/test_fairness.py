@@ -1,0 +1,175 @@
+"""No caller can stall the service for another. These tests look at order, and time nothing."""
+
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import anyio
+import pytest
+
+from helpers import QUESTION, kv_files
+from qcfuse.server.turns import Background, Turns
+from servers import eventually
+
+CHAT = "/v1/chat/completions"
+# These penalties lock any model into repeating itself, so that no answer ends of its own accord.
+ENDLESS = {
+    "messages": [{"role": "user", "content": QUESTION}],
+    **{"max_tokens": 4000, "frequency_penalty": -2, "presence_penalty": -2, "repetition_penalty": 0.1},
+}
+
+
+def book(chunks):
+    """A document of so many chunks, which no other has."""
+    mark = uuid.uuid4().hex[:6]
+    text = "\n\n".join(f"Berth {number} of {mark}. " + "Harbourmasters " * 60 for number in range(chunks))
+    return {"documents": [{"id": "book", "text": text}]}
+
+
+@contextmanager
+def paused(monkeypatch, owner, name):
+    """Each call of the method waits until this ends. Yields the list of the calls that have begun."""
+    original, calls, resumed = getattr(owner, name), [], threading.Event()
+
+    def wait(*args, **kwargs):
+        calls.append(args)
+        assert resumed.wait(60)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, wait)
+    try:
+        yield calls
+    finally:
+        resumed.set()
+
+
+def test_tenants_take_turns_and_one_that_leaves_loses_its_place():
+    order = []
+
+    async def use(turns, tenant, patience_s=None):
+        with anyio.move_on_after(patience_s):
+            async with turns.place(tenant):
+                order.append(tenant)
+
+    async def main():
+        turns = Turns(1)
+        async with anyio.create_task_group() as tasks, turns.place("a"):
+            for tenant in "aaabbc":
+                tasks.start_soon(use, turns, tenant)
+            await use(turns, "d", 0.01)
+        assert turns.idle_for(0)
+
+    anyio.run(main)
+    assert "".join(order) == "bcabaa"
+
+
+def test_background_work_waits_for_quiet_but_gets_its_share():
+    steps = []
+
+    async def step(background, name):
+        async with background.step("a"):
+            await anyio.sleep(0.001)
+            steps.append(name)
+
+    async def main():
+        running = Turns(1)
+        meek, owed = Background(running, 0, share=1e-9), Background(running, 0, share=0.5)
+        async with anyio.create_task_group() as tasks, running.place("b"):
+            await step(meek, "first")
+            tasks.start_soon(step, meek, "when quiet")
+            for _ in range(3):
+                await step(owed, "owed")
+
+    anyio.run(main)
+    assert steps == ["first", "owed", "owed", "owed", "when quiet"]
+
+
+@pytest.mark.parametrize("phase", ["vectors", "precompute"])
+def test_an_upload_gives_way_to_a_chat_and_ends_when_its_client_leaves(serve, monkeypatch, phase):
+    served = serve()
+    runtime = served.service.runtime
+    owner = runtime.corpus if phase == "vectors" else runtime
+    with ExitStack() as uploads, ThreadPoolExecutor(1) as thread:
+        with paused(monkeypatch, owner, phase) as steps:
+            for _ in range(4 if phase == "vectors" else 1):
+                uploads.enter_context(served.send("/v1/documents", book(400 if phase == "vectors" else 16)))
+            eventually(lambda: steps)
+            generate, before_the_chat = runtime.generate, []
+            monkeypatch.setattr(
+                runtime, "generate", lambda *a: before_the_chat.append(len(steps)) or generate(*a)
+            )
+            chat = thread.submit(served.chat, "two")
+            eventually(lambda: before_the_chat or not served.service.workers._running.idle_for(0))
+        assert (chat.result().status_code, before_the_chat) == (200, [1])
+    eventually(lambda: served.total("requests_in_flight") == 0)
+    assert len(steps) < 16
+    assert max(len(step[1 if phase == "vectors" else 0]) for step in steps) <= 4
+    assert runtime.corpus.catalogue.totals("one").documents == (phase == "precompute")
+
+
+def test_a_document_that_is_deleted_during_its_upload_leaves_no_kv(serve, monkeypatch):
+    served = serve()
+    before = kv_files(served.kv_store)
+    with ThreadPoolExecutor(2) as threads:
+        with paused(monkeypatch, served.service.runtime.engine, "precompute") as steps:
+            added = threads.submit(served.post, "/v1/documents", **book(6))
+            eventually(lambda: steps)
+            deleted = threads.submit(served.http.delete, "/v1/documents/book")
+            eventually(lambda: len(served.service.workers._indexing._turns._waiting) == 1)
+        assert (deleted.result().json()["deleted"], added.result().json()["encoded"]) == (True, 1)
+    assert {*kv_files(served.kv_store)} <= {*before}
+
+
+def test_files_that_are_removed_while_they_are_indexed_leave_no_kv(rag, docs, store, monkeypatch):
+    engine = rag._runtime.engine
+    precompute = engine.precompute
+    monkeypatch.setattr(engine, "precompute", lambda *args: rag.remove(docs) and precompute(*args))
+    assert (rag.add(docs).encoded, kv_files(store)) == (3, [])
+
+
+def test_a_tenant_that_fills_the_queue_and_the_running_places_keeps_nobody_out(serve):
+    served = serve(running=2, places=4)
+    with ExitStack() as connections:
+        for count, withheld in enumerate((0, 0, 1, 1), 1):
+            connections.enter_context(served.send(CHAT, ENDLESS, withheld=withheld))
+            eventually(lambda count=count: served.total("requests_in_flight") == count)
+        assert (served.chat("one").status_code, served.chat("two").status_code) == (429, 200)
+        assert served.total("ttft_seconds_count") == 1, "it did not wait for an endless answer to end"
+    eventually(lambda: served.total("requests_in_flight") == 0)
+    assert served.total("cancelled_total") == 2
+
+
+def test_every_wait_on_a_client_ends(serve):
+    served = serve(timeout_s=0.3)
+
+    def all_that_comes(connection):
+        received = b""
+        with connection, suppress(ConnectionResetError):
+            while more := connection.recv(1 << 16):
+                received += more
+        return received
+
+    deaf = served.send(CHAT, {**ENDLESS, "stream": True, "logprobs": True, "top_logprobs": 20})
+    silent, half_a_head = served.connect(), served.connect(b"POST /v1/search HTTP/1.1\r\nHo")
+    second_head = served.connect(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    assert second_head.recv(12) == b"HTTP/1.1 200"
+    second_head.sendall(b"GET /li")
+    half_a_body = served.send(CHAT, ENDLESS, withheld=1)
+    assert all_that_comes(silent) == all_that_comes(half_a_head) == b""
+    assert all_that_comes(second_head).endswith(b'{"status":"ok"}')
+    assert all_that_comes(half_a_body).startswith(b"HTTP/1.1 408")
+    eventually(lambda: served.total("cancelled_total") == 1)
+    assert b"[DONE]" not in all_that_comes(deaf)
+    eventually(lambda: served.total("requests_in_flight") == 0)
+
+
+def test_a_client_is_not_dropped_for_the_services_own_slowness(serve, monkeypatch):
+    served = serve(timeout_s=0.2)
+    with ThreadPoolExecutor(1) as thread:
+        with paused(monkeypatch, served.service.runtime, "generate") as calls:
+            chat = thread.submit(served.chat)
+            eventually(lambda: calls)
+            with served.connect() as later:
+                assert later.recv(1) == b"", "so the timeout has passed"
+        assert chat.result().status_code == 200
