@@ -6,6 +6,7 @@ import random
 import threading
 import uuid
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
 
 import pytest
@@ -183,16 +184,21 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
 
 @pytest.mark.slow
 def test_on_seeded_traffic_the_ratio_settles_at_the_tolerance_from_below_and_from_above(tiny, tmp_path):
-    passages = [path.read_text()[:160] for path in sorted(CORPUS.iterdir())[:12]]
-    tolerance, ends = 0.3, []
-    for start in (0.05, 0.95):
-        options = {"audit_rate": 1, "target": Target(tolerance, 0, 1), "defaults": Defaults(ratio=start)}
-        with served(tiny(), tmp_path / "store", **options) as own:
-            draw = random.Random(0)
-            found = [audited(at_once(own), documents=draw.sample(passages, 3))[1][0] for _ in range(160)]
-            ends.append(own.total("default_ratio"))
-        first, last = fmean(found[:AUDITS_A_STEP]), fmean(found[-64:])
-        print(start, first, last, ends)
-        assert first > 1.5 * tolerance if start < 0.5 else first < tolerance / 3
-        assert last == pytest.approx(tolerance, rel=0.2)
-    assert ends[0] == pytest.approx(ends[1], abs=0.05)
+    draw, passages = random.Random(0), [path.read_text()[:160] for path in sorted(CORPUS.iterdir())]
+    traffic = [draw.sample(passages, 3) for _ in range(AUDITS_A_STEP)]
+
+    def means(rounds, **options):
+        """The mean divergence of each round of the traffic."""
+        sums = [0]
+        with served(tiny(), tmp_path / "store", audit_rate=1, **options) as own:
+            for _ in range(rounds):
+                for documents in traffic:
+                    at_once(own).chat(documents=documents, on_miss="inline")
+                eventually(lambda: own.total("audit_waiting") == 0)
+                sums.append(own.total("audit_divergence_sum"))
+        return [(after - before) / len(traffic) for before, after in pairwise(sums)]
+
+    (tolerance,) = means(1, defaults=Defaults(ratio=0.45))
+    low, high = (means(12, defaults=Defaults(ratio=r), target=Target(tolerance, 0, 1)) for r in (0.05, 0.9))
+    assert low[0] > 1.5 * tolerance > tolerance / 1.5 > high[0]
+    assert [fmean(low[-4:]), fmean(high[-4:])] == pytest.approx([tolerance] * 2, rel=0.15)

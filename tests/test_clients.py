@@ -245,9 +245,10 @@ def test_what_we_lack_is_refused_with_its_cause(chat, fields, message):
 
 def test_a_passage_that_was_just_encoded_was_not_cached_and_sources_can_be_sent_back(chat, http):
     fields = {"on_miss": "inline", "cache_salt": uuid.uuid4().hex, "template": "numbered"}
-    cold = chat(documents=[A, {"text": B, "id": 7}], **fields)
+    one, two = A[::-1], B[::-1]  # Other tests' prompts may have taught the service A and B.
+    cold = chat(documents=[one, {"text": two, "id": 7}], **fields)
     assert cold.usage.prompt_tokens_details.cached_tokens == 0
-    assert [(source["number"], source["text"]) for source in cold.qcfuse["sources"]] == [(1, A), (2, B)]
+    assert [(source["number"], source["text"]) for source in cold.qcfuse["sources"]] == [(1, one), (2, two)]
     warm = chat(documents=cold.qcfuse["sources"], **fields)
     stats = warm.qcfuse["stats"]
     cached = stats["reused_tokens"] + stats["cached_prefix_tokens"]

@@ -99,7 +99,7 @@ def test_an_upload_gives_way_to_a_chat_and_ends_when_its_client_leaves(serve, mo
             monkeypatch.setattr(
                 runtime, "generate", lambda *a: before_the_chat.append(len(steps)) or generate(*a)
             )
-            chat = thread.submit(served.chat, "two")
+            chat = thread.submit(served.chat, "two", cache_salt=CHAT)
             eventually(lambda: before_the_chat or not served.service.workers._running.idle_for(0))
         assert (chat.result().status_code, before_the_chat) == (200, [1])
     eventually(lambda: served.total("requests_in_flight") == 0)
@@ -134,7 +134,7 @@ def test_a_tenant_that_fills_the_queue_and_the_running_places_keeps_nobody_out(s
         for count, withheld in enumerate((0, 0, 1, 1), 1):
             connections.enter_context(served.send(CHAT, ENDLESS, withheld=withheld))
             eventually(lambda count=count: served.total("requests_in_flight") == count)
-        assert (served.chat("one").status_code, served.chat("two").status_code) == (429, 200)
+        assert (served.chat("one").status_code, served.chat("two", cache_salt=CHAT).status_code) == (429, 200)
         assert served.total("ttft_seconds_count") == 1, "it did not wait for an endless answer to end"
     eventually(lambda: served.total("requests_in_flight") == 0)
     assert served.total("cancelled_total") == 2

@@ -12,7 +12,7 @@ import uuid
 import pytest
 import typer
 
-from helpers import QUESTION, A, B, kv_files, nested, python
+from helpers import QUESTION, ROOT, A, B, kv_files, nested, python
 from preloaded import preloaded
 from qcfuse.cli import app
 from qcfuse.cli.output import LOG_FORMATS
@@ -187,10 +187,10 @@ def test_schemathesis_finds_no_server_error(own, tmp_path):
     own.post("/v1/documents", documents=[A, B])
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{own.http.base_url}/openapi.json"]
     command += ["--header", "Authorization: Bearer key-one", "--checks", "not_a_server_error", "--seed", "1"]
-    command += ["--phases", "fuzzing", "--max-examples", os.environ.get("QCFUSE_TEST_EXAMPLES", "10")]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    command += ["--phases", "fuzzing", "--max-examples", "10"]
+    environment = {**os.environ, "SCHEMATHESIS_HOOKS": str(ROOT / "tests" / "fixtures" / "fuzzing.py")}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    print(result.stdout)
     assert own.total("requests_total") > 50 and own.total("ttft_seconds_count") > 0
 
 

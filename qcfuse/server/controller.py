@@ -22,15 +22,15 @@ class Target(NamedTuple):
 class Controller:
     """Each step is in proportion to the error, so it is the mean divergence that comes to the tolerance.
 
-    A few answers hold most of the divergence, which makes each step noisy. So the gain falls as the audits
-    add up, down to a floor that still follows a change in the traffic.
+    A few answers hold most of the divergence, which makes each step noisy. So the gain falls each time
+    that the error changes its sign (Kesten's rule), down to a floor that still follows changing traffic.
     """
 
     def __init__(self, start: float, target: Target) -> None:
         self._tolerance, self._low, self._high = target
         self._exact = self._within_limits(start)
         self._seen: list[float] = []
-        self._steps = 0
+        self._error, self._crossings = 0.0, 0
         log.info(
             "The default ratio starts at %g, and stays from %g to %g.", self.ratio, self._low, self._high
         )
@@ -48,10 +48,11 @@ class Controller:
         if len(self._seen) < AUDITS_A_STEP:
             return
         mean, self._seen = fmean(self._seen), []
-        gain = max(_FIRST_GAIN / (1 + self._steps / 3), _LEAST_GAIN)
-        step = min(max(gain * (mean / self._tolerance - 1), -_LONGEST_STEP), _LONGEST_STEP)
+        before, self._error = self._error, mean / self._tolerance - 1
+        self._crossings += before * self._error < 0
+        gain = max(_FIRST_GAIN / (1 + self._crossings), _LEAST_GAIN)
+        step = min(max(gain * self._error, -_LONGEST_STEP), _LONGEST_STEP)
         self._exact = self._within_limits(self._exact + step)
-        self._steps += 1
         if self.ratio != ratio:
             fields = {"from": ratio, "to": self.ratio, "divergence": float(f"{mean:.3g}")}
             log.info("default ratio changed", extra={"fields": fields | {"tolerance": self._tolerance}})

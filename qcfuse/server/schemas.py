@@ -3,7 +3,15 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 
 from qcfuse.corpus.limits import MAX_METADATA_DEPTH, nests_too_deeply
 from qcfuse.prompt.passages import check_text
@@ -21,6 +29,17 @@ MAX_MESSAGES = 1024
 MAX_TOKENS = 32768
 """In one answer. A request may allow more."""
 MAX_METADATA_BYTES = 16 << 10
+
+
+# Only describes. `as_messages` does the checking, for Python's callers too.
+_MESSAGE = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"enum": ["user", "system", "developer", "assistant", "tool", "function"]},
+        "content": {"type": ["string", "array", "null"]},
+    },
+}
 
 
 class Body(BaseModel):
@@ -168,7 +187,9 @@ class Completion(Generate):
 
 
 class Chat(Generate):
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]] = Field(
+        min_length=1, max_length=MAX_MESSAGES
+    )
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Tools = Field(default_factory=list)
