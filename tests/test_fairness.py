@@ -1,5 +1,6 @@
 """No caller can stall the service for another. These tests look at order, and time nothing."""
 
+import re
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,13 @@ import anyio
 import pytest
 
 from helpers import QUESTION, kv_files
+from qcfuse import Passage
+from qcfuse.corpus.chunker import split_lazily
 from qcfuse.server.turns import Background, Turns
 from servers import eventually
 
 CHAT = "/v1/chat/completions"
+TABLE = "a | b | c\n---|---|---\n"
 # These penalties lock any model into repeating itself, so that no answer ends of its own accord.
 ENDLESS = {
     "messages": [{"role": "user", "content": QUESTION}],
@@ -173,3 +177,19 @@ def test_a_client_is_not_dropped_for_the_services_own_slowness(serve, monkeypatc
             with served.connect() as later:
                 assert later.recv(1) == b"", "so the timeout has passed"
         assert chat.result().status_code == 200
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Ferries sail. " * 30_000, TABLE + "1 | 2 | 3\n" * 40_000, f"{TABLE}1 | 2 | 3\n\n" * 12_000],
+    ids=["prose", "one table", "many tables"],
+)
+def test_the_first_chunk_comes_before_the_whole_document_is_read(text):
+    counted = set()
+    marked = re.sub(r"1 |sail", lambda found: f"@{found.start()} ", text)
+    next(
+        split_lazily(
+            Passage(marked), lambda part: counted.update(re.findall(r"@(\d+)", part)) or len(part), 224
+        )
+    )
+    assert 0 < max(map(int, counted)) < 110_000 < len(text) / 3

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 import typer
@@ -22,6 +23,8 @@ from qcfuse.server.app import run
 from qcfuse.store.catalogue import Document
 from qcfuse.types import Passage
 from servers import eventually, served
+
+HOLDS_A_FOLDER = "from qcfuse.scratch import Scratch; kept = Scratch(); print(kept.path, flush=True); input()"
 
 
 @pytest.fixture
@@ -131,8 +134,7 @@ def test_the_next_start_clears_the_folder_of_a_killed_process_and_no_other(tmp_p
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (theirs := tmp_path / "qcfuse-notes").mkdir()
-    code = "from qcfuse.scratch import Scratch; kept = Scratch(); print(kept.path, flush=True); input()"
-    with python(code, stdin=subprocess.PIPE) as process:
+    with python(HOLDS_A_FOLDER, stdin=subprocess.PIPE) as process:
         left, living = process.stdout.readline().strip(), Scratch()
         assert {*map(str, tmp_path.iterdir())} == {left, str(living.path), str(theirs)}
         process.kill()
@@ -171,9 +173,14 @@ def test_while_sglang_is_down_each_reply_says_what_happened(worker, tiny, store,
 @pytest.mark.xdist_group("worker")
 def test_the_service_exits_with_an_error_when_its_sglang_is_killed(cli, tiny, store, monkeypatch):
     def kill_then_run(app, listener):
+        assert not left.exists(), "starting SGLang clears what a killed service left"
         os.kill(app.state.service.runtime.engine._launched._process.pid, signal.SIGKILL)
         run(app, listener)
 
+    with python(HOLDS_A_FOLDER, stdin=subprocess.PIPE) as process:
+        left = Path(process.stdout.readline().strip())
+        assert left.is_dir()
+        process.kill()
     monkeypatch.setattr("qcfuse.server.app.run", kill_then_run)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     arguments = ["--port", 0, "--store", store, "--model", tiny(), "--device", "cpu", "--dtype", "float32"]
@@ -200,7 +207,7 @@ def test_the_benchmarks_of_uploads_and_audits_run(cli, tiny, tmp_path, monkeypat
     monkeypatch.setattr("qcfuse_eval.bench.upload._LONGEST_PAUSE_S", 0.2)
     common = ["--model", tiny(), "--device", "cpu", "--json"]
     with preloaded():
-        phases = cli("bench", "upload", "--size", "60kB", "--chats", 2, *common)[1]["phases"]
-    assert [row["phase"] for row in phases] == ["idle", "embedding", "computing KV", "client left"]
+        phases = cli("bench", "upload", "--chats", 2, *common)[1]["phases"]
+    assert [row["phase"] for row in phases] == ["idle", "embedding", "computing KV", "clients left"]
     result = cli("bench", "audit", "--limit", 1, "--block", 2, "--audit-rate", 0.5, "--pause", 0, *common)[1]
     assert ([side["requests"] for side in result["sides"]], result["audits"]) == ([4, 4], 2)

@@ -1,6 +1,7 @@
 """`qcfuse serve`, on each engine, through the official OpenAI client and plain HTTP."""
 
 import json
+import os
 import random
 import signal
 import socket
@@ -403,16 +404,18 @@ def test_bench_serve_reaches_the_hit_rates_that_it_names(cli, url, monkeypatch, 
 @pytest.mark.slow
 def test_without_keys_it_answers_only_to_localhost_and_finishes_its_streams_on_sigterm(tiny, store):
     command = [sys.executable, "-m", "qcfuse", "serve", "--port", "0", "--store", store, "--model", tiny()]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = {**os.environ, "QCFUSE_SERVED_NAME": "one two"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
             assert url.startswith("http://127.0.0.1:")
             assert httpx.get(f"{url}/v1/models", headers={"Host": "rebound.example"}).status_code == 403
-            body = {"messages": USER, "max_tokens": 200, "stream": True}
+            body = {"model": "two", "messages": USER, "max_tokens": 200, "stream": True}
             with httpx.stream("POST", f"{url}/v1/chat/completions", json=body) as reply:
                 process.send_signal(signal.SIGTERM)
                 assert reply.read().endswith(b"data: [DONE]\n\n")
             assert process.wait(60) == 0
+            assert process.stderr.read().count(f"Info: request id={reply.headers['X-Request-ID']} ") == 1
         finally:
             process.kill()
 

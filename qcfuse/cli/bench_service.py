@@ -14,7 +14,7 @@ from qcfuse.query import check_number
 
 def upload(
     size: Annotated[str, Option("--size", metavar="SIZE", help="The uploaded document's text.")] = "3MB",
-    chats: Annotated[int, Option(min=1, help="Chats in each phase but the embedding, which has more.")] = 10,
+    chats: Annotated[int, Option(min=1, help="Chats in each phase.")] = 10,
     model: options.TimedModel = Settings.model,
     engine: options.Engine = "transformers",
     device: options.Device = "auto",

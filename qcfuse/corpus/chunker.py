@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby, zip_longest
+from itertools import accumulate, groupby, zip_longest
 
 from semantic_text_splitter import TextSplitter
 
@@ -17,6 +17,8 @@ CHUNK_TOKENS = 224
 # An embedder may read a run of unknown characters as one token, where the language model sees hundreds.
 _MOST_CHARACTERS_A_TOKEN = 8
 _CHUNKS_A_WINDOW = 16
+_LOOK_AHEAD = 100_000
+"""About the most characters of tables that are measured before the next chunk is given."""
 _HEADER = re.compile(
     r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE
 )  # With Markdown's rule.
@@ -64,6 +66,9 @@ def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str,
         end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
         header, names, rows = found[0], _cells(found[1]), text[found.end() : end]
         if not rows or max(map(len, names)) > _LONGEST_NAME or fits(header + rows):
+            if end - done > _LOOK_AHEAD:
+                yield "", text[done:end]
+                done = end
             continue
         lead = text[done : found.start()]
         before, _, caption = lead.rstrip().rpartition("\n")
@@ -76,10 +81,14 @@ def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str,
 
 
 def _rows(header: str, names: list[str], rows: str, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-    room = fits(header * 2)
-    for whole, group in groupby(
-        rows.split("\n"), lambda row: room and (len(names) < 3 or fits(header + row))
-    ):
+    room, lines = fits(header * 2), rows.split("\n")
+
+    def kind(placed: tuple[str, int]) -> tuple[bool, int]:
+        row, end = placed
+        return room and (len(names) < 3 or fits(header + row)), end // _LOOK_AHEAD
+
+    for (whole, _), placed in groupby(zip(lines, accumulate(map(len, lines)), strict=True), kind):
+        group = [row for row, _ in placed]
         if whole:
             yield header, "\n".join(group)
         else:  # A row that is cut would lose its columns, so each value gets its name.

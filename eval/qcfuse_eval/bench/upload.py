@@ -14,54 +14,61 @@ from typing import Any
 import httpx
 
 from qcfuse.errors import EngineError
+from qcfuse.server.schemas import MAX_PASSAGES
 from qcfuse_eval.bench.indexing import corpus_words, prose
 from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.report import table
 
 Json = dict[str, Any]
 
-_CHATTING, _UPLOADING = ({"Authorization": f"Bearer {name}"} for name in ("chatting", "uploading"))
+_CHATTING = {"Authorization": "Bearer chatting"}
+_UPLOADING = {"Authorization": "Bearer uploading", "Content-Type": "application/json"}
+_CHUNK = 1000
+"""Characters: about a whole chunk."""
 _LONGEST_PAUSE_S = 2.0
 
 
 def measure_upload(scratch: Path, arguments: Sequence[object], size: int, chats: int) -> Json:
-    """Chats come at random moments: while the upload is embedded, and `chats` in each other phase."""
+    """So many `chats` in each phase, at random moments. An upload's client leaves when they are done."""
     keys = scratch / "keys.json"
     keys.write_text(json.dumps({name: name for name in ("chatting", "uploading")}))
     draw, words = random.Random(0), corpus_words()
-    phases: dict[str, list[float]] = {"idle": [], "embedding": [], "computing KV": [], "client left": []}
     with (
         local_service([*arguments, "--store", scratch / "store", "--api-keys", keys]) as url,
-        httpx.Client(base_url=url, timeout=None, trust_env=False) as http,
+        httpx.Client(base_url=url, headers=_CHATTING, timeout=None, trust_env=False) as http,
     ):
 
         def chat() -> float:
             time.sleep(draw.uniform(0, _LONGEST_PAUSE_S))
             body = {"messages": [{"role": "user", "content": prose(words, draw, 60)}], "max_tokens": 1}
-            reply = http.post("/v1/chat/completions", json=body, headers=_CHATTING).raise_for_status()
-            return 1000 * reply.elapsed.total_seconds()
+            return (
+                1000 * http.post("/v1/chat/completions", json=body).raise_for_status().elapsed.total_seconds()
+            )
 
-        def stored() -> int:
-            return len(http.get("/v1/documents", headers=_UPLOADING).raise_for_status().json()["data"])
+        def during(route: str, documents: list[str]) -> list[float]:
+            times: list[float] = []
+            with closing(HTTPConnection(url.removeprefix("http://"))) as upload:
+                upload.request("POST", route, json.dumps({"documents": documents}), _UPLOADING)
+                while len(times) < chats:
+                    ms = chat()
+                    if select([upload.sock], [], [], 0)[0]:  # It has ended, so that chat does not count.
+                        if (reply := upload.getresponse()).status != httpx.codes.OK:
+                            raise EngineError(f"The upload failed: {reply.read().decode()}")
+                        break
+                    times.append(ms)
+            return times
 
-        http.post("/v1/documents", json={"documents": ["This loads the embedder."]}, headers=_UPLOADING)
         chat()
-        phases["idle"] = [chat() for _ in range(chats)]
-        with closing(HTTPConnection(url.removeprefix("http://"))) as upload:
-
-            def running() -> bool:
-                return not select([upload.sock], [], [], 0)[0]
-
-            body = json.dumps({"documents": [prose(words, draw, size)]})
-            upload.request("POST", "/v1/documents", body, {**_UPLOADING, "Content-Type": "application/json"})
-            while running() and stored() == 1:
-                phases["embedding"].append(chat())
-            while running() and len(phases["computing KV"]) < chats:
-                phases["computing KV"].append(chat())
-            if not running() and (reply := upload.getresponse()).status != httpx.codes.OK:
-                raise EngineError(f"The upload failed: {reply.read().decode()}")
-        phases["client left"] = [chat() for _ in range(chats)]
-        model = http.get("/v1/models", headers=_CHATTING).json()["data"][0]["id"]
+        phases = {
+            "idle": [chat() for _ in range(chats)],
+            "embedding": during("/v1/documents", [prose(words, draw, size)]),
+            # An upload's last phase, which would otherwise be minutes away.
+            "computing KV": during(
+                "/v1/precompute", [prose(words, draw, _CHUNK) for _ in range(MAX_PASSAGES)]
+            ),
+            "clients left": [chat() for _ in range(chats)],
+        }
+        model = http.get("/v1/models").json()["data"][0]["id"]
     rows = [
         {"phase": phase, "chats": len(times), "median_ms": median(times), "worst_ms": max(times)}
         for phase, times in phases.items()
