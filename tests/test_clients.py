@@ -245,7 +245,7 @@ def test_what_we_lack_is_refused_with_its_cause(chat, fields, message):
 
 def test_a_passage_that_was_just_encoded_was_not_cached_and_sources_can_be_sent_back(chat, http):
     fields = {"on_miss": "inline", "cache_salt": uuid.uuid4().hex, "template": "numbered"}
-    one, two = f"{A} Only here.", f"{B} Only here."
+    one, two = A[::-1], B[::-1]  # Forgetting A or B would also remove what other tests taught of them.
     cold = chat(documents=[one, {"text": two, "id": 7}], **fields)
     assert cold.usage.prompt_tokens_details.cached_tokens == 0
     assert [(source["number"], source["text"]) for source in cold.qcfuse["sources"]] == [(1, one), (2, two)]
