@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from qcfuse.config import Settings
 from qcfuse.corpus.corpus import Corpus
-from qcfuse.engines.base import Engine, Recipe, Request, Sampling
+from qcfuse.engines.base import Engine, Recipe, Request, Sampling, tuning
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.sglang.client import SGLangEngine
@@ -75,9 +75,7 @@ class Runtime:
         if engine == "transformers":
             model = TransformersModel(self.spec, where, dtype)
             folder.save(settings)
-            self.engine = EmbeddedEngine(
-                self.spec, model, folder.kv, settings, kv_dtype, self.prompts.tokenizer
-            )
+            self.engine = EmbeddedEngine(self.spec, model, folder, settings, kv_dtype, self.prompts.tokenizer)
         elif sglang_url:
             self.engine = SGLangEngine(sglang_url, self.spec)
         else:
@@ -103,7 +101,6 @@ class Runtime:
         trace = trace or Trace()
         selector = resolve_method(query.method)
         check_depth(selector, self.spec.config.num_hidden_layers)
-        ratio = self.profile.ratio if query.ratio is None else query.ratio
         sources = self._sources(query, trace)
         prompt = self._worded(query, sources) if sources else self._plain(query)
         room = self._room_after(
@@ -125,8 +122,7 @@ class Runtime:
         request = Request(
             prompt=prompt,
             selector=selector if prompt.spans else None,
-            ratio=0.0 if isinstance(selector, Reuse) else ratio,
-            critical_layers=self.profile.critical_layers,
+            **tuning(self.profile, selector, query.ratio),
             recipe=recipe,
             on_miss=query.on_miss,
             sampling=replace(sampling, **query.sampling),

@@ -3,13 +3,18 @@ import os
 import subprocess
 import sys
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from qcfuse import Passage
 from qcfuse.fusion.seam import KV
+from qcfuse.models.corrections import file_name, fitted_for, serialise
+from qcfuse.models.profile import Fitted, save_profile
+from qcfuse_eval.calibration.fitting import fit
 
 ROOT = Path(__file__).parent.parent
 SOURCE_FOLDERS = (".", "kernels", "eval", "demo", "tests")
@@ -100,3 +105,13 @@ class GivenSource:
     def touching(self, window):
         inside = (self.positions >= window.start) & (self.positions < window.stop)
         return GivenSource(self._whole, self.positions[inside])
+
+
+def fit_correction(runtime, orders, ratio):
+    """Fit one on these lists of passages, and make it the store's, however little it helps."""
+    prompts, engine, primer = runtime.prompts, runtime.engine, runtime.prompts.primer(None)
+    asked = [{"role": "user", "content": QUESTION}]
+    built = [prompts.build(asked, [prompts.chunk(Passage(text), "") for text in own], {}) for own in orders]
+    content = serialise(fit(engine.model, built, primer), fitted_for(engine.fingerprint, primer))
+    runtime.folder.write(runtime.folder.path / file_name("test"), content)
+    save_profile(runtime.folder, runtime.spec, replace(runtime.profile, correction=Fitted("test", ratio)), {})

@@ -1,4 +1,4 @@
-"""`qcfuse eval`, `qcfuse calibrate` and the paper's script, on a tiny model."""
+"""`qcfuse eval` and the paper's script, on a tiny model."""
 
 import json
 import os
@@ -11,13 +11,9 @@ import pytest
 import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
-from qcfuse import StoreError
 from qcfuse.methods.registry import methods
-from qcfuse.models.profile import load_profile
-from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
-from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.trials import TrialRunner
 from qcfuse_eval.quality.wording import Wording
@@ -213,43 +209,6 @@ def test_kv_that_does_not_fit_is_an_error_and_not_a_slow_result(evaluate, open_r
 def test_two_runs_cannot_share_a_folder(evaluate, out):
     with open_journal(out):
         assert "Another run" in evaluate(expect=2)
-
-
-def test_calibration_sets_the_stores_defaults(cli, tiny, store, data, open_rag, caplog):
-    def calibrate(tolerance, ratios="0.9,0.35,1"):
-        options = ["--data", data, "--ratios", ratios, "--tolerance", tolerance, "--json"]
-        status, result, errors = cli("calibrate", "--store", store, "--model", tiny(), *options)
-        assert status == 0, errors
-        return result
-
-    assert (calibrate(0, "0.35")["ratio"], "None of the ratios" in caplog.text) == (1, True)
-    strict = calibrate(1e-4)
-    assert [line["ratio"] for line in strict["lines"][1:]] == [0.35, 0.9, 1]
-    result = calibrate(strict["lines"][1]["kl"][0] + 1e-6)
-    assert (result["ratio"], len(result["layer_shares"]), kv_files(store)) == (0.35, 4, [])
-    assert all(0 < share < 1 for share in result["layer_shares"])
-    assert (store / "calibration" / "layers.png").exists()
-
-    (layer,), rag = result["critical_layers"], open_rag()
-    explicit = rag.ask(
-        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.35, max_tokens=1
-    )
-    assert (
-        rag.ask(QUESTION, passages=[A, B], max_tokens=1).recomputed_positions == explicit.recomputed_positions
-    )
-    assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.35, "a profile is of one model"
-    assert cli("store", "verify", "--store", store)[0] == 0
-
-    (saved,) = store.glob("profile-*.json")
-    saved.write_text('{"critical_layers": [99]}')
-    with pytest.raises(StoreError, match="qcfuse calibrate"):
-        open_rag()
-
-
-def test_a_copy_of_a_known_model_gets_its_published_layer(tmp_path, store):
-    shape = {"num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
-    assert load_profile(StoreFolder(store), ModelSpec.find(str(tmp_path))).critical_layers == (14,)
 
 
 @pytest.mark.slow

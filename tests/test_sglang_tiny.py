@@ -4,6 +4,7 @@ Starting it is most of the cost, so each start tries another family of model too
 """
 
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -18,6 +19,7 @@ from helpers import (
     C,
     assert_same_distribution,
     counts,
+    fit_correction,
     flip_last_byte,
     kv_files,
 )
@@ -43,7 +45,12 @@ def test_a_real_model_selects_and_answers_as_on_the_embedded_engine(open_rag, tm
 
 def test_it_agrees_across_tensor_parallel_ranks(open_rag, tiny, tmp_path):
     model = tiny("qwen2-yarn")
+    with open_rag(model, store=tmp_path / "ranks") as first:
+        fit_correction(first._runtime, [[A, B, C]] * 9, ratio=0.2)
+    for name in ("store", "client"):
+        shutil.copytree(tmp_path / "ranks", tmp_path / name)
     reference, examples = open_rag(model), sample_examples()[:4]
+    assert reference._runtime.profile.correction
     environment = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "OMP_NUM_THREADS": "1"}
     with (
         sglang_worker(tmp_path / "ranks", "--tp-size", 2, model=model, **environment) as ranks,

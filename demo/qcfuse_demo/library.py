@@ -12,7 +12,7 @@ from qcfuse import DocumentError, QueryAttention
 from qcfuse.corpus.readers import READERS, reader_for
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.hashing import digest
-from qcfuse.methods.registry import methods
+from qcfuse.methods.registry import methods, resolve_method
 from qcfuse.query import DEFAULT_METHOD, DEFAULT_TOP_K
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
 from qcfuse.server.service import Shared, Tenant
@@ -48,7 +48,11 @@ def state(service: Shared, tenant: Tenant) -> Json:
         "methods": {
             name: {"probes": isinstance(method, QueryAttention)} for name, method in methods().items()
         },
-        "defaults": {"method": DEFAULT_METHOD, "ratio": runtime.profile.ratio, "top_k": DEFAULT_TOP_K},
+        "defaults": {
+            "method": DEFAULT_METHOD,
+            "ratio": runtime.profile.ratio_for(resolve_method(DEFAULT_METHOD)),
+            "top_k": DEFAULT_TOP_K,
+        },
         "samples": samples,
         "uploads": {"types": list(READERS), "bytes": MAX_BODY_BYTES * 2 // 3},
         "store": {

@@ -1,31 +1,67 @@
 """`qcfuse calibrate`."""
 
-import logging
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from qcfuse.cli import options
-from qcfuse.cli.evaluate import ANSWER_TOKENS
+from qcfuse.cli.evaluate import ANSWER_TOKENS, Metric, checked_tolerance
 from qcfuse.cli.output import show
-from qcfuse.query import check_number
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.corpus.walk import absolute_paths
+from qcfuse.errors import RequestError
+from qcfuse.progress import notice
+from qcfuse.query import check_tenant
 from qcfuse.store.folder import StoreFolder
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from qcfuse.runtime import Runtime
+    from qcfuse.types import Source
 
-_TOLERANCES = {"kl": 0.1, "f1": 1.0, "rouge_l": 1.0}
+_PROFILED_QUESTIONS = 4
+"""For the plot alone, where the layer is known already."""
+
+
+def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list["Source"]:
+    from qcfuse_eval.calibration import text
+    from qcfuse_eval.data.sample import CORPUS
+
+    if not roots:
+        if tenant:
+            runtime.corpus.catalogue.require_documents(tenant)
+        own = text.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
+        if tenant or len({passage.text for passage in own}) >= text.LEAST_PASSAGES:
+            return own
+        notice(
+            "The store has too few chunks of its own, so the sample corpus is used. --text names other text."
+        )
+    return text.from_files(roots or [CORPUS], lambda part: len(runtime.prompts.text_tokens(part)))
 
 
 def calibrate(
     store: options.Store = options.STORE,
-    data: options.Data = None,
+    text: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="Documents to fit on.  [default: the store's]")
+    ] = None,
+    tenant: Annotated[str | None, Option(help="Fit on this tenant's documents.")] = None,
+    prompts: Annotated[int, Option(min=1, help="Prompts to fit on.")] = 32,
+    data: Annotated[
+        Path | None, Option(metavar="FILE", help="Questions and answers to check on.  [default: made up]")
+    ] = None,
     limit: options.Limit = 30,
-    ratios: Annotated[str, Option(help="The ratios to try, from the lowest up.")] = "0.1,0.2,0.3,0.4,0.6,0.8",
-    metric: Annotated[str, Option(help="kl, f1 or rouge_l.")] = "kl",
+    ratios: Annotated[
+        str, Option(help="The ratios to try, from the lowest up.")
+    ] = "0.1,0.15,0.2,0.25,0.3,0.4,0.6,0.8",
+    metric: Metric = "kl",
     tolerance: Annotated[
-        float | None, Option(help="The mean loss to allow.  [default: 0.1 nats of KL, or 1 point]")
+        float | None,
+        Option(
+            help="The mean loss to allow.  [default: that of no correction at ratio 0.3; with --data or "
+            "--metric, 0.1 nats of KL or 1 point]"
+        ),
     ] = None,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     model: options.Model = None,
@@ -33,41 +69,58 @@ def calibrate(
     dtype: options.Dtype = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the model's critical layer and the lowest safe ratio, and make them the store's defaults."""
-    candidates = options.shares(ratios, "ratio")
-    options.one_of(_TOLERANCES, metric, "metric")
-    tolerance = _TOLERANCES[metric] if tolerance is None else tolerance
-    check_number(tolerance, "tolerance", 0)
+    """Fit the model's correction, find its critical layer and the lowest safe ratio, and save them."""
+    candidates, most = options.shares(ratios, "ratio"), checked_tolerance(metric, tolerance)
+    if text and tenant:
+        raise RequestError("Give --text or --tenant, not both.")
+    roots, tenant = (
+        absolute_paths(text or [], must_exist=True),
+        None if tenant is None else check_tenant(tenant),
+    )
     folder = StoreFolder(store)
-    examples = options.examples(data, answered=True)[:limit]
-    from qcfuse.models.profile import Profile, save_profile
+    examples = options.examples(data, answered=True)[:limit] if data else []
+    from qcfuse.models.profile import is_known, remove_unused_corrections, save_profile
     from qcfuse.runtime import Runtime
+    from qcfuse_eval.calibration.calibrator import Calibrator
+    from qcfuse_eval.calibration.layers import critical_layer, layer_shares
+    from qcfuse_eval.calibration.text import hold_out
     from qcfuse_eval.plots import plot_layers
-    from qcfuse_eval.quality.calibration import critical_layer, layer_shares, sweep
     from qcfuse_eval.quality.journal import open_journal
+    from qcfuse_eval.quality.summary import Tolerance
     from qcfuse_eval.quality.tables import fidelity, markdown
     from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 
     with ExitStack() as stack:
         runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
         stack.enter_context(closing(runtime))
-        stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
+        to_fit, held_out = hold_out(_passages(runtime, roots, tenant))
         out = folder.path / "calibration"
-        conditions = Conditions(ANSWER_TOKENS, system, "memory", keep_kv=True)
+        conditions = Conditions(1 if metric == "kl" else ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
+        calibrator = Calibrator(runtime, runner, system)
+        stack.callback(remove_unused_corrections, folder, runtime.spec, calibrator.corrections)
 
-        shares = layer_shares(runtime, runner, examples)
-        runtime.profile = Profile((critical_layer(runtime, runner, examples, shares),))
+        calibrator.fit(to_fit, prompts)
+        examples = examples or calibrator.questions(held_out, limit)
+        stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
+        choose_layer = data is not None or not is_known(runtime.spec)
+        shares = layer_shares(runtime, runner, examples if choose_layer else examples[:_PROFILED_QUESTIONS])
+        if choose_layer:
+            layers = (critical_layer(runtime, runner, examples, shares),)
+            runtime.profile = replace(runtime.profile, critical_layers=layers)
         plot_layers(shares, runtime.profile.critical_layers, runtime.spec.name, out / "layers.png")
-        ratio, lines = sweep(runtime, runner, examples, candidates, metric, tolerance)
-        if ratio is None:
-            log.warning("None of the ratios tried is within the tolerance, so the ratio is 1.")
-        profile = replace(runtime.profile, ratio=1.0 if ratio is None else ratio)
-        evidence = {"questions": len(examples), "metric": metric, "tolerance": tolerance}
-        evidence |= {"layer_shares": shares}
+        divergences = calibrator.keep_the_best(examples)
+        if tolerance is None and data is None and metric == "kl":
+            metric, most = "typical_kl", divergences["none"]
+        ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, most))
+
+        profile = runtime.profile
+        evidence = {"questions": len(examples), "metric": metric, "tolerance": most, "layer_shares": shares}
+        evidence |= {"typical_kl_by_correction": divergences}
         path = save_profile(folder, runtime.spec, profile, evidence)
-    text = (
-        f"{markdown(list(map(fidelity, lines)))}\n\nCritical layer {profile.critical_layers[0]}, ratio {profile.ratio:g}.\n"
+    summary = (
+        f"{markdown(list(map(fidelity, lines)))}\n\nCritical layer {profile.critical_layers[0]}, ratio "
+        f"{ratio:g}, {'with a' if profile.correction else 'with no'} correction.\n"
         f"Saved in {path}. The profile by layer is in {out / 'layers.png'}."
     )
-    show({**asdict(profile), **evidence, "lines": lines}, text, as_json)
+    show({**asdict(profile), "ratio": ratio, **evidence, "lines": lines}, summary, as_json)

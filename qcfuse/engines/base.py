@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 from pydantic import Field
 from torch import Tensor
@@ -11,7 +11,9 @@ from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
+from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.portable import Method, own_code
+from qcfuse.models.profile import CorrectionName, Profile
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
@@ -66,6 +68,9 @@ class Request:
     ratio: Annotated[float, Field(ge=0, le=1)]
     critical_layers: tuple[int, ...]
     """Those of the model's profile."""
+    correction: CorrectionName | None = None
+    uncorrected_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Replaces `ratio` on an engine that cannot use the correction."""
     recipe: Recipe
     on_miss: OnMiss
     sampling: Sampling
@@ -73,6 +78,17 @@ class Request:
     """Another answer, whose likelihood is wanted too: see `Engine.generate`."""
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
+
+
+def tuning(profile: Profile, selector: Selector | None, ratio: float | None) -> dict[str, Any]:
+    """The fields of a `Request` that come from the model's profile, unless the caller gave a `ratio`."""
+    ratio, fitted = 0.0 if isinstance(selector, Reuse) else ratio, profile.correction_for(selector)
+    return {
+        "ratio": profile.ratio_for(selector) if ratio is None else ratio,
+        "critical_layers": profile.critical_layers,
+        "correction": fitted and fitted.name,
+        "uncorrected_ratio": profile.ratio if ratio is None else None,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)

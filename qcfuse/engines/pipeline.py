@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from qcfuse.engines.chunks import ChunkStore
+from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.lease import Lease
 from qcfuse.engines.task import Task
 from qcfuse.fusion.context import Context
+from qcfuse.fusion.correction import Correction, PromptCorrection
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
@@ -31,6 +33,7 @@ _MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
 @dataclass(frozen=True)
 class Pipeline:
     store: ChunkStore
+    corrections: Corrections
     pool: Pool
     planner: Planner
     guard: Guard
@@ -83,16 +86,32 @@ class Pipeline:
             return window
         task.trace.skip()
         if task.selection is None:
+            fitted = self._correction(task)
             if (source := self._look_up(task, window)) is None:
                 return window
             window = self._compute_prefix(task, window)
-            task.selection = self._probe_and_select(task, window, source)
-        selected, source, exact, _ = task.selection
+            tokens, offsets = torch.tensor(task.request.prompt.tokens), source.offsets
+            correction = fitted.of_prompt(tokens, source.positions, offsets) if fitted else None
+            selection = self._probe_and_select(task, window, source, correction)
+            task.selection = selection._replace(correction=correction)
+        selected, source, exact, _, correction = task.selection
         # After a retraction the window runs on past the prompt, into the answer so far.
         length = max(window.positions.stop, len(task.request.prompt.tokens))
         plan = make_plan(length, source.positions, selected)
         task.trace.lap("select")
-        return replace(window, plan=plan, source=source, wanted_from=task.wanted_from, exact=exact)
+        return replace(
+            window, plan=plan, source=source, wanted_from=task.wanted_from, exact=exact, correction=correction
+        )
+
+    def _correction(self, task: Task) -> Correction | None:
+        """If the one that the request names cannot be had, its ratio rises to one that is safe."""
+        request = task.request
+        correction = (
+            self.corrections.get(request.correction, request.recipe.primer) if request.correction else None
+        )
+        if correction is None and request.uncorrected_ratio is not None:
+            task.request = replace(request, ratio=max(request.ratio, request.uncorrected_ratio))
+        return correction
 
     def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:
         """The cached KV to fuse, or None for an ordinary prefill."""
@@ -128,7 +147,9 @@ class Pipeline:
         task.trace.lap("prefix")
         return replace(window, positions=range(max(start, end), window.positions.stop))
 
-    def _probe_and_select(self, task: Task, window: PrefillWindow, source: KVSource) -> Selection:
+    def _probe_and_select(
+        self, task: Task, window: PrefillWindow, source: KVSource, correction: PromptCorrection | None
+    ) -> Selection:
         """Over the whole prompt: under chunked prefill, the question is in a later window."""
         request, selector, trace = task.request, task.request.selector, task.trace
         if selector is None or round(request.ratio * len(source.positions)) == 0:
@@ -141,11 +162,10 @@ class Pipeline:
             question=torch.tensor(request.prompt.question),
             question_start=request.prompt.extent.stop,
             source=source,
-            primer_length=len(request.recipe.primer),
             trace=trace,
         )
         passes: list[Probe | Drift] = []
-        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes)
+        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, correction)
         if layers := selector.layers_to_probe(context):
             passes.append(probe(prompt, layers, selector.anchor_rule))
         scored = Scored(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qcfuse.fusion.anchors import key_norms
+from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift, measure_drift
 from qcfuse.fusion.probe import Probe, attention_received, check_layers, probe
 from qcfuse.fusion.rotary import Repositioner, fetch
@@ -32,6 +33,8 @@ class Context:
     """The model's depth."""
     critical_layers: tuple[int, ...]
     """Those of the model's profile."""
+    expected_drift: Tensor
+    """[tokens]: how wrong their cached KV is likely to be, up to a factor. All 1 with no correction."""
 
     def __init__(
         self,
@@ -39,13 +42,15 @@ class Context:
         critical_layers: tuple[int, ...],
         anchor_rule: str,
         passes: list[Probe | Drift],
+        correction: PromptCorrection | None,
     ) -> None:
         """`passes` has the passes through the model so far, and gets those that the selector asks for."""
         source = prompt.source
         self.tokens, self.positions = prompt.tokens[source.positions], source.positions
-        self.offsets = source.positions - source.shifts - prompt.primer_length
+        self.offsets = source.offsets
         self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
+        self.expected_drift = correction.expected_drift if correction else torch.ones(len(self.tokens))
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._anchor_rule, self._passes = anchor_rule, passes
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, KVSource, Model, Pool
 from qcfuse_kernels import RowLayout, place, sparse_attention
@@ -32,6 +33,7 @@ class PrefillWindow:
     """Of the rows before this position, but for the last of all, the KV is enough."""
     exact: KV | None = None
     """Stacked, with a row for each position: KV to use at the first layers in place of the source's."""
+    correction: PromptCorrection | None = None
 
     @property
     def rows(self) -> Tensor:
@@ -52,13 +54,14 @@ class _Loader:
         self._exact = window.exact.rows(positions) if window.exact else None
         slots = window.slots[positions]
         self._placement = Repositioner(model, source.shifts).to(slots)
+        self._correct = window.correction.corrector(model, source.positions) if window.correction else None
 
     def load(self, layer: int, pool: KV) -> None:
         if self._exact and layer < len(self._exact.keys):
             pool.write(self._placement.slots, self._exact.layer(layer))
             return
-        start = 0
-        for keys, values in self._source.layer(layer).result():
+        start, pieces = 0, self._source.layer(layer).result()
+        for keys, values in [self._correct(layer, KV.join(pieces))] if self._correct else pieces:
             placement = self._placement.part(start, start := start + len(keys))
             place((keys.to(self._device), values.to(self._device)), pool, placement)
 

@@ -148,6 +148,10 @@ class KVSource(Protocol):
     def shifts(self) -> Tensor:
         """[tokens]: its position now, less the position at which it was encoded."""
 
+    @property
+    def offsets(self) -> Tensor:
+        """[tokens]: where it stands in its chunk."""
+
     def anchors(self, depth: int) -> tuple[Tensor, Sequence[KV]]:
         """Which tokens are anchors, and their stacked KV at the first `depth` layers."""
 
@@ -175,7 +179,6 @@ class CachedPrompt:
     """[rows], on the CPU: what the probe runs."""
     question_start: int
     source: KVSource
-    primer_length: int
     trace: Trace
 
     def prefix(self, layer: int) -> KV:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
+from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe
 from qcfuse.fusion.seam import KV, CachedPrompt, KVSource
@@ -23,6 +24,7 @@ class Selection(NamedTuple):
     """As in `Drift`, if the method measured that."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
+    correction: PromptCorrection | None = None
 
 
 class Scored(NamedTuple):

@@ -17,6 +17,8 @@ class Selector(ABC):
     """What stands before a chunk when its KV is computed: "primed" (a fixed chat opening) or "bare"."""
     primer_text: str | None = None
     """Text to prime with, in place of the built-in passages."""
+    corrected: bool = False
+    """Whether to add the model's fitted correction, if it has one. That is for the plain primed KV only."""
     anchor_rule: str = "high-norm"
     """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
     anchor_share: float = 0.1

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.selector import Selector
 
+_DRIFT_POWER = 1.5
 _SINK_LAYER = 3
 _QUOTE_TOKENS = 4
 _AFTER_QUOTE = 12
@@ -50,6 +51,7 @@ class QueryAttention(Selector):
     The answer is often copied from there, but the question itself does not attend to it yet. Passages that
     share the phrase also need one another, or the model cannot tell their facts apart.
     """
+    corrected: bool = True
 
     def score(self, context: Context) -> Tensor:
         return adjust(self, context.attention(self.layers_to_probe(context)).mean(0), context)
@@ -61,8 +63,8 @@ class QueryAttention(Selector):
 
 
 def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
-    """[tokens]: the question's attention, with quotes of the question boosted and likely sinks put first."""
-    scores = attention.clone()
+    """[tokens]: attention weighted by expected drift, with quotes boosted and likely sinks put first."""
+    scores = attention * context.expected_drift**_DRIFT_POWER
     if method.quote_boost > 1 and (quoted := _quoting(context.tokens, context.question)).any():
         # A phrase that stands everywhere singles nothing out, and would crowd out all else.
         rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2

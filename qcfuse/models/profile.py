@@ -1,16 +1,28 @@
-"""What is known of a model: its critical layers, and a ratio that is safe."""
+"""What is known of a model: its critical layers, its fitted correction, and the ratios that are safe."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from qcfuse.errors import StoreError
+from qcfuse.fusion.selector import Selector
+from qcfuse.models.corrections import file_name
 from qcfuse.models.spec import ModelSpec
 from qcfuse.query import DEFAULT_RATIO
 from qcfuse.store.folder import StoreFolder
+
+CorrectionName = Annotated[str, Field(pattern="^[0-9a-z-]{1,64}$")]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    name: CorrectionName
+    ratio: Annotated[float, Field(ge=0, le=1)]
+    """The default for a method that uses it."""
 
 
 @dataclass(frozen=True)
@@ -18,17 +30,38 @@ class Profile:
     critical_layers: tuple[int, ...]
     """Counted from 0."""
     ratio: float = DEFAULT_RATIO
+    """The default for KV that is not corrected."""
+    correction: Fitted | None = None
+
+    def correction_for(self, method: Selector | None) -> Fitted | None:
+        """It was fitted to KV behind the built-in primer, and suits no other."""
+        if method is None or not method.corrected or method.encoding != "primed":
+            return None
+        plain = method.primer_text is None and type(method).transform_kv is Selector.transform_kv
+        return self.correction if plain else None
+
+    def ratio_for(self, method: Selector | None) -> float:
+        return (self.correction_for(method) or self).ratio
 
 
 # By family, depth, width and vocabulary, so that a local copy or a fine-tune finds its model's.
 _SHIPPED = {
-    ("llama", 30, 576, 49152): Profile((20,)),  # SmolLM2-135M: see docs/quality.md
-    ("llama", 32, 960, 49152): Profile((20,)),  # SmolLM2-360M
+    ("llama", 30, 576, 49152): Profile((20,), correction=Fitted("smollm2-135m", 0.15)),
+    ("llama", 32, 960, 49152): Profile((20,), correction=Fitted("smollm2-360m", 0.15)),
     ("llama", 32, 4096, 128256): Profile((14,)),  # Llama-3.1-8B; this and the rest are as published
     ("mistral", 32, 4096, 32768): Profile((16,)),  # Mistral-7B-v0.3
     ("qwen3", 36, 4096, 151936): Profile((20,)),  # Qwen3-8B
     ("qwen3", 40, 5120, 151936): Profile((24,)),  # Qwen3-14B
 }
+
+
+def _shipped(spec: ModelSpec) -> Profile | None:
+    config = spec.config
+    return _SHIPPED.get((config.model_type, config.num_hidden_layers, config.hidden_size, config.vocab_size))
+
+
+def is_known(spec: ModelSpec) -> bool:
+    return _shipped(spec) is not None
 
 
 def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
@@ -37,19 +70,24 @@ def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
 
 def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
     """The store's own if it has been calibrated, or else the shipped one, or else the middle layer."""
-    config, path = spec.config, _path(folder, spec)
-    depth = config.num_hidden_layers
+    depth, path = spec.config.num_hidden_layers, _path(folder, spec)
     try:
         profile = TypeAdapter(Profile).validate_json(path.read_bytes())
     except FileNotFoundError:
-        shape = (config.model_type, depth, config.hidden_size, config.vocab_size)
-        return _SHIPPED.get(shape) or Profile((depth // 2,))
+        return _shipped(spec) or Profile((depth // 2,))
     except (OSError, ValidationError):
         profile = Profile(())
     layers = profile.critical_layers
     if not layers or not 0 <= min(layers) <= max(layers) < depth or not 0 <= profile.ratio <= 1:
         raise StoreError(f"{path} is not a profile of {spec.name}. Delete it, and run `qcfuse calibrate`.")
     return profile
+
+
+def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mapping[str, Fitted]) -> None:
+    """Those of a calibration's candidates that the saved profile does not name."""
+    used = load_profile(folder, spec).correction
+    for name in {fitted.name for fitted in among.values()} - {used and used.name}:
+        (folder.path / file_name(name)).unlink(missing_ok=True)
 
 
 def save_profile(folder: StoreFolder, spec: ModelSpec, profile: Profile, evidence: dict[str, Any]) -> Path:

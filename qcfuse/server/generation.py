@@ -29,7 +29,8 @@ async def generate(
         trace.lap("queue")
         removals = auditor.removals(tenant)
         empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
-        ratio = service.ratio if query.ratio is None else query.ratio
+        usual = service.ratio if steered and auditor.controller else service.defaults.ratio
+        ratio = usual if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
         return runtime.generate(replace(query, passages=passages, ratio=ratio), trace), removals
 

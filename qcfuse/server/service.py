@@ -90,7 +90,10 @@ class Service:
 
     @property
     def _first_ratio(self) -> float:
-        return self.runtime.profile.ratio if self.defaults.ratio is None else self.defaults.ratio
+        given = self.defaults.ratio
+        return (
+            self.runtime.profile.ratio_for(resolve_method(self.defaults.method)) if given is None else given
+        )
 
     def _get_ready(self) -> None:
         check_depth(resolve_method(self.defaults.method), self.runtime.spec.config.num_hidden_layers)

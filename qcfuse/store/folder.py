@@ -60,13 +60,13 @@ class StoreFolder:
             self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
         self.settings = settings
 
-    def write(self, path: Path, text: str) -> None:
+    def write(self, path: Path, content: str | bytes) -> None:
         """Replace a small file in the folder, wholly or not at all."""
         draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
         with self._writing():
             try:
-                with draft.open("w") as file:
-                    file.write(text)
+                with draft.open("wb") as file:
+                    file.write(content.encode() if isinstance(content, str) else content)
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(path)

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from qcfuse.errors import RequestError
+from qcfuse.models.profile import Profile
 from qcfuse.progress import track
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.journal import Row
+from qcfuse_eval.quality.summary import Line, summarise
 from qcfuse_eval.quality.trials import TrialRunner
-from qcfuse_eval.quality.variants import Variant
+from qcfuse_eval.quality.variants import Variant, variants
 
 
 def run_all(
@@ -23,3 +25,11 @@ def run_all(
         except RequestError as error:
             raise RequestError(f"{name}, question {number}: {error}") from error
     return [row for own in rows.values() for row in own]
+
+
+def compare(
+    profile: Profile, runner: TrialRunner, examples: Sequence[Example], methods: Sequence[tuple[str, float]]
+) -> list[Line]:
+    """Full prefill's line, and then that of each method at its ratio."""
+    (lines,) = summarise(run_all(runner, {"calibration": examples}, variants(profile, methods))).values()
+    return lines

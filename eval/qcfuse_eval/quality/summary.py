@@ -27,8 +27,10 @@ class Tolerance(NamedTuple):
     """In nats for KL, and in points for a score."""
 
     def allows(self, line: Line) -> bool:
-        loss = line["kl"].value if self.metric == "kl" else -100 * line[f"{self.metric}_change"].value
-        return loss <= self.most
+        divergences = {"kl": line["kl"].value, "typical_kl": line["typical_kl"]}
+        if self.metric in divergences:
+            return divergences[self.metric] <= self.most
+        return -100 * line[f"{self.metric}_change"].value <= self.most
 
 
 def _against_full(own: _Columns, full: _Columns) -> Line:
@@ -40,6 +42,7 @@ def _against_full(own: _Columns, full: _Columns) -> Line:
         "cut_short": fmean(reason == "length" for reason in own["finish_reason"]),
         "cost": sum(own["rows"]) / sum(full["rows"]),
         "kl": estimate(own["kl"]),
+        "typical_kl": float(geometric_mean(own["kl"])),
         "median_kl": median(own["kl"]),
         "ttft_ms": median(own["ttft_ms"]),
         "ttft_interval": estimate(own["ttft_ms"], np.median),

@@ -135,6 +135,7 @@ class TrialRunner:
             method_digest(variant.selector),
             self._runtime.recipe(variant.selector, TENANT, "").primer,
             self._runtime.profile.critical_layers,
+            repr((fitted := self._runtime.profile.correction_for(variant.selector)) and fitted.name),
             repr(variant.ratio),
             *(self.settings[name] for name in _OF_STORED_KV),
         )

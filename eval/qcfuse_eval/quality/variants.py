@@ -44,6 +44,12 @@ def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> l
         if name not in CONTROLS and (selector := resolve_method(name)) is not None:
             if isinstance(selector, QueryAttention) and selector.critical_layers is None:  # For the record.
                 selector = replace(selector, critical_layers=profile.critical_layers)
-            ratio = 0.0 if isinstance(selector, Reuse) else profile.ratio if ratio is None else ratio
+            ratio = (
+                0.0
+                if isinstance(selector, Reuse)
+                else profile.ratio_for(selector)
+                if ratio is None
+                else ratio
+            )
             found[name, ratio] = Variant(name, selector, ratio)
     return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]

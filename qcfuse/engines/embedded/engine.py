@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
@@ -13,6 +12,7 @@ from qcfuse.config import Settings
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Recipe, Request, Steps
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
+from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.embedded.decode import decode, extend, last_row, score
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
@@ -27,6 +27,7 @@ from qcfuse.models.spec import ModelSpec
 from qcfuse.planning.planner import Planner
 from qcfuse.planning.sizes import Sizes
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.guard import Guard
 from qcfuse.trace import Trace
@@ -43,13 +44,15 @@ class EmbeddedEngine:
         self,
         spec: ModelSpec,
         model: TransformersModel,
-        folder: Path,
+        folder: StoreFolder,
         settings: Settings,
         kv_dtype: torch.dtype,
         tokenizer: Tokenizer,
     ) -> None:
-        cache = KVCache(folder, settings, model.device)
-        chunks = self.chunks = ChunkStore(model, cache, spec.fingerprint(), kv_dtype)
+        cache = KVCache(folder.kv, settings, model.device)
+        self.fingerprint = spec.fingerprint()
+        chunks = self.chunks = ChunkStore(model, cache, self.fingerprint, kv_dtype)
+        self._corrections = Corrections(model, folder.path, self.fingerprint)
         self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
         sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
         self.planner = Planner(model, sizes, spec.window[0], cache.readers)
@@ -154,7 +157,7 @@ class EmbeddedEngine:
         cached = restore(self.prefixes.find(request.recipe.namespace, exact), kv)
         cached = cached if cached >= _LEAST_PREFIX_HIT else min(cached, len(prompt.prefix))
         task = Task(request, trace, cached, length) if request.selector else None
-        pipeline, fused = Pipeline(self.chunks, kv.layer, self.planner, Guard()), None
+        pipeline, fused = Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard()), None
         if task:
             slots = torch.arange(length, device=self.model.device)
             trace.lap("lookup")

@@ -8,13 +8,12 @@ from typing import Any
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 
 from qcfuse.config import DEFAULT_STORE, DEFAULT_TENANT
-from qcfuse.engines.base import Recipe, Request, Sampling
+from qcfuse.engines.base import Recipe, Request, Sampling, tuning
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.endpoint import endpoint_of
 from qcfuse.engines.sglang.support import check_arguments
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
-from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
@@ -51,13 +50,13 @@ class Finding:
         folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
         if not folder.exists():
             folder.save(folder.settings.with_environment(os.environ).overridden(model=spec.name))
-        self._profile, self._prompts = load_profile(folder, spec), PromptBuilder(spec)
-        ratio = float(os.environ.get("QCFUSE_RATIO", self._profile.ratio))
+        self._prompts = PromptBuilder(spec)
+        ratio = float(os.environ["QCFUSE_RATIO"]) if "QCFUSE_RATIO" in os.environ else None
         options = Options(method=os.environ.get("QCFUSE_METHOD", Options.method), ratio=ratio)
         if (selector := resolve_method(options.method)) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
         self._selector, self._endpoint = selector, endpoint_of(manager)
-        self._ratio = 0.0 if isinstance(selector, Reuse) else ratio
+        self._tuning = tuning(load_profile(folder, spec), selector, ratio)
         self.finder = Finder(folder, self._prompts, self._endpoint.forget_from_thread)
 
     def job(self, request: Any) -> wire.Generate | None:
@@ -74,8 +73,7 @@ class Finding:
             request=Request(
                 prompt=prompt,
                 selector=self._selector,
-                ratio=self._ratio,
-                critical_layers=self._profile.critical_layers,
+                **self._tuning,
                 recipe=recipe,
                 on_miss="background",
                 sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.

@@ -12,7 +12,7 @@ from qcfuse.engines.base import Prefill, Recipe, Request, Step
 from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.prompt.tokens import Chunk
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from qcfuse.config import DEFAULT_STORE
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
+from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.model import SGLangModel
@@ -64,7 +65,8 @@ class Worker:
         self.store = ChunkStore(self.model, self._cache, fingerprint, self._kv_dtype)
         sizes = Sizes.of(self.spec, self.model.geometry.dtype, self._kv_dtype)
         planner = Planner(self.model, sizes, self.spec.window[0], self._cache.readers)
-        self.pipeline = Pipeline(self.store, self.model.pool, planner, Guard(disk_deadline_s()))
+        corrections = Corrections(self.model, self._folder.path, fingerprint)
+        self.pipeline = Pipeline(self.store, corrections, self.model.pool, planner, Guard(disk_deadline_s()))
         self._tickets = count()
         self._pending: LRUCache[int, Future[int]] = LRUCache(_MOST_TICKETS)
         with self.model.in_step():
@@ -77,7 +79,7 @@ class Worker:
         config = runner.model_config
         self.spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
         self.model = SGLangModel(runner, self.spec)
-        folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
+        folder = self._folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
         settings = folder.settings.with_environment(os.environ)
         if not folder.exists():
             folder.save(settings.overridden(model=self.spec.name))

@@ -72,6 +72,7 @@ class ChunkSource:
         gaps = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
         self.positions = torch.arange(len(gaps)) + gaps
         self.shifts = (starts - firsts - self.origin).repeat_interleave(lengths)
+        self.offsets = self.positions - self.shifts - self.origin
 
     def anchors(self, depth: int) -> tuple[Tensor, list[KV]]:
         cache, entries = self.cache, dict.fromkeys(span.entry for span in self.spans)

@@ -1,4 +1,4 @@
-"""Finding a model's critical layer, and the lowest ratio that keeps its answers."""
+"""Finding a model's critical layer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +15,9 @@ from qcfuse.progress import track
 from qcfuse.runtime import Runtime
 from qcfuse.trace import Trace
 from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.quality.evaluate import run_all
-from qcfuse_eval.quality.summary import Line, Tolerance, summarise
+from qcfuse_eval.quality.evaluate import compare
 from qcfuse_eval.quality.trials import TrialRunner
-from qcfuse_eval.quality.variants import Variant, variants
+from qcfuse_eval.quality.variants import Variant
 from qcfuse_kernels import RowLayout, sparse_attention
 
 _PROFILED_RATIO = 0.2
@@ -69,40 +68,13 @@ def layer_shares(runtime: Runtime, runner: TrialRunner, examples: Sequence[Examp
     return torch.tensor(shares).mean(0).tolist()
 
 
-def _lines(
-    runtime: Runtime, runner: TrialRunner, examples: Sequence[Example], methods: list[tuple[str, float]]
-) -> list[Line]:
-    (lines,) = summarise(
-        run_all(runner, {"calibration": examples}, variants(runtime.profile, methods))
-    ).values()
-    return lines
-
-
 def critical_layer(
     runtime: Runtime, runner: TrialRunner, examples: Sequence[Example], shares: Sequence[float]
 ) -> int:
     """Of the layers with the largest shares, the one with the least KL. A deep one would slow the probe."""
     allowed = range(min(len(shares), len(shares) * 3 // 4 + 1))
     best = sorted(allowed, key=shares.__getitem__, reverse=True)[:_SHORTLIST]
-    _, *lines = _lines(
-        runtime, runner, examples, [(f"qcfuse:critical_layers={n}", _PROFILED_RATIO) for n in best]
+    _, *lines = compare(
+        runtime.profile, runner, examples, [(f"qcfuse:critical_layers={n}", _PROFILED_RATIO) for n in best]
     )
     return min(zip((line["kl"].value for line in lines), best, strict=True))[1]
-
-
-def sweep(
-    runtime: Runtime,
-    runner: TrialRunner,
-    examples: Sequence[Example],
-    ratios: Sequence[float],
-    metric: str,
-    tolerance: float,
-) -> tuple[float | None, list[Line]]:
-    """The lowest of `ratios` whose loss is within `tolerance`, if any, and the lines of all up to it."""
-    lines: list[Line] = []
-    for ratio in sorted(set(ratios)):
-        tried = [line["ratio"] for line in lines[1:]] + [ratio]
-        lines = _lines(runtime, runner, examples, [("qcfuse", own) for own in tried])
-        if Tolerance(metric, tolerance).allows(lines[-1]):
-            return ratio, lines
-    return None, lines

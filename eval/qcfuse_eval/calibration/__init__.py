@@ -1,0 +1,1 @@
+"""`qcfuse calibrate`: a model's correction, critical layer and ratio."""

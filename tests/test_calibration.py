@@ -1,0 +1,138 @@
+"""`qcfuse calibrate`, on a tiny model."""
+
+import json
+
+import pytest
+
+from helpers import QUESTION, A, B, C, kv_files
+from qcfuse import StoreError
+from qcfuse.models.profile import load_profile
+from qcfuse.models.spec import ModelSpec
+from qcfuse.store.folder import StoreFolder
+from qcfuse_eval.calibration import calibrator
+from qcfuse_eval.data.sample import CORPUS
+
+
+@pytest.fixture(autouse=True)
+def _short_prompts(monkeypatch):
+    monkeypatch.setattr(calibrator, "_FITTED_TOKENS", (600,))
+    monkeypatch.setattr(calibrator, "_CHECKED_TOKENS", (500,))
+
+
+@pytest.fixture
+def run(cli, tiny, store):
+    def run(*options, expect=0):
+        common = ["--store", store, "--model", tiny(), "--dtype", "float32", "--prompts", 2, "--limit", 3]
+        status, result, errors = cli("calibrate", *common, "--json", *options)
+        assert status == expect, errors
+        return errors if expect else result
+
+    return run
+
+
+@pytest.fixture
+def data(tmp_path):
+    orders = [[A, B, C], [C, A, B], [B, C]]
+    records = [{"question": QUESTION, "answers": ["Ysolde Brackwater"], "passages": p} for p in orders]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return tmp_path / "data.jsonl"
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The texts that were fitted on, and those that were checked on."""
+    texts = {"fit": set(), "questions": set()}
+    for step, own in texts.items():
+        original = getattr(calibrator.Calibrator, step)
+
+        def watched(self, passages, count, own=own, original=original):
+            own.update(passage.text for passage in passages)
+            return original(self, passages, count)
+
+        monkeypatch.setattr(calibrator.Calibrator, step, watched)
+    return texts
+
+
+def test_it_needs_no_questions_and_fits_on_no_tenant_that_is_not_named(run, open_rag, seen, tmp_path):
+    (tmp_path / "theirs.jsonl").write_text(
+        "\n".join(json.dumps({"text": f"Secret {n}. {A}"}) for n in range(15))
+    )
+    with open_rag() as rag:
+        rag.add(CORPUS, precompute=False)
+        rag.add(tmp_path / "theirs.jsonl", tenant="acme", precompute=False)
+    result = run("--ratios", 0.3)
+    assert (result["metric"], result["tolerance"]) == (
+        "typical_kl",
+        result["typical_kl_by_correction"]["none"],
+    )
+    assert (len(seen["fit"]) > 12, seen["fit"] & seen["questions"]) == (True, set())
+    assert not any("Secret" in text for texts in seen.values() for text in texts)
+    seen["fit"].clear()
+    run("--tenant", "acme", "--ratios", 0.3, "--limit", 1)
+    assert all("Secret" in text for text in seen["fit"])
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_correction_is_kept_only_if_it_helps(run, store, data, open_rag, monkeypatch, kept):
+    lines = calibrator.Calibrator._lines
+
+    def measured(self, examples, methods):
+        full, *fused = lines(self, examples, methods)
+        factor = 1 if "corrected=false" in methods[0][0] else 0.01 if kept else 100
+        return [full, *(line | {"typical_kl": factor * line["typical_kl"]} for line in fused)]
+
+    monkeypatch.setattr(calibrator.Calibrator, "_lines", measured)
+    result = run("--data", data, "--ratios", 0.1, "--tolerance", 1000)
+    assert (bool(result["correction"]), len(list(store.glob("correction-*")))) == (kept, kept)
+    rag = open_rag()
+    ratios = [rag.ask(QUESTION, passages=[A, B], method=m, max_tokens=1).stats for m in ("qcfuse", "epic")]
+    shares = [stats.recomputed_tokens / stats.context_tokens for stats in ratios]
+    assert shares == pytest.approx([0.1, 0.3 if kept else 0.1], abs=0.01)
+
+
+def test_a_calibration_that_fails_leaves_the_store_as_it_was(run, store, data):
+    data.write_text(json.dumps({"question": QUESTION, "answer": "x", "passages": [A * 200]}))
+    assert "leaves no room" in run("--data", data, expect=2)
+    assert [*store.glob("correction-*"), *store.glob("profile-*")] == []
+
+
+def test_a_mistake_is_named(run, tmp_path):
+    (tmp_path / "little.txt").write_text(A)
+    assert "1 distinct passages" in run("--text", tmp_path / "little.txt", expect=2)
+    assert "does not exist" in run("--text", tmp_path / "absent", expect=2)
+    assert "not both" in run("--text", CORPUS, "--tenant", "acme", expect=2)
+    assert "no documents" in run("--tenant", "acme", expect=2)
+
+
+def test_it_sets_the_stores_defaults(run, cli, tiny, store, data, open_rag, caplog):
+    def calibrate(tolerance, ratios="0.9,0.35,1"):
+        return run("--data", data, "--ratios", ratios, "--tolerance", tolerance)
+
+    assert (calibrate(0, "0.35")["ratio"], "None of the ratios" in caplog.text) == (1, True)
+    strict = calibrate(1e-4)
+    assert [line["ratio"] for line in strict["lines"][1:]] == [0.35, 0.9, 1]
+    result = calibrate(strict["lines"][1]["kl"][0] + 1e-6)
+    assert (result["ratio"], len(result["layer_shares"]), kv_files(store)) == (0.35, 4, [])
+    assert all(0 < share < 1 for share in result["layer_shares"])
+    assert (store / "calibration" / "layers.png").exists()
+
+    (layer,), rag = result["critical_layers"], open_rag()
+    explicit = rag.ask(
+        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.35, max_tokens=1
+    )
+    assert (
+        rag.ask(QUESTION, passages=[A, B], max_tokens=1).recomputed_positions == explicit.recomputed_positions
+    )
+    assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.35, "a profile is of one model"
+    assert cli("store", "verify", "--store", store)[0] == 0
+
+    (saved,) = store.glob("profile-*.json")
+    saved.write_text('{"critical_layers": [99]}')
+    with pytest.raises(StoreError, match="qcfuse calibrate"):
+        open_rag()
+
+
+def test_a_copy_of_a_known_model_gets_its_published_layer(tmp_path, store):
+    shape = {"num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
+    assert load_profile(StoreFolder(store), ModelSpec.find(str(tmp_path))).critical_layers == (14,)

@@ -1,0 +1,142 @@
+"""The fitted correction of cached KV: its features, its fit, and its way into a request."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from helpers import QUESTION, A, B, C, assert_same_distribution, fit_correction, kv_files
+from qcfuse import QueryAttention
+from qcfuse.fusion.correction import Correction
+from qcfuse.fusion.features import describe
+from qcfuse.fusion.seam import KV
+from qcfuse.models import corrections, profile
+from qcfuse.query import Query
+from qcfuse_eval.quality.scores import kl
+from qcfuse_kernels import through
+from tiny import save_model
+
+ASK = {"passages": [A, B, C], "max_tokens": 1, "top_logprobs": 5}
+
+
+@pytest.fixture
+def fitted(open_rag):
+    """Opens the store, which has a correction that was fitted on the very passages of `ASK`."""
+    with open_rag() as rag:
+        fit_correction(rag._runtime, [[A, B, C]] * 20, ratio=0.1)
+    return open_rag
+
+
+def logprobs(rag, **options):
+    generation = rag._runtime.generate(Query.of(QUESTION, scored=(5, 6, 7), **ASK | options))
+    generation.finish()
+    return generation.scored
+
+
+def test_a_tokens_features_depend_only_on_what_comes_before_it():
+    prompt = torch.randint(8, (60,), generator=torch.Generator().manual_seed(0))
+    positions, offsets = torch.arange(10, 60), torch.arange(50) % 25
+    whole = describe(prompt, positions, offsets)
+    torch.testing.assert_close(describe(prompt[:40], positions[20:30], offsets[20:30]), whole[20:30])
+
+
+def test_a_repeat_of_an_earlier_passage_differs_from_a_repeat_within_the_chunk_and_from_none():
+    def last(*tokens):
+        return tuple(describe(torch.tensor(tokens), torch.tensor([5]), torch.tensor([3]))[0].tolist())
+
+    assert len({last(8, 9, 1, 2, 8, 9), last(1, 2, 8, 9, 8, 9), last(1, 2, 3, 4, 8, 9)}) == 3
+    assert last(1, 2, 3, 4, 8, 9) == last(7, 6, 5, 4, 8, 9)
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_it_brings_fusion_nearer_to_full_prefill_from_the_same_entries(fitted, store, kv_dtype):
+    rag = fitted(kv_dtype=kv_dtype)
+    full, plain = logprobs(rag, method="full"), logprobs(rag, method="qcfuse:corrected=false", ratio=0)
+    files = kv_files(store)
+    assert kl(full, logprobs(rag, ratio=0)) < 0.8 * kl(full, plain)
+    assert kv_files(store) == files
+
+
+def test_ratio_1_and_the_other_methods_are_untouched(fitted, open_rag, tmp_path):
+    rag, plain = fitted(), open_rag(store=tmp_path / "plain")
+    assert_same_distribution(rag.ask(QUESTION, ratio=1, **ASK), rag.ask(QUESTION, method="full", **ASK))
+    for method in ("qcfuse-paper", "qcfuse:encoding=bare", "qcfuse:corrected=false", "epic:encoding=primed"):
+        assert_same_distribution(*(own.ask(QUESTION, method=method, **ASK) for own in (rag, plain)), 0)
+
+
+def test_any_method_can_ask_for_it_and_then_gets_its_ratio(fitted):
+    stats = fitted().ask(QUESTION, method="epic:encoding=primed:corrected=true", **ASK).stats
+    assert stats.recomputed_tokens == round(0.1 * stats.context_tokens)
+
+
+def test_expected_drift_sways_the_selection(fitted):
+    rag, options = fitted(), ASK | {"ratio": 0.2}
+    chosen = [rag.ask(QUESTION, method=QueryAttention(corrected=on), **options) for on in (True, False)]
+    assert chosen[0].recomputed_positions != chosen[1].recomputed_positions
+
+
+def test_the_memory_tier_and_found_passages_are_corrected_too(fitted):
+    rag = fitted(cpu_budget="10MB")
+    _, from_disk, from_memory = (rag.ask(QUESTION, **ASK) for _ in range(3))
+    assert from_memory.stats.tier_hits == {"cpu": 3}
+    assert_same_distribution(from_disk, from_memory)
+    rag.precompute([A, B, C])
+    pasted = {"context": "find", "ratio": 0, "max_tokens": 1, "top_logprobs": 5}
+    on, off = (
+        rag.ask(f"1 {C} 2 {A} {QUESTION}", method=m, **pasted) for m in ("qcfuse", "qcfuse:corrected=0")
+    )
+    assert (on.stats.reused_tokens > 0, on.top_logprobs != off.top_logprobs) == (True, True)
+
+
+@pytest.mark.slow
+def test_the_triton_path_agrees(fitted):
+    rag, options = fitted(), ASK | {"passages": [A]}
+    expected = rag.ask(QUESTION, **options)
+    with through(triton=True):
+        assert_same_distribution(rag.ask(QUESTION, **options), expected)
+
+
+@pytest.mark.parametrize(("ranks", "heads"), [(2, [[0], [1]]), (4, [[0], [0], [1], [1]])])
+def test_each_rank_takes_its_own_heads(rag, ranks, heads):
+    model, shifts = rag._runtime.engine.model, torch.arange(2.0).view(1, 1, 2, 1)
+    model.geometry, model.ranks = replace(model.geometry, kv_heads=1), ranks
+    for model.rank, own in enumerate(heads):
+        assert Correction(KV(shifts, shifts), shifts).for_model(model).shifts.keys.flatten().tolist() == own
+
+
+def flip(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (lambda path: path.unlink(), "there is no"),
+        (lambda path: path.write_bytes(path.read_bytes()[:500]), "cannot be read"),
+        (flip, "fails its checksum"),
+        (None, "fitted for other weights"),
+    ],
+)
+def test_without_it_the_ratio_is_the_safe_one_and_a_warning_says_why(
+    fitted, store, tmp_path, caplog, harm, cause
+):
+    if harm:
+        harm(*store.glob("correction-*"))
+    rag = fitted(None if harm else save_model(tmp_path / "tuned", seed=1))
+    usual, asked = rag.ask(QUESTION, **ASK), rag.ask(QUESTION, ratio=0.2, **ASK).stats
+    assert_same_distribution(usual, rag.ask(QUESTION, method="qcfuse:corrected=false", ratio=0.3, **ASK), 0)
+    assert asked.recomputed_tokens == round(0.2 * asked.context_tokens)
+    assert caplog.text.count(cause) == 1
+
+
+def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
+    names = [known.correction.name for known in profile._SHIPPED.values() if known.correction]
+    paths = sorted(corrections.SHIPPED.iterdir())
+    assert [path.name for path in paths] == list(map(corrections.file_name, names))
+    assert sum(path.stat().st_size for path in paths) < 5e6
+    features = describe(torch.arange(9), torch.tensor([5]), torch.tensor([0])).shape[1]
+    for name, path in zip(names, paths, strict=True):
+        with safe_open(path, "pt") as file:
+            identity = file.metadata()["for"]
+        assert len(corrections.read_correction(name, path.parent, identity).drift) == features
