@@ -12,7 +12,7 @@ from qcfuse.cli import options
 from qcfuse.cli.output import show, writing
 from qcfuse.config import Settings, parse_size
 from qcfuse.errors import RequestError
-from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO
+from qcfuse.query import DEFAULT_METHOD
 
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime
@@ -71,7 +71,9 @@ def ttft(
     shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
     layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
     method: options.Method = DEFAULT_METHOD,
-    ratio: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = str(DEFAULT_RATIO),
+    ratio: Annotated[
+        str | None, Option(help="Shares of passage tokens to recompute.  [default: the model's]")
+    ] = None,
     context_tokens: Annotated[str | None, Option(help="Lengths to bring the context to, in turn.")] = None,
     cold: Annotated[bool, Option("--cold", help="Drop the KV files from the page cache each time.")] = False,
     tier: Annotated[str, Option(help="Where the KV is: disk, cpu or device.")] = "disk",
@@ -95,7 +97,7 @@ def ttft(
     as_json: options.Json = False,
 ) -> None:
     """Time the first token against an unfused prefill of the same tokens."""
-    ratios = options.shares(ratio, "ratio")
+    ratios = [] if ratio is None else options.shares(ratio, "ratio")
     lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
     options.one_of(_TIERS, tier, "tier")
@@ -115,13 +117,14 @@ def ttft(
     from qcfuse_eval.bench.ttft import Setup, Timer
     from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 
-    resolve_method(method)
+    selector = resolve_method(method)
     with scratch_folder() as scratch:
         weights = save_random_model(Path(scratch, "model"), shape, layers) if shape else model
         settings: dict[str, Any] = {"model": weights, "dtype": dtype, "kv_dtype": kv_dtype}
         if not store:  # One that is kept would remember these.
             settings |= {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
         with open_runtime(store := store or Path(scratch, "store"), device, engine, **settings) as runtime:
+            ratios = ratios or [runtime.profile.ratio_for(selector)]
             timer = Timer(
                 runtime,
                 Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline"),

@@ -18,22 +18,29 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import settings_of
-from qcfuse.models.corrections import SHIPPED
+from qcfuse.models.corrections import SHIPPED, file_name
+from qcfuse.models.profile import Fitted
 
 Row = dict[str, Any]
 
 
 def method_digest(selector: Selector | None) -> str:
-    """Of a selector's settings, the files of its classes, the fusion code and the shipped corrections."""
+    """Of a selector's settings, the files of its classes, and the fusion code that they run on."""
     if selector is None:
         return "full"
     files = {Path(inspect.getfile(kind)) for kind in type(selector).__mro__ if issubclass(kind, Selector)}
     for package in (qcfuse.fusion, qcfuse_kernels):
         files.update(Path(package.__path__[0]).glob("*.py"))
-    files.update(SHIPPED.glob("*"))
     code = sorted(digest(file.read_bytes()) for file in files)
     settings = sorted(item for item in settings_of(selector).items() if item[0] != "name")
     return digest(type(selector).__qualname__, repr(settings), *code)
+
+
+def correction_digest(fitted: Fitted | None) -> str:
+    """A store's correction is named by its content. A shipped one keeps its name when it is remade."""
+    if fitted is None:
+        return ""
+    return digest(fitted.name, *(path.read_bytes() for path in SHIPPED.glob(file_name(fitted.name))))
 
 
 class Journal:

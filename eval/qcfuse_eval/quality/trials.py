@@ -20,7 +20,7 @@ from qcfuse.types import Source
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import hardware
-from qcfuse_eval.quality.journal import Journal, Row, method_digest
+from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_digest
 from qcfuse_eval.quality.scores import grade, kl
 from qcfuse_eval.quality.variants import FULL, Variant
 from qcfuse_eval.quality.wording import Wording
@@ -135,7 +135,7 @@ class TrialRunner:
             method_digest(variant.selector),
             self._runtime.recipe(variant.selector, TENANT, "").primer,
             self._runtime.profile.critical_layers,
-            repr((fitted := self._runtime.profile.correction_for(variant.selector)) and fitted.name),
+            correction_digest(self._runtime.profile.correction_for(variant.selector)),
             repr(variant.ratio),
             *(self.settings[name] for name in _OF_STORED_KV),
         )
