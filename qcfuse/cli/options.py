@@ -9,7 +9,7 @@ from typer import Option
 
 from qcfuse.config import DEFAULT_STORE, Settings
 from qcfuse.errors import RequestError
-from qcfuse.query import DEFAULT_RATIO, PLUGINS_VARIABLE, check_number
+from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 if TYPE_CHECKING:
     from qcfuse_eval.data.layouts import Example
