@@ -26,9 +26,6 @@ from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import Launched, free_port
 from qcfuse.models.spec import ModelSpec
 from qcfuse.runtime import Runtime
-from qcfuse.server.app import create_app, create_server
-from qcfuse.server.gate import count_tenants
-from qcfuse.server.service import Service
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.bench.local_service import local_service
 
@@ -138,6 +135,8 @@ def service_with_keys(folder, *arguments):
 @contextmanager
 def serving(app):
     """The URL of `app`, served by a thread of this process."""
+    from qcfuse.server.app import create_server  # The GPU tests load this file where there is no FastAPI.
+
     server = create_server(app)
     with socket.socket(proto=socket.IPPROTO_TCP) as listener, ThreadPoolExecutor(1) as thread:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # A stalled reader soon fills it.
@@ -154,7 +153,7 @@ def serving(app):
 class Served:
     """A service in this process, which a test can look into. Its client has the key of tenant one."""
 
-    service: Service
+    service: object
     http: httpx.Client
     kv_store: Path
 
@@ -187,6 +186,10 @@ class Served:
 @contextmanager
 def served(model, store, worker=None, url=None, *, running=4, places=8, timeout_s=60, **options):
     """On `worker` if there is one, which is reached at `url` if that is given."""
+    from qcfuse.server.app import create_app
+    from qcfuse.server.gate import count_tenants
+    from qcfuse.server.service import Service
+
     folder, settings = StoreFolder(store), Settings(str(model), "float32")
     engine = {"engine": "sglang", "sglang_url": url or worker.url} if worker else {}
     with mock.patch.dict(os.environ, ALWAYS_FUSE):

@@ -6,7 +6,7 @@ import torch
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse import QueryAttention
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
-from qcfuse.eviction import POLICIES, make_policy
+from qcfuse.eviction import make_policy
 from qcfuse.fusion.seam import KV
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Prompt
@@ -54,7 +54,7 @@ def test_a_chain_is_evicted_from_its_end():
     assert (hit(cache, range(200)), hit(cache, second)) == (80, 0)
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", ["lru", "lfu", "saecache"])
 def test_only_lru_lets_a_scan_push_out_a_shared_prefix(policy):
     cache, shared = PrefixCache(8 * 160, make_policy(policy)), list(range(64))
     for start in range(1000, 9000, 1000):
