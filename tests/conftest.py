@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
+from helpers import QUESTION, A, B, C
 from qcfuse import QCFuse
 from qcfuse.cli import main
 from qcfuse.corpus import corpus
@@ -107,6 +108,15 @@ def docs(tmp_path):
     (folder / "refunds.txt").write_text("Refunds are paid within ten days at the harbour office.\n")
     (folder / "pets.md").write_text("Dogs travel free, but they must stay on a lead.\n")
     return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A file of questions with their answers and passages."""
+    orders = [[A, B, C], [C, A, B], [B, C]]
+    records = [{"question": QUESTION, "answers": ["Ysolde Brackwater"], "passages": p} for p in orders]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return tmp_path / "data.jsonl"
 
 
 @pytest.fixture

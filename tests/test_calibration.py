@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from helpers import QUESTION, A, B, C, kv_files
+from helpers import QUESTION, A, B, kv_files
 from qcfuse import StoreError
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
@@ -28,14 +28,6 @@ def run(cli, tiny, store):
         return errors if expect else result
 
     return run
-
-
-@pytest.fixture
-def data(tmp_path):
-    orders = [[A, B, C], [C, A, B], [B, C]]
-    records = [{"question": QUESTION, "answers": ["Ysolde Brackwater"], "passages": p} for p in orders]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return tmp_path / "data.jsonl"
 
 
 @pytest.fixture

@@ -24,14 +24,6 @@ FILES |= {"summary.csv", "summary.tex"}
 
 
 @pytest.fixture
-def data(tmp_path):
-    orders = [[A, B, C], [C, A, B], [B, C]]
-    records = [{"question": QUESTION, "answers": ["Ysolde Brackwater"], "passages": p} for p in orders]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return tmp_path / "data.jsonl"
-
-
-@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 
