@@ -17,11 +17,11 @@ from qcfuse_kernels import triton_attention, triton_place
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 
-def attention(arch, dtype, head_size):
+def attention(arch, dtype, head_size, sliding):
     torch_dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
     types = dict.fromkeys(["queries", "keys", "values", "result"], f"*{dtype}")
     types |= {"positions": "*i64", "slots": "*i64", "blocks": "*i32", "scale_log2": "fp32"}
-    settings = triton_attention.launch_settings(torch_dtype, head_size, 4, arch)
+    settings = triton_attention.launch_settings(torch_dtype, head_size, 4, arch) | {"SLIDING": sliding}
     return build(triton_attention.attention_kernel, arch, types, settings)
 
 
@@ -45,7 +45,7 @@ def build(function, arch, given, constants):
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(names)
-        if types[name] not in ("constexpr", "fp32") and name != "count"
+        if types[name] not in ("constexpr", "fp32") and name not in ("count", "window")
     }
     source = ASTSource(function, types, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
@@ -64,6 +64,7 @@ def build(function, arch, given, constants):
 
 def main():
     cases = list(product((80, 90), ("fp16", "bf16"), (64, 128)))
-    builds = [attention(*case) for case in (*cases, (89, "bf16", 128))]
+    others = [(89, "bf16", 128), (80, "bf16", 256), (90, "bf16", 256)]  # Gemma 3 has heads of 256.
+    builds = [attention(*case, sliding) for case in (*cases, *others) for sliding in (False, True)]
     builds += [place(*case, stored) for case in cases for stored in (case[1], "i8")]
     print(json.dumps(builds))

@@ -59,9 +59,13 @@ def random_case(seed, head_size, group, dtype, device):
     return *tensors, positions, [table.to(device) for table in slots]
 
 
-def reference(queries, keys, values, positions, slots, scale):
+def reference(queries, keys, values, positions, slots, scale, window=0):
     group = queries.shape[1] // keys.shape[1]
-    seen = [table[: position + 1] for rows, table in zip(positions, slots, strict=True) for position in rows]
+    seen = [
+        table[: position + 1][-window:]
+        for rows, table in zip(positions, slots, strict=True)
+        for position in rows
+    ]
     rows = []
     for query, own in zip(queries.double(), seen, strict=True):
         key, value = (half[own].double().repeat_interleave(group, dim=1) for half in (keys, values))
@@ -80,6 +84,40 @@ def test_matches_float64(backend, dtype, head_size, group):
     expected = reference(*tensors, positions, slots, head_size**-0.5)
     assert result.dtype == dtype
     torch.testing.assert_close(result.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("window", "dtype"),
+    [
+        (1, torch.float32),
+        (17, torch.float16),
+        (64, torch.float32),
+        (100, torch.bfloat16),
+        (999, torch.float32),
+    ],
+    ids=str,
+)
+def test_a_sliding_window_matches_float64(backend, window, dtype):
+    attention, device = backend
+    for seed in (4, 5):
+        *tensors, positions, slots = random_case(seed, 32, 2, dtype, device)
+        assert max(int(rows[-1]) for rows in positions) > 100
+        result = attention(*tensors, RowLayout(positions, slots), 0.2, window)
+        expected = reference(*tensors, positions, slots, 0.2, window)
+        torch.testing.assert_close(result.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+def test_keys_before_a_blocks_window_are_never_read(backend):
+    attention, device = backend
+    queries, (keys, values) = (
+        torch.randn(130, 2, 64, device=device),
+        torch.randn(2, 900, 1, 64, device=device),
+    )
+    positions = torch.cat([torch.arange(128), torch.tensor([850, 899])])
+    values[128:801] = torch.nan
+    layout = RowLayout([positions], [torch.arange(900, device=device)])
+    assert attention(queries, keys, values, layout, 0.1, 50).isfinite().all()
+    assert attention(queries, keys, values, layout, 0.1, 51)[128].isnan().all()
 
 
 def test_a_request_may_have_no_rows(backend):

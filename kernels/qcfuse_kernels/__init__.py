@@ -25,18 +25,20 @@ def through(*, triton: bool) -> Iterator[None]:
 
 
 def sparse_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float
+    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
 ) -> Tensor:
     """Let each row attend to every key of its own request whose position is not after its own.
 
+    With a sliding `window`, a row sees only the last so many of those keys, its own among them.
     `queries` and the result are [rows, heads, head size], the requests' rows end to end.
-    `keys` and `values` are [slots, KV heads, head size]; slots that no row sees may hold anything.
+    `keys` and `values` are [slots, KV heads, head size]; those before or after all that a request's
+    rows see may hold anything.
     """
     if _triton.get(queries.is_cuda):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
-        return triton_attention(queries, keys, values, layout, scale)
-    return cpu_attention(queries, keys, values, layout, scale)
+        return triton_attention(queries, keys, values, layout, scale, window)
+    return cpu_attention(queries, keys, values, layout, scale, window)
 
 
 def place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement: Placement) -> None:

@@ -37,8 +37,10 @@ def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sc
     return attended.view(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
 
-def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float) -> Tensor:
-    """See `sparse_attention`. A block reads no key past its last position, and holds only its own scores."""
+def cpu_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
+) -> Tensor:
+    """See `sparse_attention`. A block reads only the keys in its reach, and holds only its own scores."""
     attend = _by_products if queries.dtype == torch.bfloat16 or queries.is_cuda else _fused
     queries = queries.contiguous()
     result = torch.empty_like(queries)
@@ -48,15 +50,18 @@ def cpu_attention(queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayo
             continue
         run = as_slice(slots)
         own_keys, own_values = (half[run] if run else half.index_select(0, slots) for half in (keys, values))
-        # Every row's mask is a window onto this one line.
-        line = queries.new_zeros(2 * length)
-        line[length:] = -torch.inf
+        # Every row's mask is a part of this one line, which has the row's own key at `length - 1`.
+        line = queries.new_full((2 * length,), -torch.inf)
+        line[max(0, length - (window or length)) : length] = 0
         for block in layout.blocks(request, BLOCK_ROWS):
             positions = layout.positions[block]
             first, end = int(positions[0]), int(positions[-1]) + 1
-            # For the keys from the first row's own on.
+            # The mask starts at the first key that some row does not see, or at the first row's own.
+            start = 0
+            if window and end > window:
+                first = start = max(0, first + 1 - window)
             mask = line.unfold(0, end - first, 1).index_select(0, length - 1 + first - positions)
-            result[block] = attend(queries[block], own_keys[:end], own_values[:end], mask, scale)
+            result[block] = attend(queries[block], own_keys[start:end], own_values[start:end], mask, scale)
     return result
 
 

@@ -18,7 +18,7 @@ _SMALL_TILE = (64, 64, 4, 2)
 _WIDE_VALUES_TILE = (32, 32, 4, 2)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def attention_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -28,10 +28,12 @@ def attention_kernel(
     slots: tl.tensor,
     blocks: tl.tensor,
     scale_log2: tl.tensor,
+    window: tl.tensor,
     query_row_stride: tl.tensor,
     query_head_stride: tl.tensor,
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
+    SLIDING: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
@@ -48,8 +50,9 @@ def attention_kernel(
     rows = first_row + tl.arange(0, BLOCK_ROWS)
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
     real = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
-    # Padding rows stand at position 0, so they see one key and their softmax stays finite.
-    row_positions = tl.load(positions + rows, mask=rows < end_row, other=0).to(tl.int32)
+    # Padding rows stand where the last one does, so they see a key and their softmax stays finite.
+    row_positions = tl.load(positions + tl.minimum(rows, end_row - 1)).to(tl.int32)
+    first_position = tl.load(positions + first_row).to(tl.int32)
     key_end = tl.load(positions + end_row - 1).to(tl.int32) + 1
     wide_rows = rows.to(tl.int64)[:, None]
     query = tl.load(
@@ -57,12 +60,17 @@ def attention_kernel(
     )
 
     # Online softmax: the running maximum, the sum of weights under it, and the weighted values.
-    peak = tl.full([BLOCK_ROWS], float("-inf"), tl.float32)
+    # The maximum starts finite, since a row's window may hold no key of the first blocks.
+    peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
     # Two loops, unrolled: over the blocks of keys that every row sees whole, and then with masks.
-    shared = tl.load(positions + first_row).to(tl.int32) // BLOCK_KEYS * BLOCK_KEYS
-    for masked in tl.static_range(2):
+    # A sliding window takes only the second, from the first key that the first row sees.
+    if SLIDING:
+        shared = tl.maximum(first_position + 1 - window, 0)
+    else:
+        shared = first_position // BLOCK_KEYS * BLOCK_KEYS
+    for masked in tl.static_range(1 if SLIDING else 0, 2):
         for start in range(shared if masked else 0, key_end if masked else shared, BLOCK_KEYS):
             key_positions = start + tl.arange(0, BLOCK_KEYS)
             if masked:
@@ -76,7 +84,10 @@ def attention_kernel(
             key = tl.load(keys + offsets, mask=present, other=0.0)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
             if masked:
-                scores = tl.where(key_positions[None, :] <= row_positions[:, None], scores, float("-inf"))
+                visible = key_positions[None, :] <= row_positions[:, None]
+                if SLIDING:
+                    visible &= key_positions[None, :] > row_positions[:, None] - window
+                scores = tl.where(visible, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
             decay = tl.exp2(peak - new_peak)
@@ -114,14 +125,16 @@ def _architecture(device: torch.device) -> int:
 
 
 def triton_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float
+    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
 ) -> Tensor:
     """See `sparse_attention`. One launch serves every request."""
     if keys.stride() != values.stride() or keys.stride(2) != 1 or queries.stride(2) != 1:
         raise ValueError("keys and values must share their strides, and each head must be contiguous")
     if not queries.is_cuda and queries.dtype == torch.bfloat16:
         # Triton's interpreter multiplies bfloat16 matrices wrongly, and says nothing.
-        return triton_attention(queries.float(), keys.float(), values.float(), layout, scale).bfloat16()
+        return triton_attention(
+            queries.float(), keys.float(), values.float(), layout, scale, window
+        ).bfloat16()
     _, heads, head_size = queries.shape
     settings = launch_settings(
         queries.dtype, head_size, heads // keys.shape[1], _architecture(queries.device)
@@ -138,8 +151,10 @@ def triton_attention(
             layout.flat_slots,
             blocks,
             scale * math.log2(math.e),
+            window or 0,
             *queries.stride()[:2],
             *keys.stride()[:2],
+            SLIDING=bool(window),
             **settings,
         )
     return result
