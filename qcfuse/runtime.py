@@ -96,6 +96,12 @@ class Runtime:
             self.engine.close()
             raise
 
+    @property
+    def window(self) -> tuple[int, str]:
+        """The most positions that can be served, and what sets that limit."""
+        limit = self.engine.sliding_limit
+        return (limit, "sliding window") if limit else (self.spec.context_window, "context window")
+
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
         """Returns once the first token is known."""
         trace = trace or Trace()
@@ -242,7 +248,7 @@ class Runtime:
 
     def _check_characters(self, count: int, what: str) -> None:
         """A quick refusal of what would be slow even to tokenise or embed."""
-        window, kind = self.spec.window
+        window, kind = self.window
         if count > window * _MOST_CHARACTERS_A_TOKEN:
             raise RequestError(
                 f"{what} has {count:,} characters, far more than the {kind} of {self.spec.name} "
@@ -250,7 +256,7 @@ class Runtime:
             )
 
     def _room_after(self, tokens: int, what: str, remedy: str) -> int:
-        window, kind = self.spec.window
+        window, kind = self.window
         if tokens >= window:
             raise RequestError(
                 f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {kind} "

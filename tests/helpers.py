@@ -39,8 +39,7 @@ def stock_tokens(model, prompt, count):
 
 def stock_prefill(model, tokens):
     """The last token's logits, and the stacked KV."""
-    output = model(tokens[None], use_cache=True)
-    (cache,) = {id(value): value for value in output.values() if isinstance(value, DynamicCache)}.values()
+    output = model(tokens[None], past_key_values=(cache := DynamicCache()))  # It keeps KV beyond a window.
     keys = torch.stack([layer.keys[0].transpose(0, 1) for layer in cache.layers])
     values = torch.stack([layer.values[0].transpose(0, 1) for layer in cache.layers])
     return output.logits[0, -1], KV(keys, values)

@@ -13,7 +13,18 @@ from contextlib import suppress
 from pkgutil import iter_modules
 from unittest import mock
 
-_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+_FAMILIES = {
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "mixtral",
+    "granite",
+    "gemma2",
+    "gemma3_causal",
+    "transformers",
+}
 _IMPORTS = [
     "sglang.srt.entrypoints.http_server",
     *(f"sglang.srt.models.{family}" for family in _FAMILIES),

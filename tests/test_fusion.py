@@ -117,7 +117,7 @@ def test_moved_keys_equal_full_prefills_at_layer_0(family_folder, origin, start)
         model, [tokens[start:].tolist()], primer, encode(model, [primer])[0] if primer else None
     )
     _, exact = stock_prefill(stock_model(family_folder), tokens)
-    moved = Repositioner(model, torch.full((30,), start - origin)).keys(stored.keys[0])
+    moved = Repositioner(model, torch.full((30,), start - origin)).keys(0, stored.keys[0])
     torch.testing.assert_close(moved, exact.keys[0, start:], atol=2e-3, rtol=0)
 
 
@@ -133,13 +133,14 @@ def test_a_probe_over_exact_kv_gives_stock_attention_and_stops_at_its_layer(fami
     model, stock, tokens = load(family_folder), stock_model(family_folder), random_tokens()
     _, exact = stock_prefill(stock, tokens)
     stock.set_attn_implementation("eager")
-    weights = stock(tokens[None], output_attentions=True).attentions[2][0, :, 140:, 10:140]
+    weights = stock(tokens[None], output_attentions=True).attentions[2][0, :, 140:]
     ran = []
     for index, layer in enumerate(model.module.model.layers):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.append(index))
-    queries = run_question(model, tokens[140:], 140, lambda layer: [exact.layer(layer).rows(slice(140))], 2)
-    scores = attention_received(queries[2], exact.keys[2, CONTEXT], model.scale)
-    torch.testing.assert_close(scores, (weights / weights.sum(-1, keepdim=True)).mean((0, 1)))
+    before = exact.rows(slice(140))
+    queries = run_question(model, tokens[140:], 140, torch.arange(140), lambda at: [before.layer(at)], 2)
+    scores = attention_received(queries[2], exact.keys[2], model.scale, causal=True, window=model.windows[2])
+    torch.testing.assert_close(scores, weights.mean((0, 1)))
     assert ran == [0, 1]
 
 

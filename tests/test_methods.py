@@ -136,7 +136,7 @@ def test_at_layer_0_the_selection_is_that_of_stock_attention(rag, tiny):
 
 def test_the_probe_sees_the_prefix_and_the_anchors_at_their_true_positions(rag, tiny, monkeypatch):
     seen, run = [], probe.run_question
-    monkeypatch.setattr(probe, "run_question", lambda *a: seen.append(KV.join(a[3](0))) or run(*a))
+    monkeypatch.setattr(probe, "run_question", lambda *a: seen.append(KV.join(a[4](0))) or run(*a))
     answer = rag.ask(QUESTION, method=QueryAttention(anchor_share=1), **ASK)
     _, exact = stock_prefill(stock_model(tiny()), torch.tensor(answer.prompt_token_ids))
     question_start = rag.ask(QUESTION, method="full", **ASK).recomputed_positions[-1] + 1

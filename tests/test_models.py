@@ -5,11 +5,15 @@ import shutil
 
 import pytest
 import torch
-from transformers import GPT2Config
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config, LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
-from helpers import QUESTION, A, B, stock_model, stock_tokens
-from qcfuse import ModelError, RequestError
+from helpers import QUESTION, A, B, counts, stock_model, stock_tokens
+from qcfuse import ModelError
+from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.models.spec import ModelSpec, choose_dtype
+from qcfuse.prompt.builder import PromptBuilder
 from tiny import save_model
 
 
@@ -36,7 +40,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
             "partial",
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
         ({"num_hidden_layers": 5}, "lack model.layers.4"),
     ],
 )
@@ -46,10 +50,73 @@ def test_a_model_that_fusion_cannot_serve_is_refused_by_name(open_rag, edited, s
     assert not store.exists()
 
 
-def test_another_family_is_refused_before_its_weights_are_needed(open_rag, tmp_path):
-    GPT2Config().save_pretrained(tmp_path / "other")
-    with pytest.raises(ModelError, match="gpt2"):
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [
+        ("gpt2", "no rotary"),
+        ("deepseek_v3", "MLA"),
+        ("qwen3_next", "linear_attention"),
+        ("t5", "not a causal"),
+    ],
+)
+def test_another_design_is_refused_before_its_weights_are_needed(open_rag, tmp_path, kind, named):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path / "other")
+    with pytest.raises(ModelError, match=f"{kind}.*{named}"):
         open_rag(tmp_path / "other")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kind", "settings", "named"),
+    [
+        ("gemma2", {"head_dim": 16}, "a soft cap"),
+        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "sinks"),
+        ("cohere", {}, "a moved key differs"),
+    ],
+)
+def test_a_model_that_does_what_we_do_not_is_refused_with_the_reason(
+    open_rag, tmp_path, kind, settings, named, dtype
+):
+    with pytest.raises(ModelError, match=named):
+        open_rag(save_model(tmp_path / kind, kind, **settings), dtype=dtype)
+
+
+def test_a_head_that_we_do_not_follow_shows_in_the_logits(open_rag, tiny, monkeypatch):
+    forward = LlamaForCausalLM.forward
+
+    def sharper(self, **arguments):
+        return CausalLMOutput(logits=1.5 * forward(self, **arguments).logits)
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", sharper)
+    with pytest.raises(ModelError, match="logits differ from its own by 33%"):
+        open_rag(tiny())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rounding_refuses_no_family_and_picks_no_other_rotation(family_folder, dtype):
+    spec = ModelSpec.find(str(family_folder))
+    exact, narrow = (
+        TransformersModel(spec, torch.device("cpu"), d).rotations for d in (torch.float32, dtype)
+    )
+    assert torch.equal(exact.frequencies[exact.kinds], narrow.frequencies[narrow.kinds])
+
+
+def test_a_family_that_is_on_no_list_is_served_if_it_passes(open_rag, tmp_path):
+    folder = save_model(tmp_path / "other", "olmo2")
+    answer = open_rag(folder).ask(QUESTION, passages=[A, B], ratio=1, max_tokens=8)
+    assert answer.token_ids == stock_tokens(stock_model(folder), answer.prompt_token_ids, 8)
+
+
+def test_the_text_model_of_a_gemma_with_vision_is_served(open_rag, tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma3"), tmp_path / "whole")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=AutoConfig.from_pretrained(folder), vision_config=vision)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    answer = open_rag(folder).ask(QUESTION, passages=[A, B], ratio=1, max_tokens=1, top_logprobs=3)
+    logits = stock_model(folder)(torch.tensor([answer.prompt_token_ids])).logits[0, -1]
+    assert list(answer.top_logprobs[0].values()) == pytest.approx(
+        logits.log_softmax(-1).topk(3).values.tolist(), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,20 +139,24 @@ def test_a_missing_folder_is_named(open_rag, tmp_path):
         open_rag(tmp_path / "nowhere")
 
 
-def test_a_sliding_window_is_served_exactly_up_to_its_length(open_rag, edited):
-    folder = edited("mistral", sliding_window=160)
-    rag = open_rag(folder)
-    answer = rag.ask(QUESTION, passages=[A, B], ratio=1, max_tokens=500)
-    assert (len(answer.prompt_token_ids) + len(answer.token_ids), answer.finish_reason) == (160, "length")
-    assert answer.token_ids == stock_tokens(
-        stock_model(folder), answer.prompt_token_ids, len(answer.token_ids)
-    )
-    with pytest.raises(RequestError, match=r"sliding window .*160 tokens"):
-        rag.ask(QUESTION, passages=[A, B] * 3)
+@pytest.mark.parametrize("window", [7, 160], ids=["within the prompt", "within the answer"])
+@pytest.mark.parametrize("method", ["qcfuse", "cacheblend", "full"])
+def test_a_sliding_window_is_served_exactly_beyond_its_length(open_rag, edited, window, method):
+    folder = edited("mistral", sliding_window=window)
+    answer = open_rag(folder).ask(QUESTION, passages=[A, B], method=method, ratio=1, max_tokens=70)
+    assert len(answer.prompt_token_ids) < 160 < len(answer.prompt_token_ids) + len(answer.token_ids)
+    assert answer.token_ids == stock_tokens(stock_model(folder), answer.prompt_token_ids, 70)
+
+
+def test_the_probe_defaults_to_a_layer_that_sees_the_whole_prompt(open_rag, tiny):
+    assert open_rag(tiny("gemma3"))._runtime.profile.critical_layers == (1,)
 
 
 def test_a_sliding_window_that_is_switched_off_sets_no_limit(edited):
-    assert ModelSpec.find(str(edited("qwen2", sliding_window=8, use_sliding_window=False))).window[0] == 4096
+    assert (
+        ModelSpec.find(str(edited("qwen2", sliding_window=8, use_sliding_window=False))).sliding_windows
+        == (None,) * 4
+    )
 
 
 def test_the_models_own_penalty_and_end_tokens_apply_as_in_stock(open_rag, edited):
@@ -100,6 +171,80 @@ def test_the_models_own_penalty_and_end_tokens_apply_as_in_stock(open_rag, edite
     assert answer.finish_reason == "stop"
 
 
+def test_an_answer_ends_with_its_turn_whatever_the_generation_config_says(open_rag, edited):
+    options = {"passages": [A], "method": "full", "max_tokens": 20}
+    folder = edited(file="generation_config.json", eos_token_id=0)
+    third = open_rag(folder).ask(QUESTION, **options).token_ids[2]
+    model = stock_model(folder)
+    model.lm_head.weight[2] = 1.01 * model.lm_head.weight[third]  # It now says <|im_end|> there.
+    model.save_pretrained(folder)
+    answer = open_rag(folder).ask(QUESTION, **options)
+    assert (answer.finish_reason, answer.token_ids[2:]) == ("stop", [2])
+
+
+@pytest.fixture
+def adapted(open_rag, edited):
+    """Gives a model's folder, whose KV is in the store, a LoRA adapter."""
+    folder = edited()
+    open_rag(folder).ask(QUESTION, passages=[A, B], max_tokens=1)
+
+    def adapt(seed):
+        torch.manual_seed(seed)
+        settings = LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        get_peft_model(stock_model(folder), settings).save_pretrained(folder)
+        return folder
+
+    return adapt
+
+
+def test_an_adapter_is_applied_and_gets_kv_of_its_own(open_rag, adapted):
+    for seed in (0, 1):
+        answer = open_rag(folder := adapted(seed)).ask(QUESTION, passages=[A, B], ratio=1, max_tokens=8)
+        assert counts(answer) == (0, 2)
+        assert answer.token_ids == stock_tokens(stock_model(folder), answer.prompt_token_ids, 8)
+    assert answer.token_ids != open_rag().ask(QUESTION, passages=[A, B], ratio=1, max_tokens=8).token_ids
+
+
+def test_an_adapter_is_not_ignored_where_peft_is_missing(open_rag, adapted, monkeypatch):
+    monkeypatch.setattr("qcfuse.engines.embedded.model.is_peft_available", lambda: False)
+    with pytest.raises(ModelError, match="pip install peft"):
+        open_rag(adapted(0))
+
+
+def test_the_fingerprint_follows_a_config_that_names_other_weights(edited, tmp_path):
+    folder = edited(transformers_weights="tuned.safetensors")
+    prints = set()
+    for seed in (1, 2):
+        shutil.copy(
+            save_model(tmp_path / "tuned", seed=seed) / "model.safetensors", folder / "tuned.safetensors"
+        )
+        prints.add(ModelSpec.find(str(folder)).fingerprint())
+    assert len(prints) == 2
+
+
+@pytest.mark.parametrize(("flags", "thinks"), [([], False), (["--think"], True)])
+def test_the_command_answers_without_thinking_unless_asked(cli, tiny, docs, store, flags, thinks):
+    options = ["--model", tiny("qwen3"), "--store", store, "--docs", docs, "--max-tokens", 1, "--json"]
+    tokens = cli("ask", QUESTION, *options, *flags)[1]["prompt_token_ids"]
+    assert ("</think>" in AutoTokenizer.from_pretrained(tiny("qwen3")).decode(tokens)) != thinks
+
+
+def test_a_tokenizer_class_that_cannot_read_its_vocabulary_is_passed_over(edited, tiny):
+    folder = edited(file="tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    right = AutoTokenizer.from_pretrained(tiny()).encode(A)
+    assert AutoTokenizer.from_pretrained(folder).encode(A) != right
+    assert list(PromptBuilder(ModelSpec.find(str(folder))).text_tokens(A)) == right
+
+
+def test_mistrals_own_tokenizer_file_changes_nothing(edited, tiny):
+    folder = edited("mistral")
+    (folder / "tekken.json").write_text("{}")
+    ours, right = (
+        PromptBuilder(ModelSpec.find(str(own))).text_tokens(A) for own in (folder, tiny("mistral"))
+    )
+    assert ours == right
+
+
 def test_sharded_weights_load(open_rag, tmp_path):
     folder = save_model(tmp_path / "sharded")
     expected = open_rag(folder).ask(QUESTION, passages=[A], max_tokens=4).token_ids
@@ -107,11 +252,6 @@ def test_sharded_weights_load(open_rag, tmp_path):
     model.save_pretrained(folder, max_shard_size="300KB")
     (folder / "model.safetensors").unlink(missing_ok=True)
     assert open_rag(folder).ask(QUESTION, passages=[A], max_tokens=4).token_ids == expected
-
-
-def test_rotary_frequencies_stay_float32_in_a_bfloat16_model(open_rag):
-    exact, narrow = (open_rag(dtype=d)._runtime.engine.model.frequencies for d in ("float32", torch.bfloat16))
-    assert torch.equal(exact, narrow)
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])

@@ -25,6 +25,22 @@ def test_sizes_come_from_the_config_alone(cli, llama_8b):
     assert cli(*llama_8b, "--kv-dtype", "int8", *GIVEN)[1]["kv_bytes"] == (1 << 30) * 17 // 32
 
 
+def test_all_experts_take_memory_and_only_a_rows_own_take_time(cli, llama_8b, tmp_path):
+    dense = cli(*llama_8b, *GIVEN)[1]
+    config = json.loads((tmp_path / "config.json").read_text())
+
+    def plan(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        return cli(*llama_8b, *GIVEN)[1]
+
+    assert plan(model_type="mixtral", vocab_size=32000)["weight_bytes"] == pytest.approx(2 * 46.7e9, rel=1e-3)
+    halves = plan(model_type="mixtral", intermediate_size=14336 // 2)
+    assert halves["full_ms"] == pytest.approx(dense["full_ms"], rel=1e-3)
+    # Of 8,192 rows, the first half see 2,048 keys on average, and the rest 4,096 rather than 6,144.
+    saved_ms = dense["full_ms"] - plan(model_type="mistral", sliding_window=4096)["full_ms"]
+    assert saved_ms == pytest.approx(32 * 4096 * 2048 * 4 * 4096 / 150e9, rel=0.03)
+
+
 def test_it_says_when_a_slow_tier_or_a_high_ratio_does_not_pay(cli, llama_8b):
     options = [*llama_8b, "--ratios", "0.2,1", *GIVEN[:-1], "--read-rate", "500MB"]
     rows = {(row["ratio"], row["tier"]): row for row in cli(*options, "--json")[1]["fused"]}
@@ -49,9 +65,10 @@ def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, kv_dtype):
     assert plan["weight_bytes"] == pytest.approx(4 * stock_model(tiny()).num_parameters(), rel=0.01)
 
 
-def test_it_measures_what_is_not_given_and_leaves_no_file(cli, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3-moe", "gemma3"])
+def test_it_measures_what_is_not_given_and_leaves_no_file(cli, tiny, tmp_path, monkeypatch, family):
     monkeypatch.chdir(tmp_path)
-    status, plan, _ = cli("plan", "--model", tiny("qwen3"), "--kv-dtype", "int8", "--json")
+    status, plan, _ = cli("plan", "--model", tiny(family), "--kv-dtype", "int8", "--json")
     assert (status, plan["measured"], list(tmp_path.iterdir())) == (0, "compute, disk, cpu", [])
     assert all(row["ttft_ms"] > 0 for row in plan["fused"])
 

@@ -30,6 +30,32 @@ LLAMA3_ROPE = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 
+WINDOW = 40
+GRANITE = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 0.4,
+}
+SMOLLM3 = {
+    "no_rope_layer_interval": 2,
+    "use_sliding_window": True,
+    "sliding_window": WINDOW,
+    "pad_token_id": None,
+}
+GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+    "final_logit_softcapping": 5.0,
+    "tie_word_embeddings": True,
+}
+
 FAMILIES = {
     "llama": ("llama", CHATML, {}),
     "llama3": ("llama", DATED, {"rope_parameters": LLAMA3_ROPE}),
@@ -37,6 +63,21 @@ FAMILIES = {
     "qwen2": ("qwen2", CHATML, {}),
     "qwen2-yarn": ("qwen2", CHATML, {"rope_parameters": YARN}),
     "qwen3": ("qwen3", THINKING, {"head_dim": 32}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        THINKING,
+        {
+            "head_dim": 32,
+            "moe_intermediate_size": 32,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "norm_topk_prob": True,
+        },
+    ),
+    "mixtral": ("mixtral", CHATML, {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "granite": ("granite", CHATML, GRANITE),
+    "smollm3": ("smollm3", THINKING, SMOLLM3),
+    "gemma3": ("gemma3_text", CHATML, GEMMA3),
 }
 
 
@@ -61,7 +102,8 @@ def _trained(sentencepiece):
 
 
 def save_model(folder, family="llama", seed=0, **changes):
-    model_type, template, settings = FAMILIES[family]
+    """`family` may also be any type of model that Transformers has."""
+    model_type, template, settings = FAMILIES.get(family, (family, CHATML, {}))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_trained(family == "mistral")),
         bos_token="<s>",

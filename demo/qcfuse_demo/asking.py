@@ -45,6 +45,7 @@ class Ask(Body):
             method=self.method,
             ratio=self.ratio,
             max_tokens=MAX_TOKENS,
+            chat_template_kwargs={"enable_thinking": False},
             tenant=tenant,
         )
 
@@ -74,7 +75,7 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
 
 def _check_question(runtime: Runtime, question: str) -> None:
     """Half of the model's window is kept for the passages."""
-    most = runtime.spec.window[0] // 2
+    most = runtime.window[0] // 2
     if (tokens := len(runtime.prompts.tokenizer.encode(question))) > most:
         raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
 

@@ -60,6 +60,7 @@ def ask(
     max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     template: options.Template = None,
+    think: Annotated[bool, Option(help="Let a reasoning model think before it answers.")] = False,
     kv_budget: Annotated[int | None, Option(help="Decode with the KV of only this many tokens.")] = None,
     model: options.Model = None,
     engine: options.Engine = "transformers",
@@ -74,6 +75,7 @@ def ask(
     from qcfuse.prompt.template import read_template
 
     chosen["template"] = read_template(template)
+    chosen["chat_template_kwargs"] = {"enable_thinking": think}
     chosen["filter"] = as_filter(conditions)
     tenant = Query.of(question, **chosen).tenant
     if docs:

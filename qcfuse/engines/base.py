@@ -132,6 +132,8 @@ class Engine(Protocol):
     """The shape and dtype of stored KV, all ranks together."""
     memory: str
     """Says how much KV is kept in memory."""
+    sliding_limit: int | None
+    """The most positions that it serves rightly, if its code for the model lacks the sliding window."""
 
     def generate(self, request: Request, trace: Trace) -> Steps:
         """One step a token, the end token included. Closing it cancels the request.

@@ -7,10 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 
+def last_mlp(model: nn.Module, layers: int) -> nn.Module | None:
+    """None if the model calls it something else, which only costs that time."""
+    found = [module for name, module in model.named_modules() if name.endswith(f"layers.{layers - 1}.mlp")]
+    return found[-1] if found else None
+
+
 @contextmanager
-def only_rows(mlp: nn.Module, wanted: Tensor | None) -> Iterator[None]:
+def only_rows(mlp: nn.Module | None, wanted: Tensor | None) -> Iterator[None]:
     """Within it, `mlp` runs on the `wanted` rows, and gives zeros for the others."""
-    if wanted is None:
+    if mlp is None or wanted is None:
         yield
         return
     shapes = []

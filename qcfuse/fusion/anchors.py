@@ -34,8 +34,13 @@ def low_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
 
 def most_attended(model: Model, kv: KV, queries: Sequence[Tensor]) -> Tensor:
     """The attention that a token gets within its chunk, averaged over the rows that can see it."""
-    layers = zip(queries, kv.keys, strict=True)
-    received = torch.stack([attention_received(*layer, model.scale, causal=True) for layer in layers]).mean(0)
+    layers = zip(queries, kv.keys, model.windows, strict=True)
+    received = torch.stack(
+        [
+            attention_received(own, keys, model.scale, causal=True, window=window)
+            for own, keys, window in layers
+        ]
+    ).mean(0)
     return model.mean_over_ranks(received) / torch.arange(len(received), 0, -1, device=received.device)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.correction import PromptCorrection
@@ -59,15 +60,15 @@ class Context:
 
         The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
         """
-        received = [attention_received(*pair, self._model.scale) for pair in self._queries_and_keys(layers)]
+        received = [self._received(*each) for each in self._queries_and_keys(layers)]
         return self._model.mean_over_ranks(torch.stack(received)).cpu()
 
     def attention_by_head(self, layer: int) -> Tensor:
         """[heads, tokens]: like `attention` at one layer, but not averaged over the heads."""
-        ((queries, keys),) = self._queries_and_keys([layer])
+        ((_, queries, keys),) = self._queries_and_keys([layer])
         shared = keys.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
         heads = zip(queries.split(1, dim=1), shared.split(1, dim=1), strict=True)
-        return self._all_heads(torch.stack([attention_received(*h, self._model.scale) for h in heads]), 0)
+        return self._all_heads(torch.stack([self._received(layer, *head) for head in heads]), 0)
 
     def key_norms(self, layer: int) -> Tensor:
         """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
@@ -78,7 +79,7 @@ class Context:
         """The cached keys, rotated to their positions, and values: each [tokens, KV heads, head size]."""
         check_layers(self._model, [layer])
         stored = KV.join(self._source.layer(layer).result())
-        keys, values = Repositioner(self._model, self._source.shifts).kv(stored)
+        keys, values = Repositioner(self._model, self._source.shifts).kv(layer, stored)
         return self._all_heads(keys, 1), self._all_heads(values, 1)
 
     def drift(self, layer: int) -> Tensor:
@@ -89,7 +90,7 @@ class Context:
         self._passes.append(drift := measure_drift(self._prompt, layer))
         return drift.distances
 
-    def _queries_and_keys(self, layers: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _queries_and_keys(self, layers: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor]]:
         deepest = max(check_layers(self._model, layers))
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
         if probed is None:
@@ -97,7 +98,15 @@ class Context:
         reads = [probed.keys.get(layer) or self._source.keys(layer) for layer in layers]
         repositioner = Repositioner(self._model, self._source.shifts)
         for layer, keys in zip(layers, reads, strict=True):
-            yield probed.queries[layer], repositioner.keys(join(keys.result()))
+            yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
+
+    def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:
+        """[tokens]: 0 for those that a sliding window hides from the whole question."""
+        window = self._model.windows[layer]
+        hidden = int((self.positions <= self._prompt.question_start - window).sum()) if window else 0
+        if hidden == len(keys):
+            return keys.new_zeros(hidden, dtype=torch.float32)
+        return pad(attention_received(queries, keys[hidden:], self._model.scale), (hidden, 0))
 
     def _all_heads(self, own: Tensor, axis: int) -> Tensor:
         """In float32, with every rank's heads along `axis`."""

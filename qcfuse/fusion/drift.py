@@ -32,7 +32,11 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
     def attend(at: int, queries: Tensor, fresh: KV) -> Tensor | None:
         prompt.trace.mark_layer(at)
         found.append(KV.join([prompt.prefix(at), fresh]))
-        return sparse_attention(queries, *found[-1], layout, model.scale) if at < layer else None
+        return (
+            sparse_attention(queries, *found[-1], layout, model.scale, model.windows[at])
+            if at < layer
+            else None
+        )
 
     model.run(prompt.tokens[start:].to(model.device), layout.positions, attend)
     exact = KV(*map(torch.stack, zip(*found, strict=True)))

@@ -28,14 +28,15 @@ def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Prob
     """Run the question over the prefix and the anchors, as far as the deepest of `layers`."""
     model, depth = prompt.model, max(check_layers(prompt.model, layers))
     keys = {layer: prompt.source.keys(layer) for layer in dict.fromkeys(layers)}
-    anchors = _stand_ins(prompt, anchor_rule, depth)
+    positions, anchors = _stand_ins(prompt, anchor_rule, depth)
     prompt.source.read_ahead()
 
     def before(layer: int) -> list[KV]:
         prompt.trace.mark_layer(layer)
         return [prompt.prefix(layer), anchors(layer)]
 
-    queries = run_question(model, prompt.question, prompt.question_start, before, depth)
+    earlier = torch.cat([torch.arange(len(prompt.prefix_slots)), positions])
+    queries = run_question(model, prompt.question, prompt.question_start, earlier, before, depth)
     prompt.trace.lap("probe")
     return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
 
@@ -46,50 +47,56 @@ def check_layers(model: Model, layers: Sequence[int]) -> Sequence[int]:
     return layers
 
 
-def _stand_ins(prompt: CachedPrompt, anchor_rule: str, depth: int) -> Callable[[int], KV]:
-    """Gives the KV that stands in for the passages at each layer below `depth`."""
+def _stand_ins(prompt: CachedPrompt, anchor_rule: str, depth: int) -> tuple[Tensor, Callable[[int], KV]]:
+    """Where the tokens are that stand in for the passages, and their KV at each layer below `depth`."""
     model, source = prompt.model, prompt.source
     if anchor_rule == "none":
-        return model.geometry.empty(0, model.device).layer
+        return source.positions[:0], model.geometry.empty(0, model.device).layer
     if anchor_rule == "all":
         repositioner, reads = Repositioner(model, source.shifts), list(map(source.layer, range(depth)))
-        return lambda layer: repositioner.kv(KV.join(reads[layer].result()))
+        return source.positions, lambda layer: repositioner.kv(layer, KV.join(reads[layer].result()))
     rows, pieces = source.anchors(depth)
-    return Repositioner(model, source.shifts[rows]).kv(KV.join(pieces)).layer
+    return source.positions[rows], Repositioner(model, source.shifts[rows]).stacked(KV.join(pieces)).layer
 
 
 def run_question(
-    model: Model, question: Tensor, start: int, before: Callable[[int], Sequence[KV]], depth: int
+    model: Model,
+    question: Tensor,
+    start: int,
+    earlier: Tensor,
+    before: Callable[[int], Sequence[KV]],
+    depth: int,
 ) -> list[Tensor]:
     """The rotated queries of `question` [rows], which stands at position `start`, up to layer `depth`.
 
-    `before` gives what it may attend to at a layer, rotated to its true positions.
+    `before` gives what it may attend to at a layer, rotated to its true positions, which are `earlier`.
     """
     found: list[Tensor] = []
-    layouts: dict[int, RowLayout] = {}
+    positions = torch.cat([earlier, torch.arange(start, end := start + len(question))])
+    # The keys carry their true positions, so the mask needs only their order. A window then has as many
+    # keys as the last row really sees.
+    order = torch.arange(len(positions))
+    layout = RowLayout([order[-len(question) :]], [order.to(model.device, non_blocking=True)])
+    seen = {window: window and int((positions >= end - window).sum()) for window in set(model.windows)}
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
         found.append(queries)
         if layer == depth:
             return None
         keys, values = KV.join([*before(layer), fresh])
-        # The keys carry their true positions, so the mask needs only their order.
-        if len(keys) not in layouts:
-            order = torch.arange(len(keys))
-            layouts[len(keys)] = RowLayout(
-                [order[-len(question) :]], [order.to(model.device, non_blocking=True)]
-            )
-        return sparse_attention(queries, keys, values, layouts[len(keys)], model.scale)
+        return sparse_attention(queries, keys, values, layout, model.scale, seen[model.windows[layer]])
 
-    positions = torch.arange(start, start + len(question), device=model.device)
-    model.run(question.to(model.device), positions, attend)
+    model.run(question.to(model.device), positions[-len(question) :].to(model.device), attend)
     return found
 
 
-def attention_received(queries: Tensor, keys: Tensor, scale: float, *, causal: bool = False) -> Tensor:
+def attention_received(
+    queries: Tensor, keys: Tensor, scale: float, *, causal: bool = False, window: int | None = None
+) -> Tensor:
     """[keys]: softmax attention over `keys`, averaged over the heads and rows of `queries`.
 
-    With `causal`, the rows are those of the last keys, and none sees a key after its own.
+    With `causal`, the rows are those of the last keys, and none sees a key after its own or before its
+    `window`.
     """
     (rows, heads, _), (tokens, kv_heads, _) = queries.shape, keys.shape
     grouped = queries.float().unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2) * scale
@@ -101,6 +108,7 @@ def attention_received(queries: Tensor, keys: Tensor, scale: float, *, causal: b
         scores = grouped[:, start : start + step] @ columns
         if causal:
             own = order[-rows:].repeat_interleave(heads // kv_heads)[start : start + step]
-            scores.masked_fill_(order > own[:, None], -torch.inf)
+            back = own[:, None] - order
+            scores.masked_fill_((back < 0) | (back >= (window or tokens)), -torch.inf)
         total += scores.softmax(-1).sum((0, 1))
     return total / (rows * heads)

@@ -52,17 +52,16 @@ class _Loader:
         self._source, self._device = source, model.device
         positions = source.positions.to(model.device)
         self._exact = window.exact.rows(positions) if window.exact else None
-        slots = window.slots[positions]
-        self._placement = Repositioner(model, source.shifts).to(slots)
+        self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
         self._correct = window.correction.corrector(model, source.positions) if window.correction else None
 
     def load(self, layer: int, pool: KV) -> None:
         if self._exact and layer < len(self._exact.keys):
-            pool.write(self._placement.slots, self._exact.layer(layer))
+            pool.write(self._placements[layer].slots, self._exact.layer(layer))
             return
         start, pieces = 0, self._source.layer(layer).result()
         for keys, values in [self._correct(layer, KV.join(pieces))] if self._correct else pieces:
-            placement = self._placement.part(start, start := start + len(keys))
+            placement = self._placements[layer].part(start, start := start + len(keys))
             place((keys.to(self._device), values.to(self._device)), pool, placement)
 
 
@@ -115,9 +114,11 @@ def recompute(
         if is_last and kv_only:
             return None
         if is_last and wanted is not None and last_layout:
-            attended = sparse_attention(queries[wanted], *stored, last_layout, model.scale)
+            attended = sparse_attention(
+                queries[wanted], *stored, last_layout, model.scale, model.windows[layer]
+            )
             return queries.new_zeros(queries.shape).index_copy_(0, wanted, attended)
-        return sparse_attention(queries, *stored, layout, model.scale)
+        return sparse_attention(queries, *stored, layout, model.scale, model.windows[layer])
 
     if len(tokens):
         return model.run(tokens.to(model.device), layout.positions, attend, wanted)

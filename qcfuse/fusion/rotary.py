@@ -22,14 +22,27 @@ class Repositioner:
 
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._model, self._dtype = model, model.geometry.dtype
-        angles = shifts.to(model.device, torch.float32, non_blocking=True)[:, None, None] * model.frequencies
-        self._turn = angles.cos(), angles.sin()
+        frequencies, self._kinds = model.rotations
+        steps = shifts.to(model.device, torch.float32, non_blocking=True)
+        angles = steps[:, None, None] * frequencies[:, None, None]
+        self._turns = list(zip(angles.cos(), angles.sin(), strict=True))
 
-    def to(self, slots: Tensor) -> Placement:
-        return Placement(slots, *self._turn)
+    def to(self, slots: Tensor) -> list[Placement]:
+        """For each layer."""
+        placements = [Placement(slots, *turn) for turn in self._turns]
+        return [placements[kind] for kind in self._kinds]
 
-    def keys(self, stored: Tensor) -> Tensor:
-        return rotate(fetch(self._model, stored), *self._turn).to(self._dtype)
+    def keys(self, layer: int, stored: Tensor) -> Tensor:
+        return rotate(fetch(self._model, stored), *self._turns[self._kinds[layer]]).to(self._dtype)
 
-    def kv(self, stored: KV) -> KV:
-        return KV(self.keys(stored.keys), fetch(self._model, stored.values).to(self._dtype))
+    def kv(self, layer: int, stored: KV) -> KV:
+        return KV(self.keys(layer, stored.keys), fetch(self._model, stored.values).to(self._dtype))
+
+    def stacked(self, stored: KV) -> KV:
+        """Of the first layers, with one rotation for each kind of layer."""
+        keys, values = (fetch(self._model, half) for half in stored)
+        moved = rotate(keys, *self._turns[0])
+        for kind, turn in enumerate(self._turns[1:], 1):
+            layers = [layer for layer in range(len(keys)) if self._kinds[layer] == kind]
+            moved[layers] = rotate(keys[layers], *turn)
+        return KV(moved.to(self._dtype), values.to(self._dtype))

@@ -87,6 +87,15 @@ Returns a tensor shaped like the queries, or None to stop the model there.
 """
 
 
+class Rotations(NamedTuple):
+    """How a model's keys turn with their position."""
+
+    frequencies: Tensor
+    """[kinds, head size / 2], float32: the angle for each step. Zeros are for layers that turn nothing."""
+    kinds: Sequence[int]
+    """Which row each layer has."""
+
+
 class Stopped(Exception):
     """How an engine unwinds its model's layer loop when `Attend` returns None."""
 
@@ -101,8 +110,9 @@ class Model(Protocol):
     rank: int
     ranks: int
     """Under tensor parallelism, each rank has some of the heads."""
-    frequencies: Tensor
-    """[head size / 2], float32: the rotary angle for each step in position."""
+    rotations: Rotations
+    windows: Sequence[int | None]
+    """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
 
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None

@@ -60,6 +60,12 @@ def _shipped(spec: ModelSpec) -> Profile | None:
     return _SHIPPED.get((config.model_type, config.num_hidden_layers, config.hidden_size, config.vocab_size))
 
 
+def _middle_layer(spec: ModelSpec) -> int:
+    """The nearest that sees the whole prompt, if any does."""
+    windows = spec.sliding_windows
+    return min(range(len(windows)), key=lambda at: (bool(windows[at]), abs(at - len(windows) // 2)))
+
+
 def is_known(spec: ModelSpec) -> bool:
     return _shipped(spec) is not None
 
@@ -69,12 +75,12 @@ def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
 
 
 def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
-    """The store's own if it has been calibrated, or else the shipped one, or else the middle layer."""
+    """The store's own if it has been calibrated, or else the shipped one, or else a layer in the middle."""
     depth, path = spec.config.num_hidden_layers, _path(folder, spec)
     try:
         profile = TypeAdapter(Profile).validate_json(path.read_bytes())
     except FileNotFoundError:
-        return _shipped(spec) or Profile((depth // 2,))
+        return _shipped(spec) or Profile((_middle_layer(spec),))
     except (OSError, ValidationError):
         profile = Profile(())
     layers = profile.critical_layers

@@ -1,4 +1,4 @@
-"""Finding a model's files, and deciding whether fusion can serve it."""
+"""Finding a model's files, and choosing its device and dtypes."""
 
 import json
 import mmap
@@ -13,34 +13,12 @@ from transformers import AutoConfig, GenerationConfig
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.fusion.seam import Geometry
 from qcfuse.hashing import digest
+from qcfuse.models import architecture
 from qcfuse.models.hub import download
 
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# The schemes whose frequencies do not depend on the prompt's length.
-_MOVABLE_ROPE = ("default", "linear", "llama3", "yarn")
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-
-
-def _why_unsupported(config: Any) -> str | None:
-    architecture = FAMILIES[config.model_type]
-    rope = config.rope_parameters or {}
-    if config.architectures and architecture not in config.architectures:
-        return f"it is a {config.architectures[0]}, not a {architecture}"
-    if (scheme := rope.get("rope_type", "default")) not in _MOVABLE_ROPE:
-        return f"keys under {scheme!r} RoPE cannot be moved (supported: {', '.join(_MOVABLE_ROPE)})"
-    if (rope.get("partial_rotary_factor") or 1) != 1:
-        return "its RoPE is partial (partial_rotary_factor)"
-    if getattr(config, "rope_interleaved", False) or not getattr(config, "rope_is_neox_style", True):
-        return "its RoPE is interleaved"
-    if not getattr(config, "is_causal", True):
-        return "its attention is not causal"
-    return None
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +29,7 @@ class ModelSpec:
     """A hub name or an absolute path."""
     folder: Path
     config: Any
+    """Of the text model, if the model has other parts too."""
     generation: Any
     revision: str | None = None
     cache: str | None = None
@@ -60,51 +39,51 @@ class ModelSpec:
     def find(cls, name: str, revision: str | None = None, cache: str | None = None) -> "ModelSpec":
         folder = download(name, _SMALL_FILES, revision, cache)
         try:
-            family = json.loads((folder / "config.json").read_bytes()).get("model_type")
-            if family not in FAMILIES:
-                raise ModelError(
-                    f"Model {name!r} is of type {family!r}, which fusion does not support. "
-                    f"Choose a model of type {', '.join(FAMILIES)}."
-                )
-            config = AutoConfig.from_pretrained(folder)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if (folder / "generation_config.json").exists():
                 generation = GenerationConfig.from_pretrained(folder)
             else:
                 generation = GenerationConfig.from_model_config(config)
-        except ModelError:
-            raise
         except Exception as error:  # Transformers' validators have no common base.
             raise ModelError(f"Cannot read the config of model {name!r}: {error}") from error
-        if reason := _why_unsupported(config):
-            raise ModelError(f"Fusion cannot serve model {name!r}: {reason}. Choose another model.")
+        if reason := architecture.why_unsupported(config):
+            raise ModelError(
+                f"Fusion cannot serve model {name!r}, of type {config.model_type!r}: {reason}. "
+                "Choose another model."
+            )
+        text = config.get_text_config()
+        text.dtype = text.dtype or config.dtype
         name = str(folder) if Path(name).expanduser().is_dir() else name
-        return cls(name, folder, config, generation, revision, cache)
+        return cls(name, folder, text, generation, revision, cache)
 
     @property
-    def window(self) -> tuple[int, str]:
-        """The most positions that can be served, and what sets that limit."""
-        config = self.config
-        rope = config.rope_parameters or {}
-        longest = config.max_position_embeddings
-        if rope.get("rope_type") == "yarn" and rope.get("factor"):
-            longest = max(longest, int(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
-        sliding = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
-        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-        if sliding and sliding < longest and "sliding_attention" in layer_types:
-            return sliding, "sliding window"
-        return longest, "context window"
+    def context_window(self) -> int:
+        """The most positions that can be served."""
+        return architecture.context_window(self.config)
+
+    @property
+    def sliding_windows(self) -> tuple[int | None, ...]:
+        """As in `Model.windows`."""
+        return architecture.sliding_windows(self.config)
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / _ADAPTER_FILES[0]).exists()
 
     def geometry(self, dtype: torch.dtype) -> Geometry:
         config = self.config
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return Geometry(config.num_hidden_layers, config.num_key_value_heads, head_size, dtype)
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return Geometry(config.num_hidden_layers, kv_heads, head_size, dtype)
 
     def weight_files(self) -> list[Path]:
-        """Fetches them if need be."""
-        index = self.folder / "model.safetensors.index.json"
-        names = ["model.safetensors"]
-        if index.exists() and not (self.folder / names[0]).exists():
+        """All that Transformers reads of them, an adapter's files included. Fetches them if need be."""
+        first = getattr(self.config, "transformers_weights", None) or "model.safetensors"
+        index = self.folder / (first if first.endswith(".json") else f"{first}.index.json")
+        names = [first]
+        if index.exists() and (index.name == first or not (self.folder / first).exists()):
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        names += _ADAPTER_FILES if self.has_adapter else []
         if not all((self.folder / name).exists() for name in names):
             download(self.name, names, self.revision, self.cache)
         if missing := [name for name in names if not (self.folder / name).exists()]:

@@ -47,7 +47,7 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
     one_layer = replace(model.geometry, layers=1)
     pool, slots = one_layer.pool(many, device).layer(0), torch.arange(many, device=device)
     stored = KV(*(half.zero_() for half in one_layer.stored_as(sizes.kv_dtype).empty(many, device).layer(0)))
-    placement = Repositioner(model, slots).to(slots)
+    placement = Repositioner(model, slots).to(slots)[0]
 
     def run(rows: int) -> None:
         layout = RowLayout([torch.arange(rows)], [slots])
@@ -58,7 +58,7 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
             pool.write(slots[:rows], fresh)
             if layer == 0:
                 attention_received(queries[:1], fresh.keys, model.scale)
-            return sparse_attention(queries, *pool, layout, model.scale)
+            return sparse_attention(queries, *pool, layout, model.scale, model.windows[layer])
 
         model.run(slots[:rows] % 2, layout.positions, attend)
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
+from qcfuse.models.tokenizer import end_tokens, load_tokenizer
 from qcfuse.prompt.detokenizer import THINKING
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
 from qcfuse.prompt.passages import check_text, owner_of, render
@@ -91,7 +91,7 @@ class PromptBuilder:
 
     def __init__(self, spec: ModelSpec) -> None:
         try:
-            self._template = AutoTokenizer.from_pretrained(spec.folder)
+            self._template = load_tokenizer(spec.folder)
             description = json.loads(self._template.backend_tokenizer.to_str())
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise ModelError(f"Cannot load the tokenizer of model {spec.name!r}: {error}") from error
@@ -114,10 +114,8 @@ class PromptBuilder:
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
-        ends = spec.generation.eos_token_id
-        ends = self._template.eos_token_id if ends is None else ends
-        self.end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
-        self._window = spec.window[0]
+        self.end_tokens = end_tokens(spec, self._template)
+        self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:

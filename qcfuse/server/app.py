@@ -58,7 +58,7 @@ async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "qcfuse",
-        "max_model_len": service.runtime.spec.window[0],
+        "max_model_len": service.runtime.window[0],
     }
 
 

@@ -102,7 +102,7 @@ class Calibrator:
         return compare(self._runtime.profile, self._runner, examples, methods)
 
     def _prompts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[Example]:
-        prompts, room = self._runtime.prompts, self._runtime.spec.window[0] // 2
+        prompts, room = self._runtime.prompts, self._runtime.window[0] // 2
         fitting = [min(length, room) for length in islice(cycle(lengths), count)]
         return make_prompts(passages, fitting, lambda text: len(prompts.text_tokens(text)))
 

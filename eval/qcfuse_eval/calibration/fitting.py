@@ -31,7 +31,7 @@ def _errors(
     back, on_device = Repositioner(model, origin + offsets - positions), features.to(model.device)
     products, sizes = [], torch.zeros(len(positions), device=model.device)
     for layer in range(layers := model.geometry.layers):
-        wanted = back.kv(exact.layer(layer).rows(slice(prompt.extent.start, None)))
+        wanted = back.kv(layer, exact.layer(layer).rows(slice(prompt.extent.start, None)))
         for right, stored in zip(wanted, cached.layer(layer), strict=True):
             error = (right.float() - stored.float()).flatten(1)
             products.append(on_device.T @ error)

@@ -38,10 +38,21 @@ def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         if layer >= context.layers // 2:
             received.append(
-                attention_received(queries[len(prompt) - 1 :], fresh.keys, model.scale, causal=True)
+                attention_received(
+                    queries[len(prompt) - 1 :],
+                    fresh.keys,
+                    model.scale,
+                    causal=True,
+                    window=model.windows[layer],
+                )
             )
         return sparse_attention(
-            queries, fresh.keys.contiguous(), fresh.values.contiguous(), layout, model.scale
+            queries,
+            fresh.keys.contiguous(),
+            fresh.values.contiguous(),
+            layout,
+            model.scale,
+            model.windows[layer],
         )
 
     model.run(tokens.to(model.device), layout.positions, attend)

@@ -29,11 +29,9 @@ def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -
     if getattr(small, "layer_types", None):
         small.layer_types = small.layer_types[:layers]
     with device:
-        module = AutoModelForCausalLM.from_config(
-            small, dtype=sizes.geometry.dtype, attn_implementation="qcfuse"
-        )
+        module = AutoModelForCausalLM.from_config(small, dtype=sizes.geometry.dtype)
     model = TransformersModel(replace(spec, config=small), device, sizes.geometry.dtype, module)
-    return measure_compute(model, sizes, spec.window[0])
+    return measure_compute(model, sizes, spec.context_window)
 
 
 def measure_disk(folder: Path, read_bytes: int) -> float:

@@ -30,7 +30,7 @@ def last_row(hidden: Tensor | None) -> Tensor:
 def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
     """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state."""
     end = start + len(tokens)
-    if start and len(tokens) > 1:
+    if len(tokens) > 1 and (start or any(window and window < end for window in model.windows)):
         slots = torch.arange(end, device=model.device)
         window = PrefillWindow(
             pad(torch.tensor(tokens), (start, 0)), slots, range(start, end), wanted_from=end
@@ -40,7 +40,8 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
         keys[start:], values[start:] = fresh
-        keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+        seen = slice(-(model.windows[layer] or end), None)
+        keys, values = keys[seen].transpose(0, 1)[None], values[seen].transpose(0, 1)[None]
         if start == 0:
             return scaled_dot_product_attention(
                 queries.transpose(0, 1)[None],
@@ -66,7 +67,7 @@ def score(
     tokens = torch.tensor([*prompt, *answer[:-1]])
     slots = torch.arange(len(tokens), device=model.device)
     hidden = recompute(model, kv.layer, [PrefillWindow(tokens, slots, range(len(prompt), len(tokens)))])
-    later = [] if hidden is None else [model.module.lm_head(hidden).float()]
+    later = [] if hidden is None else [model.logits(hidden)]
     return torch.cat([logits[None], *later]).log_softmax(-1).cpu()
 
 

@@ -54,8 +54,9 @@ class EmbeddedEngine:
         chunks = self.chunks = ChunkStore(model, cache, self.fingerprint, kv_dtype)
         self._corrections = Corrections(model, folder.path, self.fingerprint)
         self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
+        self.sliding_limit: int | None = None
         sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
-        self.planner = Planner(model, sizes, spec.window[0], cache.readers)
+        self.planner = Planner(model, sizes, spec.context_window, cache.readers)
         topic = Topic(tokenizer) if settings.eviction == "lpc" else None
         self.prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic)
         self._spare: KV | None = None

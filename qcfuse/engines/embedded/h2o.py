@@ -33,6 +33,8 @@ class HeavyHitters:
     def __init__(self, model: TransformersModel, kv: KV, prompt: Sequence[int], budget: int) -> None:
         """Copies what it keeps of the prompt's stacked `kv`."""
         self._model, self._recent = model, budget // 2
+        windows = [window or torch.iinfo(torch.int32).max for window in model.windows]
+        self._windows = torch.tensor(windows, device=model.device)[:, None, None]
         length, kept = len(prompt), min(len(prompt), budget)
         totals = self._observe(kv.rows(slice(length)), prompt)
         ranking = totals.clone()
@@ -48,21 +50,26 @@ class HeavyHitters:
 
     @torch.inference_mode()
     def advance(self, token: int, position: int) -> Tensor:
-        """Add a token, in an unused slot or else that of the least attended. Returns its hidden state."""
-        recent = (self._positions > position - self._recent) & (self._positions != _UNUSED)
-        slots = self._totals.masked_fill(recent, torch.inf).argmin(-1, keepdim=True)
+        """Add a token in place of one that it cannot see, or the least attended. Returns its state."""
+        recent = self._positions > position - self._recent
+        first_seen = (position + 1 - self._windows).clamp(min=0)
+        worth = self._totals.masked_fill(recent, torch.inf).masked_fill_(
+            self._positions < first_seen, -torch.inf
+        )
+        slots = worth.argmin(-1, keepdim=True)
         self._positions.scatter_(-1, slots, position)
         self._totals.scatter_(-1, slots, 0.0)
         tokens, positions = torch.tensor([[token], [position]], device=self._model.device)
-        hidden = self._model.run(tokens, positions, partial(self._attend, slots, self._positions == _UNUSED))
+        unseen = self._positions < first_seen
+        hidden = self._model.run(tokens, positions, partial(self._attend, slots, unseen))
         assert hidden is not None
         return hidden
 
-    def _attend(self, slots: Tensor, unused: Tensor, layer: int, queries: Tensor, fresh: KV) -> Tensor:
+    def _attend(self, slots: Tensor, unseen: Tensor, layer: int, queries: Tensor, fresh: KV) -> Tensor:
         held = self.kv.layer(layer)
         for half, new in zip(held, fresh, strict=True):
             half.scatter_(0, slots[layer].expand_as(new), new)
-        weights = _weights(queries, held.keys, self._model.scale, unused[layer, :, None])
+        weights = _weights(queries, held.keys, self._model.scale, unseen[layer, :, None])
         self._totals[layer] += weights.sum((1, 2))
         return _attended(weights, held.values)
 
@@ -70,10 +77,12 @@ class HeavyHitters:
         """[layers, KV heads, tokens]: the attention that each token gets. It changes no KV."""
         device, totals = self._model.device, []
         positions = torch.arange(len(prompt), device=device)
-        later = positions > positions[None, -_OBSERVED_ROWS:, None]
+        back = positions[None, -_OBSERVED_ROWS:, None] - positions
 
         def attend(layer: int, queries: Tensor, _: KV) -> Tensor:
-            weights = _weights(queries, kv.keys[layer], self._model.scale, later)
+            weights = _weights(
+                queries, kv.keys[layer], self._model.scale, (back < 0) | (back >= self._windows[layer])
+            )
             totals.append(weights.sum((1, 2)))
             return _attended(weights, kv.values[layer])
 

@@ -1,6 +1,7 @@
 """The seam, on a Transformers model."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,18 +9,44 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.utils import is_peft_available
 
-from qcfuse.engines.last_layer import only_rows
+from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.errors import ModelError
+from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.seam import KV, Attend, Stopped
+from qcfuse.models.architecture import declared
 from qcfuse.models.spec import ModelSpec
+
+_FEATURES = {"softcap": "a soft cap", "s_aux": "sinks", "attention_mask": "a mask of its own"}
+_NOT_FOR_ATTENTION = ("position_ids", "cache_position")
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, qcfuse_attend: Attend, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    qcfuse: tuple["TransformersModel", Attend],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    (model, attend), layer = qcfuse, module.layer_idx
+    for name, given in (others | {"attention_mask": attention_mask}).items():
+        if name not in _NOT_FOR_ATTENTION and (isinstance(given, Tensor) or given):
+            raise Unsupported(
+                f"its attention takes {_FEATURES.get(name, 'an argument')} ({name}), which ours lacks"
+            )
+    if not (module.is_causal if is_causal is None else is_causal):
+        raise Unsupported("its attention is not causal")
+    if (scaling or model.scale, sliding_window or None) != (model.scale, model.windows[layer]):
+        raise Unsupported(f"layer {layer} has not the scale or the sliding window that its config gives")
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
-    attended = qcfuse_attend(module.layer_idx, queries, KV(keys, values))
+    attended = attend(layer, queries, KV(keys, values))
     if attended is None:
         raise Stopped
     return attended[None], None
@@ -34,13 +61,16 @@ def without_cudnn() -> AbstractContextManager[None]:
 
 
 def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+    if spec.has_adapter and not is_peft_available():
+        raise ModelError(
+            f"Model {spec.name!r} has an adapter. Run `pip install peft`, or merge it into the weights."
+        )
     spec.weight_files()
     try:
         # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
         module, loading = AutoModelForCausalLM.from_pretrained(
             spec.folder,
             dtype=dtype,
-            attn_implementation="qcfuse",
             use_safetensors=True,
             output_loading_info=True,
         )
@@ -63,20 +93,29 @@ class TransformersModel:
         self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
         self.geometry = spec.geometry(dtype)
         self.device: torch.device = self.module.device
-        self.scale: float = self.module.model.layers[0].self_attn.scaling
-        self.frequencies: Tensor = self.module.model.rotary_emb.inv_freq.float()
+        self.windows: Sequence[int | None] = spec.sliding_windows
+        with checking(spec.name):
+            self._decoder = self.module.get_decoder()
+            self._last_mlp = last_mlp(self._decoder, self.geometry.layers)
+            attention = self._decoder.layers[0].self_attn
+            self.scale: float = getattr(attention, "scaling", self.geometry.head_size**-0.5)
+            self._own_attention = self._decoder.config._attn_implementation  # noqa: SLF001
+            self._decoder.set_attn_implementation("qcfuse")
+            candidates, vocabulary = stored_frequencies(self._decoder), spec.config.vocab_size
+            self.rotations = find_rotations(self, candidates, vocabulary, spec.context_window)
+            check_logits(self, vocabulary, self.logits, self._own_logits)
 
     @torch.inference_mode()
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
         try:
-            with self._one_pass, without_cudnn(), only_rows(self.module.model.layers[-1].mlp, wanted):
-                output = self.module.model(
+            with self._one_pass, without_cudnn(), only_rows(self._last_mlp, wanted):
+                output = self._decoder(
                     input_ids=tokens[None],
                     position_ids=positions[None],
                     use_cache=False,
-                    qcfuse_attend=attend,
+                    qcfuse=(self, attend),
                 )
         except Stopped:
             return None
@@ -92,4 +131,17 @@ class TransformersModel:
     def next_logits(self, hidden: Tensor | None) -> Tensor:
         """[vocabulary], float32, from the last of the hidden states of a whole pass."""
         assert hidden is not None
-        return self.module.lm_head(hidden[-1:])[0].float()
+        return self.logits(hidden[-1:])[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], float32."""
+        logits = self.module.lm_head(hidden).float() / (declared(self.module.config, "logits_scaling") or 1)
+        cap = declared(self.module.config, "final_logit_softcapping")
+        return (logits / cap).tanh() * cap if cap else logits
+
+    def _own_logits(self, tokens: Tensor, _: Attend) -> Tensor:
+        self._decoder.set_attn_implementation(self._own_attention)
+        with without_cudnn():
+            logits = self.module(input_ids=tokens[None], use_cache=False).logits[0]
+        self._decoder.set_attn_implementation("qcfuse")
+        return logits

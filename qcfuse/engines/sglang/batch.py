@@ -56,9 +56,9 @@ def _fuse(
         if reason := _why_not_shared(batch):
             raise EngineError(reason)
         worker = worker_of(runner)
-        limit, kind = worker.spec.window
+        limit = worker.model.sliding_limit or worker.spec.context_window
         if max(window.stop for window in windows) > limit:
-            raise EngineError(f"a request in its batch is longer than the model's {kind}")
+            raise EngineError(f"a request in its batch is longer than the model's window of {limit:,} tokens")
         return worker.prefill(batch, reqs, due, windows)
     except Exception as error:
         reason = explain(error)

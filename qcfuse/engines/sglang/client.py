@@ -50,7 +50,7 @@ class SGLangEngine:
         except BaseException:
             self.close()
             raise
-        self.memory = greetings[0].memory
+        self.memory, self.sliding_limit = greetings[0].memory, greetings[0].sliding_limit
         self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
 
     def generate(self, request: Request, trace: Trace) -> Steps:

@@ -2,22 +2,25 @@
 
 # ruff: noqa: SLF001 (SGLang's own internals)
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from sglang.srt.layers.layer_boundary.residual import batch as residual
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from qcfuse.engines.last_layer import only_rows
+from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.errors import EngineError
-from qcfuse.fusion.seam import KV, Attend, Geometry, Stopped
+from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
+from qcfuse.fusion.seam import KV, Attend, Geometry, Rotations, Stopped
 from qcfuse.models.spec import ModelSpec
 
 
@@ -25,52 +28,133 @@ class _OtherRankFailed(EngineError):
     pass
 
 
+class _ReachedHead(Exception):
+    """Ends a pass where the model turns to its logits. Its arguments are the hidden states and the head."""
+
+
+def _stop_at_head(_: Any, arguments: tuple[Any, ...]) -> None:
+    raise _ReachedHead(*arguments[1:3])
+
+
+def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
+    """What SGLang's backends would do for this call, and ours does not."""
+    asked = {
+        "a soft cap": layer.logit_cap,
+        "a mask that is not causal": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
+        "chunks": layer.use_irope,
+        "positions of its own": layer.pos_encoding_mode != "NONE",
+        "a temperature": layer.xai_temperature_len > 0,
+    }
+    return [name for name, on in asked.items() if on] + [
+        n for n, given in arguments.items() if given is not None
+    ]
+
+
 class _Backend:
     """Stands in for SGLang's attention backend during one pass."""
 
-    def __init__(self, runner: Any, attend: Attend) -> None:
+    def __init__(self, runner: Any, attend: Attend, scale: float) -> None:
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
-        self._attend = attend
+        self._attend, self._scale = attend, scale
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, *_: Any, **__: Any) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, _batch: Any, _save: bool, **arguments: Any
+    ) -> Tensor:
+        if features := _features(layer, arguments):
+            raise Unsupported(f"its attention takes {features[0]}, which ours lacks")
+        if layer.scaling != self._scale:
+            raise Unsupported(f"layer {layer.layer_id} scales its attention unlike the first")
         attended = self._attend(layer.layer_id, q.reshape(len(q), -1, layer.qk_head_dim), KV(k, v))
         if attended is None:
             raise Stopped
         return attended.flatten(1)
 
 
-def _frequencies(rope: Any) -> Tensor:
-    """As the model's own rotary module computes them. Its table will not do: it may be rounded to 16 bits."""
-    kind = type(rope).__name__
-    if kind in ("RotaryEmbedding", "Llama3RotaryEmbedding"):
-        return rope._compute_inv_freq(rope.base)
-    if kind == "YaRNScalingRotaryEmbedding":
-        return rope._compute_inv_freq(rope.scaling_factor)
-    if kind == "LinearScalingRotaryEmbedding":
-        return rope._compute_inv_freq(rope.base) / rope.scaling_factors[0]
-    raise EngineError(f"Fusion cannot move keys under SGLang's {kind}. Choose another model.")
+def _frequencies(model: Any) -> Iterator[Tensor]:
+    """As its rotary modules compute them. Their tables will not do: they may be rounded to 16 bits."""
+    yield from stored_frequencies(model)
+    for rope in model.modules():
+        kind = type(rope).__name__
+        if kind in ("RotaryEmbedding", "Llama3RotaryEmbedding"):
+            yield rope._compute_inv_freq(rope.base)
+        elif kind == "YaRNScalingRotaryEmbedding":
+            yield rope._compute_inv_freq(rope.scaling_factor)
+        elif kind == "LinearScalingRotaryEmbedding":
+            yield rope._compute_inv_freq(rope.base) / rope.scaling_factors[0]
+
+
+def _batch(tokens: Tensor, positions: Tensor) -> Any:
+    """Only attention cares where one request ends, so to the rest of the model the rows are one."""
+    return ForwardBatch(
+        forward_mode=ForwardMode.EXTEND,
+        batch_size=1,
+        input_ids=tokens,
+        positions=positions,
+        req_pool_indices=None,
+        seq_lens=torch.tensor([len(tokens)]),
+        seq_lens_sum=len(tokens),
+        capture_hidden_mode=CaptureHiddenMode.NULL,
+        # Some models write their KV while they rotate it. SGLang keeps slot 0 for writes that do not count.
+        out_cache_loc=torch.zeros_like(positions),
+    )
 
 
 class SGLangModel:
+    """It is ready once `check` has passed."""
+
+    rotations: Rotations
+
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
         if type(pool) is not MHATokenToKVPool or pool.kv_cache_layout != "nhd" or pool.dtype != runner.dtype:
             raise EngineError(
                 f"Fusion needs SGLang's plain KV pool in the model's dtype, not this {type(pool).__name__}."
             )
-        if runner.model_config.quantization:
+        if spec.has_adapter:
             raise EngineError(
-                f"Fusion does not support {runner.model_config.quantization} weights in SGLang."
+                f"SGLang ignores the adapter of model {spec.name!r}. Merge it into the weights."
             )
-        self._runner, self._ranks = runner, get_parallel().tp_group
+        self._runner, self._spec, self._ranks = runner, spec, get_parallel().tp_group
         self.rank: int = self._ranks.rank_in_group
         self.ranks: int = self._ranks.world_size
-        attention = runner.model.model.layers[0].self_attn
         keys = pool.get_key_buffer(0)
         self.geometry = Geometry(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], keys.dtype)
         self.device: torch.device = keys.device
-        self.scale: float = attention.attn.scaling
-        self.frequencies = _frequencies(attention.rotary_emb).to(self.device, torch.float32)
+        modules = list(runner.model.modules())
+        # A model that SGLang runs through Transformers keeps its attention apart from its modules.
+        layers = list(getattr(runner.model, "attention_instances", {}).values())
+        layers = layers or [module for module in modules if isinstance(module, RadixAttention)]
+        self.scale: float = layers[0].scaling
+        # SGLang's window does not count the row's own key.
+        self.windows: Sequence[int | None] = [layer.sliding_window_size + 1 or None for layer in layers]
+        lacking = [
+            named for named, own in zip(spec.sliding_windows, self.windows, strict=False) if named != own
+        ]
+        self.sliding_limit = min(
+            (size for size in lacking if size and size < spec.context_window), default=None
+        )
+        self._processor = next(module for module in modules if isinstance(module, LogitsProcessor))
+        self._last_mlp = last_mlp(runner.model, self.geometry.layers)
+
+    def check(self) -> None:
+        """Every rank must call it."""
+        vocabulary = self._spec.config.vocab_size
+
+        def head(hidden: Tensor) -> Tensor:
+            rows = torch.arange(len(hidden), device=self.device)
+            return self._process(
+                replace(_batch(rows, rows), forward_mode=ForwardMode.DECODE), hidden
+            ).next_token_logits
+
+        def own(tokens: Tensor, attend: Attend) -> Tensor:
+            batch = _batch(tokens, torch.arange(len(tokens), device=self.device))
+            batch.extend_seq_lens = batch.seq_lens.to(self.device)
+            return self._forward(batch, attend).next_token_logits
+
+        with self.in_step(), checking(self._spec.name):
+            candidates = _frequencies(self._runner.model)
+            self.rotations = find_rotations(self, candidates, vocabulary, self._spec.context_window)
+            check_logits(self, vocabulary, head, own)
 
     def pool(self, layer: int) -> KV:
         return KV(*self._runner.token_to_kv_pool.get_kv_buffer(layer))
@@ -82,29 +166,22 @@ class SGLangModel:
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
-        self._check_in()
-        # Only attention cares where one request ends, so to the rest of the model the rows are one.
-        length = torch.tensor([len(tokens)])
-        batch = ForwardBatch(
-            forward_mode=ForwardMode.EXTEND,
-            batch_size=1,
-            input_ids=tokens,
-            positions=positions,
-            req_pool_indices=None,
-            seq_lens=length,
-            seq_lens_sum=len(tokens),
-            out_cache_loc=None,
-        )
-        context = ForwardContext(attn_backend=_Backend(self._runner, attend))
         try:
-            with (
-                self._runner.eager_runner.model_context(),
-                forward_context(context, forward_batch=batch),
-                only_rows(self._runner.model.model.layers[-1].mlp, wanted),
-            ):
-                return self._runner.model.model(tokens, positions, batch)
+            with self._processor.register_forward_pre_hook(_stop_at_head), only_rows(self._last_mlp, wanted):
+                self._forward(_batch(tokens, positions), attend)
         except Stopped:
             return None
+        except _ReachedHead as reached:
+            hidden, self._head = reached.args
+            return hidden
+        raise Unsupported("it makes its logits without SGLang's processor")
+
+    def _forward(self, batch: Any, attend: Attend) -> Any:
+        self._check_in()
+        context = ForwardContext(attn_backend=_Backend(self._runner, attend, self.scale))
+        try:
+            with self._runner.eager_runner.model_context(), forward_context(context, forward_batch=batch):
+                return self._runner.model.forward(batch.input_ids, batch.positions, batch)
         finally:
             residual.clear(batch)
 
@@ -142,7 +219,7 @@ class SGLangModel:
         A fused request has only some of its rows. It asks for log-probabilities, if at all, only from its
         question on, and from there it has them all.
         """
-        model, lengths = self._runner.model, [len(rows) for rows in hidden]
+        lengths = [len(rows) for rows in hidden]
         starts = batch.extend_logprob_start_lens_cpu
         left_out = [whole - kept for whole, kept in zip(batch.extend_seq_lens_cpu, lengths, strict=True)]
         pruned = replace(
@@ -152,5 +229,8 @@ class SGLangModel:
             extend_logprob_start_lens_cpu=starts
             and [start - gone for start, gone in zip(starts, left_out, strict=True)],
         )
+        return self._process(pruned, torch.cat(hidden))
+
+    def _process(self, batch: Any, hidden: Tensor) -> Any:
         with self._runner.eager_runner.model_context():
-            return model.logits_processor(batch.input_ids, torch.cat(hidden), model.lm_head, pruned)
+            return self._processor(batch.input_ids, hidden, self._head, batch)

@@ -16,7 +16,7 @@ KEY = "qcfuse"
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "speculative_algorithm": (None,),
     "dllm_algorithm": (None,),
-    "quantization": (None,),
+    "moe_a2a_backend": ("none",),
     "radix_cache_backend": (None,),
     "disaggregation_mode": (None, "null"),
     "kv_cache_dtype": ("auto",),

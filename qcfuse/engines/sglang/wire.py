@@ -60,6 +60,7 @@ class Greeting(BaseModel):
     signature: str
     kv_dtype: str
     memory: str = ""
+    sliding_limit: int | None = None
 
 
 class Report(BaseModel):

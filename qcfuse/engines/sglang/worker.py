@@ -23,6 +23,7 @@ from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
 from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
 from qcfuse.planning.planner import Planner
 from qcfuse.planning.sizes import Sizes
@@ -62,9 +63,10 @@ class Worker:
 
     def __init__(self, runner: Any) -> None:
         fingerprint = get_parallel().tp_group.broadcast_object(_on_every_rank(lambda: self._open(runner)))
+        self.model.check()
         self.store = ChunkStore(self.model, self._cache, fingerprint, self._kv_dtype)
         sizes = Sizes.of(self.spec, self.model.geometry.dtype, self._kv_dtype)
-        planner = Planner(self.model, sizes, self.spec.window[0], self._cache.readers)
+        planner = Planner(self.model, sizes, self.spec.context_window, self._cache.readers)
         corrections = Corrections(self.model, self._folder.path, fingerprint)
         self.pipeline = Pipeline(self.store, corrections, self.model.pool, planner, Guard(disk_deadline_s()))
         self._tickets = count()
@@ -85,7 +87,11 @@ class Worker:
             folder.save(settings.overridden(model=self.spec.name))
         self._cache = KVCache(folder.kv, settings, self.model.device, self.model.ranks)
         self._kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
-        return None if self.model.rank else self.spec.fingerprint()
+        if self.model.rank:
+            return None
+        # SGLang can quantise weights as it loads them, which their files do not show.
+        fingerprint = self.spec.fingerprint()
+        return digest(fingerprint, config.quantization) if config.quantization else fingerprint
 
     def control(self, job: wire.Precompute | wire.Forget | wire.Poll | wire.Hello) -> wire.Report:
         if isinstance(job, wire.Hello):
@@ -95,6 +101,7 @@ class Worker:
                 signature=self.spec.signature(),
                 kv_dtype=str(self._kv_dtype).removeprefix("torch."),
                 memory=self._cache.budgets.description,
+                sliding_limit=self.model.sliding_limit,
             )
             return wire.Report(greeting=greeting)
         ticket = job.ticket if isinstance(job, wire.Poll) else next(self._tickets)

@@ -1,0 +1,80 @@
+"""Experts, sliding windows, rotation by layer and quantised weights, on real SGLang."""
+
+import pytest
+
+from helpers import QUESTION, A, B, C, assert_same_distribution, counts
+from qcfuse import EngineError, RequestError
+from servers import assert_agrees, connected, sglang_worker
+from tiny import WINDOW, save_model
+
+pytestmark = pytest.mark.slow
+
+ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3-moe", {}),
+        ("mixtral", {"sliding_window": None}),
+        ("granite", {}),
+        ("smollm3", {"use_sliding_window": False, "sliding_window": None}),
+        ("gemma3", {"final_logit_softcapping": None}),
+    ],
+)
+def test_a_family_fuses_as_on_the_embedded_engine(open_rag, tmp_path, family, changes):
+    model = save_model(tmp_path / "model", family, **changes)
+    with sglang_worker(tmp_path / "worker", model=model) as worker, connected(worker, tmp_path) as rag:
+        answer = rag.ask(QUESTION, **ASK)
+        assert answer.stats.method_used == "qcfuse"
+        assert answer.stats.context_tokens > 2 * WINDOW
+        assert_agrees(answer, open_rag(model).ask(QUESTION, **ASK))
+        assert_same_distribution(rag.ask(QUESTION, ratio=1, **ASK), rag.ask(QUESTION, method="full", **ASK))
+
+
+def test_a_window_that_sglang_ignores_limits_the_prompt(tmp_path):
+    model = save_model(tmp_path / "model", "mistral", sliding_window=160)
+    with sglang_worker(tmp_path / "worker", model=model) as worker, connected(worker, tmp_path) as rag:
+        answer = rag.ask(QUESTION, passages=[A, B], max_tokens=500)
+        assert len(answer.prompt_token_ids) + len(answer.token_ids) == 160
+        with pytest.raises(RequestError, match=r"sliding window .*160 tokens"):
+            rag.ask(QUESTION, passages=[A, B] * 3)
+
+
+def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatch):
+    """SGLang's FP8 kernels run under Triton's interpreter, which is slow, so all is very small."""
+    model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
+    options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
+    with open_rag(model, dtype="float16") as embedded:
+        unquantised = embedded.ask(QUESTION, ratio=1, **options)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    arguments = ["--quantization", "fp8", "--skip-server-warmup"]
+    rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=arguments)
+    fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
+    assert (fused.stats.method_used, counts(fused)) == ("qcfuse", (0, 2))
+
+    def distance(answer):
+        return sum(
+            abs(value - full.top_logprobs[0][token]) for token, value in answer.top_logprobs[0].items()
+        )
+
+    # SGLang scales the activations by the rows of each pass, so ratio 1 rounds otherwise than a full prefill.
+    # Two such roundings lie up to 1.4 times as far from each other as from the exact values.
+    assert distance(fused) < 1.5 * distance(unquantised)
+
+
+def test_a_soft_cap_is_refused(tmp_path):
+    model = save_model(
+        tmp_path / "model",
+        "gemma2",
+        head_dim=16,
+        hidden_act="gelu_pytorch_tanh",
+        final_logit_softcapping=None,
+    )
+    with (
+        sglang_worker(tmp_path / "worker", model=model) as worker,
+        pytest.raises(EngineError, match="a soft cap"),
+        connected(worker, tmp_path),
+    ):
+        pass
