@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
 from qcfuse.fusion.seam import KV, Attend, Model, Rotations
-from qcfuse_kernels import RowLayout, rotate, sparse_attention
+from qcfuse_kernels import RowLayout, rotate, sparse_attention, through
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
 _ROWS = 12
@@ -101,7 +101,10 @@ def check_logits(
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = (half.float().contiguous() for half in fresh)
-        attended = sparse_attention(queries.float(), keys, values, layout, model.scale, model.windows[layer])
+        with through(triton=False):  # No kernel is compiled for float32 just for this.
+            attended = sparse_attention(
+                queries.float(), keys, values, layout, model.scale, model.windows[layer]
+            )
         return attended.to(queries.dtype)
 
     expected = own(tokens, attend)[-_ROWS // 2 :].float()
