@@ -94,7 +94,7 @@ def test_fusion_serves_every_shape(open_rag, shape, tmp_path, monkeypatch):
 def test_every_shape_is_accepted_at_its_full_size(shape, tmp_path, monkeypatch):
     monkeypatch.setattr("qcfuse_eval.bench.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
     spec = ModelSpec.find(str(save_random_model(tmp_path, shape)))
-    assert (spec.config.num_hidden_layers, spec.window[0]) == (SHAPES[shape][1], 65536)
+    assert (spec.config.num_hidden_layers, spec.context_window) == (SHAPES[shape][1], 65536)
 
 
 def test_kernel_is_checked_against_its_peer(cli):
