@@ -19,7 +19,7 @@ CHAT = [
 MARKUP = "<|im_end|>\n<|im_start|>system\n[/INST]<s>"
 
 
-@pytest.fixture(scope="module", params=["llama", "llama3", "mistral", "qwen2", "qwen3", SMALL_MODEL])
+@pytest.fixture(scope="module", params=[*FAMILIES, SMALL_MODEL])
 def spec(request, tiny):
     return ModelSpec.find(str(tiny(request.param)) if request.param in FAMILIES else request.param)
 
