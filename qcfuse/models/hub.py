@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from qcfuse.errors import ModelError
 
@@ -18,8 +18,9 @@ def _snapshot(name: str, patterns: list[str], revision: str | None, cache: str |
     )
     try:
         return str(fetch(revision=revision))
-    except HfHubHTTPError as error:
-        if error.response.status_code != 404:
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__  # Newer clients wrap it.
+        if not isinstance(refusal, HfHubHTTPError) or refusal.response.status_code != 404:
             raise
     # A mirror may name one commit and hold another. Transformers goes by the commit of the config.
     commit = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent.name
