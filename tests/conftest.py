@@ -134,3 +134,9 @@ def cli(monkeypatch, capsys):
         return exit_.value.code, json.loads(output) if output and "--json" in args else output, errors
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _brief_training(monkeypatch):
+    """A tiny model's ranker has little to learn."""
+    monkeypatch.setattr("qcfuse_eval.calibration.ranking._STEPS", 100)

@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from qcfuse import Passage
 from qcfuse.fusion.seam import KV
 from qcfuse.models.corrections import file_name, fitted_for, serialise
 from qcfuse.models.profile import Fitted, save_profile
+from qcfuse.query import Query
 from qcfuse_eval.calibration.fitting import fit
 
 ROOT = Path(__file__).parent.parent
@@ -108,9 +108,8 @@ class GivenSource:
 
 def fit_correction(runtime, orders, ratio):
     """Fit one on these lists of passages, and make it the store's, however little it helps."""
-    prompts, engine, primer = runtime.prompts, runtime.engine, runtime.prompts.primer(None)
-    asked = [{"role": "user", "content": QUESTION}]
-    built = [prompts.build(asked, [prompts.chunk(Passage(text), "") for text in own], {}) for own in orders]
-    content = serialise(fit(engine.model, built, primer), fitted_for(engine.fingerprint, primer))
+    groups = [[Query.of(QUESTION, passages=own, tenant="fit", scored=(5, 6, 7))] for own in orders]
+    identity = fitted_for(runtime.engine.fingerprint, runtime.prompts.primer(None))
+    content = serialise(fit(runtime, groups), identity)
     runtime.folder.write(runtime.folder.path / file_name("test"), content)
     save_profile(runtime.folder, runtime.spec, replace(runtime.profile, correction=Fitted("test", ratio)), {})

@@ -1,15 +1,21 @@
 """`qcfuse calibrate`, on a tiny model."""
 
 import json
+import random
+from functools import partial
 
 import pytest
+import torch
 
 from helpers import QUESTION, A, B, kv_files
-from qcfuse import StoreError
+from qcfuse import Source, StoreError
+from qcfuse.engines.embedded.decode import extend
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.calibration import calibrator
+from qcfuse_eval.calibration.questions import make_up
+from qcfuse_eval.calibration.sensitivity import sensitivity
 from qcfuse_eval.data.sample import CORPUS
 
 
@@ -17,6 +23,7 @@ from qcfuse_eval.data.sample import CORPUS
 def _short_prompts(monkeypatch):
     monkeypatch.setattr(calibrator, "_FITTED_TOKENS", (600,))
     monkeypatch.setattr(calibrator, "_CHECKED_TOKENS", (500,))
+    monkeypatch.setattr(calibrator, "_SHORT_ANSWERS", (True, False))
 
 
 @pytest.fixture
@@ -109,12 +116,9 @@ def test_it_sets_the_stores_defaults(run, cli, tiny, store, data, open_rag, capl
     assert (store / "calibration" / "layers.png").exists()
 
     (layer,), rag = result["critical_layers"], open_rag()
-    explicit = rag.ask(
-        QUESTION, passages=[A, B], method=f"qcfuse:critical_layers={layer}", ratio=0.35, max_tokens=1
-    )
-    assert (
-        rag.ask(QUESTION, passages=[A, B], max_tokens=1).recomputed_positions == explicit.recomputed_positions
-    )
+    ask = partial(rag.ask, QUESTION, passages=[A, B], max_tokens=1)
+    explicit = ask(method=f"qcfuse:sink_share=0:critical_layers={layer}", ratio=0.35)
+    assert ask(method="qcfuse:sink_share=0").recomputed_positions == explicit.recomputed_positions
     assert open_rag(tiny("qwen3"))._runtime.profile.ratio != 0.35, "a profile is of one model"
     assert cli("store", "verify", "--store", store)[0] == 0
 
@@ -128,3 +132,21 @@ def test_a_copy_of_a_known_model_gets_its_published_layer(tmp_path, store):
     shape = {"num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **shape}))
     assert load_profile(StoreFolder(store), ModelSpec.find(str(tmp_path))).critical_layers == (14,)
+
+
+@pytest.mark.parametrize("text", [A, "{x}", "渡し船は平日に二回出ます。" * 20, " "])
+def test_a_made_up_answer_is_a_short_part_of_a_passage_in_any_script(text):
+    for seed in range(20):
+        (answer,) = make_up([Source(text)] * 2, random.Random(seed), short=True).answers
+        assert (answer in text or answer == ".", 0 < len(answer) <= 50) == (True, True)
+
+
+def test_recomputed_rows_carry_the_errors_before_them_to_the_answer(rag):
+    model, prompt = rag._runtime.engine.model, list(range(10, 42))
+    exact = model.geometry.pool(30, model.device)
+    extend(model, exact, prompt[:30], 0)
+    direct, through = (sensitivity(model, exact, prompt, (5, 6), torch.arange(20, end)) for end in (20, 22))
+    assert bool((direct > 0).all())
+    torch.testing.assert_close(through[..., 22:], direct[..., 22:], rtol=1e-3, atol=0)
+    torch.testing.assert_close(through[-1], direct[-1], rtol=1e-3, atol=0)
+    assert not torch.allclose(through[0, :, :20], direct[0, :, :20], rtol=1e-2, atol=0)

@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, fit_correction, kv_files
 from qcfuse import QueryAttention
+from qcfuse.fusion import probe
 from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.features import describe
 from qcfuse.fusion.seam import KV
+from qcfuse.hashing import digest
 from qcfuse.models import corrections, profile
 from qcfuse.query import Query
 from qcfuse_eval.quality.scores import kl
@@ -24,7 +27,7 @@ ASK = {"passages": [A, B, C], "max_tokens": 1, "top_logprobs": 5}
 def fitted(open_rag):
     """Opens the store, which has a correction that was fitted on the very passages of `ASK`."""
     with open_rag() as rag:
-        fit_correction(rag._runtime, [[A, B, C]] * 20, ratio=0.1)
+        fit_correction(rag._runtime, [[A, B, C]] * 9, ratio=0.1)
     return open_rag
 
 
@@ -70,10 +73,39 @@ def test_any_method_can_ask_for_it_and_then_gets_its_ratio(fitted):
     assert stats.recomputed_tokens == round(0.1 * stats.context_tokens)
 
 
-def test_expected_drift_sways_the_selection(fitted):
-    rag, options = fitted(), ASK | {"ratio": 0.2}
-    chosen = [rag.ask(QUESTION, method=QueryAttention(corrected=on), **options) for on in (True, False)]
-    assert chosen[0].recomputed_positions != chosen[1].recomputed_positions
+def chosen(rag, **settings):
+    return rag.ask(QUESTION, method=QueryAttention(**settings), ratio=0.2, **ASK).recomputed_positions
+
+
+def test_the_ranker_chooses_better_than_the_rules_on_what_it_was_fitted_to(fitted):
+    rag = fitted()
+    full, rules = logprobs(rag, method="full"), logprobs(rag, method="qcfuse:critical_layers=2", ratio=0.2)
+    assert kl(full, logprobs(rag, ratio=0.2)) < kl(full, rules)
+
+
+def test_a_correction_from_before_the_ranker_opens_and_selects_as_a_changed_setting_does(fitted, store):
+    with fitted() as rag:
+        changed = [{"critical_layers": (2,)}, {"sink_share": 0.02499}, {"quote_boost": 20.01}]
+        ranked, uncorrected = chosen(rag), chosen(rag, corrected=False)
+        by_rules = [chosen(rag, **setting) for setting in changed]
+    (path,) = store.glob("correction-*")
+    with safe_open(path, "pt") as file:
+        identity = file.metadata()["for"]
+        tensors = {name: file.get_tensor(name).clone() for name in ("keys", "values", "drift")}
+    checksum = digest(identity, *(tensor.numpy().tobytes() for tensor in tensors.values()))
+    save_file(tensors, path, {"for": identity, "checksum": checksum})
+    earlier = chosen(fitted())
+    assert by_rules == [earlier] * 3
+    assert earlier not in (ranked, uncorrected)
+
+
+@pytest.mark.parametrize("tokens", [0, 7])
+def test_the_rankers_attention_is_each_heads_own_however_the_rows_are_split(monkeypatch, tokens):
+    monkeypatch.setattr(probe, "_SCORES_AT_ONCE", 60)
+    queries, keys = torch.randn(5, 4, 8), torch.randn(tokens, 2, 8)
+    plain = (torch.einsum("rhd,thd->rht", queries, keys.repeat_interleave(2, 1)) * 0.3).softmax(-1)
+    expected = torch.stack([plain.square().mean(0).sqrt(), plain[-1]])
+    torch.testing.assert_close(probe.attention_peaks(queries, keys, 0.3), expected)
 
 
 def test_the_memory_tier_and_found_passages_are_corrected_too(fitted):

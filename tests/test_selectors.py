@@ -7,9 +7,9 @@ import torch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from qcfuse import QueryAttention, RequestError, Selector
+from qcfuse.fusion.features import quoting
 from qcfuse.fusion.seam import KV
 from qcfuse.methods import plugins
-from qcfuse.methods.query_attention import _quoting
 from qcfuse.methods.registry import methods, resolve_method
 from qcfuse.store.kv.entry import FileEntry
 
@@ -122,9 +122,9 @@ def test_qcfuse_puts_the_lowest_key_norms_first(rag, stock):
 
 def test_a_quote_of_the_question_reaches_twelve_tokens_on():
     tokens, question = torch.arange(100, 140), torch.tensor([1, 105, 106, 107, 108, 2, 130, 131, 132])
-    assert _quoting(tokens, question).nonzero().flatten().tolist() == list(range(5, 21))
-    assert _quoting(tokens[:9], question).tolist() == [False] * 5 + [True] * 4
-    assert not _quoting(tokens[:3], question).any()
+    assert quoting(tokens, question).nonzero().flatten().tolist() == list(range(5, 21))
+    assert quoting(tokens[:9], question).tolist() == [False] * 5 + [True] * 4
+    assert not quoting(tokens[:3], question).any()
 
 
 @pytest.mark.parametrize(("quotes", "boosted"), [(1, True), (30, False)])

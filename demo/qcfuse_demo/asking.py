@@ -56,7 +56,7 @@ class _Seen(Exception):
 
 def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) -> Json:
     """A method's scores, and what its probe saw if it has one."""
-    prompt, context, scores = scored
+    prompt, context, scores, _ = scored
     if not isinstance(selector, QueryAttention):  # Its scores may have any scale and sign, so give ranks.
         return {"scores": (len(scores) - scores.argsort(descending=True, stable=True).argsort()).tolist()}
     critical = list(selector.layers_to_probe(context))

@@ -54,7 +54,7 @@ def calibrate(
     limit: options.Limit = 30,
     ratios: Annotated[
         str, Option(help="The ratios to try, from the lowest up.")
-    ] = "0.1,0.15,0.2,0.25,0.3,0.4,0.6,0.8",
+    ] = "0.1,0.125,0.15,0.2,0.25,0.3,0.4,0.6,0.8",
     metric: Metric = "kl",
     tolerance: Annotated[
         float | None,
@@ -100,7 +100,6 @@ def calibrate(
         calibrator = Calibrator(runtime, runner, system)
         stack.callback(remove_unused_corrections, folder, runtime.spec, calibrator.corrections)
 
-        calibrator.fit(to_fit, prompts)
         examples = examples or calibrator.questions(held_out, limit)
         stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
         choose_layer = data is not None or not is_known(runtime.spec)
@@ -109,6 +108,7 @@ def calibrate(
             layers = (critical_layer(runtime, runner, examples, shares),)
             runtime.profile = replace(runtime.profile, critical_layers=layers)
         plot_layers(shares, runtime.profile.critical_layers, runtime.spec.name, out / "layers.png")
+        calibrator.fit(to_fit, prompts)
         divergences = calibrator.keep_the_best(examples)
         if tolerance is None and data is None and metric == "kl":
             metric, most = "typical_kl", divergences["none"]

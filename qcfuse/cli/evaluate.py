@@ -129,7 +129,7 @@ def evaluate(
         conditions = Conditions(max_tokens, system, tier, store is not None, answers, equal)
         runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, pairs)
         rows = run_all(runner, tasks, compared)
-        described = {**runner.settings, "data": data, **asdict(shape)}
+        described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
         lines = write_up(out, rows, compared, described, summary.Tolerance(metric, most))
     show(lines, (out / "report.md").read_text("utf-8"), as_json)
     notice(f"The results and plots are in {out}.")

@@ -168,14 +168,13 @@ class Pipeline:
         context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, correction)
         if layers := selector.layers_to_probe(context):
             passes.append(probe(prompt, layers, selector.anchor_rule))
-        scored = Scored(
-            prompt, context, checked_scores(selector, selector.score(context), len(context.tokens))
-        )
+        scores = checked_scores(selector, selector.score(context), len(context.tokens))
+        scored = Scored(prompt, context, scores, passes)
         if trace.observe and not self.guard.failure:
             trace.lap("select")
             trace.observe(scored)
             trace.skip()
-        return select(selector, scored, request.ratio, passes)
+        return select(selector, scored, request.ratio)
 
     def _failed(self) -> bool:
         return self.store.on_any_rank([self.guard.failure is not None])[0]

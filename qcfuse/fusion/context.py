@@ -1,6 +1,6 @@
 """What a method can find out about a prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch.nn.functional import pad
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift, measure_drift
-from qcfuse.fusion.probe import Probe, attention_received, check_layers, probe
+from qcfuse.fusion.probe import Probe, attention_received, check_layers, out_of_sight, probe, queries_and_keys
+from qcfuse.fusion.ranker import evidence, observe
 from qcfuse.fusion.rotary import Repositioner, fetch
-from qcfuse.fusion.seam import KV, CachedPrompt, join
+from qcfuse.fusion.seam import KV, CachedPrompt, all_heads, join
 
 
 class Context:
@@ -53,22 +54,24 @@ class Context:
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
         self.expected_drift = correction.expected_drift if correction else torch.ones(len(self.tokens))
         self._prompt, self._model, self._source = prompt, prompt.model, source
-        self._anchor_rule, self._passes = anchor_rule, passes
+        self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
 
     def attention(self, layers: Sequence[int]) -> Tensor:
         """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.
 
         The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
         """
-        received = [self._received(*each) for each in self._queries_and_keys(layers)]
+        received = [
+            self._received(*own) for own in queries_and_keys(self._prompt, self._probe(layers), layers)
+        ]
         return self._model.mean_over_ranks(torch.stack(received)).cpu()
 
     def attention_by_head(self, layer: int) -> Tensor:
         """[heads, tokens]: like `attention` at one layer, but not averaged over the heads."""
-        ((_, queries, keys),) = self._queries_and_keys([layer])
+        ((_, queries, keys),) = queries_and_keys(self._prompt, self._probe([layer]), [layer])
         shared = keys.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
         heads = zip(queries.split(1, dim=1), shared.split(1, dim=1), strict=True)
-        return self._all_heads(torch.stack([self._received(layer, *head) for head in heads]), 0)
+        return all_heads(self._model, torch.stack([self._received(layer, *head) for head in heads]), 0).cpu()
 
     def key_norms(self, layer: int) -> Tensor:
         """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
@@ -80,7 +83,7 @@ class Context:
         check_layers(self._model, [layer])
         stored = KV.join(self._source.layer(layer).result())
         keys, values = Repositioner(self._model, self._source.shifts).kv(layer, stored)
-        return self._all_heads(keys, 1), self._all_heads(values, 1)
+        return all_heads(self._model, keys, 1).cpu(), all_heads(self._model, values, 1).cpu()
 
     def drift(self, layer: int) -> Tensor:
         """[tokens]: the squared distance between each token's exact and cached values at `layer`.
@@ -90,26 +93,24 @@ class Context:
         self._passes.append(drift := measure_drift(self._prompt, layer))
         return drift.distances
 
-    def _queries_and_keys(self, layers: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor]]:
+    def expected_harm(self) -> Tensor | None:
+        """[tokens], summing to 1: the fitted ranker's scores. None unless a correction with one is in use."""
+        if self._correction is None or (ranker := self._correction.fitted.ranker) is None:
+            return None
+        layers = ranker.layers.tolist()
+        observed = observe(self._prompt, self._probe(layers), layers)
+        scores = ranker(evidence(observed, self._correction.features, self._correction.fitted.drift))
+        return self._model.mean_over_ranks(scores).softmax(0).cpu()  # So that no rank rounds its own way.
+
+    def _probe(self, layers: Sequence[int]) -> Probe:
         deepest = max(check_layers(self._model, layers))
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
         if probed is None:
             self._passes.append(probed := probe(self._prompt, layers, self._anchor_rule))
-        reads = [probed.keys.get(layer) or self._source.keys(layer) for layer in layers]
-        repositioner = Repositioner(self._model, self._source.shifts)
-        for layer, keys in zip(layers, reads, strict=True):
-            yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
+        return probed
 
     def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:
         """[tokens]: 0 for those that a sliding window hides from the whole question."""
-        window = self._model.windows[layer]
-        hidden = int((self.positions <= self._prompt.question_start - window).sum()) if window else 0
-        if hidden == len(keys):
+        if (hidden := out_of_sight(self._prompt, layer)) == len(keys):
             return keys.new_zeros(hidden, dtype=torch.float32)
         return pad(attention_received(queries, keys[hidden:], self._model.scale), (hidden, 0))
-
-    def _all_heads(self, own: Tensor, axis: int) -> Tensor:
-        """In float32, with every rank's heads along `axis`."""
-        ranks = torch.zeros(self._model.ranks, *own.shape)
-        ranks[self._model.rank] = own
-        return torch.cat(self._model.mean_over_ranks(ranks * len(ranks)).unbind(), axis)

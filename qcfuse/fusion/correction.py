@@ -8,26 +8,28 @@ import torch
 from torch import Tensor
 
 from qcfuse.fusion.features import describe
+from qcfuse.fusion.ranker import Ranker
 from qcfuse.fusion.rotary import fetch
 from qcfuse.fusion.seam import KV, Model
 
 
 @dataclass(frozen=True)
 class Correction:
-    """Linear in the features of `qcfuse.fusion.features`."""
+    """The shifts and the drift are linear in the features of `qcfuse.fusion.features`."""
 
     shifts: KV
     """Stacked, with a row for each feature. Keys are as stored, before they are moved."""
     drift: Tensor
     """[features], on the CPU: gives the log of a token's squared error, up to a constant."""
+    ranker: Ranker | None = None
 
     def for_model(self, model: Model) -> "Correction":
         """With this rank's heads only, on its device. Ranks share a head if there are too few."""
         first = model.rank * self.shifts.keys.shape[2] // model.ranks
         own = (half[:, :, first : first + model.geometry.kv_heads] for half in self.shifts)
-        return Correction(
-            KV(*(h.to(model.device, model.geometry.dtype).contiguous() for h in own)), self.drift
-        )
+        shifts = KV(*(half.to(model.device, model.geometry.dtype).contiguous() for half in own))
+        ranker = self.ranker and Ranker(self.ranker.layers, *(t.to(model.device) for t in self.ranker[1:]))
+        return Correction(shifts, self.drift, ranker)
 
     def of_prompt(self, prompt: Tensor, positions: Tensor, offsets: Tensor) -> "PromptCorrection":
         return PromptCorrection(self, positions, describe(prompt, positions, offsets))

@@ -8,12 +8,15 @@ Fitted corrections have a row for each feature, so a change here needs a new `VE
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 VERSION = 1
 
 _PLACES = (24, 100, 300, 800, 2000, 5000)
 _OFFSETS = (0, 1, 3, 8, 20, 60, 200)
 _RUNS = (1, 2, 3, 5)
+_QUOTE_TOKENS = 4
+_AFTER_QUOTE = 12
 _COMMON_IDS = 400
 """Tokenizers number their tokens roughly from the most frequent on."""
 
@@ -39,6 +42,21 @@ def _last_seen(tokens: Tensor, length: int) -> Tensor:
     return seen
 
 
+def quoting(tokens: Tensor, question: Tensor) -> Tensor:
+    """[tokens]: which are in a run that the question has too, or soon after one."""
+    if min(len(tokens), len(question)) < _QUOTE_TOKENS:
+        return torch.zeros(len(tokens), dtype=torch.bool)
+    mix = 1_000_003 ** torch.arange(_QUOTE_TOKENS)
+    ours, theirs = ((ids.unfold(0, _QUOTE_TOKENS, 1) * mix).sum(1) for ids in (tokens, question))
+    reach = _QUOTE_TOKENS + _AFTER_QUOTE
+    return pad(torch.isin(ours, theirs), (reach - 1, _QUOTE_TOKENS - 1)).unfold(0, reach, 1).any(1)
+
+
+def rarity(tokens: Tensor) -> Tensor:
+    """From 0 for the commonest tokens to about 1."""
+    return (tokens.clamp(min=_COMMON_IDS) / _COMMON_IDS).log() / 4
+
+
 def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
     """[tokens, features], for the cached tokens at `positions`, which stand at `offsets` in their chunks.
 
@@ -47,7 +65,7 @@ def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
     starts = positions - offsets
     where = _ramps(starts, _PLACES)[:, :, None] * _ramps(offsets, _OFFSETS)[:, None]
     seen = [_last_seen(prompt, length) for length in _RUNS]
-    rarity = (prompt.clamp(min=_COMMON_IDS) / _COMMON_IDS).log() / 4
+    rare = rarity(prompt)
 
     def echoes(run: int, back: int = 0) -> Tensor:
         """Whether the run that ends `back` tokens earlier repeats one from before the chunk."""
@@ -55,7 +73,7 @@ def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
         return ((last >= 0) & (last < starts) & (offsets >= back)).float()
 
     repeats = [echoes(run) for run in range(len(_RUNS))]
-    repeats += [echoes(0) * rarity[positions], echoes(1) * rarity[positions], rarity[positions]]
-    repeats += [echoes(0, 1) * rarity[positions - 1], echoes(1, 1), echoes(2, 1), echoes(1, 2)]
+    repeats += [echoes(0) * rare[positions], echoes(1) * rare[positions], rare[positions]]
+    repeats += [echoes(0, 1) * rare[positions - 1], echoes(1, 1), echoes(2, 1), echoes(1, 2)]
     repeats += [(own[positions] >= starts.clamp(min=0)).float() for own in seen[:2]]
     return torch.cat([where.flatten(1), torch.stack(repeats, 1)], 1)

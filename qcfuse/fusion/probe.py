@@ -1,6 +1,6 @@
 """Running the question ahead of the context, to learn what it looks for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending
+from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, join
 from qcfuse_kernels import RowLayout, sparse_attention
 
 _SCORES_AT_ONCE = 1 << 24
@@ -39,6 +39,22 @@ def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Prob
     queries = run_question(model, prompt.question, prompt.question_start, earlier, before, depth)
     prompt.trace.lap("probe")
     return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
+
+
+def queries_and_keys(
+    prompt: CachedPrompt, probed: Probe, layers: Sequence[int]
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each layer's number, the question's queries there, and the cached keys at their positions."""
+    reads = [probed.keys.get(layer) or prompt.source.keys(layer) for layer in layers]
+    repositioner = Repositioner(prompt.model, prompt.source.shifts)
+    for layer, keys in zip(layers, reads, strict=True):
+        yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
+
+
+def out_of_sight(prompt: CachedPrompt, layer: int) -> int:
+    """How many of the first cached tokens a sliding window hides from the whole question."""
+    window = prompt.model.windows[layer]
+    return int((prompt.source.positions <= prompt.question_start - window).sum()) if window else 0
 
 
 def check_layers(model: Model, layers: Sequence[int]) -> Sequence[int]:
@@ -112,3 +128,15 @@ def attention_received(
             scores.masked_fill_((back < 0) | (back >= (window or tokens)), -torch.inf)
         total += scores.softmax(-1).sum((0, 1))
     return total / (rows * heads)
+
+
+def attention_peaks(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """[2, heads, keys]: softmax attention, as the root mean square of all rows, and in the last."""
+    (rows, heads, _), (tokens, kv_heads, _) = queries.shape, keys.shape
+    grouped = queries.float().unflatten(1, (kv_heads, -1)).transpose(0, 1) * scale
+    columns = keys.float().permute(1, 2, 0)
+    squares = torch.zeros(kv_heads, heads // kv_heads, tokens, device=keys.device)
+    for part in grouped.split(max(1, _SCORES_AT_ONCE // (heads * tokens + 1)), dim=1):
+        attention = (part.flatten(1, 2) @ columns).softmax(-1).unflatten(1, part.shape[1:3])
+        squares += attention.square().sum(1)
+    return torch.stack([(squares / rows).sqrt(), attention[:, -1]]).flatten(1, 2)

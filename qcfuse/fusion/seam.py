@@ -129,6 +129,13 @@ class Model(Protocol):
         """An error within it on one rank is raised on all, so that none is left waiting for the others."""
 
 
+def all_heads(model: Model, own: Tensor, axis: int) -> Tensor:
+    """In float32, with every rank's heads along `axis`."""
+    ranks = own.new_zeros((model.ranks, *own.shape), dtype=torch.float32)
+    ranks[model.rank] = own
+    return torch.cat(model.mean_over_ranks(ranks * len(ranks)).unbind(), axis)
+
+
 class Anchors(NamedTuple):
     """The few tokens that stand in for their chunks during the probe."""
 

@@ -33,6 +33,8 @@ class Scored(NamedTuple):
     prompt: CachedPrompt
     context: Context
     scores: Tensor
+    passes: Sequence[Probe | Drift]
+    """Those through the model that the scores took."""
 
 
 def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
@@ -45,9 +47,9 @@ def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
     return scores
 
 
-def select(selector: Selector, scored: Scored, ratio: float, passes: Sequence[Probe | Drift]) -> Selection:
-    """The cached tokens that score highest. `passes` are those that the scores took."""
-    prompt, context, scores = scored
+def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
+    """The cached tokens that score highest."""
+    prompt, context, scores, passes = scored
     if ratio < 1 and not 0 <= (ratio := float(selector.choose_ratio(context, scores, ratio))) <= 1:
         raise RequestError(f"Method {selector.name!r} chose the ratio {ratio}. It must be from 0 to 1.")
     best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]

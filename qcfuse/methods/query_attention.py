@@ -4,34 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from qcfuse.fusion.context import Context
+from qcfuse.fusion.features import quoting
+from qcfuse.fusion.ranker import SINK_LAYER
 from qcfuse.fusion.selector import Selector
 
 _DRIFT_POWER = 1.5
-_SINK_LAYER = 3
-_QUOTE_TOKENS = 4
-_AFTER_QUOTE = 12
 _COMMON_QUOTES = 0.45
 """The share of the context at which quotes count for nothing."""
 
 
-def _quoting(tokens: Tensor, question: Tensor) -> Tensor:
-    """[tokens]: which are in a run that the question has too, or soon after one."""
-    if min(len(tokens), len(question)) < _QUOTE_TOKENS:
-        return torch.zeros(len(tokens), dtype=torch.bool)
-    mix = 1_000_003 ** torch.arange(_QUOTE_TOKENS)
-    ours, theirs = ((ids.unfold(0, _QUOTE_TOKENS, 1) * mix).sum(1) for ids in (tokens, question))
-    reach = _QUOTE_TOKENS + _AFTER_QUOTE
-    return pad(torch.isin(ours, theirs), (reach - 1, _QUOTE_TOKENS - 1)).unfold(0, reach, 1).any(1)
-
-
 @dataclass(frozen=True, kw_only=True)
 class QueryAttention(Selector):
-    """Recompute what the question attends to at the critical layers (QCFuse, arXiv 2604.08585)."""
+    """Recompute what the question attends to at the critical layers (QCFuse, arXiv 2604.08585).
+
+    If the model's correction has a ranker, that weighs the attention. Changing `critical_layers`,
+    `sink_share` or `quote_boost` asks for the fixed rules that they set instead.
+    """
 
     name: str = "qcfuse"
     encoding: str = "primed"
@@ -54,7 +45,11 @@ class QueryAttention(Selector):
     corrected: bool = True
 
     def score(self, context: Context) -> Tensor:
-        return adjust(self, context.attention(self.layers_to_probe(context)).mean(0), context)
+        layers, usual = self.layers_to_probe(context), QueryAttention
+        own_rules = (self.sink_share, self.quote_boost) != (usual.sink_share, usual.quote_boost)
+        own_layers = self.critical_layers is not None or layers != context.critical_layers
+        harm = None if own_rules or own_layers else context.expected_harm()
+        return adjust(self, context.attention(layers).mean(0), context) if harm is None else harm
 
     def layers_to_probe(self, context: Context) -> Sequence[int]:
         if isinstance(self.critical_layers, str):
@@ -65,11 +60,11 @@ class QueryAttention(Selector):
 def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
     """[tokens]: attention weighted by expected drift, with quotes boosted and likely sinks put first."""
     scores = attention * context.expected_drift**_DRIFT_POWER
-    if method.quote_boost > 1 and (quoted := _quoting(context.tokens, context.question)).any():
+    if method.quote_boost > 1 and (quoted := quoting(context.tokens, context.question)).any():
         # A phrase that stands everywhere singles nothing out, and would crowd out all else.
         rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
         scores[quoted] *= min(max(rarity, 1), method.quote_boost)
     if sinks := round(method.sink_share * len(scores)):
-        norms = context.key_norms(min(_SINK_LAYER, context.layers - 1))
+        norms = context.key_norms(min(SINK_LAYER, context.layers - 1))
         scores[norms.topk(sinks, largest=False).indices] += 1 + scores.max()
     return scores

@@ -1,18 +1,23 @@
 """The files of fitted corrections: those that come with QCFuse, and those that a store keeps."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from qcfuse.errors import StoreError
 from qcfuse.fusion import features
 from qcfuse.fusion.correction import Correction
+from qcfuse.fusion.ranker import Ranker
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
 
 SHIPPED = Path(__file__).with_name("fitted")
+_ALWAYS = (*KV._fields, "drift")
+_OF_RANKER = tuple(f"ranker.{name}" for name in Ranker._fields)
 
 
 def file_name(name: str) -> str:
@@ -24,16 +29,17 @@ def fitted_for(fingerprint: str, primer: tuple[int, ...]) -> str:
     return digest(fingerprint, primer, [features.VERSION])
 
 
-def _checksum(correction: Correction, identity: str) -> str:
-    return digest(identity, *(tensor.numpy().tobytes() for tensor in (*correction.shifts, correction.drift)))
+def _checksum(tensors: Iterable[Tensor], identity: str) -> str:
+    return digest(identity, *(tensor.numpy().tobytes() for tensor in tensors))
 
 
 def serialise(correction: Correction, identity: str) -> bytes:
-    small = Correction(KV(*(half.to("cpu", torch.float16) for half in correction.shifts)), correction.drift)
-    tensors = {
-        name: own.contiguous() for name, own in (*small.shifts._asdict().items(), ("drift", small.drift))
-    }
-    return safetensors.torch.save(tensors, {"for": identity, "checksum": _checksum(small, identity)})
+    shifts = (half.to("cpu", torch.float16) for half in correction.shifts)
+    parts = (*shifts, correction.drift, *(correction.ranker or ()))
+    tensors = {name: part.contiguous() for name, part in zip(_ALWAYS + _OF_RANKER, parts, strict=False)}
+    return safetensors.torch.save(
+        tensors, {"for": identity, "checksum": _checksum(tensors.values(), identity)}
+    )
 
 
 def read_correction(name: str, store: Path, identity: str) -> Correction:
@@ -41,9 +47,9 @@ def read_correction(name: str, store: Path, identity: str) -> Correction:
     path = SHIPPED / file_name(name) if (SHIPPED / file_name(name)).exists() else store / file_name(name)
     try:
         with safe_open(path, "pt") as file:
-            keys, values, drift = (file.get_tensor(part).clone() for part in (*KV._fields, "drift"))
-            about, correction = file.metadata(), Correction(KV(keys, values), drift)
-        if about["checksum"] != _checksum(correction, about["for"]):
+            names = _ALWAYS + (_OF_RANKER if len(file.keys()) > len(_ALWAYS) else ())
+            about, tensors = file.metadata(), [file.get_tensor(part).clone() for part in names]
+        if about["checksum"] != _checksum(tensors, about["for"]):
             raise StoreError(f"{path} fails its checksum")
     except FileNotFoundError:
         raise StoreError(f"there is no {path}") from None
@@ -51,4 +57,5 @@ def read_correction(name: str, store: Path, identity: str) -> Correction:
         raise StoreError(f"{path} cannot be read ({error})") from error
     if about["for"] != identity:
         raise StoreError(f"{path.name} was fitted for other weights, or another chat template")
-    return correction
+    keys, values, drift, *ranker = tensors
+    return Correction(KV(keys, values), drift, Ranker(*ranker) if ranker else None)

@@ -1,6 +1,7 @@
 """The steps of a calibration, in order."""
 
 import logging
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -15,15 +16,19 @@ from qcfuse.query import DEFAULT_METHOD, DEFAULT_RATIO, Query
 from qcfuse.runtime import Runtime
 from qcfuse.types import Source
 from qcfuse_eval.calibration.fitting import fit
-from qcfuse_eval.calibration.text import make_prompts
+from qcfuse_eval.calibration.questions import make_up
+from qcfuse_eval.calibration.text import contexts
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.evaluate import compare
 from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import NO_THINKING, TENANT, TrialRunner
+from qcfuse_eval.quality.wording import Wording
 
 log = logging.getLogger(__name__)
 
 _FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
+_SHORT_ANSWERS = (True, False, True, False, True)
+"""For each of the questions that are asked of one prompt's passages."""
 _CHECKED_TOKENS = (1000,)
 _ANSWER_TOKENS = 12
 _UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
@@ -34,31 +39,30 @@ class Calibrator:
     """Each step changes the profile of the runtime, and saves none of it."""
 
     def __init__(self, runtime: Runtime, runner: TrialRunner, system: str | None) -> None:
-        self._runtime, self._runner, self._system = runtime, runner, system
+        self._runtime, self._runner = runtime, runner
+        self._wordings = {short: Wording(runtime.prompts, system, short=short) for short in (False, True)}
         self.corrections = {"earlier": runtime.profile.correction} if runtime.profile.correction else {}
 
     def fit(self, passages: Sequence[Source], prompts: int) -> None:
         runtime, engine = self._runtime, self._runtime.engine
         assert isinstance(engine, EmbeddedEngine)
-        built = [
-            runtime.prompts.build(
-                self._query(example).messages,
-                [runtime.prompts.chunk(p, TENANT) for p in example.passages],
-                {},
-            )
-            for example in self._prompts(passages, _FITTED_TOKENS, prompts)
+        draw = random.Random(0)
+        groups = [
+            [self._query(make_up(context, draw, short=short), short=short) for short in _SHORT_ANSWERS]
+            for context in self._contexts(passages, _FITTED_TOKENS, prompts)
         ]
         primer = runtime.recipe(QueryAttention(), TENANT, "").primer
-        content = serialise(fit(engine.model, built, primer), fitted_for(engine.fingerprint, primer))
+        content = serialise(fit(runtime, groups), fitted_for(engine.fingerprint, primer))
         fitted = self.corrections["new"] = Fitted(digest(content), DEFAULT_RATIO)
         runtime.folder.write(runtime.folder.path / file_name(fitted.name), content)
         runtime.profile = replace(runtime.profile, correction=fitted)
 
     def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
         """Made-up ones, with the start of full prefill's answer in the place of a gold one."""
-        examples = []
-        for example in track(self._prompts(passages, _CHECKED_TOKENS, count), "Answering", enabled=True):
-            answer = self._runtime.generate(self._query(example)).finish()
+        draw, examples = random.Random(0), []
+        for context in track(self._contexts(passages, _CHECKED_TOKENS, count), "Answering", enabled=True):
+            example = make_up(context, draw, short=False)
+            answer = self._runtime.generate(replace(self._query(example, short=False), scored=())).finish()
             examples.append(replace(example, answers=(answer.text or ".",)))
         return examples
 
@@ -101,11 +105,18 @@ class Calibrator:
     def _lines(self, examples: Sequence[Example], methods: Sequence[tuple[str, float]]) -> list[Line]:
         return compare(self._runtime.profile, self._runner, examples, methods)
 
-    def _prompts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[Example]:
+    def _contexts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[list[Source]]:
         prompts, room = self._runtime.prompts, self._runtime.window[0] // 2
         fitting = [min(length, room) for length in islice(cycle(lengths), count)]
-        return make_prompts(passages, fitting, lambda text: len(prompts.text_tokens(text)))
+        return contexts(passages, fitting, lambda text: len(prompts.text_tokens(text)))
 
-    def _query(self, example: Example) -> Query:
-        options = {"method": "full", "max_tokens": _ANSWER_TOKENS, "chat_template_kwargs": NO_THINKING}
-        return Query.of(example.question, self._system, passages=example.passages, tenant=TENANT, **options)
+    def _query(self, example: Example, *, short: bool) -> Query:
+        return Query.of(
+            self._wordings[short].messages(example.question),
+            passages=example.passages,
+            method="full",
+            max_tokens=_ANSWER_TOKENS,
+            chat_template_kwargs=NO_THINKING,
+            tenant=TENANT,
+            scored=self._runtime.prompts.text_tokens(example.answers[0]),
+        )

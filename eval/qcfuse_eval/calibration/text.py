@@ -1,4 +1,4 @@
-"""From unlabelled text to prompts like those of retrieval."""
+"""From unlabelled text to contexts like those of retrieval."""
 
 import logging
 import random
@@ -14,7 +14,6 @@ from qcfuse.errors import DocumentError
 from qcfuse.prompt.passages import as_sources, render
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.types import Passage, Source
-from qcfuse_eval.data.layouts import Example
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,6 @@ LEAST_PASSAGES = 12
 MOST_PASSAGES = 4000
 _RUN = 20
 """Neighbouring chunks are kept together. Like retrieved ones, they share a subject."""
-_SUBJECT_WORDS = 4
 
 Counter = Callable[[str], int]
 
@@ -66,15 +64,9 @@ def hold_out(passages: Sequence[Source]) -> tuple[list[Source], list[Source]]:
     return distinct[:cut], distinct[cut:]
 
 
-def _subject(passage: Source, draw: random.Random) -> str:
-    words = passage.text.split()
-    start = draw.randrange(max(1, len(words) - _SUBJECT_WORDS))
-    return (passage.title or " ".join(words[start : start + _SUBJECT_WORDS]))[:100]
-
-
-def make_prompts(passages: Sequence[Source], lengths: Sequence[int], count: Counter) -> list[Example]:
-    """For each length in tokens, neighbouring passages in a random order, and a question about two."""
-    draw, stream, examples = random.Random(0), cycle(passages), []
+def contexts(passages: Sequence[Source], lengths: Sequence[int], count: Counter) -> list[list[Source]]:
+    """For each length in tokens, at least two neighbouring passages, in a random order."""
+    draw, stream, found = random.Random(0), cycle(passages), []
     for length in lengths:
         own: list[Source] = []
         room = length
@@ -82,7 +74,5 @@ def make_prompts(passages: Sequence[Source], lengths: Sequence[int], count: Coun
             if (room := room - count(render(passage))) < 0 and len(own) > 1:
                 break
             own.append(passage)
-        draw.shuffle(own)
-        first, second = (_subject(passage, draw) for passage in draw.sample(own, 2))
-        examples.append(Example(f"What is said about {first}, and how does it relate to {second}?", own))
-    return examples
+        found.append(draw.sample(own, len(own)))
+    return found

@@ -2,11 +2,10 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from qcfuse.fusion.selector import Selector
 from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import Profile
 from qcfuse.types import Source
@@ -42,8 +41,6 @@ def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> l
     found = {}
     for name, ratio in methods:
         if name not in CONTROLS and (selector := resolve_method(name)) is not None:
-            if isinstance(selector, QueryAttention) and selector.critical_layers is None:  # For the record.
-                selector = replace(selector, critical_layers=profile.critical_layers)
             ratio = (
                 0.0
                 if isinstance(selector, Reuse)

@@ -100,6 +100,9 @@ def write_up(
     methods = {
         v.name: {**settings_of(v.selector), "code": method_digest(v.selector)} for v in compared if v.selector
     }
+    for method in methods.values():
+        if method.get("critical_layers", ()) is None:
+            method["critical_layers"] = settings["profile"]["critical_layers"]
     described = {**settings, "tolerance": tolerance._asdict(), "methods": methods}
     files = {
         "results.jsonl": "".join(json.dumps(row) + "\n" for row in rows),

@@ -109,6 +109,11 @@ class TransformersModel:
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
+        return self.run_with_gradients(tokens, positions, attend, wanted)
+
+    def run_with_gradients(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor | None:
         try:
             with self._one_pass, without_cudnn(), only_rows(self._last_mlp, wanted):
                 output = self._decoder(
