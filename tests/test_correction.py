@@ -171,4 +171,5 @@ def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
     for name, path in zip(names, paths, strict=True):
         with safe_open(path, "pt") as file:
             identity = file.metadata()["for"]
-        assert len(corrections.read_correction(name, path.parent, identity).drift) == features
+        correction = corrections.read_correction(name, path.parent, identity)
+        assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, [4, 8, 12, 16, 20])
