@@ -173,3 +173,14 @@ def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
             identity = file.metadata()["for"]
         correction = corrections.read_correction(name, path.parent, identity)
         assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, [4, 8, 12, 16, 20])
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma3", {}), ("mixtral", {}), ("qwen3", {"dtype": "bfloat16", "kv_dtype": "int8"})],
+)
+def test_a_ranker_is_fitted_and_used_with_windows_experts_and_small_dtypes(open_rag, tiny, family, options):
+    with open_rag(tiny(family), **options) as rag:
+        fit_correction(rag._runtime, [[A, B, C]], ratio=0.2)
+    rag = open_rag(tiny(family), **options)
+    assert chosen(rag) != chosen(rag, quote_boost=20.01)

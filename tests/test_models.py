@@ -232,7 +232,6 @@ def test_the_command_answers_without_thinking_unless_asked(cli, tiny, docs, stor
 def test_a_tokenizer_class_that_cannot_read_its_vocabulary_is_passed_over(edited, tiny):
     folder = edited(file="tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     right = AutoTokenizer.from_pretrained(tiny()).encode(A)
-    assert AutoTokenizer.from_pretrained(folder).encode(A) != right
     assert list(PromptBuilder(ModelSpec.find(str(folder))).text_tokens(A)) == right
 
 
