@@ -14,7 +14,9 @@ from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.calibration import calibrator
+from qcfuse_eval.calibration.lessons import Lesson
 from qcfuse_eval.calibration.questions import make_up
+from qcfuse_eval.calibration.ranking import fit_ranker
 from qcfuse_eval.calibration.sensitivity import sensitivity
 from qcfuse_eval.data.sample import CORPUS
 
@@ -150,3 +152,9 @@ def test_recomputed_rows_carry_the_errors_before_them_to_the_answer(rag):
     torch.testing.assert_close(through[..., 22:], direct[..., 22:], rtol=1e-3, atol=0)
     torch.testing.assert_close(through[-1], direct[-1], rtol=1e-3, atol=0)
     assert not torch.allclose(through[0, :, :20], direct[0, :, :20], rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("harm", [0.0, torch.inf, torch.nan])
+def test_with_nothing_to_learn_there_is_no_ranker_and_a_warning_says_so(caplog, harm):
+    assert fit_ranker([Lesson(torch.ones(3, 2), torch.full((3,), harm))], [1]) is None
+    assert "No ranker was fitted" in caplog.text

@@ -1,5 +1,6 @@
 """Fitting the ranker."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from qcfuse.fusion.ranker import Ranker
 from qcfuse_eval.calibration.lessons import Lesson
+
+log = logging.getLogger(__name__)
 
 _LAYERS = 5
 _MEMBERS, _UNITS = 4, 32
@@ -42,6 +45,7 @@ def _member(lessons: Sequence[Lesson], mean: Tensor, layers: Tensor, seed: int) 
 def fit_ranker(lessons: Sequence[Lesson], layers: Sequence[int]) -> Ranker | None:
     """The mean of a few networks, which is one wider network. None if no lesson shows any harm."""
     if not (usable := [lesson for lesson in lessons if 0 < lesson.harm.sum() < torch.inf]):
+        log.warning("No ranker was fitted, since no answer showed a finite harm. Fixed rules will select.")
         return None
     mean, read = torch.stack([lesson.evidence.mean(0) for lesson in usable]).mean(0), torch.tensor(layers)
     members = [_member(usable, mean, read, seed)[1:] for seed in range(_MEMBERS)]
