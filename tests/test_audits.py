@@ -56,7 +56,7 @@ def test_an_audit_agrees_with_stock_transformers_on_the_answer_that_was_served(
     for fields in (
         {"documents": [A, B, C], "ratio": 0.2},
         {"documents": [C, A, B], "ratio": 0.3, "method": "cacheblend"},
-        {"documents": [salt, B, A * 2, C], "ratio": 0.2, "on_miss": "background"},
+        {"documents": ["The tide is out.", B, A * 2, C], "ratio": 0.2, "on_miss": "background"},
     ):
         reply, totals = audited(served, max_tokens=5, cache_salt=salt, **fields)
         answer = streams[-1].answer
