@@ -9,14 +9,20 @@ from safetensors.torch import save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, fit_correction, kv_files
 from qcfuse import QueryAttention
+from qcfuse.engines import pipeline
 from qcfuse.fusion import probe
 from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.features import describe
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
 from qcfuse.models import corrections, profile
+from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query
+from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.quality.journal import Journal
 from qcfuse_eval.quality.scores import kl
+from qcfuse_eval.quality.trials import Conditions, TrialRunner
+from qcfuse_eval.quality.variants import variants
 from qcfuse_kernels import through
 from tiny import save_model
 
@@ -68,9 +74,23 @@ def test_ratio_1_and_the_other_methods_are_untouched(fitted, open_rag, tmp_path)
         assert_same_distribution(*(own.ask(QUESTION, method=method, **ASK) for own in (rag, plain)), 0)
 
 
-def test_any_method_can_ask_for_it_and_then_gets_its_ratio(fitted):
-    stats = fitted().ask(QUESTION, method="epic:encoding=primed:corrected=true", **ASK).stats
-    assert stats.recomputed_tokens == round(0.1 * stats.context_tokens)
+@pytest.mark.parametrize("method", ["qcfuse", "epic:encoding=primed:corrected=true"])
+def test_a_method_that_uses_it_gets_its_ratio_and_more_in_a_short_context(fitted, monkeypatch, method):
+    rag = fitted()
+    tokens = rag.ask(QUESTION, **ASK).stats.context_tokens
+    for short, ratio in ((tokens // 2, 0.1), (2 * tokens, 0.2), (10 * tokens, 0.3)):
+        monkeypatch.setattr(pipeline, "_SHORT_CONTEXT_TOKENS", short)
+        usual, asked = (rag.ask(QUESTION, method=method, ratio=own, **ASK).stats for own in (None, 0.1))
+        assert usual.recomputed_tokens == round(ratio * tokens)
+        assert asked.recomputed_tokens == round(0.1 * tokens)
+
+
+def test_an_evaluation_recomputes_as_many_tokens_as_a_users_request(fitted, tmp_path):
+    rag, example = fitted(), Example(QUESTION, as_sources([A, B, C]), ("Yes",))
+    runner = TrialRunner(rag._runtime, Journal(tmp_path), Conditions(1, None, "memory", keep_kv=True))
+    for ratio in (None, 0.1):
+        _, row = runner.run(example, variants(rag._runtime.profile, [("qcfuse", ratio)]))
+        assert row["recomputed_tokens"] == rag.ask(QUESTION, ratio=ratio, **ASK).stats.recomputed_tokens
 
 
 def chosen(rag, **settings):

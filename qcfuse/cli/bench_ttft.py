@@ -43,7 +43,7 @@ def _result(model: str, timer: "Timer", cases: list[dict[str, Any]]) -> dict[str
     from qcfuse_eval.machine import hardware
 
     runtime, setup = timer.runtime, timer.setup
-    questions = [q for case in cases if case["ratio"] == setup.ratios[0] for q in case["questions"]]
+    questions = [q for case in cases if case["ratio"] == cases[0]["ratio"] for q in case["questions"]]
     return {
         "model": model,
         "method": setup.method,
@@ -97,7 +97,7 @@ def ttft(
     as_json: options.Json = False,
 ) -> None:
     """Time the first token against an unfused prefill of the same tokens."""
-    ratios = [] if ratio is None else options.shares(ratio, "ratio")
+    ratios = [None] if ratio is None else options.shares(ratio, "ratio")
     lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
     options.one_of(_TIERS, tier, "tier")
@@ -117,14 +117,13 @@ def ttft(
     from qcfuse_eval.bench.ttft import Setup, Timer
     from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 
-    selector = resolve_method(method)
+    resolve_method(method)  # A wrong name is refused before the model loads.
     with scratch_folder() as scratch:
         weights = save_random_model(Path(scratch, "model"), shape, layers) if shape else model
         settings: dict[str, Any] = {"model": weights, "dtype": dtype, "kv_dtype": kv_dtype}
         if not store:  # One that is kept would remember these.
             settings |= {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
         with open_runtime(store := store or Path(scratch, "store"), device, engine, **settings) as runtime:
-            ratios = ratios or [runtime.profile.ratio_for(selector)]
             timer = Timer(
                 runtime,
                 Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline"),

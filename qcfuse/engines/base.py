@@ -70,7 +70,7 @@ class Request:
     """Those of the model's profile."""
     correction: CorrectionName | None = None
     uncorrected_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    """Replaces `ratio` on an engine that cannot use the correction."""
+    """Set if `ratio` is a default. That rises to this without the correction, and towards it if short."""
     recipe: Recipe
     on_miss: OnMiss
     sampling: Sampling

@@ -28,6 +28,8 @@ from qcfuse.store.kv.entry import DamagedEntry
 from qcfuse.store.kv.guard import Guard
 
 _MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
+_SHORT_CONTEXT_TOKENS = 1200
+"""The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,15 @@ class Pipeline:
         )
 
     def _correction(self, task: Task) -> Correction | None:
-        """If the one that the request names cannot be had, its ratio rises to one that is safe."""
+        """Also raises a default ratio: if the correction cannot be had, or if the context is short."""
         request = task.request
         correction = (
             self.corrections.get(request.correction, request.recipe.primer) if request.correction else None
         )
-        if correction is None and request.uncorrected_ratio is not None:
-            task.request = replace(request, ratio=max(request.ratio, request.uncorrected_ratio))
+        if (safe := request.uncorrected_ratio) is not None:
+            enough = request.ratio * _SHORT_CONTEXT_TOKENS / max(len(request.prompt.context), 1)
+            ratio = max(request.ratio, min(enough, safe) if correction else safe)
+            task.request = replace(request, ratio=ratio, uncorrected_ratio=None)
         return correction
 
     def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:

@@ -13,7 +13,7 @@ from qcfuse_eval.machine import memory_in_use, reset_peak_memory
 
 
 def _fused(
-    store: Path, device: torch.device, example: Example, method: str, ratio: float
+    store: Path, device: torch.device, example: Example, method: str, ratio: float | None
 ) -> tuple[int, list[int]]:
     with QCFuse(store=store, device=str(device)) as rag:
         reset_peak_memory(device)
@@ -37,7 +37,7 @@ def measure_peaks(
     dtype: torch.dtype,
     example: Example,
     method: str,
-    ratio: float,
+    ratio: float | None,
 ) -> dict[str, int]:
     """`store` has the example's KV, and remembers the model that is in `folder`."""
     fused, prompt = in_own_process(_fused, store, device, example, method, ratio)

@@ -25,7 +25,8 @@ Turn = dict[str, Any]
 @dataclass(frozen=True)
 class Setup:
     method: str
-    ratios: Sequence[float]
+    ratios: Sequence[float | None]
+    """None is the default."""
     repeats: int
     cold: bool
     tier: str
@@ -56,8 +57,9 @@ class Timer:
     def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         """One for each ratio."""
         questions = [self._question(example) for example in track(examples, "Timing", enabled=True)]
+        usual = self.runtime.profile.ratio_for(resolve_method(self.setup.method))
         return [
-            _case(ratio, own)
+            _case(usual if ratio is None else ratio, own)
             for ratio, own in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
         ]
 
@@ -100,7 +102,7 @@ class Timer:
         salt = uuid.uuid4().hex  # It foils the radix cache.
         return self._ask(example, "full", 1, salt)["fused_ms"]
 
-    def _capped(self, example: Example, ratio: float) -> Turn:
+    def _capped(self, example: Example, ratio: float | None) -> Turn:
         rate, meter, alone = self.setup.read_rate, self._meter, {}
         if meter and rate:
             meter.cap = None
@@ -113,7 +115,7 @@ class Timer:
             drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
         return self._ask(example, self.setup.method, ratio) | alone
 
-    def _ask(self, example: Example, method: str, ratio: float, salt: str = "") -> Turn:
+    def _ask(self, example: Example, method: str, ratio: float | None, salt: str = "") -> Turn:
         before = self._meter.bytes_read if self._meter else 0
         options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
         options["on_miss"] = self.setup.on_miss

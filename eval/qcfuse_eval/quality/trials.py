@@ -108,7 +108,7 @@ class TrialRunner:
             self._wording.messages(example.question),
             passages=variant.passages(example),
             method=variant.selector or "full",
-            ratio=variant.ratio,
+            ratio=None if variant.by_default and self._conditions.equal == "ratio" else variant.ratio,
             max_tokens=self._conditions.max_tokens,
             chat_template_kwargs=NO_THINKING,
             sampling={"end_tokens": self._wording.end_tokens},
@@ -136,7 +136,7 @@ class TrialRunner:
             self._runtime.recipe(variant.selector, TENANT, "").primer,
             self._runtime.profile.critical_layers,
             correction_digest(self._runtime.profile.correction_for(variant.selector)),
-            repr(variant.ratio),
+            repr(variant.ratio) + " by default" * variant.by_default,
             *(self.settings[name] for name in _OF_STORED_KV),
         )
 

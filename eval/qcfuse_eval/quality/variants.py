@@ -4,8 +4,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qcfuse.engines.base import tuning
 from qcfuse.fusion.selector import Selector
-from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import Profile
 from qcfuse.types import Source
@@ -18,6 +18,8 @@ class Variant:
     selector: Selector | None
     """None is an ordinary prefill."""
     ratio: float
+    by_default: bool = False
+    """The ratio is not asked for, so that the engine may raise it as it would a user's."""
 
     def passages(self, example: Example) -> list[Source]:
         """The ones that it is shown."""
@@ -41,12 +43,6 @@ def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> l
     found = {}
     for name, ratio in methods:
         if name not in CONTROLS and (selector := resolve_method(name)) is not None:
-            ratio = (
-                0.0
-                if isinstance(selector, Reuse)
-                else profile.ratio_for(selector)
-                if ratio is None
-                else ratio
-            )
-            found[name, ratio] = Variant(name, selector, ratio)
+            share = tuning(profile, selector, ratio)["ratio"]
+            found[name, share] = Variant(name, selector, share, ratio is None and 0 < share < profile.ratio)
     return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]
