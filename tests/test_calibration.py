@@ -9,6 +9,7 @@ import torch
 
 from helpers import QUESTION, A, B, kv_files
 from qcfuse import Source, StoreError
+from qcfuse.engines import pipeline
 from qcfuse.engines.embedded.decode import extend
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
@@ -83,6 +84,7 @@ def test_a_correction_is_kept_only_if_it_helps(run, store, data, open_rag, monke
         return [full, *(line | {"typical_kl": factor * line["typical_kl"]} for line in fused)]
 
     monkeypatch.setattr(calibrator.Calibrator, "_lines", measured)
+    monkeypatch.setattr(pipeline, "_SHORT_CONTEXT_TOKENS", 0)
     result = run("--data", data, "--ratios", 0.1, "--tolerance", 1000)
     assert (bool(result["correction"]), len(list(store.glob("correction-*")))) == (kept, kept)
     rag = open_rag()
@@ -156,5 +158,5 @@ def test_recomputed_rows_carry_the_errors_before_them_to_the_answer(rag):
 
 @pytest.mark.parametrize("harm", [0.0, torch.inf, torch.nan])
 def test_with_nothing_to_learn_there_is_no_ranker_and_a_warning_says_so(caplog, harm):
-    assert fit_ranker([Lesson(torch.ones(3, 2), torch.full((3,), harm))], [1]) is None
+    assert fit_ranker([Lesson(torch.ones(3, 2), torch.full((3,), harm))], [1], torch.tensor([7])) is None
     assert "No ranker was fitted" in caplog.text

@@ -13,9 +13,11 @@ from qcfuse.engines import pipeline
 from qcfuse.fusion import probe
 from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.features import describe
+from qcfuse.fusion.ranker import Ranker
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
 from qcfuse.models import corrections, profile
+from qcfuse.models.tokenizer import load_tokenizer
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query
 from qcfuse_eval.data.layouts import Example
@@ -193,6 +195,23 @@ def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
             identity = file.metadata()["for"]
         correction = corrections.read_correction(name, path.parent, identity)
         assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, [4, 8, 12, 16, 20])
+        assert len(correction.ranker.capitals) > 500
+
+
+def test_a_code_rises_to_the_harm_near_it_unless_codes_are_everywhere():
+    ranker = Ranker(*[torch.zeros(1)] * 4, capitals=torch.tensor([1]))
+    harm, tokens = torch.full((200,), 0.01), torch.zeros(200, dtype=torch.long)
+    harm[20], tokens[[15, 25, 26, 90, 91]] = 1, 1
+    assert (ranker.lift_codes(harm, tokens) > harm).nonzero().flatten().tolist() == [24, 25, 26, 27]
+    assert ranker.lift_codes(harm, tokens)[25] == 1
+    assert ranker.lift_codes(harm, torch.ones_like(tokens))[25] == pytest.approx((48 / 200) ** 2)
+
+
+def test_a_fitted_ranker_knows_its_tokenizers_capitals(fitted, store, tiny):
+    (path,) = store.glob("correction-*")
+    with safe_open(path, "pt") as file:
+        texts = load_tokenizer(tiny()).batch_decode(file.get_tensor("ranker.capitals")[:, None])
+    assert "Q" in texts and all(text.strip().isalpha() and text.isupper() for text in texts)
 
 
 @pytest.mark.parametrize(

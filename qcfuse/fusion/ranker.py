@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad
+from torch.nn.functional import gelu, max_pool1d, pad
 
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.features import quoting, rarity
@@ -20,6 +20,8 @@ SINK_LAYER = 3
 """Where the keys of attention sinks are short."""
 _LEAST_ATTENTION = 0.01
 """As a multiple of even attention. Less than this is noise."""
+_CODE_REACH = 12
+_FEW_CODE_TOKENS = 48
 
 
 class Ranker(NamedTuple):
@@ -31,10 +33,24 @@ class Ranker(NamedTuple):
     """[units]."""
     output: Tensor
     """[units]."""
+    capitals: Tensor = torch.zeros(0, dtype=torch.long)
+    """The ids of the tokens that have capital letters only."""
 
     def __call__(self, evidence: Tensor) -> Tensor:
         """[tokens]: the log of the square root of each one's harm, up to a constant."""
         return gelu(torch.addmm(self.bias, evidence, self.weights)) @ self.output
+
+    def lift_codes(self, harm: Tensor, tokens: Tensor) -> Tensor:
+        """A code such as KXLB, with the token on each side, matters as much as anything near it.
+
+        An answer can only copy a code, but the question does not attend to it, and the prose that rankers
+        are fitted on has too few to learn from. Many codes would crowd out all else, so they rise less.
+        """
+        capital = pad(torch.isin(tokens, self.capitals.cpu()), (2, 2))
+        coded = (capital[:-1] & capital[1:]).unfold(0, 4, 1).any(1)
+        nearby = max_pool1d(harm[None], 2 * _CODE_REACH + 1, 1, _CODE_REACH)[0]
+        rise = (_FEW_CODE_TOKENS / coded.sum()).clamp(max=1) ** 2
+        return harm.maximum(coded * rise * nearby)
 
 
 def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:

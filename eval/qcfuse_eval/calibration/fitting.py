@@ -1,15 +1,28 @@
 """Fitting a whole correction."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from qcfuse.fusion.correction import Correction
+from qcfuse.models.tokenizer import load_tokenizer
 from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse_eval.calibration.lessons import study
 from qcfuse_eval.calibration.ranking import fit_ranker, layers_to_read
 from qcfuse_eval.calibration.regression import Regression
+
+
+def _capitals(model: Path) -> Tensor:
+    """The ids of the tokens that have capital letters only."""
+    tokenizer = load_tokenizer(model)
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    return torch.tensor([bool(re.fullmatch(" ?[A-Z]+", text)) for text in texts]).nonzero().flatten()
 
 
 def fit(runtime: Runtime, groups: Sequence[Sequence[Query]]) -> Correction:
@@ -20,4 +33,4 @@ def fit(runtime: Runtime, groups: Sequence[Sequence[Query]]) -> Correction:
             lessons += study(runtime, queries, layers, regression)
         finally:
             runtime.forget(queries[0].passages or (), queries[0].tenant)
-    return replace(regression.correction, ranker=fit_ranker(lessons, layers))
+    return replace(regression.correction, ranker=fit_ranker(lessons, layers, _capitals(runtime.spec.folder)))
