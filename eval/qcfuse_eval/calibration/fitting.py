@@ -18,11 +18,13 @@ from qcfuse_eval.calibration.ranking import fit_ranker, layers_to_read
 from qcfuse_eval.calibration.regression import Regression
 
 
-def _capitals(model: Path) -> Tensor:
-    """The ids of the tokens that have capital letters only."""
+def code_tokens(model: Path) -> tuple[Tensor, Tensor]:
+    """A ranker's `capitals` and `digits`."""
     tokenizer = load_tokenizer(model)
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    return torch.tensor([bool(re.fullmatch(" ?[A-Z]+", text)) for text in texts]).nonzero().flatten()
+    capitals = [bool(re.fullmatch(" ?[A-Z]+", text)) for text in texts]
+    digits = [len(text.strip()) if re.fullmatch(r" ?\d+", text) else 0 for text in texts]
+    return torch.tensor(capitals).nonzero().flatten(), torch.repeat_interleave(torch.tensor(digits))
 
 
 def fit(runtime: Runtime, groups: Sequence[Sequence[Query]]) -> Correction:
@@ -33,4 +35,5 @@ def fit(runtime: Runtime, groups: Sequence[Sequence[Query]]) -> Correction:
             lessons += study(runtime, queries, layers, regression)
         finally:
             runtime.forget(queries[0].passages or (), queries[0].tenant)
-    return replace(regression.correction, ranker=fit_ranker(lessons, layers, _capitals(runtime.spec.folder)))
+    ranker = fit_ranker(lessons, layers, code_tokens(runtime.spec.folder))
+    return replace(regression.correction, ranker=ranker)
