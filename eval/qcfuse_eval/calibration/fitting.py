@@ -18,7 +18,7 @@ from qcfuse_eval.calibration.ranking import fit_ranker, layers_to_read
 from qcfuse_eval.calibration.regression import Regression
 
 
-def code_tokens(model: Path) -> tuple[Tensor, Tensor]:
+def _code_tokens(model: Path) -> tuple[Tensor, Tensor]:
     """A ranker's `capitals` and `digits`."""
     tokenizer = load_tokenizer(model)
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -35,5 +35,5 @@ def fit(runtime: Runtime, groups: Sequence[Sequence[Query]]) -> Correction:
             lessons += study(runtime, queries, layers, regression)
         finally:
             runtime.forget(queries[0].passages or (), queries[0].tenant)
-    ranker = fit_ranker(lessons, layers, code_tokens(runtime.spec.folder))
+    ranker = fit_ranker(lessons, layers, _code_tokens(runtime.spec.folder))
     return replace(regression.correction, ranker=ranker)
