@@ -47,7 +47,7 @@ def calibrate(
         list[Path] | None, Option(metavar="PATH", help="Documents to fit on.  [default: the store's]")
     ] = None,
     tenant: Annotated[str | None, Option(help="Fit on this tenant's documents.")] = None,
-    prompts: Annotated[int, Option(min=1, help="Prompts to fit on.")] = 32,
+    prompts: Annotated[int, Option(min=1, help="Prompts to fit on.")] = 24,
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Questions and answers to check on.  [default: made up]")
     ] = None,
@@ -100,7 +100,9 @@ def calibrate(
         calibrator = Calibrator(runtime, runner, system)
         stack.callback(remove_unused_corrections, folder, runtime.spec, calibrator.corrections)
 
-        examples = examples or calibrator.questions(held_out, limit)
+        if not examples:
+            examples = calibrator.questions(held_out, limit)
+            examples = examples if metric == "kl" else calibrator.answered(examples)
         stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
         choose_layer = data is not None or not is_known(runtime.spec)
         shares = layer_shares(runtime, runner, examples if choose_layer else examples[:_PROFILED_QUESTIONS])

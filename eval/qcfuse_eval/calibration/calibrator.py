@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
+from math import ceil
 
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.hashing import digest
@@ -30,6 +31,8 @@ _FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
 _SHORT_ANSWERS = (True, False, True, False, True)
 """For each of the questions that are asked of one prompt's passages."""
 _CHECKED_TOKENS = (1000,)
+_ORDERS = 3
+"""The passages of a check serve this many questions, each in another order, and are encoded only once."""
 _ANSWER_TOKENS = 12
 _UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
 _LEAST_GAIN = 0.05
@@ -58,13 +61,17 @@ class Calibrator:
         runtime.profile = replace(runtime.profile, correction=fitted)
 
     def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
-        """Made-up ones, with the start of full prefill's answer in the place of a gold one."""
-        draw, examples = random.Random(0), []
-        for context in track(self._contexts(passages, _CHECKED_TOKENS, count), "Answering", enabled=True):
-            example = make_up(context, draw, short=False)
+        draw, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
+        orders = [draw.sample(context, len(context)) for context in islice(cycle(shared), count)]
+        return [make_up(order, draw, short=False) for order in orders]
+
+    def answered(self, examples: Sequence[Example]) -> list[Example]:
+        """With the start of full prefill's answer as the right one. A made-up one would score next to 0."""
+        found = []
+        for example in track(examples, "Answering", enabled=True):
             answer = self._runtime.generate(replace(self._query(example, short=False), scored=())).finish()
-            examples.append(replace(example, answers=(answer.text or ".",)))
-        return examples
+            found.append(replace(example, answers=(answer.text or ".",)))
+        return found
 
     def keep_the_best(self, examples: Sequence[Example]) -> dict[str, float]:
         """Of the new correction, the earlier one and none. Returns the typical KL with each."""

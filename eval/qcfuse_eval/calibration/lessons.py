@@ -1,6 +1,7 @@
 """Asking questions of a context, to see what its cached KV gets wrong and what that does to the answers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +23,13 @@ from qcfuse.trace import Trace
 from qcfuse_eval.calibration.regression import Regression
 from qcfuse_eval.calibration.sensitivity import sensitivity
 
-_RECOMPUTED_SHARE = 0.12
+_CARRIERS = 64
+"""Harm is traced through this many recomputed rows: those that the question attends to the most."""
+_LOOKING = QueryAttention(corrected=False, sink_share=0)
+
+
+class _Seen(Exception):
+    """Ends a request once it has scored the tokens, since its answer is not wanted."""
 
 
 class Lesson(NamedTuple):
@@ -45,12 +52,11 @@ def study(
         for layer in range(len(cached), model.geometry.layers):
             stored = KV.join(scored.prompt.source.layer(layer).result())
             cached.append(KV(*(fetch(model, half).clone() for half in stored)))
+        raise _Seen
 
-    # The smallest ratio that still asks for scores, since the answer is not wanted.
-    tokens = sum(len(runtime.prompts.chunk(passage, "").tokens) for passage in queries[0].passages or ())
     for query in queries:
-        looking = replace(query, method=QueryAttention(corrected=False), ratio=1 / tokens, scored=())
-        runtime.generate(replace(looking, max_tokens=1), Trace(look)).close()
+        with suppress(_Seen):
+            runtime.generate(replace(query, method=_LOOKING, ratio=1.0), Trace(look))
 
     prompt, context, *_ = seen[0][0]
     features = describe(prompt.tokens, context.positions, context.offsets)
@@ -63,7 +69,7 @@ def study(
     )
     lessons = []
     for query, ((prompt, _, scores, _), observed) in zip(queries, seen, strict=True):
-        recomputed = context.positions[scores.topk(round(_RECOMPUTED_SHARE * len(scores))).indices]
+        recomputed = context.positions[scores.argsort(descending=True)[:_CARRIERS]]
         weights = sensitivity(model, exact, prompt.tokens.tolist(), query.scored, recomputed.sort().values)
         harm = (weights[..., context.positions] * errors).sum((0, 1))
         lessons.append(Lesson(evidence(observed, features, regression.correction.drift), harm))

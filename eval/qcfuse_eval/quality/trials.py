@@ -55,7 +55,7 @@ class TrialRunner:
     def __init__(self, runtime: Runtime, journal: Journal, conditions: Conditions) -> None:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
         self._warm = False
-        self._prefix_cached_for: Example | None = None
+        self._prefix_cached = False
         self._wording = Wording(runtime.prompts, conditions.system, short=conditions.answers == "short")
         embedded = isinstance(runtime.engine, EmbeddedEngine)
         if isinstance(runtime.engine, EmbeddedEngine):
@@ -177,9 +177,9 @@ class TrialRunner:
         query = self.query(example, variant)
         if variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
             query = self._within_cost(query)
-        if query.passages and (not variant.selector or self._prefix_cached_for is not example):
+        if query.passages and (not variant.selector or not self._prefix_cached):
             self._cache_prefix(query)
-            self._prefix_cached_for = example if variant.selector else None
+            self._prefix_cached = variant.selector is not None
         if variant.selector and self._conditions.tier == "disk":
             drop_pages(self._runtime.folder.kv, example.passages, TENANT)
         stream = self._runtime.generate(query)
