@@ -51,7 +51,7 @@ def calibrate(
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Questions and answers to check on.  [default: made up]")
     ] = None,
-    limit: options.Limit = 30,
+    limit: options.Limit = 21,
     ratios: Annotated[
         str, Option(help="The ratios to try, from the lowest up.")
     ] = "0.1,0.125,0.15,0.2,0.25,0.3,0.4,0.6,0.8",

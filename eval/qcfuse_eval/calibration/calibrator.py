@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 _FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
 _SHORT_ANSWERS = (True, False, True, False, True)
 """For each of the questions that are asked of one prompt's passages."""
-_CHECKED_TOKENS = (1000,)
+_CHECKED_TOKENS = (1300,)
+"""A shorter context gets more than the default ratio, so it would choose one that is too high."""
 _ORDERS = 3
 """The passages of a check serve this many questions, each in another order, and are encoded only once."""
 _ANSWER_TOKENS = 12
@@ -63,7 +64,7 @@ class Calibrator:
     def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
         draw, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
         orders = [draw.sample(context, len(context)) for context in islice(cycle(shared), count)]
-        return [make_up(order, draw, short=False) for order in orders]
+        return [make_up(order, draw, short=True) for order in orders]
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
         """With the start of full prefill's answer as the right one. A made-up one would score next to 0."""

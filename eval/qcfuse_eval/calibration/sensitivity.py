@@ -30,7 +30,7 @@ def sensitivity(
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         for known, new in zip(exact.layer(layer), fresh, strict=True):
             whole = pad(known, (0, 0, 0, 0, 0, len(order) - start))
-            placed.append(whole.index_copy(0, rows, new).requires_grad_())
+            placed.append(whole.index_copy_(0, rows, new).requires_grad_())
         q, k, v = (part.transpose(0, 1)[None] for part in (queries, *placed[-2:]))
         seen = (back >= 0) & (back < (model.windows[layer] or len(order)))
         attended = scaled_dot_product_attention(q, k, v, attn_mask=seen, scale=model.scale, enable_gqa=True)
