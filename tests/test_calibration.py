@@ -9,6 +9,7 @@ import torch
 
 from helpers import QUESTION, A, B, kv_files
 from qcfuse import Source, StoreError
+from qcfuse.cli.evaluate import ANSWER_TOKENS
 from qcfuse.engines import pipeline
 from qcfuse.engines.embedded.decode import extend
 from qcfuse.models.profile import load_profile
@@ -72,6 +73,19 @@ def test_it_needs_no_questions_and_fits_on_no_tenant_that_is_not_named(run, open
     seen["fit"].clear()
     run("--tenant", "acme", "--ratios", 0.3, "--limit", 1)
     assert all("Secret" in text for text in seen["fit"])
+
+
+def test_a_score_on_made_up_questions_is_against_full_prefills_answer(run, monkeypatch):
+    monkeypatch.setattr(calibrator, "_ANSWER_TOKENS", ANSWER_TOKENS)
+    full, *_ = run("--metric", "f1", "--ratios", 1, "--prompts", 1, "--limit", 1)["lines"]
+    assert full["f1"] == 1
+
+
+def test_made_up_questions_share_their_passages_in_other_orders(rag):
+    passages = [Source(f"Notice {n}. {A}") for n in range(100)]
+    examples = calibrator.Calibrator(rag._runtime, None, None).questions(passages, 5)
+    orders = [tuple(passage.text for passage in example.passages) for example in examples]
+    assert (len(orders), len(set(orders)), len(set(map(frozenset, orders)))) == (5, 5, 2)
 
 
 @pytest.mark.parametrize("kept", [True, False])
