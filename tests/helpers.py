@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from qcfuse.fusion.seam import KV
 from qcfuse.models.corrections import file_name, fitted_for, serialise
 from qcfuse.models.profile import Fitted, save_profile
+from qcfuse.prompt.passages import owner_of
 from qcfuse.query import Query
+from qcfuse.types import Passage
 from qcfuse_eval.calibration.fitting import fit
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +64,12 @@ def nested(depth):
 
 def kv_files(store):
     return sorted(Path(store).glob("kv/*/*.safetensors"))
+
+
+def kv_files_of(store, texts, tenant):
+    """For the store of a shared worker, to which an earlier test's misses may be written at any time."""
+    owners = tuple(owner_of(Passage(text), tenant) for text in texts)
+    return [path for path in kv_files(store) if path.name.startswith(owners)]
 
 
 def flip_last_byte(path):

@@ -12,7 +12,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from helpers import QUESTION, A, B, C, kv_files, stock_model
+from helpers import QUESTION, A, B, C, kv_files_of, stock_model
 from qcfuse.server import audit
 from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
 from qcfuse.server.divergence import compare
@@ -94,15 +94,16 @@ def test_audits_wait_within_a_bound_and_bring_back_no_kv_that_was_removed(serve,
     monkeypatch.setattr("qcfuse.server.workers._AUDIT_PATIENCE_S", 600)
     served = serve(audit_rate=0.5)
     served.service.workers._audits._quiet_s = 600
-    before, passages = kv_files(served.kv_store), [f"{uuid.uuid4().hex} {text}" for text in (A, B)]
+    passages = [f"{uuid.uuid4().hex} {text}" for text in (A, B)]
     for _ in range(10):
         served.chat(documents=passages, on_miss="inline")
     assert [served.total(f"audit_{name}") for name in ("waiting", "skipped_total")] == [2, 3]
+    eventually(lambda: len(kv_files_of(served.kv_store, passages, "one")) == 2)
     assert served.post("/v1/forget", documents=passages).json()["removed"] == 2
     at_once(served)
     eventually(lambda: served.total("audit_waiting") == 0)
     assert [served.total(f"audit_{name}") for name in ("divergence_count", "skipped_total")] == [0, 5]
-    assert {*kv_files(served.kv_store)} <= {*before}
+    assert kv_files_of(served.kv_store, passages, "one") == []
 
 
 def test_a_chat_goes_between_an_audits_two_passes_and_a_failed_audit_is_counted(

@@ -114,7 +114,6 @@ def test_an_upload_gives_way_to_a_chat_and_ends_when_its_client_leaves(serve, mo
 
 def test_a_document_that_is_deleted_during_its_upload_leaves_no_kv(serve, monkeypatch):
     served = serve()
-    before = kv_files(served.kv_store)
     with ThreadPoolExecutor(2) as threads:
         with paused(monkeypatch, served.service.runtime.engine, "precompute") as steps:
             added = threads.submit(served.post, "/v1/documents", **book(6))
@@ -122,7 +121,8 @@ def test_a_document_that_is_deleted_during_its_upload_leaves_no_kv(serve, monkey
             deleted = threads.submit(served.http.delete, "/v1/documents/book")
             eventually(lambda: len(served.service.workers._indexing._turns._waiting) == 1)
         assert (deleted.result().json()["deleted"], added.result().json()["encoded"]) == (True, 1)
-    assert {*kv_files(served.kv_store)} <= {*before}
+    ((encoded,), _), *_ = steps
+    assert [path for path in kv_files(served.kv_store) if path.name.startswith(encoded.owner)] == []
 
 
 def test_files_that_are_removed_while_they_are_indexed_leave_no_kv(rag, docs, store, monkeypatch):

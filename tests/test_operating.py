@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from helpers import QUESTION, ROOT, A, B, kv_files, nested, python
+from helpers import QUESTION, ROOT, A, B, kv_files_of, nested, python
 from preloaded import preloaded
 from qcfuse.cli import app
 from qcfuse.cli.output import LOG_FORMATS
@@ -144,7 +144,8 @@ def test_the_next_start_clears_the_folder_of_a_killed_process_and_no_other(tmp_p
 
 @pytest.mark.slow
 def test_while_sglang_is_down_each_reply_says_what_happened(worker, tiny, store, monkeypatch):
-    before, mark = kv_files(worker.store), uuid.uuid4().hex
+    mark = uuid.uuid4().hex
+    texts = [f"{mark} {text}" for text in (A, B, "New.", "Changed.")]
     with served(tiny(), store, worker) as own:
 
         def add(name, text):
@@ -164,9 +165,9 @@ def test_while_sglang_is_down_each_reply_says_what_happened(worker, tiny, store,
                 503,
                 503,
             ]
-    assert len({*kv_files(worker.store)} - {*before}) == 2
+    assert len(kv_files_of(worker.store, texts, "one")) == 2
     with served(tiny(), store, worker):
-        assert {*kv_files(worker.store)} <= {*before}, "the next start removes the KV that stayed"
+        assert kv_files_of(worker.store, texts, "one") == [], "the next start removes the KV that stayed"
 
 
 @pytest.mark.slow

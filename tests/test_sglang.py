@@ -13,7 +13,7 @@ import openai
 import pytest
 import torch
 
-from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, flip_last_byte, kv_files
+from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, flip_last_byte, kv_files_of
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
 from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_sources
@@ -221,9 +221,8 @@ def test_both_engines_score_a_gold_answer_alike(rag, cramped, embedded, tenant, 
 
 
 def entry_of(rag, worker, passage, tenant):
-    before = set(kv_files(worker.store))
     rag.precompute([passage], tenant=tenant)
-    (path,) = set(kv_files(worker.store)) - before
+    (path,) = kv_files_of(worker.store, [passage], tenant)
     return path
 
 
@@ -281,14 +280,15 @@ def test_through_the_router_each_worker_fills_its_own_store_and_salts_stay_apart
             stats = (list(reply)[-1] if stream else reply).qcfuse["stats"]
             return stats["method_used"], stats["chunk_hits"], stats["cached_prefix_tokens"] > 0
 
-        before = [len(kv_files(w.store)) for w in (worker, cramped)]
+        def stored(own):
+            return len(kv_files_of(own.store, [A, B, C], "one"))
+
+        before = [stored(w) for w in (worker, cramped)]
         # The router alternates, so each pair of requests reaches both workers.
         assert [ask(salts[0], stream) for stream in (False, True)] == [("qcfuse", 0, False)] * 2
         assert [ask(salts[0], stream) for stream in (True, False)] == [("qcfuse", 3, True)] * 2
         assert [ask(salts[1]) for _ in range(2)] == [("qcfuse", 0, False)] * 2
-        assert all(
-            len(kv_files(w.store)) >= was + 6 for w, was in zip((worker, cramped), before, strict=True)
-        )
+        eventually(lambda: stored(worker) >= before[0] + 6 and stored(cramped) >= before[1] + 6)
         client.post("/forget", body={"documents": [A]}, cast_to=object)
         assert [ask(salts[0]) for _ in range(2)] == [("qcfuse", 2, True)] * 2
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, kv_files
+from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, kv_files_of
 from qcfuse import Selector
 from qcfuse.config import Settings
 from servers import connected, eventually, sglang_worker
@@ -52,7 +52,9 @@ def stalled(worker, what):
 
 
 def test_tokens_come_while_kv_is_being_written(rag, ranks):
-    before = len(kv_files(ranks.store))
+    def written():
+        return len(kv_files_of(ranks.store, [A, B, C], "writing"))
+
     with ThreadPoolExecutor(1) as pool:
         with stalled(ranks, "write") as until_stuck:
             precomputing = pool.submit(rag.precompute, [A, B], tenant="writing")
@@ -60,9 +62,9 @@ def test_tokens_come_while_kv_is_being_written(rag, ranks):
             assert len(ranks.generate(PLAIN, 16)["output_ids"]) == 16
             answer = rag.ask(QUESTION, passages=[A, C], tenant="writing", **ASK)
             assert (answer.stats.method_used, counts(answer)) == ("qcfuse", (1, 1))
-            assert (precomputing.done(), len(kv_files(ranks.store))) == (False, before)
+            assert (precomputing.done(), written()) == (False, 0)
         assert precomputing.result() == 2
-    eventually(lambda: len(kv_files(ranks.store)) == before + 2 * 3)
+    eventually(lambda: written() == 2 * 3)
 
 
 def test_tokens_come_while_kv_is_being_promoted(rag, ranks):
