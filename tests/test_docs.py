@@ -34,7 +34,9 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_to_one_of_its_headings(page):
     broken = [
-        (file, anchor) for file, anchor in links(page) if not file.exists() or (anchor and anchor not in anchors(file))
+        (file, anchor)
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
     ]
     assert broken == []
 
