@@ -30,6 +30,8 @@ def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -
         small.layer_types = small.layer_types[:layers]
     with device:
         module = AutoModelForCausalLM.from_config(small, dtype=sizes.geometry.dtype)
+    for weight in module.parameters():  # With a checkpoint's few bits, a CPU may multiply more quickly.
+        weight.data.copy_(weight.data.to(spec.config.dtype or weight.dtype))
     model = TransformersModel(replace(spec, config=small), device, sizes.geometry.dtype, module)
     return measure_compute(model, sizes, spec.context_window)
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
+from qcfuse.engines.embedded.packed import pack_linears, packing_pays
 from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.errors import ModelError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
@@ -96,6 +97,8 @@ class TransformersModel:
         self.windows: Sequence[int | None] = spec.sliding_windows
         with checking(spec.name):
             self._decoder = self.module.get_decoder()
+            if packing_pays(self.device, dtype):
+                pack_linears(self._decoder)
             self._last_mlp = last_mlp(self._decoder, self.geometry.layers)
             attention = self._decoder.layers[0].self_attn
             self.scale: float = getattr(attention, "scaling", self.geometry.head_size**-0.5)
