@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from helpers import QUESTION, A, B, assert_same_distribution, stock_model
-from qcfuse.engines.embedded.packed import PackedLinear, pack_linears
+from qcfuse.engines.packed import PackedLinear, pack_linears
+from qcfuse.fusion.seam import Stopped
 
 pytestmark = pytest.mark.skipif(
     torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="FBGEMM needs an x86 processor"
@@ -65,3 +66,19 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
         rag.close()
     assert_same_distribution(*answers)
     assert answers[1].stats.chunk_hits == 2, "the KV of either serves the other"
+
+
+@pytest.mark.slow
+def test_sglangs_layers_use_the_packed_copy_only_within_our_pass():
+    from sglang.srt.layers.linear import ReplicatedLinear
+
+    from qcfuse.engines.sglang.packed import PackedCopies
+
+    linear, theirs, rows = layer(), ReplicatedLinear(40, 24).requires_grad_(False), torch.randn(7, 40)
+    theirs.load_state_dict(linear.state_dict())
+    copies = PackedCopies([theirs, nn.SiLU()])
+    theirs.weight.zero_()
+    with pytest.raises(Stopped), copies.in_use():
+        torch.testing.assert_close(theirs(rows)[0], linear(rows))
+        raise Stopped
+    assert torch.equal(theirs(rows)[0], linear.bias.expand(7, -1))

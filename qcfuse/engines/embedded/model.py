@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
-from qcfuse.engines.embedded.packed import pack_linears, packing_pays
 from qcfuse.engines.last_layer import last_mlp, only_rows
+from qcfuse.engines.packed import pack_linears, packing_pays
 from qcfuse.errors import ModelError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.seam import KV, Attend, Stopped

@@ -18,6 +18,8 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from qcfuse.engines.last_layer import last_mlp, only_rows
+from qcfuse.engines.packed import packing_pays
+from qcfuse.engines.sglang.packed import PackedCopies
 from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.seam import KV, Attend, Geometry, Rotations, Stopped
@@ -135,6 +137,7 @@ class SGLangModel:
         )
         self._processor = next(module for module in modules if isinstance(module, LogitsProcessor))
         self._last_mlp = last_mlp(runner.model, self.geometry.layers)
+        self._packed = PackedCopies(modules if packing_pays(self.device, runner.dtype) else [])
 
     def check(self) -> None:
         """Every rank must call it."""
@@ -167,7 +170,11 @@ class SGLangModel:
         self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor | None:
         try:
-            with self._processor.register_forward_pre_hook(_stop_at_head), only_rows(self._last_mlp, wanted):
+            with (
+                self._processor.register_forward_pre_hook(_stop_at_head),
+                only_rows(self._last_mlp, wanted),
+                self._packed.in_use(),
+            ):
                 self._forward(_batch(tokens, positions), attend)
         except Stopped:
             return None

@@ -45,11 +45,15 @@ class PackedLinear(nn.Module):
         return _ops.linear_dynamic_fp16(rows, self._packed).mul_(1 / self._scale)
 
 
+def pack(weight: Tensor, bias: Tensor | None = None) -> PackedLinear | None:
+    """None unless float16 can hold every weight exactly, as it can those of a 16-bit checkpoint."""
+    scale = 2.0 ** (_HIGHEST_EXPONENT - math.frexp(weight.abs().max())[1])
+    scaled = weight * scale
+    return None if (scaled - scaled.half()).any() else PackedLinear(scaled, scale, bias)
+
+
 def pack_linears(module: nn.Module) -> None:
-    """Replace each linear layer whose every weight float16 can hold exactly, as in a 16-bit checkpoint."""
+    """Replace each linear layer that can be packed. It goes by name, so that each is freed in its turn."""
     for name in [name for name, own in module.named_modules() if type(own) is nn.Linear]:
         linear = cast(nn.Linear, module.get_submodule(name))
-        scale = 2.0 ** (_HIGHEST_EXPONENT - math.frexp(linear.weight.abs().max())[1])
-        scaled = linear.weight * scale
-        if not (scaled - scaled.half()).any():
-            module.set_submodule(name, PackedLinear(scaled, scale, linear.bias))
+        module.set_submodule(name, pack(linear.weight, linear.bias) or linear)
