@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import QUESTION, A, B, assert_same_distribution, stock_model
+from helpers import QUESTION, A, B, assert_same_distribution, output_of, python, stock_model
 from qcfuse.engines.packed import PackedLinear, pack_linears
 from qcfuse.fusion.seam import Stopped
 
@@ -68,8 +68,7 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
     assert answers[1].stats.chunk_hits == 2, "the KV of either serves the other"
 
 
-@pytest.mark.slow
-def test_sglangs_layers_use_the_packed_copy_only_within_our_pass():
+def check_sglangs_layer():
     from sglang.srt.layers.linear import ReplicatedLinear
 
     from qcfuse.engines.sglang.packed import PackedCopies
@@ -82,3 +81,9 @@ def test_sglangs_layers_use_the_packed_copy_only_within_our_pass():
         torch.testing.assert_close(theirs(rows)[0], linear(rows))
         raise Stopped
     assert torch.equal(theirs(rows)[0], linear.bias.expand(7, -1))
+
+
+@pytest.mark.slow
+def test_sglangs_layers_use_the_packed_copy_only_within_our_pass():
+    """In a process of its own, because importing SGLang's layers patches Transformers."""
+    assert output_of(python("import test_packed as t; t.check_sglangs_layer(); print('ok')")).endswith("ok\n")
