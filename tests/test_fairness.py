@@ -118,11 +118,12 @@ def test_a_document_that_is_deleted_during_its_upload_leaves_no_kv(serve, monkey
         with paused(monkeypatch, served.service.runtime.engine, "precompute") as steps:
             added = threads.submit(served.post, "/v1/documents", **book(6))
             eventually(lambda: steps)
+            owners = tuple(served.service.runtime.corpus.catalogue.owners())
+            assert len(owners) == 6
             deleted = threads.submit(served.http.delete, "/v1/documents/book")
             eventually(lambda: len(served.service.workers._indexing._turns._waiting) == 1)
         assert (deleted.result().json()["deleted"], added.result().json()["encoded"]) == (True, 1)
-    ((encoded,), _), *_ = steps
-    assert [path for path in kv_files(served.kv_store) if path.name.startswith(encoded.owner)] == []
+    assert [path for path in kv_files(served.kv_store) if path.name.startswith(owners)] == []
 
 
 def test_files_that_are_removed_while_they_are_indexed_leave_no_kv(rag, docs, store, monkeypatch):
