@@ -89,6 +89,8 @@ class Generation:
             recomputed_tokens=len(prefill.recomputed),
             reused_tokens=len(prompt.context) - len(prefill.recomputed),
             cached_prefix_tokens=prefill.cached_prefix,
+            resumed=prefill.resumed,
+            look_alike_tokens=len({*request.distrusted}.intersection(prefill.recomputed)),
             found_tokens=len(prompt.context) if prompt.found else 0,
             chunk_hits=tiers.total(),
             chunk_misses=len(prefill.found) - tiers.total(),

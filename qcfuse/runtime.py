@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from qcfuse.config import Settings
 from qcfuse.corpus.corpus import Corpus
-from qcfuse.engines.base import Engine, Recipe, Request, Sampling, tuning
+from qcfuse.engines.base import Engine, Recipe, Request, Sampling, precautions, tuning
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.sglang.client import SGLangEngine
@@ -129,6 +129,7 @@ class Runtime:
             prompt=prompt,
             selector=selector if prompt.spans else None,
             **tuning(self.profile, selector, query.ratio),
+            **precautions(prompt, selector, query.ratio, self.prompts.speller, steered=query.steered),
             recipe=recipe,
             on_miss=query.on_miss,
             sampling=replace(sampling, **query.sampling),
@@ -224,7 +225,7 @@ class Runtime:
         self._room_after(sum(len(chunk.tokens) for chunk in chunks), "The passages' text", "Use less of it.")
         turn = write_turn(query.template, question_of(query.messages), sources)
         self._check_characters(len(turn), "The template's output")
-        return self.prompts.build_worded(query.messages, turn, chunks, query.chat_template_kwargs)
+        return self.prompts.build_worded(query.messages, turn, sources, chunks, query.chat_template_kwargs)
 
     def _retrieve(self, query: Query) -> list[Source]:
         self.corpus.catalogue.require_documents(query.tenant)

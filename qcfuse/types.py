@@ -45,7 +45,11 @@ class Stats:
     recomputed_tokens: int
     reused_tokens: int
     cached_prefix_tokens: int
-    """Tokens before the passages whose exact KV was at hand."""
+    """Tokens before the passages whose KV was at hand. It is exact unless `resumed`."""
+    resumed: bool = False
+    """Whether a chat went on from the fused KV of its last turn."""
+    look_alike_tokens: int = 0
+    """Those of the recomputed tokens that were not trusted to the cache, since their passages look alike."""
     found_tokens: int = 0
     """With `context="find"`: the tokens of the passages that were found."""
     chunk_hits: int

@@ -127,7 +127,8 @@ surroundings = st.text(st.characters(codec="utf-8"), max_size=12) | st.sampled_f
     role=st.sampled_from(["system", "user", "tool"]),
 )
 def test_passages_are_found_in_random_surroundings(knowing, placed, cut, role):
-    parts = [f"{around}{text[trimmed : len(text) - trimmed]}" for text, around, trimmed in placed]
+    # Right behind a word, a passage that has lost its start could as well have been edited.
+    parts = [f"{around}{'> ' * bool(lost)}{text[lost : len(text) - lost]}" for text, around, lost in placed]
     messages = [{"role": role, "content": "." + "".join(parts[:cut])}, user("".join(parts[cut:]) + " Why")]
     answer = knowing.ask(messages, **FIND | {"ratio": 1})
     shown = size(knowing, [text[trimmed : len(text) - trimmed] for text, _, trimmed in placed])

@@ -13,8 +13,11 @@ from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.portable import Method, own_code
+from qcfuse.methods.registry import settings_of
 from qcfuse.models.profile import CorrectionName, Profile
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
 from qcfuse.trace import Trace
@@ -71,6 +74,10 @@ class Request:
     correction: CorrectionName | None = None
     uncorrected_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     """Set if `ratio` is a default. That rises to this without the correction, and towards it if short."""
+    distrusted: tuple[int, ...] = ()
+    """Positions in the spans that are computed whatever the ratio."""
+    lineage: str = ""
+    """Names the fused KV that it leaves in the prefix cache, and that its history may start from."""
     recipe: Recipe
     on_miss: OnMiss
     sampling: Sampling
@@ -91,6 +98,23 @@ def tuning(profile: Profile, selector: Selector | None, ratio: float | None) -> 
     }
 
 
+def precautions(
+    prompt: Prompt, selector: Selector | None, ratio: float | None, speller: Speller, *, steered: bool = False
+) -> dict[str, Any]:
+    """The fields of a `Request` that limit what it may reuse. A `steered` ratio is not the caller's.
+
+    Fused KV goes only to a later turn with the same method and ratio, and never to an exact request.
+    """
+    if selector is None or not prompt.spans:
+        return {}
+    ratio = None if steered and ratio != 1 else ratio
+    lineage = digest(type(selector).__qualname__, repr((settings_of(selector), ratio)))
+    return {
+        "distrusted": distrusted(prompt, speller) if selector.cautious and ratio is None else (),
+        "lineage": lineage if prompt.found and ratio != 1 else "",
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prefill:
     """How a prompt's KV came about."""
@@ -102,13 +126,15 @@ class Prefill:
     """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
     found: Sequence[str | None] = ()
-    """For each span, the tier that had it, or None. Empty if none was looked for."""
+    """For each span beyond the cached prefix, the tier that had it, or None. Empty if none was looked for."""
+    resumed: bool = False
+    """Whether the cached prefix was an earlier turn's fused KV."""
     fallback_reason: str | None = None
     plan: Plan | None = None
 
     def loaded(self, prompt: Prompt) -> int:
         """How many tokens had their KV from the store. A passage that was missed has just been encoded."""
-        hits = (span for span, tier in zip(prompt.spans, self.found, strict=False) if tier)
+        hits = (span for span, tier in zip(prompt.spans[::-1], self.found[::-1], strict=False) if tier)
         stored = {at for span in hits for at in range(max(span.start, self.cached_prefix), span.end)}
         return len(stored.difference(self.recomputed))
 

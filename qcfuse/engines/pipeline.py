@@ -95,7 +95,9 @@ class Pipeline:
             tokens, offsets = torch.tensor(task.request.prompt.tokens), source.offsets
             correction = fitted.of_prompt(tokens, source.positions, offsets) if fitted else None
             selection = self._probe_and_select(task, window, source, correction)
-            task.selection = selection._replace(correction=correction)
+            distrusted = torch.tensor(task.request.distrusted, dtype=torch.long)
+            selected = torch.cat([selection.positions, distrusted]).unique()
+            task.selection = selection._replace(positions=selected, correction=correction)
         selected, source, exact, _, correction = task.selection
         # After a retraction the window runs on past the prompt, into the answer so far.
         length = max(window.positions.stop, len(task.request.prompt.tokens))
@@ -133,7 +135,8 @@ class Pipeline:
         if request.on_miss == "inline" or not self.planner.enabled:
             return lease.source(lease.placed, task.trace)
         prompt, depth = request.prompt, max(request.critical_layers, default=0)
-        work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, request.ratio, depth)
+        share = min(request.ratio + len(request.distrusted) / len(task.asked.prompt.context), 1)
+        work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, share, depth)
         task.decision = self.planner.decide(lease.placed, work)
         if not task.decision.loaded:
             task.fall_back(task.decision.plan.reason)

@@ -1,5 +1,7 @@
 """What the pipeline remembers of one request. On SGLang its prefill may take several windows."""
 
+from dataclasses import replace
+
 import torch
 
 from qcfuse.engines.base import Prefill, Request
@@ -9,11 +11,23 @@ from qcfuse.fusion.select import Selection
 from qcfuse.planning.planner import Decision
 from qcfuse.trace import Trace
 
+LOOK_ALIKES = "the passages look too much alike to be fused safely"
+_MOST_DISTRUSTED = 0.6
+"""With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
+
 
 class Task:
-    def __init__(self, request: Request, trace: Trace, cached_prefix: int, wanted_from: int) -> None:
-        """The first `cached_prefix` tokens have exact KV. `wanted_from` is as in `PrefillWindow`."""
-        self.request, self.trace, self.wanted_from = request, trace, wanted_from
+    def __init__(
+        self, request: Request, trace: Trace, cached_prefix: int, wanted_from: int, *, resumed: bool = False
+    ) -> None:
+        """The first `cached_prefix` tokens have their KV, which is fused if the request has `resumed` a chat.
+
+        `wanted_from` is as in `PrefillWindow`.
+        """
+        self.asked = request
+        self.request = replace(request, prompt=request.prompt.beyond(cached_prefix))
+        """What is left to do."""
+        self.trace, self.wanted_from, self.resumed = trace, wanted_from, resumed
         self.lease: Lease | None = None
         self.decision: Decision | None = None
         self.alone = True
@@ -25,6 +39,9 @@ class Task:
         """Whether any of its KV in the pool came from the store."""
         self._cached_prefix = cached_prefix
         self._reused = torch.zeros(len(request.prompt.tokens), dtype=torch.bool)
+        context = self.request.prompt.context
+        if context and len({*request.distrusted}.intersection(context)) > _MOST_DISTRUSTED * len(context):
+            self.fall_back(LOOK_ALIKES)
 
     def fall_back(self, reason: str) -> None:
         self.fallback_reason = self.fallback_reason or reason
@@ -44,14 +61,13 @@ class Task:
         self.trace.lap("recompute")
 
     def outcome(self) -> Prefill:
-        if not self.fused:
+        if not self.fused and not self.resumed:
             self.fall_back("the prefix cache held the passages' exact KV")
         reused = self._reused.tolist()
         return Prefill(
-            recomputed=[
-                at for at in self.request.prompt.context if at >= self._cached_prefix and not reused[at]
-            ],
-            fused=self.fused,
+            recomputed=[at for at in self.request.prompt.context if not reused[at]],
+            fused=self.fused or self.resumed,
+            resumed=self.resumed,
             selection_rows=self.selection.rows if self.selection else 0.0,
             cached_prefix=self._cached_prefix,
             found=self.lease.found if self.lease else (),

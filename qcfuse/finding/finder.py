@@ -3,41 +3,75 @@
 import logging
 import os
 import shutil
-import threading
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from qcfuse.finding.copies import Copy, find_copies
+from qcfuse.finding.instructions import instructs
+from qcfuse.finding.learner import Learner
+from qcfuse.finding.learning import Reading
+from qcfuse.finding.outline import Outline, Outliner
 from qcfuse.finding.question import Questions
-from qcfuse.finding.traffic import Traffic
+from qcfuse.finding.traffic import Seen, Traffic
 from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.scratch import Scratch
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passages.index import Known, PassageIndex
-from qcfuse.store.passages.matching import LEAST_SHARED, Text, cover
+from qcfuse.store.passages.index import ANYWHERE, NOT_LAST, Known, PassageIndex, shares
+from qcfuse.store.passages.matching import Text
 from qcfuse.types import Passage
 
 log = logging.getLogger(__name__)
 
-_LONGEST_LEARNED = 1024
-_LAST_TOKENS = 4
-"""These are always computed, so that there is something to probe with."""
-_UNLEARNED_END = 24
-"""Of a prompt with no question mark near its end, these last tokens are taken to be the question."""
-_MOST_WAITING = 64
+
+class _Sent(NamedTuple):
+    """A prompt that waits to be learned from."""
+
+    tenant: str
+    namespace: bytes
+    outline: Outline
+    encode_later: Callable[[list[Chunk]], object]
+
+
+def _chunk(known: Known) -> Chunk:
+    return Chunk(tuple(known.text.tokens.tolist()), known.owner)
 
 
 def _name(*fields: Any) -> bytes:
     return bytes.fromhex(digest(*fields))[:8]
+
+
+def _holder_of(texts: Sequence[tuple[bytes, Text]]) -> Callable[[bytes, Text], bool]:
+    """Tells whether a prompt of some scope holds any of these texts, each of which comes with its own."""
+    scopes = {scope for scope, _ in texts}
+    marks = {(scope, mark): text for scope, text in texts for mark in text.marks}
+
+    def holds(scope: bytes, prompt: Text) -> bool:
+        near = {marks.get((scope, mark)) for mark in prompt.marks} if scope in scopes else ()
+        return any(text and shares(text, prompt) for text in near)
+
+    return holds
+
+
+def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
+    """Without what was learned but may be an instruction, by its place or by its wording."""
+    text = outline.spelled.text
+    for _, group in groupby(copies, lambda copy: outline.turn_at(copy.extent.start)):
+        own = list(group)
+        firm = [at for at, copy in enumerate(own) if copy.known.place == ANYWHERE]
+        for at, copy in enumerate(own):
+            if (place := copy.known.place) == ANYWHERE or (
+                firm and (at < firm[-1] if place == NOT_LAST else at > firm[0])
+            ):
+                parts = sentences(text, outline.spelled.chars(copy.extent)) if copy.known.learned else ()
+                if not instructs([text[part.start : part.stop] for part in parts], surely=True):
+                    yield copy
 
 
 class Finder:
@@ -54,8 +88,7 @@ class Finder:
             if PassageIndex(folder.passages).exists():
                 shutil.copyfile(folder.passages / "data.mdb", self._scratch.path / "data.mdb")
         self._traffic = Traffic()
-        self._learner = ThreadPoolExecutor(1, "qcfuse-learn")
-        self._room = threading.Semaphore(_MOST_WAITING)
+        self._learner = Learner(self._learn)
 
     def find(
         self,
@@ -71,30 +104,26 @@ class Finder:
         With `wait`, all that was indexed or seen before is taken into account, however long that takes.
         """
         if wait:
-            self._learner.submit(self._catch_up, tenant).result()
-        tokens, text = prompt.tokens, Text(prompt.tokens)
-        scope, namespace = self._scope(tenant), _name(tenant, salt)
-        free = ~self._questions.is_markup(text.tokens)
-        free[-_LAST_TOKENS:] = False
-        known = self._index.candidates(scope, namespace, text)
-        runs = cover(((run, index) for index, own in enumerate(known) for run in text.runs(own.text)), free)
-        totals: Counter[int] = Counter()
-        for run, index in runs:
-            totals[index] += run.length
-        spans: list[Span] = []
-        for (length, start, first), index in runs:
-            if totals[index] >= LEAST_SHARED:
-                free[start : start + length] = False
-                own = known[index]
-                # A recurring start stays exact, for the prefix cache.
-                if spans or not own.learned or first or own.lead != _name(tokens[:start]):
-                    spans.append(
-                        Span(Chunk(tuple(own.text.tokens.tolist()), own.owner), start, first, length)
-                    )
-        if self._room.acquire(blocking=False):
-            self._learner.submit(self._learn, tenant, namespace, text, free, encode_later)
-        question = self._questions.of(tokens, spans) if spans else prompt.question
-        return replace(prompt, spans=tuple(spans), question=question, found=True)
+            self.add_documents(tenant)
+            self._learner.finish(tenant)
+        outline, namespace = self._outliner(prompt.tokens), _name(tenant, salt)
+        known = self._index.candidates(self._scope(tenant), namespace, outline.text)
+        copies = find_copies(known, outline, self._prompts.speller)
+        if len(fusable := list(_fusable(copies, outline))) < len(copies):
+            # What was passed over may have hidden another passage with the same text.
+            passed = {copy.known.owner for copy in copies} - {copy.known.owner for copy in fusable}
+            copies = find_copies(
+                [own for own in known if own.owner not in passed], outline, self._prompts.speller
+            )
+        spans = tuple(
+            Span(chunk, run.start, run.first, run.length)
+            for copy in _fusable(copies, outline)
+            for chunk in [_chunk(copy.known)]
+            for run in copy.runs
+        )
+        self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later))
+        question = self._questions.of(prompt.tokens, spans) if spans else prompt.question
+        return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
         """Make passages known."""
@@ -103,24 +132,30 @@ class Finder:
 
     def add_documents(self, tenant: str) -> None:
         """Make known whatever the tenant has indexed since the last time."""
-        self._learner.submit(self._catch_up, tenant).result()
+        self._learner.run(lambda: self._catch_up(tenant))
 
     def forget(self, owners: Collection[str], passages: Sequence[Passage] = (), tenant: str = "") -> int:
         """Remove these owners and all that was learned from them or from `passages`. Counts KV entries."""
         given = [(self._scope(tenant), Text(self._prompts.chunk(p, tenant).tokens)) for p in passages]
 
         def work() -> int:
-            self._traffic.forget([*given, *self._index.texts(owners)])
+            is_gone = _holder_of([*given, *self._index.texts(owners)])
+            self._learner.drop(lambda sent: is_gone(self._scope(sent.tenant), sent.outline.text))
+            self._traffic.forget(is_gone)
             return self._index.remove(owners, self._forget_kv, given)
 
-        return self._learner.submit(work).result()
+        return self._learner.run(work)
 
     def close(self) -> None:
-        self._learner.shutdown()
+        self._learner.close()
 
     @cached_property
     def _questions(self) -> Questions:
         return Questions(self._prompts)
+
+    @cached_property
+    def _outliner(self) -> Outliner:
+        return Outliner(self._prompts)
 
     def _scope(self, tenant: str) -> bytes:
         return _name(tenant, self._prompts.vocabulary)
@@ -137,36 +172,26 @@ class Finder:
             chunks = [self._prompts.chunk(passage, tenant) for passage in passages]
             self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
 
-    def _learn(
-        self,
-        tenant: str,
-        namespace: bytes,
-        text: Text,
-        free: NDArray[np.bool_],
-        encode_later: Callable[[list[Chunk]], object],
-    ) -> None:
+    def _learn(self, sent: _Sent) -> None:
+        tenant, namespace, outline, encode_later = sent
         try:
             self._catch_up(tenant)
-            scope, tokens = self._scope(tenant), text.tokens.tolist()
-            question = self._questions.last_question(tokens)
-            free[-_UNLEARNED_END if question is None else question :] = False
-            # Requests that came close together may each have been given the same new text.
-            for known in self._index.candidates(scope, namespace, text):
-                for length, start, _ in text.runs(known.text):
-                    free[start : start + length] &= length < LEAST_SHARED
-            turns, learned = self._questions.is_markup(text.tokens).cumsum(), []
-            for positions, opening in self._traffic.see(scope, namespace, text, free, turns):
-                for part in np.array_split(positions, -(-len(positions) // _LONGEST_LEARNED)):
-                    own = Text(text.tokens[part])
-                    lead = _name(tokens[: part[0]]) if opening else bytes(8)
-                    learned.append(
-                        Known(digest(namespace, own.tokens.tolist()), scope, namespace, own, True, lead)
-                    )
+            scope, tokens = self._scope(tenant), outline.text.tokens
+            reading = Reading(outline, self._prompts.speller)
+            seen = Seen(scope, namespace, Text(tokens), outline.turns, outline.history, reading.stating)
+            if not (runs := self._traffic.see(seen)):
+                return
+            # Found anew, since requests that came close together may each have brought the same new text.
+            known = self._index.candidates(scope, namespace, outline.text)
+            copies, learned = find_copies(known, outline, self._prompts.speller), []
+            for own, place in reading.lessons(seen, runs, copies):
+                text = Text(tokens[own.start : own.stop])
+                learned.append(
+                    Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place)
+                )
             if learned:
                 if evicted := self._index.add(learned):
                     self._forget_kv(evicted)
-                encode_later([Chunk(tuple(known.text.tokens.tolist()), known.owner) for known in learned])
+                encode_later(list(map(_chunk, learned)))
         except Exception as error:  # Nobody waits for this, and the text merely stays unknown.
             log.warning("Nothing was learned from a prompt: %r", error)
-        finally:
-            self._room.release()

@@ -1,7 +1,6 @@
 """Telling which tokens of a caller's prompt are its question, with nothing but the tokens to go by."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Span
 
-_QUESTION_MARKS = frozenset("?\uff1f\u061f")
+QUESTION_MARKS = frozenset("?\uff1f\u061f")
 _LONGEST = 64
 """The most tokens to take from before the passages, and from after them unless a question has more."""
 _LOOK_BACK = 128
@@ -18,12 +17,12 @@ _LOOK_BACK = 128
 class Questions:
     def __init__(self, prompts: PromptBuilder) -> None:
         self._header, self._markup = prompts.user_header, list(prompts.markup_tokens)
-        self._spell = lru_cache(1 << 16)(lambda token: prompts.tokenizer.decode([token]))
+        self._spell = prompts.speller.token
 
-    def is_markup(self, tokens: NDArray[np.int32]) -> NDArray[np.bool_]:
+    def _is_markup(self, tokens: NDArray[np.int32]) -> NDArray[np.bool_]:
         return np.isin(tokens, self._markup)
 
-    def last_question(self, tokens: Sequence[int]) -> int | None:
+    def _last_question(self, tokens: Sequence[int]) -> int | None:
         """The start of the line that has the last question mark, if that is near the end."""
         near = range(len(tokens) - 1, max(len(tokens) - _LOOK_BACK, 0) - 1, -1)
         if (mark := next((at for at in near if self._asks(tokens[at])), None)) is None:
@@ -32,7 +31,7 @@ class Questions:
 
     def of(self, tokens: tuple[int, ...], spans: Sequence[Span]) -> tuple[int, ...]:
         """What the probe runs: what follows the passages and, if that asks nothing, the user's words."""
-        end, asked = spans[-1].end, self.last_question(tokens[spans[-1].end :])
+        end, asked = spans[-1].end, self._last_question(tokens[spans[-1].end :])
         # A long tail has more than the question: a passage that was not found, or later turns.
         long = len(tokens) - end > _LONGEST
         tail = (
@@ -53,11 +52,11 @@ class Questions:
         )
 
     def _asks(self, token: int) -> bool:
-        return not _QUESTION_MARKS.isdisjoint(self._spell(token))
+        return not QUESTION_MARKS.isdisjoint(self._spell(token))
 
     def _last_words(self, tokens: tuple[int, ...], spans: Sequence[Span]) -> range:
         """The last user turn that opens with text, as far as its first passage. Without one, the start."""
-        stops = self.is_markup(array := np.array(tokens, np.int32))
+        stops = self._is_markup(array := np.array(tokens, np.int32))
         stops[[span.start for span in spans]] = stops[-1] = True
         size, starts = len(self._header), []
         if 0 < size < len(tokens):

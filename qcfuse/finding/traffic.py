@@ -1,89 +1,73 @@
-"""Noticing text that comes back in other company. It remembers recent prompts, in memory only."""
+"""The recent prompts, with which a new one is compared. They are kept in memory only."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcfuse.store.passages.index import shares
-from qcfuse.store.passages.matching import LEAST_SHARED, Text, cover
+from qcfuse.finding.outline import Turn
+from qcfuse.store.passages.matching import Run, Text
 
 _REMEMBERED_TOKENS = 2 * 10**6
 _PROMPTS_COMPARED = 32
+_TOKENS_COMPARED = 32
+"""For each of the new prompt's own."""
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     scope: bytes
     namespace: bytes
     text: Text
-
-
-class Repeat(NamedTuple):
-    positions: range
-    opening: bool
-    """Whether the earlier prompt was the same all the way up to here."""
+    turns: list[Turn]
+    history: int
+    stating: NDArray[np.bool_]
+    """Its tokens that are words of a statement, and not of a question, a wrapper or a tool's definition."""
 
 
 class Traffic:
     """For one thread."""
 
     def __init__(self) -> None:
-        self._prompts: deque[_Seen] = deque()
-        self._latest: dict[int, _Seen] = {}
+        self._prompts: deque[Seen] = deque()
+        self._latest: dict[int, Seen] = {}
         """For each mark, salted with its namespace, the last prompt that had it."""
         self._tokens = 0
 
-    def see(
-        self, scope: bytes, namespace: bytes, text: Text, free: NDArray[np.bool_], turns: NDArray[np.int64]
-    ) -> list[Repeat]:
-        """Remember a prompt, and give what it repeats among its `free` positions.
-
-        A prompt's recurring start is the prefix cache's to serve. It counts only in a turn where other text
-        has moved, since it may then hold a passage that came first twice. `turns` numbers each token's.
-        """
-        seen = _Seen(scope, namespace, Text(text.tokens))
-        marks = self._marks(seen)
-        votes = Counter(self._latest[mark] for mark in marks if mark in self._latest)
-        runs = [
-            (run, run.start == run.first == 0)
-            for earlier, _ in votes.most_common(_PROMPTS_COMPARED)
-            for run in text.runs(earlier.text)
-        ]
-        self._remember(seen, marks)
-        repeats = [
-            Repeat(range(run.start, run.start + run.length), opening)
-            for run, opening in cover(runs, free)
-            if run.length >= LEAST_SHARED
-        ]
-        moved = {turns[repeat.positions.start] for repeat in repeats if not repeat.opening}
-        return [repeat for repeat in repeats if turns[repeat.positions.start] in moved]
-
-    def forget(self, texts: Sequence[tuple[bytes, Text]]) -> None:
-        """Drop the prompts that hold any of these, each of which comes with its scope."""
-        scopes = {scope for scope, _ in texts}
-        marks = {(scope, mark): text for scope, text in texts for mark in text.marks}
-        for seen in [seen for seen in self._prompts if seen.scope in scopes]:
-            near = {marks.get((seen.scope, mark)) for mark in seen.text.marks}
-            if any(text and shares(text, seen.text) for text in near):
-                self._prompts.remove(seen)
-                self._drop(seen)
-
-    def _remember(self, seen: _Seen, marks: Sequence[int]) -> None:
+    def see(self, seen: Seen) -> list[tuple[Run, Seen]]:
+        """Remember a prompt, and give the runs that it shares with the earlier ones that are most like it."""
+        marks, text = self._marks(seen), Text(seen.text.tokens)  # The copy's index of grams is not kept.
+        alike = [self._latest[mark] for mark in marks if mark in self._latest]
+        by_id, runs = {id(earlier): earlier for earlier in alike}, []
+        room = _TOKENS_COMPARED * len(text.tokens)
+        for key, _ in Counter(map(id, alike)).most_common(_PROMPTS_COMPARED):
+            runs += [(run, by_id[key]) for run in text.runs(by_id[key].text)]
+            if (room := room - len(by_id[key].text.tokens)) < 0:
+                break
         self._prompts.append(seen)
         self._latest.update(dict.fromkeys(marks, seen))
-        self._tokens += len(seen.text.tokens)
+        self._tokens += len(text.tokens)
         while self._tokens > _REMEMBERED_TOKENS:
             self._drop(self._prompts.popleft())
+        return runs
 
-    def _drop(self, seen: _Seen) -> None:
+    def forget(self, is_gone: Callable[[bytes, Text], bool]) -> None:
+        """`is_gone` is given each prompt's scope and text."""
+        prompts, self._prompts = self._prompts, deque()
+        for seen in prompts:
+            if is_gone(seen.scope, seen.text):
+                self._drop(seen)
+            else:
+                self._prompts.append(seen)
+
+    def _drop(self, seen: Seen) -> None:
         self._tokens -= len(seen.text.tokens)
         for mark in self._marks(seen):
             if self._latest.get(mark) is seen:
                 del self._latest[mark]
 
     @staticmethod
-    def _marks(seen: _Seen) -> list[int]:
+    def _marks(seen: Seen) -> list[int]:
         salt = int.from_bytes(seen.namespace, "big")
         return [mark ^ salt for mark in seen.text.marks]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.correction import PromptCorrection
@@ -100,8 +100,7 @@ class Context:
         layers = ranker.layers.tolist()
         observed = observe(self._prompt, self._probe(layers), layers)
         scores = ranker(evidence(observed, self._correction.features, self._correction.fitted.drift))
-        harm = self._model.mean_over_ranks(scores).softmax(0).cpu()  # So that no rank rounds its own way.
-        return normalize(ranker.lift_codes(harm, self.tokens), p=1, dim=0)
+        return self._model.mean_over_ranks(scores).softmax(0).cpu()  # So that no rank rounds its own way.
 
     def _probe(self, layers: Sequence[int]) -> Probe:
         deepest = max(check_layers(self._model, layers))

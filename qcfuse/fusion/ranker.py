@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, max_pool1d, pad
+from torch.nn.functional import gelu, pad
 
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.features import quoting, rarity
@@ -20,11 +20,6 @@ SINK_LAYER = 3
 """Where the keys of attention sinks are short."""
 _LEAST_ATTENTION = 0.01
 """As a multiple of even attention. Less than this is noise."""
-_CODE_REACH = 12
-_FEW_CODE_TOKENS = 48
-_CODE_DIGITS = 5
-"""More than a year has."""
-_LABEL_TOKENS = 10
 
 
 class Ranker(NamedTuple):
@@ -36,39 +31,10 @@ class Ranker(NamedTuple):
     """[units]."""
     output: Tensor
     """[units]."""
-    capitals: Tensor = torch.zeros(0, dtype=torch.long)
-    """The ids of the tokens that have capital letters only."""
-    digits: Tensor = torch.zeros(0, dtype=torch.long)
-    """Ascending: the ids of the tokens that have digits only, each once for every digit that it has."""
 
     def __call__(self, evidence: Tensor) -> Tensor:
         """[tokens]: the log of the square root of each one's harm, up to a constant."""
         return gelu(torch.addmm(self.bias, evidence, self.weights)) @ self.output
-
-    def lift_codes(self, harm: Tensor, tokens: Tensor) -> Tensor:
-        """A code such as KXLB or 51858 matters as much as anything near it.
-
-        An answer can only copy a code, but the question does not attend to it, and the prose that rankers
-        are fitted on has too few to learn from. Many codes would crowd out all else, so they rise less.
-        """
-        nearby = max_pool1d(harm[None], 2 * _CODE_REACH + 1, 1, _CODE_REACH)[0]
-        for coded in (self._letter_codes(tokens), self._number_codes(tokens)):
-            rise = (_FEW_CODE_TOKENS / coded.sum()).clamp(max=1) ** 2
-            harm = harm.maximum(coded * rise * nearby)
-        return harm
-
-    def _letter_codes(self, tokens: Tensor) -> Tensor:
-        """[tokens]: two or more tokens of capitals in a row, and the token on each side."""
-        capital = pad(torch.isin(tokens, self.capitals.cpu()), (2, 2))
-        return (capital[:-1] & capital[1:]).unfold(0, 4, 1).any(1)
-
-    def _number_codes(self, tokens: Tensor) -> Tensor:
-        """[tokens]: long numbers, the tokens before them that say what they are, and the token after."""
-        known = self.digits.cpu()
-        digits = torch.searchsorted(known, tokens, right=True) - torch.searchsorted(known, tokens)
-        number = (digits == 0).cumsum(0)
-        long = (digits > 0) & (number.bincount(digits)[number] >= _CODE_DIGITS)
-        return pad(long, (1, _LABEL_TOKENS)).unfold(0, _LABEL_TOKENS + 2, 1).any(1)
 
 
 def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:

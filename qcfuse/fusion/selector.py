@@ -19,6 +19,8 @@ class Selector(ABC):
     """Text to prime with, in place of the built-in passages."""
     corrected: bool = False
     """Whether to add the model's fitted correction, if it has one. That is for the plain primed KV only."""
+    cautious: bool = False
+    """Whether a request that gives no ratio computes more where its passages look alike."""
     anchor_rule: str = "high-norm"
     """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
     anchor_share: float = 0.1

@@ -6,7 +6,9 @@ from qcfuse.fusion.selector import Selector
 from qcfuse.methods.baselines import CacheBlend, Epic, Random, Reuse
 from qcfuse.methods.query_attention import QueryAttention
 
-_PAPER = QueryAttention(name="qcfuse-paper", encoding="bare", sink_share=0, quote_boost=1, corrected=False)
+_PAPER = QueryAttention(
+    name="qcfuse-paper", encoding="bare", sink_share=0, quote_boost=1, corrected=False, cautious=False
+)
 
 BUILT_IN: tuple[Selector, ...] = (
     QueryAttention(),

@@ -43,6 +43,7 @@ class QueryAttention(Selector):
     share the phrase also need one another, or the model cannot tell their facts apart.
     """
     corrected: bool = True
+    cautious: bool = True
 
     def score(self, context: Context) -> Tensor:
         layers, usual = self.layers_to_probe(context), QueryAttention

@@ -19,7 +19,7 @@ from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 ENCODINGS = ("primed", "bare")
 MAX_METHOD_CHARACTERS = 1024
-_COMMON = ("name", "encoding", "corrected", "anchor_rule", "anchor_share")
+_COMMON = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
 """The settings that every selector inherits."""
 
 
@@ -61,7 +61,7 @@ def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
             settings = {name: value for name, value in settings.items() if name in {*_COMMON} - own}
         else:
             selector = copy(like)
-        for key, kind in (("anchor_share", float), ("corrected", bool)):
+        for key, kind in (("anchor_share", float), ("corrected", bool), ("cautious", bool)):
             if key in settings:
                 settings[key] = TypeAdapter(kind).validate_python(settings[key])
     except ValidationError as error:

@@ -18,6 +18,8 @@ from qcfuse.hashing import digest
 SHIPPED = Path(__file__).with_name("fitted")
 _ALWAYS = (*KV._fields, "drift")
 _OF_RANKER = tuple(f"ranker.{name}" for name in Ranker._fields)
+_UNUSED = ("ranker.capitals", "ranker.digits")
+"""A store's file may end with these. They count only towards its checksum."""
 
 
 def file_name(name: str) -> str:
@@ -47,7 +49,7 @@ def read_correction(name: str, store: Path, identity: str) -> Correction:
     path = SHIPPED / file_name(name) if (SHIPPED / file_name(name)).exists() else store / file_name(name)
     try:
         with safe_open(path, "pt") as file:
-            names = _ALWAYS + (_OF_RANKER if len(file.keys()) > len(_ALWAYS) else ())
+            names = (*_ALWAYS, *_OF_RANKER, *_UNUSED)[: len(file.keys())]
             about, tensors = file.metadata(), [file.get_tensor(part).clone() for part in names]
         if about["checksum"] != _checksum(tensors, about["for"]):
             raise StoreError(f"{path} fails its checksum")
@@ -57,5 +59,5 @@ def read_correction(name: str, store: Path, identity: str) -> Correction:
         raise StoreError(f"{path} cannot be read ({error})") from error
     if about["for"] != identity:
         raise StoreError(f"{path.name} was fitted for other weights, or another chat template")
-    keys, values, drift, *ranker = tensors
+    keys, values, drift, *ranker = tensors[: len(_ALWAYS + _OF_RANKER)]
     return Correction(KV(keys, values), drift, Ranker(*ranker) if ranker else None)

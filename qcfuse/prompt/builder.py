@@ -17,10 +17,13 @@ from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.models.tokenizer import end_tokens, load_tokenizer
 from qcfuse.prompt.detokenizer import THINKING
+from qcfuse.prompt.edits import starts_unchanged
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
 from qcfuse.prompt.passages import check_text, owner_of, render
+from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.template import locate
-from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.prompt.tokens import Chunk, Prompt, Span
+from qcfuse.store.passages.matching import GRAM
 from qcfuse.types import Passage
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
@@ -114,6 +117,7 @@ class PromptBuilder:
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
+        self.speller = Speller(self.tokenizer)
         self.end_tokens = end_tokens(spec, self._template)
         self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)
@@ -154,9 +158,22 @@ class PromptBuilder:
         return Prompt.around(before.tokens, chunks, after.tokens, roles)
 
     def build_worded(
-        self, messages: Sequence[Message], turn: str, chunks: Sequence[Chunk], options: Mapping[str, Any]
+        self,
+        messages: Sequence[Message],
+        turn: str,
+        passages: Sequence[Passage],
+        chunks: Sequence[Chunk],
+        options: Mapping[str, Any],
     ) -> Prompt:
-        """The chat template's own prompt, with `turn`, which shows the chunks, in the question's place."""
+        """The chat template's own prompt, with `turn`, which shows the passages, in the question's place."""
+
+        def unchanged(number: int, span: Span) -> bool:
+            if passages[number].text.strip() in turn:
+                return True
+            shared = min(span.length, GRAM)
+            known = self.speller(span.chunk.tokens[: span.first + shared]).text
+            return starts_unchanged(whole.text[start : whole.ends[span.start + shared - 1]], known)
+
         turns, at, question = list(messages), asking(messages), question_of(messages).strip()
         turns[at] = {**turns[at], "content": turn}
         (whole,) = self._render(turns, options)
@@ -164,7 +181,9 @@ class PromptBuilder:
             raise ModelError("The model's chat template does not show the last message as it is.")
         inside = range(bisect(whole.ends, start), bisect(whole.ends, start + len(turn)))
         # A prompt that is too long will be refused, and is not worth a search.
-        spans = locate(chunks, whole.tokens[:-1], inside) if len(whole.tokens) < self._window else ()
+        spans = (
+            locate(chunks, whole.tokens[:-1], inside, unchanged) if len(whole.tokens) < self._window else ()
+        )
         end = spans[-1].end if spans else 0
         probed = whole.tokens[end:]
         if spans and question not in whole.text[whole.ends[end - 1] :]:
@@ -242,6 +261,18 @@ class PromptBuilder:
         shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
         header = tuple(dropwhile(lambda token: token not in self.markup_tokens, shared))
         return header[:-1] if first.text.endswith(" ") else header  # A space joins the word after it.
+
+    def opening(self, role: str, after: Sequence[str]) -> tuple[int, ...]:
+        """The tokens between a message of `role` and the one before it. Empty if the template has none."""
+        place = _marker()
+        turns = [{"role": own, "content": "a", "tool_call_id": "a" * 9} for own in (*after, role)]
+        turns[-2]["content"] = turns[-1]["content"] = place
+        turns += [{"role": "user", "content": "a"}] * (role != "tool")
+        try:
+            sides = self._render(turns, {}, place)
+        except RequestError:
+            return ()
+        return sides[1].tokens if len(sides) == 3 else ()
 
     @property
     def undated(self) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The caller's own wording of the turn that holds the passages and the question."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,13 +79,21 @@ def _longest_run(part: str, whole: str) -> slice:
     return best
 
 
-def locate(chunks: Sequence[Chunk], tokens: Sequence[int], turn: range) -> tuple[Span, ...]:
-    """Each chunk's longest run of tokens in the turn. Its edges may have merged with a label, or be cut."""
+def locate(
+    chunks: Sequence[Chunk], tokens: Sequence[int], turn: range, unchanged: Callable[[int, Span], bool]
+) -> tuple[Span, ...]:
+    """Each chunk's longest run of tokens in the turn, of those that follow no change to its text.
+
+    Its edges may have merged with a label, or be cut. `unchanged` is given a chunk's number and a run.
+    """
     spans, free = [], "".join(map(chr, tokens[turn.start : turn.stop]))  # As text, which is quick to search.
-    for chunk in chunks:
+    for number, chunk in enumerate(chunks):
         own = "".join(map(chr, chunk.tokens))
-        run = own[found := _longest_run(own, free)]
-        if len(run) >= min(_LEAST_RUN, len(own) / 3):  # A shorter one is there by chance.
-            spans.append(Span(chunk, turn.start + free.index(run), found.start, len(run)))
-            free = free.replace(run, _TAKEN * len(run), 1)
+        # A shorter run is there by chance.
+        while len(run := own[found := _longest_run(own, free)]) >= min(_LEAST_RUN, len(chunk.tokens) / 3):
+            if unchanged(number, span := Span(chunk, turn.start + free.index(run), found.start, len(run))):
+                spans.append(span)
+                free = free.replace(run, _TAKEN * len(run), 1)
+                break
+            own = own[: found.start]
     return tuple(sorted(spans, key=lambda span: span.start))

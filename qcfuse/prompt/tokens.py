@@ -1,7 +1,7 @@
 """A prompt as the engines see it: token ids, with the spans whose KV may come from the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -41,6 +41,8 @@ class Prompt:
     """For the eviction policy."""
     found: bool = False
     """Whether the spans were found in the caller's own text, which may open a later prompt."""
+    history: int = 0
+    """With `found`: how many of its tokens are a chat's earlier turns, up to the end of the last reply."""
 
     def __post_init__(self) -> None:
         end = 0
@@ -62,6 +64,12 @@ class Prompt:
         spans = (Span(chunk, at, 0, len(chunk.tokens)) for chunk, at in zip(chunks, starts, strict=False))
         tokens = (*prefix, *chain.from_iterable(chunk.tokens for chunk in chunks), *question)
         return cls(tokens, tuple(spans), tuple(question), roles)
+
+    def beyond(self, cached: int) -> "Prompt":
+        """With only what its spans have after the first `cached` positions."""
+        cuts = ((span, max(0, cached - span.start)) for span in self.spans if span.end > cached)
+        spans = (Span(s.chunk, s.start + cut, s.first + cut, s.length - cut) for s, cut in cuts)
+        return replace(self, spans=tuple(spans))
 
     @property
     def chunks(self) -> list[Chunk]:

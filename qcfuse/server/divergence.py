@@ -46,16 +46,17 @@ def fused_again(stream: Generation) -> Request:
     missed = request.on_miss == "background" and not all(prefill.found)
     if prefill.fused and (missed or (prefill.plan and prefill.plan.computed)):
         # Some passages were computed in place, so name the very tokens whose KV was reused.
-        spans = tuple(_reused_runs(request, prefill))
-        selector = request.selector if spans else None
-        return replace(again, prompt=replace(request.prompt, spans=spans), selector=selector, ratio=0.0)
+        if not (spans := tuple(_reused_runs(request, prefill))):
+            selector = request.selector if prefill.resumed else None
+            return replace(again, selector=selector, ratio=1.0, uncorrected_ratio=None)
+        return replace(again, prompt=replace(request.prompt, spans=spans), ratio=0.0, uncorrected_ratio=None)
     return again
 
 
 def unfused(request: Request) -> Request:
     """In a namespace of its own, so that the exact KV that it leaves changes no later answer."""
     recipe = replace(request.recipe, namespace=digest(request.recipe.namespace, "audit"))
-    return replace(request, selector=None, recipe=recipe)
+    return replace(request, selector=None, lineage="", recipe=recipe)
 
 
 def score(engine: Engine, request: Request) -> Tensor:

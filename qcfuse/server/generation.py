@@ -32,7 +32,8 @@ async def generate(
         usual = service.ratio if steered and auditor.controller else service.defaults.ratio
         ratio = usual if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
-        return runtime.generate(replace(query, passages=passages, ratio=ratio), trace), removals
+        asked = replace(query, passages=passages, ratio=ratio, steered=steered and bool(auditor.controller))
+        return runtime.generate(asked, trace), removals
 
     stream = None
     try:

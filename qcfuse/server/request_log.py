@@ -28,6 +28,7 @@ def answer_fields(stream: Generation) -> dict[str, Any]:
     return {
         "method": method_label(stats),
         **({"ratio": request.ratio} if stream.prefill.fused else {}),
+        **({"look_alike_tokens": stats.look_alike_tokens} if stats.look_alike_tokens else {}),
         "prompt_tokens": stats.prompt_tokens,
         "cached_tokens": stream.cached_tokens,
         "completion_tokens": len(stream.taken),

@@ -42,7 +42,7 @@ def _member(lessons: Sequence[Lesson], mean: Tensor, layers: Tensor, seed: int) 
     return Ranker(layers, weights, bias - mean @ weights, output)
 
 
-def fit_ranker(lessons: Sequence[Lesson], layers: Sequence[int], codes: Sequence[Tensor]) -> Ranker | None:
+def fit_ranker(lessons: Sequence[Lesson], layers: Sequence[int]) -> Ranker | None:
     """The mean of a few networks, which is one wider network. None if no lesson shows any harm."""
     if not (usable := [lesson for lesson in lessons if 0 < lesson.harm.sum() < torch.inf]):
         log.warning("No ranker was fitted, since no answer showed a finite harm. Fixed rules will select.")
@@ -50,4 +50,4 @@ def fit_ranker(lessons: Sequence[Lesson], layers: Sequence[int], codes: Sequence
     mean, read = torch.stack([lesson.evidence.mean(0) for lesson in usable]).mean(0), torch.tensor(layers)
     members = [_member(usable, mean, read, seed)[1:4] for seed in range(_MEMBERS)]
     weights, bias, output = (torch.cat(parts, -1) for parts in zip(*members, strict=True))
-    return Ranker(read, weights, bias, output / _MEMBERS, *codes)
+    return Ranker(read, weights, bias, output / _MEMBERS)

@@ -24,6 +24,12 @@ class Example:
     """Which of the passages the answer needs, as far as that is known."""
     alone: bool = field(default=False, compare=False)
     """Whether it came as in SQuAD, with its own passage and no distractor."""
+    known: tuple[Source, ...] = ()
+    """If given, the store has these in place of the passages, which then have to be found in the prompt."""
+    stale: str = ""
+    """What the answer was before its passage was edited."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """If given, the right answer is a call of one of these, and there are no passages."""
 
 
 def _join(sentences: Any) -> str:

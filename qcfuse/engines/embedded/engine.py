@@ -104,7 +104,7 @@ class EmbeddedEngine:
         model, prompt, scored = self.model, request.prompt, request.scored
         kv = self._allocate(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored)))
         try:
-            hidden, prefill = self._prefill(request, kv, trace)
+            hidden, prefill, exact = self._prefill(request, kv, trace)
             steps = decode(
                 model,
                 lambda token, at: extend(model, kv, [token], at),
@@ -119,7 +119,7 @@ class EmbeddedEngine:
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
                 self.prefixes.publish(
-                    request.recipe.namespace, prompt, answer[:-1], kv, hidden, prefill.fused
+                    request.recipe.namespace, prompt, answer[:-1], kv, hidden, exact, request.lineage
                 )
             return score(model, kv, prompt.tokens, model.next_logits(hidden), scored) if scored else None
         finally:
@@ -130,10 +130,10 @@ class EmbeddedEngine:
         assert request.kv_budget
         prompt, sampling = request.prompt, request.sampling
         kv = self._allocate(len(prompt.tokens))
-        hidden, prefill = self._prefill(request, kv, trace)
+        hidden, prefill, exact = self._prefill(request, kv, trace)
         steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
         yield replace(first := next(steps), prefill=prefill)
-        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden, prefill.fused)
+        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden, exact, request.lineage)
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
@@ -150,14 +150,17 @@ class EmbeddedEngine:
         del kv
         return self.model.geometry.pool(tokens + _SPARE_TOKENS, self.model.device)
 
-    def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill]:
-        """Fill `kv` with the prompt, and return its last hidden state."""
+    def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill, int | None]:
+        """Fill `kv` with the prompt. Returns its last hidden state and, if fused, where its exact KV ends."""
         prompt, length = request.prompt, len(request.prompt.tokens)
         # The last token must run, for its logits.
-        exact = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
-        cached = restore(self.prefixes.find(request.recipe.namespace, exact), kv)
-        cached = cached if cached >= _LEAST_PREFIX_HIT else min(cached, len(prompt.prefix))
-        task = Task(request, trace, cached, length) if request.selector else None
+        reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
+        start = self.prefixes.find(request.recipe.namespace, reusable, request.lineage, prompt.history)
+        restore(start.blocks, kv)
+        cached = start.length if start.length >= _LEAST_PREFIX_HIT else min(start.length, len(prompt.prefix))
+        resumed = cached > start.exact and cached >= _LEAST_PREFIX_HIT
+        cached = cached if resumed else min(cached, start.exact)
+        task = Task(request, trace, cached, length, resumed=resumed) if request.selector else None
         pipeline, fused = Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard()), None
         if task:
             slots = torch.arange(length, device=self.model.device)
@@ -173,8 +176,8 @@ class EmbeddedEngine:
             hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
             wait_for(self.model.device)
             trace.lap("prefill")
-        if task:
-            pipeline.learn(task)
-        return hidden, replace(
-            task.outcome() if task else Prefill(recomputed=prompt.context), cached_prefix=cached
-        )
+        if not task:
+            return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached), None
+        pipeline.learn(task)
+        exact = start.exact if resumed else task.request.prompt.extent.start if task.fused else None
+        return hidden, replace(task.outcome(), cached_prefix=cached), exact

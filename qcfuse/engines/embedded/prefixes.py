@@ -1,9 +1,10 @@
-"""The exact prefix cache."""
+"""The prefix cache: exact KV, and apart from it the fused KV from which a chat can go on."""
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,20 @@ class _Block:
     kv: KV
 
 
+class Start(NamedTuple):
+    """The cached start of a prompt."""
+
+    blocks: list[KV]
+    """Stacked. They may run on past `length`."""
+    length: int
+    exact: int
+    """How many of its tokens are exact."""
+
+
+def _length(blocks: Sequence[KV]) -> int:
+    return sum(block.keys.shape[1] for block in blocks)
+
+
 class PrefixCache:
     """Safe to share between threads. A chain starts from its namespace, which keeps callers apart."""
 
@@ -34,20 +49,30 @@ class PrefixCache:
     def bytes(self) -> int:
         return self._blocks.used
 
-    def find(self, namespace: str, tokens: Sequence[int]) -> list[KV]:
-        """The stacked KV of the longest cached start of `tokens`, block by block."""
-        found, name = [], namespace
+    def find(self, namespace: str, tokens: Sequence[int], lineage: str = "", history: int = 0) -> Start:
+        """The longest cached start of `tokens`. Of the first `history`, it may have a lineage's fused KV."""
         with self._lock:
-            for start in range(0, len(tokens), BLOCK_TOKENS):
-                block = tokens[start : start + BLOCK_TOKENS]
-                # The last block of what was published may be a short one.
-                names = (digest(name, block[:length]) for length in range(len(block), 0, -1))
-                name = next(filter(self._blocks.peek, names), "")
-                if not (held := self._blocks.peek(name)):
-                    break
-                found.append(held.kv)
-                if held.kv.keys.shape[1] < BLOCK_TOKENS:
-                    break
+            exact = self._chain(namespace, tokens, 0)
+            whole = _length(exact) // BLOCK_TOKENS
+            fused = self._chain(digest(namespace, lineage), tokens, whole) if lineage and history else []
+        if min(whole * BLOCK_TOKENS + _length(fused), history) <= _length(exact):
+            return Start(exact, _length(exact), _length(exact))
+        blocks = exact[:whole] + fused
+        return Start(blocks, min(_length(blocks), history), whole * BLOCK_TOKENS)
+
+    def _chain(self, root: str, tokens: Sequence[int], first: int) -> list[KV]:
+        """The blocks that are held under `root`, from number `first` on."""
+        found, name = [], [root, *block_names(root, tokens[: first * BLOCK_TOKENS])][-1]
+        for start in range(first * BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
+            block = tokens[start : start + BLOCK_TOKENS]
+            # The last block of what was published may be a short one.
+            names = (digest(name, block[:length]) for length in range(len(block), 0, -1))
+            name = next(filter(self._blocks.peek, names), "")
+            if not (held := self._blocks.peek(name)):
+                break
+            found.append(held.kv)
+            if held.kv.keys.shape[1] < BLOCK_TOKENS:
+                break
         return found
 
     @torch.inference_mode()
@@ -58,16 +83,28 @@ class PrefixCache:
         answer: Sequence[int],
         kv: KV,
         hidden: Tensor | None = None,
-        fused: bool = False,
+        exact: int | None = None,
+        lineage: str = "",
     ) -> None:
-        """Offer the exact part of a request's stacked `kv`. `hidden` is the prompt's last hidden state."""
-        # Passages that we put in are gone from the next turn's history, and fused KV is not exact.
-        exact = not prompt.spans or (prompt.found and not fused)
-        tokens = (*prompt.tokens, *answer) if exact else prompt.prefix
+        """Offer a request's stacked `kv`. `hidden` is the prompt's last hidden state.
+
+        If only the first `exact` tokens are exact, the rest is kept apart under its `lineage`, or not at all.
+        """
+        tokens = (*prompt.tokens, *answer)
+        if (
+            prompt.spans and not prompt.found
+        ):  # Passages that we put in are gone from the next turn's history.
+            tokens, exact = prompt.prefix, None
+        elif exact is not None and not lineage:
+            tokens, exact = tokens[:exact], None
         token_bytes = 2 * kv.keys[:, 0].nbytes
         tokens = tokens[: self._blocks.budget // token_bytes]
         if not (names := block_names(namespace, tokens)):
             return
+        if exact is not None:
+            names[exact // BLOCK_TOKENS :] = block_names(digest(namespace, lineage), tokens)[
+                exact // BLOCK_TOKENS :
+            ]
         kinds = block_kinds(prompt.roles, len(names))
         prefilled = min(len(tokens), len(prompt.tokens)) // BLOCK_TOKENS
         hidden = self._topic(prompt) if self._topic else hidden

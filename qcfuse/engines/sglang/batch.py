@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang import chats, wire
 from qcfuse.engines.sglang.support import job_text
 from qcfuse.engines.sglang.worker import explain, worker_of
 from qcfuse.engines.task import Task
@@ -28,7 +28,7 @@ def _reply(req: Any, report: wire.Report) -> None:
 
 
 def _report(task: Task) -> wire.Report:
-    missing = [task.request.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
+    missing = [task.asked.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
     return wire.Report(prefill=task.outcome(), phases_ms=task.trace.phases_ms, missing=missing)
 
 
@@ -40,7 +40,8 @@ def _task(runner: Any, req: Any, window: range) -> Task | None:
             try:
                 job = wire.JOB.validate_json(text)
                 if isinstance(job, wire.Generate):
-                    req.qcfuse = Task(job.request, Trace(), window.start, job.request.prompt.extent.stop)
+                    wanted_from, resumed = job.request.prompt.extent.stop, chats.fork_of(req) is not None
+                    req.qcfuse = Task(job.request, Trace(), window.start, wanted_from, resumed=resumed)
                 else:
                     _reply(req, worker_of(runner).control(job))
             except Exception as error:

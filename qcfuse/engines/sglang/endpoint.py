@@ -122,7 +122,7 @@ class Endpoint:
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
     def _request(self, job: wire.Job) -> Any:
-        custom = {"custom_params": {wire.KEY: job.model_dump_json()}}
+        custom = {"custom_params": wire.as_parameters(job)}
         if isinstance(job, wire.Generate):
             asked, sampling = job.request, job.request.sampling
             if asked.scored:

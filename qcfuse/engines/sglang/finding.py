@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 
 from qcfuse.config import DEFAULT_STORE, DEFAULT_TENANT
-from qcfuse.engines.base import Recipe, Request, Sampling, tuning
+from qcfuse.engines.base import Recipe, Request, Sampling, precautions, tuning
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.endpoint import endpoint_of
 from qcfuse.engines.sglang.support import check_arguments
@@ -55,7 +55,7 @@ class Finding:
         options = Options(method=os.environ.get("QCFUSE_METHOD", Options.method), ratio=ratio)
         if (selector := resolve_method(options.method)) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
-        self._selector, self._endpoint = selector, endpoint_of(manager)
+        self._selector, self._ratio, self._endpoint = selector, ratio, endpoint_of(manager)
         self._tuning = tuning(load_profile(folder, spec), selector, ratio)
         self.finder = Finder(folder, self._prompts, self._endpoint.forget_from_thread)
 
@@ -74,6 +74,7 @@ class Finding:
                 prompt=prompt,
                 selector=self._selector,
                 **self._tuning,
+                **precautions(prompt, self._selector, self._ratio, self._prompts.speller),
                 recipe=recipe,
                 on_miss="background",
                 sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.
@@ -93,7 +94,7 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
             and (job := finding.job(tokenized))
         ):
             params = tokenized.sampling_params
-            params.custom_params = {**(params.custom_params or {}), wire.KEY: job.model_dump_json()}
+            params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
             asked.qcfuse_found = job.request
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)

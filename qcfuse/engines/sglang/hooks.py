@@ -5,9 +5,10 @@ State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives a
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from qcfuse.engines.sglang import radix
+from qcfuse.engines.sglang import chats, radix
 from qcfuse.engines.sglang.support import KEY, finds, job_text
 
 Original = Callable[..., Any]
@@ -76,10 +77,16 @@ def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: 
     return forward(runner, batch, getattr(batch, KEY, ()), lambda: original(runner, batch, *args, **kwargs))
 
 
+def _match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, **kwargs: Any) -> Any:
+    if not job_text(req.sampling_params.custom_params):
+        return original(req, tree_cache, token_ids, **kwargs)
+    return chats.match(partial(original, req, tree_cache, **kwargs), req, tree_cache, token_ids)
+
+
 def _publish_prefix(req: Any, tree_cache: Any) -> None:
     """A fused request is barred from the radix cache, but what stands before its passages is exact."""
     task = getattr(req, KEY, None)
-    if task and task.fused and req.kv.holds_kv:
+    if task and task.fused and req.kv.holds_kv and chats.fork_of(req) is None:
         exact = task.request.prompt.extent.start
         if req.kv.cache_protected_len < exact:
             tree_cache.checkpoint(req, up_to=min(exact, req.extend_end))
@@ -93,17 +100,18 @@ def _checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
 def _release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
     if checkpoint:
         _publish_prefix(req, tree_cache)
-        _tell_policy(req, getattr(tree_cache, "tree_core", None))
+    if checkpoint and req.kv.holds_kv and req.finished():
+        task, left = getattr(req, KEY, None), None
+        if task and (task.fused or chats.fork_of(req) is not None):
+            exact = task.request.prompt.extent.start
+            left = chats.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
+        policy = getattr(getattr(tree_cache, "tree_core", None), "eviction_strategy", None)
+        if isinstance(policy, radix.RadixPolicy):
+            tokens = [*req.origin_input_ids, *req.output_ids][: req.owned_kv_len()] if left is None else left
+            policy.see(
+                req, list(tokens), task.request.prompt.roles if task else (), tree_cache.tree_core.root_node
+            )
     return original(req, tree_cache, checkpoint=checkpoint)
-
-
-def _tell_policy(req: Any, tree: Any) -> None:
-    policy = getattr(tree, "eviction_strategy", None)
-    if isinstance(policy, radix.RadixPolicy) and req.kv.holds_kv and req.finished():
-        task = getattr(req, KEY, None)
-        exact = task.request.prompt.extent.start if task and task.fused else req.owned_kv_len()
-        tokens = [*req.origin_input_ids, *req.output_ids][:exact]
-        policy.see(req, tokens, task.request.prompt.roles if task else (), tree.root_node)
 
 
 def _make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -131,6 +139,7 @@ HOOKS: dict[str, Original] = {
         ("managers.tokenizer_manager.TokenizerManager.update_request_meta_info", _add_meta),
         ("model_executor.forward_batch_info.ForwardBatch.init_new", _new_batch),
         ("model_executor.model_runner.ModelRunner.forward", _forward),
+        ("mem_cache.common.match_kv_cache", _match),
         ("mem_cache.common.checkpoint_kv_cache", _checkpoint),
         ("mem_cache.common.release_kv_cache", _release),
         ("mem_cache.utils.get_eviction_strategy", _make_policy),

@@ -4,15 +4,16 @@ A job rides as one JSON string in the `custom_params` of `/v1/completions`, the 
 sglang-router passes them on. The reply is a stream of server-sent events, each holding a `Frame`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from qcfuse.engines.base import Prefill, Recipe, Request, Step
+from qcfuse.engines.sglang.chats import CHAT
 from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.prompt.tokens import Chunk
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -52,6 +53,16 @@ class Hello(BaseModel):
 
 Job = Generate | Precompute | Forget | Poll | Hello
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
+
+
+def as_parameters(job: Job) -> dict[str, Any]:
+    """For SGLang's scheduler, which looks into its radix cache before any job is read."""
+    chat = (
+        isinstance(job, Generate)
+        and job.request.lineage
+        and [job.request.lineage, job.request.prompt.history]
+    )
+    return {KEY: job.model_dump_json(), CHAT: chat or None}
 
 
 class Greeting(BaseModel):

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MOST_LEARNED_TOKENS = 10**7
+ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 
 _TABLES = ("passages", "marks", "owners", "learned", "counters")
 _HEAD = struct.Struct(">16s8s8s?8s")
@@ -35,8 +36,8 @@ class Known(NamedTuple):
     """8 bytes that name the tenant and the salt."""
     text: Text
     learned: bool = False
-    lead: bytes = bytes(8)
-    """If it was learned as a part of a prompt's recurring start: a hash of the tokens before it."""
+    place: bytes = ANYWHERE
+    """Where among a message's passages it may be fused. A value that has no name means `NOT_FIRST`."""
 
 
 def _number(value: int) -> bytes:
@@ -62,9 +63,9 @@ class _Rows:
 
     def get(self, number: bytes) -> Known:
         saved = self.tables.get("passages", number) or b""
-        owner, scope, namespace, learned, lead = _HEAD.unpack_from(saved)
+        owner, scope, namespace, learned, place = _HEAD.unpack_from(saved)
         text = Text(np.frombuffer(saved, "<i4", offset=_HEAD.size))
-        return Known(owner.hex(), scope, namespace, text, learned, lead)
+        return Known(owner.hex(), scope, namespace, text, learned, place)
 
     def numbers(self, table: str, prefix: bytes, most: int | None = None) -> list[bytes]:
         """Every key but those of `counters` ends with a passage's number."""
@@ -74,7 +75,7 @@ class _Rows:
         if not self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace):
             number = _number(self.counter(b"passages", 1))
             head = _HEAD.pack(
-                bytes.fromhex(known.owner), known.scope, known.namespace, known.learned, known.lead
+                bytes.fromhex(known.owner), known.scope, known.namespace, known.learned, known.place
             )
             self.tables.put("passages", number, head + known.text.tokens.astype("<i4").tobytes())
             for table, key in self._keys(known):

@@ -1,6 +1,5 @@
 """Finding the runs of tokens that two texts share."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -19,7 +18,7 @@ _WEIGHTS = np.full(GRAM, 0x9E3779B97F4A7C15, np.uint64).cumprod()
 LEAST_SHARED = 20
 """Fewer tokens in common are chance, or not worth a read. So long a run always shares a mark."""
 _MOST_PLACES = 8
-"""How many of the places at which a gram stands are tried, so that repetition cannot make this slow."""
+"""How many of the last places at which a gram stands are tried, so that repetition cannot make this slow."""
 
 
 class Run(NamedTuple):
@@ -28,6 +27,13 @@ class Run(NamedTuple):
     """In the text that was searched."""
     first: int
     """In the other."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def part(self, start: int, end: int) -> "Run":
+        return Run(end - start, start, self.first + start - self.start)
 
 
 class Text:
@@ -50,24 +56,36 @@ class Text:
         return np.unique(sliding_window_view(grams, _WINDOW).min(1)).tolist()
 
     @cached_property
-    def _places(self) -> dict[int, list[int]]:
-        places = defaultdict(list)
-        for at, gram in enumerate(self.grams.tolist()):
-            places[gram].append(at)
-        return places
+    def _sorted_grams(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+        order = (grams := self.grams).argsort(kind="stable")
+        return grams[order], order
 
     def runs(self, other: "Text") -> list[Run]:
-        """The runs of `other` that stand in this text, each as long as it can be made."""
-        runs, done = [], 0
-        ends: dict[int, int] = {}  # For each shift between the two texts, how far `other` has been matched.
-        for at, gram in enumerate(other.grams.tolist()):
-            places = self._places.get(gram, ())
-            for place in places[:_MOST_PLACES] if len(places) <= _MOST_PLACES or at + GRAM > done else ():
-                if at >= ends.get(place - at, 0):
-                    back = _alike(self.tokens[:place][::-1], other.tokens[:at][::-1])
-                    on = _alike(self.tokens[place:], other.tokens[at:])
-                    runs.append(Run(back + on, place - back, at - back))
-                    ends[place - at], done = at + on, max(done, at + on)
+        """Runs of `other` that stand in this text, each as long as it can be made.
+
+        The work follows the length of `other`, however either text repeats itself.
+        """
+        grams, places = self._sorted_grams
+        low, high = grams.searchsorted(wanted := other.grams), grams.searchsorted(wanted, "right")
+        ats, backs = np.nonzero(np.arange(_MOST_PLACES) < (high - low)[:, None])
+        # Each hit has a shift between the texts. Those with the rarest grams are tried first.
+        shifts = places[high[ats] - 1 - backs] - ats
+        order = np.lexsort((ats, shifts))
+        ats, shifts = ats[order], shifts[order]
+        firsts = np.flatnonzero((np.diff(shifts, prepend=0) != 0) | (np.diff(ats, prepend=-2) != 1))
+        weights = np.add.reduceat(1 / (high - low)[ats], firsts) if len(firsts) else firsts
+        seeds = np.stack(
+            [ats[firsts], (ats + shifts)[firsts], np.diff(firsts, append=len(ats)) + GRAM - 1], 1
+        )
+        tried = np.argsort(-weights, kind="stable")[: 2 * _MOST_PLACES + len(other.tokens) // GRAM]
+        runs: list[Run] = []
+        ours, theirs = np.zeros(len(self.tokens), bool), np.zeros(len(other.tokens), bool)
+        for at, place, length in seeds[tried].tolist():
+            if not (ours[place : place + length].all() and theirs[at : at + length].all()):
+                back = _alike(self.tokens[:place][::-1], other.tokens[:at][::-1])
+                on = _alike(self.tokens[place:], other.tokens[at:])
+                ours[place - back : place + on] = theirs[at - back : at + on] = True
+                runs.append(Run(back + on, place - back, at - back))
         return runs
 
 
@@ -90,5 +108,5 @@ def cover(runs: Iterable[tuple[Run, T]], free: NDArray[np.bool_]) -> Sequence[tu
     for run, label in sorted(runs, key=lambda pair: -pair[0].length):
         for part in stretches((own := free[run.start : run.start + run.length]), GRAM):
             own[part.start : part.stop] = False
-            taken.append((Run(len(part), run.start + part.start, run.first + part.start), label))
+            taken.append((run.part(run.start + part.start, run.start + part.stop), label))
     return sorted(taken, key=lambda pair: pair[0].start)

@@ -1,0 +1,204 @@
+"""Which of the text that a prompt repeats is a passage, and so is to be learned.
+
+A passage *moves*: it comes back with other text both before and after it in its message. Instructions keep
+their place at the start or the end of theirs, and what a user said comes back as the same whole message.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import groupby, islice, takewhile
+from operator import eq
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcfuse.finding.copies import Copy
+from qcfuse.finding.instructions import instructs
+from qcfuse.finding.outline import Outline, turn_at
+from qcfuse.finding.question import QUESTION_MARKS
+from qcfuse.finding.traffic import Seen
+from qcfuse.prompt.spelling import Speller, sentences
+from qcfuse.store.passages.index import ANYWHERE, NOT_FIRST, NOT_LAST
+from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run
+
+_SEPARATOR = re.compile(
+    r"</?[A-Za-z][^<>\n]{0,200}>|(?m:^)\[\w{1,12}\]|(?m:^)[-=*_#]{3,}(?m:$)"
+    r'|[\[{]{0,2}"\w{1,32}": ?\[?"?|"(?=[,}\]])[,}\] ]*'
+)
+"""What stands between passages: a tag, a number, a rule, or the keys and brackets of JSON."""
+_LABEL = re.compile(r"(?m)^[\w ]{1,24}:[ \t]*$| (?=[A-Z]\w+: )")
+"""A line such as "Context:", or the space before such a word within a line."""
+_PARTED = "\v"
+"""Stands for a separator's characters."""
+_OTHER_WORDS = 12
+"""Fewer new words than this beside a text are a date or a name, and no other company."""
+_MOST_REPEATS = 128
+_LONGEST_LEARNED = 1024
+_LEAST_GAIN = 4
+
+
+class Lesson(NamedTuple):
+    positions: range
+    place: bytes
+    """Where in a message it may be fused."""
+
+
+class _Sentence(NamedTuple):
+    chars: range
+    text: str
+    line: int
+    block: int
+    """Counts the separators before it."""
+
+
+class Reading:
+    """One prompt, as learning sees it."""
+
+    def __init__(self, outline: Outline, speller: Speller) -> None:
+        self._outline, self._speller, spelled = outline, speller, outline.spelled
+        text, end = spelled.text, 0
+        pieces = []
+        for turn in outline.turns:
+            own = spelled.chars(turn.tokens)
+            pieces += [_PARTED * (own.start - end), text[own.start : (end := own.stop)]]
+        bare = list(_SEPARATOR.sub(lambda found: _PARTED * len(found[0]), "".join(pieces)))
+        for at in np.flatnonzero(~outline.fusable).tolist():
+            own = spelled.chars(range(at, at + 1))
+            if outline.markup[at] or at < len(outline.markup) - GRAM:
+                bare[own.start : own.stop] = _PARTED * len(own)
+        parted = "".join(bare)
+        lines = _LABEL.sub(lambda found: "\n" * len(found[0]), parted.replace(_PARTED, "\n"))
+        self._sentences, line, block, end = list[_Sentence](), 0, 0, 0
+        self.stating = np.zeros(len(outline.fusable), bool)
+        for chars in sentences(lines, range(len(lines))):
+            if any(map(str.isalnum, own_text := text[chars.start : chars.stop])):
+                gap, end = slice(end, chars.start), chars.stop
+                line += "\n" in lines[gap] or "\\n" in lines[gap]
+                block += _PARTED in parted[gap]
+                self._sentences.append(_Sentence(chars, own_text, line, block))
+                own = spelled.tokens(chars)
+                self.stating[own.start : own.stop] = not _asks(own_text)
+        self.stating &= [any(map(_is_letter, speller.token(token))) for token in outline.text.tokens.tolist()]
+
+    def lessons(self, seen: Seen, runs: Sequence[tuple[Run, Seen]], copies: Sequence[Copy]) -> list[Lesson]:
+        """The prompt is `seen`. It shares `runs` with earlier ones, and `copies` with the store."""
+        free, served = self._outline.fusable.copy(), np.zeros_like(self.stating)
+        for copy in copies:
+            served[copy.extent.start : copy.extent.stop] = True
+            # A mere part of a line may be the start of another version, or what two passages have in common.
+            if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
+                free[copy.extent.start : copy.extent.stop] = False
+
+        def kind(sentence: _Sentence) -> tuple[int, bool]:
+            own = self._tokens([sentence])
+            return sentence.block, bool(free[own[len(own) // 2]])
+
+        found: list[Lesson] = []
+        longest = sorted(runs, key=lambda pair: -pair[0].length)
+        due = ((run, earlier) for run, earlier in longest if free[run.start : run.end].sum() >= LEAST_SHARED)
+        for run, earlier in islice(due, _MOST_REPEATS):
+            for (_, is_free), block in groupby(self._whole_sentences(run, earlier), kind):
+                if is_free:
+                    ours = self._tokens(own := list(block))
+                    found += self._judge(own, run, seen, earlier)
+                    free[ours.start : ours.stop] = len(ours) < LEAST_SHARED
+        # What keeps its place may be an instruction. Beside passages it may as well be one that ranks first.
+        moved = {self._outline.turn_at(own.start) for own, place in found if place == ANYWHERE}
+        return [
+            Lesson(range(part[0], part[-1] + 1), place)
+            for own, place in sorted(found, key=lambda lesson: lesson.positions.start)
+            if self._outline.turn_at(own.start) in moved
+            and (~served[own.start : own.stop]).sum() >= _LEAST_GAIN
+            for part in np.array_split(own, -(-len(own) // _LONGEST_LEARNED))
+        ]
+
+    def _judge(self, own: list[_Sentence], run: Run, seen: Seen, earlier: Seen) -> list[Lesson]:
+        """The passage, if there is one, in these sentences of a `run`."""
+        ours, shift = self._tokens(own), run.first - run.start
+        sides = [_Place(seen, ours), _Place(earlier, range(max(0, ours.start + shift), ours.stop + shift))]
+        before = _differ(*(side.before for side in sides))
+        moves = before and _differ(*(side.after for side in sides))
+        own = _without_instructions(own, surely=moves)
+        if not own or len(ours := self._tokens(own)) < LEAST_SHARED or any(s.is_conversation for s in sides):
+            return []
+        # In the message that asks, or in a tool's result, text that instructs nothing is a passage too.
+        asked = all(side.is_asking for side in sides) and not run.start == run.first == 0
+        if moves or (asked and not _same_conversation(seen, earlier)):
+            return [Lesson(ours, ANYWHERE)]
+        return [Lesson(ours, NOT_LAST if before else NOT_FIRST)]
+
+    def _whole_sentences(self, run: Run, earlier: Seen) -> list[_Sentence]:
+        """Those that stand in both prompts. Their first and last tokens may have merged with other text."""
+        spelled, tokens, last = self._outline.spelled, earlier.text.tokens, run.first + run.length
+        start, end = spelled.starts[run.start], spelled.starts[run.end]
+        before = self._speller(tokens[max(0, run.first - GRAM) : run.first].tolist()).text
+        after = self._speller(tokens[last : last + GRAM].tolist()).text
+        start -= _shared(before[::-1], spelled.text[max(0, start - len(before)) : start][::-1])
+        end += _shared(after, spelled.text[end : end + len(after)])
+        first = bisect_left(self._sentences, start, key=lambda sentence: sentence.chars.start)
+        stop = bisect_left(self._sentences, end + 1, key=lambda sentence: sentence.chars.stop)
+        return self._sentences[first:stop]
+
+    def _tokens(self, own: Sequence[_Sentence]) -> range:
+        return self._outline.spelled.tokens(range(own[0].chars.start, own[-1].chars.stop))
+
+    def _has_whole_lines(self, extent: range) -> bool:
+        chars, all_ = self._outline.spelled.chars(extent), self._sentences
+        first = bisect_left(all_, chars.start + 1, key=lambda sentence: sentence.chars.stop)
+        stop = bisect_left(all_, chars.stop, key=lambda sentence: sentence.chars.start)
+        return all(at in (0, len(all_)) or all_[at - 1].line != all_[at].line for at in (first, stop))
+
+
+class _Place:
+    """Where a text stands in a prompt."""
+
+    def __init__(self, seen: Seen, positions: range) -> None:
+        role, turn = turn_at(seen.turns, positions[len(positions) // 2])
+        self.before = _words(seen, slice(turn.start, positions.start))
+        self.after = _words(seen, slice(positions.stop, turn.stop))
+        self.is_asking = role in ("user", "tool") and turn.start >= seen.history
+        alone = len(turn) - len(positions) < GRAM
+        self.is_conversation = role == "assistant" or (role == "user" and alone)
+
+
+def _words(seen: Seen, positions: slice) -> set[int]:
+    return set(seen.text.tokens[positions][seen.stating[positions]].tolist())
+
+
+def _differ(ours: set[int], theirs: set[int]) -> bool:
+    return max(len(ours - theirs), len(theirs - ours)) >= _OTHER_WORDS
+
+
+def _same_conversation(seen: Seen, earlier: Seen) -> bool:
+    """Whether only the system messages differ, as when an answer is asked for again."""
+
+    def spoken(own: Seen) -> list[NDArray[np.int32]]:
+        return [own.text.tokens[t.tokens.start : t.tokens.stop] for t in own.turns if t.role != "system"]
+
+    ours, theirs = spoken(seen), spoken(earlier)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def _without_instructions(own: list[_Sentence], *, surely: bool) -> list[_Sentence]:
+    """Without a question at its end, and the lines at its ends that instruct. Empty if the whole does."""
+    while own and _asks(own[-1].text):
+        own = own[:-1]
+    lines = [list(line) for _, line in groupby(own, lambda sentence: sentence.line)]
+    plain = [at for at, line in enumerate(lines) if not instructs([s.text for s in line], surely=surely)]
+    kept = [sentence for line in lines[plain[0] : plain[-1] + 1] for sentence in line] if plain else []
+    return [] if instructs([sentence.text for sentence in kept], surely=surely) else kept
+
+
+def _shared(ours: str, theirs: str) -> int:
+    """How many characters they begin with alike."""
+    return sum(takewhile(bool, map(eq, ours, theirs)))
+
+
+def _asks(sentence: str) -> bool:
+    return sentence.endswith(tuple(QUESTION_MARKS))
+
+
+def _is_letter(character: str) -> bool:
+    return character.isalpha() or not character.isascii()

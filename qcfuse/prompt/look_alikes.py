@@ -1,0 +1,172 @@
+"""Telling from a prompt alone where its passages are too much alike for their cached KV to be trusted.
+
+Passages that were encoded apart have never seen one another. If they have one wording, their keys are
+nearly the same, and the model copies a value from the wrong one. Recomputing just their sentences removes
+most of the error, but the choice between such values is so close that what is left still turns answers.
+So where the question is about look-alikes, nothing is reused.
+"""
+
+import re
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from math import log
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from qcfuse.prompt.spelling import WORD, Spelled, Speller, sentences
+from qcfuse.prompt.tokens import Prompt
+
+_ATOM = re.compile(rf"\d(?:[\d.,:/-]*\d)?|{WORD}|\S|\t")
+_ROW = re.compile(r"(?:[^|\t;,]{0,60}(?:[|\t;]|,(?! ))){2}|[^:=]{1,30}[:=] ?\S+(?: \S+)?$")
+_CLAUSE = re.compile(r"(?:[^,;|()\uff0c\uff1b]|,(?! ))+")
+_FEWEST_ATOMS, _FEWEST_IN_A_CLAUSE = 3, 5
+_STEM = 5
+
+# Two statements are compared by the share of their words and marks that they have in common.
+_ALIKE, _TWINS = 0.7, 0.8
+# A statement's relevance is how well it matches the question, as a share of the best match.
+_ASKED, _RELATED = 0.9, 0.5
+_MANY, _LONG_LIST = 3, 5
+"""Look-alikes in so many other passages are a list, of which a question can mean any entry."""
+_MOST_ALIKE = 0.4
+"""With more of the text than this in look-alikes, the question's words are no guide to what it needs."""
+_MOST_COMPARED = 64
+"""So many statements are compared with all others for the question, and as many for the text as a whole."""
+
+
+class _Statement(NamedTuple):
+    """A sentence, a line or a clause."""
+
+    chars: range
+    sentence: range
+    passage: int
+    """Negative for text that is not cached."""
+    wording: list[Hashable]
+
+
+def _wording(text: str) -> list[Hashable]:
+    """Its words with any number standing for all, and then the same with any name standing for all."""
+    atoms = _ATOM.findall(text)
+    is_row = _ROW.match(text)
+    words = ["0" if atom[0].isdigit() else atom for atom in atoms]
+    kinds = ("X" if word[0].isupper() or (is_row and word[0].isalpha()) else word for word in words)
+    shape = [kind for kind, _ in groupby(kinds)]
+    seen: dict[str, int] = {}
+    features: list[Hashable] = []
+    for feature in (*(shape if is_row else map(str.lower, words)), *(f" {kind}" for kind in shape)):
+        seen[feature] = seen.get(feature, 0) + 1
+        features.append((feature, seen[feature]))
+    return features if len(shape) >= _FEWEST_ATOMS else []
+
+
+def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_Statement]:
+    """Of the spans and, in a caller's own prompt, of the passages beside them that were not found."""
+    text, numbers = spelled.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
+    edges = [spelled.starts[at] for span in prompt.spans for at in (span.start, span.end)]
+    whole = range(len(text)) if prompt.found else spelled.chars(prompt.extent)
+    for number, sentence in enumerate(sentences(text, whole), 1):
+        own = text[sentence.start : sentence.stop]
+        span, inside = divmod(bisect(edges, sentence[len(sentence) // 2]), 2)
+        if not inside and (sentence.start < spelled.starts[prompt.history] or own in question):
+            continue
+        passage = numbers[prompt.spans[span].chunk] if inside else -number
+        if wording := _wording(own):
+            yield _Statement(sentence, sentence, passage, wording)
+        for clause in _CLAUSE.finditer(text, sentence.start, sentence.stop):
+            if len(clause[0]) < len(own) and len(wording := _wording(clause[0])) >= 2 * _FEWEST_IN_A_CLAUSE:
+                yield _Statement(range(*clause.span()), sentence, passage, wording)
+
+
+def _stems(text: str) -> set[str]:
+    """Short words in small letters are left out, since they say nothing of what is asked."""
+    words = re.findall(WORD, text)
+    return {
+        word.lower()[:_STEM] for word in words if len(word) > 3 or not (word.isascii() and word.islower())
+    }
+
+
+def _relevance(statements: Sequence[_Statement], text: str, question: str) -> list[float]:
+    """By the rare words that a statement's sentence shares with the question. A clause must have one too."""
+    asked = _stems(question)
+    own = {s.chars: asked & _stems(text[s.chars.start : s.chars.stop]) for s in statements}
+    whole = {s.sentence: own.get(s.sentence, set()) for s in statements}
+    counts = Counter(stem for stems in whole.values() for stem in stems)
+    weights = {stem: log(1 + len(whole) / count) for stem, count in counts.items()}
+    matches = [sum(map(weights.__getitem__, whole[s.sentence])) * bool(own[s.chars]) for s in statements]
+    best = max(matches)
+    return [match / best if best else 1.0 for match in matches]
+
+
+class _Family(NamedTuple):
+    members: list[_Statement]
+    """A statement, and those of other passages that are worded like it. Empty if none of them is cached."""
+    passages: int
+    """How many other passages."""
+    twins: int
+    """How many of those are worded almost the same."""
+
+
+class _Comparer:
+    def __init__(self, statements: Sequence[_Statement], text: str) -> None:
+        self._statements, self._text = statements, text
+        self._sizes = np.array([len(statement.wording) for statement in statements])
+        holders = defaultdict(list)
+        for at, statement in enumerate(statements):
+            for feature in statement.wording:
+                holders[feature].append(at)
+        self._holders = {feature: np.array(own) for feature, own in holders.items() if len(own) > 1}
+
+    def family(self, statement: _Statement) -> _Family:
+        held = [self._holders[feature] for feature in statement.wording if feature in self._holders]
+        shared = np.bincount(np.concatenate([np.zeros(0, int), *held]), minlength=len(self._sizes))
+        likeness = 2 * shared / (self._sizes + len(statement.wording))
+        near = ((self._statements[at], likeness[at]) for at in np.flatnonzero(likeness >= _ALIKE))
+        others = [(other, like) for other, like in near if other.passage != statement.passage]
+        members, passages = [statement, *(other for other, _ in others)], {o.passage for o, _ in others}
+        # Two chunks that overlap have the very same sentence, and nothing to confuse.
+        texts = {self._text[member.chars.start : member.chars.stop].strip() for member in members}
+        if (len(texts) == 1 and len(passages) < 2) or not others or all(m.passage < 0 for m in members):
+            return _Family([], 0, 0)
+        return _Family(members, len(passages), len({o.passage for o, like in others if like >= _TWINS}))
+
+
+def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bool:
+    """Whether the answer may be a choice among this family. Clauses are often alike by chance."""
+    if statement.chars != statement.sentence:
+        return relevance >= _ASKED and family.twins >= _MANY
+    if relevance >= _ASKED:
+        return bool(family.twins) or family.passages >= _MANY
+    return family.twins >= _LONG_LIST
+
+
+def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
+    """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
+    spelled, question = speller(prompt.tokens), speller(prompt.question).text
+    if not (statements := list(_statements(prompt, spelled, question))):
+        return ()
+    comparer, marked = _Comparer(statements, spelled.text), list[_Statement]()
+
+    ranked = sorted(
+        zip(_relevance(statements, spelled.text, question), statements, strict=True), key=itemgetter(0)
+    )
+    for relevance, statement in ranked[-_MOST_COMPARED:]:
+        if relevance >= _RELATED:
+            family = comparer.family(statement)
+            if _is_decisive(statement, relevance, family):
+                return prompt.context
+            marked += family.members * (relevance >= _ASKED)
+
+    whole = [statement for statement in statements if statement.chars == statement.sentence]
+    sample, alike = whole[:: 1 + len(whole) // _MOST_COMPARED], 0
+    for statement in sample:
+        family = comparer.family(statement)
+        alike += len(statement.chars) * bool(family.twins)
+        marked += family.members * (family.twins >= _MANY)
+    if alike > _MOST_ALIKE * sum(len(statement.chars) for statement in sample):
+        return prompt.context
+    positions = {at for chars in {statement.chars for statement in marked} for at in spelled.tokens(chars)}
+    return tuple(filter(positions.__contains__, prompt.context))

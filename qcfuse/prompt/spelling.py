@@ -1,0 +1,71 @@
+"""Token ids as text again, with the place of each token in it."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+WORD = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]+|\w"
+"""In a script without spaces, each character counts as one."""
+
+# A full stop after a capital is an initial's, and one before a small letter an abbreviation's.
+_SENTENCE_END = re.compile(
+    r"\n|\\n|(?<=[\u3002\uff01\uff1f])|(?<=[?!\u061f\u0964])\s|(?<=[^A-Z\s]\.)\s(?![a-z])|(?<=[A-Z]{2}\.)\s"
+)
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+class Spelled(NamedTuple):
+    text: str
+    starts: list[int]
+    """Where in the text each token begins, and then where the last ends."""
+
+    def chars(self, tokens: range) -> range:
+        return range(self.starts[tokens.start], self.starts[tokens.stop])
+
+    def tokens(self, chars: range) -> range:
+        """Those that have any of these characters."""
+        first = self.starts[bisect_right(self.starts, chars.start) - 1]
+        return range(bisect_left(self.starts, first), bisect_left(self.starts, chars.stop))
+
+    def of(self, tokens: range) -> str:
+        return self.text[self.starts[tokens.start] : self.starts[tokens.stop]]
+
+
+class Speller:
+    """Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # A tokenizer may drop the space that opens a text, so each token is decoded behind another.
+        lead = tokenizer.encode("a", add_special_tokens=False).ids
+        size = len(tokenizer.decode(lead))
+        self.token = lru_cache(1 << 17)(
+            lambda token: tokenizer.decode([*lead, token], skip_special_tokens=False)[size:]
+        )
+
+    def __call__(self, tokens: Sequence[int]) -> Spelled:
+        """Where several tokens share a character, the last has it."""
+        pieces: list[str] = []
+        for partial, run in groupby(tokens, lambda token: _PART_OF_A_CHARACTER in self.token(token)):
+            if partial:
+                stream = DecodeStream(skip_special_tokens=False)
+                pieces += (stream.step(self._tokenizer, token) or "" for token in run)
+            else:
+                pieces += map(self.token, run)
+        return Spelled("".join(pieces), list(accumulate(map(len, pieces), initial=0)))
+
+
+def sentences(text: str, within: range) -> Iterator[range]:
+    """Their characters, without the space around them. The end of a line ends one too."""
+    start = within.start
+    ends = [found.span() for found in _SENTENCE_END.finditer(text, within.start, within.stop)]
+    for end, after in (*ends, (within.stop, within.stop)):
+        if own := (part := text[start:end]).strip():
+            yield range(first := start + len(part) - len(part.lstrip()), first + len(own))
+        start = after
