@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, search, serve, store
+from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, search, serve, store, trust
 from qcfuse.cli.output import one_line, show_warnings
 from qcfuse.errors import QCFuseError
 
@@ -23,6 +23,7 @@ app.command()(search.search)
 app.command(context_settings={"auto_envvar_prefix": "QCFUSE"})(serve.serve)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
+app.command()(trust.trust)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)
 app.add_typer(store.app, name="store")

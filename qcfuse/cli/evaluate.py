@@ -1,18 +1,15 @@
 """`qcfuse eval`."""
 
-from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
+from qcfuse.errors import RequestError
 from qcfuse.progress import notice
 from qcfuse.query import check_number
-from qcfuse.store.folder import StoreFolder
 
 ANSWER_TOKENS = 32
 _OUT = Path("results")
@@ -48,7 +45,8 @@ def evaluate(
         Argument(
             metavar="DATA...",
             help="Files; hotpotqa, 2wikimqa, musique or hf:PATH[:CONFIG[:SPLIT]]; "
-            "or multi-key, multi-value or variable-tracking.",
+            "or a task that comes with QCFuse: look-alikes, edits, tables, tools, german, chinese, sample, "
+            "multi-key, multi-value or variable-tracking.",
         ),
     ],
     model: options.Model = None,
@@ -68,6 +66,15 @@ def evaluate(
     answers: Annotated[
         str, Option(help="free, or short to ask for a few words and stop after them.")
     ] = "free",
+    instruction: Annotated[
+        str | None, Option(help="What asks for a short answer.  [default: in the data's language]")
+    ] = None,
+    opening: Annotated[
+        str | None, Option(help="What a short answer begins with, before its quote.  [default: likewise]")
+    ] = None,
+    context: Annotated[
+        str, Option(help="passages, or find to paste them into the prompt and have them found.")
+    ] = "passages",
     metric: Metric = "kl",
     tolerance: Tolerance = None,
     limit: Annotated[int | None, Option(min=1, help="Questions of each data set.  [default: all]")] = None,
@@ -100,36 +107,25 @@ def evaluate(
     options.one_of(("disk", "memory"), tier, "tier")
     options.one_of(("free", "short"), answers, "kind of answers")
     options.one_of(("ratio", "cost"), equal, "measure to keep equal")
+    options.one_of(("passages", "find"), context, "context")
+    if (context, equal) == ("find", "cost"):
+        raise RequestError("--equal cost needs passages that are given. Leave out --context find.")
     most = checked_tolerance(metric, tolerance)
-    from qcfuse.methods import registry
-    from qcfuse.models.spec import ModelSpec
-    from qcfuse.prompt.builder import PromptBuilder
-    from qcfuse.runtime import Runtime
-    from qcfuse_eval.data.tasks import Shape, load_task
+    from qcfuse_eval.data.tasks import Shape
     from qcfuse_eval.quality import summary
-    from qcfuse_eval.quality.evaluate import run_all
-    from qcfuse_eval.quality.journal import open_journal
-    from qcfuse_eval.quality.trials import Conditions, TrialRunner
-    from qcfuse_eval.quality.variants import CONTROLS, variants
-    from qcfuse_eval.quality.write_up import write_up
+    from qcfuse_eval.quality.evaluate import Setup, evaluation
+    from qcfuse_eval.quality.trials import Conditions
 
-    pairs = [(own, r) for name, r in pairs for own in (registry.methods() if name == "all" else [name])]
-    for name in dict(pairs).keys() - CONTROLS:
-        registry.resolve_method(name)
-    with ExitStack() as stack:
-        journal = stack.enter_context(open_journal(out))
-        folder = StoreFolder(store or stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=out)))
-        settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
-        prompts = PromptBuilder(ModelSpec.find(settings.model))
-        shape = Shape(limit, context_tokens, chunk_tokens, seed, distractors)
-        tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
-
-        runtime = Runtime(folder, settings, engine, device)
-        stack.enter_context(closing(runtime))
-        conditions = Conditions(max_tokens, system, tier, store is not None, answers, equal)
-        runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, pairs)
-        rows = run_all(runner, tasks, compared)
-        described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
-        lines = write_up(out, rows, compared, described, summary.Tolerance(metric, most))
+    lines = evaluation(
+        Setup(model, store, engine, device, dtype, kv_dtype),
+        data,
+        Shape(limit, context_tokens, chunk_tokens, seed, distractors),
+        pairs,
+        Conditions(
+            max_tokens, system, tier, store is not None, answers, equal, context, instruction, opening
+        ),
+        summary.Tolerance(metric, most),
+        out,
+    )
     show(lines, (out / "report.md").read_text("utf-8"), as_json)
     notice(f"The results and plots are in {out}.")

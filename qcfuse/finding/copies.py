@@ -17,7 +17,7 @@ _LONGEST_GAP = 256
 _MOST_ESCAPED = 6
 """Tokens that escaping makes of one, at worst."""
 _WRAPPER_TOKENS = 24
-_LAST_WORD = re.compile(r"[0-9A-Za-z][0-9A-Za-z.,:/-]{0,24}$")
+_LAST_WORD = re.compile(r"[0-9A-Za-z][0-9A-Za-z.,:/-]{0,24}\Z")
 _GOES_ON = re.compile(r"[0-9A-Za-z]|[.,:/-]\d")
 
 

@@ -6,8 +6,10 @@ their place at the start or the end of theirs, and what a user said comes back a
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import groupby, islice, takewhile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from heapq import nlargest
+from itertools import groupby, takewhile
 from operator import eq
 from typing import NamedTuple
 
@@ -34,7 +36,7 @@ _PARTED = "\v"
 """Stands for a separator's characters."""
 _OTHER_WORDS = 12
 """Fewer new words than this beside a text are a date or a name, and no other company."""
-_MOST_REPEATS = 128
+_MOST_RUNS = 256
 _LONGEST_LEARNED = 1024
 _LEAST_GAIN = 4
 
@@ -90,44 +92,53 @@ class Reading:
             # A mere part of a line may be the start of another version, or what two passages have in common.
             if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
                 free[copy.extent.start : copy.extent.stop] = False
+        found = list(self._repeats(seen, runs, free))
+        moved = defaultdict(list)
+        for own, moves in found:
+            moved[self._outline.turn_at(own.start)] += [own.start] * moves
+        lessons = []
+        for own, moves in sorted(found, key=lambda pair: pair[0].start):
+            # What keeps its place may be an instruction. Beside passages it may also be one that ranks first.
+            others = moved[self._outline.turn_at(own.start)]
+            at_an_end = others and not min(others) < own.start < max(others)
+            if (moves or at_an_end) and (~served[own.start : own.stop]).sum() >= _LEAST_GAIN:
+                place = ANYWHERE if moves else NOT_FIRST if own.start < others[0] else NOT_LAST
+                parts = np.array_split(own, -(-len(own) // _LONGEST_LEARNED))
+                lessons += [Lesson(range(part[0], part[-1] + 1), place) for part in parts]
+        return lessons
 
-        def kind(sentence: _Sentence) -> tuple[int, bool]:
+    def _repeats(
+        self, seen: Seen, runs: Sequence[tuple[Run, Seen]], free: NDArray[np.bool_]
+    ) -> Iterator[tuple[range, bool]]:
+        """Those that may be passages, each with whether it surely is one. The longest take `free` first."""
+
+        def is_free(sentence: _Sentence) -> bool:
             own = self._tokens([sentence])
-            return sentence.block, bool(free[own[len(own) // 2]])
+            return bool(free[own[len(own) // 2]])
 
-        found: list[Lesson] = []
-        longest = sorted(runs, key=lambda pair: -pair[0].length)
-        due = ((run, earlier) for run, earlier in longest if free[run.start : run.end].sum() >= LEAST_SHARED)
-        for run, earlier in islice(due, _MOST_REPEATS):
-            for (_, is_free), block in groupby(self._whole_sentences(run, earlier), kind):
-                if is_free:
-                    ours = self._tokens(own := list(block))
-                    found += self._judge(own, run, seen, earlier)
-                    free[ours.start : ours.stop] = len(ours) < LEAST_SHARED
-        # What keeps its place may be an instruction. Beside passages it may as well be one that ranks first.
-        moved = {self._outline.turn_at(own.start) for own, place in found if place == ANYWHERE}
-        return [
-            Lesson(range(part[0], part[-1] + 1), place)
-            for own, place in sorted(found, key=lambda lesson: lesson.positions.start)
-            if self._outline.turn_at(own.start) in moved
-            and (~served[own.start : own.stop]).sum() >= _LEAST_GAIN
-            for part in np.array_split(own, -(-len(own) // _LONGEST_LEARNED))
+        open_runs = (pair for pair in runs if free[pair[0].start : pair[0].end].sum() >= LEAST_SHARED)
+        blocks = [
+            (list(block), run, earlier)
+            for run, earlier in nlargest(_MOST_RUNS, open_runs, key=lambda pair: pair[0].length)
+            for _, block in groupby(self._whole_sentences(run, earlier), lambda sentence: sentence.block)
         ]
+        for block, run, earlier in sorted(blocks, key=lambda own: -len(self._tokens(own[0]))):
+            for own in [list(part) for is_open, part in groupby(block, is_free) if is_open]:
+                if len(ours := self._tokens(own)) >= LEAST_SHARED:
+                    free[ours.start : ours.stop] = False
+                    yield from self._judge(own, run, seen, earlier)
 
-    def _judge(self, own: list[_Sentence], run: Run, seen: Seen, earlier: Seen) -> list[Lesson]:
-        """The passage, if there is one, in these sentences of a `run`."""
+    def _judge(self, own: list[_Sentence], run: Run, seen: Seen, earlier: Seen) -> list[tuple[range, bool]]:
+        """What may be a passage in these sentences of a `run`, if anything, and whether it surely is one."""
         ours, shift = self._tokens(own), run.first - run.start
         sides = [_Place(seen, ours), _Place(earlier, range(max(0, ours.start + shift), ours.stop + shift))]
-        before = _differ(*(side.before for side in sides))
-        moves = before and _differ(*(side.after for side in sides))
+        moves = _differ(*(side.before for side in sides)) and _differ(*(side.after for side in sides))
         own = _without_instructions(own, surely=moves)
         if not own or len(ours := self._tokens(own)) < LEAST_SHARED or any(s.is_conversation for s in sides):
             return []
         # In the message that asks, or in a tool's result, text that instructs nothing is a passage too.
         asked = all(side.is_asking for side in sides) and not run.start == run.first == 0
-        if moves or (asked and not _same_conversation(seen, earlier)):
-            return [Lesson(ours, ANYWHERE)]
-        return [Lesson(ours, NOT_LAST if before else NOT_FIRST)]
+        return [(ours, moves or (asked and not _same_conversation(seen, earlier)))]
 
     def _whole_sentences(self, run: Run, earlier: Seen) -> list[_Sentence]:
         """Those that stand in both prompts. Their first and last tokens may have merged with other text."""
@@ -182,8 +193,8 @@ def _same_conversation(seen: Seen, earlier: Seen) -> bool:
 
 
 def _without_instructions(own: list[_Sentence], *, surely: bool) -> list[_Sentence]:
-    """Without a question at its end, and the lines at its ends that instruct. Empty if the whole does."""
-    while own and _asks(own[-1].text):
+    """Without a question or a label at its end, and the lines at its ends that instruct. Empty if the whole does."""
+    while own and (_asks(own[-1].text) or own[-1].text.endswith(":")):
         own = own[:-1]
     lines = [list(line) for _, line in groupby(own, lambda sentence: sentence.line)]
     plain = [at for at, line in enumerate(lines) if not instructs([s.text for s in line], surely=surely)]

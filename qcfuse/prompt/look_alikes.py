@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from math import log
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +27,10 @@ _FEWEST_ATOMS, _FEWEST_IN_A_CLAUSE = 3, 5
 _STEM = 5
 
 # Two statements are compared by the share of their words and marks that they have in common.
-_ALIKE, _TWINS = 0.7, 0.8
+_LEAST_FOR_A_FORM, _ALIKE, _TWINS = 0.6, 0.7, 0.8
 # A statement's relevance is how well it matches the question, as a share of the best match.
 _ASKED, _RELATED = 0.9, 0.5
-_MANY, _LONG_LIST = 3, 5
+_MANY = 3
 """Look-alikes in so many other passages are a list, of which a question can mean any entry."""
 _MOST_ALIKE = 0.4
 """With more of the text than this in look-alikes, the question's words are no guide to what it needs."""
@@ -45,11 +45,14 @@ class _Statement(NamedTuple):
     sentence: range
     passage: int
     """Negative for text that is not cached."""
+    shape: list[str]
+    """Its words and marks, with one sign for any number and another for any name."""
     wording: list[Hashable]
+    """Those, and then its very words, each with a count of how often it has come so far."""
 
 
-def _wording(text: str) -> list[Hashable]:
-    """Its words with any number standing for all, and then the same with any name standing for all."""
+def _statement(text: str, chars: range, sentence: range, passage: int) -> _Statement:
+    text = text[chars.start : chars.stop]
     atoms = _ATOM.findall(text)
     is_row = _ROW.match(text)
     words = ["0" if atom[0].isdigit() else atom for atom in atoms]
@@ -60,7 +63,7 @@ def _wording(text: str) -> list[Hashable]:
     for feature in (*(shape if is_row else map(str.lower, words)), *(f" {kind}" for kind in shape)):
         seen[feature] = seen.get(feature, 0) + 1
         features.append((feature, seen[feature]))
-    return features if len(shape) >= _FEWEST_ATOMS else []
+    return _Statement(chars, sentence, passage, shape, features)
 
 
 def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_Statement]:
@@ -74,16 +77,16 @@ def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_St
         if not inside and (sentence.start < spelled.starts[prompt.history] or own in question):
             continue
         passage = numbers[prompt.spans[span].chunk] if inside else -number
-        if wording := _wording(own):
-            yield _Statement(sentence, sentence, passage, wording)
-        for clause in _CLAUSE.finditer(text, sentence.start, sentence.stop):
-            if len(clause[0]) < len(own) and len(wording := _wording(clause[0])) >= 2 * _FEWEST_IN_A_CLAUSE:
-                yield _Statement(range(*clause.span()), sentence, passage, wording)
+        clauses = [range(*clause.span()) for clause in _CLAUSE.finditer(text, sentence.start, sentence.stop)]
+        for chars in dict.fromkeys([sentence, *clauses]):
+            statement = _statement(text, chars, sentence, passage)
+            if len(statement.shape) >= (_FEWEST_ATOMS if chars == sentence else _FEWEST_IN_A_CLAUSE):
+                yield statement
 
 
 def _stems(text: str) -> set[str]:
     """Short words in small letters are left out, since they say nothing of what is asked."""
-    words = re.findall(WORD, text)
+    words = re.findall(WORD, re.sub(r"(?:^|(?<=[.:?!] ))[A-Z][a-z]", lambda first: first[0].lower(), text))
     return {
         word.lower()[:_STEM] for word in words if len(word) > 3 or not (word.isascii() and word.islower())
     }
@@ -108,6 +111,12 @@ class _Family(NamedTuple):
     """How many other passages."""
     twins: int
     """How many of those are worded almost the same."""
+    forms: int
+    """How many of those are the same form, word for word, with its few blanks filled in otherwise."""
+
+
+def _is_one_form(ours: list[str], theirs: list[str]) -> bool:
+    return len(ours) == len(theirs) >= _FEWEST_IN_A_CLAUSE and 3 * sum(map(eq, ours, theirs)) >= 2 * len(ours)
 
 
 class _Comparer:
@@ -124,23 +133,29 @@ class _Comparer:
         held = [self._holders[feature] for feature in statement.wording if feature in self._holders]
         shared = np.bincount(np.concatenate([np.zeros(0, int), *held]), minlength=len(self._sizes))
         likeness = 2 * shared / (self._sizes + len(statement.wording))
-        near = ((self._statements[at], likeness[at]) for at in np.flatnonzero(likeness >= _ALIKE))
-        others = [(other, like) for other, like in near if other.passage != statement.passage]
+        others = [
+            (other, likeness[at])
+            for at in np.flatnonzero(likeness >= _LEAST_FOR_A_FORM)
+            if (other := self._statements[at]).passage != statement.passage
+            and (likeness[at] >= _ALIKE or _is_one_form(statement.shape, other.shape))
+        ]
         members, passages = [statement, *(other for other, _ in others)], {o.passage for o, _ in others}
         # Two chunks that overlap have the very same sentence, and nothing to confuse.
         texts = {self._text[member.chars.start : member.chars.stop].strip() for member in members}
         if (len(texts) == 1 and len(passages) < 2) or not others or all(m.passage < 0 for m in members):
-            return _Family([], 0, 0)
-        return _Family(members, len(passages), len({o.passage for o, like in others if like >= _TWINS}))
+            return _Family([], 0, 0, 0)
+        forms = {other.passage for other, _ in others if _is_one_form(statement.shape, other.shape)}
+        twins = forms | {other.passage for other, like in others if like >= _TWINS}
+        return _Family(members, len(passages), len(twins), len(forms))
 
 
 def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bool:
     """Whether the answer may be a choice among this family. Clauses are often alike by chance."""
     if statement.chars != statement.sentence:
-        return relevance >= _ASKED and family.twins >= _MANY
+        return relevance >= _ASKED and family.forms >= _MANY
     if relevance >= _ASKED:
         return bool(family.twins) or family.passages >= _MANY
-    return family.twins >= _LONG_LIST
+    return family.forms >= _MANY
 
 
 def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:

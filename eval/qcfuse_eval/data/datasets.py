@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+import tomllib
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from qcfuse.prompt.passages import as_sources
 from qcfuse_eval.data.layouts import Example, from_record, from_row
 from qcfuse_eval.data.sample import CORPUS, QUESTIONS
 from qcfuse_eval.data.squad import DISTRACTORS, flatten, with_distractors
+from qcfuse_eval.data.tatqa import by_question
 
 # The arguments of `datasets.load_dataset`. The test splits of these have no answers.
 HUB = {
@@ -28,7 +32,7 @@ HUB_PREFIX = "hf:"
 
 def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
     examples = []
-    for place, record in flatten(origin, records):
+    for place, record in flatten(origin, by_question(origin, records)):
         try:
             examples.append(from_record(record))
             if answered and not examples[-1].answers:
@@ -37,7 +41,7 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise DocumentError(
                 f"{origin}, {place}: {cause}. Give a `question`, its `answers` and its `passages`, or use "
-                "the layout of HotpotQA, 2WikiMQA, MuSiQue, SQuAD, LongBench or CacheBlend."
+                "the layout of HotpotQA, 2WikiMQA, MuSiQue, SQuAD, TAT-QA, BFCL, LongBench or CacheBlend."
             ) from None
     return examples
 
@@ -57,7 +61,9 @@ def load_examples(
 ) -> list[Example]:
     """With `answered`, a record without an answer is an error."""
     records = _table(path) if path.suffix.lower() in (".csv", ".tsv") else read_records(path)
-    return with_distractors(_examples(path, records, answered), distractors, seed)
+    examples = with_distractors(_examples(path, records, answered), distractors, seed)
+    named = re.fullmatch(r"\.[a-z]{2}", Path(path.stem).suffix)  # As in xquad.de.json.
+    return [replace(example, language=named[0][1:]) for example in examples] if named else examples
 
 
 def hub_examples(
@@ -93,3 +99,9 @@ def sample_examples(passages: int = 8) -> list[Example]:
         sources = as_sources(documents[name] for name in names)
         examples.append(Example(record["question"], sources, tuple(record["answers"])))
     return examples
+
+
+def written_examples(name: str) -> list[Example]:
+    """A set of written.toml, in which every question has all of the set's passages or tools."""
+    written = tomllib.loads(Path(__file__).with_name("written.toml").read_text("utf-8"))[name]
+    return [from_record(written | question) for question in written["questions"]]

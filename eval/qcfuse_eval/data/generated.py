@@ -1,7 +1,6 @@
 """Tasks in the style of RULER: a few facts hidden among unrelated passages."""
 
 import random
-import re
 import string
 from collections.abc import Callable
 from itertools import pairwise
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from qcfuse.types import Source
 from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.data.sample import CORPUS
+from qcfuse_eval.data.sample import prose
 
 DEFAULT_CONTEXT_TOKENS = 1024
 
@@ -64,19 +63,11 @@ TASKS: dict[str, Callable[[random.Random], _Puzzle]] = {
 }
 
 
-def _filler() -> list[list[str]]:
-    """Runs of sentences from the sample corpus."""
-    text = " ".join(re.sub(r"(?m)^#.*", "", path.read_text("utf-8")) for path in sorted(CORPUS.glob("*.md")))
-    sentences = re.split(r"(?<=[a-z]{2}\.) ", " ".join(text.split()))
-    starts = range(0, len(sentences), _SENTENCES_A_PASSAGE)
-    return [sentences[start : start + _SENTENCES_A_PASSAGE] for start in starts]
-
-
 def generate(
     task: str, count: int, tokens: int, count_tokens: Callable[[str], int], seed: int
 ) -> list[Example]:
     """Each example has about `tokens` of context, with each fact in a passage of its own."""
-    filler, examples = _filler(), []
+    filler, examples = prose(_SENTENCES_A_PASSAGE), []
     for number in range(count):
         draw = random.Random(f"{task} {seed} {number}")
         facts, question, needles = TASKS[task](draw)

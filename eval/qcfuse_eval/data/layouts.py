@@ -11,6 +11,9 @@ from typing import Any
 from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
+HAN = r"[\u3400-\u9fff]"
+_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+
 
 @dataclass(frozen=True)
 class Example:
@@ -30,6 +33,9 @@ class Example:
     """What the answer was before its passage was edited."""
     tools: tuple[dict[str, Any], ...] = ()
     """If given, the right answer is a call of one of these, and there are no passages."""
+    calls: tuple[dict[str, Any], ...] = ()
+    """The right calls, as BFCL gives them: each tool's name, with the values that each argument may have."""
+    language: str = "en"
 
 
 def _join(sentences: Any) -> str:
@@ -94,10 +100,35 @@ def _texts(value: Any) -> list[str]:
     return [] if value is None else [text for text in [check_text(value, "an answer").strip()] if text]
 
 
+def _as_json_schema(part: Any) -> Any:
+    """BFCL names types as Python does."""
+    if not isinstance(part, Mapping):
+        return part
+    kind = {"type": _TYPES[part["type"]]} if str(part.get("type")) in _TYPES else {}
+    return {key: _as_json_schema(value) for key, value in part.items()} | kind
+
+
+def _tool_call(record: Mapping[str, Any]) -> Example:
+    """BFCL's layout, with the `ground_truth` of its file of possible answers."""
+    asked = record["question"]
+    turn = [{"content": asked}] if isinstance(asked, str) else [m for turn in asked[:1] for m in turn]
+    question = "\n\n".join(check_text(message["content"], "the question") for message in turn)
+    tools = tuple({"type": "function", "function": _as_json_schema(tool)} for tool in record["function"])
+    calls = tuple({name: dict(own) for name, own in dict(call).items()} for call in record["ground_truth"])
+    if not (question.strip() and tools and calls and all(calls)):
+        raise ValueError("it needs a question, a function and a call")
+    name, allowed = next(iter(calls[0].items()))
+    arguments = {key: values[0] for key, values in allowed.items() if list(values) and values[0] != ""}
+    gold = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return Example(question, [], (gold,), tools=tools, calls=calls)
+
+
 def from_record(record: Any) -> Example:
     """Raises `KeyError` for a missing field, and `TypeError` or `ValueError` for a wrong one."""
     if not isinstance(record, Mapping):
         raise TypeError(f"it is a {type(record).__name__}, not an object")
+    if "function" in record and "ground_truth" in record:
+        return _tool_call(record)
     question = record["input" if "input" in record and "question" not in record else "question"]
     if not check_text(question, "the question").strip():
         raise ValueError("its question is empty")
@@ -107,7 +138,9 @@ def from_record(record: Any) -> Example:
         raise ValueError("it has no passages")
     answers = _texts([record.get(key) for key in ("answer", "answers", "golden_answers", "answer_aliases")])
     supporting = frozenset(_supporting(record, passages, answers))
-    return Example(question, passages, tuple(dict.fromkeys(answers)), supporting=supporting, alone=alone)
+    language = "zh" if re.search(HAN, question) else str(record.get("language", "en"))
+    aliases = tuple(dict.fromkeys(answers))
+    return Example(question, passages, aliases, supporting=supporting, alone=alone, language=language)
 
 
 def _cell(text: str) -> Any:

@@ -107,3 +107,15 @@ def edits(group: str, number: int, draw: random.Random) -> Example:
     place = draw.randint(0, len(others))
     example = _example(form, key, new, rounds % 2 == 0, [*others[:place], shown, *others[place:]])
     return replace(example, known=tuple(map(Source, [known, *others])), stale=old)
+
+
+def tables(number: int, draw: random.Random) -> Example:
+    """One cell of a table, which stands among prose."""
+    items, columns = _values("goods", 6, draw), _values("city", 3, draw)
+    cells = _values("number", len(items) * len(columns), draw)
+    rows = [["crates sold", *columns], *([item, *cells[at :: len(items)]] for at, item in enumerate(items))]
+    passages = list(map(" ".join, draw.sample(prose(2 * _SENTENCES), 3)))
+    passages.insert(number % 4, "\n".join(f"| {' | '.join(row)} |" for row in rows))
+    row, column = draw.choice(rows[1:]), draw.randint(1, len(columns))
+    question = f"How many crates of {row[0]} were sold in {rows[0][column]}?"
+    return Example(question, list(map(Source, passages)), (row[column],), (row[column],))

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qcfuse.corpus.chunker import split
@@ -11,8 +12,16 @@ from qcfuse.errors import DocumentError
 from qcfuse.prompt.passages import as_sources, render
 from qcfuse.types import Passage, Source
 from qcfuse_eval.data import generated
-from qcfuse_eval.data.datasets import HUB, HUB_PREFIX, hub_examples, load_examples
+from qcfuse_eval.data.datasets import (
+    HUB,
+    HUB_PREFIX,
+    hub_examples,
+    load_examples,
+    sample_examples,
+    written_examples,
+)
 from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.data.look_alikes import edits, look_alikes, tables
 from qcfuse_eval.data.squad import DISTRACTORS
 
 log = logging.getLogger(__name__)
@@ -22,6 +31,20 @@ _GENERATED_EXAMPLES = 100
 _POOL_EXAMPLES = 200
 
 Counter = Callable[[str], int]
+
+DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
+    "look-alikes": partial(look_alikes, "report"),
+    "edits": partial(edits, "report"),
+    "look-alikes-tuning": partial(look_alikes, "tuning"),
+    "edits-tuning": partial(edits, "tuning"),
+    "tables": tables,
+}
+"""Generated tasks of a fixed length."""
+WRITTEN: dict[str, Callable[[], list[Example]]] = {
+    "sample": sample_examples,
+    **{name: partial(written_examples, name) for name in ("tools", "german", "chinese")},
+}
+"""The few questions that come with QCFuse."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +101,13 @@ def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
     if name in generated.TASKS and not is_file:
         tokens = shape.context_tokens or generated.DEFAULT_CONTEXT_TOKENS
         examples = generated.generate(name, shape.limit or _GENERATED_EXAMPLES, tokens, count, shape.seed)
+    elif name in DRAWN and not is_file:
+        numbers = range(shape.limit or _GENERATED_EXAMPLES)
+        examples = [DRAWN[name](n, random.Random(f"{name} {shape.seed} {n}")) for n in numbers]
     else:
-        if (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
+        if name in WRITTEN and not is_file:
+            examples = WRITTEN[name]()
+        elif (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
             limit = shape.limit and max(shape.limit, _POOL_EXAMPLES)
             examples = hub_examples(name, limit, shape.distractors, shape.seed)
         elif Path(name).exists():
@@ -89,7 +117,9 @@ def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
         else:
             raise DocumentError(
                 f"There is no file or data set {name!r}. Give a file, {HUB_PREFIX}PATH[:CONFIG[:SPLIT]], "
-                f"or one of {', '.join([*HUB, *generated.TASKS])}."
+                f"or one of {', '.join([*HUB, *generated.TASKS, *DRAWN, *WRITTEN])}."
             )
         examples = _resized(name, examples, shape, count) if shape.context_tokens else examples[: shape.limit]
+    if (shape.context_tokens or shape.chunk_tokens) and any(e.tools or e.known for e in examples):
+        raise DocumentError(f"{name} has tools or edits, which cannot be resized. Give no length with it.")
     return [_rechunked(e, shape.chunk_tokens, count) for e in examples] if shape.chunk_tokens else examples

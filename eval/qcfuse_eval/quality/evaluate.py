@@ -1,15 +1,65 @@
 """A whole evaluation: every question with every method."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from qcfuse.errors import RequestError
+from qcfuse.methods import registry
 from qcfuse.models.profile import Profile
+from qcfuse.models.spec import ModelSpec
 from qcfuse.progress import track
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.runtime import Runtime
+from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.quality.journal import Row
-from qcfuse_eval.quality.summary import Line, summarise
-from qcfuse_eval.quality.trials import TrialRunner
-from qcfuse_eval.quality.variants import Variant, variants
+from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.quality.journal import Row, open_journal
+from qcfuse_eval.quality.summary import Line, Tolerance, summarise
+from qcfuse_eval.quality.trials import Conditions, TrialRunner
+from qcfuse_eval.quality.variants import CONTROLS, Variant, variants
+from qcfuse_eval.quality.write_up import write_up
+
+
+class Setup(NamedTuple):
+    """What is evaluated. None leaves a setting to the store, and with no store a temporary one is made."""
+
+    model: str | None
+    store: Path | None
+    engine: str
+    device: str
+    dtype: str | None
+    kv_dtype: str | None = None
+
+
+def evaluation(
+    setup: Setup,
+    data: Sequence[str],
+    shape: Shape,
+    methods: Sequence[tuple[str, float | None]],
+    conditions: Conditions,
+    tolerance: Tolerance,
+    out: Path,
+) -> dict[str, list[Line]]:
+    """Run what the journal in `out` lacks, write the report there, and return its summary."""
+    methods = [(own, r) for name, r in methods for own in (registry.methods() if name == "all" else [name])]
+    for name in dict(methods).keys() - CONTROLS:
+        registry.resolve_method(name)
+    with ExitStack() as stack:
+        journal = stack.enter_context(open_journal(out))
+        folder = StoreFolder(setup.store or stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=out)))
+        settings = folder.settings.overridden(model=setup.model, dtype=setup.dtype, kv_dtype=setup.kv_dtype)
+        prompts = PromptBuilder(ModelSpec.find(settings.model))
+        tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
+
+        runtime = stack.enter_context(closing(Runtime(folder, settings, setup.engine, setup.device)))
+        runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, methods)
+        rows = run_all(runner, tasks, compared)
+        described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
+        return write_up(out, rows, compared, described, tolerance)
 
 
 def run_all(

@@ -12,7 +12,9 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+import qcfuse.finding
 import qcfuse.fusion
+import qcfuse.prompt
 import qcfuse_kernels
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
@@ -25,11 +27,11 @@ Row = dict[str, Any]
 
 
 def method_digest(selector: Selector | None) -> str:
-    """Of a selector's settings, the files of its classes, and the fusion code that they run on."""
+    """Of a selector's settings, the files of its classes, and the code that decides what they reuse."""
     if selector is None:
         return "full"
     files = {Path(inspect.getfile(kind)) for kind in type(selector).__mro__ if issubclass(kind, Selector)}
-    for package in (qcfuse.fusion, qcfuse_kernels):
+    for package in (qcfuse.fusion, qcfuse.finding, qcfuse.prompt, qcfuse_kernels):
         files.update(Path(package.__path__[0]).glob("*.py"))
     code = sorted(digest(file.read_bytes()) for file in files)
     settings = sorted(item for item in settings_of(selector).items() if item[0] != "name")

@@ -4,7 +4,9 @@ import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unicodedata import category
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +14,16 @@ from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
 from torch import Tensor
 
-from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.data.layouts import HAN, Example
+from qcfuse_eval.quality.calls import calls_rightly
 
 _ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
+_BY_SPACES = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
+_ARTICLES = {
+    "en": "a|an|the",
+    "de": "ein|eine|einen|einem|eines|einer|der|die|das|den|dem|des",
+    "es": "un|una|unos|unas|el|la|los|las",
+}
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = ("yes", "no", "noanswer")
 _RESAMPLES = 10_000
@@ -22,9 +31,22 @@ _LEAST_KL = 1e-4
 """Below this, rounding would sway a geometric mean."""
 
 
-def normalise(text: str) -> str:
-    """As the official scripts do: lower case, with no punctuation, articles or extra spaces."""
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
+def normalise(text: str, language: str = "en") -> str:
+    """As the official scripts do: lower case, with no punctuation, articles or extra spaces.
+
+    Beyond English it follows MLQA's, in which each Chinese character is a word.
+    """
+    text = text.lower().translate(_NO_PUNCTUATION)
+    if language != "en":
+        text = re.sub(HAN, r" \g<0> ", "".join(c for c in text if not category(c).startswith("P")))
+    if language in _ARTICLES:
+        text = re.sub(rf"\b({_ARTICLES[language]})\b", " ", text)
+    return " ".join(text.split())
+
+
+def _holds(text: str, value: str) -> bool:
+    """As a whole, so that 150 is not found in 1500 or in 150.5."""
+    return bool(re.search(rf"(?<![0-9a-z])(?<!\d[.,]){re.escape(value.lower())}(?![.,]?\d)", text.lower()))
 
 
 def _f1(answer: str, gold: str) -> float:
@@ -38,18 +60,28 @@ def _f1(answer: str, gold: str) -> float:
 
 def grade(text: str, example: Example) -> dict[str, float]:
     """Each from 0 to 1, against whichever alias suits it best. `score` is the task's own measure."""
-    answer, golds = normalise(text), [normalise(gold) for gold in example.answers]
+    if example.calls:
+        right = float(calls_rightly(text, example.calls))
+        return dict.fromkeys(("f1", "exact_match", "rouge_l", "found", "score"), right) | {"stale": 0.0}
+    answer, *golds = (normalise(own, example.language) for own in (text, *example.answers))
     if example.needles:
-        found = sum(needle.lower() in text.lower() for needle in example.needles) / len(example.needles)
+        found = sum(_holds(text, needle) for needle in example.needles) / len(example.needles)
     else:
         found = float(any(f" {gold} " in f" {answer} " for gold in golds))
     f1 = max(_f1(answer, gold) for gold in golds)
+    english = example.language == "en"
+    overlaps = (
+        [_ROUGE.score(g, text) for g in example.answers]
+        if english
+        else [_BY_SPACES.score(g, answer) for g in golds]
+    )
     return {
         "f1": f1,
         "exact_match": float(answer in golds),
-        "rouge_l": float(max(_ROUGE.score(gold, text)["rougeL"].fmeasure for gold in example.answers)),
+        "rouge_l": float(max(overlap["rougeL"].fmeasure for overlap in overlaps)),
         "found": found,
         "score": found if example.needles else f1,
+        "stale": float(bool(example.stale) and _holds(text, example.stale)),
     }
 
 

@@ -34,7 +34,16 @@ class Tolerance(NamedTuple):
 
 
 def _against_full(own: _Columns, full: _Columns) -> Line:
+    changes = [
+        (ours >= RIGHT) - (theirs >= RIGHT) for ours, theirs in zip(own["score"], full["score"], strict=True)
+    ]
     return {
+        "right": sum(score >= RIGHT for score in own["score"]),
+        "lost": changes.count(-1),
+        "won": changes.count(1),
+        "net_lost": estimate([-change for change in changes]),
+        "stale": round(sum(own["stale"])),
+        "unfused": fmean(own["unfused"]),
         "encoding": own["encoding"][0],
         "questions": len(own["kl"]),
         **{name: fmean(own[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
@@ -46,6 +55,7 @@ def _against_full(own: _Columns, full: _Columns) -> Line:
         "median_kl": median(own["kl"]),
         "ttft_ms": median(own["ttft_ms"]),
         "ttft_interval": estimate(own["ttft_ms"], np.median),
+        "mean_speedup": sum(full["ttft_ms"]) / sum(own["ttft_ms"]),
         "speedup": median(full["ttft_ms"]) / median(own["ttft_ms"]),
         "speedup_interval": quotient(full["ttft_ms"], own["ttft_ms"], np.median),
     }

@@ -58,6 +58,18 @@ def answers(line: Line) -> Cells:
     return _label(line) | scores | {"cut short": f"{line['cut_short']:.0%}"}
 
 
+def facts(line: Line) -> Cells:
+    return _label(line) | {
+        "right": f"{line['right']} of {line['questions']}",
+        "lost": str(line["lost"]),
+        "won": str(line["won"]),
+        "lost - won, %": "0" if line["method"] == "full" else bounded(line["net_lost"], "+.1f", 100),
+        "old value": str(line["stale"]),
+        "KL": f"{line['kl'].value:.3f}",
+        "not fused": f"{line['unfused']:.0%}",
+    }
+
+
 def controls(line: Line) -> Cells:
     """Empty if no control was run."""
     cells = {}
@@ -73,7 +85,7 @@ def controls(line: Line) -> Cells:
 
 
 def grids(lines: Sequence[Line]) -> list[list[Cells]]:
-    return [grid for kind in (fidelity, answers, controls) if (grid := list(map(kind, lines)))[0]]
+    return [grid for kind in (fidelity, facts, answers, controls) if (grid := list(map(kind, lines)))[0]]
 
 
 def markdown(grid: Sequence[Cells]) -> str:

@@ -9,10 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from qcfuse.engines.base import precautions
 from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.engines.task import LOOK_ALIKES
 from qcfuse.errors import EngineError
 from qcfuse.generation import Generation
 from qcfuse.hashing import digest
+from qcfuse.prompt.passages import render
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
@@ -28,7 +31,8 @@ from qcfuse_eval.quality.wording import Wording
 TENANT = "qcfuse-eval"
 """Keeps the KV apart from that of the store's own documents."""
 NO_THINKING = {"enable_thinking": False}
-_OF_STORED_KV = ("kv_dtype", "tier", "equal")
+_OF_STORED_KV = ("kv_dtype", "tier", "equal", "context")
+_CALL_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Conditions:
     answers: str = "free"
     equal: str = "ratio"
     """With "cost", a variant's ratio is the share of full prefill's rows that it may spend in all."""
+    context: str = "passages"
+    """With "find", the passages are pasted into the prompt. Edits and tools always are."""
+    instruction: str | None = None
+    opening: str | None = None
 
 
 def _rows(generation: Generation) -> float:
@@ -56,7 +64,13 @@ class TrialRunner:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
         self._warm = False
         self._prefix_cached = False
-        self._wording = Wording(runtime.prompts, conditions.system, short=conditions.answers == "short")
+        self._wording = Wording(
+            runtime.prompts,
+            conditions.system,
+            short=conditions.answers == "short",
+            instruction=conditions.instruction,
+            opening=conditions.opening,
+        )
         embedded = isinstance(runtime.engine, EmbeddedEngine)
         if isinstance(runtime.engine, EmbeddedEngine):
             runtime.engine.chunks.cache.tiers = None  # They would favour whichever method goes last.
@@ -73,6 +87,7 @@ class TrialRunner:
             "tier": conditions.tier,
             "answers": conditions.answers,
             "equal": conditions.equal,
+            "context": conditions.context,
             "versions": {package: version(package) for package in packages},
         }
 
@@ -86,7 +101,7 @@ class TrialRunner:
             row, reference = self._trial(example, FULL)
             journal.put_reference(question, reference)
             journal.put(question, row | {"kl": 0.0})
-        for variant in (variant for _, variant in due if variant.selector):
+        for variant in (variant for _, variant in due if variant.selector and not self._finds(example)):
             self._prepare(example, variant)
         turn = int(question, 16) % max(1, len(due))  # So that no method always goes first.
         for key, variant in due[turn:] + due[:turn]:
@@ -94,38 +109,66 @@ class TrialRunner:
             assert reference is not None
             journal.put(key, row | {"kl": kl(reference, logprobs)})
         if due and not self._conditions.keep_kv:
-            self._runtime.forget(example.passages, TENANT)
+            self._runtime.forget(self._known(example), TENANT)
         rows = [journal.get(key) or {} for key in (question, *keys)]
         return [
-            {"method": variant.name, "ratio": variant.ratio, **row, **grade(row["text"], example)}
+            {
+                "method": variant.name,
+                "ratio": variant.ratio,
+                "unfused": float(not variant.selector),
+                **row,
+                **grade(row["text"], example),
+            }
             | {"encoding": variant.selector.encoding if variant.selector else None}
             | {"same": float(row["text"] == rows[0]["text"])}
             for variant, row in zip((FULL, *fused), rows, strict=True)
         ]
 
     def query(self, example: Example, variant: Variant) -> Query:
+        passages, finds = variant.passages(example), self._finds(example)
+        options: dict[str, Any] = {"context": "find"} if finds else {"passages": passages}
+        if example.tools:
+            messages, variables = self._wording.with_tools(example.question, example.tools)
+            options |= {"max_tokens": max(self._conditions.max_tokens, _CALL_TOKENS)}
+        else:
+            messages, variables = (
+                self._wording.messages(example.question, example.language, passages * finds),
+                {},
+            )
+            options |= {
+                "max_tokens": self._conditions.max_tokens,
+                "sampling": {"end_tokens": self._wording.end_tokens},
+            }
         return Query.of(
-            self._wording.messages(example.question),
-            passages=variant.passages(example),
+            messages,
+            **options,
             method=variant.selector or "full",
             ratio=None if variant.by_default and self._conditions.equal == "ratio" else variant.ratio,
-            max_tokens=self._conditions.max_tokens,
-            chat_template_kwargs=NO_THINKING,
-            sampling={"end_tokens": self._wording.end_tokens},
+            chat_template_kwargs=NO_THINKING | variables,
             tenant=TENANT,
-            # A prefix cache must not hand full prefill's exact KV to the methods that are compared with it.
-            salt="" if variant.selector else uuid.uuid4().hex,
+            # A prefix cache must not hand one trial's exact KV to another that is compared with it.
+            salt="" if variant.selector and not finds else uuid.uuid4().hex,
             scored=self._runtime.prompts.text_tokens(example.answers[0]),
         )
 
+    def _finds(self, example: Example) -> bool:
+        return self._conditions.context == "find" or bool(example.known or example.tools)
+
+    @staticmethod
+    def _known(example: Example) -> list[Source]:
+        tools = [Source(json.dumps(tool, ensure_ascii=False)) for tool in example.tools]
+        return list(example.known) or tools or example.passages
+
+    def _prompt(self, query: Query) -> Prompt:
+        prompts = self._runtime.prompts
+        chunks = [prompts.chunk(passage, TENANT) for passage in query.passages or ()]
+        return prompts.build(query.messages, chunks, {**query.chat_template_kwargs, **prompts.undated})
+
     def _question_key(self, example: Example) -> str:
-        query, prompts = self.query(example, FULL), self._runtime.prompts
-        chunks = [prompts.chunk(passage, TENANT) for passage in example.passages]
-        prompt = prompts.build(query.messages, chunks, {**NO_THINKING, **prompts.undated})
+        prompt = self._prompt(query := self.query(example, FULL))
         settings = {name: value for name, value in self.settings.items() if name not in _OF_STORED_KV}
-        return digest(
-            json.dumps(settings), prompt.tokens, [span.start for span in prompt.spans], query.scored
-        )
+        starts, known = [span.start for span in prompt.spans], map(render, example.known)
+        return digest(json.dumps(settings), prompt.tokens, starts, query.scored, *known)
 
     def _key(self, question: str, variant: Variant) -> str:
         if variant.selector is None:
@@ -144,10 +187,26 @@ class TrialRunner:
         """The offline step: KV on disk and, where it can be arranged, anchors in memory."""
         runtime, engine = self._runtime, self._runtime.engine
         assert variant.selector is not None
+        prompt = self._prompt(query := self.query(example, variant))
+        limits = precautions(prompt, variant.selector, query.ratio, runtime.prompts.speller)
+        if limits.get("distrusted") == prompt.context:  # It will be prefilled.
+            return
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
         if isinstance(engine, EmbeddedEngine):
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
             engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
+
+    def _make_known(self, example: Example, query: Query) -> None:
+        """The offline step for a prompt in which passages are to be found."""
+        runtime, known = self._runtime, self._known(example)
+        if not example.tools:
+            runtime.precompute(known, lambda passage: passage, query.method, TENANT, query.salt)
+            return
+        # Tools are made known, and are also seen in two other orders. Their KV is computed if it is used.
+        runtime.finder.add([runtime.prompts.chunk(tool, TENANT) for tool in known], TENANT, query.salt)
+        for number, tools in enumerate((example.tools[::-1], example.tools[1:] + example.tools[:1])):
+            earlier = self.query(replace(example, question=f"Task {number}.", tools=tools), FULL)
+            runtime.finder.find(self._prompt(earlier), TENANT, query.salt, lambda _: None, wait=True)
 
     def _cache_prefix(self, query: Query) -> None:
         """So that no method pays for the system prompt, as none would in a service."""
@@ -175,17 +234,21 @@ class TrialRunner:
             self._runtime.generate(self.query(example, variant)).close()
             self._warm = True
         query = self.query(example, variant)
-        if variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
+        if variant.selector and self._finds(example):
+            self._make_known(example, query)
+        elif variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
             query = self._within_cost(query)
         if query.passages and (not variant.selector or not self._prefix_cached):
             self._cache_prefix(query)
             self._prefix_cached = variant.selector is not None
         if variant.selector and self._conditions.tier == "disk":
-            drop_pages(self._runtime.folder.kv, example.passages, TENANT)
+            drop_pages(self._runtime.folder.kv, self._known(example), TENANT)
         stream = self._runtime.generate(query)
         answer = stream.finish()
         stats = answer.stats
-        if variant.selector and (stats.fallback_reason or stats.chunk_misses):
+        # Declining to fuse is a method's own decision. Anything else would put a figure under the wrong name.
+        declined = stats.fallback_reason == LOOK_ALIKES or not stream.request.prompt.spans or example.tools
+        if variant.selector and not declined and (stats.fallback_reason or stats.chunk_misses):
             cause = stats.fallback_reason or "its KV was not kept, so raise the store's disk budget"
             raise EngineError(f"Method {variant.name!r} was not measured as it should run: {cause}.")
         assert stream.scored is not None
@@ -195,6 +258,7 @@ class TrialRunner:
             "prompt_tokens": stats.prompt_tokens,
             "context_tokens": stats.context_tokens,
             "recomputed_tokens": stats.recomputed_tokens,
+            "unfused": float(stats.method_used == "full"),
             "rows": _rows(stream),
             "recomputed_positions": answer.recomputed_positions if variant.selector else None,
             "tier_hits": stats.tier_hits,

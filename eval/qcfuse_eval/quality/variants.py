@@ -44,5 +44,12 @@ def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> l
     for name, ratio in methods:
         if name not in CONTROLS and (selector := resolve_method(name)) is not None:
             share = tuning(profile, selector, ratio)["ratio"]
-            found[name, share] = Variant(name, selector, share, ratio is None and 0 < share < profile.ratio)
+            by_default = ratio is None and (selector.cautious or 0 < share < profile.ratio)
+            if (
+                (name, None) in methods
+                and ratio == tuning(profile, selector, None)["ratio"]
+                and selector.cautious
+            ):
+                name = f"{name}@{ratio:g}"
+            found[name, share] = Variant(name, selector, share, by_default)
     return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]

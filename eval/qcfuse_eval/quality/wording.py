@@ -1,31 +1,62 @@
 """How a question is put, so that the answer is free or short. It is the same for every method."""
 
+import json
+from collections.abc import Sequence
+from typing import Any
+
 from qcfuse.generation import Generation
 from qcfuse.prompt.builder import DEFAULT_SYSTEM, PromptBuilder
 from qcfuse.prompt.messages import Message
+from qcfuse.prompt.passages import render
+from qcfuse.types import Passage
 
-_INSTRUCTION = "Answer in a few words."
-_OPENING = 'The answer is "'
+_SHORT = {
+    "en": ("Answer in a few words.", "The answer is "),
+    "de": ("Antworte mit wenigen Worten auf Deutsch.", "Die Antwort ist "),
+    "zh": ("请用几个字的中文回答。", "答案是"),
+}
+"""What follows the question, and how the reply is begun. Another language gets the English."""
 _CLOSING = '"'
+_CALL = 'Call one of these tools, as {"name": ..., "arguments": {...}}.'
 
 
 class Wording:
-    def __init__(self, prompts: PromptBuilder, system: str | None, *, short: bool) -> None:
-        self._tokenizer, self._short = prompts.tokenizer, short
+    def __init__(
+        self,
+        prompts: PromptBuilder,
+        system: str | None,
+        *,
+        short: bool,
+        instruction: str | None = None,
+        opening: str | None = None,
+    ) -> None:
+        self._prompts, self._tokenizer, self._short = prompts, prompts.tokenizer, short
+        self._instruction, self._opening = instruction, opening
         self._system = DEFAULT_SYSTEM if system is None else system
         vocabulary = prompts.tokenizer.get_vocab() if short else {}
         # Tokens, and not a stop string, so that the engine ends by itself and goes on to score.
         self.end_tokens = prompts.end_tokens | {n for spelled, n in vocabulary.items() if _CLOSING in spelled}
 
-    def messages(self, question: str) -> list[Message]:
-        asked = f"{question} {_INSTRUCTION}" if self._short else question
-        opening = [{"role": "assistant", "content": _OPENING}] if self._short else []
-        return [{"role": "system", "content": self._system}, {"role": "user", "content": asked}, *opening]
+    def messages(self, question: str, language: str = "en", pasted: Sequence[Passage] = ()) -> list[Message]:
+        """Passages that are `pasted` stand in the user's message, as an application would put them."""
+        instruction, opening = _SHORT.get(language, _SHORT["en"])
+        asked = f"{question} {self._instruction or instruction}" if self._short else question
+        if pasted:
+            asked = f"{''.join(f'[{n}] {render(p)}' for n, p in enumerate(pasted, 1))}Question: {asked}"
+        begun = [{"role": "assistant", "content": (self._opening or opening) + _CLOSING}] * self._short
+        return [{"role": "system", "content": self._system}, {"role": "user", "content": asked}, *begun]
+
+    def with_tools(self, question: str, tools: Sequence[Any]) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and the template's variables. If it shows no tools, the system prompt lists them."""
+        asked, variables = [{"role": "user", "content": question}], {"tools": list(tools)}
+        if self._prompts.build(asked, (), variables).tokens != self._prompts.build(asked, (), {}).tokens:
+            return asked, variables
+        return [{"role": "system", "content": "\n".join([_CALL, *map(json.dumps, tools)])}, *asked], {}
 
     def text(self, generation: Generation) -> str:
         """The answer, with whatever its last token holds before the closing quote."""
         answer = generation.finish()
-        if not self._short:
+        if not self._short or generation.request.sampling.end_tokens == self._prompts.end_tokens:
             return answer.text
         before, closing, _ = self._tokenizer.decode(answer.token_ids[-1:]).partition(_CLOSING)
         return (answer.text + before * bool(closing)).strip()

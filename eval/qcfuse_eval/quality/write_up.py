@@ -26,6 +26,9 @@ all that ran after the system prompt and before the first token, selection inclu
 with their change from full prefill. "Found" is the share of gold answers, or of a generated task's facts,
 that the answer contains. "Score" is F1, or "found" for a generated task. A question needs the passages if
 full prefill scores 50 or more on it, and no-context less. TTFT is a median, and the rest are means.
+An answer is right if it scores 50 or more. A fact is lost if full prefill's answer is right and the method's
+is not, and won the other way round. "Old value" counts answers with what a passage said before its edit.
+"Not fused" is the share of the questions that got an ordinary prefill.
 Brackets hold 95% paired bootstrap intervals."""
 
 

@@ -1,0 +1,129 @@
+"""Passages of one wording are computed, and not trusted to their cached KV."""
+
+import random
+
+import pytest
+
+from helpers import QUESTION, A, B, C, assert_same_distribution
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.types import Passage
+from qcfuse_eval.data.datasets import written_examples
+from qcfuse_eval.data.look_alikes import look_alikes
+from qcfuse_eval.data.sample import prose
+
+PROSE = [" ".join(run) for run in prose(3)[::5]][:8]
+KEYS = ["flour", "timber", "candle", "rope", "salt"]
+STORES = [
+    f"The {key} store is kept by the night warden. The door code of the {key} store is {code}."
+    for key, code in zip(KEYS, (1834, 5209, 7761, 3092, 6648), strict=True)
+]
+ASKED = "What is the door code of the rope store?"
+EXACT = {"max_tokens": 3, "top_logprobs": 3}
+
+
+@pytest.fixture(scope="module")
+def share(tiny):
+    """Of the passages' tokens, those that are distrusted."""
+    prompts = PromptBuilder(ModelSpec.find(str(tiny())))
+
+    def measure(question, passages):
+        chunks = [prompts.chunk(Passage(text), "") for text in passages]
+        prompt = prompts.build([{"role": "user", "content": question}], chunks, {})
+        return len(distrusted(prompt, prompts.speller)) / len(prompt.context)
+
+    return measure
+
+
+def within_prose(facts):
+    return [f"{text} {fact}" for text, fact in zip(PROSE, facts, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("question", "passages"),
+    [
+        (ASKED, STORES),
+        ("How do I get at the cordage?", STORES),
+        (ASKED, [STORES[3], *PROSE, STORES[0]]),
+        (ASKED, [STORES[3], *PROSE, STORES[3].replace("3092", "3093")]),
+        (
+            "Who keeps the rope?",
+            within_prose(f"Our {k} is kept by {n}." for k, n in zip(KEYS, "ABCDE", strict=True)),
+        ),
+        (
+            "What is the pin for rope?",
+            within_prose(f"It is {k * 2}, and the pin for {k} is {len(k)}7." for k in KEYS),
+        ),
+        ("What is rope made of?", [f"| {key} | {key[::-1]} | dry |" for key in KEYS]),
+        ("How much rope is left?", [f"{key}: {len(key)}{n}" for n, key in enumerate(KEYS)]),
+        ("Which shelf has rope?", [f"{key},{key[::-1]},cellar {n}" for n, key in enumerate(KEYS)]),
+        (
+            "Was kostet das Seil?",
+            [f"Der Preis für {w} beträgt {len(w)} Euro." for w in ("Mehl", "Seil", "Kerzen")],
+        ),
+        (
+            "李四的电话是多少？",
+            [
+                f"{name}的电话号码是{n}8812，上班时间可以打。"
+                for n, name in enumerate(("张三", "李四", "王五"))
+            ],
+        ),  # noqa: RUF001
+    ],
+)
+def test_nothing_is_trusted_where_the_question_chooses_among_look_alikes(share, question, passages):
+    assert share(question, passages) == 1
+
+
+def test_every_wording_and_layout_of_the_tuning_task_is_recognised(share):
+    examples = [look_alikes("tuning", number, random.Random(number)) for number in range(48)]
+    assert {share(e.question, [passage.text for passage in e.passages]) for e in examples} == {1}
+
+
+@pytest.mark.parametrize(
+    "passages",
+    [
+        [A, B, C],
+        [A, A, B],
+        [f"{A} {B}", f"{B} {C}"],
+        *([p.text for p in written_examples(n)[0].passages] for n in ("german", "chinese")),
+    ],
+    ids=["prose", "a copy", "an overlap", "german", "chinese"],
+)
+def test_ordinary_passages_are_trusted(share, passages):
+    assert share(QUESTION, passages) == 0
+
+
+def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):
+    passages = [
+        f"{text} This page was checked on {day} May." for day, text in enumerate([A, B, C, *PROSE[:3]], 1)
+    ]
+    answer = rag.ask(QUESTION, passages=passages, max_tokens=1)
+    stats, tokenizer = answer.stats, rag._runtime.prompts.tokenizer
+    assert (stats.method_used, 0 < stats.look_alike_tokens < stats.reused_tokens) == ("qcfuse", True)
+    computed = tokenizer.decode([answer.prompt_token_ids[at] for at in answer.recomputed_positions])
+    assert computed.count("This page was checked on") == len(passages)
+
+
+@pytest.mark.parametrize("known", [STORES, STORES[3:4]], ids=["all are known", "one is known"])
+@pytest.mark.parametrize("context", ["retrieve", "find"])
+def test_look_alikes_get_full_prefills_answer_and_the_stats_say_why(serve, context, known):
+    served = serve()
+    served.post("/v1/precompute", documents=known).raise_for_status()
+    pasted = {"messages": [{"role": "user", "content": "\n\n".join([*STORES, ASKED])}]}
+    given = {"messages": [{"role": "user", "content": ASKED}], "documents": STORES}
+    body = {"context": context, "max_tokens": 4, **(pasted if context == "find" else given)}
+    ours, full = (served.chat(**body, **more).json() for more in ({}, {"method": "full", "cache_salt": "x"}))
+    stats = ours["qcfuse"]["stats"]
+    assert (stats["method_used"], "alike" in stats["fallback_reason"]) == ("full", True)
+    assert stats["look_alike_tokens"] == stats["recomputed_tokens"] > 0
+    assert ours["choices"] == full["choices"]
+
+
+def test_a_ratio_that_is_given_and_the_published_methods_are_used_as_they_are(rag):
+    for options in ({"ratio": 0.3}, {"method": "qcfuse-paper"}, {"method": "qcfuse:cautious=false"}):
+        stats = rag.ask(ASKED, passages=STORES, max_tokens=1, **options).stats
+        assert (stats.recomputed_tokens, stats.look_alike_tokens) == (round(0.3 * stats.context_tokens), 0)
+    assert_same_distribution(
+        *(rag.ask(ASKED, passages=STORES, method=m, **EXACT) for m in ("qcfuse", "full"))
+    )
