@@ -172,5 +172,5 @@ def test_recomputed_rows_carry_the_errors_before_them_to_the_answer(rag):
 
 @pytest.mark.parametrize("harm", [0.0, torch.inf, torch.nan])
 def test_with_nothing_to_learn_there_is_no_ranker_and_a_warning_says_so(caplog, harm):
-    assert fit_ranker([Lesson(torch.ones(3, 2), torch.full((3,), harm))], [1], ()) is None
+    assert fit_ranker([Lesson(torch.ones(3, 2), torch.full((3,), harm))], [1]) is None
     assert "No ranker was fitted" in caplog.text

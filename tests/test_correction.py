@@ -13,11 +13,9 @@ from qcfuse.engines import pipeline
 from qcfuse.fusion import probe
 from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.features import describe
-from qcfuse.fusion.ranker import Ranker
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
 from qcfuse.models import corrections, profile
-from qcfuse.models.tokenizer import load_tokenizer
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query
 from qcfuse_eval.data.layouts import Example
@@ -195,39 +193,6 @@ def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
             identity = file.metadata()["for"]
         correction = corrections.read_correction(name, path.parent, identity)
         assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, [4, 8, 12, 16, 20])
-        assert len(correction.ranker.capitals) > 500 and len(correction.ranker.digits) >= 10
-
-
-def test_a_code_rises_to_the_harm_near_it_unless_codes_are_everywhere():
-    ranker = Ranker(*[torch.zeros(1)] * 4, capitals=torch.tensor([1]))
-    harm, tokens = torch.full((200,), 0.01), torch.zeros(200, dtype=torch.long)
-    harm[20], tokens[[15, 25, 26, 90, 91]] = 1, 1
-    assert (ranker.lift_codes(harm, tokens) > harm).nonzero().flatten().tolist() == [24, 25, 26, 27]
-    assert ranker.lift_codes(harm, tokens)[25] == 1
-    assert ranker.lift_codes(harm, torch.ones_like(tokens))[25] == pytest.approx((48 / 200) ** 2)
-
-
-@pytest.mark.parametrize(
-    ("number", "risen"),
-    [([1] * 5, range(15, 31)), ([3, 1, 1], range(15, 29)), ([1] * 4, ()), ([3, 0, 3], ())],
-    ids=["five digits", "grouped digits", "a year", "two short numbers"],
-)
-def test_a_long_number_rises_with_the_words_before_it(number, risen):
-    ranker = Ranker(*[torch.zeros(1)] * 4, digits=torch.tensor([1, 3, 3, 3]))
-    harm, tokens = torch.full((60,), 0.01), torch.zeros(60, dtype=torch.long)
-    harm[[12, 33]], tokens[25 : 25 + len(number)] = 1, torch.tensor(number)
-    assert (ranker.lift_codes(harm, tokens) > harm).nonzero().flatten().tolist() == list(risen)
-
-
-def test_a_fitted_ranker_knows_its_tokenizers_capitals_and_digits(fitted, store, tiny):
-    (path,) = store.glob("correction-*")
-    with safe_open(path, "pt") as file:
-        capitals, digits = (
-            load_tokenizer(tiny()).batch_decode(file.get_tensor(f"ranker.{kind}")[:, None])
-            for kind in ("capitals", "digits")
-        )
-    assert "Q" in capitals and all(text.strip().isalpha() and text.isupper() for text in capitals)
-    assert "7" in digits and all(digits.count(text) == len(text.strip()) for text in digits)
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,102 @@ def test_generated_tasks_hide_their_answers_in_a_context_of_the_given_length(tas
 )
 def test_scores(text, answers, expected):
     graded = scores.grade(text, Example("?", [], tuple(answers)))
-    assert graded == pytest.approx(expected | {"score": expected["f1"]})
+    assert graded == pytest.approx(expected | {"score": expected["f1"], "stale": 0})
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "language", "f1"),
+    [
+        ("一架钢琴。", "一架钢琴", "zh", 1),
+        ("钢琴", "一架钢琴", "zh", 2 / 3),
+        ("„Die Mühle“", "der Mühle", "de", 1),
+    ],
+)
+def test_scores_suit_the_script(text, gold, language, f1):
+    graded = scores.grade(text, Example("?", [], (gold,), language=language))
+    assert (graded["f1"], graded["rouge_l"]) == pytest.approx((f1, f1))
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "stale"), [("1500.", 1, 0), ("150 dollars", 0, 1), ("11500.5", 0, 0)]
+)
+def test_a_value_counts_only_as_a_whole(text, right, stale):
+    graded = scores.grade(text, Example("?", [], ("1500",), ("1500",), stale="150"))
+    assert (graded["score"], graded["stale"]) == (right, stale)
+
+
+def test_a_files_name_or_script_gives_its_language(tmp_path):
+    def language(name, question):
+        record = {"question": question, "answer": "a", "passages": ["p"]}
+        return datasets.load_examples(write_lines(tmp_path / name, [record]))[0].language
+
+    assert [language("a.de.jsonl", "Wer?"), language("b.jsonl", "谁？"), language("c.jsonl", "Who?")] == [
+        "de",
+        "zh",
+        "en",
+    ]
+
+
+def test_tatqa_gives_its_table_and_paragraphs_to_each_question_that_has_a_span(tmp_path, caplog):
+    questions = [
+        {"question": "Sales in 2019?", "answer": ["$5"], "answer_type": "span"},
+        {"question": "By how much?", "answer": 2, "answer_type": "arithmetic"},
+    ]
+    record = {
+        "table": {"table": [["", "2019"], ["Sales", "$5"]]},
+        "paragraphs": [{"text": "Up."}],
+        "questions": questions,
+    }
+    (example,) = datasets.load_examples(write_lines(tmp_path / "tat.jsonl", [record]))
+    assert ([p.text for p in example.passages], example.answers) == (
+        ["|  | 2019 |\n| Sales | $5 |", "Up."],
+        ("$5",),
+    )
+    assert "1 questions that need arithmetic" in caplog.text
+    with pytest.raises(DocumentError, match="line 1: it is not in TAT-QA's layout"):
+        datasets.load_examples(write_lines(tmp_path / "bad.jsonl", [record | {"table": []}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "right"),
+    [
+        ("go", {"loc": "new york,NY"}, 1),
+        ("go", {"loc": "New York, NY", "seats": 2}, 1),
+        ("go", {"loc": "New York, NY", "seats": 3}, 0),
+        ("go", {"location": "New York, NY"}, 0),
+        ("stay", {"loc": "New York, NY"}, 0),
+    ],
+)
+def test_a_call_is_judged_as_bfcl_judges_it(tmp_path, name, arguments, right):
+    record = {
+        "question": [[{"role": "user", "content": "To New York."}]],
+        "function": [
+            {"name": "go", "parameters": {"type": "dict", "properties": {"type": {"type": "float"}}}}
+        ],
+        "ground_truth": [{"go": {"loc": ["New York, NY"], "seats": ["", 2]}}],
+    }
+    (example,) = datasets.load_examples(write_lines(tmp_path / "calls.jsonl", [record]))
+    assert example.tools[0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": {"type": {"type": "number"}},
+    }
+    call = json.dumps({"name": name, "arguments": arguments})
+    assert scores.grade(f"<tool_call>\n{call}\n</tool_call>", example)["score"] == right
+
+
+@pytest.mark.parametrize("task", ["look-alikes", "look-alikes-tuning", "edits", "edits-tuning", "tables"])
+def test_a_drawn_task_has_its_answer_in_a_passage_and_not_in_the_question(task):
+    for example in load_task(task, Shape(60), words):
+        context = " ".join(passage.text for passage in example.passages)
+        assert example.answers[0] in context
+        assert [scores.grade(text, example)["found"] for text in (*example.answers, example.question)] == [
+            1,
+            0,
+        ]
+        assert (
+            not example.known
+            or len({p.text for p in example.known} - {p.text for p in example.passages}) == 1
+        )
 
 
 def test_kl_is_summed_and_runs_from_the_reference():

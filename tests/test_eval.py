@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
+from qcfuse.cli import trust
 from qcfuse.methods.registry import methods
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
@@ -52,16 +53,19 @@ def rows_of(out):
 
 
 def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
-    summary = evaluate("multi-key", "--context-tokens", 200, "--methods", "all,qcfuse@1", "--limit", 2)
+    summary = evaluate(
+        "multi-key", "--context-tokens", 200, "--methods", "all,qcfuse@1,qcfuse@0.3", "--limit", 2
+    )
     assert {path.name for path in out.iterdir()} == FILES
     assert list(summary) == ["pooled", str(data), "multi-key"]
     lines = {(line["method"], line["ratio"]): line for line in summary["pooled"]}
-    assert {method for method, _ in lines} == methods().keys()
+    assert {method for method, _ in lines} == {*methods(), "qcfuse@0.3"}
+    assert (lines["qcfuse", 0.3]["unfused"], lines["qcfuse@0.3", 0.3]["unfused"]) == (0.5, 0)
     assert all(f"`{method}`" in (out / "report.md").read_text() for method in methods())
     assert len(rows_of(out)) == 4 * len(lines)
 
     exact, fused, blend, reuse = (
-        lines[k] for k in [("qcfuse", 1), ("qcfuse", 0.3), ("cacheblend", 0.3), ("reuse", 0)]
+        lines[k] for k in [("qcfuse", 1), ("qcfuse@0.3", 0.3), ("cacheblend", 0.3), ("reuse", 0)]
     )
     assert (exact["kl"][0] < 1e-4 < fused["kl"][0], exact["same"], exact["f1_change"]) == (True, 1, [0, 0, 0])
     assert fused["recomputed_tokens"] == blend["recomputed_tokens"]
@@ -89,6 +93,45 @@ def test_at_equal_cost_selection_is_paid_for_with_recomputed_tokens(evaluate, ou
     assert [row["rows"] for row in fused] == pytest.approx([0.7 * full["rows"]] * 3, abs=1.5)
     assert fused[1]["recomputed_tokens"] < fused[0]["recomputed_tokens"] < fused[2]["recomputed_tokens"]
     assert all(len(row["recomputed_positions"]) == row["recomputed_tokens"] for row in fused)
+
+
+def test_passages_can_be_pasted_into_the_prompt_and_found(evaluate, out):
+    evaluate("--methods", "qcfuse,epic@1", "--context", "find", "--limit", 1)
+    full, fused, exact = rows_of(out)
+    assert (fused["unfused"], fused["rows"] < full["rows"], fused["kl"] > 1e-4 > exact["kl"]) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, data, out):
+    status, lines, _ = cli("trust", data, "--model", tiny(), "--limit", 1, "--out", out, "--json")
+    unfused = {task: line["unfused"] for task, line in lines.items() if task not in ("pooled", "sample")}
+    fused = dict.fromkeys(["edits", "tables", "german", "chinese", str(data)], 0)
+    assert (status, unfused) == (0, {"look-alikes": 1, "tools": 1, **fused})
+    assert [lines[task]["kl"][0] < 1e-4 for task in ("look-alikes", "tools", "edits")] == [True, True, False]
+    assert lines["tools"]["verdict"] == "full prefill fails too"
+
+
+@pytest.mark.parametrize(
+    ("lost", "won", "stale", "verdict"),
+    [
+        (1, 0, 0, "keeps the facts"),
+        (3, 2, 0, "keeps the facts"),
+        (2, 0, 0, "loses facts"),
+        (0, 0, 1, "loses facts"),
+    ],
+)
+def test_the_verdict_allows_for_chance_but_for_no_old_value(lost, won, stale, verdict):
+    assert trust._verdict({"questions": 8, "right": 4, "lost": lost, "won": won, "stale": stale}) == verdict
+
+
+def test_a_short_answer_is_asked_for_in_the_datas_language_or_the_users_words(rag):
+    prompts = rag._runtime.prompts
+    assert Wording(prompts, None, short=True).messages("谁？", "zh")[-1]["content"] == '答案是"'
+    own = Wording(prompts, None, short=True, instruction="Kort.", opening="Svar: ").messages("Hvem?", "no")
+    assert [message["content"] for message in own[1:]] == ["Hvem? Kort.", 'Svar: "']
 
 
 def test_controls_and_short_answers_are_reported(evaluate, out, data, caplog):

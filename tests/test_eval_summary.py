@@ -24,7 +24,7 @@ def lines():
     rows = [
         {"data": "d", "method": method, "ratio": ratio, "ttft_ms": ms, "kl": kls[n], "rows": ms}
         | {"encoding": "bare" if method == NAME else None, "finish_reason": "stop" if n else "length"}
-        | {"same": 1, "recomputed_tokens": 1, **dict.fromkeys(SCORES, scores[n])}
+        | {"same": 1, "stale": 0, "unfused": 0, "recomputed_tokens": 1, **dict.fromkeys(SCORES, scores[n])}
         for n in range(4)
         for (method, ratio), (ms, kls, scores) in RESULTS.items()
     ]
@@ -46,6 +46,11 @@ def test_a_method_is_set_against_full_prefill_and_both_controls(lines):
 def test_the_headline_is_the_fastest_line_within_the_tolerance(lines, tolerance, ratio):
     best = fastest_within(lines, Tolerance(*tolerance))
     assert {method: line and line["ratio"] for method, line in best.items()} == {NAME: ratio}
+
+
+def test_facts_are_lost_and_won_against_full_prefill_question_by_question(lines):
+    counts = [(line["right"], line["lost"], line["won"], line["net_lost"].value) for line in lines]
+    assert counts == [(3, 0, 0, 0), (3, 1, 1, 0), (3, 0, 0, 0), (2, 1, 0, 0.25), (1, 2, 0, 0.5)]
 
 
 def test_a_name_stays_text_in_a_spreadsheet_and_in_latex(lines):

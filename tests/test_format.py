@@ -8,14 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import safe_open
 
-from helpers import SMALL_MODEL, A, kv_files
+from helpers import QUESTION, SMALL_MODEL, A, B, C, kv_files
 from qcfuse import Passage
 from qcfuse.config import Settings
 from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.fusion.seam import Geometry
 from qcfuse.hashing import digest
+from qcfuse.models.corrections import read_correction
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import owner_of
@@ -86,3 +88,16 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
     name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
     assert name == "48399071385630d9e131526921c14702-1df5ec5119cb554d2191b49a66593dc9"
+
+
+def test_learned_text_and_a_correction_of_commit_6c3ba4a_are_still_used(open_rag, store, caplog):
+    """These parts were made on the tiny Llama. Its ranker has lists of tokens that none has today."""
+    for fixture in ("store-format-1", "store-format-1-learned"):
+        shutil.copytree(FIXTURES / fixture, store, dirs_exist_ok=True)
+    (path,) = store.glob("correction-*")
+    with safe_open(path, "pt") as file:
+        assert read_correction("test", store, file.metadata()["for"]).ranker.output.shape == (128,)
+    path.unlink()  # It suits only the weights that one version of PyTorch draws.
+    asked = "".join(f"[{n}] {text}\n\n" for n, text in enumerate([B, C, A], 1)) + QUESTION
+    stats = open_rag().ask(asked, context="find", max_tokens=1).stats
+    assert stats.found_tokens > 0.65 * stats.prompt_tokens

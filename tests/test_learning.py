@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 
 import pytest
 
@@ -166,12 +167,13 @@ def test_lines_of_one_template_teach_nothing_and_have_few_runs(rag, store):
 
 def test_tenants_take_turns_and_a_flood_costs_only_its_own_salt():
     go, order = threading.Event(), []
-    learner = Learner(lambda prompt: go.wait() and order.append(prompt))
-    learner.add("busy", "quiet", "its other salt")
-    learner.add("busy", "quiet", "its other salt")
+    learner = Learner()
+    add = partial(learner.add, learn=lambda prompt: go.wait() and order.append(prompt))
+    add("busy", "quiet", "its other salt")
+    add("busy", "quiet", "its other salt")
     for _ in range(100):
-        learner.add("busy", "", "flood")
-    learner.add("other", "", "another tenant")
+        add("busy", "", "flood")
+    add("other", "", "another tenant")
     go.set()
     learner.close()
     assert order[:3] == ["its other salt", "another tenant", "its other salt"]

@@ -1,6 +1,7 @@
 """Passages of one wording are computed, and not trusted to their cached KV."""
 
 import random
+import uuid
 
 import pytest
 
@@ -68,7 +69,7 @@ def within_prose(facts):
                 f"{name}的电话号码是{n}8812，上班时间可以打。"
                 for n, name in enumerate(("张三", "李四", "王五"))
             ],
-        ),  # noqa: RUF001
+        ),
     ],
 )
 def test_nothing_is_trusted_where_the_question_chooses_among_look_alikes(share, question, passages):
@@ -108,12 +109,15 @@ def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):
 @pytest.mark.parametrize("known", [STORES, STORES[3:4]], ids=["all are known", "one is known"])
 @pytest.mark.parametrize("context", ["retrieve", "find"])
 def test_look_alikes_get_full_prefills_answer_and_the_stats_say_why(serve, context, known):
-    served = serve()
-    served.post("/v1/precompute", documents=known).raise_for_status()
+    served, salt = serve(), uuid.uuid4().hex
+    served.post("/v1/precompute", documents=known, cache_salt=salt).raise_for_status()
     pasted = {"messages": [{"role": "user", "content": "\n\n".join([*STORES, ASKED])}]}
     given = {"messages": [{"role": "user", "content": ASKED}], "documents": STORES}
     body = {"context": context, "max_tokens": 4, **(pasted if context == "find" else given)}
-    ours, full = (served.chat(**body, **more).json() for more in ({}, {"method": "full", "cache_salt": "x"}))
+    ours, full = (
+        served.chat(**body, **more).json()
+        for more in ({"cache_salt": salt}, {"method": "full", "cache_salt": f"{salt}-full"})
+    )
     stats = ours["qcfuse"]["stats"]
     assert (stats["method_used"], "alike" in stats["fallback_reason"]) == ("full", True)
     assert stats["look_alike_tokens"] == stats["recomputed_tokens"] > 0

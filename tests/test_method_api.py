@@ -196,7 +196,11 @@ class Early(qcfuse.Selector):
 def test_the_examples_run_in_eval(cli, tiny, tmp_path, monkeypatch, engine):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     options = ["--model", tiny(), "--dtype", "float32", "--limit", 1, "--context-tokens", 300, *EXAMPLES]
-    options += ["--methods", "enough-attention,quiet-starts,quiet-starts:gain=1,qcfuse:encoding=bare"]
+    options += ["--ratios", 0.3]
+    options += [
+        "--methods",
+        "enough-attention,quiet-starts,quiet-starts:gain=1,qcfuse:encoding=bare",
+    ]
     status, result, errors = cli(
         "eval", "multi-key", *options, "--max-tokens", 2, "--engine", engine, "--out", tmp_path, "--json"
     )

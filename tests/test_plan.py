@@ -54,7 +54,7 @@ def test_it_says_when_a_slow_tier_or_a_high_ratio_does_not_pay(cli, llama_8b):
 def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, kv_dtype):
     rag = open_rag(kv_dtype=kv_dtype)
     passages = [text * times for text in (A, B, C) for times in (3, 5, 8)]
-    tokens = rag.ask(QUESTION, passages=passages, max_tokens=1).stats.context_tokens
+    tokens = rag.ask(QUESTION, passages=passages, ratio=0.3, max_tokens=1).stats.context_tokens
     _, plan, _ = cli(
         "plan", "--store", store, "--corpus-tokens", tokens, "--chunk-tokens", tokens // 9, *GIVEN
     )

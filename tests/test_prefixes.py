@@ -32,7 +32,7 @@ def publish(cache, tokens):
 
 def hit(cache, tokens, namespace="n"):
     kv = KV(*torch.zeros(2, 1, len(tokens), 1, 1))
-    count = restore(cache.find(namespace, tokens), kv)
+    count = restore(cache.find(namespace, tokens).blocks, kv)
     assert kv.values.flatten()[:count].tolist() == list(range(count))
     return count
 
@@ -104,11 +104,11 @@ def test_offsets_hold_after_a_prefix_hit(rag, uncached, warm):
 
 def test_fused_kv_never_enters_it(rag, uncached):
     fused = rag.ask(QUESTION, passages=[A, B, C], **ASK)
-    blocks = rag._runtime.engine.prefixes.find(
+    cached = rag._runtime.engine.prefixes.find(
         rag._runtime.recipe(QueryAttention(), "default", "").namespace, fused.prompt_token_ids
     )
     start = uncached.ask(QUESTION, passages=[A, B, C], method="full", max_tokens=1).recomputed_positions[0]
-    assert sum(block.keys.shape[1] for block in blocks) == start
+    assert cached.length == start
     request = as_plain_chat(f"{A}\n\n{B}\n\n{C}\n\nQuestion: {QUESTION}")
     after = rag.ask(**request)
     assert after.prompt_token_ids == fused.prompt_token_ids

@@ -27,6 +27,9 @@ from qcfuse.planning.planner import Planner
 from qcfuse.store.kv.entry import DamagedEntry
 from qcfuse.store.kv.guard import Guard
 
+LOOK_ALIKES = "the passages look too much alike to be fused safely"
+_MOST_DISTRUSTED = 0.6
+"""With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
 _MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
 _SHORT_CONTEXT_TOKENS = 1200
 """The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
@@ -129,13 +132,18 @@ class Pipeline:
         if request.on_miss == "inline" and lease.missing:
             lease.encode_missing()
             task.trace.lap("encode")
+        context = request.prompt.context
+        doubted = len({*request.distrusted}.intersection(context)) / len(context)
+        if doubted > _MOST_DISTRUSTED:
+            task.fall_back(LOOK_ALIKES)
+            return None
         if not lease.placed:
             task.fall_back("no passage was cached")
             return None
         if request.on_miss == "inline" or not self.planner.enabled:
             return lease.source(lease.placed, task.trace)
         prompt, depth = request.prompt, max(request.critical_layers, default=0)
-        share = min(request.ratio + len(request.distrusted) / len(task.asked.prompt.context), 1)
+        share = min(request.ratio + doubted, 1)
         work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, share, depth)
         task.decision = self.planner.decide(lease.placed, work)
         if not task.decision.loaded:

@@ -11,10 +11,6 @@ from qcfuse.fusion.select import Selection
 from qcfuse.planning.planner import Decision
 from qcfuse.trace import Trace
 
-LOOK_ALIKES = "the passages look too much alike to be fused safely"
-_MOST_DISTRUSTED = 0.6
-"""With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
-
 
 class Task:
     def __init__(
@@ -39,9 +35,6 @@ class Task:
         """Whether any of its KV in the pool came from the store."""
         self._cached_prefix = cached_prefix
         self._reused = torch.zeros(len(request.prompt.tokens), dtype=torch.bool)
-        context = self.request.prompt.context
-        if context and len({*request.distrusted}.intersection(context)) > _MOST_DISTRUSTED * len(context):
-            self.fall_back(LOOK_ALIKES)
 
     def fall_back(self, reason: str) -> None:
         self.fallback_reason = self.fallback_reason or reason

@@ -88,7 +88,7 @@ class Finder:
             if PassageIndex(folder.passages).exists():
                 shutil.copyfile(folder.passages / "data.mdb", self._scratch.path / "data.mdb")
         self._traffic = Traffic()
-        self._learner = Learner(self._learn)
+        self._learner = Learner[_Sent]()
 
     def find(
         self,
@@ -121,7 +121,7 @@ class Finder:
             for chunk in [_chunk(copy.known)]
             for run in copy.runs
         )
-        self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later))
+        self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later), self._learn)
         question = self._questions.of(prompt.tokens, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 

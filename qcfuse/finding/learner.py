@@ -17,19 +17,19 @@ _MOST_WAITING = 32
 class Learner(Generic[T]):
     """Each tenant has one prompt in the thread's queue at a time, so nobody waits for all of another's."""
 
-    def __init__(self, learn: Callable[[T], None]) -> None:
-        self._learn, self._thread = learn, ThreadPoolExecutor(1, "qcfuse-learn")
-        self._waiting: dict[str, deque[tuple[str, T]]] = defaultdict(deque)
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "qcfuse-learn")
+        self._waiting: dict[str, deque[tuple[str, T, Callable[[T], object]]]] = defaultdict(deque)
         self._lock = threading.Lock()
 
-    def add(self, tenant: str, salt: str, prompt: T) -> None:
+    def add(self, tenant: str, salt: str, prompt: T, learn: Callable[[T], object]) -> None:
         """If too many wait, the salt with the most of them loses its oldest."""
         with self._lock:
             if tenant not in self._waiting:
                 self._thread.submit(self._take_turn, tenant)
-            (own := self._waiting[tenant]).append((salt, prompt))
+            (own := self._waiting[tenant]).append((salt, prompt, learn))
             if len(own) > _MOST_WAITING:
-                ((busiest, _),) = Counter(salts := [salt for salt, _ in own]).most_common(1)
+                ((busiest, _),) = Counter(salts := [salt for salt, *_ in own]).most_common(1)
                 del own[salts.index(busiest)]
 
     def run(self, work: Callable[[], R]) -> R:
@@ -59,8 +59,8 @@ class Learner(Generic[T]):
         with self._lock:
             if not (own := self._waiting.get(tenant)):
                 return False
-            _, prompt = own.popleft()
-        self._learn(prompt)
+            _, prompt, learn = own.popleft()
+        learn(prompt)
         return True
 
     def _take_turn(self, tenant: str) -> None:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from qcfuse.finding.copies import Copy
 from qcfuse.finding.instructions import instructs
-from qcfuse.finding.outline import Outline, turn_at
+from qcfuse.finding.outline import Outline, Turn, turn_at
 from qcfuse.finding.question import QUESTION_MARKS
 from qcfuse.finding.traffic import Seen
 from qcfuse.prompt.spelling import Speller, sentences
@@ -93,7 +93,7 @@ class Reading:
             if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
                 free[copy.extent.start : copy.extent.stop] = False
         found = list(self._repeats(seen, runs, free))
-        moved = defaultdict(list)
+        moved: dict[Turn, list[int]] = defaultdict(list)
         for own, moves in found:
             moved[self._outline.turn_at(own.start)] += [own.start] * moves
         lessons = []
@@ -193,7 +193,7 @@ def _same_conversation(seen: Seen, earlier: Seen) -> bool:
 
 
 def _without_instructions(own: list[_Sentence], *, surely: bool) -> list[_Sentence]:
-    """Without a question or a label at its end, and the lines at its ends that instruct. Empty if the whole does."""
+    """Less a closing question or label, and the outer lines that instruct. Empty if the whole does."""
     while own and (_asks(own[-1].text) or own[-1].text.endswith(":")):
         own = own[:-1]
     lines = [list(line) for _, line in groupby(own, lambda sentence: sentence.line)]

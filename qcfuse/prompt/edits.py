@@ -17,6 +17,8 @@ _UNSAID = frozenset("\\\"'\n")
 """Escaping and wrapping add and remove these."""
 _CLOSES = frozenset("\n.!?:])>\"'|=*#-\u2026\u3002\uff01\uff1f\uff1a\u2014\u2022")
 """What a wrapper, or the passage before, may end with."""
+_BRACKETS = frozenset("]>")
+"""These close a number or a tag, which is no part of the passage even if it was learned with it."""
 _MARGIN = re.compile(r"(?<=\n)[ \t]*(?:>+|\d+(?:\t|[:|] | \| ))")
 """What quoting or numbering puts before each line."""
 _LONGEST_LABEL = 12
@@ -79,7 +81,7 @@ def starts_unchanged(shown: str, known: str) -> bool:
     if _CLOSES.isdisjoint(marks := _marks(before)):
         return False
     relabelled = marks == _marks(dropped) and ours[-1].isdigit() == theirs[-1].isdigit()
-    if relabelled and len(theirs) <= _LONGEST_LABEL:
+    if relabelled and len(theirs) <= _LONGEST_LABEL and _BRACKETS.isdisjoint(marks):
         return False
     near = " ".join(["", *_said(before)[-len(dropped) - _LONGEST_LABEL :], ""])
     gone = _said(dropped)

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.base import precautions
 from qcfuse.engines.embedded.engine import EmbeddedEngine
-from qcfuse.engines.task import LOOK_ALIKES
+from qcfuse.engines.pipeline import LOOK_ALIKES
 from qcfuse.errors import EngineError
 from qcfuse.generation import Generation
 from qcfuse.hashing import digest
@@ -187,10 +186,6 @@ class TrialRunner:
         """The offline step: KV on disk and, where it can be arranged, anchors in memory."""
         runtime, engine = self._runtime, self._runtime.engine
         assert variant.selector is not None
-        prompt = self._prompt(query := self.query(example, variant))
-        limits = precautions(prompt, variant.selector, query.ratio, runtime.prompts.speller)
-        if limits.get("distrusted") == prompt.context:  # It will be prefilled.
-            return
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
         if isinstance(engine, EmbeddedEngine):
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
