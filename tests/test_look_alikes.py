@@ -131,3 +131,14 @@ def test_a_ratio_that_is_given_and_the_published_methods_are_used_as_they_are(ra
     assert_same_distribution(
         *(rag.ask(ASKED, passages=STORES, method=m, **EXACT) for m in ("qcfuse", "full"))
     )
+
+
+@pytest.mark.parametrize(
+    ("passages", "method"),
+    [([A, B, C], "qcfuse"), (within_prose(text.split(". ")[1] for text in STORES), "full")],
+)
+def test_the_templates_markup_and_the_applications_instructions_do_not_sway_it(rag, passages, method):
+    rules = "Answer the question from the passages, in a few plain words, and never mention them."
+    rag.precompute(passages)
+    asked = "".join(f"[{n}] {text}\n" for n, text in enumerate(passages)) + f"Question: {ASKED} {rules}"
+    assert rag.ask(asked, system=rules, context="find", max_tokens=1).stats.method_used == method

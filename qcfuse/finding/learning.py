@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 from qcfuse.finding.copies import Copy
 from qcfuse.finding.instructions import instructs
 from qcfuse.finding.outline import Outline, Turn, turn_at
-from qcfuse.finding.question import QUESTION_MARKS
 from qcfuse.finding.traffic import Seen
-from qcfuse.prompt.spelling import Speller, sentences
+from qcfuse.prompt.spelling import QUESTION_MARKS, Speller, sentences
 from qcfuse.store.passages.index import ANYWHERE, NOT_FIRST, NOT_LAST
 from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run
 

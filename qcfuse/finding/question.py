@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.spelling import QUESTION_MARKS
 from qcfuse.prompt.tokens import Span
 
-QUESTION_MARKS = frozenset("?\uff1f\u061f")
 _LONGEST = 64
 """The most tokens to take from before the passages, and from after them unless a question has more."""
 _LOOK_BACK = 128

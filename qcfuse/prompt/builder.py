@@ -117,7 +117,7 @@ class PromptBuilder:
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
-        self.speller = Speller(self.tokenizer)
+        self.speller = Speller(self.tokenizer, self.markup_tokens)
         self.end_tokens = end_tokens(spec, self._template)
         self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)

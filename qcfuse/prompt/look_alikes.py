@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcfuse.prompt.spelling import WORD, Spelled, Speller, sentences
+from qcfuse.prompt.spelling import QUESTION_MARKS, WORD, Spelled, Speller, sentences
 from qcfuse.prompt.tokens import Prompt
 
 _ATOM = re.compile(rf"\d(?:[\d.,:/-]*\d)?|{WORD}|\S|\t")
@@ -28,7 +28,7 @@ _STEM = 5
 
 # Two statements are compared by the share of their words and marks that they have in common.
 _LEAST_FOR_A_FORM, _ALIKE, _TWINS = 0.6, 0.7, 0.8
-# A statement's relevance is how well it matches the question, as a share of the best match.
+# A statement's relevance is how well it matches the question, as a share of the best in the cache.
 _ASKED, _RELATED = 0.9, 0.5
 _MANY = 3
 """Look-alikes in so many other passages are a list, of which a question can mean any entry."""
@@ -93,15 +93,25 @@ def _stems(text: str) -> set[str]:
 
 
 def _relevance(statements: Sequence[_Statement], text: str, question: str) -> list[float]:
-    """By the rare words that a statement's sentence shares with the question. A clause must have one too."""
-    asked = _stems(question)
-    own = {s.chars: asked & _stems(text[s.chars.start : s.chars.stop]) for s in statements}
+    """By the rare words that a statement's sentence shares with the question. A clause must have one too.
+
+    Instructions may stand beside the question, so the sentences that have a question mark also count alone.
+    """
+    said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
+    wanted, asked = _stems(question), _stems(" ".join(own for own in said if own[-1] in QUESTION_MARKS))
+    own = {s.chars: wanted & _stems(text[s.chars.start : s.chars.stop]) for s in statements}
     whole = {s.sentence: own.get(s.sentence, set()) for s in statements}
     counts = Counter(stem for stems in whole.values() for stem in stems)
-    weights = {stem: log(1 + len(whole) / count) for stem, count in counts.items()}
-    matches = [sum(map(weights.__getitem__, whole[s.sentence])) * bool(own[s.chars]) for s in statements]
-    best = max(matches)
-    return [match / best if best else 1.0 for match in matches]
+
+    def shares(stems: set[str]) -> list[float]:
+        weights = {stem: log(1 + len(whole) / count) * (stem in stems) for stem, count in counts.items()}
+        matches = [
+            sum(map(weights.__getitem__, whole[s.sentence])) * bool(own[s.chars] & stems) for s in statements
+        ]
+        best = max((match for match, s in zip(matches, statements, strict=True) if s.passage >= 0), default=0)
+        return [match / best if best else 1.0 for match in matches]
+
+    return list(map(max, shares(wanted), shares(asked or wanted)))
 
 
 class _Family(NamedTuple):
@@ -160,7 +170,7 @@ def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bo
 
 def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
     """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
-    spelled, question = speller(prompt.tokens), speller(prompt.question).text
+    spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
     if not (statements := list(_statements(prompt, spelled, question))):
         return ()
     comparer, marked = _Comparer(statements, spelled.text), list[_Statement]()

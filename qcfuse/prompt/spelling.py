@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 WORD = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]+|\w"
 """In a script without spaces, each character counts as one."""
+QUESTION_MARKS = frozenset("?\uff1f\u061f")
 
 # A full stop after a capital is an initial's, and one before a small letter an abbreviation's.
 _SENTENCE_END = re.compile(
@@ -40,8 +41,8 @@ class Spelled(NamedTuple):
 class Speller:
     """Safe to share between threads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, markup: frozenset[int]) -> None:
+        self._tokenizer, self._markup = tokenizer, markup
         # A tokenizer may drop the space that opens a text, so each token is decoded behind another.
         lead = tokenizer.encode("a", add_special_tokens=False).ids
         size = len(tokenizer.decode(lead))
@@ -59,6 +60,13 @@ class Speller:
             else:
                 pieces += map(self.token, run)
         return Spelled("".join(pieces), list(accumulate(map(len, pieces), initial=0)))
+
+    def without_markup(self, tokens: Sequence[int]) -> Spelled:
+        """With line ends in place of the chat template's special tokens."""
+        (text, starts), pieces, done = self(tokens), [], 0
+        for at in (at for at, token in enumerate(tokens) if token in self._markup):
+            pieces += [text[done : starts[at]], "\n" * ((done := starts[at + 1]) - starts[at])]
+        return Spelled("".join(pieces) + text[done:], starts)
 
 
 def sentences(text: str, within: range) -> Iterator[range]:
