@@ -19,9 +19,13 @@ from llama_index.llms.openai_like import OpenAILike
 from transformers import AutoTokenizer
 
 from helpers import QUESTION, kv_files
+from qcfuse import QCFuse
 from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.data.sample import CORPUS
 from servers import ALWAYS_FUSE, eventually, metric, router, sglang_worker
+from test_chats import PASSAGES, turns
+from test_edits import RULE
+from test_look_alikes import ASKED, STORES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("applications")]
 
@@ -183,6 +187,29 @@ def test_the_responses_route_and_streams_are_fused(stock, known):
     options = {"max_tokens": 3, "stream": True, "stream_options": {"include_usage": True}, "extra_body": SALT}
     *_, last = api.completions.create(model="chat", prompt=starting_at(known, 2), **options)
     assert cached(last) >= known[1]
+
+
+def test_sglangs_own_server_keeps_look_alikes_edits_and_chats_right(model, tmp_path):
+    """With its default ratio, which the other tests' server has not."""
+
+    def ask(messages, **salt):
+        """The prompt's tokens that ran, and those that did not."""
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        reply = api.chat.completions.create(model="chat", messages=messages, max_tokens=2, extra_body=salt)
+        return reply.usage.prompt_tokens - cached(reply), cached(reply)
+
+    with QCFuse(model, store := tmp_path / "own", device="cpu", dtype="float32") as rag:
+        rag.precompute([*STORES, RULE, *PASSAGES])
+    arguments = ["--enable-cache-report", "--served-model-name", "chat"]
+    with sglang_worker(store, *arguments, model=model, QCFUSE_FIND="1", **ENVIRONMENT) as own:
+        api = client(own.url)
+        whole, edited = (ask(f"{n}\n{RULE.replace('150', n)}\n{QUESTION}")[1] for n in ("150", "450"))
+        assert 10 < edited < 0.6 * whole
+        assert ask("\n".join([*STORES, ASKED]))[1] < 10
+        # Under a salt nothing is known, so that side has the radix cache alone.
+        ran = [(ask(messages)[0], ask(messages, cache_salt="off")[0]) for messages in turns("history")]
+        assert all(ours <= theirs for ours, theirs in ran)
+        assert sum(ours for ours, _ in ran) < 0.8 * sum(theirs for _, theirs in ran)
 
 
 def test_another_salt_gets_no_hit(stock, known):

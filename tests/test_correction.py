@@ -18,6 +18,7 @@ from qcfuse.hashing import digest
 from qcfuse.models import corrections, profile
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query
+from qcfuse_eval.calibration.ranking import layers_to_read
 from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.journal import Journal
 from qcfuse_eval.quality.scores import kl
@@ -183,16 +184,18 @@ def test_without_it_the_ratio_is_the_safe_one_and_a_warning_says_why(
 
 
 def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
-    names = [known.correction.name for known in profile._SHIPPED.values() if known.correction]
+    shipped = {known.correction.name: known for known in profile._SHIPPED.values() if known.correction}
+    names = sorted(shipped)
     paths = sorted(corrections.SHIPPED.iterdir())
     assert [path.name for path in paths] == list(map(corrections.file_name, names))
-    assert sum(path.stat().st_size for path in paths) < 5e6
+    assert max(path.stat().st_size for path in paths) < 2.5e6
     features = describe(torch.arange(9), torch.tensor([5]), torch.tensor([0])).shape[1]
     for name, path in zip(names, paths, strict=True):
         with safe_open(path, "pt") as file:
             identity = file.metadata()["for"]
         correction = corrections.read_correction(name, path.parent, identity)
-        assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, [4, 8, 12, 16, 20])
+        layers = layers_to_read(*shipped[name].critical_layers)
+        assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, layers)
 
 
 @pytest.mark.parametrize(

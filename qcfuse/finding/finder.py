@@ -14,7 +14,7 @@ from qcfuse.finding.instructions import instructs
 from qcfuse.finding.learner import Learner
 from qcfuse.finding.learning import Reading
 from qcfuse.finding.outline import Outline, Outliner
-from qcfuse.finding.question import Questions
+from qcfuse.finding.question import question_in
 from qcfuse.finding.traffic import Seen, Traffic
 from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
@@ -122,7 +122,7 @@ class Finder:
             for run in copy.runs
         )
         self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later), self._learn)
-        question = self._questions.of(prompt.tokens, spans) if spans else prompt.question
+        question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
@@ -148,10 +148,6 @@ class Finder:
 
     def close(self) -> None:
         self._learner.close()
-
-    @cached_property
-    def _questions(self) -> Questions:
-        return Questions(self._prompts)
 
     @cached_property
     def _outliner(self) -> Outliner:

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from qcfuse.prompt.spelling import WORD
 
-_ESCAPE = re.compile(r"\\+(?:u(d[89ab]\w\w)\\+u(d[c-f]\w\w)|u(\w{4})|([nrt]))", re.IGNORECASE)
+_ESCAPE = re.compile(r"\\{1,8}(?:u(d[89ab]\w\w)\\{1,8}u(d[c-f]\w\w)|u(\w{4})|([nrt]))", re.IGNORECASE)
 _ATOM = re.compile(rf"{WORD}|\S|\n")
 _UNSAID = frozenset("\\\"'\n")
 """Escaping and wrapping add and remove these."""
@@ -83,7 +83,11 @@ def starts_unchanged(shown: str, known: str) -> bool:
     relabelled = marks == _marks(dropped) and ours[-1].isdigit() == theirs[-1].isdigit()
     if relabelled and len(theirs) <= _LONGEST_LABEL and _BRACKETS.isdisjoint(marks):
         return False
-    near = " ".join(["", *_said(before)[-len(dropped) - _LONGEST_LABEL :], ""])
-    gone = _said(dropped)
-    echoes = [gone[:2], *(gone[at : at + 4] for at in range(len(gone) - 3))]
-    return not any(len(echo) > 1 and f" {' '.join(echo)} " in near for echo in echoes)
+    near, gone = _said(before)[-len(dropped) - _LONGEST_LABEL :], _said(dropped)
+    return _phrases(near, 2).isdisjoint(_phrases(gone[:2], 2)) and _phrases(near, 4).isdisjoint(
+        _phrases(gone, 4)
+    )
+
+
+def _phrases(atoms: Sequence[str], length: int) -> set[tuple[str, ...]]:
+    return set(zip(*(atoms[at:] for at in range(length)), strict=False))
