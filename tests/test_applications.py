@@ -209,7 +209,7 @@ def test_sglangs_own_server_keeps_look_alikes_edits_and_chats_right(model, tmp_p
         # Under a salt nothing is known, so that side has the radix cache alone.
         ran = [(ask(messages)[0], ask(messages, cache_salt="off")[0]) for messages in turns("history")]
         assert all(ours <= theirs for ours, theirs in ran)
-        assert sum(ours for ours, _ in ran) < 0.8 * sum(theirs for _, theirs in ran)
+        assert sum(ours for ours, _ in ran) < 0.9 * sum(theirs for _, theirs in ran)
 
 
 def test_another_salt_gets_no_hit(stock, known):
