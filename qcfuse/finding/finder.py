@@ -115,12 +115,13 @@ class Finder:
             copies = find_copies(
                 [own for own in known if own.owner not in passed], outline, self._prompts.speller
             )
-        spans = tuple(
+        placed = (
             Span(chunk, run.start, run.first, run.length)
             for copy in _fusable(copies, outline)
             for chunk in [_chunk(copy.known)]
             for run in copy.runs
         )
+        spans = tuple(sorted(placed, key=lambda span: span.start))  # One copy may stand within another.
         self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later), self._learn)
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)

@@ -22,7 +22,7 @@ from qcfuse.finding.outline import Outline, Turn, turn_at
 from qcfuse.finding.traffic import Seen
 from qcfuse.prompt.spelling import QUESTION_MARKS, Speller, sentences
 from qcfuse.store.passages.index import ANYWHERE, NOT_FIRST, NOT_LAST
-from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run
+from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run, stretches
 
 _SEPARATOR = re.compile(
     r"</?[A-Za-z][^<>\n]{0,200}>|(?m:^)\[\w{1,12}\]|(?m:^)[-=*_#]{3,}(?m:$)"
@@ -59,17 +59,7 @@ class Reading:
 
     def __init__(self, outline: Outline, speller: Speller) -> None:
         self._outline, self._speller, spelled = outline, speller, outline.spelled
-        text, end = spelled.text, 0
-        pieces = []
-        for turn in outline.turns:
-            own = spelled.chars(turn.tokens)
-            pieces += [_PARTED * (own.start - end), text[own.start : (end := own.stop)]]
-        bare = list(_SEPARATOR.sub(lambda found: _PARTED * len(found[0]), "".join(pieces)))
-        for at in np.flatnonzero(~outline.fusable).tolist():
-            own = spelled.chars(range(at, at + 1))
-            if outline.markup[at] or at < len(outline.markup) - GRAM:
-                bare[own.start : own.stop] = _PARTED * len(own)
-        parted = "".join(bare)
+        text, parted = spelled.text, _parted(outline)
         lines = _LABEL.sub(lambda found: "\n" * len(found[0]), parted.replace(_PARTED, "\n"))
         self._sentences, line, block, end = list[_Sentence](), 0, 0, 0
         self.stating = np.zeros(len(outline.fusable), bool)
@@ -159,6 +149,19 @@ class Reading:
         first = bisect_left(all_, chars.start + 1, key=lambda sentence: sentence.chars.stop)
         stop = bisect_left(all_, chars.stop, key=lambda sentence: sentence.chars.start)
         return all(at in (0, len(all_)) or all_[at - 1].line != all_[at].line for at in (first, stop))
+
+
+def _parted(outline: Outline) -> str:
+    """The prompt's text, with a mark for each character that can be no part of a passage."""
+    spelled = outline.spelled
+    characters = list(_SEPARATOR.sub(lambda found: _PARTED * len(found[0]), spelled.text))
+    kept = np.zeros_like(outline.fusable)
+    for _, own in outline.turns:
+        kept[own.start : own.stop] = outline.fusable[own.start : own.stop]
+    for tokens in stretches(~kept, 1):
+        own = spelled.chars(tokens)
+        characters[own.start : own.stop] = _PARTED * len(own)
+    return "".join(characters)
 
 
 class _Place:
