@@ -35,8 +35,8 @@ def test_the_readmes_first_command_answers(store):
     env = {**os.environ, "QCFUSE_VENV": sys.prefix}
     output = subprocess.check_output([*ask, "--store", store], cwd=ROOT, env=env, text=True, timeout=900)
     answer, sources = output.split("Sources")
-    assert "Saltonby" in answer
-    assert "policy-travel-approval.md" in sources
+    assert "QCFUSE_PLANNER=off" in answer
+    assert "planner.md" in sources
 
 
 def test_one_wheel_holds_all_four_packages_and_the_sample_corpus(tmp_path):
