@@ -200,6 +200,7 @@ def test_on_seeded_traffic_the_ratio_settles_at_the_tolerance_from_below_and_fro
         return [(after - before) / len(traffic) for before, after in pairwise(sums)]
 
     (tolerance,) = means(1, defaults=Defaults(ratio=0.45))
-    low, high = (means(12, defaults=Defaults(ratio=r), target=Target(tolerance, 0, 1)) for r in (0.05, 0.9))
+    starts = [Defaults(method="qcfuse:cautious=false", ratio=ratio) for ratio in (0.05, 0.9)]
+    low, high = (means(12, defaults=start, target=Target(tolerance, 0, 1)) for start in starts)
     assert low[0] > 1.5 * tolerance > tolerance / 1.5 > high[0]
     assert [fmean(low[-4:]), fmean(high[-4:])] == pytest.approx([tolerance] * 2, rel=0.15)

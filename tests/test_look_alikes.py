@@ -9,6 +9,7 @@ from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.server.controller import Target
 from qcfuse.types import Passage
 from qcfuse_eval.data.datasets import written_examples
 from qcfuse_eval.data.look_alikes import look_alikes
@@ -142,3 +143,9 @@ def test_the_templates_markup_and_the_applications_instructions_do_not_sway_it(r
     rag.precompute(passages)
     asked = "".join(f"[{n}] {text}\n" for n, text in enumerate(passages)) + f"Question: {ASKED} {rules}"
     assert rag.ask(asked, system=rules, context="find", max_tokens=1).stats.method_used == method
+
+
+def test_they_are_prefilled_at_a_ratio_that_the_audits_have_chosen(serve):
+    served = serve(audit_rate=1, target=Target(0.1, 0, 1))
+    reply = served.chat(messages=[{"role": "user", "content": ASKED}], documents=STORES, on_miss="inline")
+    assert "alike" in reply.json()["qcfuse"]["stats"]["fallback_reason"]

@@ -24,6 +24,8 @@ from servers import assert_agrees, connected, eventually, router, service_with_k
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("worker")]
 
 ASK = {"max_tokens": 6, "top_logprobs": 3}
+FUSE = {**ASK, "ratio": 0.3}
+"""The sample corpus has look-alikes, which a request with no ratio would prefill."""
 PLAIN = list(range(500, 540))
 
 
@@ -41,7 +43,7 @@ def embedded(tiny, embedded_store):
 @pytest.fixture(scope="module")
 def expected(embedded):
     """Ten questions of the sample corpus, with the embedded engine's answers."""
-    return [(e, embedded.ask(e.question, passages=e.passages, **ASK)) for e in sample_examples()[:10]]
+    return [(e, embedded.ask(e.question, passages=e.passages, **FUSE)) for e in sample_examples()[:10]]
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def tenant():
 
 def assert_all_agree(rag, expected, tenant):
     for example, reference in expected:
-        assert_agrees(rag.ask(example.question, passages=example.passages, tenant=tenant, **ASK), reference)
+        assert_agrees(rag.ask(example.question, passages=example.passages, tenant=tenant, **FUSE), reference)
 
 
 def test_it_selects_and_answers_as_the_embedded_engine_does(rag, expected, tenant):
@@ -90,7 +92,7 @@ def test_it_agrees_in_small_chunks_among_plain_requests(cramped, worker, expecte
             # SGLang mixes no request that wants log-probabilities with decoding, so these want none.
             cramped.batches.clear()
             for example, reference in expected:
-                answer = rag.ask(example.question, passages=example.passages, max_tokens=6)
+                answer = rag.ask(example.question, passages=example.passages, max_tokens=6, ratio=0.3)
                 assert answer.recomputed_positions == reference.recomputed_positions
                 assert (answer.token_ids, answer.stats.chunk_misses) == (reference.token_ids, 0)
             batches = cramped.batches.prefills()

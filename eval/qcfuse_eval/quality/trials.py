@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qcfuse.engines.base import precautions
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.pipeline import LOOK_ALIKES
 from qcfuse.errors import EngineError
@@ -146,7 +147,7 @@ class TrialRunner:
             chat_template_kwargs=NO_THINKING | variables,
             tenant=TENANT,
             # A prefix cache must not hand one trial's exact KV to another that is compared with it.
-            salt="" if variant.selector and not finds else uuid.uuid4().hex,
+            salt="" if variant.selector else uuid.uuid4().hex,
             scored=self._runtime.prompts.text_tokens(example.answers[0]),
         )
 
@@ -191,8 +192,13 @@ class TrialRunner:
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
             engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
 
+    def _may_be_prefilled(self, query: Query, variant: Variant) -> bool:
+        prompt = self._prompt(query)
+        limits = precautions(prompt, variant.selector, query.ratio, self._runtime.prompts.speller)
+        return 2 * len(limits.get("distrusted", ())) > len(prompt.context)
+
     def _make_known(self, example: Example, query: Query) -> None:
-        """The offline step for a prompt in which passages are to be found."""
+        """The offline step for a trial that has a salt of its own, since it may leave exact KV behind."""
         runtime, known = self._runtime, self._known(example)
         if not example.tools:
             runtime.precompute(known, lambda passage: passage, query.method, TENANT, query.salt)
@@ -226,16 +232,17 @@ class TrialRunner:
 
     def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
         if not self._warm:
-            self._runtime.generate(self.query(example, variant)).close()
+            self._runtime.generate(replace(self.query(example, variant), salt=uuid.uuid4().hex)).close()
             self._warm = True
         query = self.query(example, variant)
-        if variant.selector and self._finds(example):
+        if variant.selector and (self._finds(example) or self._may_be_prefilled(query, variant)):
+            query = replace(query, salt=uuid.uuid4().hex)
             self._make_known(example, query)
         elif variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
             query = self._within_cost(query)
-        if query.passages and (not variant.selector or not self._prefix_cached):
+        if query.passages and (query.salt or not self._prefix_cached):
             self._cache_prefix(query)
-            self._prefix_cached = variant.selector is not None
+            self._prefix_cached = not query.salt
         if variant.selector and self._conditions.tier == "disk":
             drop_pages(self._runtime.folder.kv, self._known(example), TENANT)
         stream = self._runtime.generate(query)
