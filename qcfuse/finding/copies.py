@@ -99,7 +99,7 @@ def find_copies(passages: Sequence[Known], prompt: Outline, speller: Speller) ->
     seen, doubtful = set[tuple[Run, _Candidate]](), list[tuple[_Candidate, list[Run]]]()
 
     def take(candidate: _Candidate, chain: list[Run]) -> None:
-        runs = [run for run, _ in cover(((run, None) for run in chain), free)]
+        runs = cover(chain, free)
         if sum(run.length for run in runs) >= LEAST_SHARED:
             runs[-1], complete = candidate.ending(runs[-1])
             free[runs[0].start : runs[-1].end] = False

@@ -157,9 +157,9 @@ class EmbeddedEngine:
         reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
         start = self.prefixes.find(request.recipe.namespace, reusable, request.lineage, prompt.history)
         restore(start.blocks, kv)
-        cached = start.length if start.length >= _LEAST_PREFIX_HIT else min(start.length, len(prompt.prefix))
-        resumed = cached > start.exact and cached >= _LEAST_PREFIX_HIT
-        cached = cached if resumed else min(cached, start.exact)
+        is_long = start.length >= _LEAST_PREFIX_HIT
+        cached = start.length if is_long else min(start.exact, len(prompt.prefix))
+        resumed = cached > start.exact
         task = Task(request, trace, cached, length, resumed=resumed) if request.selector else None
         pipeline, fused = Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard()), None
         if task:

@@ -91,9 +91,8 @@ class PrefixCache:
         If only the first `exact` tokens are exact, the rest is kept apart under its `lineage`, or not at all.
         """
         tokens = (*prompt.tokens, *answer)
-        if (
-            prompt.spans and not prompt.found
-        ):  # Passages that we put in are gone from the next turn's history.
+        # Passages that we put in are gone from the next turn's history.
+        if prompt.spans and not prompt.found:
             tokens, exact = prompt.prefix, None
         elif exact is not None and not lineage:
             tokens, exact = tokens[:exact], None
@@ -102,9 +101,8 @@ class PrefixCache:
         if not (names := block_names(namespace, tokens)):
             return
         if exact is not None:
-            names[exact // BLOCK_TOKENS :] = block_names(digest(namespace, lineage), tokens)[
-                exact // BLOCK_TOKENS :
-            ]
+            fork = exact // BLOCK_TOKENS
+            names[fork:] = block_names(digest(namespace, lineage), tokens)[fork:]
         kinds = block_kinds(prompt.roles, len(names))
         prefilled = min(len(tokens), len(prompt.tokens)) // BLOCK_TOKENS
         hidden = self._topic(prompt) if self._topic else hidden

@@ -1,14 +1,12 @@
 """Finding the runs of tokens that two texts share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
-
-T = TypeVar("T")
 
 # A stored index depends on these three.
 GRAM = 8
@@ -102,11 +100,11 @@ def stretches(mask: NDArray[np.bool_], least: int) -> list[range]:
     return [range(start, end) for start, end in edges if end - start >= least]
 
 
-def cover(runs: Iterable[tuple[Run, T]], free: NDArray[np.bool_]) -> Sequence[tuple[Run, T]]:
+def cover(runs: Iterable[Run], free: NDArray[np.bool_]) -> list[Run]:
     """Give the `free` positions to the longest runs first, and trim the others. In order of position."""
     free, taken = free.copy(), []
-    for run, label in sorted(runs, key=lambda pair: -pair[0].length):
-        for part in stretches((own := free[run.start : run.start + run.length]), GRAM):
+    for run in sorted(runs, key=lambda run: -run.length):
+        for part in stretches((own := free[run.start : run.end]), GRAM):
             own[part.start : part.stop] = False
-            taken.append((run.part(run.start + part.start, run.start + part.stop), label))
-    return sorted(taken, key=lambda pair: pair[0].start)
+            taken.append(run.part(run.start + part.start, run.start + part.stop))
+    return sorted(taken, key=lambda run: run.start)
