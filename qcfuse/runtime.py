@@ -218,7 +218,7 @@ class Runtime:
 
     def _worded(self, query: Query, sources: Sequence[Source]) -> Prompt:
         """The messages with passages, in our wording or in the caller's template."""
-        chunks = [self.prompts.chunk(source, query.tenant) for source in sources]
+        chunks = self.prompts.chunks(sources, query.tenant)
         if query.template is None:
             return self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
         # A template may show less than a whole passage, but the whole is encoded.

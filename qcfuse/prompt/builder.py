@@ -126,6 +126,11 @@ class PromptBuilder:
         """A passage has the same tokens wherever it stands."""
         return Chunk(self.text_tokens(render(passage)), owner_of(passage, tenant))
 
+    def chunks(self, passages: Sequence[Passage], tenant: str) -> list[Chunk]:
+        """Like `chunk`, on all cores."""
+        encoded = self._text.encode_batch_fast(list(map(render, passages)), add_special_tokens=False)
+        return [Chunk(tuple(own.ids), owner_of(p, tenant)) for own, p in zip(encoded, passages, strict=True)]
+
     def text_tokens(self, text: str) -> tuple[int, ...]:
         """As within a prompt: with no space put before it, and no special token."""
         return tuple(self._text.encode(text, add_special_tokens=False).ids)

@@ -8,21 +8,19 @@ So where the question is about look-alikes, nothing is reused.
 
 import re
 from bisect import bisect
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from math import log
-from operator import eq, itemgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from qcfuse.prompt.spelling import QUESTION_MARKS, WORD, Spelled, Speller, sentences
 from qcfuse.prompt.tokens import Prompt
+from qcfuse.prompt.wordings import Wordings
 
-_ATOM = re.compile(rf"\d(?:[\d.,:/-]*\d)?|{WORD}|\S|\t")
-_ROW = re.compile(r"(?:[^|\t;,]{0,60}(?:[|\t;]|,(?! ))){2}|[^:=]{1,30}[:=] ?\S+(?: \S+)?$")
-_CLAUSE = re.compile(r"(?:[^,;|()\uff0c\uff1b]|,(?! ))+")
+_CLAUSE = re.compile(r"(?:[^,;|()\uff0c\uff1b]++|,(?! ))+")
 _FEWEST_ATOMS, _FEWEST_IN_A_CLAUSE = 3, 5
 _STEM = 5
 
@@ -45,25 +43,6 @@ class _Statement(NamedTuple):
     sentence: range
     passage: int
     """Negative for text that is not cached."""
-    shape: list[str]
-    """Its words and marks, with one sign for any number and another for any name."""
-    wording: list[Hashable]
-    """Those, and then its very words, each with a count of how often it has come so far."""
-
-
-def _statement(text: str, chars: range, sentence: range, passage: int) -> _Statement:
-    text = text[chars.start : chars.stop]
-    atoms = _ATOM.findall(text)
-    is_row = _ROW.match(text)
-    words = ["0" if atom[0].isdigit() else atom for atom in atoms]
-    kinds = ("X" if word[0].isupper() or (is_row and word[0].isalpha()) else word for word in words)
-    shape = [kind for kind, _ in groupby(kinds)]
-    seen: dict[str, int] = {}
-    features: list[Hashable] = []
-    for feature in (*(shape if is_row else map(str.lower, words)), *(f" {kind}" for kind in shape)):
-        seen[feature] = seen.get(feature, 0) + 1
-        features.append((feature, seen[feature]))
-    return _Statement(chars, sentence, passage, shape, features)
 
 
 def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_Statement]:
@@ -78,10 +57,7 @@ def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_St
             continue
         passage = numbers[prompt.spans[span].chunk] if inside else -number
         clauses = [range(*clause.span()) for clause in _CLAUSE.finditer(text, sentence.start, sentence.stop)]
-        for chars in dict.fromkeys([sentence, *clauses]):
-            statement = _statement(text, chars, sentence, passage)
-            if len(statement.shape) >= (_FEWEST_ATOMS if chars == sentence else _FEWEST_IN_A_CLAUSE):
-                yield statement
+        yield from (_Statement(chars, sentence, passage) for chars in dict.fromkeys([sentence, *clauses]))
 
 
 def _stems(text: str) -> set[str]:
@@ -99,14 +75,17 @@ def _relevance(statements: Sequence[_Statement], text: str, question: str) -> li
     """
     said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
     wanted, asked = _stems(question), _stems(" ".join(own for own in said if own[-1] in QUESTION_MARKS))
-    own = {s.chars: wanted & _stems(text[s.chars.start : s.chars.stop]) for s in statements}
+    any_wanted = re.compile("|".join(map(re.escape, wanted)))  # Much quicker than taking a text's stems.
+    texts = {s.chars: text[s.chars.start : s.chars.stop] for s in statements}
+    own = {at: wanted & _stems(t) if any_wanted.search(t.lower()) else set() for at, t in texts.items()}
     whole = {s.sentence: own.get(s.sentence, set()) for s in statements}
     counts = Counter(stem for stems in whole.values() for stem in stems)
 
     def shares(stems: set[str]) -> list[float]:
         weights = {stem: log(1 + len(whole) / count) * (stem in stems) for stem, count in counts.items()}
         matches = [
-            sum(map(weights.__getitem__, whole[s.sentence])) * bool(own[s.chars] & stems) for s in statements
+            sum(map(weights.__getitem__, whole[s.sentence])) if own[s.chars] & stems else 0
+            for s in statements
         ]
         best = max((match for match, s in zip(matches, statements, strict=True) if s.passage >= 0), default=0)
         return [match / best if best else 1.0 for match in matches]
@@ -125,36 +104,35 @@ class _Family(NamedTuple):
     """How many of those are the same form, word for word, with its few blanks filled in otherwise."""
 
 
-def _is_one_form(ours: list[str], theirs: list[str]) -> bool:
-    return len(ours) == len(theirs) >= _FEWEST_IN_A_CLAUSE and 3 * sum(map(eq, ours, theirs)) >= 2 * len(ours)
-
-
 class _Comparer:
     def __init__(self, statements: Sequence[_Statement], text: str) -> None:
-        self._statements, self._text = statements, text
-        self._sizes = np.array([len(statement.wording) for statement in statements])
-        holders = defaultdict(list)
-        for at, statement in enumerate(statements):
-            for feature in statement.wording:
-                holders[feature].append(at)
-        self._holders = {feature: np.array(own) for feature, own in holders.items() if len(own) > 1}
+        self._text, self._wordings = text, Wordings([text[s.chars.start : s.chars.stop] for s in statements])
+        self._long = {
+            at: s
+            for at, s in enumerate(statements)
+            if len(self._wordings.shape(at)) >= (_FEWEST_ATOMS if s.chars == s.sentence else _FEWEST_IN_A_CLAUSE)
+        }
+        self.statements = {statement: at for at, statement in self._long.items()}
+        """Those that are long enough to compare, with their numbers."""
+
+    def _is_one_form(self, first: _Statement, second: _Statement) -> bool:
+        ours, theirs = (self._wordings.shape(self.statements[own]) for own in (first, second))
+        return len(ours) == len(theirs) >= _FEWEST_IN_A_CLAUSE and 3 * sum(ours == theirs) >= 2 * len(ours)
 
     def family(self, statement: _Statement) -> _Family:
-        held = [self._holders[feature] for feature in statement.wording if feature in self._holders]
-        shared = np.bincount(np.concatenate([np.zeros(0, int), *held]), minlength=len(self._sizes))
-        likeness = 2 * shared / (self._sizes + len(statement.wording))
+        likeness = self._wordings.likeness(self.statements[statement])
         others = [
             (other, likeness[at])
-            for at in np.flatnonzero(likeness >= _LEAST_FOR_A_FORM)
-            if (other := self._statements[at]).passage != statement.passage
-            and (likeness[at] >= _ALIKE or _is_one_form(statement.shape, other.shape))
+            for at in np.flatnonzero(likeness >= _LEAST_FOR_A_FORM).tolist()
+            if (other := self._long.get(at, statement)).passage != statement.passage
+            and (likeness[at] >= _ALIKE or self._is_one_form(statement, other))
         ]
         members, passages = [statement, *(other for other, _ in others)], {o.passage for o, _ in others}
         # Two chunks that overlap have the very same sentence, and nothing to confuse.
         texts = {self._text[member.chars.start : member.chars.stop].strip() for member in members}
         if (len(texts) == 1 and len(passages) < 2) or not others or all(m.passage < 0 for m in members):
             return _Family([], 0, 0, 0)
-        forms = {other.passage for other, _ in others if _is_one_form(statement.shape, other.shape)}
+        forms = {other.passage for other, _ in others if self._is_one_form(statement, other)}
         twins = forms | {other.passage for other, like in others if like >= _TWINS}
         return _Family(members, len(passages), len(twins), len(forms))
 
@@ -171,9 +149,9 @@ def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bo
 def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
     """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
-    if not (statements := list(_statements(prompt, spelled, question))):
+    comparer, marked = _Comparer(list(_statements(prompt, spelled, question)), spelled.text), list[_Statement]()
+    if not (statements := list(comparer.statements)):
         return ()
-    comparer, marked = _Comparer(statements, spelled.text), list[_Statement]()
 
     ranked = sorted(
         zip(_relevance(statements, spelled.text, question), statements, strict=True), key=itemgetter(0)

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -15,8 +15,10 @@ WORD = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]+|\w"
 QUESTION_MARKS = frozenset("?\uff1f\u061f")
 
 # A full stop after a capital is an initial's, and one before a small letter an abbreviation's.
+# It opens with a class of characters, for which the search is several times quicker.
 _SENTENCE_END = re.compile(
-    r"\n|\\n|(?<=[\u3002\uff01\uff1f])|(?<=[?!\u061f\u0964])\s|(?<=[^A-Z\s]\.)\s(?![a-z])|(?<=[A-Z]{2}\.)\s"
+    r"[\n\\.?!\u061f\u0964\u3002\uff01\uff1f](?:(?<=\\)n|(?<=[\n\u3002\uff01\uff1f])"
+    r"|(?:(?<=[?!\u061f\u0964])|(?<=[^A-Z\s]\.)(?!\s[a-z])|(?<=[A-Z]{2}\.))(?=\s))"
 )
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -52,13 +54,11 @@ class Speller:
 
     def __call__(self, tokens: Sequence[int]) -> Spelled:
         """Where several tokens share a character, the last has it."""
-        pieces: list[str] = []
-        for partial, run in groupby(tokens, lambda token: _PART_OF_A_CHARACTER in self.token(token)):
-            if partial:
+        pieces, last = list(map(self.token, tokens)), -2
+        for at in [at for at, piece in enumerate(pieces) if _PART_OF_A_CHARACTER in piece]:
+            if at > last + 1:
                 stream = DecodeStream(skip_special_tokens=False)
-                pieces += (stream.step(self._tokenizer, token) or "" for token in run)
-            else:
-                pieces += map(self.token, run)
+            pieces[at], last = stream.step(self._tokenizer, tokens[at]) or "", at
         return Spelled("".join(pieces), list(accumulate(map(len, pieces), initial=0)))
 
     def without_markup(self, tokens: Sequence[int]) -> Spelled:
@@ -72,7 +72,8 @@ class Speller:
 def sentences(text: str, within: range) -> Iterator[range]:
     """Their characters, without the space around them. The end of a line ends one too."""
     start = within.start
-    ends = [found.span() for found in _SENTENCE_END.finditer(text, within.start, within.stop)]
+    marks = _SENTENCE_END.finditer(text, within.start, within.stop)
+    ends = [(mark.start() if mark[0] == r"\n" else mark.end(), mark.end()) for mark in marks]
     for end, after in (*ends, (within.stop, within.stop)):
         if own := (part := text[start:end]).strip():
             yield range(first := start + len(part) - len(part.lstrip()), first + len(own))
