@@ -25,7 +25,7 @@ def attention(arch, dtype, head_size, sliding):
     return build(triton_attention.attention_kernel, arch, types, settings)
 
 
-def place(arch, dtype, head_size, stored):
+def place(arch, dtype, head_size, stored, features):
     types = dict.fromkeys(["stored_keys", "stored_values"], f"*{stored}")
     types |= {
         "keys": f"*{dtype}",
@@ -34,7 +34,10 @@ def place(arch, dtype, head_size, stored):
         "cosines": "*fp32",
         "sines": "*fp32",
     }
-    settings = triton_place.launch_settings(head_size, head_size + head_size // 16 * (stored == "i8"))
+    types |= dict.fromkeys(["features", "key_shifts", "value_shifts"], f"*{dtype}")
+    settings = triton_place.launch_settings(
+        head_size, head_size + head_size // 16 * (stored == "i8"), features
+    )
     return build(triton_place.place_kernel, arch, types, settings)
 
 
@@ -66,5 +69,5 @@ def main():
     cases = list(product((80, 90), ("fp16", "bf16"), (64, 128)))
     others = [(89, "bf16", 128), (80, "bf16", 256), (90, "bf16", 256)]  # Gemma 3 has heads of 256.
     builds = [attention(*case, sliding) for case in (*cases, *others) for sliding in (False, True)]
-    builds += [place(*case, stored) for case in cases for stored in (case[1], "i8")]
+    builds += [place(*case, *own) for case in cases for own in ((case[1], 0), (case[1], 55), ("i8", 55))]
     print(json.dumps(builds))

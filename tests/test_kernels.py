@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import Placement, RowLayout, cpu
+from qcfuse_kernels import Placement, RowLayout, Shift, cpu
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
 from qcfuse_kernels.int8 import pack, unpack
 
@@ -183,6 +183,29 @@ def test_placing_converts_turns_and_scatters(backend, stored_dtype, dtype, head_
     expected[0, slots] = torch.cat([turned.real, turned.imag], -1)
     # Within one step of the type, since the interpreter rounds bfloat16 towards zero.
     torch.testing.assert_close(pool.double().cpu(), expected, atol=2e-5, rtol=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("stored_dtype", [torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "head_size"), [(torch.float32, 80), (torch.bfloat16, 128), (torch.float16, 8)]
+)
+def test_placing_shifts_before_it_turns(backend, stored_dtype, dtype, head_size):
+    attention, device = backend
+    place = cpu_place if attention is cpu_attention else triton_place
+    torch.manual_seed(0)
+    stored, angles = (
+        pack(torch.randn(2, 70, 3, head_size), stored_dtype),
+        9 * torch.rand(70, 1, head_size // 2),
+    )
+    features, maps = torch.rand(70, 55).to(dtype), (torch.randn(2, 55, 3, head_size) / 8).to(dtype)
+    pool = torch.full((2, 70, 3, head_size), torch.nan, dtype=dtype, device=device)
+    placement = Placement(*(part.to(device) for part in (torch.arange(70), angles.cos(), angles.sin())))
+    place(stored.to(device).unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)))
+
+    expected = unpack(stored, head_size) + torch.einsum("tf,kfhd->kthd", features.double(), maps.double())
+    turned = torch.complex(*expected[0].chunk(2, -1)) * torch.exp(1j * angles.double())
+    expected[0] = torch.cat([turned.real, turned.imag], -1)
+    torch.testing.assert_close(pool.double().cpu(), expected, atol=2 * TOLERANCE[dtype], rtol=0)
 
 
 @pytest.mark.slow

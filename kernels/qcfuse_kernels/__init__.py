@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
-from qcfuse_kernels.layout import Placement, RowLayout
+from qcfuse_kernels.layout import Placement, RowLayout, Shift
 
-__all__ = ["Placement", "RowLayout", "place", "rotate", "sparse_attention", "through"]
+__all__ = ["Placement", "RowLayout", "Shift", "place", "rotate", "sparse_attention", "through"]
 
 _triton: ContextVar[bool] = ContextVar("triton")
 
@@ -41,13 +41,18 @@ def sparse_attention(
     return cpu_attention(queries, keys, values, layout, scale, window)
 
 
-def place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement: Placement) -> None:
-    """Convert a layer's stored keys and values, turn the keys, and write both to their slots in the pool.
+def place(
+    stored: tuple[Tensor, Tensor],
+    pool: tuple[Tensor, Tensor],
+    placement: Placement,
+    shift: Shift | None = None,
+) -> None:
+    """Convert and shift a layer's stored keys and values, turn the keys, and write both to their slots.
 
     `stored` is on the pool's device, in any floating-point type or in INT8.
     """
     if _triton.get(pool[0].is_cuda):
         from qcfuse_kernels.triton_place import triton_place
 
-        return triton_place(stored, pool, placement)
-    return cpu_place(stored, pool, placement)
+        return triton_place(stored, pool, placement, shift)
+    return cpu_place(stored, pool, placement, shift)

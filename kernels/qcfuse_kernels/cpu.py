@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qcfuse_kernels.int8 import unpack
-from qcfuse_kernels.layout import Placement, RowLayout, as_slice
+from qcfuse_kernels.layout import Placement, RowLayout, Shift, as_slice
 
 BLOCK_ROWS = 64
 
@@ -74,9 +74,19 @@ def rotate(keys: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None = None) ->
     return out
 
 
-def cpu_place(stored: tuple[Tensor, Tensor], pool: tuple[Tensor, Tensor], placement: Placement) -> None:
+def cpu_place(
+    stored: tuple[Tensor, Tensor],
+    pool: tuple[Tensor, Tensor],
+    placement: Placement,
+    shift: Shift | None = None,
+) -> None:
     """See `place`. Where the slots are a run of float32, keys are turned straight into them."""
     keys, values = (unpack(half, pool[0].shape[-1]) for half in stored)
+    if shift:
+        keys, values = (
+            torch.addmm(half.to(own.dtype).flatten(1), shift.features, own.flatten(1)).view(half.shape)
+            for half, own in ((keys, shift.keys), (values, shift.values))
+        )
     run, turn = placement.run, (placement.cos, placement.sin)
     if run is None:
         for target, half in zip(pool, (rotate(keys, *turn), values), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +55,16 @@ def as_slice(slots: Tensor) -> slice | None:
     return (
         slice(int(slots[0]), int(slots[-1]) + 1) if len(slots) and bool((slots.diff() == 1).all()) else None
     )
+
+
+class Shift(NamedTuple):
+    """What is added to a layer's stored KV: `features` times each map. All are contiguous, in one type."""
+
+    features: Tensor
+    """[tokens, features]."""
+    keys: Tensor
+    """[features, KV heads, head size], like `values`."""
+    values: Tensor
 
 
 class Placement:

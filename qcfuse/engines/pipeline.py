@@ -20,7 +20,7 @@ from qcfuse.fusion.correction import Correction, PromptCorrection
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, wait_for
+from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, as_ids, wait_for
 from qcfuse.fusion.select import Scored, Selection, checked_scores, make_plan, select
 from qcfuse.planning.costs import Work
 from qcfuse.planning.planner import Planner
@@ -95,10 +95,10 @@ class Pipeline:
             if (source := self._look_up(task, window)) is None:
                 return window
             window = self._compute_prefix(task, window)
-            tokens, offsets = torch.tensor(task.request.prompt.tokens), source.offsets
+            tokens, offsets = as_ids(task.request.prompt.tokens), source.offsets
             correction = fitted.of_prompt(tokens, source.positions, offsets) if fitted else None
             selection = self._probe_and_select(task, window, source, correction)
-            distrusted = torch.tensor(task.request.distrusted, dtype=torch.long)
+            distrusted = as_ids(task.request.distrusted)
             selected = torch.cat([selection.positions, distrusted]).unique()
             task.selection = selection._replace(positions=selected, correction=correction)
         selected, source, exact, _, correction = task.selection
@@ -173,7 +173,7 @@ class Pipeline:
             self.store.model,
             self.pool,
             prefix_slots=window.slots[: request.prompt.extent.start],
-            tokens=torch.tensor(request.prompt.tokens),
+            tokens=as_ids(request.prompt.tokens),
             question=torch.tensor(request.prompt.question),
             question_start=request.prompt.extent.stop,
             source=source,

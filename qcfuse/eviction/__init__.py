@@ -11,12 +11,13 @@ def check_policy(name: str) -> None:
         raise RequestError(f"There is no eviction policy {name!r}. Choose one of {', '.join(POLICIES)}.")
 
 
-def make_policy(name: str) -> Policy:
+def make_policy(name: str, *, of_passages: bool = False) -> Policy:
+    """A cache `of_passages` has no conversations, whose next turn would be worth the time to predict."""
     check_policy(name)
     if name == "saecache":
         from qcfuse.eviction.saecache import SAECache  # The others need no torch.
 
-        return SAECache()
+        return SAECache(without=["predictor"] if of_passages else [])
     if name == "lpc":
         from qcfuse.eviction.lpc import LPC
 

@@ -26,16 +26,16 @@ def _ramps(counts: Tensor, knots: tuple[int, ...]) -> Tensor:
 
     A fit that never saw the last rises leaves them at 0, and so stays level beyond what it knows.
     """
-    edges = torch.tensor(knots, dtype=torch.float32).log1p()
+    edges = torch.tensor(knots, dtype=torch.float32).log1p().to(counts.device, non_blocking=True)
     rises = (counts.clamp(min=0).float().log1p()[:, None] - edges[:-1]) / edges.diff()
-    return torch.cat([torch.ones(len(counts), 1), rises.clamp(0, 1)], 1)
+    return pad(rises.clamp(0, 1), (1, 0), value=1.0)
 
 
 def _last_seen(tokens: Tensor, length: int) -> Tensor:
     """[positions]: where the run of `length` tokens that ends at each position last ended before, or -1."""
     hashes = tokens
     for back in range(1, length):
-        hashes = hashes * 1_000_003 + torch.cat([tokens.new_full((back,), -1), tokens])[: len(tokens)]
+        hashes = hashes * 1_000_003 + pad(tokens, (back, 0), value=-1)[: len(tokens)]
     ordered, order = hashes.sort(stable=True)
     seen = torch.full_like(tokens, -1)
     seen[order[1:]] = order[:-1].where(ordered[1:] == ordered[:-1], -1)

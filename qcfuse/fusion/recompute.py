@@ -53,16 +53,17 @@ class _Loader:
         positions = source.positions.to(model.device)
         self._exact = window.exact.rows(positions) if window.exact else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
-        self._correct = window.correction.corrector(model, source.positions) if window.correction else None
+        self._shifts = window.correction.shifts(model, source.positions) if window.correction else None
 
     def load(self, layer: int, pool: KV) -> None:
         if self._exact and layer < len(self._exact.keys):
             pool.write(self._placements[layer].slots, self._exact.layer(layer))
             return
         start, pieces = 0, self._source.layer(layer).result()
-        for keys, values in [self._correct(layer, KV.join(pieces))] if self._correct else pieces:
+        shift = self._shifts[layer] if self._shifts else None
+        for keys, values in [KV.join(pieces)] if shift else pieces:
             placement = self._placements[layer].part(start, start := start + len(keys))
-            place((keys.to(self._device), values.to(self._device)), pool, placement)
+            place((keys.to(self._device), values.to(self._device)), pool, placement, shift)
 
 
 def _wanted(

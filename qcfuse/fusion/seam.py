@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,11 @@ class KV(NamedTuple):
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """Keys or values, end to end."""
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=-3)
+
+
+def as_ids(tokens: Sequence[int]) -> Tensor:
+    """Several times quicker than `torch.tensor`."""
+    return torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens)))
 
 
 def wait_for(device: torch.device) -> None:

@@ -72,6 +72,8 @@ class Planner:
             options.append(
                 (total_s * (1 + _LEAST_GAIN * bool(computed)), total_s, computed, probe_s + recompute_s)
             )
+            if total_s <= for_fused * probe_s + for_fused * recompute_s:  # Nothing waits for a read.
+                break
             tokens, read_s = tokens - sizes[index], read_s - reads[index]
         cautious_s, fused_s, computed, compute_s = min(options)
         full_s = for_full * costs.full(work)

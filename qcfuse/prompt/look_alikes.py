@@ -110,7 +110,8 @@ class _Comparer:
         self._long = {
             at: s
             for at, s in enumerate(statements)
-            if len(self._wordings.shape(at)) >= (_FEWEST_ATOMS if s.chars == s.sentence else _FEWEST_IN_A_CLAUSE)
+            if len(self._wordings.shape(at))
+            >= (_FEWEST_ATOMS if s.chars == s.sentence else _FEWEST_IN_A_CLAUSE)
         }
         self.statements = {statement: at for at, statement in self._long.items()}
         """Those that are long enough to compare, with their numbers."""
@@ -149,7 +150,10 @@ def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bo
 def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
     """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
-    comparer, marked = _Comparer(list(_statements(prompt, spelled, question)), spelled.text), list[_Statement]()
+    comparer, marked = (
+        _Comparer(list(_statements(prompt, spelled, question)), spelled.text),
+        list[_Statement](),
+    )
     if not (statements := list(comparer.statements)):
         return ()
 

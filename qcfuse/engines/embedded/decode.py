@@ -16,7 +16,7 @@ from transformers import (
 from qcfuse.engines.base import Sampling, Step
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, as_ids
 
 _GREEDY_BELOW = 1e-5
 
@@ -56,7 +56,7 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
         return scaled_dot_product_attention(grouped, keys, values, scale=model.scale).flatten(1, 2)
 
     positions = torch.arange(start, end, device=model.device)
-    return last_row(model.run(torch.tensor(tokens, device=model.device), positions, attend))
+    return last_row(model.run(as_ids(tokens).to(model.device), positions, attend))
 
 
 @torch.inference_mode()
@@ -74,7 +74,7 @@ def score(
 class _Sampler:
     def __init__(self, sampling: Sampling, prompt: Sequence[int], device: torch.device) -> None:
         self._sampling = sampling
-        self._seen = torch.tensor([prompt], device=device)
+        self._seen = as_ids(prompt)[None].to(device)
         self._prompt_length = len(prompt)
         self._steps = LogitsProcessorList()
         self._random: torch.Generator | None = None

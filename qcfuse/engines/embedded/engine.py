@@ -22,7 +22,7 @@ from qcfuse.engines.task import Task
 from qcfuse.eviction import make_policy
 from qcfuse.eviction.topic import Topic
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, wait_for
+from qcfuse.fusion.seam import KV, as_ids, wait_for
 from qcfuse.models.spec import ModelSpec
 from qcfuse.planning.planner import Planner
 from qcfuse.planning.sizes import Sizes
@@ -165,9 +165,7 @@ class EmbeddedEngine:
         if task:
             slots = torch.arange(length, device=self.model.device)
             trace.lap("lookup")
-            fused = pipeline.run(
-                [PrefillWindow(torch.tensor(prompt.tokens), slots, range(cached, length))], [task]
-            )
+            fused = pipeline.run([PrefillWindow(as_ids(prompt.tokens), slots, range(cached, length))], [task])
             self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
         if fused:
             hidden = last_row(fused[1])

@@ -34,7 +34,9 @@ class Tiers:
     def __init__(self, device: torch.device, device_budget: int, cpu_budget: int, eviction: str) -> None:
         self._device = device
         self._tiers = {
-            name: Budgeted[str, _Resident](budget, make_policy(eviction), lambda held: bool(held.holds))
+            name: Budgeted[str, _Resident](
+                budget, make_policy(eviction, of_passages=True), lambda held: bool(held.holds)
+            )
             for name, budget in (("device", device_budget), ("cpu", cpu_budget))
             if budget
         }
