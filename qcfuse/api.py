@@ -20,8 +20,8 @@ from qcfuse.types import Answer, IndexReport, Source
 class QCFuse:
     """A model, and a store of documents with their KV. Safe to call from several threads.
 
-    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction` and `embedder`: one that
-    is left out keeps its last value there. A budget is in bytes, or a size such as "2GB".
+    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction`, `learned_ttl` and `embedder`:
+    one that is left out keeps its last value there. A budget is in bytes, or a size such as "2GB".
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class QCFuse:
         device_budget: int | str | None = None,
         prefix_budget: int | str | None = None,
         eviction: str | None = None,
+        learned_ttl: float | str | None = None,
         embedder: str | None = None,
         sglang_url: str | None = None,
         sglang_args: Sequence[str] = (),
@@ -48,6 +49,7 @@ class QCFuse:
         self._open: Runtime | None = Runtime(
             folder, settings, engine, device, embedder, sglang_url, sglang_args
         )
+        self._open.announce()
 
     def add(
         self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False
@@ -59,7 +61,9 @@ class QCFuse:
     def remove(self, paths: Paths, *, tenant: str | None = None) -> int:
         """Undo `add`, KV included. The files need not exist. Returns the number of documents removed."""
         corpus, tenant = self._runtime.corpus, check_tenant(tenant)
-        return corpus.remove(tenant, corpus.under(absolute_paths(paths, must_exist=False), tenant))
+        removed = corpus.remove(tenant, corpus.under(absolute_paths(paths, must_exist=False), tenant))
+        self._runtime.catch_up()
+        return removed
 
     def precompute(
         self,

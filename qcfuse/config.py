@@ -1,5 +1,6 @@
 """The settings that a store remembers. Python, the command and SGLang's workers all take them from here."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -14,6 +15,9 @@ AUTOMATIC = ("cpu_budget", "device_budget")
 """The budgets that may be left to the device. Callers write "auto" for that."""
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_TIME = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd])?")
+_LONGEST_S = 1000 * 365 * 86400
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(size: int | float | str, name: str) -> int:
@@ -27,9 +31,18 @@ def parse_size(size: int | float | str, name: str) -> int:
     raise RequestError(f"{name} is {size!r}. Give a number of bytes, or a size such as '500MB' or '2GiB'.")
 
 
+def parse_time(time: int | float | str, name: str) -> int:
+    """Seconds, from a number or from text such as "90m" or "7d"."""
+    if match := _TIME.fullmatch(str(time).strip().lower()):
+        return min(math.ceil(float(match[1]) * _SECONDS[match[2] or "s"]), _LONGEST_S)
+    raise RequestError(
+        f"{name} is {time!r}. Give a number of seconds, or a time such as '90m', '24h' or '7d'."
+    )
+
+
 @dataclass(frozen=True)
 class Settings:
-    """docs/python.md describes each. Budgets are in bytes."""
+    """docs/python.md describes each. Budgets are in bytes, and times in seconds."""
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     dtype: str = "auto"
@@ -40,6 +53,7 @@ class Settings:
     device_budget: int | None = None
     prefix_budget: int = 5 * 10**8
     eviction: str = "saecache"
+    learned_ttl: int = 24 * 3600
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,6 +66,8 @@ class Settings:
         for name, value in given.items():
             if value is not None and name.endswith("budget"):
                 changes[name] = None if name in AUTOMATIC and value == "auto" else parse_size(value, name)
+            elif value is not None and name == "learned_ttl":
+                changes[name] = parse_time(value, name)
             elif value is not None:
                 changes[name] = str(value).removeprefix("torch." if name.endswith("dtype") else "")
         check_policy(changes.get("eviction", self.eviction))

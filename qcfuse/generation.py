@@ -88,6 +88,7 @@ class Generation:
             context_tokens=len(prompt.context),
             recomputed_tokens=len(prefill.recomputed),
             reused_tokens=len(prompt.context) - len(prefill.recomputed),
+            ratio=prefill.ratio,
             cached_prefix_tokens=prefill.cached_prefix,
             resumed=prefill.resumed,
             look_alike_tokens=len({*request.distrusted}.intersection(prefill.recomputed)),

@@ -117,8 +117,8 @@ class Query(Options):
     raw: str | Sequence[int] | None = None
     """A completion's prompt, as text or token ids, in place of messages."""
     salt: str = ""
-    steered: bool = False
-    """Whether the ratio is the service's own choice, which look-alike passages may overrule."""
+    steered_from: float | None = None
+    """Set if the ratio is the service's own choice: the operator's, or else 1. No floor is above that."""
     stop: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """More fields of `Sampling`."""

@@ -1,6 +1,7 @@
 """An open store and a loaded engine: what stands behind the Python API and the command."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,12 @@ from typing import TypeVar
 
 from rich.filesize import decimal
 
-from qcfuse.config import Settings
+from qcfuse.config import DEFAULT_TENANT, Settings
 from qcfuse.corpus.corpus import Corpus
 from qcfuse.engines.base import Engine, Recipe, Request, Sampling, precautions, tuning
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.engines.ratio import served_ratio
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import RequestError
@@ -23,18 +25,19 @@ from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.registry import check_depth, resolve_method
-from qcfuse.models.profile import load_profile
+from qcfuse.models.profile import load_profile, warn_if_uncalibrated
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse.progress import notice, track
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
 from qcfuse.prompt.messages import count_characters, question_of
-from qcfuse.prompt.passages import owner_of, render
+from qcfuse.prompt.passages import render
 from qcfuse.prompt.template import write_turn
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import DEFAULT_METHOD, Query
-from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.forgetting import Forgetter
+from qcfuse.store.janitor import Janitor
 from qcfuse.store.kv.entry import EntrySpec
 from qcfuse.trace import Trace
 from qcfuse.types import IndexReport, Passage, Source
@@ -88,13 +91,31 @@ class Runtime:
                 self.engine.warm_up()
             # SGLang plans on having its GPU to itself.
             embed_on = str(where) if engine == "transformers" else "cpu"
-            self.finder = Finder(folder, self.prompts, self.engine.forget)
-            self.corpus = Corpus(Catalogue(folder.catalogue), self.finder.forget, embedder, embed_on)
+            self.forgetter = Forgetter(folder, self.engine.forget)
+            self.finder = Finder(folder, self.prompts, self.forgetter)
+            self.corpus = Corpus(self.forgetter.catalogue, self.forgetter.forget, embedder, embed_on)
             if any(tenant.chunks for tenant in self.corpus.catalogue.tenants()):
                 self.corpus.embedder()  # Now, rather than within the first question's time.
+            self._eras: dict[str, str] = {}
+            self._janitor = Janitor(folder, self.sweep)
+            self._janitor.attempt(self.sweep)
+            self._janitor.start()
         except BaseException:
             self.engine.close()
             raise
+
+    def announce(self) -> None:
+        """Say at start-up whether the model is calibrated."""
+        warn_if_uncalibrated(self.folder, self.spec, self.profile)
+        self.usual_ratio(DEFAULT_METHOD, None)  # The engine warns of a correction that it cannot use.
+
+    def usual_ratio(self, method: str, ratio: float | None, steered_from: float | None = None) -> float:
+        """At which a long context is served."""
+        fields = tuning(self.profile, resolve_method(method), ratio, steered_from)
+        corrected = fields["correction"] and self.engine.can_correct(
+            fields["correction"], self.prompts.primer(None)
+        )
+        return served_ratio(fields["ratio"], fields["floors"], math.inf, corrected=bool(corrected))
 
     @property
     def window(self) -> tuple[int, str]:
@@ -107,6 +128,7 @@ class Runtime:
         trace = trace or Trace()
         selector = resolve_method(query.method)
         check_depth(selector, self.spec.config.num_hidden_layers)
+        logged, era = self.forgetter.index.removed(None).end, self._era(query.tenant)
         sources = self._sources(query, trace)
         prompt = self._worded(query, sources) if sources else self._plain(query)
         room = self._room_after(
@@ -128,8 +150,11 @@ class Runtime:
         request = Request(
             prompt=prompt,
             selector=selector if prompt.spans else None,
-            **tuning(self.profile, selector, query.ratio),
-            **precautions(prompt, selector, query.ratio, self.prompts.speller, steered=query.steered),
+            **tuning(self.profile, selector, query.ratio, query.steered_from),
+            **precautions(
+                prompt, selector, query.ratio, self.prompts.speller, steered=query.steered_from is not None
+            ),
+            era=era,
             recipe=recipe,
             on_miss=query.on_miss,
             sampling=replace(sampling, **query.sampling),
@@ -140,12 +165,17 @@ class Runtime:
         text = Detokenizer(
             self.prompts.tokenizer, prompt.tokens[prompt.extent.stop :], query.stop, query.continues
         )
-        return Generation(request, self.engine.generate(request, trace), sources, text, trace)
+        generation = Generation(request, self.engine.generate(request, trace), sources, text, trace)
+        if prompt.spans and self.forgetter.era(query.tenant) != era:  # It may have brought removed KV back.
+            owners = {chunk.owner for chunk in prompt.chunks}
+            self.forgetter.remove(owners.intersection(self.forgetter.index.removed(logged).owners))
+        return generation
 
     def add(
         self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False
     ) -> IndexReport:
         report, numbers = self.corpus.add(roots, tenant, progress)
+        self.catch_up()
         self.finder.add_documents(tenant)
         if precompute:
             load = partial(self.corpus.catalogue.source, tenant)
@@ -195,11 +225,36 @@ class Runtime:
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
         """Returns the number of KV entries removed."""
-        return self.finder.forget([owner_of(passage, tenant) for passage in passages], passages, tenant)
+        try:
+            return self.finder.forget(passages, tenant)
+        finally:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Let go of all that this process and its engine hold of text that any process has removed."""
+        eras = {tenant: self.forgetter.era(tenant) for tenant in list(self._eras)}
+        self.forgetter.follow()
+        self.engine.catch_up(self.forgetter.index.removed, {*eras.values()})
+        self.finder.sweep()
+        self._eras.update(eras)
+
+    def sweep(self) -> None:
+        """Also remove what has expired, and finish any removal that was cut short."""
+        try:
+            self.forgetter.expire()
+            self.corpus.remove(DEFAULT_TENANT, [])
+        finally:
+            self.catch_up()
 
     def close(self) -> None:
+        self._janitor.close()
         self.finder.close()
         self.engine.close()
+
+    def _era(self, tenant: str) -> str:
+        if self._eras.setdefault(tenant, era := self.forgetter.era(tenant)) != era:
+            self.catch_up()
+        return era
 
     def _sources(self, query: Query, trace: Trace) -> list[Source]:
         given = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]

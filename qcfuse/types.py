@@ -44,6 +44,8 @@ class Stats:
     """The passages' tokens: the recomputed ones and the reused ones."""
     recomputed_tokens: int
     reused_tokens: int
+    ratio: float | None = None
+    """The ratio that was served, if any passage was fused. A default one may have been raised."""
     cached_prefix_tokens: int
     """Tokens before the passages whose KV was at hand. It is exact unless `resumed`."""
     resumed: bool = False

@@ -87,12 +87,12 @@ def sglang_worker(store, *arguments, model=SMALL_MODEL, settings=None, **environ
 
 
 @contextmanager
-def router(*workers):
+def router(*workers, program=("sglang_router.launch_router",)):
     url = f"http://127.0.0.1:{free_port()}"
     command = [
         sys.executable,
         "-m",
-        "sglang_router.launch_router",
+        *program,
         "--worker-urls",
         *(w.url for w in workers),
     ]

@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 
 from helpers import QUESTION, kv_files
 from qcfuse import QCFuse
+from qcfuse.store.passages.index import PassageIndex
 from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.data.sample import CORPUS
 from servers import ALWAYS_FUSE, eventually, metric, router, sglang_worker
@@ -235,19 +236,42 @@ def test_a_request_for_the_prompts_logprobs_runs_as_it_would_without_us(stock, k
     assert scored("one") == pytest.approx(scored("nobody"), abs=1e-3)
 
 
-def test_behind_the_router_completions_keep_their_salt_and_chats_lose_it(stock, known, model):
-    def chat(text, **salt):
-        messages = [{"role": "user", "content": text}]
-        return cached(
-            api.chat.completions.create(model="chat", messages=messages, max_tokens=1, extra_body=salt)
+def routed(url, route, text, salt):
+    """The cached tokens of one request."""
+    if route == "generate":
+        body = {"text": text, "cache_salt": salt, "sampling_params": {"max_new_tokens": 1}}
+        return httpx.post(f"{url}/generate", json=body, timeout=120).json()["meta_info"]["cached_tokens"]
+    if route == "responses":
+        body = {"model": "chat", "input": text, "cache_salt": salt, "max_output_tokens": 16, "store": False}
+        usage = httpx.post(f"{url}/v1/responses", json=body, timeout=120).raise_for_status().json()["usage"]
+        return (usage.get("input_tokens_details") or usage.get("prompt_tokens_details") or {}).get(
+            "cached_tokens", 0
         )
+    messages, extra = [{"role": "user", "content": text}], {"cache_salt": salt}
+    return cached(
+        client(url).chat.completions.create(model="chat", messages=messages, max_tokens=1, extra_body=extra)
+    )
 
+
+def test_behind_a_router_that_drops_salts_nothing_is_learned_or_shared(stock, known):
+    before = len(PassageIndex(stock.store / "passages").learned())
     with router(stock) as url:
-        api = client(url)
-        reply = api.completions.create(
+        reply = client(url).completions.create(
             model="chat", prompt=starting_at(known, 4), max_tokens=1, extra_body=SALT
         )
-        assert cached(reply) >= known[1]
-        order, enough = learn(lambda passages: chat(pasted(passages), cache_salt="one"), model, ROUTED_TEXTS)
+        assert cached(reply) >= known[1], "a completion keeps its salt"
+        for route in ("chat", "generate", "responses"):
+            for salt, steps in (("one", 0), ("one", 1), ("two", 2)):
+                order = [*ROUTED_TEXTS[steps:], *ROUTED_TEXTS[:steps]]
+                assert routed(url, route, f"{route} {steps}\n{pasted(order)}", salt) < 60
+    until_quiet(stock.store)
+    assert len(PassageIndex(stock.store / "passages").learned()) == before
+
+
+def test_behind_smg_salts_hold(stock, model):
+    with router(stock, program=("smg.launch_router",)) as url:
+        order, enough = learn(lambda own: routed(url, "chat", pasted(own), "one"), model, ROUTED_TEXTS)
         until_quiet(stock.store)
-        assert chat(pasted(order), cache_salt="two") >= enough
+        for route in ("chat", "generate"):
+            hits = [routed(url, route, f"{route}\n{pasted(order)}", salt) for salt in ("two", "one")]
+            assert hits[0] < 60 < enough <= hits[1]

@@ -12,7 +12,8 @@ from statistics import fmean
 import pytest
 import torch
 
-from helpers import QUESTION, A, B, C, kv_files_of, stock_model
+from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
+from qcfuse.models.profile import save_profile
 from qcfuse.server import audit
 from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
 from qcfuse.server.divergence import compare
@@ -204,3 +205,55 @@ def test_on_seeded_traffic_the_ratio_settles_at_the_tolerance_from_below_and_fro
     low, high = (means(12, defaults=start, target=Target(tolerance, 0, 1)) for start in starts)
     assert low[0] > 1.5 * tolerance > tolerance / 1.5 > high[0]
     assert [fmean(low[-4:]), fmean(high[-4:])] == pytest.approx([tolerance] * 2, rel=0.15)
+
+
+def test_an_audit_of_an_uncalibrated_default_with_a_miss_replays_what_was_served(
+    serve, streams, tiny, monkeypatch
+):
+    served, salt = at_once(serve(audit_rate=1)), uuid.uuid4().hex
+    served.post("/v1/precompute", documents=[A, B], cache_salt=salt)
+    generate = served.service.runtime.generate
+    monkeypatch.setattr(
+        served.service.runtime, "generate", lambda q, t: generate(replace(q, top_logprobs=1024), t)
+    )
+    reply, totals = audited(served, documents=[A, C, B], cache_salt=salt, on_miss="background")
+    answer = streams[-1].answer
+    full = stock_model(tiny())(torch.tensor([answer.prompt_token_ids])).logits[0, -1].log_softmax(-1)
+    fused = torch.tensor([answer.top_logprobs[0][token] for token in range(1024)])
+    assert (reply["qcfuse"]["stats"]["chunk_misses"], reply["qcfuse"]["stats"]["ratio"]) == (1, 0.3)
+    assert totals[0] == pytest.approx(float((full.exp() * (full - fused)).sum()), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "steering", [{}, {"audit_rate": 1, "target": Target(100, 0, 1)}], ids=["fixed", "steered"]
+)
+@pytest.mark.parametrize("fault", ["a short context", "a lost correction"])
+def test_the_log_and_the_metrics_give_the_ratio_that_was_served_and_its_floors_hold(
+    open_rag, tiny, store, caplog, fault, steering
+):
+    with open_rag() as rag:
+        fit_correction(rag._runtime, [[A, B], [B, C]], ratio=0.125)
+    if fault == "a lost correction":
+        next(store.glob("correction-*")).unlink()
+    caplog.set_level(logging.INFO, "qcfuse")
+    with served(tiny(), store, **steering) as own:
+        assert own.total("default_ratio") == (0.125 if fault == "a short context" else 0.3)
+        for _ in range(AUDITS_A_STEP + 1 if steering else 1):
+            stats = audited(at_once(own), documents=[A, B, C])[0]["qcfuse"]["stats"]
+        assert stats["ratio"] == own.total("default_ratio") == 0.3
+        assert stats["recomputed_tokens"] == round(0.3 * stats["context_tokens"])
+        share = own.total("recomputed_tokens_total") / own.total("context_tokens_total")
+    logged = [record.fields for record in caplog.records if record.msg == "request"][-1]
+    assert (logged["ratio"], logged["recomputed_tokens"]) == (0.3, stats["recomputed_tokens"])
+    assert share == pytest.approx(0.3, abs=0.01)
+
+
+def test_a_model_that_is_not_calibrated_says_so_once_at_start_up(serve, open_rag, store, caplog):
+    served = serve()
+    served.chat(documents=[A])
+    (line,) = [message for message in caplog.messages if "calibrate" in message]
+    assert f"`qcfuse calibrate --store {store} --model " in line
+    runtime = served.service.runtime
+    save_profile(runtime.folder, runtime.spec, runtime.profile, {})
+    open_rag()
+    assert sum("calibrate" in message for message in caplog.messages) == 1

@@ -10,7 +10,6 @@ import torch
 from helpers import QUESTION, A, B, kv_files
 from qcfuse import Source, StoreError
 from qcfuse.cli.evaluate import ANSWER_TOKENS
-from qcfuse.engines import pipeline
 from qcfuse.engines.embedded.decode import extend
 from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
@@ -98,7 +97,7 @@ def test_a_correction_is_kept_only_if_it_helps(run, store, data, open_rag, monke
         return [full, *(line | {"typical_kl": factor * line["typical_kl"]} for line in fused)]
 
     monkeypatch.setattr(calibrator.Calibrator, "_lines", measured)
-    monkeypatch.setattr(pipeline, "_SHORT_CONTEXT_TOKENS", 0)
+    monkeypatch.setattr("qcfuse.engines.ratio._SHORT_CONTEXT_TOKENS", 0)
     result = run("--data", data, "--ratios", 0.1, "--tolerance", 1000)
     assert (bool(result["correction"]), len(list(store.glob("correction-*")))) == (kept, kept)
     rag = open_rag()

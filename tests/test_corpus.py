@@ -147,3 +147,42 @@ def test_downloaded_models_load_with_no_network():
             "print(len(files), Embedder(DEFAULT_EMBEDDER, 'cpu').max_tokens)"
         )
         assert output_of(python(code), timeout=120).split() == ["1", "254"]
+
+
+@pytest.mark.parametrize(
+    "left", [[], ["NOT-MOUNTED.txt"], ["0.txt"]], ids=["empty", "a placeholder", "one left"]
+)
+@pytest.mark.parametrize("named", ["share", "."])
+def test_a_folder_that_is_suddenly_empty_keeps_its_documents_until_they_are_removed(
+    rag, cli, docs, store, left, named
+):
+    (share := docs / "share").mkdir()
+    for number in range(8):
+        (share / f"{number}.txt").write_text(f"Note {number}.")
+    rag.add(docs)
+    for path in share.iterdir():
+        path.unlink()
+    for name in left:
+        (share / name).write_text("Note 0.")
+    with pytest.raises(DocumentError, match=f"`qcfuse store remove {share}`"):
+        rag.add(docs / named)
+    assert (len(rag.search("note", top_k=20)), len(kv_files(store))) == (11, 11)
+    assert cli("store", "remove", share, "--store", store)[0] == 0
+    assert rag.add(docs).chunks == 3 + len(left)
+
+
+def test_files_that_were_moved_renamed_or_tidied_away_are_not_taken_for_an_empty_share(rag, docs):
+    for folder in ("old", "gone"):
+        (docs / folder).mkdir()
+        for number in range(3):
+            (docs / folder / f"{folder}{number}.txt").write_text(f"Note {number} of {folder}.")
+    rag.add(docs)
+    (docs / "new").mkdir()
+    for path in list((docs / "old").iterdir()):
+        path.rename(docs / "new" / path.name)
+    shutil.rmtree(docs / "gone")
+    (docs / "fleet" / "tern.md").unlink()
+    assert rag.add(docs).removed == 7
+    for path in list((docs / "new").iterdir()):
+        path.rename(path.with_suffix(".md"))
+    assert rag.add(docs / "new").removed == 3

@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, fit_correction, kv_files
 from qcfuse import QueryAttention
-from qcfuse.engines import pipeline
 from qcfuse.fusion import probe
 from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.features import describe
@@ -80,7 +79,7 @@ def test_a_method_that_uses_it_gets_its_ratio_and_more_in_a_short_context(fitted
     rag = fitted()
     tokens = rag.ask(QUESTION, **ASK).stats.context_tokens
     for short, ratio in ((tokens // 2, 0.1), (2 * tokens, 0.2), (10 * tokens, 0.3)):
-        monkeypatch.setattr(pipeline, "_SHORT_CONTEXT_TOKENS", short)
+        monkeypatch.setattr("qcfuse.engines.ratio._SHORT_CONTEXT_TOKENS", short)
         usual, asked = (rag.ask(QUESTION, method=method, ratio=own, **ASK).stats for own in (None, 0.1))
         assert usual.recomputed_tokens == round(ratio * tokens)
         assert asked.recomputed_tokens == round(0.1 * tokens)

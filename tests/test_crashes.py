@@ -1,5 +1,6 @@
 """Real processes that are killed, run out of disk, lack permission or run at once."""
 
+import inspect
 import json
 import random
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from forker import NO_NAMESPACES
 from helpers import QUESTION, A, counts, kv_files, python
 from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.db import environment
 from qcfuse.store.kv.ledger import Ledger
 
 
@@ -215,3 +217,26 @@ def test_a_store_on_a_full_disk_answers_and_keeps_what_it_had(open_rag, cli, doc
     status, _, errors = cli("index", write_notes(docs, range(40)), "--store", store)
     assert (status, "room" in errors, is_sound(cli, store)) == (2, True, True)
     assert before.items() <= texts(store).items()
+
+
+def test_a_kill_at_any_line_of_a_scrub_loses_nothing_else(scenes, together, cli, tmp_path):
+    def gc(name, **kill):
+        shutil.copytree(scenes[1].end, tmp_path / name)
+        return {"arguments": ["store", "gc", "--store", tmp_path / name], **kill}
+
+    (rehearsal,) = together(gc("rehearsal", kill_at=None))
+    first, count = inspect.getsourcelines(environment.rewrite)[1], 50
+    lines = [
+        [line, time]
+        for line, times in json.loads(rehearsal.lines).items()
+        if line.startswith("environment.py") and first <= int(line.partition(":")[2]) < first + count
+        for time in {1, (times + 1) // 2}
+    ]
+    assert len(lines) > 20
+    for number, line in enumerate(lines):
+        (killed,) = together(gc(str(number), kill_at=line))
+        store = tmp_path / str(number)
+        assert (killed.status, contents(store)) == (-signal.SIGKILL, contents(scenes[1].end))
+        assert cli("store", "gc", "--store", store)[0] == 0
+        assert contents(store) == contents(scenes[1].end)
+        assert not any(b"Note 0 is" in path.read_bytes() for path in store.rglob("*") if path.is_file())

@@ -154,7 +154,7 @@ def test_a_store_remembers_a_budget_until_it_is_set_to_auto_and_the_log_says_so(
         ("auto", "off (auto)", 2),
     ):
         open_rag(cpu_budget=given).close()
-        assert f"CPU tier {shown}" in caplog.messages[-1]
+        assert f"CPU tier {shown}" in caplog.messages[-2]
         assert len(cli("store", "info", "--store", store, "--json")[1]["automatic"]) == automatic
 
 

@@ -12,11 +12,13 @@ import pytest
 
 from documents import SCAN, pdf
 from qcfuse import QCFuse, QueryAttention
+from qcfuse.config import Settings
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse_demo import CORPUS
-from qcfuse_demo.app import start_service
+from qcfuse_demo.app import create_demo, start_service
 from qcfuse_eval.bench.local_service import local_service
+from servers import serving
 
 pytestmark = pytest.mark.slow
 
@@ -413,3 +415,70 @@ def test_a_first_start_that_was_interrupted_resumes(tiny, open_rag, store, docs,
     assert documents_after_start() == [str(docs / ("pets.md" if used_since else "fleet/tern.md"))]
     open_rag().remove(docs)
     assert documents_after_start() == []
+
+
+def test_on_a_phone_the_headline_is_in_view_and_a_prompt_that_the_prefix_cache_held_says_so(page):
+    page.set_viewport_size({"width": 390, "height": 740})
+    for _ in range(2):
+        find(page, "".join(f"Wexmoor lock {number} opens at dawn.\n" for number in range(60)) + "When?")
+        expect(page.locator("#found-share")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#found-share")).to_contain_text("The prefix cache already held")
+    expect(page.locator("#found-none")).to_be_hidden()
+
+
+def test_finding_can_be_cancelled_and_a_question_says_that_it_waits_for_it(page):
+    page.route("**/demo/find", lambda route: None)  # It is never answered.
+    page.fill("#prompt", "Anything?")
+    page.click("#find")
+    page.click("#samples button")
+    expect(page.locator("#status span")).to_have_text("Waiting for “Find passages” to finish…")
+    page.click("#find-cancel")
+    expect(page.locator("#find-status")).to_have_text("Cancelled.")
+    settle(page)
+    assert marked(page)
+
+    answers = page.locator(".answer").all_text_contents()
+    page.fill("#question", " ")
+    page.click("#again")
+    expect(page.locator("#view-error")).to_have_text("Type a question first.")
+    assert page.locator(".answer").all_text_contents() == answers
+
+
+def test_the_sample_gives_back_the_prompt_that_it_replaced(page):
+    page.fill("#prompt", "My own prompt.")
+    for _ in range(2):
+        page.click("#find-sample")
+        expect(page.locator("#find")).to_have_attribute("aria-disabled", "false")
+    expect(page.locator("#prompt")).to_have_value(re.compile(QUESTION))
+    page.click("#find-undo")
+    expect(page.locator("#prompt")).to_have_value("My own prompt.")
+
+
+def test_learned_text_is_listed_as_text_and_can_be_removed(page):
+    text = f"{HOSTILE} " + " ".join(f"Tolliver pier {number} is closed today." for number in range(6))
+    for start in ("Read this.", "Some notes:"):
+        find(page, f"{start}\n{text}\n\nWhich is first, {start}?")
+    page.click("#learned-list summary")
+    item = page.locator("#learned li", has_text="Tolliver pier 3")
+    expect(item).to_contain_text("Expires")
+    assert (page.evaluate("window.ran"), page.locator("#bold, #learned img").count()) == (None, 0)
+    item.get_by_role("button").click()
+    expect(item).to_have_count(0)
+    assert find(page, f"Once more:\n{text}\n\nAnd now?")["found"] == ""
+
+
+@pytest.mark.parametrize("route", ["retrieve", "run", "attention"])
+def test_a_question_that_is_far_too_long_is_refused_in_plain_words(demo, route):
+    rest = {"top_k": 1} if route == "retrieve" else {"passages": ["a"], "method": "qcfuse", "ratio": 0.2}
+    reply = httpx.post(f"{demo[0]}/demo/{route}", json={"question": "why " * 300_000, **rest})
+    assert reply.json()["error"]["message"].startswith("The question is too long")
+
+
+def test_a_pasted_prompt_is_answered_without_thinking(tiny, store):
+    with closing(
+        start_service(StoreFolder(store), Settings(str(tiny("qwen3"))), "cpu", samples=False)
+    ) as own:
+        with serving(create_demo(own)) as url:
+            reply = httpx.post(f"{url}/demo/find", json={"prompt": "Why?", "method": "qcfuse", "ratio": 0.2})
+    runs = json.loads(reply.text.splitlines()[0])["prefill"]["runs"]
+    assert "".join(run["text"] for run in runs).rstrip().endswith("</think>")

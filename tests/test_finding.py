@@ -200,7 +200,7 @@ def test_nothing_is_learned_from_new_text_a_repeated_prompt_or_a_growing_chat(ra
         chat += [user(text), {"role": "assistant", "content": "I see."}]
         assert [found(rag, [*chat, user(QUESTION)]) for _ in range(2)] == [0, 0]
     rag.close()
-    assert index.PassageIndex(store / "passages").owners(only_learned=False) == set()
+    assert index.PassageIndex(store / "passages").owners() == set()
 
 
 def test_a_recurring_start_stays_exact_and_an_exact_prefix_comes_before_fusion(rag):
@@ -259,7 +259,7 @@ def test_what_is_learned_is_bounded_and_the_oldest_goes_with_its_kv(rag, store, 
         assert found(rag, numbered(third_order(passages)))
     assert found(rag, numbered(third_order()[::-1])) == 0
     known = index.PassageIndex(store / "passages")
-    owners = known.owners(only_learned=True)
+    owners = {own.owner for own in known.learned()}
     assert {path.name[:32] for path in kv_files(store)} <= owners
     assert sum(len(text.tokens) for _, text in known.texts(owners)) <= most
 

@@ -47,7 +47,9 @@ def learned(rag, store):
     decode = rag._runtime.prompts.tokenizer.decode
     rag.close()
     index = PassageIndex(store / "passages")
-    return {decode(text.tokens.tolist()).strip() for _, text in index.texts(index.owners(only_learned=True))}
+    return {
+        decode(text.tokens.tolist()).strip() for _, text in index.texts(own.owner for own in index.learned())
+    }
 
 
 def turned(items, steps):
@@ -102,19 +104,44 @@ def test_passages_are_fused_beside_instructions_that_stay_exact(rag, rules, role
 
 
 @pytest.mark.parametrize("where", ["system", "last message", "history"])
-def test_the_conversation_is_never_learned(rag, store, where):
+def test_a_conversation_teaches_nothing_and_two_teach_only_their_passages(open_rag, store, where):
+    converse(rag := open_rag(), where, 0)
+    assert learned(rag, store) == set()
+    rag = open_rag()
+    for first in (0, 5):
+        converse(rag, where, first)
+    assert set() < learned(rag, store) <= set(P)
+
+
+def converse(rag, where, first):
     chat = []
-    for turn in range(5):
-        passages = turned(P, 2 * turn)[:3]
+    for turn in range(first, first + 5):
+        passages = turned(P[::-1] if first else P, 2 * turn)[:3]
         said, reply = (
             f"{TEXTS[10 + turn]} {ASKED[turn % 4]}",
-            {"role": "assistant", "content": TEXTS[20 + turn]},
+            {"role": "assistant", "content": TEXTS[20 + turn % 5]},
         )
         asking = [user(said)] if where == "system" else numbered(passages, said)
         opening = numbered(passages, "")[0]["content"] if where == "system" else f"It is 10:0{turn}."
         send(rag, [system(opening), *chat, *asking])
         chat += [*(asking if where == "history" else [user(said)]), reply]
-    assert set() < learned(rag, store) <= set(P)
+
+
+@pytest.mark.parametrize(
+    "follow_up",
+    [
+        "And when?",
+        f"{TEXTS[11]}\nHere it is once more:\n{P[0]}\n{TEXTS[12]}\nAnd when?",
+    ],
+    ids=["plain", "quoted again"],
+)
+def test_a_note_that_is_pasted_into_one_conversation_is_not_learned(rag, store, follow_up):
+    first = user(f"This is private. Please read my note.\n{P[0]}\nWho is named in it?")
+    later = [first, {"role": "assistant", "content": "Two people."}, user(follow_up)]
+    for number, messages in enumerate(([first], later, later)):
+        send(rag, [system(f"It is 10:0{number}."), *messages])
+    assert send(rag, f"Guess:\n{P[0]}\nIs that it?", salt="other") == []
+    assert learned(rag, store) == set()
 
 
 def test_a_known_passage_that_the_model_has_quoted_stays_exact(open_rag, family_folder):

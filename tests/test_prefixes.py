@@ -8,6 +8,7 @@ from qcfuse import QueryAttention
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.eviction import make_policy
 from qcfuse.fusion.seam import KV
+from qcfuse.hashing import digest
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Prompt
 
@@ -104,9 +105,11 @@ def test_offsets_hold_after_a_prefix_hit(rag, uncached, warm):
 
 def test_fused_kv_never_enters_it(rag, uncached):
     fused = rag.ask(QUESTION, passages=[A, B, C], **ASK)
-    cached = rag._runtime.engine.prefixes.find(
-        rag._runtime.recipe(QueryAttention(), "default", "").namespace, fused.prompt_token_ids
+    runtime = rag._runtime
+    namespace = digest(
+        runtime.recipe(QueryAttention(), "default", "").namespace, runtime.forgetter.era("default")
     )
+    cached = runtime.engine.prefixes.find(namespace, fused.prompt_token_ids)
     start = uncached.ask(QUESTION, passages=[A, B, C], method="full", max_tokens=1).recomputed_positions[0]
     assert cached.length == start
     request = as_plain_chat(f"{A}\n\n{B}\n\n{C}\n\nQuestion: {QUESTION}")

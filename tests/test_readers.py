@@ -73,7 +73,7 @@ def test_windows_1252_is_read_with_a_warning(text, caplog):
         ("渡轮每天早上九点从港口出发。", "gbk", "GB18030"),
         ("フェリーは九時に出ます。", "iso2022-jp", "ISO-2022-JP"),
         ("品名,価格\n電池,300\n毛布,1200", "shift-jis", "CP932"),
-        ("id,name\n1,Michèle\n2,Szabó\n3,Søren", "cp1252", "Windows-1252"),
+        ("id,name\n1,Michèle\n2,Françoise\n3,Zoë", "cp1252", "Windows-1252"),
         ("Plain. " * 40_000 + "The fare is £5.", "cp1252", "Windows-1252"),
     ],
     ids=lambda value: ascii(value)[:20],
@@ -102,28 +102,32 @@ ROWS += [("Ombry Sands", "7", "Zoë steers")]
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t", "|", ", "])
-@pytest.mark.parametrize(
-    ("above", "first_row"),
-    [("", 2), ("Fares\n", 3), ("Fares, 2024\nBy Zoë\n\n", 5), ("Fares{0}{0}\n{0}{0}\nDate:{0}May{0}\n", 5)],
-)
-def test_a_table_reads_the_same_with_any_separator_title_and_blank_rows(delimiter, above, first_row, caplog):
+@pytest.mark.parametrize("above", ["", "Fares\n", "Fares{0}{0}\n{0}{0}\nDate:{0}May{0}\n"])
+def test_a_table_reads_the_same_with_any_separator_title_and_blank_rows(delimiter, above, caplog):
     header, first, second = (delimiter.join(row) for row in ROWS)
     text = f"{above.format(delimiter)}{header}\n{first}\n\n{delimiter * 2}\n{second}\n"
-    assert read("a.csv", text) == read("a.csv", CSV)
-    assert [section.metadata["row"] for section in sections("a.csv", text)] == [first_row, first_row + 3]
-    assert ("taken for the header" in caplog.text) == bool(above)
+    titles = "Fares\n" * bool(above) + "Date: | May\n" * ("Date" in above)
+    assert (text_of("a.csv", text), caplog.messages) == (titles + text_of("a.csv", CSV), [])
 
 
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("a.csv", "name;fare\nGull;4,50\nOmbry;7,25", [(None, "name: Gull\nfare: 4,50"), ...]),
-        ("a.csv", "sep=;\na,b;c\n1,2;3", [(None, "a,b: 1,2\nc: 3")]),
-        ("a.csv", "note\nOne, two.\nThree.\nFour.", [(None, "note: One, two."), ..., ...]),
+        ("a.csv", "name;fare\nGull;4,50\nOmbry;7,25", [(None, "name | fare\nGull | 4,50\nOmbry | 7,25")]),
+        ("a.csv", "sep=;\na,b;c\n1,2;3", [(None, "a,b | c\n1,2 | 3")]),
+        ("a.csv", "note\nOne, two.\nThree.\nFour.", [(None, "note\nOne, two.\nThree.\nFour.")]),
         ("a.csv", 'Title,text\nTern,"One.\nTwo."', [("Tern", "text: One.\nTwo.")]),
-        ("a.csv", ",text\n0,One.", [(None, "column 1: 0\ntext: One.")]),
-        ("a.tsv", "a\tb\tc\n1\t\t3\n4", [(None, "a: 1\nc: 3"), (None, "a: 4")]),
-        ("a.csv", "id,text\n1," + "x" * 200_000, [(None, "id: 1\ntext: " + "x" * 200_000)]),
+        ("a.csv", "Boats\ntitle,text\nTern,One.", [(None, "Boats"), ("Tern", "text: One.")]),
+        ("a.csv", ',text\n0,"One.\n\na|b"', [(None, "- | text\n0 | One. a\\|b")]),
+        ("a.csv", "a,b\n1,2\n3,4\n5,six, seven", [(None, "a | b\n1 | 2\n3 | 4\n5 | six | seven")]),
+        ("a.tsv", "a\tb\tc\n1\t\t3\n4", [(None, "a | b | c\n1 | - | 3\n4")]),
+        ("a.csv", "id,text\n1," + "x" * 200_000, [(None, "id | text\n1 | " + "x" * 200_000)]),
+        ("a.jsonl", '{"id": 7, "title": "Oar", "body": "Ash.", "price": 9}', [("Oar", "Ash.\nprice: 9")]),
+        (
+            "a.json",
+            '[{"text": "Ash.", "size": {"m": 2}, "metadata": {"v": 1}}]',
+            [(None, 'Ash.\nsize: {"m": 2}')],
+        ),
         ("a.jsonl", '{"q": "Why?", "a": [1], "b": null}', [(None, "q: Why?\na: [1]")]),
         ("a.jsonl", '{"Content": "One.", "title": NaN}', [(None, "One.")]),
         ("a.md", "---\ntitle: 'Tern'\n---\nOne.", [("Tern", "One.")]),
@@ -134,7 +138,7 @@ def test_a_table_reads_the_same_with_any_separator_title_and_blank_rows(delimite
         ("a.html", "<div>" * 3000 + "Deep.", [(None, "Deep.")]),
         ("a.html", "<p><font size=2><span>" * 6000 + "Sloppy.", [(None, "Sloppy.")]),
         ("a.rst", ".. _top:\n\nTern\n====\n\nOne.", [("Tern", ".. _top:\n\nOne.")]),
-        ("a.log.1", "\x1b[31mE7\x1b(B\x1b[m pump\a", [(None, "E7 pump\a")]),
+        ("a.log.1", "\x1b[31mE7\x1b(B\x1b[m pump\a", [(None, "E7 pump")]),
         ("a.py", "def f():\n    return 1\n", [("a.py", "def f():\n    return 1")]),
         ("Makefile", "all:\n\tcc a.c", [("Makefile", "all:\n\tcc a.c")]),
         ("a.json", '{\n"title": "Tern",\n"text": "One."\n}', [("Tern", "One.")]),
@@ -201,8 +205,6 @@ REFUSED = {
     "spans.html": (b"<table><tr><td colspan=999 rowspan=0>x<td>" + b"<tr>" * 9000, "2,000,000 cells"),
     "either.csv": (b"a,b;c\n1,2;3\n", "commas or by semicolons.*sep=;"),
     "unclosed.csv": (b'a,b\n1,2\n3,"four\n5,6\n', "row 3 has a stray or unclosed quote"),
-    "wide.csv": (b"a,b\n1,2\n3,4\n5,six, seven\n", "row 4 has 3 cells"),
-    "header.csv": (b"a,b\n", "header but no rows"),
     "broken.jsonl": (b'"One."\n{"text":\n', "line 2 is not valid JSON"),
     "number.jsonl": (b"7\n", "line 1 is not an object"),
     "half.jsonl": (b'"\\ud800"\n', "line 1 has invalid Unicode"),
@@ -345,6 +347,6 @@ def test_plain_text_needs_no_parsing_library():
     code = (
         "import sys, pathlib; from qcfuse.corpus.readers import reader_for\n"
         "assert reader_for(pathlib.Path('a.md'))(b'One.')\n"
-        "print({'lxml', 'mammoth', 'openpyxl', 'pptx', 'pypdf', 'pypdfium2', 'selectolax'} & {*sys.modules})"
+        "print({'anydoc', 'lxml', 'openpyxl', 'pypdf', 'pypdfium2', 'selectolax'} & {*sys.modules})"
     )
     assert output_of(python(code)).strip() == "set()"

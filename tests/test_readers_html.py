@@ -1,9 +1,8 @@
-"""What a web page says by its looks, and tables that need several chunks."""
+"""What a web page says by its looks."""
 
 import pytest
 
-from documents import read, sections, text_of, word
-from qcfuse.corpus.chunker import split
+from documents import read, text_of
 
 
 @pytest.mark.parametrize(
@@ -30,6 +29,20 @@ from qcfuse.corpus.chunker import split
             "<math><mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><msqrt><mi>b</mi></msqrt></mfrac></math>",
             "(a+1)/(√b)",
         ),
+        ("<b hidden>65</b><i style='visibility: hidden'>7</i>40", "40"),
+        (
+            "<style>.was{display:none} @media print{.now{display:none}}</style><b class=was>6</b><b class=now>4",
+            "4",
+        ),
+        (
+            "<style>b{display:none}</style><b style='display:inline'>4</b><div hidden>A tab.</div>",
+            "4\nA tab.",
+        ),
+        ("<div style='display:flex'><span>Berth 3</span><span>20 m</span></div>", "Berth 3\n20 m"),
+        ("<style>.row{display:grid}</style><p class=row><b>Berth 3</b><b>20 m</b>", "Berth 3\n20 m"),
+        ("<p class='d-flex gap'><b>Berth 3</b><b>20 m</b>", "Berth 3\n20 m"),
+        ("<b style='display:block'>3</b>20<i style='margin-left:1em'>5</i><b>1</b><b>2</b>", "3\n20 5 12"),
+        ("5 <font face=Symbol>m</font>g, 2 <span style=\"font-family:'Symbol'\">W</span>", "5 μg, 2 Ω"),
         ("re&shy;fund<pre>if a:\n\tb  = 1<br>c</pre>", "refund\n\nif a:\n\tb  = 1\nc"),
     ],
 )
@@ -65,49 +78,3 @@ def test_every_value_stays_under_its_column(rows, expected):
 def test_a_table_that_lays_out_a_page_keeps_its_title_and_paragraphs():
     page = "<table><tr><td><h1>Tern</h1><td><p>One.<p>Two.</table>"
     assert read("a.html", page) == [("Tern", "One.\n\nTwo.")]
-
-
-def chunks(name, data, limit=200):
-    return [chunk.text for section in sections(name, data) for chunk in split(section, len, limit)]
-
-
-def html_table(rows):
-    return "<table>" + "".join("<tr><td>" + "<td>".join(row) for row in rows) + "</table>"
-
-
-LOCKERS = [("Locker", "Deposit", "Rent"), *((f"L{n}", str(n + 10), str(n + 20)) for n in range(60))]
-LINES = [" | ".join(row) for row in LOCKERS]
-
-
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.html", f"<h2>Lockers</h2>{html_table(LOCKERS)}<p>The end."),
-        ("a.docx", word("Guide", "Lockers", table=LOCKERS)),
-        ("a.md", "\n".join(["Lockers\n", LINES[0], "--- | --- | ---", *LINES[1:], "\nThe end."])),
-    ],
-    ids=["html", "docx", "md"],
-)
-def test_every_chunk_of_a_long_table_has_its_caption_and_column_names(name, data):
-    found = [chunk for chunk in chunks(name, data) if chunk != "The end."]
-    assert len(found) > 3
-    assert all(chunk.startswith(f"Lockers\n{LINES[0]}\n") and len(chunk) <= 200 for chunk in found)
-    assert [line for chunk in found for line in chunk.split("\n") if line[1].isdigit()] == LINES[1:]
-
-
-def test_a_row_too_wide_for_a_chunk_names_each_value():
-    rows = [[f"{kind}{column}" for column in range(40)] for kind in ("name", "a", "b")]
-    lines = "\n".join(chunks("a.html", html_table(rows))).split()
-    assert " ".join(lines) == " ".join(f"name{n}: {kind}{n}" for kind in "ab" for n in range(40))
-
-
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.log", "\n".join(LINES)),
-        ("a.html", "<table>" + "".join(f"<tr><th>{a}<td>{b}" for a, b, _ in LOCKERS)),
-    ],
-    ids=["log", "row names"],
-)
-def test_a_first_line_that_is_no_header_is_not_repeated(name, data):
-    assert "".join(chunks(name, data)).count("Deposit") == 1

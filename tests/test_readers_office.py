@@ -5,6 +5,7 @@ import datetime
 import docx
 import pptx
 import pytest
+from docx.enum.style import WD_STYLE_TYPE
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.comments import Comment
@@ -33,13 +34,27 @@ def tick(state, mark):
     return f"<w:sdt>{box}<w:sdtContent>{run(mark)}</w:sdtContent></w:sdt>"
 
 
+UP = '<w:vertAlign w:val="superscript"/>'
 TEXT_BOX = f"<w:txbxContent><w:p>{run('Boxed.')}</w:p></w:txbxContent>"
 PARAGRAPHS = {
-    "So w=40n kg.": run("So ") + math("oMath", "w=40n") + run(" kg."),
-    "(a+b)/2": math("oMathPara", math("oMath", math("f", math("num", "a+b"), math("den", "2")))),
-    "(x-1)^2": math("oMath", math("sSup", math("e", math("d", math("e", "x-1"))), math("sup", "2"))),
-    "√(2g)": math("oMath", math("rad", math("deg"), math("e", "2g"))),
-    "∫_0^1 x": math("oMath", math("nary", math("sub", "0"), math("sup", "1"), math("e", "x"))),
+    "So $w=40n$ kg.": run("So ") + math("oMath", "w=40n") + run(" kg."),
+    r"\frac{a+b}{2}": math("oMathPara", math("oMath", math("f", math("num", "a+b"), math("den", "2")))),
+    r"$\sqrt{2g}$": math("oMath", math("rad", math("deg"), math("e", "2g"))),
+    r"$\int_{0}^{1}{x}$": math("oMath", math("nary", math("sub", "0"), math("sup", "1"), math("e", "x"))),
+    "Take 5 μl": run("Take 5 ") + run("m", '<w:rFonts w:ascii="Symbol"/>') + run("l"),
+    "≥ 3 Ω": run("\uf0b3 3 W", '<w:rFonts w:ascii="Symbol"/>'),
+    "β✓": '<w:r><w:sym w:font="Symbol" w:char="F062"/><w:sym w:font="Wingdings" w:char="F0FC"/></w:r>',
+    "It is 40.": run("It is ") + run("65", "<w:vanish/>") + run("40.", '<w:vanish w:val="0"/>'),
+    "10^-6 H2O": run("10")
+    + run("-", UP)
+    + run("6", UP)
+    + run(" H")
+    + run("2", UP.replace("super", "sub"))
+    + run("O"),
+    "B-4 漢": f"<w:r><w:t>B</w:t><w:noBreakHyphen/></w:r>{run('4 ')}<w:r><w:ruby><w:rt>{run('kan')}</w:rt>"
+    f"<w:rubyBase>{run('漢')}</w:rubyBase></w:ruby></w:r>",
+    "☒ Oars": '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:default w:val="0"/><w:checked/>'
+    f'</w:checkBox></w:ffData></w:fldChar></w:r><w:r><w:fldChar w:fldCharType="end"/></w:r>{run(" Oars")}',
     "☒ Fire ☐ Flood": tick(1, "☒") + run(" Fire ") + tick(0, "☐") + run(" Flood"),
     "$~~12~~9": run("$") + run("12", "<w:dstrike/>") + run("9"),
     "$9": f"{run('$')}<w:del><w:r><w:delText>12</w:delText></w:r></w:del><w:ins>{run('9')}</w:ins>",
@@ -58,6 +73,18 @@ PARAGRAPHS = {
 def test_word_keeps_equations_ticks_marks_and_fields(expected, caplog):
     assert text_of("a.docx", word_xml(f"<w:p>{PARAGRAPHS[expected]}</w:p>")) == expected
     assert caplog.messages == []
+
+
+def test_word_leaves_out_what_a_style_hides_and_a_row_that_was_deleted():
+    document = docx.Document()
+    document.styles.add_style("Secret", WD_STYLE_TYPE.CHARACTER).font.hidden = True
+    document.styles.add_style("Draft", WD_STYLE_TYPE.CHARACTER).base_style = document.styles["Secret"]
+    paragraph = document.add_paragraph("Pay ")
+    paragraph.add_run("65", "Draft")
+    paragraph.add_run("40.")
+    look = word_table(document, FARES).rows[2]._tr.get_or_add_trPr()
+    look.append(look.makeelement(look.tag.replace("trPr", "del")))
+    assert text_of("a.docx", saved(document)) == "Pay 40.\n\nRoute | Adult | Child\nNorth | 8 | 4"
 
 
 def test_word_keeps_merged_cells_under_their_columns():
@@ -136,7 +163,7 @@ def test_a_presentation_keeps_slides_groups_tables_charts_and_notes(caplog):
     hidden.element.set("show", "0")
     assert [(one.title, one.text, one.metadata) for one in sections("a.pptx", saved(deck))] == [
         ("Steps", "1. Pay\n2. Fill 10^3\n\na < b\n\nSpeak up.", {"slide": 1}),
-        ("Fares", f"{MERGED}\n\nSales: May = 5, June = 7", {"slide": 2}),
+        ("Fares", f"{MERGED}\n\n- | Sales\nMay | 5\nJune | 7", {"slide": 2}),
     ]
     assert caplog.messages == ["a.pptx: these were not read: pictures on slide 2, hidden slides."]
 
@@ -149,12 +176,19 @@ def test_a_presentation_keeps_slides_groups_tables_charts_and_notes(caplog):
         (0.075, "0.0%", "7.5%"),
         (417, "00000", "00417"),
         (2.5, "0", "3"),
-        (-1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "-$1,234.50"),
+        (-1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "($1,234.50)"),
         (9, '_($* #,##0.00_);_($* (#,##0.00);_($* "-"??_);_(@_)', "$9.00"),
         (9, "#,##0.00\\ [$€-407]", "9.00 €"),
         (12, '0.## "kg"', "12 kg"),
-        (1234567, '#,##0,"k"', "1234567"),
-        (0.000012, "0.00E+00", "1.2e-05"),
+        (1234567, '#,##0,"k"', "1,235k"),
+        (0.000012, "0.00E+00", "1.20E-05"),
+        (-80, '0.00" in";0.00" out"', "80.00 out"),
+        (0, '0;-0;"nil"', "nil"),
+        (5, '[>3]0" large";0" small"', "5 large"),
+        (0.75, "# ?/?", "3/4"),
+        (datetime.timedelta(minutes=-45), "[h]:mm", "-0:45"),
+        (datetime.timedelta(hours=-26.5), "[h]:mm", "-26:30"),
+        (CellRichText("5 ", TextBlock(InlineFont(rFont="Symbol"), "m"), "m"), "General", "5 μm"),
         (datetime.datetime(2024, 2, 1), "dd/mm/yyyy", "2024-02-01"),
         (datetime.time(9, 30), "h:mm", "09:30"),
         (datetime.timedelta(hours=36), "[h]:mm", "36:00"),
@@ -183,10 +217,13 @@ def test_a_sheet_keeps_merged_cells_and_names_its_rows(caplog):
     ]
     found = sections("a.xlsx", workbook([[None, *row] for row in rows], change))
     assert [(one.title, one.text, one.metadata) for one in found] == [
-        ("Winter", "Route: North\nFare Adult: 8\nFare Child: 4", {"sheet": "Winter", "row": 5}),
-        ("Winter", "Route: South\nFare Adult: 8\nFare Child: 3", {"sheet": "Winter", "row": 6}),
+        (
+            "Winter",
+            "All fares\nRoute | Fare Adult | Fare Child\nNorth | 8 | 4\nSouth | 8 | 3",
+            {"sheet": "Winter"},
+        )
     ]
-    assert "in Winter, row 3 was taken for the header" in caplog.text
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize(
@@ -194,11 +231,11 @@ def test_a_sheet_keeps_merged_cells_and_names_its_rows(caplog):
     [
         (
             [["a", "b"], ["x", 1], [], ["y", 2, "note"]],
-            [(None, "a: x\nb: 1"), (None, "a: y\nb: 2\ncolumn 3: note")],
+            [(None, "a | b\nx | 1\ny | 2 | note")],
         ),
         (
             [["a", "b"], ["x", 1], [], ["Crew"], ["name", "age"], ["Zoë", 30]],
-            [(None, "a: x\nb: 1"), ("Crew", "name: Zoë\nage: 30")],
+            [(None, "a | b\nx | 1"), (None, "Crew\nname | age\nZoë | 30")],
         ),
         ([["Deposit", 11], ["Rent", 21]], [(None, "Deposit | 11\nRent | 21")]),
     ],
@@ -210,7 +247,7 @@ def test_a_sheet_may_hold_several_tables_or_no_header(rows, expected):
 def test_a_merged_name_groups_the_names_below_it():
     rows = [["Where", "Fare"], ["route", "adult", "child"], ["North", 8, 4]]
     data = workbook(rows, lambda sheet: sheet.merge_cells("B1:C1"))
-    assert text_of("a.xlsx", data) == "Where route: North\nFare adult: 8\nFare child: 4"
+    assert text_of("a.xlsx", data) == "Where | Fare | Fare\nroute | adult | child\nNorth | 8 | 4"
 
 
 def test_a_workbook_warns_of_what_it_leaves_out(caplog):
@@ -218,5 +255,5 @@ def test_a_workbook_warns_of_what_it_leaves_out(caplog):
         sheet["A1"].comment = Comment("Sure?", "")
         sheet.parent.create_sheet("Secret").sheet_state = "hidden"
 
-    assert text_of("a.xlsx", workbook([["a", "b"], [1, "=A2*2"]], change)) == "a: 1"
+    assert text_of("a.xlsx", workbook([["a", "b"], [1, "=A2*2"]], change)) == "a | b\n1"
     assert "formulas with no saved result, hidden sheets, comments" in caplog.text

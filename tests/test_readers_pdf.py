@@ -2,13 +2,16 @@
 
 import io
 import textwrap
+from itertools import zip_longest
 
 import pypdf
 import pytest
+from matplotlib.font_manager import findfont
 from pypdf.generic import DecodedStreamObject, NameObject, TextStringObject
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
+from reportlab.pdfbase.ttfonts import TTFont
 
 from documents import pdf, picture, sections, text_of
 from qcfuse import DocumentError
@@ -117,3 +120,47 @@ def test_a_scan_with_a_stamp_on_it_is_named(caplog):
 
     assert text_of("a.pdf", pdf(draw)) == "Received"
     assert "page 1 is mostly a picture" in caplog.text
+
+
+STORIES = [
+    f"The {who} came down to the quay before dawn, and waited there in the rain until the first boat had been "
+    f"tied up and its crew had gone to breakfast.{more}"
+    for who, more in (("porter", " Then he went home again by the long road."), ("baker", ""), ("pilot", ""))
+]
+
+
+@pytest.mark.parametrize(("count", "width", "drop"), [(2, 40, 0), (3, 27, 0), (2, 40, 11)])
+def test_columns_that_were_printed_a_line_of_each_at_a_time_are_read_in_turn(count, width, drop):
+    def draw(canvas):
+        canvas.setFont("Helvetica", 10)
+        canvas.drawString(
+            50, 780, "News from the harbour, from the islands and from all the villages along the coast"
+        )
+        for row, lines in enumerate(zip_longest(*(textwrap.wrap(s, width) for s in STORIES[:count]))):
+            for column, line in enumerate(lines):
+                canvas.drawString(50 + column * 510 / count, 720 - 14 * row - drop * column, line or "")
+
+    assert text_of("a.pdf", pdf(draw)).split("\n\n")[1:] == STORIES[:count]
+
+
+def test_a_table_of_sentences_is_not_taken_for_columns():
+    rows = [(f"Gate {n} is opened by the porter.", f"It is shut at {n} by the pilot.") for n in range(5)]
+
+    def draw(canvas):
+        for at, row in enumerate(rows):
+            for column, text in enumerate(row):
+                canvas.drawString(50 + 260 * column, 720 - 14 * at, text)
+
+    assert text_of("a.pdf", pdf(draw)) == "\n".join(map(" | ".join, rows))
+
+
+@pytest.mark.parametrize("text", ["العبارة تغادر", "המעבורת יוצאת"])
+def test_pages_with_a_script_that_runs_from_right_to_left_are_named(text, caplog):
+    pdfmetrics.registerFont(TTFont("DejaVu", findfont("DejaVu Sans")))
+
+    def draw(canvas):
+        canvas.setFont("DejaVu", 12)
+        canvas.drawString(72, 720, text[::-1])
+
+    assert set(sections("a.pdf", pdf("One.", draw))[1].text) == set(text)
+    assert "a.pdf: page 2 has Arabic or Hebrew" in caplog.text

@@ -29,7 +29,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
     unfinished = folder.path / _UNFINISHED
     if samples:
         with suppress(OSError):  # The store itself says what is wrong with the folder.
-            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.make()
             unfinished.touch()
 
     def load() -> Runtime:

@@ -25,15 +25,16 @@ from qcfuse_demo.events import Json, respond
 router = APIRouter(prefix="/demo")
 
 MAX_TOKENS = 48
+NO_THINKING = {"enable_thinking": False}
 
 
 class Retrieve(Body):
-    question: str = Field(max_length=MAX_PASSAGE_CHARACTERS)
+    question: str
     top_k: int = Field(ge=1, le=64)
 
 
 class Ask(Body):
-    question: str = Field(max_length=MAX_PASSAGE_CHARACTERS)
+    question: str
     passages: Passages = Field(min_length=1)
     method: str
     ratio: float = Field(ge=0, le=1)
@@ -45,7 +46,7 @@ class Ask(Body):
             method=self.method,
             ratio=self.ratio,
             max_tokens=MAX_TOKENS,
-            chat_template_kwargs={"enable_thinking": False},
+            chat_template_kwargs=NO_THINKING,
             tenant=tenant,
         )
 
@@ -75,6 +76,8 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
 
 def _check_question(runtime: Runtime, question: str) -> None:
     """Half of the model's window is kept for the passages."""
+    if len(question) > MAX_PASSAGE_CHARACTERS:
+        raise RequestError(f"The question is too long: it has {len(question):,} characters. Shorten it.")
     most = runtime.window[0] // 2
     if (tokens := len(runtime.prompts.tokenizer.encode(question))) > most:
         raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
@@ -138,6 +141,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
     """A method's scores on the same prompt, and what its probe sees at every layer."""
     selector, seen = resolve_method(body.method), {}
+    _check_question(service.runtime, body.question)
     if selector is None or isinstance(selector, Reuse):
         raise RequestError(f"Method {body.method!r} has no scores to look at.")
 

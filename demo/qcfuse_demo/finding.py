@@ -16,7 +16,7 @@ from qcfuse.server.generation import generate
 from qcfuse.server.schemas import Body
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.trace import Trace
-from qcfuse_demo.asking import MAX_TOKENS
+from qcfuse_demo.asking import MAX_TOKENS, NO_THINKING
 from qcfuse_demo.events import Json, respond
 
 router = APIRouter(prefix="/demo")
@@ -58,6 +58,7 @@ async def find(body: Find, request: Request, service: Shared, tenant: Tenant) ->
         method=body.method,
         ratio=body.ratio,
         max_tokens=MAX_TOKENS,
+        chat_template_kwargs=NO_THINKING,
         tenant=tenant,
     )
 

@@ -66,6 +66,22 @@ def state(service: Shared, tenant: Tenant) -> Json:
     }
 
 
+class Unlearn(Body):
+    ids: list[Name]
+
+
+@router.get("/learned")
+def learned(service: Shared, tenant: Tenant) -> Json:
+    return {"learned": list(map(vars, service.runtime.finder.learned(tenant)))}
+
+
+@router.post("/unlearn")
+async def unlearn(body: Unlearn, service: Shared, tenant: Tenant) -> Json:
+    await service.workers.index(tenant, service.runtime.finder.unlearn, body.ids, tenant)
+    await service.workers.index(tenant, service.runtime.catch_up)
+    return {}
+
+
 @router.post("/documents")
 async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
     """What became of the document, and then progress, a chunk at a time."""

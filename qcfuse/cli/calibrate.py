@@ -1,6 +1,6 @@
 """`qcfuse calibrate`."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +16,7 @@ from qcfuse.errors import RequestError
 from qcfuse.progress import notice
 from qcfuse.query import check_tenant
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.modes import make_folder
 
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime
@@ -94,7 +95,8 @@ def calibrate(
         runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
         stack.enter_context(closing(runtime))
         to_fit, held_out = hold_out(_passages(runtime, roots, tenant))
-        out = folder.path / "calibration"
+        with suppress(OSError):  # The journal says what is wrong with the folder.
+            make_folder(out := folder.calibration)
         conditions = Conditions(1 if metric == "kl" else ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
         calibrator = Calibrator(runtime, runner, system)

@@ -26,11 +26,12 @@ def demo(
     _plugins: options.Plugins = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
+    learned_ttl: options.LearnedTtl = None,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
 ) -> None:
     """Open a web page that shows fusion happening."""
     folder = StoreFolder(store or _OWN_STORE)
-    settings = folder.settings.overridden(model=model, dtype=dtype)
+    settings = folder.settings.overridden(model=model, dtype=dtype, learned_ttl=learned_ttl)
     with bind("127.0.0.1", port) as listener:
         import webbrowser
 

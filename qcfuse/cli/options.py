@@ -103,6 +103,7 @@ PrefixBudget = Annotated[str | None, _remembered("The embedded prefix cache.", "
 Eviction = Annotated[
     str | None, _remembered("For caches in memory: saecache, lpc, lru or lfu.", Settings.eviction)
 ]
+LearnedTtl = Annotated[str | None, _remembered("How long learned text is kept without use.", "24h", "TIME")]
 
 # For the commands that measure.
 TimedModel = Annotated[str, Option(help=_MODEL)]

@@ -94,6 +94,7 @@ def serve(
     device_budget: options.DeviceBudget = None,
     prefix_budget: options.PrefixBudget = None,
     eviction: options.Eviction = None,
+    learned_ttl: options.LearnedTtl = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
     given = Settings.among(locals())

@@ -1,6 +1,5 @@
 """`qcfuse store`."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +7,7 @@ import typer
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from qcfuse.cli import options
+from qcfuse.cli import learned, options
 from qcfuse.cli.output import one_line, show
 from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError
@@ -23,16 +22,15 @@ if TYPE_CHECKING:
 _PROBLEMS_SHOWN = 20
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
+app.command("learned")(learned.show_learned)
+app.command("forget")(learned.forget)
 
 
 def _corpus(folder: StoreFolder) -> "Corpus":
     from qcfuse.corpus.corpus import Corpus  # NumPy and FAISS would slow `--help`.
-    from qcfuse.store.passages.index import PassageIndex
+    from qcfuse.store.forgetting import Forgetter
 
-    def forget(owners: Sequence[str]) -> None:
-        PassageIndex(folder.passages).remove(owners, EntryFiles(folder.kv).recover().forget)
-
-    return Corpus(Catalogue(folder.catalogue), forget)
+    return Corpus(Catalogue(folder.catalogue), Forgetter(folder).forget)
 
 
 @app.command()
@@ -122,7 +120,7 @@ def gc(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Free disk: remove other models' KV, what was learned from traffic, and what killed runs left."""
+    """Remove other models' KV, what was learned, what killed runs left, and the bytes of removed text."""
     from qcfuse.store.upkeep import collect
 
     collected = collect(StoreFolder(store).require(), passages)

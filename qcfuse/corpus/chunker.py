@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate, groupby, zip_longest
 
 from semantic_text_splitter import TextSplitter
 
+from qcfuse.corpus.tables import Part, cells, parts
 from qcfuse.corpus.text import Section
 from qcfuse.prompt.passages import render
 from qcfuse.types import Passage
@@ -52,56 +52,38 @@ def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: in
         for chunk in _by_window(splitter, text, _CHUNKS_A_WINDOW * _MOST_CHARACTERS_A_TOKEN * limit):
             yield from fitted(header + chunk)
 
-    texts = (chunk for header, text in _parts(section, fits) for chunk in cut(header, text))
-    return (Passage(text, section.title, section.id, section.metadata) for text in texts)
+    rows = section.rows if isinstance(section, Section) else ()
+    for above, text, line in _parts(section, lambda text: size(text, section.title), limit):
+        for chunk in cut(above, text):
+            metadata = (
+                {**section.metadata, "row": rows[min(line, len(rows) - 1)]} if rows else section.metadata
+            )
+            yield Passage(chunk, section.title, section.id, metadata)
+            line += chunk.count("\n") + 1 if text is section.text else 0
 
 
-def _parts(section: Passage, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-    """The text in order. The rows of a table that needs several chunks come with the header to repeat."""
+def _parts(section: Passage, size: Callable[[str], int], limit: int) -> Iterator[Part]:
+    """The text in order. The rows of a table that needs several chunks come with the lines to repeat."""
     text, done, end = section.text, 0, 0
     headers = section.headers if isinstance(section, Section) else ()
     for found in _HEADER.finditer(text):
         if found.start() < end or not (found[2] or found[1] in headers):
             continue
         end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
-        header, names, rows = found[0], _cells(found[1]), text[found.end() : end]
-        if not rows or max(map(len, names)) > _LONGEST_NAME or fits(header + rows):
+        table, named = text[found.start() : end], max(map(len, cells(found[1]))) <= _LONGEST_NAME
+        if end <= found.end() or not named or size(table) <= limit:
             if end - done > _LOOK_AHEAD:
-                yield "", text[done:end]
+                yield Part("", text[done:end], 0)
                 done = end
             continue
         lead = text[done : found.start()]
         before, _, caption = lead.rstrip().rpartition("\n")
-        if caption and fits((caption + "\n") * 5 + header * 2):
-            lead, header = before, f"{caption}\n{header}"
-        yield "", lead
-        yield from _rows(header, names, rows, fits)
+        repeated = caption and size((caption + "\n") * 5 + found[0] * 2) <= limit
+        yield Part("", before if repeated else lead, 0)
+        for part in parts(f"{caption}\n" if repeated else "", table.split("\n"), size, limit):
+            yield part._replace(line=part.line + lead.count("\n"))
         done = end
-    yield "", text[done:]
-
-
-def _rows(header: str, names: list[str], rows: str, fits: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-    room, lines = fits(header * 2), rows.split("\n")
-
-    def kind(placed: tuple[str, int]) -> tuple[bool, int]:
-        row, end = placed
-        return room and (len(names) < 3 or fits(header + row)), end // _LOOK_AHEAD
-
-    for (whole, _), placed in groupby(zip(lines, accumulate(map(len, lines)), strict=True), kind):
-        group = [row for row, _ in placed]
-        if whole:
-            yield header, "\n".join(group)
-        else:  # A row that is cut would lose its columns, so each value gets its name.
-            yield "", "\n\n".join(_labelled(names, row) for row in group)
-
-
-def _cells(row: str) -> list[str]:
-    return [cell.strip() for cell in re.split(r"(?<!\\)\|", row.strip().removeprefix("|").removesuffix("|"))]
-
-
-def _labelled(names: list[str], row: str) -> str:
-    pairs = zip_longest(names, _cells(row), fillvalue="")
-    return "\n".join(": ".join(filter(None, pair)) for pair in pairs) if "|" in row else row
+    yield Part("", text[done:] if done else text, 0)
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from qcfuse.corpus.conversation import weighted_texts
 from qcfuse.corpus.embedder import DEFAULT_EMBEDDER, Embedder
+from qcfuse.corpus.emptied import refuse_emptied
 from qcfuse.corpus.files import is_gone, read_bytes
 from qcfuse.corpus.readers import READERS_VERSION, reader_for
 from qcfuse.corpus.walk import walk
@@ -75,6 +76,9 @@ class Corpus:
         """Index what has changed under `roots`. Also returns the numbers of all the chunks there."""
         report = IndexReport()
         files = list(dict.fromkeys(path for root in roots for path in walk(root, report.skipped)))
+        indexed = list(map(Path, self.under(roots, tenant)))
+        gone = list(filter(is_gone, indexed))
+        refuse_emptied(roots, files, indexed, gone)
         pending: list[tuple[Document, list[Passage]]] = []
         for path in track(files, "Reading and embedding", enabled=progress):
             try:
@@ -86,8 +90,7 @@ class Corpus:
                 self.put(tenant, pending)
                 pending = []
         self.put(tenant, pending)
-        gone = [name for name in self.under(roots, tenant) if is_gone(Path(name))]
-        report.removed = self.remove(tenant, gone)
+        report.removed = self.remove(tenant, list(map(str, gone)))
 
         for name, reason in report.skipped.items():
             log.warning("Skipped %s: %s.", name, reason)

@@ -16,8 +16,6 @@ _ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r"),
     *("gb18030", "big5", "cp932", "euc_jp", "iso2022_jp_2", "cp949"),
 )
-_WESTERN_LEAD = 0.02  # A list of names fits several code pages about equally well.
-_TERMINAL_CODES = re.compile(rb"\x1b(?=[\[\]]|\(B\x1b\[)|[\a\b\x1a]")  # Or a log would count as binary.
 
 
 @dataclass(frozen=True)
@@ -26,23 +24,17 @@ class Section(Passage):
 
     headers: frozenset[str] = frozenset()
     """The lines that name columns. Each one's table runs to the next blank line."""
+    rows: tuple[int, ...] = ()
+    """In a spreadsheet, each line's row."""
 
 
 def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:
-    """Text with plain newlines, however it was saved. `any_encoding` is for a file that names its own."""
+    """Text with plain newlines, however it was saved. `any_encoding` is for a file that may name its own."""
     import chardet
 
-    guesses = chardet.detect_all(
-        _TERMINAL_CODES.sub(b" ", data),
-        ignore_threshold=True,
-        max_bytes=len(data) + 1,
-        include_encodings=None if any_encoding else _ENCODINGS,
-        prefer_superset=True,
-    )
-    best = max(
-        guesses, key=lambda one: one["confidence"] + _WESTERN_LEAD * (one["encoding"] == "Windows-1252")
-    )
-    if not (encoding := best["encoding"]):
+    among = None if any_encoding else _ENCODINGS
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=among, prefer_superset=True)
+    if not (encoding := found["encoding"]):
         raise DocumentError("it is binary, not text; save it as UTF-8 text")
     text = data.decode(encoding, "replace")
     if not text.isascii() and not encoding.lower().startswith("utf"):

@@ -48,7 +48,7 @@ def walk(root: Path, skipped: dict[str, str]) -> Iterator[Path]:
         seen.add(real)
         if MANIFEST in names:
             names.remove(MANIFEST)
-            subfolders[:] = set(subfolders) - {"catalogue", "kv", "passages"}
+            subfolders[:] = set(subfolders) - {"catalogue", "kv", "passages", "calibration"}
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for name in _INSTALLED.intersection(subfolders):
             subfolders.remove(name)

@@ -1,12 +1,13 @@
 """What an engine is asked, in token ids, and what it answers."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
 
 from pydantic import Field
 from torch import Tensor
 
+from qcfuse.engines.ratio import Floors, floors_of
 from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
@@ -20,6 +21,7 @@ from qcfuse.prompt.look_alikes import distrusted
 from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
+from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 from qcfuse.types import Plan
 
@@ -72,12 +74,14 @@ class Request:
     critical_layers: tuple[int, ...]
     """Those of the model's profile."""
     correction: CorrectionName | None = None
-    uncorrected_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    """Set if `ratio` is a default. That rises to this without the correction, and towards it if short."""
+    floors: Floors | None = None
+    """Set unless `ratio` is the caller's own."""
     distrusted: tuple[int, ...] = ()
     """Positions in the spans that are computed whatever the ratio."""
     lineage: str = ""
     """Names the fused KV that it leaves in the prefix cache, and that its history may start from."""
+    era: str = ""
+    """Changes when the tenant removes text. The prefix cache serves only within one."""
     recipe: Recipe
     on_miss: OnMiss
     sampling: Sampling
@@ -86,15 +90,23 @@ class Request:
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
 
+    @property
+    def prefix_namespace(self) -> str:
+        return digest(self.recipe.namespace, self.era)
 
-def tuning(profile: Profile, selector: Selector | None, ratio: float | None) -> dict[str, Any]:
-    """The fields of a `Request` that come from the model's profile, unless the caller gave a `ratio`."""
-    ratio, fitted = 0.0 if isinstance(selector, Reuse) else ratio, profile.correction_for(selector)
+
+def tuning(
+    profile: Profile, selector: Selector | None, ratio: float | None, steered_from: float | None = None
+) -> dict[str, Any]:
+    """The fields of a `Request` that come from the model's profile. `steered_from` is as in `Query`."""
+    highest = 1.0 if ratio is None else steered_from
+    ratio, highest = (0.0, None) if isinstance(selector, Reuse) else (ratio, highest)
+    fitted = profile.correction_for(selector)
     return {
         "ratio": profile.ratio_for(selector) if ratio is None else ratio,
         "critical_layers": profile.critical_layers,
         "correction": fitted and fitted.name,
-        "uncorrected_ratio": profile.ratio if ratio is None else None,
+        "floors": None if highest is None else floors_of(profile, selector, highest),
     }
 
 
@@ -122,6 +134,8 @@ class Prefill:
     recomputed: Sequence[int]
     """The context positions that ran through the model."""
     fused: bool = False
+    ratio: float | None = None
+    """The share of the cached tokens that was chosen for recomputing, if any were fused."""
     selection_rows: float = 0.0
     """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
@@ -176,6 +190,12 @@ class Engine(Protocol):
 
     def forget(self, owners: Sequence[str]) -> int:
         """Remove these passages' KV, and return the number of entries."""
+
+    def catch_up(self, removed: Callable[[int | None], Removed], eras: Collection[str]) -> None:
+        """Keep nothing that is in the store's log of removals, and no prefix but of these eras."""
+
+    def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
+        """Whether it has that correction, and that suits its weights."""
 
     def warm_up(self) -> None:
         """Do now what would slow the first request."""

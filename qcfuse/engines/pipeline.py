@@ -14,6 +14,7 @@ from torch import Tensor
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.lease import Lease
+from qcfuse.engines.ratio import served_ratio
 from qcfuse.engines.task import Task
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.correction import Correction, PromptCorrection
@@ -31,8 +32,6 @@ LOOK_ALIKES = "the passages look too much alike to be fused safely"
 _MOST_DISTRUSTED = 0.6
 """With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
 _MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
-_SHORT_CONTEXT_TOKENS = 1200
-"""The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Pipeline:
             distrusted = as_ids(task.request.distrusted)
             selected = torch.cat([selection.positions, distrusted]).unique()
             task.selection = selection._replace(positions=selected, correction=correction)
-        selected, source, exact, _, correction = task.selection
+        selected, source, exact, _, correction, _ = task.selection
         # After a retraction the window runs on past the prompt, into the answer so far.
         length = max(window.positions.stop, len(task.request.prompt.tokens))
         plan = make_plan(length, source.positions, selected)
@@ -111,16 +110,15 @@ class Pipeline:
         )
 
     def _correction(self, task: Task) -> Correction | None:
-        """Also raises a default ratio: if the correction cannot be had, or if the context is short."""
+        """Once it is known whether there is one, the ratio is decided."""
         request = task.request
-        correction = (
+        fitted = (
             self.corrections.get(request.correction, request.recipe.primer) if request.correction else None
         )
-        if (safe := request.uncorrected_ratio) is not None:
-            enough = request.ratio * _SHORT_CONTEXT_TOKENS / max(len(request.prompt.context), 1)
-            ratio = max(request.ratio, min(enough, safe) if correction else safe)
-            task.request = replace(request, ratio=ratio, uncorrected_ratio=None)
-        return correction
+        task.ratio = served_ratio(
+            request.ratio, request.floors, len(request.prompt.context), corrected=bool(fitted)
+        )
+        return fitted
 
     def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:
         """The cached KV to fuse, or None for an ordinary prefill."""
@@ -143,7 +141,7 @@ class Pipeline:
         if request.on_miss == "inline" or not self.planner.enabled:
             return lease.source(lease.placed, task.trace)
         prompt, depth = request.prompt, max(request.critical_layers, default=0)
-        share = min(request.ratio + doubted, 1)
+        share = min(task.ratio + doubted, 1)
         work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, share, depth)
         task.decision = self.planner.decide(lease.placed, work)
         if not task.decision.loaded:
@@ -167,8 +165,8 @@ class Pipeline:
     ) -> Selection:
         """Over the whole prompt: under chunked prefill, the question is in a later window."""
         request, selector, trace = task.request, task.request.selector, task.trace
-        if selector is None or round(request.ratio * len(source.positions)) == 0:
-            return Selection(source.positions[:0], source)
+        if selector is None or round(task.ratio * len(source.positions)) == 0:
+            return Selection(source.positions[:0], source, ratio=task.ratio)
         prompt = CachedPrompt(
             self.store.model,
             self.pool,
@@ -189,7 +187,7 @@ class Pipeline:
             trace.lap("select")
             trace.observe(scored)
             trace.skip()
-        return select(selector, scored, request.ratio)
+        return select(selector, scored, task.ratio)
 
     def _failed(self) -> bool:
         return self.store.on_any_rank([self.guard.failure is not None])[0]

@@ -24,6 +24,7 @@ class Task:
         self.request = replace(request, prompt=request.prompt.beyond(cached_prefix))
         """What is left to do."""
         self.trace, self.wanted_from, self.resumed = trace, wanted_from, resumed
+        self.ratio = request.ratio
         self.lease: Lease | None = None
         self.decision: Decision | None = None
         self.alone = True
@@ -60,6 +61,7 @@ class Task:
         return Prefill(
             recomputed=[at for at in self.request.prompt.context if not reused[at]],
             fused=self.fused or self.resumed,
+            ratio=self.selection.ratio if self.fused and self.selection else None,
             resumed=self.resumed,
             selection_rows=self.selection.rows if self.selection else 0.0,
             cached_prefix=self._cached_prefix,

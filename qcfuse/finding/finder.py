@@ -1,11 +1,13 @@
 """Marking the known passages in a prompt, and keeping up what is known."""
 
+import html
+import json
 import logging
-import os
-import shutil
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,22 +20,38 @@ from qcfuse.finding.question import question_in
 from qcfuse.finding.traffic import Seen, Traffic
 from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.passages import owner_of
 from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
-from qcfuse.scratch import Scratch
-from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passages.index import ANYWHERE, NOT_LAST, Known, PassageIndex, shares
+from qcfuse.store.forgetting import Forgetter
+from qcfuse.store.passages.index import SHORT_TOKENS
 from qcfuse.store.passages.matching import Text
+from qcfuse.store.passages.rows import ANYWHERE, NOT_LAST, Known
 from qcfuse.types import Passage
 
 log = logging.getLogger(__name__)
+
+_USES_A_LIFE = 100
+"""A use is written down only if the last one lies back more than this part of the time to live."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A learned passage, as an operator sees it."""
+
+    id: str
+    text: str
+    tokens: int
+    expires: str
+    """Unless it is found again before then."""
 
 
 class _Sent(NamedTuple):
     """A prompt that waits to be learned from."""
 
     tenant: str
+    era: str
     namespace: bytes
     outline: Outline
     encode_later: Callable[[list[Chunk]], object]
@@ -47,16 +65,8 @@ def _name(*fields: Any) -> bytes:
     return bytes.fromhex(digest(*fields))[:8]
 
 
-def _holder_of(texts: Sequence[tuple[bytes, Text]]) -> Callable[[bytes, Text], bool]:
-    """Tells whether a prompt of some scope holds any of these texts, each of which comes with its own."""
-    scopes = {scope for scope, _ in texts}
-    marks = {(scope, mark): text for scope, text in texts for mark in text.marks}
-
-    def holds(scope: bytes, prompt: Text) -> bool:
-        near = {marks.get((scope, mark)) for mark in prompt.marks} if scope in scopes else ()
-        return any(text and shares(text, prompt) for text in near)
-
-    return holds
+def _plain(text: str) -> str:
+    return "".join(text.casefold().split())
 
 
 def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
@@ -77,16 +87,9 @@ def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
 class Finder:
     """Safe to share between threads. Learning has a thread of its own, for which no request need wait."""
 
-    def __init__(
-        self, folder: StoreFolder, prompts: PromptBuilder, forget_kv: Callable[[Sequence[str]], int]
-    ) -> None:
-        self._prompts, self._forget_kv, self._catalogue = prompts, forget_kv, Catalogue(folder.catalogue)
-        self._index = PassageIndex(folder.passages)
-        if not os.access(folder.path, os.W_OK):
-            self._scratch = Scratch()
-            self._index = PassageIndex(self._scratch.path)
-            if PassageIndex(folder.passages).exists():
-                shutil.copyfile(folder.passages / "data.mdb", self._scratch.path / "data.mdb")
+    def __init__(self, folder: StoreFolder, prompts: PromptBuilder, forgetter: Forgetter) -> None:
+        self._prompts, self._forgetter, self._ttl = prompts, forgetter, folder.settings.learned_ttl
+        self._index, self._catalogue = forgetter.index, forgetter.catalogue
         self._traffic = Traffic()
         self._learner = Learner[_Sent]()
 
@@ -98,16 +101,23 @@ class Finder:
         encode_later: Callable[[list[Chunk]], object],
         *,
         wait: bool,
+        learns: bool = True,
     ) -> Prompt:
         """The same tokens, with spans. What the prompt teaches is learned later, and given to `encode_later`.
 
         With `wait`, all that was indexed or seen before is taken into account, however long that takes.
+        Unless it `learns`, it neither teaches anything nor gets what others have taught.
         """
         if wait:
             self.add_documents(tenant)
             self._learner.finish(tenant)
         outline, namespace = self._outliner(prompt.tokens), _name(tenant, salt)
-        known = self._index.candidates(self._scope(tenant), namespace, outline.text)
+        era, now = self._forgetter.era(tenant), time.time()
+        known = [
+            own
+            for own in self._index.candidates(self._scope(tenant), namespace, outline.text)
+            if not own.learned or (learns and not 0 < own.used < now - self._ttl)
+        ]
         copies = find_copies(known, outline, self._prompts.speller)
         if len(fusable := list(_fusable(copies, outline))) < len(copies):
             # What was passed over may have hidden another passage with the same text.
@@ -122,7 +132,13 @@ class Finder:
             for run in copy.runs
         )
         spans = tuple(sorted(placed, key=lambda span: span.start))  # One copy may stand within another.
-        self._learner.add(tenant, salt, _Sent(tenant, namespace, outline, encode_later), self._learn)
+        stale = now - self._ttl / _USES_A_LIFE
+        if used := {own.owner for copy in copies if (own := copy.known).learned and own.used < stale}:
+            self._learner.later(lambda: self._index.touch(used, now))
+        if learns and self._ttl:
+            self._learner.add(tenant, salt, _Sent(tenant, era, namespace, outline, encode_later), self._learn)
+        elif not wait:
+            self._learner.later(lambda: self._catch_up(tenant))
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
@@ -135,17 +151,51 @@ class Finder:
         """Make known whatever the tenant has indexed since the last time."""
         self._learner.run(lambda: self._catch_up(tenant))
 
-    def forget(self, owners: Collection[str], passages: Sequence[Passage] = (), tenant: str = "") -> int:
-        """Remove these owners and all that was learned from them or from `passages`. Counts KV entries."""
-        given = [(self._scope(tenant), Text(self._prompts.chunk(p, tenant).tokens)) for p in passages]
+    def forget(self, passages: Sequence[Passage], tenant: str) -> int:
+        """Remove these passages, and all learned text that holds any of them. Counts KV entries."""
+        self._index.count_forgetting(tenant)  # First, so that no prompt from before teaches it again.
+        scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
+        owners = {chunk.owner for chunk in chunks}
+        short = [
+            p.text for p, chunk in zip(passages, chunks, strict=True) if len(chunk.tokens) < SHORT_TOKENS
+        ]
+        forms = {_plain(form) for text in short for form in (text, json.dumps(text)[1:-1], html.escape(text))}
+        for known in self._index.learned() if any(forms) else ():
+            text = _plain(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (known.scope == scope)
+            if any(form and form in text for form in forms):
+                owners.add(known.owner)
+        return self._forgetter.forget(owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
 
-        def work() -> int:
-            is_gone = _holder_of([*given, *self._index.texts(owners)])
-            self._learner.drop(lambda sent: is_gone(self._scope(sent.tenant), sent.outline.text))
-            self._traffic.forget(is_gone)
-            return self._index.remove(owners, self._forget_kv, given)
+    def learned(self, tenant: str) -> list[Learned]:
+        """Under every salt, the one that was used last first."""
+        self._learner.finish(tenant)
+        self._forgetter.expire()
+        own = [known for known in self._index.learned() if known.scope == self._scope(tenant)]
+        return [
+            Learned(
+                known.owner,
+                self._prompts.tokenizer.decode(known.text.tokens.tolist()).strip(),
+                len(known.text.tokens),
+                datetime.fromtimestamp(known.used + self._ttl, UTC).isoformat(timespec="seconds"),
+            )
+            for known in sorted(own, key=lambda known: -known.used)
+        ]
 
-        return self._learner.run(work)
+    def unlearn(self, ids: Collection[str], tenant: str) -> None:
+        """Remove these of the tenant's learned passages, and any other that repeats a part of them."""
+        self._index.count_forgetting(tenant)
+        own = {known.owner for known in self._index.learned() if known.scope == self._scope(tenant)}
+        self._forgetter.forget(own.intersection(ids))
+
+    def sweep(self) -> None:
+        """Let go of the prompts in memory that are too old, or may hold text that has been removed."""
+        era, oldest = cache(self._forgetter.era), time.time() - self._ttl
+
+        def work() -> None:
+            self._learner.drop(lambda sent: sent.era != era(sent.tenant))
+            self._traffic.forget(lambda seen: seen.era != era(seen.tenant) or seen.time < oldest)
+
+        self._learner.run(work)
 
     def close(self) -> None:
         self._learner.close()
@@ -165,18 +215,23 @@ class Finder:
         scope, added = self._scope(tenant), self._catalogue.totals(tenant).chunks_added
         while added and (first := self._index.indexed(scope)) < added:
             numbers = range(first, min(first + 256, added))
-            passages = filter(None, (self._catalogue.source(tenant, number) for number in numbers))
-            chunks = [self._prompts.chunk(passage, tenant) for passage in passages]
+            passages = {n: own for n in numbers if (own := self._catalogue.source(tenant, n))}
+            chunks = self._prompts.chunks(list(passages.values()), tenant)
             self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
+            removed_meanwhile = [own for n, own in passages.items() if not self._catalogue.source(tenant, n)]
+            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
 
     def _learn(self, sent: _Sent) -> None:
-        tenant, namespace, outline, encode_later = sent
+        tenant, era, namespace, outline, encode_later = sent
+        now = time.time()
         try:
             self._catch_up(tenant)
             scope, tokens = self._scope(tenant), outline.text.tokens
             reading = Reading(outline, self._prompts.speller)
-            seen = Seen(scope, namespace, Text(tokens), outline.turns, outline.history, reading.stating)
-            if not (runs := self._traffic.see(seen)):
+            seen = Seen(
+                tenant, era, namespace, now, Text(tokens), outline.turns, outline.history, reading.stating
+            )
+            if era != self._forgetter.era(tenant) or not (runs := self._traffic.see(seen)):
                 return
             # Found anew, since requests that came close together may each have brought the same new text.
             known = self._index.candidates(scope, namespace, outline.text)
@@ -184,11 +239,15 @@ class Finder:
             for own, place in reading.lessons(seen, runs, copies):
                 text = Text(tokens[own.start : own.stop])
                 learned.append(
-                    Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place)
+                    Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)
                 )
             if learned:
-                if evicted := self._index.add(learned):
-                    self._forget_kv(evicted)
-                encode_later(list(map(_chunk, learned)))
+                evicted = self._index.add(learned)
+                if era == self._forgetter.era(tenant):
+                    encode_later(list(map(_chunk, learned)))
+                else:  # A removal may have looked for it a moment ago.
+                    self._index.remove([known.owner for known in learned])
+                if evicted:
+                    self._forgetter.follow()
         except Exception as error:  # Nobody waits for this, and the text merely stays unknown.
             log.warning("Nothing was learned from a prompt: %r", error)

@@ -35,6 +35,9 @@ class Learner(Generic[T]):
     def run(self, work: Callable[[], R]) -> R:
         return self._thread.submit(work).result()
 
+    def later(self, work: Callable[[], object]) -> None:
+        self._thread.submit(work)
+
     def finish(self, tenant: str) -> None:
         """Returns once all that the tenant has sent has been learned."""
         while self.run(lambda: self._learn_next(tenant)):

@@ -21,8 +21,8 @@ from qcfuse.finding.instructions import instructs
 from qcfuse.finding.outline import Outline, Turn, turn_at
 from qcfuse.finding.traffic import Seen
 from qcfuse.prompt.spelling import QUESTION_MARKS, Speller, sentences
-from qcfuse.store.passages.index import ANYWHERE, NOT_FIRST, NOT_LAST
 from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run, stretches
+from qcfuse.store.passages.rows import ANYWHERE, NOT_FIRST, NOT_LAST
 
 _SEPARATOR = re.compile(
     r"</?[A-Za-z][^<>\n]{0,200}>|(?m:^)\[\w{1,12}\]|(?m:^)[-=*_#]{3,}(?m:$)"
@@ -38,6 +38,8 @@ _OTHER_WORDS = 12
 _MOST_RUNS = 256
 _LONGEST_LEARNED = 1024
 _LEAST_GAIN = 4
+_EDGE_BYTES = np.int32().nbytes
+"""Of a token. Those at a message's ends merge with what stands around it."""
 
 
 class Lesson(NamedTuple):
@@ -81,7 +83,13 @@ class Reading:
             # A mere part of a line may be the start of another version, or what two passages have in common.
             if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
                 free[copy.extent.start : copy.extent.stop] = False
-        found = list(self._repeats(seen, runs, free))
+        prompts = {id(earlier): earlier for _, earlier in runs}
+        apart = {
+            key
+            for key, earlier in prompts.items()
+            if not _goes_on(seen, earlier) and not _goes_on(earlier, seen)
+        }
+        found = list(self._repeats(seen, [pair for pair in runs if id(pair[1]) in apart], free))
         moved: dict[Turn, list[int]] = defaultdict(list)
         for own, moves in found:
             moved[self._outline.turn_at(own.start)] += [own.start] * moves
@@ -127,7 +135,7 @@ class Reading:
             return []
         # In the message that asks, or in a tool's result, text that instructs nothing is a passage too.
         asked = all(side.is_asking for side in sides) and not run.start == run.first == 0
-        return [(ours, moves or (asked and not _same_conversation(seen, earlier)))]
+        return [(ours, moves or (asked and not _asks_again(seen, earlier)))]
 
     def _whole_sentences(self, run: Run, earlier: Seen) -> list[_Sentence]:
         """Those that stand in both prompts. Their first and last tokens may have merged with other text."""
@@ -184,14 +192,27 @@ def _differ(ours: set[int], theirs: set[int]) -> bool:
     return max(len(ours - theirs), len(theirs - ours)) >= _OTHER_WORDS
 
 
-def _same_conversation(seen: Seen, earlier: Seen) -> bool:
-    """Whether only the system messages differ, as when an answer is asked for again."""
+def _spoken(seen: Seen, *roles: str) -> list[bytes]:
+    turns = [turn.tokens for turn in seen.turns if turn.role in roles]
+    return [seen.text.tokens[turn.start : turn.stop].tobytes() for turn in turns]
 
-    def spoken(own: Seen) -> list[NDArray[np.int32]]:
-        return [own.text.tokens[t.tokens.start : t.tokens.stop] for t in own.turns if t.role != "system"]
 
-    ours, theirs = spoken(seen), spoken(earlier)
-    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+def _asks_again(seen: Seen, earlier: Seen) -> bool:
+    """Whether only the system messages differ."""
+    return _spoken(seen, "user", "assistant", "tool") == _spoken(earlier, "user", "assistant", "tool")
+
+
+def _goes_on(later: Seen, first: Seen) -> bool:
+    """Whether a prompt is a later step of the other's conversation."""
+    asked, results = _spoken(first, "user"), _spoken(first, "tool")
+    if _spoken(later, "user") == asked:
+        return _spoken(later, "tool")[:-1][: len(results)] == results and len(later.turns) > len(first.turns)
+    # An application may have put passages around a question, and left them out of the history.
+    return bool(asked) and any(
+        past == asked[-1]
+        or (len(core := past[_EDGE_BYTES : -2 * _EDGE_BYTES]) > _EDGE_BYTES and core in asked[-1])
+        for past in _spoken(later, "user")[:-1]
+    )
 
 
 def _without_instructions(own: list[_Sentence], *, surely: bool) -> list[_Sentence]:

@@ -17,8 +17,10 @@ _TOKENS_COMPARED = 32
 
 
 class Seen(NamedTuple):
-    scope: bytes
+    tenant: str
+    era: str
     namespace: bytes
+    time: float
     text: Text
     turns: list[Turn]
     history: int
@@ -32,7 +34,7 @@ class Traffic:
     def __init__(self) -> None:
         self._prompts: deque[Seen] = deque()
         self._latest: dict[int, Seen] = {}
-        """For each mark, salted with its namespace, the last prompt that had it."""
+        """For each mark, salted with its namespace and era, the last prompt that had it."""
         self._tokens = 0
 
     def see(self, seen: Seen) -> list[tuple[Run, Seen]]:
@@ -52,11 +54,10 @@ class Traffic:
             self._drop(self._prompts.popleft())
         return runs
 
-    def forget(self, is_gone: Callable[[bytes, Text], bool]) -> None:
-        """`is_gone` is given each prompt's scope and text."""
+    def forget(self, is_gone: Callable[[Seen], bool]) -> None:
         prompts, self._prompts = self._prompts, deque()
         for seen in prompts:
-            if is_gone(seen.scope, seen.text):
+            if is_gone(seen):
                 self._drop(seen)
             else:
                 self._prompts.append(seen)
@@ -69,5 +70,5 @@ class Traffic:
 
     @staticmethod
     def _marks(seen: Seen) -> list[int]:
-        salt = int.from_bytes(seen.namespace, "big")
+        salt = int.from_bytes(seen.namespace, "big") ^ int(seen.era[:16], 16)
         return [mark ^ salt for mark in seen.text.marks]

@@ -25,6 +25,8 @@ class Selection(NamedTuple):
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
     correction: PromptCorrection | None = None
+    ratio: float = 0.0
+    """The request's, unless the method chose another."""
 
 
 class Scored(NamedTuple):
@@ -55,7 +57,7 @@ def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
     best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
     exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
     positions = context.positions[best].sort().values
-    return Selection(positions, prompt.source, exact, sum(done.rows for done in passes))
+    return Selection(positions, prompt.source, exact, sum(done.rows for done in passes), ratio=ratio)
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

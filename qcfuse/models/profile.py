@@ -1,6 +1,8 @@
 """What is known of a model: its critical layers, its fitted correction, and the ratios that are safe."""
 
 import json
+import logging
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ from qcfuse.models.corrections import file_name
 from qcfuse.models.spec import ModelSpec
 from qcfuse.query import DEFAULT_RATIO
 from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
 
 CorrectionName = Annotated[str, Field(pattern="^[0-9a-z-]{1,64}$")]
 
@@ -88,6 +92,17 @@ def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
     if not layers or not 0 <= min(layers) <= max(layers) < depth or not 0 <= profile.ratio <= 1:
         raise StoreError(f"{path} is not a profile of {spec.name}. Delete it, and run `qcfuse calibrate`.")
     return profile
+
+
+def warn_if_uncalibrated(folder: StoreFolder, spec: ModelSpec, profile: Profile) -> None:
+    if not profile.correction and not _path(folder, spec).exists():
+        command = shlex.join(["qcfuse", "calibrate", "--store", str(folder.path), "--model", spec.name])
+        log.warning(
+            "This model is not calibrated, so its cached KV is not corrected and the default ratio is %g. "
+            "Run `%s`.",
+            profile.ratio,
+            command,
+        )
 
 
 def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mapping[str, Fitted]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,7 +24,6 @@ MOST_WAITING = 16
 class _Audit(NamedTuple):
     request: Request
     tenant: str
-    removals: int
     method: str | None
     """None if the answer was not fused, so that only the controller is told."""
     steered_ratio: float | None
@@ -41,18 +40,10 @@ class Auditor:
         self._waiting: deque[_Audit] = deque()
         self._task: asyncio.Task[None] | None = None
         self._owed = 0.0
-        self._forgotten: Counter[str] = Counter()
         metrics.audits_waiting.set_function(lambda: len(self._waiting))
 
-    def removals(self, tenant: str) -> int:
-        """Grows whenever the tenant removes a passage, whose KV an audit must not compute again."""
-        return self._forgotten[tenant] + self._runtime.corpus.catalogue.totals(tenant).chunks_removed
-
-    def note_forgetting(self, tenant: str) -> None:
-        self._forgotten[tenant] += 1
-
-    def offer(self, stream: Generation, tenant: str, removals: int, *, steered: bool) -> None:
-        """`removals` is from before the request. It is `steered` if the controller chose its ratio."""
+    def offer(self, stream: Generation, tenant: str, *, steered: bool) -> None:
+        """It is `steered` if the controller chose its ratio."""
         prefill = stream.prefill
         # At a high ratio the planner may fuse nothing, and the controller must still learn to come down.
         declined = steered and prefill.plan and not prefill.plan.loaded and all(prefill.found)
@@ -63,7 +54,7 @@ class Auditor:
             return
         method = method_label(stream.stats()) if prefill.fused else None
         ratio = stream.request.ratio if steered else None
-        self._waiting.append(_Audit(fused_again(stream), tenant, removals, method, ratio))
+        self._waiting.append(_Audit(fused_again(stream), tenant, method, ratio))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._work())
 
@@ -85,7 +76,8 @@ class Auditor:
 
     async def _run(self, audit: _Audit) -> None:
         def scored(request: Request) -> Tensor | None:
-            intact = self.removals(audit.tenant) == audit.removals
+            # The KV of a passage that has been removed must not be computed again.
+            intact = self._runtime.forgetter.era(audit.tenant) == request.era
             return score(self._runtime.engine, request) if intact else None
 
         fused = await self._workers.audit(audit.tenant, scored, audit.request)

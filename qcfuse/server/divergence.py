@@ -48,8 +48,8 @@ def fused_again(stream: Generation) -> Request:
         # Some passages were computed in place, so name the very tokens whose KV was reused.
         if not (spans := tuple(_reused_runs(request, prefill))):
             selector = request.selector if prefill.resumed else None
-            return replace(again, selector=selector, ratio=1.0, uncorrected_ratio=None)
-        return replace(again, prompt=replace(request.prompt, spans=spans), ratio=0.0, uncorrected_ratio=None)
+            return replace(again, selector=selector, ratio=1.0, floors=None)
+        return replace(again, prompt=replace(request.prompt, spans=spans), ratio=0.0, floors=None)
     return again
 
 

@@ -25,20 +25,22 @@ async def generate(
     runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
     steered = query.ratio is None and query.method == service.defaults.method
 
-    def start() -> tuple[Generation, int]:
+    def start() -> Generation:
         trace.lap("queue")
-        removals = auditor.removals(tenant)
         empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
         usual = service.ratio if steered and auditor.controller else service.defaults.ratio
         ratio = usual if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
-        asked = replace(query, passages=passages, ratio=ratio, steered=steered and bool(auditor.controller))
-        return runtime.generate(asked, trace), removals
+        start = service.defaults.steered_from if steered and auditor.controller else None
+        asked = replace(query, passages=passages, ratio=ratio, steered_from=start)
+        return runtime.generate(asked, trace)
 
     stream = None
     try:
         async with workers.running(tenant):
-            stream, removals = await workers.call(tenant, start)
+            stream = await workers.call(tenant, start)
+            if steered and stream.prefill.ratio is not None:
+                service.note_served(stream.prefill.ratio)
             # The first token is in hand, and must not queue behind another request's prefill.
             event = stream.advance()
             while event and not stream.answer:
@@ -55,7 +57,7 @@ async def generate(
             request.state.logged |= answer_fields(stream)
     assert event and stream.answer
     service.metrics.record(stream.answer.stats)
-    auditor.offer(stream, tenant, removals, steered=steered and auditor.controller is not None)
+    auditor.offer(stream, tenant, steered=steered and auditor.controller is not None)
     yield stream, event
 
 

@@ -24,13 +24,14 @@ _CLIENT_LEFT = 499
 
 def answer_fields(stream: Generation) -> dict[str, Any]:
     """For the log line. An answer that was cut off has them too."""
-    stats, request = stream.stats(), stream.request
+    stats = stream.stats()
     return {
         "method": method_label(stats),
-        **({"ratio": request.ratio} if stream.prefill.fused else {}),
+        **({} if stats.ratio is None else {"ratio": round(stats.ratio, 3)}),
         **({"look_alike_tokens": stats.look_alike_tokens} if stats.look_alike_tokens else {}),
         "prompt_tokens": stats.prompt_tokens,
         "cached_tokens": stream.cached_tokens,
+        "recomputed_tokens": stats.recomputed_tokens,
         "completion_tokens": len(stream.taken),
         "chunk_hits": stats.chunk_hits,
         "chunk_misses": stats.chunk_misses,

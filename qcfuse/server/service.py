@@ -1,6 +1,5 @@
 """What the routes share: the runtime, the threads that it runs on, the defaults and the auditor."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
-from qcfuse.config import DEFAULT_TENANT
 from qcfuse.engines.sglang.client import SGLangEngine
-from qcfuse.errors import QCFuseError
 from qcfuse.methods.registry import check_depth, resolve_method
 from qcfuse.query import DEFAULT_METHOD
 from qcfuse.runtime import Runtime
@@ -18,8 +15,6 @@ from qcfuse.server.audit import Auditor
 from qcfuse.server.controller import Controller, Target
 from qcfuse.server.metrics import Metrics
 from qcfuse.server.workers import Workers
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +25,10 @@ class Defaults:
     method: str = DEFAULT_METHOD
     ratio: float | None = None
     template: str | None = None
+
+    @property
+    def steered_from(self) -> float:
+        return 1.0 if self.ratio is None else self.ratio
 
 
 class Service:
@@ -52,19 +51,29 @@ class Service:
         # Starting SGLang takes minutes, and only the main thread hears Ctrl-C.
         self.runtime = self.workers.pool.submit(load).result() if embedded else load()
         self.names = list(dict.fromkeys(names)) or [self.runtime.spec.name]
-        controller = Controller(self._first_ratio, target) if target else None
-        self.auditor = Auditor(self.runtime, self.workers, self.metrics, audit_rate, controller)
-        self.metrics.ratio.set_function(lambda: self.ratio)
+        self._served: tuple[float, float] | None = None
         try:
-            self.workers.pool.submit(self._get_ready).result()
+            self._first_ratio = self.workers.pool.submit(self._get_ready).result()
         except BaseException:
             self.close()
             raise
+        if target:  # Below its floor, a ratio would only seem to fall.
+            low = self.runtime.usual_ratio(self.defaults.method, target.low, self.defaults.steered_from)
+            target = target._replace(low=low, high=max(low, target.high))
+        controller = Controller(self._first_ratio, target) if target else None
+        self.auditor = Auditor(self.runtime, self.workers, self.metrics, audit_rate, controller)
+        self.metrics.ratio.set_function(
+            lambda: self._served[1] if self._served and self._served[0] == self.ratio else self.ratio
+        )
 
     @property
     def ratio(self) -> float:
-        """For a request that gives none."""
+        """For a request that gives none, if its context is long."""
         return self.auditor.controller.ratio if self.auditor.controller else self._first_ratio
+
+    def note_served(self, ratio: float) -> None:
+        """To a request that gave none."""
+        self._served = self.ratio, ratio
 
     def require_alive(self) -> None:
         """Raise `EngineError` if the engine is gone for good."""
@@ -88,20 +97,12 @@ class Service:
         self.workers.pool.shutdown(wait=False, cancel_futures=True)
         self.runtime.close()
 
-    @property
-    def _first_ratio(self) -> float:
-        given = self.defaults.ratio
-        return (
-            self.runtime.profile.ratio_for(resolve_method(self.defaults.method)) if given is None else given
-        )
-
-    def _get_ready(self) -> None:
+    def _get_ready(self) -> float:
+        """Returns the first default ratio."""
         check_depth(resolve_method(self.defaults.method), self.runtime.spec.config.num_hidden_layers)
         self.runtime.engine.warm_up()
-        try:
-            self.runtime.corpus.remove(DEFAULT_TENANT, [])  # Finishes any removal that was cut short.
-        except QCFuseError as error:
-            log.warning("The KV of removed documents is still there: %s", error)
+        self.runtime.announce()
+        return self.runtime.usual_ratio(self.defaults.method, self.defaults.ratio)
 
 
 async def _service(request: Request) -> Service:

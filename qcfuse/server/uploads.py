@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _EMBEDDED_A_STEP = 4
 _ENCODED_A_STEP = {"cpu": 1, "cuda": 8}
-_KV_STAYS = "The KV of the chunks that left will be removed at the next change or start"
+_KV_STAYS = "The KV of the chunks that left will be removed as soon as that works"
 _KV_LATER = "The missing KV will be computed when it is asked for"
 
 
@@ -75,13 +75,7 @@ class Change:
         return await self._step(work)
 
     async def forget(self, passages: Sequence[Passage]) -> int:
-        def work() -> int:
-            try:
-                return self.service.runtime.forget(passages, self.tenant)
-            finally:
-                self.service.auditor.note_forgetting(self.tenant)
-
-        return await self._step(work)
+        return await self._step(self.service.runtime.forget, passages, self.tenant)
 
     async def precompute(
         self,
@@ -108,6 +102,7 @@ class Change:
             change()
         except QCFuseError as error:  # Perhaps only in removing the old KV, which follows the commit.
             failure = error
+        self.service.runtime.catch_up()
         found = [self.service.runtime.corpus.catalogue.document(self.tenant, name) for name in wanted]
         if failure:
             if [document and document.fingerprint for document in found] != list(wanted.values()):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
+from qcfuse.store import modes
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.db.environment import DATA
 
@@ -26,9 +27,10 @@ class StoreFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.catalogue = self.path / "catalogue"
+        self.catalogue = self.path / modes.CATALOGUE
         self.kv = self.path / "kv"
         self.passages = self.path / "passages"
+        self.calibration = self.path / "calibration"
         self._manifest = self.path / MANIFEST
         try:
             if self.path.exists() and not self.path.is_dir():
@@ -50,11 +52,19 @@ class StoreFolder:
             raise StoreError(f"There is no store at {self.path}. Make one with `qcfuse index PATH`.")
         return self
 
+    def make(self) -> None:
+        """A new store is its owner's alone. A folder that holds other things too is left as it is."""
+        if not self.catalogue.exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
+                self.path.chmod(self.path.stat().st_mode & ~0o077)
+            self.catalogue.mkdir(modes.PRIVATE, exist_ok=True)
+
     def save(self, settings: Settings) -> None:
         """Create the store if it is new, and remember `settings` if it is writable."""
         if not self.exists() or (settings != self.settings and os.access(self.path, os.W_OK)):
             with self._writing():
-                self.path.mkdir(parents=True, exist_ok=True)
+                self.make()
                 Catalogue(self.catalogue)  # First, so that a manifest without one is always damage.
             chosen = {name: value for name, value in asdict(settings).items() if value is not None}
             self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
@@ -65,7 +75,7 @@ class StoreFolder:
         draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
         with self._writing():
             try:
-                with draft.open("wb") as file:
+                with modes.create(draft) as file:
                     file.write(content.encode() if isinstance(content, str) else content)
                     file.flush()
                     os.fsync(file.fileno())

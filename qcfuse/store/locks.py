@@ -8,9 +8,11 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, a busy lock raises `BlockingIOError`."""
-    handle = os.open(folder, os.O_RDONLY)
+def locked(folder: Path | int, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """`folder` may be a handle on one. Without `wait`, a busy lock raises `BlockingIOError`."""
+    handle = (
+        os.open(".", os.O_RDONLY, dir_fd=folder) if isinstance(folder, int) else os.open(folder, os.O_RDONLY)
+    )
     try:
         fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         try:

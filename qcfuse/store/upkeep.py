@@ -1,5 +1,7 @@
 """Checking, repairing and tidying a whole store. Safe while other processes use it."""
 
+import fcntl
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 from qcfuse.progress import track
 from qcfuse.store.catalogue import Catalogue
 from qcfuse.store.catalogue.audit import audit, mend
-from qcfuse.store.db.transaction import DamagedDatabase
+from qcfuse.store.db.transaction import DamagedDatabase, Transaction
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.kv.files import EntryFiles, owner_in
 from qcfuse.store.kv.ledger import UNKNOWN_MODEL
 from qcfuse.store.kv.tensor_file import DamagedEntry, TensorFile
@@ -73,22 +76,44 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
     before = _sizes(files)
     drafts = files.sweep_drafts(wait=True)
     files.recover().adopt_strays()
-    index = PassageIndex(folder.passages)
-    catalogue.release(lambda owners: index.remove(owners, files.forget))
-    index.remove(index.owners(only_learned=not passages) - catalogue.owners(), files.forget)
+    forgetter = Forgetter(folder)
+    catalogue.release(forgetter.forget)
+    owners = forgetter.index.owners() if passages else {known.owner for known in forgetter.index.learned()}
+    if gone := owners - catalogue.owners():
+        forgetter.index.count_forgetting(None)
+        forgetter.remove(gone)
     with files.no_writers():
         records = files.ledger.records()
-        owners = catalogue.owners() if passages else None
+        kept = catalogue.owners() if passages else None
         files.ledger.remove(
             name
             for name, record in records.items()
             if not files.ledger.path(name).exists()
             or record.model not in (files.ledger.model, UNKNOWN_MODEL)
-            or (owners is not None and owner_in(name) not in owners)
+            or (kept is not None and owner_in(name) not in kept)
         )
     files.ledger.reserve({}, folder.settings.disk_budget)
+    scrub(folder, always=True)
     removed = before.keys() - set(files.names())
     return Collected(len(removed), drafts + sum(before[name] for name in removed))
+
+
+def scrub(folder: StoreFolder, *, always: bool = False) -> None:
+    """Rid the files of the bytes of all that has been removed."""
+    catalogue = Catalogue(folder.catalogue)
+    if not catalogue.database.writable:
+        return
+    if not catalogue.database.read(Transaction.is_clean) and any(
+        t.chunks_removed for t in catalogue.tenants()
+    ):
+        # A calibration's trials quote the documents. They serve only to resume it.
+        with suppress(OSError), (folder.calibration / "journal" / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder.calibration / "journal")
+    if folder.kv.exists():
+        EntryFiles(folder.kv).sweep_drafts(wait=False)
+    catalogue.database.scrub(always=always)
+    PassageIndex(folder.passages).scrub(always=always)
 
 
 def _sizes(files: EntryFiles) -> dict[str, int]:

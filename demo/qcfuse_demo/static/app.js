@@ -5,8 +5,10 @@ import { drawChunks, keptSources } from "./chunks.js";
 import { $, clearErrors, showError } from "./dom.js";
 import { watchPrompt } from "./finding.js";
 import { drawRace } from "./race.js";
+import { watchLearned } from "./learned.js";
 import { refreshStore } from "./store.js";
 import { drawTimeline } from "./timeline.js";
+import { inTurn } from "./turns.js";
 import { watchUploads } from "./uploads.js";
 import { View, ratio } from "./view.js";
 
@@ -36,14 +38,17 @@ function setStatus(text, busy = true) {
 
 async function ask(findSources, errorId) {
   if (running) return;
+  if (!$("question").value.trim()) return showError(errorId, "Type a question first.");
   const { signal } = (running = new AbortController());
   let finish;
   const idle = new Promise((resolve) => (finish = resolve));
   clearErrors();
-  setStatus("Retrieving…");
   try {
     const question = $("question").value;
-    await compare(question, await findSources(question, signal), idle, signal);
+    await inTurn("Ask", signal, setStatus, async () => {
+      setStatus("Retrieving…");
+      await compare(question, await findSources(question, signal), idle, signal);
+    });
     await refreshStore();
   } catch (error) {
     if (!(error instanceof Cancelled)) showError(errorId, error.message);
@@ -124,6 +129,7 @@ async function start() {
   $("ratio").oninput = () => drawView("error");
   for (const id of ["layer", "view-method"]) $(id).oninput = () => drawView("view-error");
   watchPrompt();
+  watchLearned();
   watchUploads(state.uploads);
   drawView("error");
 }

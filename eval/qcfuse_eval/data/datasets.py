@@ -48,12 +48,18 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
 
 def _table(path: Path) -> list[tuple[str, Any]]:
     try:
-        names, rows = read_rows(read_bytes(path), warner(path))
-        if not rows:
+        rows = read_rows(read_bytes(path), warner(path))
+        start = next((at for at, (_, row) in enumerate(rows) if "question" in map(str.lower, row)), 0)
+        if len(rows) <= start + 1:
             raise DocumentError("it has no rows")
+        (_, names), *rows = rows[start:]
+        if wide := [number for number, cells in rows if len(cells) > len(names)]:
+            raise DocumentError(
+                f"row {wide[0]} has more cells than the header; quote the cells that hold the separator"
+            )
     except DocumentError as error:
         raise DocumentError(f"Cannot read {path}: {error}.") from None
-    return [(f"row {number}", from_row(names, cells)) for number, cells in rows]
+    return [(f"row {number}", from_row(names, cells)) for number, cells in rows if cells != names]
 
 
 def load_examples(

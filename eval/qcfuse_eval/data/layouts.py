@@ -155,7 +155,7 @@ def _cell(text: str) -> Any:
 def from_row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     """A table's row as a record. Passages and answers may each have one column or several numbered ones."""
     record: dict[str, Any] = {}
-    for name, cell in zip(names, cells, strict=False):
+    for name, cell in zip(names, [*cells, *[""] * len(names)], strict=False):
         key = name.lower()
         if numbered := re.fullmatch(r"(passage|answer)[ _]?\d+", key):
             record.setdefault(f"{numbered[1]}s", []).extend(filter(None, [cell]))

@@ -110,6 +110,7 @@ class TrialRunner:
             journal.put(key, row | {"kl": kl(reference, logprobs)})
         if due and not self._conditions.keep_kv:
             self._runtime.forget(self._known(example), TENANT)
+            self._prefix_cached = False
         rows = [journal.get(key) or {} for key in (question, *keys)]
         return [
             {

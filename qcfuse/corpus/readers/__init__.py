@@ -22,7 +22,7 @@ from qcfuse.corpus.text import Warn, tidy
 from qcfuse.errors import DocumentError
 from qcfuse.types import Passage
 
-READERS_VERSION = "2"
+READERS_VERSION = "3"
 """Raise it when a reader or the chunker improves: indexing then reads every file again."""
 
 _DOCUMENTS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {

@@ -15,18 +15,21 @@ class Cell(NamedTuple):
     heading: bool = False
 
 
-def table_lines(rows: Sequence[Sequence[Cell]]) -> tuple[str, list[str]]:
-    """The line that names the columns, and all the lines. A merged cell's text is in each of its places."""
-    grid = [row for row in _unmerged(rows) if any(cell.text for cell in row)]
+def table_lines(rows: Sequence[Sequence[Cell]], *, placed: bool = False) -> tuple[str, list[str]]:
+    """The line that names the columns, and all the lines. A merged cell's text is in each of its places.
+
+    It may have been `placed` there already.
+    """
+    grid = [list(row) for row in (rows if placed else _unmerged(rows)) if any(cell.text for cell in row)]
     titles = list(takewhile(_is_one_cell, grid))
     grid = grid[len(titles) :]
-    lines = [row[0].text for row in titles]
+    lines = [_flat(row[0].text) for row in titles]
     if not grid:
         return "", lines
     depth = _header_depth(grid)
     columns = range(max(map(len, grid[:depth])))
     names = [dict.fromkeys(row[at].text for row in grid[:depth] if at < len(row)) for at in columns]
-    header = " | ".join(" ".join(name).strip() or "-" for name in names)
+    header = " | ".join(_flat(" ".join(name)) or "-" for name in names)
     body = [row[:1] if _is_one_cell(row) else row for row in grid[depth:]]
     named = (
         not grid[0][0].heading or grid[0][-1].heading or not grid[0][-1].text
@@ -34,8 +37,12 @@ def table_lines(rows: Sequence[Sequence[Cell]]) -> tuple[str, list[str]]:
     return header if named else "", [
         *lines,
         header,
-        *(" | ".join(cell.text or "-" for cell in row) for row in body),
+        *(" | ".join(_flat(cell.text) or "-" for cell in row) for row in body),
     ]
+
+
+def _flat(text: str) -> str:
+    return " ".join(text.replace("|", "\\|").split())
 
 
 def _header_depth(grid: list[list[Cell]]) -> int:

@@ -10,10 +10,9 @@ from qcfuse.corpus.readers.grid import Cell, table_lines
 from qcfuse.corpus.readers.nesting import check_nesting
 from qcfuse.corpus.text import Section, Warn, decode, tidy
 
-_DECLARES = re.compile(rb"<(meta[^<>]+charset|\?xml[^<>]+encoding)", re.IGNORECASE)
 _NOT_CONTENT = (
     "script, style, template, noscript, nav, svg, iframe, title, rp, datalist, del:has(+ ins), annotation, "
-    "annotation-xml, .katex-html, span[style*='display:none'], span[style*='display: none']"
+    "annotation-xml, .katex-html"
 )
 _PARAGRAPHS = {
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ul", "ol", "dl", "table", "hr"),
@@ -23,7 +22,32 @@ _LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaptio
 _FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
 _FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
 _ROWS = {"tr", "thead", "tbody", "tfoot"}
-_RULE = re.compile(r"(?:^|[};/])([\w\s.#>,-]+)\{[^{}]*?(line-through|vertical-align: ?su(?:per|b))")
+_INLINE = {
+    "span",
+    "a",
+    "b",
+    "i",
+    "u",
+    "s",
+    "em",
+    "strong",
+    "small",
+    "font",
+    "sup",
+    "sub",
+    "del",
+    "mark",
+    "code",
+    "label",
+}
+_CONDITIONAL = re.compile(r"/\*.*?\*/|@[^{}@]*+\{(?:[^{}]*+\{[^{}]*+\})*+[^{}]*+\}", re.DOTALL)
+_RULE = re.compile(r"(?:^|(?<=[};]))([\w\s.#>,-]++)\{([^{}]*+)")
+_MEANINGFUL = re.compile("line-through|vertical-align|display|visibility|float|Symbol|margin|padding")
+_HIDDEN = re.compile(r"display:none|visibility:hidden")
+_BOX = re.compile(r"display:(block|flex|grid|table|list-item)|float:(left|right)")
+_HOLDS_BOXES = re.compile(r"(display:|\s(d-)?)(inline-)?(flex|grid)(?![\w-])")
+_SPACED = re.compile(r"display:inline-|(margin|padding)(-left|-right)?:[^;]*[1-9]")
+_MOST_RULES, _LONGEST_RULE = 2000, 1000
 _LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
 
 # These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
@@ -32,7 +56,7 @@ _KEEP, _RESTORE = str.maketrans(" \t\n", "\xa0\x1f\x1e"), str.maketrans("\x1f\x1
 
 
 def read_html(data: bytes, warn: Warn) -> list[Section]:
-    markup = decode(data, warn, any_encoding=bool(_DECLARES.search(data[:4096])))
+    markup = decode(data, warn, any_encoding=True)
     check_nesting(markup)
     return [parse_html(markup)]
 
@@ -43,10 +67,12 @@ def parse_html(markup: str) -> Section:
     page = LexborHTMLParser(markup)
     if (body := page.body) is None:
         return Section("")
-    for selector, look in dict(_RULE.findall("".join(one.text() for one in page.css("style")))).items():
+    sheets = _CONDITIONAL.sub("", "".join(one.text() for one in page.css("style")))
+    rules = [rule for rule in _RULE.findall(sheets) if _MEANINGFUL.search(rule[1])][-_MOST_RULES:]
+    for selector, look in reversed(rules):  # A later rule wins, and an element's own style over all.
         with suppress(SelectolaxError):
             for node in body.css(selector):
-                node.attrs["style"] = look
+                node.attrs["style"] = f"{look[:_LONGEST_RULE]};{_style(node)}"
     for cell in body.css("tr[style*=line-through] > *"):
         cell.attrs["style"] = "line-through"
     for node in reversed(body.css(_NOT_CONTENT)):
@@ -56,7 +82,7 @@ def parse_html(markup: str) -> Section:
         _number(node)
     headers: set[str] = set()
     for node in reversed(body.css("*")):  # Inner elements come first.
-        if gap := _PARAGRAPH if node.tag in _PARAGRAPHS else _LINE if node.tag in _LINES else "":
+        if gap := _PARAGRAPH if node.tag in _PARAGRAPHS else _LINE if node.tag in _LINES else _gap(node):
             node.insert_before(gap)
             node.insert_after(gap)
         if (text := _table(node, headers) if node.tag == "table" else _shown(node)) is not None:
@@ -65,6 +91,21 @@ def parse_html(markup: str) -> Section:
     title = next(filter(None, (_line(page.css_first(name)) for name in ("head > title", "h1"))), None)
     text = text.removeprefix(f"{title}\n") if title and text != title else text
     return Section(text, title, headers=frozenset(headers))
+
+
+def _style(node: Any) -> str:
+    """Its declarations, less those that a later one overrules."""
+    rules = (node.attributes.get("style") or "").replace(" ", "").lower().split(";")
+    return ";".join({rule.partition(":")[0].strip(): rule.strip() for rule in rules}.values())
+
+
+def _gap(node: Any) -> str:
+    """Around an inline element that is laid out as a box."""
+    if _BOX.search(style := _style(node)) or _HOLDS_BOXES.search(
+        f"{_style(node.parent)} {node.parent.attributes.get('class')}"
+    ):
+        return _LINE
+    return " " if node.tag in ("button", "label") or _SPACED.search(style) else ""
 
 
 def _fill(node: Any, text: str) -> None:
@@ -86,7 +127,12 @@ def _line(node: Any) -> str:
 def _shown(node: Any) -> str | None:
     """The text that replaces an element, if its own would mislead."""
     tag, attributes = node.tag, node.attributes
-    style = "" if tag in _ROWS else (attributes.get("style") or "").replace(" ", "").lower()
+    style = "" if tag in _ROWS else _style(node)
+    if tag in _INLINE and ("hidden" in attributes or _HIDDEN.search(style)):
+        return ""
+    if font := attributes.get("face") or next(iter(re.findall(r"font-family:\W?(\w+)", style)), None):
+        for text in [own for own in node.iter(include_text=True) if own.tag == "-text"]:
+            text.replace_with(marks.in_font(text.text(), font))
     if tag == "sup" or "vertical-align:super" in style:
         note = node.css_first("a[href]") and node.text().strip().isdigit()
         return f"[{node.text().strip()}]" if note else marks.raised(node.text())
@@ -122,7 +168,7 @@ def _formula(math: Any) -> str:
 
 def _number(ordered: Any) -> None:
     attributes, items = ordered.attributes, [item for item in ordered.iter() if item.tag == "li"]
-    if "none" in (attributes.get("style") or ""):
+    if re.search("list-style(-type)?:none", _style(ordered)):
         return
     step = -1 if "reversed" in attributes else 1
     number = _integer(ordered, "start", len(items) if step < 0 else 1)
@@ -157,7 +203,7 @@ def _table(table: Any, headers: set[str]) -> str | None:
 
 def _cell(node: Any, rows_left: int, in_head: bool) -> Cell:
     rows = min(max(_integer(node, "rowspan", 1), 0) or rows_left, rows_left)
-    return Cell(_line(node).replace("|", "\\|"), _columns(node), rows, in_head or node.tag == "th")
+    return Cell(_line(node), _columns(node), rows, in_head or node.tag == "th")
 
 
 def _columns(node: Any) -> int:

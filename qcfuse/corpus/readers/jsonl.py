@@ -11,6 +11,7 @@ from qcfuse.errors import DocumentError
 from qcfuse.types import Passage
 
 _TEXT_FIELDS = ("text", "content", "contents", "page_content", "body")
+_FOR_PROGRAMS = ("id", "_id", "embedding", "embeddings", "vector")
 _LONGEST_VALUE = 200  # A longer one may be cut, so each part of it gets a line that names it.
 
 
@@ -35,7 +36,7 @@ def _unwrapped(records: list[Any]) -> list[Any]:
         lists = {
             name: part for name, part in nested.items() if part and all(isinstance(one, dict) for one in part)
         }
-        if nested:
+        if nested and (lists or not any(name.lower() in _TEXT_FIELDS for name in whole)):
             rest = {name: part for name, part in whole.items() if name not in lists}
             title = {name: rest.pop(name) for name in list(rest) if name.lower() == "title"}
             records = [
@@ -72,7 +73,8 @@ def _section(record: dict[str, Any], row: int) -> Passage:
         return Passage("\n".join(_lines(record)), title, metadata={"row": row})
     text = _show(record.pop(field)) if field else ""
     nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
-    return Passage(text, title, metadata={**record, **nested, "row": row})
+    others = _lines({name: value for name, value in record.items() if name.lower() not in _FOR_PROGRAMS})
+    return Passage("\n".join([text, *others]), title, metadata={**record, **nested, "row": row})
 
 
 def _lines(fields: dict[str, Any]) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """From the printed lines of a page to paragraphs and tables."""
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from qcfuse.corpus.readers.grid import Cell, table_lines
@@ -13,6 +14,8 @@ _SENTENCE_END = re.compile(r"[.!?:。\uff01\uff1f][\"'”\u2019)\]]*$")
 _VALUE = re.compile(r"\| \W*(?!(19|20)\d\d\b)\d")
 _UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 _COMPOUND = re.compile(r"self|well|non|half|cross|(twen|thir|for|fif|six|seven|eigh|nine)ty|.*\d|\w")
+_INDENT = 6
+"""In points."""
 WORD = re.compile(r"\w+(?:-\w+)*")
 
 
@@ -46,7 +49,7 @@ class Line:
 
 def page_text(lines: list[Line], words: Container[str]) -> tuple[str, frozenset[str]]:
     """The text, and the headers of its tables. `words` are the whole document's, in lower case."""
-    parts, headers = [], set()
+    parts, headers, lines = [], set(), _by_columns(lines)
     tabled = {id(line) for pair in pairwise(lines) if pair[0].is_row and pair[1].is_row for line in pair}
     for is_table, group in groupby(lines, key=lambda line: id(line) in tabled):
         run = list(group)
@@ -58,6 +61,42 @@ def page_text(lines: list[Line], words: Container[str]) -> tuple[str, frozenset[
         else:
             parts += [_unwrapped(block, words) for block in _blocks(run)]
     return "\n\n".join(parts), frozenset(headers)
+
+
+def _by_columns(lines: list[Line]) -> list[Line]:
+    """Some programs print columns of prose a line of each at a time."""
+    starts = Counter(round(piece.left / _INDENT) for line in lines for piece in line.pieces)
+    edges = [start for start, _ in starts.most_common(4) if start > min(starts) + 4]
+    if not edges:
+        return lines
+    edge, ordered = (edges[0] - 1) * _INDENT, list[Line]()
+    for _, group in groupby(lines, lambda line: any(p.left < edge < p.right - _INDENT for p in line.pieces)):
+        run = list(group)
+        sides = [
+            [
+                replace(line, pieces=own)
+                for line in run
+                if (own := [p for p in line.pieces if (p.left < edge) == left])
+            ]
+            for left in (True, False)
+        ]
+        turns = len(list(groupby(piece.left < edge for line in run for piece in line.pieces)))
+        ordered += (
+            [*_by_columns(sides[0]), *_by_columns(sides[1])]
+            if turns > 4 and all(map(_is_prose, sides))
+            else run
+        )
+    return ordered
+
+
+def _is_prose(lines: list[Line]) -> bool:
+    """Most lines fill the column and run on, as the cells of a table do not."""
+    pieces = [piece for line in lines for piece in line.pieces]
+    least = max(0.7 * max(piece.right - piece.left for piece in pieces), 9 * lines[0].size)
+    full = sum(piece.right - piece.left > least and not _SENTENCE_END.search(piece.text) for piece in pieces)
+    return 2 * full > len(pieces) and any(
+        re.search(r"[^\s\d][.!?,](\s|$)|。", piece.text) for piece in pieces
+    )
 
 
 def _cells(rows: list[Line]) -> list[list[Cell]]:

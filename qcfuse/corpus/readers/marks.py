@@ -6,6 +6,17 @@ from collections.abc import Sequence
 _NO_EXPONENT = re.compile(r"st|nd|rd|th|er|re|e|ème|TM|SM|\[.*\]|[^\w+\u2212-]*|[ºª]")
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40, "x": 10}
 _ROMAN |= {"ix": 9, "v": 5, "iv": 4, "i": 1}
+_SYMBOL = "≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_‾αβχδεφγηιϕκλμνοπθρστυϖωξψζ"
+_UPPER_SYMBOL = "ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓◊〈®©™∑"  # noqa: RUF001
+_FONTS = {
+    "symbol": dict(
+        [*enumerate(" !∀#∃%&∍()*+,-./0123456789:;<=>?" + _SYMBOL, 32), *enumerate(_UPPER_SYMBOL, 161)]
+    ),
+    "wingdings": dict(
+        zip(b"JKLlnoqx\xa7\xa8\xdf\xe0\xe8\xfb\xfc\xfd\xfe", "☺😐☹●■☐☐☒▪☐←→→✗✓☒☑", strict=True)
+    ),
+    "wingdings 2": dict(zip(b"OPQRST\xa3", "✗✓☒☑☒☒☐", strict=True)),
+}
 
 
 def raised(text: str) -> str:
@@ -21,6 +32,13 @@ def lowered(text: str, before: str) -> str:
 
 def struck(text: str) -> str:
     return _around(text, "~~{}~~", text.strip()) if text.strip() else text
+
+
+def in_font(text: str, font: str | None) -> str:
+    """Symbol draws "m" as "μ", and Wingdings draws letters as signs."""
+    if not (table := _FONTS.get((font or "").lower())):
+        return text
+    return "".join(table.get(ord(own) % 0xF000, own) for own in text)  # Word may add that to a code.
 
 
 def box(ticked: bool) -> str:

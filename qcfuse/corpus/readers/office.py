@@ -1,8 +1,8 @@
-"""What Word, PowerPoint and Excel files share: the archive, formulas, charts and diagrams."""
+"""What Word, PowerPoint and Excel files share: the archive, and the text that Anydoc finds in it."""
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from html import escape
 from typing import Any
@@ -14,17 +14,9 @@ from qcfuse.errors import DocumentError
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _LARGE_PICTURE = 1_828_800**2  # Two inches square, in Office's units: more than a logo.
-_FORMULAS = {
-    "f": ("{0}/{1}", "num", "den"),
-    "sSup": ("{0}^{1}", "e", "sup"),
-    "sSub": ("{0}_{1}", "e", "sub"),
-    "sSubSup": ("{0}_{1}^{2}", "e", "sub", "sup"),
-    "sPre": ("_{0}^{1} {2}", "sub", "sup", "e"),
-    "limLow": ("{0}_{1} ", "e", "lim"),
-    "limUpp": ("{0}^{1} ", "e", "lim"),
-    "func": ("{0} {1}", "fName", "e"),
-    "bar": ("bar {0}", "e"),
-}
+_RAISED, _LOWERED = "\ufdd1\ufdd2", "\ufdd3\ufdd4"
+_TAGS = str.maketrans(dict(zip(_RAISED + _LOWERED, ("<sup>", "</sup>", "<sub>", "</sub>"), strict=True)))
+_STYLES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
 
 
 @contextmanager
@@ -80,52 +72,65 @@ def value(element: Any, path: str = ".", attribute: str = "val") -> Any:
     return names.get(attribute)
 
 
-def formula(element: Any) -> str:
-    """An equation as it would be typed, such as (a+b)/2."""
-    name = name_of(element)
-    if name == "t":
-        return element.text or ""
-    parts = [(name_of(child), formula(child)) for child in element if name_of(child) != "del"]
-    part, items = dict(parts), [text for key, text in parts if key in ("e", "mr")]
-    if name in _FORMULAS:
-        form, *keys = _FORMULAS[name]
-        return marks.filled(form, [part.get(key, "") for key in keys])
-    if name == "rad":
-        return marks.filled("{0}^(1/{1})" if part.get("deg") else "√{0}", [part["e"], part.get("deg", "")])
-    if name == "nary":
-        ends = [
-            mark + marks.grouped(part[key]) for mark, key in (("_", "sub"), ("^", "sup")) if part.get(key)
-        ]
-        return f"{value(element, 'naryPr/chr') or '∫'}{''.join(ends)} {part['e']}"
-    if name == "d":
-        signs = {key: value(element, f"dPr/{key}") for key in ("begChr", "sepChr", "endChr")}
-        start, between, end = (
-            usual if sign is None else sign for sign, usual in zip(signs.values(), "(|)", strict=True)
+def converted(parts: dict[str, bytes], kind: Any) -> Any:
+    """Anydoc's model of the document. This call never reaches its hosted service."""
+    import anydoc
+
+    try:
+        return anydoc.to_document(packed(parts).getvalue(), kind)
+    except anydoc.ResourceLimitError as error:
+        raise DocumentError(f"it is past a limit of the converter ({error}); split it") from error
+
+
+def as_html(blocks: Iterable[Any]) -> str:
+    return "".join(map(_block, blocks))
+
+
+def _block(block: Any) -> str:
+    if own := block.list:
+        items = []
+        for number, item in enumerate(own.items, own.start):
+            label = (
+                "" if own.marker == "bullet" else f"{marks.numeral(number, _STYLES.get(own.marker, '1'))}."
+            )
+            inner = as_html(item.blocks).removeprefix("<p>").replace("</p>", "", 1)
+            items.append(f"<li>{escape(item.marker_label or label)} {inner}</li>")
+        return f"<ul>{''.join(items)}</ul>"
+    if block.table:
+        rows = ([slot.cell for slot in row if slot.cell] for row in block.table.grid)
+        cells = (
+            (f"<td colspan={c.col_span} rowspan={c.row_span}>{as_html(c.blocks)}" for c in row)
+            for row in rows
         )
-        return start + between.join(items) + end
-    if name == "acc":
-        return part["e"] + (value(element, "accPr/chr") or "\u0302")
+        return f"<table>{''.join('<tr>' + ''.join(row) for row in cells)}</table>"
+    tag = {"heading": f"h{block.level}", "code_block": "pre"}.get(block.kind, "p")
     return (
-        {"m": "; ", "eqArr": "; ", "mr": ", "}.get(name, "").join(items)
-        if len(items) > 1
-        else "".join(text for _, text in parts)
+        f"<{tag}>{inline(block.content or ())}{escape(block.text or '')}</{tag}>{as_html(block.blocks or ())}"
     )
 
 
-def figure(xml: bytes) -> str:
-    """As HTML, the words of a diagram, or the words and values of a chart."""
-    root = parse(xml)
-    lines = ["".join(text.text or "" for text in line.iter("{*}t")) for line in root.iter("{*}p")]
-    for series in root.iter("{*}ser"):
-        names, values = _points(series, "cat", "xVal"), _points(series, "val", "yVal")
-        points = ", ".join(f"{names.get(index, '')} = {text}".lstrip(" =") for index, text in values.items())
-        lines.append(f"{series.findtext('{*}tx//{*}v') or 'Values'}: {points}")
-    return f"<p>{'<br>'.join(map(escape, lines))}</p>"
+def inline(parts: Iterable[Any]) -> str:
+    def shown(part: Any) -> str:
+        text = escape(part.text or "") + inline(part.content or ())
+        if part.style and part.style.strike:
+            return f"<s>{text}</s>"
+        others = {"math": f"${text}$", "line_break": "<br>", "checkbox": marks.box(part.checked)}
+        return f"[{escape(part.note_id)}]" if part.note_id else others.get(part.kind, text)
+
+    text = "".join(map(shown, parts))
+    return text.replace(_RAISED[::-1], "").replace(_LOWERED[::-1], "").translate(_TAGS)
 
 
-def _points(series: Any, *axes: str) -> dict[str, str]:
-    points = [point for axis in axes for point in series.iterfind(f"{{*}}{axis}//{{*}}pt")]
-    return {point.get("idx"): point.findtext("{*}v") or "" for point in points}
+def mark(run: Any, font: str | None, rise: int) -> None:
+    """Write into a run's text what Anydoc passes over: a font of symbols, and being raised or lowered."""
+    for text in run.iterfind("{*}t"):
+        ends = _RAISED if rise > 0 else _LOWERED if rise else ""
+        text.text = ends[:1] + marks.in_font(text.text or "", font) + ends[1:]
+
+
+def has_unread_charts(parts: dict[str, bytes]) -> bool:
+    """Scatter and bubble charts, and the kinds that are newer than 2016."""
+    return any("chartEx" in name or b"yVal>" in xml for name, xml in parts.items() if "/charts/" in name)
 
 
 def has_large_picture(root: Any) -> bool:

@@ -28,6 +28,7 @@ logging.getLogger("pypdf").addHandler(logging.NullHandler())
 _PDFIUM = threading.Lock()  # It is not safe in two threads, even on different files.
 _NOT_A_TITLE = re.compile(r"^\(?(untitled|anonymous)\)?$|^microsoft \w+ - |\.[a-z]{3,4}$", re.IGNORECASE)
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _UNKNOWN = "\ufffd"
 
 
@@ -81,6 +82,8 @@ def read_pdf(data: bytes, warn: Warn) -> list[Section]:
         warn(f"page {_listed(pictures)} is mostly a picture; if that is scanned, run OCR on the file")
     if unknown:
         warn(f"a font on page {_listed(list(unknown))} does not say which characters it draws; run OCR")
+    if reversible := [number for number in kept if _RIGHT_TO_LEFT.search(texts[number])]:
+        warn(f"page {_listed(reversible)} has Arabic or Hebrew, whose words can come out in reverse order")
     words = {word for text in texts.values() for word in WORD.findall(re.sub(r"\S+-\n\S+", "", text).lower())}
     laid_out = {number: page_text(pages[number], words) for number in kept}
     named = None if _NOT_A_TITLE.search(title) else title
@@ -172,7 +175,9 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
     for glyph in glyphs[1:]:
         edge = runs[-1][-1].right
         wide = 1.3 if runs[-1][-1].text[-1] in ".:!?" else 1.15  # Typists put two spaces after those.
-        if glyph.left - edge > wide * main.size or any(edge < border < glyph.left for border in borders):
+        if not -8 < (glyph.left - edge) / main.size <= wide or any(
+            edge < border < glyph.left for border in borders
+        ):
             runs.append([])
         runs[-1].append(glyph)
     pieces = []

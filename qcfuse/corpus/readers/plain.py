@@ -12,7 +12,7 @@ _RST_TITLE = re.compile(
     r"((?:\.\. .*\n(?: .*\n)*\n*)*)"  # Labels and comments may come first.
     r"(?:[=~^*#+`-]{3,}[ \t]*\n)?(.+)\n([=~^*#+`-])\3{2,}[ \t]*\n"
 )
-_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\][^\a\x1b\n]*(?:\a|\x1b\\))")
+_TERMINAL_CODE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\][^\a\x1b\n]*(?:\a|\x1b\\))|[\a\x08]")
 
 
 def read_text(data: bytes, warn: Warn) -> list[Passage]:
@@ -20,7 +20,7 @@ def read_text(data: bytes, warn: Warn) -> list[Passage]:
 
 
 def read_log(data: bytes, warn: Warn) -> list[Passage]:
-    return [Passage(_TERMINAL_CODE.sub("", decode(data, warn)))]
+    return [Passage(decode(_TERMINAL_CODE.sub(b"", data), warn))]
 
 
 def read_rst(data: bytes, warn: Warn) -> list[Passage]:

@@ -1,71 +1,50 @@
-"""CSV as spreadsheets save it, a section for each row."""
+"""CSV as spreadsheets save it, and what it shares with Excel: a table stays a table."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile, islice, zip_longest
+from itertools import dropwhile, islice, pairwise
 
 from qcfuse.corpus.limits import MAX_FILE_BYTES
-from qcfuse.corpus.text import Warn, decode
+from qcfuse.corpus.readers.grid import Cell, table_lines
+from qcfuse.corpus.tables import has_quantity
+from qcfuse.corpus.text import Section, Warn, decode
 from qcfuse.errors import DocumentError
 from qcfuse.types import Passage
 
 Row = tuple[int, list[str]]
-"""Its number, as a spreadsheet shows it, and its cells."""
+"""Its number, as a spreadsheet shows it, and its cells up to the last that has a value."""
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SAMPLE_ROWS = 200
 
 
 def read_table(data: bytes, warn: Warn) -> list[Passage]:
-    names, rows = read_rows(data, warn)
-    return [row_section(names, row) for row in rows]
+    return sections([(number, list(map(Cell, cells))) for number, cells in read_rows(data, warn)])
 
 
-def read_rows(data: bytes, warn: Warn) -> tuple[list[str], list[Row]]:
-    """The columns' names, and the rows below them."""
+def read_rows(data: bytes, warn: Warn) -> list[Row]:
+    """Those that are not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # A cell may hold a whole article.
     text = decode(data, warn)
     if hint := re.match(r'"?sep=([^\n"])"?\n', text, re.IGNORECASE):  # Excel's, which it does not show.
         text = text[hint.end() :]
-    rows = list(_rows(text, hint[1] if hint else _delimiter(text)))
-    if not rows:
-        return [], []
-    start = header_index(rows)
-    number, header = rows[start]
-    if start:
-        warn(f"row {number} was taken for the header, and the text above it is left out")
-    if start == len(rows) - 1:
-        raise DocumentError("it has a header but no rows")
-    names = [_name(name, index) for index, name in enumerate(header, 1)]
-    for number, cells in rows[start + 1 :]:
-        if _extent(cells) > len(names):
-            raise DocumentError(
-                f"row {number} has {_extent(cells)} cells but the header has {len(names)}; "
-                "put quotes around cells that hold the separator"
-            )
-    return names, [row for row in rows[start + 1 :] if row[1] != header]
+    return list(_rows(text, hint[1] if hint else _delimiter(text)))
 
 
 def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
-    """The rows that are not blank."""
     text = re.sub(f'" +(?=[\n{re.escape(delimiter)}]|$)', '"', text)  # Or they would count as stray quotes.
     number = 0
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
         for number, cells in enumerate(reader, 1):
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield number, stripped
+            if used := list(dropwhile(lambda cell: not cell, map(str.strip, reversed(cells)))):
+                yield number, used[::-1] if strict else cells
     except csv.Error as error:
         raise DocumentError(f"row {number + 1} has a stray or unclosed quote ({error}); mend it") from None
-
-
-def _commonest(numbers: Iterable[int]) -> tuple[int, int]:
-    """How often the commonest number occurs, and that number. Of equals, the largest."""
-    return max(((count, number) for number, count in Counter(numbers).items()), default=(0, 0))
 
 
 def _delimiter(text: str) -> str:
@@ -76,7 +55,7 @@ def _delimiter(text: str) -> str:
             widths = [len(cells) for _, cells in islice(_rows(text, delimiter, strict=False), _SAMPLE_ROWS)]
             table = list(dropwhile(lambda width: width == 1, widths))
             if len(table) >= min(2, len(widths)) and 2 * table.count(1) < len(table):
-                fits[delimiter] = _commonest(width for width in table if width > 1)
+                fits[delimiter] = max((count, width) for width, count in Counter(table).items() if width > 1)
     best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
     if len(best) > 1:
         raise DocumentError(
@@ -86,27 +65,32 @@ def _delimiter(text: str) -> str:
     return best[0] if best else "\0"  # One column: text never holds this character.
 
 
-def _extent(cells: list[str]) -> int:
-    return max(index for index, cell in enumerate(cells, 1) if cell)
+def sections(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
+    """One for each table of a sheet. Words after a blank row, with numbers below them, begin another."""
+    wide = [(at, [cell.text for cell in cells]) for at, (_, cells) in enumerate(rows) if len(cells) > 1]
+    starts = [0]
+    for (end, above), (at, own), (_, below) in zip(wide, wide[1:], wide[2:], strict=False):
+        apart = rows[at][0] - rows[end][0] > at - end
+        if apart and has_quantity(above) and not has_quantity(own) and has_quantity(below):
+            starts.append(end + 1)
+    return [own for start, end in pairwise([*starts, len(rows)]) for own in _table(rows[start:end])]
 
 
-def header_index(rows: list[Row]) -> int:
-    """Titles and notes above a header reach one or two columns, and not as far as the table does."""
-    extents = [_extent(cells) for _, cells in rows[:_SAMPLE_ROWS]]
-    _, usual = _commonest(extent for extent in extents if extent > 1)
-    return next(index for index, extent in enumerate(extents) if extent >= min(usual, 3))
-
-
-def _name(name: str | None, index: int) -> str:
-    return " ".join((name or "").split()) or f"column {index}"
-
-
-def row_section(names: list[str], row: Row) -> Passage:
-    number, cells = row
-    title, lines = None, []
-    for index, (given, cell) in enumerate(zip_longest(names, cells), 1):
-        if (name := _name(given, index)).lower() == "title" and not title:
-            title = cell
-        elif cell:
-            lines.append(f"{name}: {cell}")
-    return Passage("\n".join(lines), title, metadata={"row": number})
+def _table(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
+    """A list of articles, which names a column "title", has a section for each."""
+    texts = [[cell.text for cell in cells] for _, cells in rows]
+    start, names = max(enumerate(texts[:_SAMPLE_ROWS]), key=lambda row: len(row[1]), default=(0, []))
+    lower, below = [name.lower() for name in names], texts[start + 1 :]
+    if "title" in lower and all(names) and below and all(1 < len(row) <= len(names) for row in below):
+        found = _table(rows[:start])
+        for (number, _), row in zip(rows[start + 1 :], below, strict=True):
+            pairs = list(zip(names, row + [""] * len(names), strict=False))
+            title = pairs.pop(lower.index("title"))[1]
+            found.append(Passage("\n".join(f"{a}: {b}" for a, b in pairs if b), title, None, {"row": number}))
+        return found
+    header, lines = table_lines([cells for _, cells in rows], placed=True)
+    # The rows of a header may have become one line.
+    numbers = [number for number, _ in rows[:1]] + [
+        number for number, _ in rows[len(rows) - len(lines) + 1 :]
+    ]
+    return [Section("\n".join(lines), headers=frozenset([header]), rows=tuple(numbers))] if lines else []

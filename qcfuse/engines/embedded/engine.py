@@ -1,7 +1,7 @@
 """The embedded engine: a request's KV buffer, its prefix cache, the pipeline, and decoding."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,6 +30,7 @@ from qcfuse.prompt.tokens import Chunk
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.guard import Guard
+from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 
 _LEAST_PREFIX_HIT = 64
@@ -88,7 +89,15 @@ class EmbeddedEngine:
 
     def forget(self, owners: Sequence[str]) -> int:
         self._backlog.cancel(owners)
+        self._spare = None
         return self.chunks.cache.forget(owners).result()
+
+    def catch_up(self, removed: Callable[[int | None], Removed], eras: Collection[str]) -> None:
+        """It is never down, so `forget` has told it all that is in the log."""
+        self.prefixes.keep_only(eras)
+
+    def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
+        return self._corrections.get(name, primer) is not None
 
     def warm_up(self) -> None:
         self.planner.warm_up()
@@ -119,7 +128,14 @@ class EmbeddedEngine:
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
                 self.prefixes.publish(
-                    request.recipe.namespace, prompt, answer[:-1], kv, hidden, exact, request.lineage
+                    request.prefix_namespace,
+                    prompt,
+                    answer[:-1],
+                    kv,
+                    hidden,
+                    exact,
+                    request.lineage,
+                    request.era,
                 )
             return score(model, kv, prompt.tokens, model.next_logits(hidden), scored) if scored else None
         finally:
@@ -133,7 +149,9 @@ class EmbeddedEngine:
         hidden, prefill, exact = self._prefill(request, kv, trace)
         steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
         yield replace(first := next(steps), prefill=prefill)
-        self.prefixes.publish(request.recipe.namespace, prompt, (), kv, hidden, exact, request.lineage)
+        self.prefixes.publish(
+            request.prefix_namespace, prompt, (), kv, hidden, exact, request.lineage, request.era
+        )
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
@@ -155,7 +173,7 @@ class EmbeddedEngine:
         prompt, length = request.prompt, len(request.prompt.tokens)
         # The last token must run, for its logits.
         reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
-        start = self.prefixes.find(request.recipe.namespace, reusable, request.lineage, prompt.history)
+        start = self.prefixes.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
         restore(start.blocks, kv)
         is_long = start.length >= _LEAST_PREFIX_HIT
         cached = start.length if is_long else min(start.exact, len(prompt.prefix))

@@ -1,7 +1,7 @@
 """The prefix cache: exact KV, and apart from it the fused KV from which a chat can go on."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from qcfuse.prompt.tokens import Prompt
 @dataclass
 class _Block:
     kv: KV
+    era: str
 
 
 class Start(NamedTuple):
@@ -60,6 +61,13 @@ class PrefixCache:
         blocks = exact[:whole] + fused
         return Start(blocks, min(_length(blocks), history), whole * BLOCK_TOKENS)
 
+    def keep_only(self, eras: Collection[str]) -> None:
+        with self._lock:
+            for name in [
+                n for n in self._blocks if (block := self._blocks.peek(n)) and block.era not in eras
+            ]:
+                self._blocks.pop(name)
+
     def _chain(self, root: str, tokens: Sequence[int], first: int) -> list[KV]:
         """The blocks that are held under `root`, from number `first` on."""
         found, name = [], [root, *block_names(root, tokens[: first * BLOCK_TOKENS])][-1]
@@ -85,6 +93,7 @@ class PrefixCache:
         hidden: Tensor | None = None,
         exact: int | None = None,
         lineage: str = "",
+        era: str = "",
     ) -> None:
         """Offer a request's stacked `kv`. `hidden` is the prompt's last hidden state.
 
@@ -113,7 +122,7 @@ class PrefixCache:
             for index in new:
                 rows = kv.rows(slice(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, len(tokens))))
                 parent = names[index - 1] if index else None
-                self._blocks.put(names[index], _Block(rows), rows.keys.shape[1] * token_bytes, parent)
+                self._blocks.put(names[index], _Block(rows, era), rows.keys.shape[1] * token_bytes, parent)
             self._blocks.make_room()
             try:  # Only what the policy has kept is copied.
                 while new:

@@ -2,8 +2,8 @@
 
 import base64
 import json
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import httpx
@@ -17,9 +17,11 @@ from qcfuse.errors import EngineError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
+_TRIES = 3
 
 
 def _message(reply: str) -> str:
@@ -41,6 +43,8 @@ class SGLangEngine:
 
     def __init__(self, url: str, spec: ModelSpec, launched: Launched | None = None) -> None:
         self._url, self._launched = url.rstrip("/"), launched
+        self._removed: Callable[[int | None], Removed] = lambda _: Removed()
+        self._corrects: dict[tuple[str, tuple[int, ...]], bool] = {}
         # Workers are on a private network, where a proxy from the environment does not belong.
         self._http = httpx.Client(
             timeout=_TIMEOUT, trust_env=False, limits=httpx.Limits(max_connections=None)
@@ -57,7 +61,7 @@ class SGLangEngine:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
         job = wire.Generate(request=replace(request, scored=()))
-        with closing(self._send(self._url, job, _affinity(request))) as frames:
+        with closing(self._run(job)) as frames:
             for frame in frames:
                 if frame.report:
                     trace.lap("engine", frame.report.phases_ms)
@@ -67,9 +71,7 @@ class SGLangEngine:
 
     def score(self, request: Request, likeliest: int | None = None) -> tuple[Prefill | None, torch.Tensor]:
         """The log-probabilities along `request.scored`. SGLang is slow to list a whole vocabulary."""
-        *_, last = self._send(
-            self._url, wire.Generate(request=request, likeliest=likeliest), _affinity(request)
-        )
+        *_, last = self._run(wire.Generate(request=request, likeliest=likeliest))
         data = torch.frombuffer(bytearray(base64.b64decode(last.scored or "")), dtype=torch.float32)
         return last.report.prefill if last.report else None, data.view(len(request.scored), -1)
 
@@ -81,6 +83,22 @@ class SGLangEngine:
 
     def forget(self, owners: Sequence[str]) -> int:
         return self._tell_all(wire.Forget(owners=list(owners)))
+
+    def catch_up(self, removed: Callable[[int | None], Removed], eras: Collection[str]) -> None:
+        """SGLang's prefixes of other eras are out of reach, and it evicts them in time."""
+        self._removed = removed
+        with suppress(EngineError):  # A worker that misses this is told before it serves.
+            for worker in self._workers() if removed(None).end else ():
+                with suppress(EngineError):
+                    self._bring_up(worker)
+
+    def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
+        if (name, primer) not in self._corrects:
+            reports = [
+                self._tell(worker, wire.Hello(correction=(name, primer))) for worker in self._workers()
+            ]
+            self._corrects[name, primer] = all(own.greeting and own.greeting.corrects for own in reports)
+        return self._corrects[name, primer]
 
     def warm_up(self) -> None:
         """Each worker has done so by the time that it greets us."""
@@ -121,6 +139,33 @@ class SGLangEngine:
                 "Name the same model on both sides."
             )
         return greeting
+
+    def _mark(self) -> wire.Mark:
+        log, end, *_ = self._removed(None)
+        return wire.Mark(log=log, end=end)
+
+    def _bring_up(self, worker: str) -> None:
+        """Have it drop the KV of all that was removed since it was last told."""
+        mark = self._mark()
+        if (
+            since := self._tell(worker, wire.Forget(owners=[], mark=mark, since=mark.end)).behind
+        ) is not None:
+            log, end, owners, complete = self._removed(since)
+            mark, lost = wire.Mark(log=log, end=end), bool(since) and not complete
+            self._tell(worker, wire.Forget(owners=list(owners), everything=lost, mark=mark, since=since))
+
+    def _run(self, job: wire.Generate) -> Generator[wire.Frame, None, None]:
+        job.mark = self._mark()
+        for _ in range(_TRIES):
+            with closing(self._send(self._url, job, _affinity(job.request))) as frames:
+                first = next(frames)
+                if not first.report or first.report.behind is None:
+                    yield first
+                    yield from frames
+                    return
+            for worker in self._workers():  # A router does not say which it was.
+                self._bring_up(worker)
+        raise EngineError("An SGLang worker has not dropped the KV of removed text. Look at its log.")
 
     def _tell_all(self, job: wire.Job) -> int:
         return max(self._tell(worker, job).count for worker in self._workers())

@@ -17,6 +17,7 @@ from sglang.srt.runtime_context import get_serving
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Recipe, Sampling, Step
 from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.following import Following
 from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
@@ -54,12 +55,17 @@ def _event(frame: wire.Frame) -> str:
     return f'data: {{"{wire.KEY}": {frame.model_dump_json()}}}\n\n'
 
 
+def _only(report: wire.Report) -> Response:
+    return Response(_event(wire.Frame(report=report, last=True)), media_type="text/event-stream")
+
+
 class Endpoint:
     """The queue of missed chunks is here, and not with the client, so that it works behind a router."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._loop = manager, asyncio.get_running_loop()
         self.backlog = Backlog(self._encode_from_thread, busy=lambda: bool(manager.rid_to_state))
+        self._following = Following()
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
         try:
@@ -68,16 +74,21 @@ class Endpoint:
             self._check(job)
             if isinstance(job, wire.Precompute) and job.later:
                 self.backlog.add(job.chunks, job.recipe)
-                return Response(
-                    _event(wire.Frame(report=wire.Report(), last=True)), media_type="text/event-stream"
-                )
+                return _only(wire.Report())
+            if isinstance(job, wire.Generate | wire.Forget) and job.mark:
+                position = self._following.position(job.mark)
+                if position < (job.since if isinstance(job, wire.Forget) else job.mark.end):
+                    return _only(wire.Report(behind=position))
+                if isinstance(job, wire.Forget) and position >= job.mark.end:
+                    return _only(wire.Report())
             if isinstance(job, wire.Forget):
                 await asyncio.to_thread(self.backlog.cancel, job.owners)
             frames = self._run(job, raw_request) if isinstance(job, wire.Generate) else self._settle(job)
             first = await anext(frames)
+            if isinstance(job, wire.Forget) and job.mark and first.report and not first.report.error:
+                await asyncio.to_thread(self._following.reach, job.mark)
         except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
-            frame = wire.Frame(report=wire.Report(error=str(error)), last=True)
-            return Response(_event(frame), media_type="text/event-stream")
+            return _only(wire.Report(error=str(error)))
         except ValueError as error:
             message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
             return JSONResponse(
@@ -134,7 +145,7 @@ class Endpoint:
                 return_logprob=sampling.top_logprobs > 0,
                 logprob_start_len=len(asked.prompt.tokens) - 1 if asked.scored else None,
                 top_logprobs_num=sampling.top_logprobs,
-                cache_salt=asked.recipe.namespace,
+                cache_salt=asked.prefix_namespace,
             )
         else:  # A one-token request carries the job to every rank, in step with their forward passes.
             request = GenerateReqInput(

@@ -11,16 +11,20 @@ from qcfuse.config import DEFAULT_STORE, DEFAULT_TENANT
 from qcfuse.engines.base import Recipe, Request, Sampling, precautions, tuning
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.endpoint import endpoint_of
+from qcfuse.engines.sglang.routers import salt_was_dropped
 from qcfuse.engines.sglang.support import check_arguments
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
+from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
-from qcfuse.models.profile import load_profile
+from qcfuse.models.profile import load_profile, warn_if_uncalibrated
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Options
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.forgetting import Forgetter
+from qcfuse.store.janitor import Janitor
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +60,18 @@ class Finding:
         if (selector := resolve_method(options.method)) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
         self._selector, self._ratio, self._endpoint = selector, ratio, endpoint_of(manager)
-        self._tuning = tuning(load_profile(folder, spec), selector, ratio)
-        self.finder = Finder(folder, self._prompts, self._endpoint.forget_from_thread)
+        self._tuning = tuning(profile := load_profile(folder, spec), selector, ratio)
+        warn_if_uncalibrated(folder, spec, profile)
+        folder.settings = folder.settings.with_environment(os.environ)
+        self._forgetter = Forgetter(folder, self._endpoint.forget_from_thread)
+        self.finder = Finder(folder, self._prompts, self._forgetter)
+        Janitor(folder, self.sweep).start()
+
+    def sweep(self) -> None:
+        self._forgetter.expire()
+        self._forgetter.catalogue.release(self._forgetter.forget)
+        self._forgetter.follow()
+        self.finder.sweep()
 
     def job(self, request: Any) -> wire.Generate | None:
         # SGLang keeps callers apart by either field.
@@ -66,15 +80,19 @@ class Finding:
         )
         recipe = Recipe.of(self._selector, self._prompts, DEFAULT_TENANT, salt)
         later = partial(self._endpoint.backlog.add, recipe=recipe)
-        prompt = self.finder.find(Prompt(tuple(request.input_ids)), DEFAULT_TENANT, salt, later, wait=False)
+        era, learns = self._forgetter.era(DEFAULT_TENANT), not salt_was_dropped()
+        prompt = Prompt(tuple(request.input_ids))
+        prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
         if not prompt.spans:
             return None
+        limits = precautions(prompt, self._selector, self._ratio, self._prompts.speller)
+        limits["lineage"] = digest(limits["lineage"], era) if limits["lineage"] and learns else ""
         return wire.Generate(
             request=Request(
                 prompt=prompt,
                 selector=self._selector,
                 **self._tuning,
-                **precautions(prompt, self._selector, self._ratio, self._prompts.speller),
+                **limits,
                 recipe=recipe,
                 on_miss="background",
                 sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.

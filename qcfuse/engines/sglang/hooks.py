@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from qcfuse.engines.sglang import chats, radix
+from qcfuse.engines.sglang import chats, radix, routers
 from qcfuse.engines.sglang.support import KEY, finds, job_text
 
 Original = Callable[..., Any]
@@ -27,6 +27,12 @@ def _validate(original: Original, manager: Any, request: Any, input_ids: Any) ->
     if isinstance(params, dict) and job_text(params.get("custom_params")) and not hasattr(request, KEY):
         raise ValueError("QCFuse jobs are taken only on /v1/completions, where they are checked.")
     return original(manager, request, input_ids)
+
+
+def _arrived(original: Original, manager: Any, request: Any, raw_request: Any = None) -> Any:
+    if finds():
+        routers.note_request(raw_request)
+    return original(manager, request, raw_request)
 
 
 def _tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +141,7 @@ HOOKS: dict[str, Original] = {
     for target, hook in (
         ("entrypoints.openai.serving_completions.OpenAIServingCompletion.handle_request", _complete),
         ("managers.tokenizer_manager.TokenizerManager._validate_one_request", _validate),
+        ("managers.tokenizer_manager.TokenizerManager._init_req_state", _arrived),
         ("managers.tokenizer_manager.TokenizerManager._create_tokenized_object", _tokenized),
         ("managers.tokenizer_manager.TokenizerManager.update_request_meta_info", _add_meta),
         ("model_executor.forward_batch_info.ForwardBatch.init_new", _new_batch),

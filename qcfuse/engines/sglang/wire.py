@@ -11,11 +11,19 @@ from pydantic import BaseModel, Field, TypeAdapter
 from qcfuse.engines.base import Prefill, Recipe, Request, Step
 from qcfuse.engines.sglang.chats import CHAT
 from qcfuse.engines.sglang.support import KEY as KEY
+from qcfuse.models.profile import CorrectionName
 from qcfuse.prompt.tokens import Chunk
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+class Mark(BaseModel):
+    """Where the log of removals of the caller's store ends."""
+
+    log: Annotated[str, Field(pattern="^([0-9a-f]{16})?$")] = ""
+    end: int = 0
 
 
 class Generate(BaseModel):
@@ -25,6 +33,8 @@ class Generate(BaseModel):
     request: Request
     likeliest: Annotated[int, Field(ge=1)] | None = None
     """Score only so many tokens at each place. The others get minus infinity."""
+    mark: Mark = Mark()
+    """A worker that has not caught up with it serves nothing, and says how far it is."""
 
 
 class Precompute(BaseModel):
@@ -38,6 +48,10 @@ class Precompute(BaseModel):
 class Forget(BaseModel):
     op: Literal["forget"] = "forget"
     owners: list[Owner]
+    everything: bool = False
+    mark: Mark | None = None
+    """Set to bring a worker up to this mark. The owners are then those that were removed `since`."""
+    since: int = 0
 
 
 class Poll(BaseModel):
@@ -49,6 +63,8 @@ class Poll(BaseModel):
 
 class Hello(BaseModel):
     op: Literal["hello"] = "hello"
+    correction: tuple[CorrectionName, tuple[int, ...]] | None = None
+    """A name and a primer, to ask whether it can use that."""
 
 
 Job = Generate | Precompute | Forget | Poll | Hello
@@ -72,6 +88,7 @@ class Greeting(BaseModel):
     kv_dtype: str
     memory: str = ""
     sliding_limit: int | None = None
+    corrects: bool = False
 
 
 class Report(BaseModel):
@@ -80,6 +97,8 @@ class Report(BaseModel):
     error: str | None = None
     greeting: Greeting | None = None
     count: int = 0
+    behind: int | None = None
+    """How far it has followed the log of removals, if that is not far enough for the job."""
     ticket: int | None = None
     """Set while the job's work on the disk goes on."""
     prefill: Prefill | None = None

@@ -102,6 +102,7 @@ class Worker:
                 kv_dtype=str(self._kv_dtype).removeprefix("torch."),
                 memory=self._cache.budgets.description,
                 sliding_limit=self.model.sliding_limit,
+                corrects=bool(job.correction and self.pipeline.corrections.get(*job.correction)),
             )
             return wire.Report(greeting=greeting)
         ticket = job.ticket if isinstance(job, wire.Poll) else next(self._tickets)
@@ -112,7 +113,7 @@ class Worker:
                 )
                 warn_if_not_kept(self._pending[ticket])
             elif isinstance(job, wire.Forget):
-                self._pending[ticket] = self._cache.forget(job.owners)
+                self._pending[ticket] = self._cache.forget(None if job.everything else job.owners)
             if self.store.on_any_rank([not self._pending[ticket].done()])[0]:
                 return wire.Report(ticket=ticket)
             # Ranks share a folder, so between them they remove every shard of what is forgotten.

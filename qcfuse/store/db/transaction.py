@@ -1,11 +1,13 @@
 """Rows with checksums. LMDB has none, and would hand back a flipped byte as if it were sound."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import xxhash
 
 from qcfuse.errors import StoreError
+from qcfuse.store.db.environment import CLEAN
 
 _CHECKSUM_BYTES = 8
 
@@ -49,7 +51,16 @@ class Transaction:
         self._inner.put(key, value + _checksum(table, key, value), db=self._tables[table])
 
     def delete(self, table: str, key: bytes) -> None:
-        self._inner.delete(key, db=self._tables[table])
+        if self._inner.delete(key, db=self._tables[table]):
+            self._inner.delete(CLEAN)
+
+    def is_clean(self) -> bool:
+        return self._inner.get(CLEAN) is not None
+
+    def saved(self, table: str, start: bytes, most: int) -> list[tuple[bytes, bytes]]:
+        """Rows from `start` on, as they are in the file."""
+        cursor = self._inner.cursor(db=self._tables[table])
+        return list(islice(cursor, most)) if cursor.set_range(start) else []
 
     def count(self, table: str) -> int:
         return self._inner.stat(self._tables[table])["entries"]

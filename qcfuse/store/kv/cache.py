@@ -19,7 +19,7 @@ from qcfuse.fusion.seam import KV, Anchors
 from qcfuse.store.kv.budgets import choose_budgets, free_memory
 from qcfuse.store.kv.buffers import Buffers
 from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
-from qcfuse.store.kv.files import EntryFiles
+from qcfuse.store.kv.files import EntryFiles, owner_in
 from qcfuse.store.kv.readers import Readers, device_threads
 from qcfuse.store.kv.tiers import Tiers
 from qcfuse.store.kv.upload import Uploader
@@ -128,9 +128,9 @@ class KVCache:
         self._drop_anchors([damage.name])
         self.later(partial(self._ledger.remove, [damage.name]))  # If it fails, the next reader finds it.
 
-    def forget(self, owners: Iterable[str]) -> Future[int]:
-        """Remove every entry of these passages, whatever the model. Gives how many there were."""
-        return self.later(partial(self._forget, set(owners)))
+    def forget(self, owners: Iterable[str] | None) -> Future[int]:
+        """Remove every entry of these passages or of all, whatever the model. Gives how many there were."""
+        return self.later(partial(self._forget, None if owners is None else set(owners)))
 
     def flush(self) -> Future[None]:
         """Act on the hits since the last flush. Call it after the first token."""
@@ -161,9 +161,15 @@ class KVCache:
                 for entry in entries:
                     self._unwritten.pop(entry.spec.name, None)
 
-    def _forget(self, owners: Collection[str]) -> int:
+    def _forget(self, owners: Collection[str] | None) -> int:
+        with self._lock:
+            anchored = list(self._anchors)
+        if owners is None:
+            owners = set(
+                map(owner_in, [*self._files.names(), *anchored, *(self.tiers.names() if self.tiers else ())])
+            )
         names = {*self._files.forget(owners), *(self.tiers.forget(owners) if self.tiers else ())}
-        self._drop_anchors(names)
+        self._drop_anchors(name for name in anchored if owner_in(name) in owners)
         return len(names)
 
     def _move_up(self) -> None:

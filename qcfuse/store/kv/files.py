@@ -11,6 +11,7 @@ from qcfuse.errors import StoreError
 from qcfuse.store.db.transaction import DamagedDatabase
 from qcfuse.store.kv.ledger import Ledger
 from qcfuse.store.locks import locked
+from qcfuse.store.modes import create, make_folder
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class EntryFiles:
         self.ledger.database.require_writable()
         drafts = {name: self._drafts / uuid.uuid4().hex for name in contents}
         try:
-            self._drafts.mkdir(exist_ok=True)
+            make_folder(self._drafts)
             with locked(self._folder, shared=True):
                 self.ledger.reserve(
                     {name: sum(map(len, parts)) for name, parts in contents.items()}, budget, in_use
@@ -114,7 +115,7 @@ class EntryFiles:
 
 
 def _write(path: Path, parts: Sequence[memoryview]) -> None:
-    with path.open("wb") as file:
+    with create(path) as file:
         file.writelines(parts)
 
 

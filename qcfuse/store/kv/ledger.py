@@ -11,6 +11,7 @@ from qcfuse.hashing import digest
 from qcfuse.store.db.database import Database
 from qcfuse.store.db.transaction import DamagedRow, Transaction
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.modes import make_folder
 
 UNKNOWN_MODEL = bytes(16)
 
@@ -160,7 +161,7 @@ class Ledger:
             for name, draft in drafts.items():
                 if record := book.get(name):
                     if draft.exists():  # It has moved already if this transaction is running again.
-                        self.path(name).parent.mkdir(exist_ok=True)
+                        make_folder(self.path(name).parent)
                         draft.replace(self.path(name))
                     book.append(name, record.size, True, record.model)
 

@@ -48,6 +48,10 @@ class Tiers:
     def usage(self) -> dict[str, int]:
         return {name: tier.used for name, tier in self._tiers.items()}
 
+    def names(self) -> list[str]:
+        with self._lock:
+            return [name for tier in self._tiers.values() for name in tier]
+
     def hold(self, name: str) -> MemoryEntry | None:
         with self._lock:
             for level, tier in self._tiers.items():

@@ -1,0 +1,65 @@
+"""`qcfuse store learned` and `qcfuse store forget`."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from qcfuse.cli import options
+from qcfuse.cli.output import one_line, show
+from qcfuse.errors import RequestError
+from qcfuse.prompt.passages import as_sources
+from qcfuse.query import check_tenant
+from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.folder import StoreFolder
+
+if TYPE_CHECKING:
+    from qcfuse.finding.finder import Finder
+
+
+@contextmanager
+def _finder(store: Path) -> Iterator["Finder"]:
+    """It loads the model's tokenizer, and no weights."""
+    folder = StoreFolder(store).require()
+    from qcfuse.finding.finder import Finder
+    from qcfuse.models.spec import ModelSpec
+    from qcfuse.prompt.builder import PromptBuilder
+    from qcfuse.store.forgetting import Forgetter
+
+    prompts = PromptBuilder(ModelSpec.find(folder.settings.model))
+    with closing(Finder(folder, prompts, Forgetter(folder))) as finder:
+        yield finder
+
+
+def show_learned(
+    store: options.Store = options.STORE, tenant: options.Tenant = None, as_json: options.Json = False
+) -> None:
+    """List the text that has been learned from a tenant's prompts."""
+    with _finder(store) as finder:
+        learned = finder.learned(check_tenant(tenant))
+    lines = [f"{own.id}  expires {own.expires}  {one_line(own.text)}" for own in learned]
+    show({"learned": learned}, "\n".join([*lines, f"Learned passages: {len(learned)}."]), as_json)
+
+
+def forget(
+    given: Annotated[
+        list[str] | None, Argument(metavar="[ID_OR_TEXT]...", help="Ids from `store learned`, or any text.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="All that the tenant's prompts have taught.")] = False,
+    store: options.Store = options.STORE,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Remove learned text and its KV: by its id, or all that holds a text such as a name."""
+    tenant = check_tenant(tenant)
+    if bool(given) == everything:
+        raise RequestError("Give ids or text to forget, or else --all.")
+    Catalogue(StoreFolder(store).require().catalogue).database.require_writable()
+    with _finder(store) as finder:
+        before = {own.id for own in finder.learned(tenant)}
+        finder.unlearn(before if everything else before.intersection(given or ()), tenant)
+        finder.forget(as_sources([text for text in given or () if text not in before]), tenant)
+        removed = len(before - {own.id for own in finder.learned(tenant)})
+    show({"removed": removed}, f"Learned passages removed: {removed}.", as_json)

@@ -1,0 +1,109 @@
+"""The rows of the index of passages. docs/store.md gives the tables."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from qcfuse.store.db.transaction import Transaction
+from qcfuse.store.passages.matching import Text
+
+TABLES = ("passages", "marks", "owners", "learned", "counters")
+ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
+
+_HEAD = struct.Struct(">16s8s8s?8s")
+
+
+class Known(NamedTuple):
+    owner: str
+    """Names its KV entries."""
+    scope: bytes
+    """8 bytes that name its tenant and its tokenizer."""
+    namespace: bytes
+    """8 bytes that name the tenant and the salt."""
+    text: Text
+    learned: bool = False
+    place: bytes = ANYWHERE
+    """Where among a message's passages it may be fused. A value that has no name means `NOT_FIRST`."""
+    used: float = 0.0
+    """If it was learned: when it was last found, in seconds since 1970. 0 until that is first noted."""
+
+
+def _number(value: int) -> bytes:
+    return value.to_bytes(8, "big")
+
+
+def _seconds(saved: bytes | None) -> float:
+    return int.from_bytes(saved or b"", "big") / 1000
+
+
+def mark_keys(scope: bytes, text: Text) -> Iterator[bytes]:
+    salt = int.from_bytes(scope, "big")
+    return (_number(mark ^ salt) for mark in text.marks)
+
+
+class Rows:
+    """The index within one transaction."""
+
+    def __init__(self, tables: Transaction) -> None:
+        self.tables = tables
+
+    def set_counter(self, name: bytes, value: int) -> None:
+        self.tables.put("counters", name, _number(value))
+
+    def counter(self, name: bytes, step: int = 0) -> int:
+        value = int.from_bytes(self.tables.get("counters", name) or b"", "big") + step
+        if step:
+            self.set_counter(name, value)
+        return value
+
+    def get(self, number: bytes) -> Known:
+        saved = self.tables.get("passages", number) or b""
+        owner, scope, namespace, learned, place = _HEAD.unpack_from(saved)
+        text = Text(np.frombuffer(saved, "<i4", offset=_HEAD.size))
+        used = _seconds(self.tables.get("learned", number)) if learned else 0.0
+        return Known(owner.hex(), scope, namespace, text, learned, place, used)
+
+    def uses(self) -> dict[bytes, float]:
+        """When each learned passage was last found."""
+        return {number: _seconds(saved) for number, saved in self.tables.scan("learned")}
+
+    def touch(self, numbers: Iterable[bytes], now: float) -> None:
+        for number in numbers:
+            self.tables.put("learned", number, _number(round(1000 * now)))
+
+    def owned_by(self, owner: str) -> list[bytes]:
+        return self.numbers("owners", bytes.fromhex(owner))
+
+    def numbers(self, table: str, prefix: bytes, most: int | None = None) -> list[bytes]:
+        """Every key but those of `counters` ends with a passage's number."""
+        return [key[-8:] for key, _ in islice(self.tables.scan(table, prefix), most)]
+
+    def add(self, known: Known) -> None:
+        if not self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace):
+            number = _number(self.counter(b"passages", 1))
+            head = _HEAD.pack(
+                bytes.fromhex(known.owner), known.scope, known.namespace, known.learned, known.place
+            )
+            self.tables.put("passages", number, head + known.text.tokens.astype("<i4").tobytes())
+            for table, key in self._keys(known):
+                self.tables.put(table, key + number, b"")
+            if known.learned:
+                self.touch([number], known.used)
+            self.counter(b"learned tokens", known.learned * len(known.text.tokens))
+
+    def remove(self, number: bytes) -> str:
+        known = self.get(number)
+        for table, key in [("passages", b""), *self._keys(known)]:
+            self.tables.delete(table, key + number)
+        self.counter(b"learned tokens", -known.learned * len(known.text.tokens))
+        return known.owner
+
+    @staticmethod
+    def _keys(known: Known) -> Iterator[tuple[str, bytes]]:
+        yield "owners", bytes.fromhex(known.owner) + known.scope + known.namespace
+        yield from (("marks", key + known.namespace) for key in mark_keys(known.scope, known.text))
+        if known.learned:
+            yield "learned", b""
