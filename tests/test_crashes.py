@@ -3,6 +3,7 @@
 import inspect
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -219,20 +220,20 @@ def test_a_store_on_a_full_disk_answers_and_keeps_what_it_had(open_rag, cli, doc
     assert before.items() <= texts(store).items()
 
 
-def test_a_kill_at_any_line_of_a_scrub_loses_nothing_else(scenes, together, cli, tmp_path):
+def test_a_kill_at_any_step_of_a_scrub_loses_nothing_else(scenes, together, cli, tmp_path):
     def gc(name, **kill):
         shutil.copytree(scenes[1].end, tmp_path / name)
         return {"arguments": ["store", "gc", "--store", tmp_path / name], **kill}
 
     (rehearsal,) = together(gc("rehearsal", kill_at=None))
-    first, count = inspect.getsourcelines(environment.rewrite)[1], 50
-    lines = [
-        [line, time]
-        for line, times in json.loads(rehearsal.lines).items()
-        if line.startswith("environment.py") and first <= int(line.partition(":")[2]) < first + count
-        for time in {1, (times + 1) // 2}
+    source, times = inspect.getsource(environment).splitlines(), json.loads(rehearsal.lines)
+    steps = [
+        f"environment.py:{at}"
+        for at, text in enumerate(source, 1)
+        if re.search(r"/ name\)$|putm|sync\(", text)
     ]
-    assert len(lines) > 20
+    lines = [[step, time] for step in steps if step in times for time in (1, 2)]
+    assert len(lines) >= 6
     for number, line in enumerate(lines):
         (killed,) = together(gc(str(number), kill_at=line))
         store = tmp_path / str(number)

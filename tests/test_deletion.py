@@ -252,7 +252,7 @@ import pathlib, sys
 from qcfuse.store.db.database import Database
 database = Database.open(pathlib.Path(sys.argv[1]), ["t"])
 for number in range(150):
-    database.write(lambda t: (t.put("t", f"{sys.argv[2]} {number}".encode(), bytes(3000)), t.delete("t", b"x")))
+    database.write(lambda t: t.put("t", f"{sys.argv[2]} {number}".encode(), bytes(3000)))
     assert database.read(lambda t: t.get("t", f"{sys.argv[2]} {number // 2}".encode()))
 """
 

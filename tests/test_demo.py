@@ -475,10 +475,10 @@ def test_a_question_that_is_far_too_long_is_refused_in_plain_words(demo, route):
 
 
 def test_a_pasted_prompt_is_answered_without_thinking(tiny, store):
-    with closing(
-        start_service(StoreFolder(store), Settings(str(tiny("qwen3"))), "cpu", samples=False)
-    ) as own:
-        with serving(create_demo(own)) as url:
-            reply = httpx.post(f"{url}/demo/find", json={"prompt": "Why?", "method": "qcfuse", "ratio": 0.2})
+    with (
+        closing(start_service(StoreFolder(store), Settings(str(tiny("qwen3"))), "cpu", samples=False)) as own,
+        serving(create_demo(own)) as url,
+    ):
+        reply = httpx.post(f"{url}/demo/find", json={"prompt": "Why?", "method": "qcfuse", "ratio": 0.2})
     runs = json.loads(reply.text.splitlines()[0])["prefill"]["runs"]
     assert "".join(run["text"] for run in runs).rstrip().endswith("</think>")

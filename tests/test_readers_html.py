@@ -31,7 +31,7 @@ from documents import read, text_of
         ),
         ("<b hidden>65</b><i style='visibility: hidden'>7</i>40", "40"),
         (
-            "<style>.was{display:none} @media print{.now{display:none}}</style><b class=was>6</b><b class=now>4",
+            "<style>.a{display:none} @media print{.b{display:none}}</style><b class=a>6</b><b class=b>4",
             "4",
         ),
         (

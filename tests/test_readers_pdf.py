@@ -123,8 +123,8 @@ def test_a_scan_with_a_stamp_on_it_is_named(caplog):
 
 
 STORIES = [
-    f"The {who} came down to the quay before dawn, and waited there in the rain until the first boat had been "
-    f"tied up and its crew had gone to breakfast.{more}"
+    f"The {who} came down to the quay before dawn, and waited there in the rain until the first boat had "
+    f"been tied up and its crew had gone to breakfast.{more}"
     for who, more in (("porter", " Then he went home again by the long road."), ("baker", ""), ("pilot", ""))
 ]
 

@@ -28,7 +28,7 @@ class Controller:
 
     def __init__(self, start: float, target: Target) -> None:
         self._tolerance, self._low, self._high = target
-        self._exact = self._within_limits(start)
+        self._exact = self._start = self._within_limits(start)
         self._seen: list[float] = []
         self._error, self._crossings = 0.0, 0
         log.info(
@@ -37,8 +37,8 @@ class Controller:
 
     @property
     def ratio(self) -> float:
-        at_a_limit = self._exact in (self._low, self._high)
-        return self._exact if at_a_limit else self._within_limits(round(self._exact, 2))
+        as_given = self._exact in (self._low, self._start, self._high)
+        return self._exact if as_given else self._within_limits(round(self._exact, 2))
 
     def observe(self, ratio: float, divergence: float) -> None:
         """An answer from before the last change says nothing of today's ratio."""
