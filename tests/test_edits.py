@@ -68,6 +68,8 @@ def test_nothing_that_touches_or_follows_a_change_is_reused(knowing, old, new):
         ("The manager is Alice. ", "The manager is Robert. "),
         ("Alice, who runs the office, says so. ", "Robert, who runs the office, says so. "),
         ("张三是经理。", "李四是经理。"),
+        ("Alice runs the office. ", "Since May, nobody has been in charge. "),
+        ("The deposit is 150. ", "Nothing is due before the year 2031. "),
     ],
 )
 def test_a_change_in_the_first_words_is_not_taken_for_a_trim(knowing, old, new):

@@ -116,9 +116,10 @@ def find_copies(passages: Sequence[Known], prompt: Outline, speller: Speller) ->
         else:
             take(candidate, chain)
 
-    # Two passages may have been learned as one. Behind a third, the second of them follows no edit.
+    # Right behind another passage, one that has lost its start follows no edit.
     for candidate, chain in sorted(doubtful, key=lambda pair: pair[1][0].start):
-        if candidate.known.learned and (at := bisect(copies, chain[0].start, key=_start)):
+        may_be_trimmed = candidate.known.learned or not candidate.has_earlier_part(chain[0])
+        if may_be_trimmed and (at := bisect(copies, chain[0].start, key=_start)):
             before, start = copies[at - 1], chain[0].start
             end = min(before.extent.stop, start)
             on_next_line = "\n" in prompt.spelled.of(range(end, start + 2)) and start - end <= 1

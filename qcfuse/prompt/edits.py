@@ -19,6 +19,7 @@ _CLOSES = frozenset("\n.!?:])>\"'|=*#-\u2026\u3002\uff01\uff1f\uff1a\u2014\u2022
 """What a wrapper, or the passage before, may end with."""
 _BRACKETS = frozenset("]>")
 """These close a number or a tag, which is no part of the passage even if it was learned with it."""
+_STOPS, _WRAPS = frozenset(".!?\u3002\uff01\uff1f"), frozenset('\n]>"')
 _MARGIN = re.compile(r"(?<=\n)[ \t]*(?:>+|\d+(?:\t|[:|] | \| ))")
 """What quoting or numbering puts before each line."""
 _LONGEST_LABEL = 12
@@ -69,16 +70,25 @@ def _marks(atoms: Sequence[str]) -> list[str]:
     return list(takewhile(lambda atom: not _is_word(atom), reversed(atoms)))
 
 
+def _is_number(atoms: Sequence[str]) -> bool:
+    """Whether they end with a line such as "3.", which numbers a passage."""
+    words = [atom for atom in takewhile(lambda atom: atom != "\n", reversed(atoms)) if _is_word(atom)]
+    return len(words) <= 2 and words[0].isdigit()
+
+
 def starts_unchanged(shown: str, known: str) -> bool:
     """Given a prompt's text and a passage's start, which end alike: whether that start is whole or trimmed.
 
-    A first sentence that was replaced by quite another looks like a trim behind other text, and passes.
+    A first line that was replaced by quite another looks like a trim below other text, and passes.
     """
     before, dropped = _unshared(_atoms(shown), _atoms(known))
     ours, theirs = ([atom for atom in own if _is_word(atom)] for own in (before, dropped))
     if not ours or not theirs:
         return True
     if _CLOSES.isdisjoint(marks := _marks(before)):
+        return False
+    follows_a_sentence = _STOPS.intersection(marks) and _WRAPS.isdisjoint(marks) and not _is_number(before)
+    if follows_a_sentence and _STOPS.intersection(_marks(dropped)):
         return False
     relabelled = marks == _marks(dropped) and ours[-1].isdigit() == theirs[-1].isdigit()
     if relabelled and len(theirs) <= _LONGEST_LABEL and _BRACKETS.isdisjoint(marks):
