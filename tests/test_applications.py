@@ -242,8 +242,10 @@ def routed(url, route, text, salt):
         body = {"text": text, "cache_salt": salt, "sampling_params": {"max_new_tokens": 1}}
         return httpx.post(f"{url}/generate", json=body, timeout=120).json()["meta_info"]["cached_tokens"]
     if route == "responses":
-        body = {"model": "chat", "input": text, "cache_salt": salt, "max_output_tokens": 16, "store": False}
-        usage = httpx.post(f"{url}/v1/responses", json=body, timeout=120).raise_for_status().json()["usage"]
+        body = {"model": "chat", "input": text, "cache_salt": salt, "max_output_tokens": 16, "stream": False}
+        reply = httpx.post(f"{url}/v1/responses", json=body, timeout=120)
+        assert reply.is_success, reply.text
+        usage = reply.json()["usage"]
         return (usage.get("input_tokens_details") or usage.get("prompt_tokens_details") or {}).get(
             "cached_tokens", 0
         )

@@ -150,7 +150,7 @@ def test_a_worker_that_missed_a_removal_drops_the_kv_before_it_serves(
         rag.forget(["So that the worker has a place in the log."], tenant=tenant)
         with monkeypatch.context() as down:  # As a router does, while it finds the worker unhealthy.
             down.setattr(SGLangEngine, "_workers", lambda _: [])
-            down.setattr(SGLangEngine, "forget", lambda *_: 0)
+            down.setattr(SGLangEngine, "_tell_all", lambda *_: 0)
             rag.forget([A, C], tenant=tenant)
         assert len(kv_files_of(worker.store, [A, C], tenant)) == 2
         answer = rag.ask(QUESTION, passages=[B], tenant=tenant, max_tokens=1)

@@ -182,7 +182,7 @@ def test_an_added_document_is_retrieved_and_its_markup_shows_as_text(page):
 
 def test_an_error_names_its_cause_and_goes_with_the_next_action(page):
     ask(page, "   ")
-    expect(page.locator("#error")).to_contain_text("The question is empty")
+    expect(page.locator("#error")).to_contain_text("Type a question first")
     page.fill("#question", "Who")
     expect(page.locator("#error")).to_be_hidden()
     ask(page, "Who approves travel? " * 3000)

@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from helpers import kv_files
 from qcfuse import Passage, QCFuse
 from qcfuse.corpus.chunker import split
+from qcfuse.errors import DocumentError
 from qcfuse.prompt.passages import owner_of, render
 from qcfuse.store.catalogue.audit import Audit, audit
 from qcfuse.store.kv.ledger import Ledger
@@ -95,7 +96,12 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(tenant=TENANTS)
     def add_folder(self, tenant):
-        report, before = self.rag.add(self.docs, tenant=tenant), self.indexed[tenant].keys()
+        before = self.indexed[tenant].keys()
+        try:
+            report = self.rag.add(self.docs, tenant=tenant)
+        except DocumentError as error:  # The invariant then finds that nothing was changed.
+            assert "empty or nearly so" in str(error) and before - self.files.keys()
+            return
         assert (report.added, report.removed) == (
             len(self.files.keys() - before),
             len(before - self.files.keys()),

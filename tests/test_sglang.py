@@ -292,7 +292,8 @@ def test_through_the_router_each_worker_fills_its_own_store_and_salts_stay_apart
         assert [ask(salts[1]) for _ in range(2)] == [("qcfuse", 0, False)] * 2
         eventually(lambda: stored(worker) >= before[0] + 6 and stored(cramped) >= before[1] + 6)
         client.post("/forget", body={"documents": [A]}, cast_to=object)
-        assert [ask(salts[0]) for _ in range(2)] == [("qcfuse", 2, True)] * 2
+        # A removal also puts the tenant's cached prefixes out of reach.
+        assert [ask(salts[0]) for _ in range(2)] == [("qcfuse", 2, False)] * 2
 
 
 def test_another_model_behind_the_url_is_refused(worker, tiny, tmp_path):
