@@ -1,7 +1,6 @@
 """Models with random weights, for timing with no network."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
-from qcfuse.fusion.correction import Correction
-from qcfuse.fusion.features import describe
-from qcfuse.fusion.ranker import Ranker
-from qcfuse.fusion.seam import KV
-from qcfuse.models.corrections import file_name, fitted_for, serialise
-from qcfuse.models.profile import Fitted
-from qcfuse.runtime import Runtime
-from qcfuse_eval.calibration.ranking import RANKER_UNITS, layers_to_read
 from qcfuse_eval.data.sample import CORPUS
 
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
-_CORRECTED_RATIO = 0.125
 _FIELDS = (
     *("model_type", "num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "vocab_size"),
@@ -94,24 +83,3 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
     _save_tokenizer(folder, config.vocab_size)
     _save_weights(folder, config)
     return folder
-
-
-def add_random_correction(runtime: Runtime) -> None:
-    """Of the size that calibration fits, so that a request does all the work of a calibrated model's."""
-    geometry, draw = runtime.spec.geometry(runtime.dtype), torch.Generator().manual_seed(0)
-    layers = layers_to_read(max(runtime.profile.critical_layers))
-    features = describe(*[torch.arange(2)] * 3).shape[1]
-    columns = 2 * runtime.spec.config.num_attention_heads * len(layers) + features + 4
-
-    def small(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=draw) / 100
-
-    shifts = KV(*small(2, geometry.layers, features, geometry.kv_heads, geometry.head_size))
-    ranker = Ranker(
-        torch.tensor(layers), small(columns, RANKER_UNITS), small(RANKER_UNITS), small(RANKER_UNITS)
-    )
-    assert isinstance(runtime.engine, EmbeddedEngine)
-    identity = fitted_for(runtime.engine.fingerprint, runtime.prompts.primer(None))
-    content = serialise(Correction(shifts, small(features), ranker), identity)
-    runtime.folder.write(runtime.folder.path / file_name("random"), content)
-    runtime.profile = replace(runtime.profile, correction=Fitted("random", _CORRECTED_RATIO))
