@@ -1,6 +1,6 @@
 """An engine's steps as text, and then as an `Answer`."""
 
-from collections import Counter
+from dataclasses import replace
 from time import perf_counter
 
 from torch import Tensor
@@ -77,32 +77,15 @@ class Generation:
 
     def stats(self) -> Stats:
         """As they stand, if the answer is not finished."""
-        request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
         decode_s = self._last_at - self._first_at
-        tiers = Counter(filter(None, prefill.found))
+        rate = (len(self.taken) - 1) / decode_s if decode_s else 0.0
+        stats = self.prefill.stats(self.request, self._phases_ms, rate)
+        if self.request.prompt.spans:
+            return stats
         unfused = (
             "the template shows no passage as it is" if self._sources else "there are no passages to fuse"
         )
-        return Stats(
-            prompt_tokens=len(prompt.tokens),
-            context_tokens=len(prompt.context),
-            recomputed_tokens=len(prefill.recomputed),
-            reused_tokens=len(prompt.context) - len(prefill.recomputed),
-            ratio=prefill.ratio,
-            cached_prefix_tokens=prefill.cached_prefix,
-            resumed=prefill.resumed,
-            look_alike_tokens=len({*request.distrusted}.intersection(prefill.recomputed)),
-            found_tokens=len(prompt.context) if prompt.found else 0,
-            chunk_hits=tiers.total(),
-            chunk_misses=len(prefill.found) - tiers.total(),
-            tier_hits=dict(tiers),
-            method_used=request.selector.name if request.selector and prefill.fused else "full",
-            fallback_reason=prefill.fallback_reason if prompt.spans else unfused,
-            ttft_ms=sum(self._phases_ms.values()),
-            decode_tokens_per_s=(len(steps) - 1) / decode_s if decode_s else 0.0,
-            phases_ms=self._phases_ms,
-            plan=prefill.plan,
-        )
+        return replace(stats, fallback_reason=unfused)
 
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt

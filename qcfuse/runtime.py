@@ -120,8 +120,7 @@ class Runtime:
     @property
     def window(self) -> tuple[int, str]:
         """The most positions that can be served, and what sets that limit."""
-        limit = self.engine.sliding_limit
-        return (limit, "sliding window") if limit else (self.spec.context_window, "context window")
+        return self.engine.window
 
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
         """Returns once the first token is known."""

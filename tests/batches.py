@@ -23,6 +23,8 @@ def watch(config):
             }
             with batches.log.open("a") as log:
                 log.write(json.dumps(seen) + "\n")
+            if seen["fused"] and batches.brake.exists():
+                time.sleep(float(batches.brake.read_text()))
         while batches.latch.exists():
             time.sleep(0.01)
 
@@ -36,6 +38,11 @@ class Batches:
     @property
     def latch(self):
         return self.log.with_suffix(".held")
+
+    @property
+    def brake(self):
+        """While this file is there, a fused pass takes as many more seconds as it says."""
+        return self.log.with_suffix(".brake")
 
     def arguments(self):
         hook = {"name": "batches", "target_modules": ["logits_processor"], "hook_factory": "batches:watch"}

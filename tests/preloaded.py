@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from pkgutil import iter_modules
+from pkgutil import iter_modules, resolve_name
 from unittest import mock
 
 _FAMILIES = {
@@ -21,6 +21,7 @@ _FAMILIES = {
     "qwen3_moe",
     "mixtral",
     "granite",
+    "granitemoehybrid",
     "gemma2",
     "gemma3_causal",
     "transformers",
@@ -38,11 +39,15 @@ _Popen = subprocess.Popen
 def _run(module, arguments, environment, stdin):
     os.setsid()
     os.dup2(stdin.fileno(), 0)
+    if "SERVER_LOG" in environment:
+        os.dup2(os.open(environment["SERVER_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.dup2(2, 1)
     os.environ.clear()
     unused = {model.name for model in iter_modules(sys.modules["sglang.srt.models"].__path__)} - _FAMILIES
     os.environ.update(environment, SGLANG_DISABLED_MODEL_ARCHS=",".join(unused), **_SETTINGS)
     sys.argv[1:] = arguments
+    if setup := environment.get("SERVER_SETUP"):
+        resolve_name(f"setups:{setup}")()
     # SGLang's own children are forks too, although it asks for new processes.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None

@@ -65,6 +65,9 @@ class Worker:
         body = {"input_ids": tokens, "sampling_params": {"temperature": 0, "max_new_tokens": count}, **more}
         return httpx.post(f"{self.url}/generate", json=body, timeout=300).raise_for_status().json()
 
+    def log(self):
+        return self.store.with_name(f"{self.store.name}.log").read_text()
+
     def slots_in_use(self):
         (load,) = httpx.get(f"{self.url}/v1/loads").json()["loads"]
         return load["num_used_tokens"] + load["num_running_reqs"] + load["num_waiting_reqs"]
@@ -74,16 +77,17 @@ class Worker:
 def sglang_worker(store, *arguments, model=SMALL_MODEL, settings=None, **environment):
     batches = Batches(store.with_name(f"{store.name}-batches.jsonl"))
     arguments = [*map(str, arguments), *batches.arguments()]
-    with mock.patch.dict(os.environ, environment), preloaded():
-        os.environ.pop("TRITON_INTERPRET", None)
-        spec = ModelSpec.find(str(model))
-        launched = Launched(
-            spec, store, settings or Settings(), torch.device("cpu"), torch.float32, arguments
-        )
-    try:
+    (log := store.with_name(f"{store.name}.log")).touch()
+    with ExitStack() as stack:
+        stack.callback(lambda: print(log.read_text()[-20_000:], file=sys.stderr))
+        with mock.patch.dict(os.environ, environment, SERVER_LOG=str(log)), preloaded():
+            os.environ.pop("TRITON_INTERPRET", None)
+            spec = ModelSpec.find(str(model))
+            launched = Launched(
+                spec, store, settings or Settings(), torch.device("cpu"), torch.float32, arguments
+            )
+        stack.callback(launched.stop)
         yield Worker(launched.url, store, str(model), batches)
-    finally:
-        launched.stop()
 
 
 @contextmanager

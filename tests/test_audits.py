@@ -14,7 +14,7 @@ import torch
 
 from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
 from qcfuse.models.profile import save_profile
-from qcfuse.server import audit
+from qcfuse.server import audit, generation
 from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
 from qcfuse.server.divergence import compare
 from qcfuse.server.service import Defaults
@@ -40,9 +40,9 @@ def audited(served, **fields):
 
 @pytest.fixture
 def streams(monkeypatch):
-    """Every answer that is offered for an audit."""
-    seen, offer = [], audit.Auditor.offer
-    monkeypatch.setattr(audit.Auditor, "offer", lambda *a, **k: seen.append(a[1]) or offer(*a, **k))
+    """Every answer that the service gives."""
+    seen, fields = [], generation.answer_fields
+    monkeypatch.setattr(generation, "answer_fields", lambda stream: seen.append(stream) or fields(stream))
     return seen
 
 
@@ -92,9 +92,8 @@ def test_tokens_that_are_not_listed_count_as_one():
 
 def test_audits_wait_within_a_bound_and_bring_back_no_kv_that_was_removed(serve, monkeypatch):
     monkeypatch.setattr(audit, "MOST_WAITING", 2)
-    monkeypatch.setattr("qcfuse.server.workers._AUDIT_PATIENCE_S", 600)
     served = serve(audit_rate=0.5)
-    served.service.workers._audits._quiet_s = 600
+    served.service.workers._audits._quiet_s = served.service.workers._audits._patience_s = 600
     passages = [f"{uuid.uuid4().hex} {text}" for text in (A, B)]
     for _ in range(10):
         served.chat(documents=passages, on_miss="inline")
@@ -177,7 +176,8 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
     with served(tiny(), store, **options) as own:
         own.post("/v1/precompute", documents=[A, B])
         own.service.runtime.engine.planner.enabled = True
-        own.service.runtime.engine.planner._corrections[True] = 1e6
+        experience = own.service.runtime.engine.planner.experience
+        experience.belief = lambda fused, _: (1e6 if fused else 1, True, True)
         for _ in range(AUDITS_A_STEP):
             reply, totals = audited(at_once(own), documents=[A, B], on_miss="background")
             assert (reply["qcfuse"]["stats"]["method_used"], totals) == ("full", [0] * 5)

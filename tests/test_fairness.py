@@ -78,7 +78,7 @@ def test_background_work_waits_for_quiet_but_gets_its_share():
 
     async def main():
         running = Turns(1)
-        meek, owed = Background(running, 0, share=1e-9), Background(running, 0, share=0.5)
+        meek, owed = (Background(running.idle_for, 0, share) for share in (1e-9, 0.5))
         async with anyio.create_task_group() as tasks, running.place("b"):
             await step(meek, "first")
             tasks.start_soon(step, meek, "when quiet")

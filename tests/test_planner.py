@@ -3,9 +3,9 @@
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse.planning.costs import Compute, Costs
-from qcfuse.planning.planner import Decision
+from qcfuse.planning.costs import Compute, Costs, Work
 from qcfuse.store.kv.readers import PAGE_CACHE, THREADS
+from qcfuse.store.kv.source import Placed
 
 PASSAGES = [f"{number} {text * 3}" for number, text in enumerate([A, B, C] * 2)]
 ASK = {"passages": PASSAGES, "max_tokens": 1, "top_logprobs": 3, "ratio": 0.2}
@@ -20,7 +20,7 @@ def ask(open_rag, monkeypatch):
     planner, cache = engine.planner, engine.chunks.cache
     tiers, cache.tiers = cache.tiers, None
     planner.costs = Costs(planner._sizes, Compute(flops_per_s=1e6))
-    monkeypatch.setattr(planner, "observe", lambda *_: None)
+    monkeypatch.setattr(planner.experience, "learn", lambda *_: None)
     rag.precompute(PASSAGES)
     stats = rag.ask(QUESTION, on_miss="background", **ASK).stats
     even = stats.context_tokens * engine.stored_geometry.token_bytes / (stats.plan.full_ms / 1000)
@@ -84,7 +84,7 @@ def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
     engine = rag._runtime.engine
     readers = engine.chunks.cache.readers
     engine.planner.costs = Costs(engine.planner._sizes, Compute(flops_per_s=5e9))
-    engine.planner.observe = lambda *_: None
+    engine.planner.experience.learn = lambda *_: None
     rag.precompute(PASSAGES)
 
     def loaded():
@@ -100,16 +100,56 @@ def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
     assert any(loaded() for _ in range(50)), readers.rate(PAGE_CACHE)
 
 
-def test_real_times_correct_it_and_a_wrong_belief_about_what_does_not_run_fades(rag):
+def traffic(rag):
+    """Gives a function that serves requests at given real costs, and says which of them were fused."""
     planner = rag._runtime.engine.planner
-    fused, full = Decision(["a span"], None, 1.0), Decision([], None, 1.0)
-    for _ in range(30):
-        planner.observe(fused, 3.0)
-        planner.observe(full, 1.0)
-    assert planner._corrections[True] / planner._corrections[False] > 2
-    for _ in range(100):
-        planner.observe(full, 1.0)
-    assert planner._corrections == {False: pytest.approx(1, abs=0.1), True: pytest.approx(1, abs=0.1)}
+    planner.costs = Costs(planner._sizes, Compute(flops_per_s=1e6))
+    entry = type("Entry", (), {"spec": None, "place": "device"})()
+
+    def serve(count, fused_cost, ordinary_s=None, tokens=3000):
+        """`fused_cost` is in ordinary prefills, which take `ordinary_s` or else what was expected."""
+        work, fused = Work(0, tokens + 30, 20, 0, 0.1, 1), []
+        full_s = ordinary_s or planner.costs.full(work)
+        for _ in range(count):
+            decision = planner.decide([Placed(entry, range(tokens), 10)], work)
+            fused.append(bool(decision.loaded))
+            if decision.loaded:
+                planner.observe(decision, fused_cost * full_s)
+            else:
+                planner.observe_ordinary([range(work.end)], full_s)
+        return fused
+
+    return serve
+
+
+def test_it_stops_fusing_when_that_gets_slow_and_begins_again_when_it_recovers(rag):
+    serve = traffic(rag)
+    assert 95 <= sum(serve(100, 0.2)) < 100, "it also times the ordinary prefill"
+    assert sum(serve(20, 3)) <= 6
+    assert 1 <= sum(serve(40, 3)) <= 2, "it also times fusion"
+    assert sum(serve(100, 0.2)[70:]) >= 29
+
+
+def test_it_learns_that_the_engines_own_prefill_is_quicker_than_it_seemed(rag):
+    fused = traffic(rag)(500, 3.5, ordinary_s=0.01)
+    assert not fused[19] or not fused[18]
+    assert sum(fused[20:]) <= 8
+
+
+def test_it_learns_that_by_a_trial_if_fusion_takes_what_was_expected(rag):
+    serve, planner = traffic(rag), rag._runtime.engine.planner
+    fused_s = planner.costs.recompute(Work(0, 3030, 20, 3000, 0.1, 1))
+    fused = serve(500, 3.5, ordinary_s=fused_s / 3.5)
+    assert fused[:13] == [True] * 11 + [False] * 2
+    assert sum(fused[20:]) <= 8
+
+
+def test_one_stall_does_not_stop_fusion_and_short_prompts_are_judged_apart(rag):
+    serve = traffic(rag)
+    serve(20, 0.2)
+    assert all(serve(1, 100) + serve(10, 0.2))
+    assert sum(serve(20, 3, tokens=300)[10:]) <= 1
+    assert all(serve(10, 0.2))
 
 
 def test_bench_planner_times_three_sides_at_each_rate(cli, tiny, tmp_path, monkeypatch):

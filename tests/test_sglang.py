@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import openai
@@ -99,35 +100,59 @@ def test_it_agrees_in_small_chunks_among_plain_requests(cramped, worker, expecte
             assert_all_agree(rag, expected, None)
         finally:
             done.set()
-    assert any(batch.mode == "MIXED" and batch.fused for batch in batches)
+    assert {batch.mode for batch in batches if batch.fused} == {"EXTEND"}, "no decoding row is in our pass"
     assert {tuple(reply["output_ids"]) for reply in plain.result()} == {tuple(alone["output_ids"])}
     eventually(lambda: cramped.slots_in_use() == 0)
 
 
-def test_plain_requests_keep_their_prompt_logprobs_in_a_fused_batch(rag, worker, tenant):
+def test_fused_requests_share_a_batch_only_with_each_other(rag, worker, tenant):
     options = {"return_logprob": True, "logprob_start_len": 0}
     alone = worker.generate(PLAIN, cache_salt="alone", **options)
     rag.precompute([A, B], tenant=tenant)
-
-    def together():
-        worker.batches.clear()
-        with ThreadPoolExecutor(3) as pool, worker.batches.held():
-            pool.submit(worker.generate, PLAIN, 1)
-            eventually(worker.batches.prefills)
-            fused = pool.submit(rag.ask, QUESTION, passages=[A, B], tenant=tenant, **ASK)
-            plain = pool.submit(worker.generate, PLAIN, cache_salt=uuid.uuid4().hex, **options)
-            time.sleep(0.5)
-        shared = any(batch.requests == 2 and batch.fused for batch in worker.batches.prefills())
-        return shared and (fused, plain)
-
-    fused, plain = eventually(together)
-    assert fused.result().stats.method_used == "qcfuse"
-    assert plain.result()["output_ids"] == alone["output_ids"]
-    assert plain.result()["meta_info"].keys() == alone["meta_info"].keys()
-    ours, theirs = (
-        [row[0] for row in r["meta_info"]["input_token_logprobs"][1:]] for r in (plain.result(), alone)
+    ask = partial(rag.ask, QUESTION, tenant=tenant, on_miss="background", **ASK)
+    worker.batches.clear()
+    with ThreadPoolExecutor(6) as pool, worker.batches.held():
+        pool.submit(worker.generate, PLAIN, 1)
+        eventually(worker.batches.prefills)
+        queued = []
+        for work in (
+            partial(ask, passages=[A, B]),
+            partial(ask, passages=[B, A]),
+            partial(ask, passages=[C]),  # It asks for fusion, but nothing of it is cached.
+            partial(worker.generate, PLAIN, cache_salt=tenant, **options),
+            partial(ask, passages=[A]),
+        ):
+            queued.append(pool.submit(work))
+            time.sleep(0.4)
+    *answers, plain, last = (own.result() for own in queued)
+    assert [answer.stats.method_used for answer in (*answers, last)] == ["qcfuse", "qcfuse", "full", "qcfuse"]
+    seen = [(batch.requests, batch.fused) for batch in worker.batches.prefills()]
+    assert seen[1:4] == [(2, True), (2, False), (1, True)]
+    assert (plain["output_ids"], plain["meta_info"].keys()) == (
+        alone["output_ids"],
+        alone["meta_info"].keys(),
     )
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    ours, theirs = ([row[0] for row in r["meta_info"]["input_token_logprobs"][1:]] for r in (plain, alone))
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_prompt_is_budgeted_by_its_rows_and_is_exact_if_its_fusion_then_fails(
+    cramped, embedded, tenant, tmp_path, monkeypatch
+):
+    options = {"passages": [A * 4, B * 4, C * 4], "ratio": 0.02, **ASK}
+    with connected(cramped, tmp_path) as rag:
+        rag.ask(QUESTION, tenant=tenant, **options)
+        cramped.batches.clear()
+        answer = rag.ask(QUESTION, tenant=tenant, **options)
+        assert answer.stats.context_tokens > 3 * 96
+        assert [batch.fused for batch in cramped.batches.prefills()] == [True]
+        assert_agrees(answer, embedded.ask(QUESTION, **options))
+
+        monkeypatch.setattr("qcfuse.runtime.check_depth", lambda *_: None)  # So that it fails in the worker.
+        failed = rag.ask(QUESTION, tenant=tenant, method=QueryAttention(critical_layers=(99,)), **options)
+    full = embedded.ask(QUESTION, method="full", **options)
+    assert (failed.stats.method_used, failed.token_ids) == ("full", full.token_ids)
+    assert_same_distribution(failed, full, tolerance=5e-3)
 
 
 def test_fused_kv_never_enters_the_radix_cache(rag, embedded, tenant):

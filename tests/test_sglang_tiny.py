@@ -25,7 +25,6 @@ from helpers import (
 )
 from preloaded import preloaded
 from qcfuse import EngineError, QCFuse, RequestError
-from qcfuse.engines.sglang.support import check_arguments
 from qcfuse.store.folder import Settings
 from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, sglang_worker
@@ -143,25 +142,6 @@ def test_an_sglang_that_we_start_takes_our_settings_and_ends_with_us(
     rag.close()
     with pytest.raises(httpx.ConnectError):
         httpx.get(f"{url}/health")
-
-
-@pytest.mark.parametrize(
-    "argument",
-    [
-        ["--speculative-algorithm", "NGRAM"],
-        ["--enable-lora"],
-        ["--pp-size", "2"],
-        ["--kv-cache-dtype", "fp8_e5m2"],
-        ["--enable-hierarchical-cache"],
-    ],
-    ids=lambda argument: argument[0],
-)
-def test_other_features_are_refused_by_name(tiny, argument):
-    from sglang.srt.server_args import prepare_server_args
-
-    check_arguments(prepare_server_args(["--model-path", str(tiny())]))
-    with pytest.raises(EngineError, match=argument[0]):
-        check_arguments(prepare_server_args(["--model-path", str(tiny()), *argument]))
 
 
 def test_saecache_keeps_through_a_scan_what_lru_would_evict(open_rag, tiny, tmp_path):

@@ -1,5 +1,6 @@
 """What an engine is asked, in token ids, and what it answers."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
@@ -23,7 +24,7 @@ from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import OnMiss
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
-from qcfuse.types import Plan
+from qcfuse.types import Plan, Stats
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Recipe:
     """A hash of the method, if it chooses the anchors or transforms the KV itself."""
     method: Method | None = field(default=None, compare=False)
     """That method."""
+    adapter: str = ""
+    """SGLang's name for the request's LoRA adapter. It is the adapter's weights that name the KV."""
 
     @classmethod
     def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "Recipe":
@@ -152,6 +155,29 @@ class Prefill:
         stored = {at for span in hits for at in range(max(span.start, self.cached_prefix), span.end)}
         return len(stored.difference(self.recomputed))
 
+    def stats(self, request: Request, phases_ms: dict[str, float], decode_tokens_per_s: float) -> Stats:
+        prompt, tiers = request.prompt, Counter(filter(None, self.found))
+        return Stats(
+            prompt_tokens=len(prompt.tokens),
+            context_tokens=len(prompt.context),
+            recomputed_tokens=len(self.recomputed),
+            reused_tokens=len(prompt.context) - len(self.recomputed),
+            ratio=self.ratio,
+            cached_prefix_tokens=self.cached_prefix,
+            resumed=self.resumed,
+            look_alike_tokens=len({*request.distrusted}.intersection(self.recomputed)),
+            found_tokens=len(prompt.context) if prompt.found else 0,
+            chunk_hits=tiers.total(),
+            chunk_misses=len(self.found) - tiers.total(),
+            tier_hits=dict(tiers),
+            method_used=request.selector.name if request.selector and self.fused else "full",
+            fallback_reason=self.fallback_reason,
+            ttft_ms=sum(phases_ms.values()),
+            decode_tokens_per_s=decode_tokens_per_s,
+            phases_ms=phases_ms,
+            plan=self.plan,
+        )
+
 
 @dataclass(frozen=True)
 class Step:
@@ -172,8 +198,8 @@ class Engine(Protocol):
     """The shape and dtype of stored KV, all ranks together."""
     memory: str
     """Says how much KV is kept in memory."""
-    sliding_limit: int | None
-    """The most positions that it serves rightly, if its code for the model lacks the sliding window."""
+    window: tuple[int, str]
+    """The most positions that it serves rightly, and what sets that limit."""
 
     def generate(self, request: Request, trace: Trace) -> Steps:
         """One step a token, the end token included. Closing it cancels the request.

@@ -21,6 +21,7 @@ def packing_pays(device: torch.device, dtype: torch.dtype) -> bool:
     return (
         (device.type, dtype) == ("cpu", torch.float32)
         and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        and hasattr(_ops, "linear_prepack_fp16")  # PyTorch is removing its quantised operations.
         and torch.backends.quantized.engine in ("x86", "fbgemm")
     )
 

@@ -5,8 +5,9 @@ embedded engine has one window, with the whole prompt. SGLang has a batch, in wh
 take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,21 +18,22 @@ from qcfuse.engines.lease import Lease
 from qcfuse.engines.ratio import served_ratio
 from qcfuse.engines.task import Task
 from qcfuse.fusion.context import Context
-from qcfuse.fusion.correction import Correction, PromptCorrection
+from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, as_ids, wait_for
+from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, as_ids
 from qcfuse.fusion.select import Scored, Selection, checked_scores, make_plan, select
 from qcfuse.planning.costs import Work
 from qcfuse.planning.planner import Planner
 from qcfuse.store.kv.entry import DamagedEntry
 from qcfuse.store.kv.guard import Guard
 
+T = TypeVar("T")
+
 LOOK_ALIKES = "the passages look too much alike to be fused safely"
 _MOST_DISTRUSTED = 0.6
 """With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
-_MODEL_PHASES = ("prefix", "probe", "drift", "select", "recompute", "prefill")
 
 
 @dataclass(frozen=True)
@@ -42,57 +44,66 @@ class Pipeline:
     planner: Planner
     guard: Guard
 
-    @torch.inference_mode()
-    def run(
-        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task | None]
-    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
-        """The windows as they were computed, and their rows' final hidden states.
+    def prepare(self, task: Task) -> None:
+        """Decide ahead of its pass what it will load, unless there are passages to encode first."""
+        self._until_sound(lambda: self._decide(task, may_encode=False), [task])
 
-        Returns None if no task is to be fused after all, which leaves the pass to the engine.
+    def run(
+        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]
+    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
+        """The windows as they were computed, and their rows' final hidden states. The device may be at work.
+
+        Returns None if any task is not to be fused after all, which leaves the pass to the engine.
         """
+        fused = self._until_sound(lambda: self._attempt(ordinary, tasks), tasks)
+        for task, window in zip(tasks, fused[0] if fused else (), strict=False):
+            if window.source:
+                task.record(window, self.guard.waited_s / len(tasks))
+        return fused
+
+    def learn(self, task: Task, passes_s: float) -> None:
+        """Tell the planner what a fused prefill took."""
+        if task.decision and task.fused and not task.repaired:
+            self.planner.observe(task.decision, passes_s - task.waited_s)
+
+    @torch.inference_mode()
+    def _until_sound(self, work: Callable[[], T], tasks: Sequence[Task]) -> T:
+        """`work` runs again after it has met a damaged entry."""
         while True:
             self.guard.reset()
             try:
                 with self.store.model.in_step():
-                    fused = self._attempt(ordinary, tasks)
+                    result = work()
             except Exception as error:  # Zeros in place of a failed read may have caused it.
                 self.guard.failure = self.guard.failure or error
             if not self._failed():
-                break
-            self._repair([task for task in tasks if task])
-        for task, window in zip(tasks, fused[0] if fused else (), strict=False):
-            if task and window.source:
-                task.record(window, self.guard.waited_s)
-        return fused
-
-    def learn(self, task: Task) -> None:
-        """Tell the planner what a finished prefill took."""
-        if task.decision and task.alone and task.fused == bool(task.decision.loaded):
-            passes_ms = sum(task.trace.phases_ms.get(phase, 0.0) for phase in _MODEL_PHASES)
-            self.planner.observe(task.decision, passes_ms / 1000 - task.waited_s)
+                return result
+            self._repair(tasks)
 
     def _attempt(
-        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task | None]
+        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]
     ) -> tuple[list[PrefillWindow], Tensor | None] | None:
-        windows = [self._fuse(task, window) for task, window in zip(tasks, ordinary, strict=True)]
-        traces = [task.trace for task, window in zip(tasks, windows, strict=True) if task and window.source]
-        if not traces or self._failed():
+        due = [task for task, window in zip(tasks, ordinary, strict=True) if task.wants(window.positions)]
+        for task in due:
+            if task.loaded is None:
+                self._decide(task, may_encode=True)
+        if not due or not all(task.loaded for task in due):
             return None
-        for trace in traces:
-            trace.skip()
-        hidden = recompute(self.store.model, self.pool, windows, watch=traces[0].mark_layer)
-        wait_for(self.store.model.device)  # Else the phase would end when its kernels had only been queued.
-        return windows, hidden
+        windows = [self._fuse(task, window) for task, window in zip(tasks, ordinary, strict=True)]
+        if self._failed():
+            return None
+        for task in due:
+            task.trace.skip()
+        return windows, recompute(self.store.model, self.pool, windows, watch=due[0].trace.mark_layer)
 
-    def _fuse(self, task: Task | None, window: PrefillWindow) -> PrefillWindow:
+    def _fuse(self, task: Task, window: PrefillWindow) -> PrefillWindow:
         """The window, less the rows whose KV the store can supply."""
-        if task is None or not task.wants(window.positions):
+        if not (task.wants(window.positions) and task.lease and task.loaded):
             return window
         task.trace.skip()
         if task.selection is None:
-            fitted = self._correction(task)
-            if (source := self._look_up(task, window)) is None:
-                return window
+            source: KVSource = task.lease.source(task.loaded, task.trace)
+            fitted = task.correction
             window = self._compute_prefix(task, window)
             tokens, offsets = as_ids(task.request.prompt.tokens), source.offsets
             correction = fitted.of_prompt(tokens, source.positions, offsets) if fitted else None
@@ -109,46 +120,41 @@ class Pipeline:
             window, plan=plan, source=source, wanted_from=task.wanted_from, exact=exact, correction=correction
         )
 
-    def _correction(self, task: Task) -> Correction | None:
-        """Once it is known whether there is one, the ratio is decided."""
-        request = task.request
-        fitted = (
-            self.corrections.get(request.correction, request.recipe.primer) if request.correction else None
-        )
+    def _decide(self, task: Task, *, may_encode: bool) -> None:
+        """Set the task's ratio and what it loads, or make it fall back."""
+        request, prompt = task.request, task.request.prompt
+        task.trace.skip()
+        if request.correction:
+            task.correction = self.corrections.get(request.correction, request.recipe.primer)
+        context = prompt.context
         task.ratio = served_ratio(
-            request.ratio, request.floors, len(request.prompt.context), corrected=bool(fitted)
+            request.ratio, request.floors, len(context), corrected=bool(task.correction)
         )
-        return fitted
-
-    def _look_up(self, task: Task, window: PrefillWindow) -> KVSource | None:
-        """The cached KV to fuse, or None for an ordinary prefill."""
-        request = task.request
-        lease = task.lease = task.lease or Lease(self.store, request.prompt, request.recipe, self.guard)
+        lease = task.lease = task.lease or Lease(self.store, prompt, request.recipe, self.guard)
         task.trace.lap("lookup")
         if self._failed():
-            return None
+            return
         if request.on_miss == "inline" and lease.missing:
+            if not may_encode:
+                return
             lease.encode_missing()
             task.trace.lap("encode")
-        context = request.prompt.context
         doubted = len({*request.distrusted}.intersection(context)) / len(context)
         if doubted > _MOST_DISTRUSTED:
             task.fall_back(LOOK_ALIKES)
-            return None
-        if not lease.placed:
+        elif not lease.placed:
             task.fall_back("no passage was cached")
-            return None
-        if request.on_miss == "inline" or not self.planner.enabled:
-            return lease.source(lease.placed, task.trace)
-        prompt, depth = request.prompt, max(request.critical_layers, default=0)
-        share = min(task.ratio + doubted, 1)
-        work = Work(window.positions.start, len(prompt.tokens), len(prompt.question), 0, share, depth)
-        task.decision = self.planner.decide(lease.placed, work)
-        if not task.decision.loaded:
-            task.fall_back(task.decision.plan.reason)
-            lease.sample_reads()
+        elif request.on_miss == "inline" or not self.planner.enabled:
+            task.loaded = lease.placed
+        else:
+            depth, share = max(request.critical_layers, default=0), min(task.ratio + doubted, 1)
+            work = Work(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
+            task.decision = self.planner.decide(lease.placed, work)
+            task.loaded = task.decision.loaded
+            if not task.loaded:
+                task.fall_back(task.decision.plan.reason)
+                lease.sample_reads()
         task.trace.lap("lookup")
-        return lease.source(task.decision.loaded, task.trace) if task.decision.loaded else None
 
     def _compute_prefix(self, task: Task, window: PrefillWindow) -> PrefillWindow:
         """The probe attends to the prefix, so that comes first. Returns the rest of the window."""
@@ -199,5 +205,5 @@ class Pipeline:
         for task in tasks:
             if task.lease:
                 task.lease.drop_damaged(self.guard.failure)
-            task.selection, task.alone = None, False
+            task.loaded, task.selection, task.repaired = None, None, True
             task.trace.lap("repair")

@@ -15,6 +15,7 @@ from qcfuse.fusion.seam import Geometry
 from qcfuse.hashing import digest
 from qcfuse.models import architecture
 from qcfuse.models.hub import download
+from qcfuse.processor import multiplies_bfloat16
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -131,9 +132,7 @@ def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtyp
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
         return torch.bfloat16 if native and spec.config.dtype != torch.float16 else torch.float16
-    # Without these instructions a CPU multiplies bfloat16 several times slower than float32.
-    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()  # noqa: SLF001
-    return torch.bfloat16 if native and spec.config.dtype == torch.bfloat16 else torch.float32
+    return torch.bfloat16 if multiplies_bfloat16() and spec.config.dtype == torch.bfloat16 else torch.float32
 
 
 def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,7 +40,12 @@ class Costs:
     compute: Compute
 
     def full(self, work: Work) -> float:
-        return self._whole_pass(work.end - work.start, (work.start + work.end) / 2)
+        return self.ordinary([range(work.start, work.end)])
+
+    def ordinary(self, windows: Sequence[range]) -> float:
+        """One pass over these positions of each of its requests."""
+        rows = sum(map(len, windows))
+        return self._whole_pass(rows, sum(len(own) * (own.start + own.stop) / 2 for own in windows) / rows)
 
     def probe(self, work: Work) -> float:
         keys = work.start + work.loaded * _ANCHOR_SHARE

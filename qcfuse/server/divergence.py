@@ -1,6 +1,6 @@
 """How far a fused answer was from full prefill's: what to run again, and how to compare the results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -10,13 +10,12 @@ from torch import Tensor
 from qcfuse.engines.base import Engine, Prefill, Request, Sampling
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.errors import EngineError
-from qcfuse.generation import Generation
 from qcfuse.hashing import digest
 from qcfuse.prompt.tokens import Span
 from qcfuse.trace import Trace
 
 AUDITED_TOKENS = 32
-_LIKELIEST_ON_SGLANG = 1024
+LIKELIEST_ON_SGLANG = 1024
 _LEAST_REST = 1e-6
 """A smaller probability than this, got by subtraction, is mostly rounding."""
 
@@ -38,11 +37,10 @@ def _reused_runs(request: Request, prefill: Prefill) -> Iterator[Span]:
                 yield Span(span.chunk, start, span.first + start - span.start, 1 + len(rest))
 
 
-def fused_again(stream: Generation) -> Request:
+def fused_again(request: Request, prefill: Prefill, answer: Sequence[int]) -> Request:
     """A request that scores the start of the answer under fusion, whatever has been cached since."""
-    request, prefill = stream.request, stream.prefill
-    answer = tuple(step.token for step in stream.taken[:AUDITED_TOKENS])
-    again = replace(request, scored=answer, sampling=Sampling(max_tokens=1), on_miss="inline")
+    scored = tuple(answer[:AUDITED_TOKENS])
+    again = replace(request, scored=scored, sampling=Sampling(max_tokens=1), on_miss="inline")
     missed = request.on_miss == "background" and not all(prefill.found)
     if prefill.fused and (missed or (prefill.plan and prefill.plan.computed)):
         # Some passages were computed in place, so name the very tokens whose KV was reused.
@@ -62,7 +60,7 @@ def unfused(request: Request) -> Request:
 def score(engine: Engine, request: Request) -> Tensor:
     """[places, vocabulary]: the log-probabilities along `request.scored`."""
     if isinstance(engine, SGLangEngine):
-        prefill, logprobs = engine.score(request, _LIKELIEST_ON_SGLANG)
+        prefill, logprobs = engine.score(request, LIKELIEST_ON_SGLANG)
     else:
         steps = engine.generate(request, Trace())
         prefill = next(steps).prefill
@@ -71,9 +69,13 @@ def score(engine: Engine, request: Request) -> Tensor:
                 next(steps)
         except StopIteration as end:
             logprobs = end.value
+    require_fused(request, prefill)
+    return logprobs
+
+
+def require_fused(request: Request, prefill: Prefill | None) -> None:
     if request.selector and prefill and not prefill.fused:
         raise EngineError(f"it could not be fused again: {prefill.fallback_reason}")
-    return logprobs
 
 
 def compare(full: Tensor, fused: Tensor) -> Comparison:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
@@ -57,7 +58,8 @@ async def generate(
             request.state.logged |= answer_fields(stream)
     assert event and stream.answer
     service.metrics.record(stream.answer.stats)
-    auditor.offer(stream, tenant, steered=steered and auditor.controller is not None)
+    compare, steered = partial(service.compare, tenant), steered and auditor.controller is not None
+    auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=steered)
     yield stream, event
 
 

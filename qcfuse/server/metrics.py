@@ -5,12 +5,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from qcfuse.types import Stats
 
 
-def method_label(stats: Stats) -> str:
+def method_label(name: str) -> str:
     """Without the settings, since clients choose those."""
-    return stats.method_used.partition(":")[0]
+    return name.partition(":")[0]
 
 
 class Metrics:
+    """Within SGLang they also go to the files from which it serves the metrics of all its processes."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
 
@@ -22,7 +24,7 @@ class Metrics:
             return Histogram(f"qcfuse_{name}", meaning, ["method"], registry=self.registry, buckets=buckets)
 
         def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"qcfuse_{name}", meaning, registry=self.registry)
+            return Gauge(f"qcfuse_{name}", meaning, registry=self.registry, multiprocess_mode="livesum")
 
         self.requests = counter("requests", "Replies to POST and DELETE requests.", "status")
         self.in_flight = gauge("requests_in_flight", "Running or waiting.")
@@ -66,7 +68,7 @@ class Metrics:
         self._context.inc(stats.context_tokens)
         self._recomputed.inc(stats.recomputed_tokens)
         self._found.inc(stats.found_tokens)
-        method = method_label(stats)
+        method = method_label(stats.method_used)
         self._ttft.labels(method).observe(stats.ttft_ms / 1000)
         if stats.decode_tokens_per_s:
             self._decode.labels(method).observe(stats.decode_tokens_per_s)

@@ -26,7 +26,7 @@ def answer_fields(stream: Generation) -> dict[str, Any]:
     """For the log line. An answer that was cut off has them too."""
     stats = stream.stats()
     return {
-        "method": method_label(stats),
+        "method": method_label(stats.method_used),
         **({} if stats.ratio is None else {"ratio": round(stats.ratio, 3)}),
         **({"look_alike_tokens": stats.look_alike_tokens} if stats.look_alike_tokens else {}),
         "prompt_tokens": stats.prompt_tokens,

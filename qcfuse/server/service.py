@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
+from torch import Tensor
 
+from qcfuse.engines.base import Request as EngineRequest
 from qcfuse.engines.sglang.client import SGLangEngine
 from qcfuse.methods.registry import check_depth, resolve_method
 from qcfuse.query import DEFAULT_METHOD
 from qcfuse.runtime import Runtime
 from qcfuse.server.audit import Auditor
 from qcfuse.server.controller import Controller, Target
+from qcfuse.server.divergence import Comparison, compare, score, unfused
 from qcfuse.server.metrics import Metrics
 from qcfuse.server.workers import Workers
 
@@ -61,7 +64,7 @@ class Service:
             low = self.runtime.usual_ratio(self.defaults.method, target.low, self.defaults.steered_from)
             target = target._replace(low=low, high=max(low, target.high))
         controller = Controller(self._first_ratio, target) if target else None
-        self.auditor = Auditor(self.runtime, self.workers, self.metrics, audit_rate, controller)
+        self.auditor = Auditor(self.metrics, audit_rate, controller)
         self.metrics.ratio.set_function(
             lambda: self._served[1] if self._served and self._served[0] == self.ratio else self.ratio
         )
@@ -74,6 +77,19 @@ class Service:
     def note_served(self, ratio: float) -> None:
         """To a request that gave none."""
         self._served = self.ratio, ratio
+
+    async def compare(self, tenant: str, request: EngineRequest) -> Comparison | None:
+        """One audit."""
+
+        def scored(own: EngineRequest) -> Tensor | None:
+            intact = self.runtime.forgetter.era(tenant) == own.era
+            return score(self.runtime.engine, own) if intact else None
+
+        fused = await self.workers.audit(tenant, scored, request)
+        full = await self.workers.audit(tenant, scored, unfused(request))
+        return (
+            None if fused is None or full is None else await self.workers.call(tenant, compare, full, fused)
+        )
 
     def require_alive(self) -> None:
         """Raise `EngineError` if the engine is gone for good."""

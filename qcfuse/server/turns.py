@@ -1,7 +1,7 @@
 """Who goes next: tenants take turns, and background work gives way to requests."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from time import monotonic
 
@@ -54,25 +54,31 @@ class Turns:
 
 
 class Background:
-    """Work that is done one step at a time, once no request has been `running` for `quiet_s`.
+    """Work that is done one step at a time, once the engine has been idle for `quiet_s`.
 
     A service that is never quiet gives it `share` of its time, so that it still gets done.
     """
 
-    def __init__(self, running: Turns, quiet_s: float, share: float) -> None:
-        self._running, self._quiet_s, self._share = running, quiet_s, share
+    def __init__(
+        self, idle_for: Callable[[float], bool], quiet_s: float, share: float, patience_s: float = 0.0
+    ) -> None:
+        """Even when its share is due, a step waits `patience_s` for quiet."""
+        self._idle_for, self._quiet_s, self._share = idle_for, quiet_s, share
         self._turns = Turns(1)
-        self._due = 0.0
+        self._patience_s, self._due = patience_s, 0.0
 
     @asynccontextmanager
-    async def step(self, tenant: str, patience_s: float = 0.0) -> AsyncIterator[None]:
-        """Even when its share is due, it waits `patience_s` for quiet."""
+    async def step(self, tenant: str) -> AsyncIterator[None]:
         async with self._turns.place(tenant):
-            due = max(self._due, monotonic() + patience_s)
-            while not self._running.idle_for(self._quiet_s) and monotonic() < due:
+            due = max(self._due, monotonic() + self._patience_s)
+            while not self._idle_for(self._quiet_s) and monotonic() < due:
                 await anyio.sleep(_POLL_S)
             started = monotonic()
             try:
                 yield
             finally:
                 self._due = started + (monotonic() - started) / self._share
+
+
+def for_audits(idle_for: Callable[[float], bool]) -> Background:
+    return Background(idle_for, quiet_s=0.25, share=0.05, patience_s=5.0)

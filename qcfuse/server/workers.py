@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 
 import anyio
 
-from qcfuse.server.turns import Background, Turns
+from qcfuse.server.turns import Background, Turns, for_audits
 
 T = TypeVar("T")
-
-_AUDIT_PATIENCE_S = 5.0
 
 
 class Workers:
@@ -27,8 +25,8 @@ class Workers:
         self.pool = ThreadPoolExecutor(threads, thread_name_prefix="qcfuse-serve")
         self._threads = Turns(threads)
         self._running = Turns(running, most=running - (tenants > 1))
-        self._indexing = Background(self._running, quiet_s=0.05, share=0.2)
-        self._audits = Background(self._running, quiet_s=0.25, share=0.05)
+        self._indexing = Background(self._running.idle_for, quiet_s=0.05, share=0.2)
+        self._audits = for_audits(self._running.idle_for)
         self._one_step = anyio.Lock()
 
     def running(self, tenant: str) -> AbstractAsyncContextManager[None]:
@@ -49,5 +47,5 @@ class Workers:
 
     async def audit(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
         """One pass of an audit. The service makes no change to the store meanwhile."""
-        async with self._audits.step(tenant, _AUDIT_PATIENCE_S), self._one_step:
+        async with self._audits.step(tenant), self._one_step:
             return await self.call(tenant, work, *args)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from time import perf_counter
 
 import torch
 from tokenizers import Tokenizer
@@ -36,6 +37,7 @@ from qcfuse.trace import Trace
 _LEAST_PREFIX_HIT = 64
 """An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
 _SPARE_TOKENS = 512
+_FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
 
 
 class EmbeddedEngine:
@@ -55,7 +57,7 @@ class EmbeddedEngine:
         chunks = self.chunks = ChunkStore(model, cache, self.fingerprint, kv_dtype)
         self._corrections = Corrections(model, folder.path, self.fingerprint)
         self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
-        self.sliding_limit: int | None = None
+        self.window = spec.context_window, "context window"
         sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
         self.planner = Planner(model, sizes, spec.context_window, cache.readers)
         topic = Topic(tokenizer) if settings.eviction == "lpc" else None
@@ -185,15 +187,19 @@ class EmbeddedEngine:
             trace.lap("lookup")
             fused = pipeline.run([PrefillWindow(as_ids(prompt.tokens), slots, range(cached, length))], [task])
             self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
-        if fused:
+        if task and fused:
             hidden = last_row(fused[1])
+            wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.
+            trace.lap("recompute")
+            pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
             cached = cached if cached >= _LEAST_PREFIX_HIT else 0
+            started = perf_counter()
             hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
             wait_for(self.model.device)
+            self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
             trace.lap("prefill")
         if not task:
             return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached), None
-        pipeline.learn(task)
         exact = start.exact if resumed else task.request.prompt.extent.start if task.fused else None
         return hidden, replace(task.outcome(), cached_prefix=cached), exact

@@ -1,8 +1,11 @@
-"""Fusion inside stock SGLang. Three processes take part:
+"""Fusion inside stock SGLang. Three kinds of process take part:
 
 - the caller's: `client` sends jobs, in the terms of `wire`, to an SGLang that `launch` may have started;
-- SGLang's HTTP server: `endpoint` turns a job into one of SGLang's own requests;
-- each scheduler rank: `batch` finds the jobs in a forward pass, and `worker` runs the pipeline on `model`.
+- SGLang's HTTP server: `endpoint` turns a job into one of SGLang's own requests, `finding` gives its own
+  requests a job, and `observer` logs and counts both kinds;
+- each scheduler rank: `admission` keeps fused requests in batches of their own, `batch` finds the jobs in a
+  forward pass, and `worker` runs the pipeline on `model`.
 
-`plugin` puts the hooks in place, and `support` says which of SGLang's features are refused.
+`plugin` puts the `hooks` in place. `internals` lists all that we need of SGLang, and `support` says under
+which of its options nothing is fused.
 """

@@ -1,7 +1,8 @@
 """The SGLang engine, as its caller sees it: a worker or a router behind a URL."""
 
-import base64
 import json
+import logging
+import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -20,6 +21,9 @@ from qcfuse.prompt.tokens import Chunk
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 
+log = logging.getLogger(__name__)
+
+_KEY_VARIABLE = "QCFUSE_SGLANG_API_KEY"
 _TIMEOUT = httpx.Timeout(600, connect=10)
 _TRIES = 3
 
@@ -46,15 +50,23 @@ class SGLangEngine:
         self._removed: Callable[[int | None], Removed] = lambda _: Removed()
         self._corrects: dict[tuple[str, tuple[int, ...]], bool] = {}
         # Workers are on a private network, where a proxy from the environment does not belong.
+        key = launched.api_key if launched else os.environ.get(_KEY_VARIABLE)
         self._http = httpx.Client(
-            timeout=_TIMEOUT, trust_env=False, limits=httpx.Limits(max_connections=None)
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=_TIMEOUT,
+            trust_env=False,
+            limits=httpx.Limits(max_connections=None),
         )
         try:
             greetings = [self._greet(worker, spec) for worker in self._workers()]
         except BaseException:
             self.close()
             raise
-        self.memory, self.sliding_limit = greetings[0].memory, greetings[0].sliding_limit
+        self.memory = greetings[0].memory
+        limits = [(spec.context_window, "context window")]
+        limits += [(own.sliding_limit, "sliding window") for own in greetings if own.sliding_limit]
+        limits += [(own.context_length, "context window") for own in greetings if own.context_length]
+        self.window = min(limits)
         self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
 
     def generate(self, request: Request, trace: Trace) -> Steps:
@@ -72,8 +84,7 @@ class SGLangEngine:
     def score(self, request: Request, likeliest: int | None = None) -> tuple[Prefill | None, torch.Tensor]:
         """The log-probabilities along `request.scored`. SGLang is slow to list a whole vocabulary."""
         *_, last = self._run(wire.Generate(request=request, likeliest=likeliest))
-        data = torch.frombuffer(bytearray(base64.b64decode(last.scored or "")), dtype=torch.float32)
-        return last.report.prefill if last.report else None, data.view(len(request.scored), -1)
+        return last.scores(request)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))
@@ -120,6 +131,7 @@ class SGLangEngine:
         """A router's healthy workers, or the URL itself if it is a worker's."""
         try:
             reply = self._http.get(f"{self._url}/workers", timeout=10)
+            self._require_key(self._url, reply)
             if reply.status_code == httpx.codes.NOT_FOUND:
                 return [self._url]
             workers = [w["url"] for w in reply.raise_for_status().json()["workers"] if w["is_healthy"]]
@@ -138,6 +150,8 @@ class SGLangEngine:
                 f"SGLang at {worker} serves {greeting.model}, whose config is not that of {spec.name}. "
                 "Name the same model on both sides."
             )
+        if greeting.unfused:
+            log.warning("SGLang at %s serves every request unfused: %s.", worker, greeting.unfused)
         return greeting
 
     def _mark(self) -> wire.Mark:
@@ -183,7 +197,10 @@ class SGLangEngine:
                 "POST",
                 f"{url}/v1/completions",
                 json={**body, "custom_params": {wire.KEY: job.model_dump_json()}},
+                # A worker that has not yet got ready hashes its weights before it answers.
+                timeout=httpx.Timeout(3600, connect=10) if job.op == "hello" else _TIMEOUT,
             ) as reply:
+                self._require_key(url, reply)
                 if reply.is_error:
                     kind = RequestError if reply.status_code == httpx.codes.BAD_REQUEST else EngineError
                     raise kind(
@@ -201,6 +218,11 @@ class SGLangEngine:
             raise self._unreachable(url, error) from error
         if not complete:
             raise EngineError(f"SGLang at {url} broke off its answer. Look at its log.")
+
+    @staticmethod
+    def _require_key(url: str, reply: httpx.Response) -> None:
+        if reply.status_code == httpx.codes.UNAUTHORIZED:
+            raise EngineError(f"SGLang at {url} wants its API key. Put that in ${_KEY_VARIABLE}.")
 
     @staticmethod
     def _parse(url: str, data: str) -> wire.Frame:

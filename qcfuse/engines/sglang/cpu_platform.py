@@ -1,13 +1,40 @@
 """Lets stock SGLang run on any CPU, on PyTorch's own operations."""
 
+from collections.abc import Callable
+from typing import Any
+
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
+
+from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
+from qcfuse.processor import multiplies_bfloat16
+
+
+def _name_the_device(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """SGLang would ask the platform, and then fail on the answer, which is not a string."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    declare_resolution(server_args, "qcfuse-cpu", device=server_args.device or "cpu")
+    previous(server_args)
 
 
 class PlainCpuPlatform(CpuSRTPlatform):
     _enum = PlatformEnum.OOT
     capabilities = PlatformCapabilities()
 
+    def __init__(self) -> None:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+        register_resolution_hook("handle_missing_default_values")(_name_the_device)
+
     def get_default_attention_backend(self) -> str:
         return "torch_native"
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        if server_args.dtype == "auto" and not server_args.quantization and not multiplies_bfloat16():
+            server_args.dtype = "float32"
+        # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
+        if not server_args.max_total_tokens:
+            server_args.max_total_tokens = max(CPU_POOL_TOKENS, server_args.context_length or 0)
+        server_args.sleep_on_idle = True

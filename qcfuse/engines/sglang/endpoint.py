@@ -4,24 +4,28 @@ import asyncio
 import base64
 import re
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from contextlib import aclosing
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import ValidationError
-from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.runtime_context import get_serving
 
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Prefill, Recipe, Sampling, Step
+from qcfuse.engines.base import Prefill, Recipe, Request, Sampling, Step
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.following import Following
-from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
+from qcfuse.engines.sglang.internals import GenerateReqInput, get_serving, resolving_view
+from qcfuse.engines.sglang.observer import Watched
+from qcfuse.engines.sglang.support import disk_deadline_s, why_unfused
+from qcfuse.engines.sglang.unfused import control_unfused
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.server.metrics import Metrics
 
 _WRITE_DEADLINE_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
@@ -64,16 +68,25 @@ class Endpoint:
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._loop = manager, asyncio.get_running_loop()
-        self.backlog = Backlog(self._encode_from_thread, busy=lambda: bool(manager.rid_to_state))
-        self._following = Following()
+        self.backlog, self.metrics = Backlog(self._encode_from_thread, self.is_busy), Metrics()
+        self._following, self._unfused = Following(), why_unfused(manager.server_args)
+        self._arguments = resolving_view(manager.server_args)
+        # Under data parallelism, each replica has its own memory, and all share the store's folder.
+        self._replicas = range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None]
+        self._encoders = cycle(self._replicas)
+
+    def is_busy(self) -> bool:
+        return bool(self._manager.rid_to_state)
+
+    def queue_misses(self, request: Request, report: wire.Report) -> None:
+        self.backlog.add([request.prompt.spans[index].chunk for index in report.missing], request.recipe)
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
         try:
-            check_arguments(self._manager.server_args)
             job = wire.JOB.validate_json(text)
             self._check(job)
             if isinstance(job, wire.Precompute) and job.later:
-                self.backlog.add(job.chunks, job.recipe)
+                self.backlog.add([] if self._unfused else job.chunks, job.recipe)
                 return _only(wire.Report())
             if isinstance(job, wire.Generate | wire.Forget) and job.mark:
                 position = self._following.position(job.mark)
@@ -83,10 +96,15 @@ class Endpoint:
                     return _only(wire.Report())
             if isinstance(job, wire.Forget):
                 await asyncio.to_thread(self.backlog.cancel, job.owners)
-            frames = self._run(job, raw_request) if isinstance(job, wire.Generate) else self._settle(job)
+            if not isinstance(job, wire.Generate):
+                report = await self.settle(job)
+                if report.greeting:
+                    report.greeting.context_length = self._manager.model_config.context_len
+                if isinstance(job, wire.Forget) and job.mark and not report.error:
+                    await asyncio.to_thread(self._following.reach, job.mark)
+                return _only(report)
+            frames = self.run(job, raw_request)
             first = await anext(frames)
-            if isinstance(job, wire.Forget) and job.mark and first.report and not first.report.error:
-                await asyncio.to_thread(self._following.reach, job.mark)
         except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
             return _only(wire.Report(error=str(error)))
         except ValueError as error:
@@ -119,7 +137,7 @@ class Endpoint:
             if not 0 <= sampling.top_logprobs <= config.vocab_size or sampling.max_tokens < 1:
                 raise ValueError("top_logprobs or max_tokens is out of range.")
             seeded = sampling.seed is not None and sampling.temperature > 0
-            if seeded and not self._manager.server_args.enable_deterministic_inference:
+            if seeded and not self._arguments.enable_deterministic_inference:
                 raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
         runs += [recipe.primer, *(chunk.tokens for chunk in chunks)]
         if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
@@ -135,27 +153,36 @@ class Endpoint:
     def _request(self, job: wire.Job) -> Any:
         custom = {"custom_params": wire.as_parameters(job)}
         if isinstance(job, wire.Generate):
+            fuses = job.request.selector and not self._unfused
             asked, sampling = job.request, job.request.sampling
             if asked.scored:
                 vocabulary = self._manager.model_config.vocab_size
                 sampling = Sampling(max_tokens=1, top_logprobs=min(job.likeliest or vocabulary, vocabulary))
             request = GenerateReqInput(
                 input_ids=[*asked.prompt.tokens, *asked.scored[:-1]],
-                sampling_params={**_sampling_params(sampling), **(custom if asked.selector else {})},
+                sampling_params={**_sampling_params(sampling), **(custom if fuses else {})},
                 return_logprob=sampling.top_logprobs > 0,
                 logprob_start_len=len(asked.prompt.tokens) - 1 if asked.scored else None,
                 top_logprobs_num=sampling.top_logprobs,
                 cache_salt=asked.prefix_namespace,
             )
+            if fuses and not asked.scored:
+                request.qcfuse_watched = Watched(asked, self.metrics, partial(self.queue_misses, asked))
         else:  # A one-token request carries the job to every rank, in step with their forward passes.
             request = GenerateReqInput(
                 input_ids=[0], sampling_params={"max_new_tokens": 1, **custom}, cache_salt=wire.KEY
             )
+        recipe = job.request.recipe if isinstance(job, wire.Generate) else getattr(job, "recipe", None)
+        request.lora_path = (recipe and recipe.adapter) or None
         request.rid, request.stream, request.qcfuse = uuid.uuid4().hex, True, True
         return request
 
-    async def _run(self, job: wire.Job, raw_request: Any = None) -> AsyncGenerator[wire.Frame, None]:
+    async def run(
+        self, job: wire.Job, raw_request: Any = None, **fields: Any
+    ) -> AsyncGenerator[wire.Frame, None]:
+        """`fields` are set on SGLang's request."""
         request, sent = self._request(job), 0
+        vars(request).update(fields)
         try:
             async for output in self._manager.generate_request(request, raw_request):
                 meta = output["meta_info"]
@@ -174,14 +201,14 @@ class Endpoint:
         finally:
             self._manager.abort_request(request.rid)  # Does nothing to a finished request.
 
-    async def _tell(self, job: wire.Job) -> wire.Report:
-        first, *_ = [frame async for frame in self._run(job)]
+    async def _tell(self, job: wire.Job, replica: int | None) -> wire.Report:
+        first, *_ = [frame async for frame in self.run(job, routed_dp_rank=replica)]
         assert first.report is not None
         return first.report
 
-    async def _settle(self, job: wire.Job) -> AsyncGenerator[wire.Frame, None]:
+    async def _tell_and_wait(self, job: wire.Job, replica: int | None) -> wire.Report:
         """The job's report, once its work on the disk is done. The scheduler does not wait for that."""
-        report, pause_s = await self._tell(job), _FIRST_PAUSE_S
+        report, pause_s = await self._tell(job, replica), _FIRST_PAUSE_S
         allowed_s = _WRITE_DEADLINE_FACTOR * disk_deadline_s()
         deadline = self._loop.time() + allowed_s
         while report.ticket is not None:
@@ -190,8 +217,17 @@ class Endpoint:
                     f"SGLang's KV store failed: the disk missed its deadline of {allowed_s:g} s"
                 )
             await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
-            report = await self._tell(wire.Poll(ticket=report.ticket))
-        yield wire.Frame(report=report, last=True)
+            report = await self._tell(wire.Poll(ticket=report.ticket), replica)
+        return report
+
+    async def settle(self, job: wire.Job) -> wire.Report:
+        """Any one replica encodes. All of them get the other jobs."""
+        if self._unfused:
+            return await asyncio.to_thread(control_unfused, job, self._arguments, self._unfused)
+        replicas = [next(self._encoders)] if isinstance(job, wire.Precompute) else self._replicas
+        reports = [await self._tell_and_wait(job, replica) for replica in replicas]
+        report = next((own for own in reports if own.error), reports[0])
+        return report.model_copy(update={"count": sum(own.count for own in reports)})
 
     @staticmethod
     def _steps(output: dict[str, Any], first: int) -> list[Step]:
@@ -207,27 +243,29 @@ class Endpoint:
         return steps
 
     def _report(self, job: wire.Job, meta: dict[str, Any]) -> wire.Report:
-        if isinstance(job, wire.Generate) and not job.request.selector:
+        if isinstance(job, wire.Generate) and (self._unfused or not job.request.selector):
             cached = meta["cached_tokens"]
             recomputed = [position for position in job.request.prompt.context if position >= cached]
-            return wire.Report(prefill=Prefill(recomputed=recomputed, cached_prefix=cached))
+            reason = self._unfused if job.request.selector else None
+            return wire.Report(
+                prefill=Prefill(recomputed=recomputed, cached_prefix=cached, fallback_reason=reason)
+            )
         if not meta.get(wire.KEY):
             raise EngineError("The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log.")
-        report = wire.Report.model_validate_json(meta[wire.KEY][0])
-        if isinstance(job, wire.Generate):
-            self.backlog.add([job.request.prompt.spans[i].chunk for i in report.missing], job.request.recipe)
-        return report
+        return wire.Report.model_validate_json(meta[wire.KEY][0])
 
     def forget_from_thread(self, owners: Sequence[str]) -> int:
         self.backlog.cancel(owners)
-        return self._tell_from_thread(wire.Forget(owners=list(owners)))
+        return self._from_thread(self.settle(wire.Forget(owners=list(owners))))
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         """It does not wait for the write, so that the backlog is charged only for the model's time."""
-        self._tell_from_thread(wire.Precompute(chunks=list(chunks), recipe=recipe))
+        self._from_thread(
+            self._tell(wire.Precompute(chunks=list(chunks), recipe=recipe), next(self._encoders))
+        )
 
-    def _tell_from_thread(self, job: wire.Job) -> int:
-        report = asyncio.run_coroutine_threadsafe(self._tell(job), self._loop).result(timeout=600)
+    def _from_thread(self, work: Coroutine[Any, Any, wire.Report]) -> int:
+        report = asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=600)
         if report.error:
             raise EngineError(report.error)
         return report.count

@@ -1,19 +1,25 @@
 """In SGLang's HTTP server, with $QCFUSE_FIND: giving its own requests a job if they hold known passages."""
 
 import logging
+import math
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-
-from qcfuse.config import DEFAULT_STORE, DEFAULT_TENANT
-from qcfuse.engines.base import Recipe, Request, Sampling, precautions, tuning
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.engines.base import Prefill, Recipe, Request, Sampling, precautions, tuning
+from qcfuse.engines.ratio import served_ratio
 from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.audits import Audits, number
 from qcfuse.engines.sglang.endpoint import endpoint_of
+from qcfuse.engines.sglang.internals import TokenizedGenerateReqInput
+from qcfuse.engines.sglang.observer import Watched
 from qcfuse.engines.sglang.routers import salt_was_dropped
-from qcfuse.engines.sglang.support import check_arguments
-from qcfuse.errors import RequestError
+from qcfuse.engines.sglang.store import open_store
+from qcfuse.engines.sglang.support import why_unfused
+from qcfuse.errors import ModelError, RequestError
 from qcfuse.finding.finder import Finder
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
@@ -22,7 +28,6 @@ from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Options
-from qcfuse.store.folder import StoreFolder
 from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.janitor import Janitor
 
@@ -31,9 +36,9 @@ log = logging.getLogger(__name__)
 _ATTRIBUTE = "qcfuse_finding"
 # A request that sets any of these needs every row of its prompt, or has more to it than its tokens.
 _NOT_FOR_FUSION = (
-    *("input_embeds", "mm_inputs", "positional_embed_overrides", "lora_id", "session_id", "session_params"),
+    *("input_embeds", "mm_inputs", "positional_embed_overrides", "session_id", "session_params"),
     *("return_hidden_states", "return_routed_experts", "return_indexer_topk"),
-    *("multi_item_delimiter_indices", "token_indices_to_pool"),
+    *("multi_item_delimiter_indices", "token_indices_to_pool", "decision_layout"),
 )
 
 
@@ -42,30 +47,40 @@ def _can_fuse(request: Any) -> bool:
         return False
     scores_prompt = request.return_logprob and request.logprob_start_len not in (None, -1)
     # Several samples share one exact prefill through the radix cache.
-    one_answer = request.sampling_params.n == 1 and request.sampling_params.max_new_tokens != 0
+    params = request.sampling_params
+    one_answer = params.n == 1 and params.max_new_tokens != 0 and (params.beam_width or 1) == 1
     unset = all(getattr(request, name) is None or getattr(request, name) is False for name in _NOT_FOR_FUSION)
-    return one_answer and unset and not scores_prompt
+    return one_answer and unset and not scores_prompt and request.bidir_prefix_len in (None, -1)
 
 
 class Finding:
     def __init__(self, manager: Any) -> None:
-        check_arguments(arguments := manager.server_args)
+        arguments = manager.server_args
         spec = ModelSpec.find(arguments.model_path, arguments.revision, arguments.download_dir)
-        folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
-        if not folder.exists():
-            folder.save(folder.settings.with_environment(os.environ).overridden(model=spec.name))
-        self._prompts = PromptBuilder(spec)
-        ratio = float(os.environ["QCFUSE_RATIO"]) if "QCFUSE_RATIO" in os.environ else None
-        options = Options(method=os.environ.get("QCFUSE_METHOD", Options.method), ratio=ratio)
-        if (selector := resolve_method(options.method)) is None:
+        folder, self._prompts = open_store(spec.name), PromptBuilder(spec)
+        self._ratio, self._endpoint = number("QCFUSE_RATIO", None), endpoint_of(manager)
+        if (selector := resolve_method(os.environ.get("QCFUSE_METHOD", Options.method))) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
-        self._selector, self._ratio, self._endpoint = selector, ratio, endpoint_of(manager)
-        self._tuning = tuning(profile := load_profile(folder, spec), selector, ratio)
-        warn_if_uncalibrated(folder, spec, profile)
-        folder.settings = folder.settings.with_environment(os.environ)
+        self._selector, self._profile = selector, load_profile(folder, spec)
+        warn_if_uncalibrated(folder, spec, self._profile)
         self._forgetter = Forgetter(folder, self._endpoint.forget_from_thread)
+        self._era = partial(self._forgetter.era, DEFAULT_TENANT)
+        usual = self._served_ratio(self._ratio, None)
+        self._audits = Audits(self._endpoint, usual, self._served_ratio(0.0, self._highest_floor), self._era)
+        self._endpoint.metrics.ratio.set(usual)
         self.finder = Finder(folder, self._prompts, self._forgetter)
+        self.is_on = not why_unfused(arguments)
+        """If not, the scheduler's log has said why. What was learned still expires."""
         Janitor(folder, self.sweep).start()
+
+    @property
+    def _highest_floor(self) -> float:
+        return 1.0 if self._ratio is None else self._ratio
+
+    def _served_ratio(self, ratio: float | None, steered_from: float | None) -> float:
+        """Of a long context."""
+        fields = tuning(self._profile, self._selector, ratio, steered_from)
+        return served_ratio(fields["ratio"], fields["floors"], math.inf, corrected=bool(fields["correction"]))
 
     def sweep(self) -> None:
         self._forgetter.expire()
@@ -73,31 +88,47 @@ class Finding:
         self._forgetter.follow()
         self.finder.sweep()
 
-    def job(self, request: Any) -> wire.Generate | None:
+    def request(self, tokenized: Any, adapter: str) -> Request | None:
         # SGLang keeps callers apart by either field.
-        salt = (
-            repr((request.cache_salt, request.extra_key)) if request.extra_key else request.cache_salt or ""
-        )
-        recipe = Recipe.of(self._selector, self._prompts, DEFAULT_TENANT, salt)
+        salt, extra = tokenized.cache_salt, tokenized.extra_key
+        salt = repr((salt, extra)) if extra else salt or ""
+        recipe = replace(Recipe.of(self._selector, self._prompts, DEFAULT_TENANT, salt), adapter=adapter)
         later = partial(self._endpoint.backlog.add, recipe=recipe)
-        era, learns = self._forgetter.era(DEFAULT_TENANT), not salt_was_dropped()
-        prompt = Prompt(tuple(request.input_ids))
+        era, learns = self._era(), not salt_was_dropped()
+        prompt = Prompt(tuple(tokenized.input_ids))
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
         if not prompt.spans:
             return None
-        limits = precautions(prompt, self._selector, self._ratio, self._prompts.speller)
+        controller = self._audits.auditor.controller
+        ratio, steered_from = (controller.ratio, self._highest_floor) if controller else (self._ratio, None)
+        limits = precautions(prompt, self._selector, ratio, self._prompts.speller, steered=bool(controller))
         limits["lineage"] = digest(limits["lineage"], era) if limits["lineage"] and learns else ""
-        return wire.Generate(
-            request=Request(
-                prompt=prompt,
-                selector=self._selector,
-                **self._tuning,
-                **limits,
-                recipe=recipe,
-                on_miss="background",
-                sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.
-            ),
+        return Request(
+            prompt=prompt,
+            selector=self._selector,
+            **tuning(self._profile, self._selector, ratio, steered_from),
+            **limits,
+            era=era,
+            recipe=recipe,
+            on_miss="background",
+            sampling=Sampling(max_tokens=1),  # Not used: SGLang samples by the request's own parameters.
         )
+
+    def watch(self, request: Request, tokenized: Any) -> Watched:
+        endpoint, auditor = self._endpoint, self._audits.auditor
+        keys = {name: getattr(tokenized, name) for name in ("cache_salt", "extra_key", "routed_dp_rank")}
+
+        def on_report(report: wire.Report) -> None:
+            self.is_on &= not report.off
+            endpoint.queue_misses(request, report)
+
+        def on_answer(prefill: Prefill, answer: Sequence[int]) -> None:
+            if prefill.ratio is not None:
+                endpoint.metrics.ratio.set(prefill.ratio)
+            compare = partial(self._audits.compare, keys)
+            auditor.offer(request, prefill, answer, compare, steered=auditor.controller is not None)
+
+        return Watched(request, endpoint.metrics, on_report, on_answer)
 
 
 def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
@@ -106,19 +137,14 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
         if not hasattr(manager, _ATTRIBUTE):
             setattr(manager, _ATTRIBUTE, None)  # If it cannot start, that is said once.
             setattr(manager, _ATTRIBUTE, Finding(manager))
-        if (
-            (finding := getattr(manager, _ATTRIBUTE))
-            and _can_fuse(tokenized)
-            and (job := finding.job(tokenized))
-        ):
-            params = tokenized.sampling_params
+        finding = getattr(manager, _ATTRIBUTE)
+        if not (finding and finding.is_on and _can_fuse(tokenized)):
+            return
+        if request := finding.request(tokenized, asked.lora_path or ""):
+            params, job = tokenized.sampling_params, wire.Generate(request=request)
             params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
-            asked.qcfuse_found = job.request
+            asked.qcfuse_watched = finding.watch(request, tokenized)
+    except ModelError:
+        pass  # The scheduler has met it too, and its log has said so.
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)
-
-
-def queue_misses(manager: Any, request: Request, reports: list[str | None]) -> None:
-    for report in map(wire.Report.model_validate_json, filter(None, reports)):
-        missing = [request.prompt.spans[index].chunk for index in report.missing]
-        endpoint_of(manager).backlog.add(missing, request.recipe)

@@ -1,12 +1,10 @@
 """In SGLang's HTTP server: how far this worker has followed each caller's log of removals."""
 
-import os
 from contextlib import suppress
 
-from qcfuse.config import DEFAULT_STORE
+from qcfuse.engines.sglang.store import open_store
 from qcfuse.engines.sglang.wire import Mark
 from qcfuse.errors import StoreError
-from qcfuse.store.folder import StoreFolder
 
 
 class Following:
@@ -19,14 +17,10 @@ class Following:
         if mark.log not in self._positions:
             self._positions[mark.log] = 0
             with suppress(OSError, ValueError, StoreError):
-                self._positions[mark.log] = int((self._folder().path / f"followed-{mark.log}").read_text())
+                self._positions[mark.log] = int((open_store().path / f"followed-{mark.log}").read_text())
         return self._positions[mark.log]
 
     def reach(self, mark: Mark) -> None:
         self._positions[mark.log] = end = max(mark.end, self.position(mark))
         with suppress(StoreError):
-            (folder := self._folder()).write(folder.path / f"followed-{mark.log}", str(end))
-
-    @staticmethod
-    def _folder() -> StoreFolder:
-        return StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
+            (folder := open_store()).write(folder.path / f"followed-{mark.log}", str(end))

@@ -1,20 +1,23 @@
-"""Where the plugin meets SGLang. Each hook wraps one function, and passes on all that is not a job.
+"""Where the plugin meets SGLang. Each hook wraps the function that `internals` names for it.
 
-State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives and dies with them.
+State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives and dies with them. The rest of
+the plugin is imported only once there is work for it.
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from qcfuse.engines.sglang import chats, radix, routers
-from qcfuse.engines.sglang.support import KEY, finds, job_text
+from qcfuse.engines.sglang.support import KEY, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
 
 
-async def _complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
+# In the HTTP server.
+
+
+async def complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
     if (text := job_text(request.custom_params)) is None:
         return await original(serving, request, raw_request)
     from qcfuse.engines.sglang.endpoint import endpoint_of
@@ -22,69 +25,121 @@ async def _complete(original: Original, serving: Any, request: Any, raw_request:
     return await endpoint_of(serving.tokenizer_manager).respond(text, raw_request)
 
 
-def _validate(original: Original, manager: Any, request: Any, input_ids: Any) -> Any:
+def validate(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     params = request.sampling_params
     if isinstance(params, dict) and job_text(params.get("custom_params")) and not hasattr(request, KEY):
         raise ValueError("QCFuse jobs are taken only on /v1/completions, where they are checked.")
-    return original(manager, request, input_ids)
+    return original(manager, request, *args, **kwargs)
 
 
-def _arrived(original: Original, manager: Any, request: Any, raw_request: Any = None) -> Any:
+def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any) -> Any:
     if finds():
-        routers.note_request(raw_request)
-    return original(manager, request, raw_request)
+        routers.note_request(request)
+    return original(manager, obj, request, **kwargs)
 
 
-def _tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    tokenized = original(manager, request, *args, **kwargs)
+def tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(manager, request, *args, **kwargs)
     if finds() and not hasattr(request, KEY):
         from qcfuse.engines.sglang.finding import attach_job
 
-        attach_job(manager, request, tokenized)
-    return tokenized
+        attach_job(manager, request, result)
+    return result
 
 
-def _add_meta(
+def add_meta(
     original: Original, manager: Any, meta: Any, state: Any, info: Any, index: int, *args: Any, **kwargs: Any
 ) -> Any:
-    if KEY in info and (found := getattr(state.obj, "qcfuse_found", None)):
-        from qcfuse.engines.sglang.finding import queue_misses
-
-        queue_misses(manager, found, info[KEY][index])
+    if KEY in info and (watched := getattr(state.obj, "qcfuse_watched", None)):
+        watched.take(info[KEY][index])
     if not hasattr(state.obj, KEY):  # SGLang pads our reports out to every request of the batch.
         info = {name: values for name, values in info.items() if name != KEY}
     return original(manager, meta, state, info, index, *args, **kwargs)
 
 
-def _new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+def responses(original: Original, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    outputs = original(manager, obj, *args, **kwargs)
+    if watched := getattr(obj, "qcfuse_watched", None):
+        return watched.follow(outputs, kwargs.get("state") or manager.rid_to_state[obj.rid])
+    return outputs
+
+
+# In the scheduler.
+
+
+def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(scheduler, *args, **kwargs)
+    scheduler.tp_worker.model_runner.qcfuse_scheduler = scheduler
+    if is_wanted():
+        from qcfuse.engines.sglang.starting import start_early
+
+        start_early(scheduler.tp_worker.model_runner)
+    return result
+
+
+def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_wanted():
+        from qcfuse.engines.sglang.starting import set_memory_aside
+
+        set_memory_aside(scheduler.tp_worker.model_runner)
+    return original(scheduler, *args, **kwargs)
+
+
+def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    mixes = scheduler.is_mixed_chunk  # Admitting a fused request turns it off.
+    try:
+        return original(scheduler, *args, **kwargs)
+    finally:
+        scheduler.is_mixed_chunk = mixes
+
+
+def _job_waits(scheduler: Any) -> bool:
+    return any(has_job(req) for req in (scheduler.chunked_req, *scheduler.waiting_queue) if req)
+
+
+def adder_class(original: Original, scheduler: Any) -> Any:
+    if not _job_waits(scheduler):
+        return original(scheduler)
+    from qcfuse.engines.sglang.admission import adder_for
+
+    return adder_for(scheduler, original(scheduler))
+
+
+def finish_early(original: Original, scheduler: Any, last_batch: Any) -> bool:
+    """A fused pass holds the scheduler while it probes, so the prefill before it sends its token first."""
+    if original(scheduler, last_batch):
+        return True
+    is_due = last_batch is not None and hasattr(scheduler.tp_worker.model_runner, KEY)
+    return is_due and last_batch.forward_mode.is_extend() and _job_waits(scheduler)
+
+
+def weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    scheduler.tp_worker.model_runner.qcfuse = (
+        "SGLang's weights were updated while it ran. Restart it to fuse."
+    )
+    return original(scheduler, *args, **kwargs)
+
+
+def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     forward_batch = original(cls, batch, *args, **kwargs)
-    if forward_batch.forward_mode.is_extend() and any(
-        job_text(req.sampling_params.custom_params) for req in batch.reqs
-    ):
+    if forward_batch.forward_mode.is_extend() and any(map(has_job, batch.reqs)):
         forward_batch.qcfuse = list(batch.reqs)
     return forward_batch
 
 
-def _forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    # A worker that has been given a store gets ready in SGLang's own warm-up pass, before it serves.
-    starting = (
-        not hasattr(runner, KEY)
-        and ("QCFUSE_STORE" in os.environ or finds())
-        and batch.forward_mode.is_extend()
-    )
-    if not hasattr(batch, KEY) and not starting:
+def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if not batch.forward_mode.is_extend() or not (hasattr(batch, KEY) or hasattr(runner, KEY)):
         return original(runner, batch, *args, **kwargs)
-    from sglang.srt.plugins.hook_registry import HookRegistry
+    from qcfuse.engines.sglang.batch import prefill
 
-    from qcfuse.engines.sglang.batch import forward
-
-    if missing := HOOKS.keys() - HookRegistry._patched:  # noqa: SLF001
-        runner.qcfuse = f"SGLang did not accept the hook on {min(missing)}. Look at its log."
-    return forward(runner, batch, getattr(batch, KEY, ()), lambda: original(runner, batch, *args, **kwargs))
+    return prefill(runner, batch, getattr(batch, KEY, ()), partial(original, runner, batch, *args, **kwargs))
 
 
-def _match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, **kwargs: Any) -> Any:
-    if not job_text(req.sampling_params.custom_params):
+# In its radix cache.
+
+
+def match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, **kwargs: Any) -> Any:
+    if not has_job(req):
         return original(req, tree_cache, token_ids, **kwargs)
     return chats.match(partial(original, req, tree_cache, **kwargs), req, tree_cache, token_ids)
 
@@ -98,12 +153,12 @@ def _publish_prefix(req: Any, tree_cache: Any) -> None:
             tree_cache.checkpoint(req, up_to=min(exact, req.extend_end))
 
 
-def _checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
+def checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
     _publish_prefix(req, tree_cache)
     return original(req, tree_cache)
 
 
-def _release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
+def release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
     if checkpoint:
         _publish_prefix(req, tree_cache)
     if checkpoint and req.kv.holds_kv and req.finished():
@@ -120,37 +175,10 @@ def _release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool)
     return original(req, tree_cache, checkpoint=checkpoint)
 
 
-def _make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
+def make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
     return radix.RadixPolicy() if name == radix.NAME else original(name, *args, **kwargs)
 
 
-def _choose_tree(original: Original, name: str, params: Any) -> str:
+def choose_tree(original: Original, name: str, params: Any) -> str:
     """The tree that is written in Rust runs only its own policies."""
     return "python" if params.eviction_policy == radix.NAME else original(name, params)
-
-
-def _weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    scheduler.tp_worker.model_runner.qcfuse = (
-        "SGLang's weights were updated while it ran. Restart it to fuse."
-    )
-    return original(scheduler, *args, **kwargs)
-
-
-HOOKS: dict[str, Original] = {
-    f"sglang.srt.{target}": hook
-    for target, hook in (
-        ("entrypoints.openai.serving_completions.OpenAIServingCompletion.handle_request", _complete),
-        ("managers.tokenizer_manager.TokenizerManager._validate_one_request", _validate),
-        ("managers.tokenizer_manager.TokenizerManager._init_req_state", _arrived),
-        ("managers.tokenizer_manager.TokenizerManager._create_tokenized_object", _tokenized),
-        ("managers.tokenizer_manager.TokenizerManager.update_request_meta_info", _add_meta),
-        ("model_executor.forward_batch_info.ForwardBatch.init_new", _new_batch),
-        ("model_executor.model_runner.ModelRunner.forward", _forward),
-        ("mem_cache.common.match_kv_cache", _match),
-        ("mem_cache.common.checkpoint_kv_cache", _checkpoint),
-        ("mem_cache.common.release_kv_cache", _release),
-        ("mem_cache.utils.get_eviction_strategy", _make_policy),
-        ("mem_cache.unified_cache.tree_core_registry.resolve_tree_core_backend", _choose_tree),
-        ("managers.scheduler.Scheduler.record_weight_version_change", _weights_changed),
-    )
-}

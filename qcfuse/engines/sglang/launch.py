@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import TYPE_CHECKING
 import httpx
 
 from qcfuse.config import Settings
-from qcfuse.engines.sglang.support import check_version
+from qcfuse.engines.sglang.internals import check_version
+from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
 from qcfuse.errors import EngineError
 from qcfuse.scratch import Scratch
 
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 
 _START_S = 1800
 _STOP_S = 15
-_CPU_POOL_TOKENS = 32768
 _OURS = ("--model", "--model-path", "--host", "--port")
 
 
@@ -65,6 +66,9 @@ class Launched:
             raise EngineError(
                 f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL."
             )
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--api-key")
+        self.api_key: str | None = parser.parse_known_args(arguments)[0].api_key
         spec.weight_files()
         port, scratch = free_port(), Scratch()
         self.url = f"http://127.0.0.1:{port}"
@@ -73,15 +77,13 @@ class Launched:
         command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
         if device.type == "cpu":
             # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
-            command += ["--max-total-tokens", str(_CPU_POOL_TOKENS), "--sleep-on-idle"]
+            command += ["--max-total-tokens", str(CPU_POOL_TOKENS), "--sleep-on-idle"]
         elif device.index:
             command += ["--base-gpu-id", str(device.index)]
         environment = {
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
-            # A fused pass holds the scheduler, so the pass before it must send its token first.
-            "SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP": "1",
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.path}/rendezvous",
             **os.environ,
             "QCFUSE_STORE": str(store),

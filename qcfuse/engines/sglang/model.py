@@ -4,26 +4,41 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
-from sglang.srt.layers.layer_boundary.residual import batch as residual
-from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.runtime_context import get_parallel
+import xxhash
 from torch import Tensor
 
 from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.engines.packed import packing_pays
+from qcfuse.engines.sglang.internals import (
+    AttentionType,
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardContext,
+    ForwardMode,
+    LogitsProcessor,
+    MHATokenToKVPool,
+    ModelRunnerOutput,
+    RadixAttention,
+    forward_context,
+    get_forward,
+    get_parallel,
+)
+from qcfuse.engines.sglang.internals import batch as residual
 from qcfuse.engines.sglang.packed import PackedCopies
+from qcfuse.engines.sglang.staging import StagedPool
 from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
-from qcfuse.fusion.seam import KV, Attend, Geometry, Rotations, Stopped
+from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped
 from qcfuse.models.spec import ModelSpec
+
+_SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
+"""They store KV divided by the layer's scales. The plain one ignores those."""
 
 
 class _OtherRankFailed(EngineError):
@@ -85,6 +100,15 @@ def _frequencies(model: Any) -> Iterator[Tensor]:
             yield rope._compute_inv_freq(rope.base) / rope.scaling_factors[0]
 
 
+def _kv_scales(layers: Sequence[Any], backend: str) -> list[tuple[float, float]]:
+    scales = [(layer.k_scale_float or 1.0, layer.v_scale_float or 1.0) for layer in layers]
+    if backend == "torch_native":
+        return [(1.0, 1.0)] * len(layers)
+    if backend not in _SCALING_BACKENDS and set(scales) != {(1.0, 1.0)}:
+        raise EngineError(f"Fusion does not know how the attention backend {backend} scales quantised KV.")
+    return scales
+
+
 def _batch(tokens: Tensor, positions: Tensor) -> Any:
     """Only attention cares where one request ends, so to the rest of the model the rows are one."""
     return ForwardBatch(
@@ -95,6 +119,8 @@ def _batch(tokens: Tensor, positions: Tensor) -> Any:
         req_pool_indices=None,
         seq_lens=torch.tensor([len(tokens)]),
         seq_lens_sum=len(tokens),
+        extend_seq_lens_cpu=[len(tokens)],
+        extend_num_tokens=len(tokens),
         capture_hidden_mode=CaptureHiddenMode.NULL,
         # Some models write their KV while they rotate it. SGLang keeps slot 0 for writes that do not count.
         out_cache_loc=torch.zeros_like(positions),
@@ -108,10 +134,12 @@ class SGLangModel:
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
-        if type(pool) is not MHATokenToKVPool or pool.kv_cache_layout != "nhd" or pool.dtype != runner.dtype:
-            raise EngineError(
-                f"Fusion needs SGLang's plain KV pool in the model's dtype, not this {type(pool).__name__}."
-            )
+        if (
+            type(pool) is not MHATokenToKVPool
+            or pool.kv_cache_layout != "nhd"
+            or not pool.dtype.is_floating_point
+        ):
+            raise EngineError(f"Fusion needs SGLang's plain KV pool, not this {type(pool).__name__}.")
         if spec.has_adapter:
             raise EngineError(
                 f"SGLang ignores the adapter of model {spec.name!r}. Merge it into the weights."
@@ -119,8 +147,8 @@ class SGLangModel:
         self._runner, self._spec, self._ranks = runner, spec, get_parallel().tp_group
         self.rank: int = self._ranks.rank_in_group
         self.ranks: int = self._ranks.world_size
-        keys = pool.get_key_buffer(0)
-        self.geometry = Geometry(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], keys.dtype)
+        keys, _ = pool.get_kv_buffer(0)
+        self.geometry = Geometry(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], runner.dtype)
         self.device: torch.device = keys.device
         modules = list(runner.model.modules())
         # A model that SGLang runs through Transformers keeps its attention apart from its modules.
@@ -136,6 +164,9 @@ class SGLangModel:
             (size for size in lacking if size and size < spec.context_window), default=None
         )
         self._processor = next(module for module in modules if isinstance(module, LogitsProcessor))
+        is_staged = keys.dtype != runner.dtype
+        self._scales = _kv_scales(layers, runner.prefill_attention_backend_str) if is_staged else None
+        self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
         self._last_mlp = last_mlp(runner.model, self.geometry.layers)
         self._packed = PackedCopies(modules if packing_pays(self.device, runner.dtype) else [])
 
@@ -162,6 +193,46 @@ class SGLangModel:
     def pool(self, layer: int) -> KV:
         return KV(*self._runner.token_to_kv_pool.get_kv_buffer(layer))
 
+    @contextmanager
+    def pool_for(
+        self, windows: Sequence[PrefillWindow], read_up_to: Sequence[int]
+    ) -> Iterator[tuple[Pool, Sequence[PrefillWindow]]]:
+        """A pool in the model's type, and the windows as they lie in it. The rest is as in `StagedPool`."""
+        if self._scales is None:
+            yield self.pool, windows
+            return
+        with torch.inference_mode():
+            staged = StagedPool(self.pool, self._scales, self.geometry, windows, read_up_to)
+            yield staged, staged.windows
+            staged.store()
+
+    def under(self, adapter: str) -> "SGLangModel":
+        """The model with that LoRA adapter, which SGLang must have fetched for the batch in hand."""
+        adapted = copy(self)
+        adapted._adapter, adapted._last_mlp = adapter, None  # An adapter is told the rows of the whole pass.
+        return adapted
+
+    def fingerprint_of(self, adapter: str) -> str:
+        """A hash of its weights, since a name or a path may stand for others after the next loading."""
+        lora = self._loras.loras[adapter]
+        if not hasattr(lora, "qcfuse"):
+            state = xxhash.xxh3_128(repr(lora.scaling).encode())
+            layers = (layer.weights for layer in lora.layers)
+            for weights in (*layers, lora.embedding_layers, lora.added_tokens_embeddings):
+                for name, weight in sorted(weights.items()):
+                    state.update(name.encode())
+                    state.update(weight.contiguous().view(torch.uint8).cpu().numpy())
+            lora.qcfuse = state.hexdigest()
+        return lora.qcfuse
+
+    def adapt(self, batch: Any) -> None:
+        """Tell SGLang's LoRA layers which adapter each row of `batch` has."""
+        if self._loras is not None:
+            self._loras.prepare_lora_batch(batch)
+
+    def blank(self, size: int) -> Tensor:
+        return torch.zeros(1, size, dtype=self.geometry.dtype, device=self.device)
+
     def slots(self, req: Any, end: int) -> Tensor:
         return self._runner.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
 
@@ -185,9 +256,18 @@ class SGLangModel:
 
     def _forward(self, batch: Any, attend: Attend) -> Any:
         self._check_in()
+        if self._adapter:
+            batch.lora_ids, batch.extend_seq_lens = [self._adapter], batch.seq_lens.to(self.device)
+            self.adapt(batch)
+        elif self._loras is not None:
+            self._loras.reset_lora_batch()
         context = ForwardContext(attn_backend=_Backend(self._runner, attend, self.scale))
         try:
-            with self._runner.eager_runner.model_context(), forward_context(context, forward_batch=batch):
+            with (
+                self._runner.model_context(),
+                get_forward().scoped(forward_batch=batch),
+                forward_context(context, forward_batch=batch),
+            ):
                 return self._runner.model.forward(batch.input_ids, batch.positions, batch)
         finally:
             residual.clear(batch)
@@ -220,7 +300,7 @@ class SGLangModel:
             if failures and not failed:
                 raise _OtherRankFailed("fusion failed on another rank; its log has the cause")
 
-    def logits(self, batch: Any, hidden: list[Tensor]) -> Any:
+    def output(self, batch: Any, hidden: list[Tensor]) -> Any:
         """SGLang's output for `batch`, from each request's hidden states.
 
         A fused request has only some of its rows. It asks for log-probabilities, if at all, only from its
@@ -231,13 +311,15 @@ class SGLangModel:
         left_out = [whole - kept for whole, kept in zip(batch.extend_seq_lens_cpu, lengths, strict=True)]
         pruned = replace(
             batch,
-            extend_seq_lens=batch.extend_seq_lens.new_tensor(lengths),
+            extend_seq_lens=torch.tensor(lengths, dtype=torch.int32).to(self.device, non_blocking=True),
             extend_seq_lens_cpu=lengths,
+            extend_num_tokens=sum(lengths),
             extend_logprob_start_lens_cpu=starts
             and [start - gone for start, gone in zip(starts, left_out, strict=True)],
         )
-        return self._process(pruned, torch.cat(hidden))
+        self.adapt(pruned)
+        return ModelRunnerOutput(logits_output=self._process(pruned, torch.cat(hidden)), can_run_graph=False)
 
     def _process(self, batch: Any, hidden: Tensor) -> Any:
-        with self._runner.eager_runner.model_context():
+        with self._runner.model_context():
             return self._processor(batch.input_ids, hidden, self._head, batch)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 
 from qcfuse.engines.packed import PackedLinear, pack
+from qcfuse.engines.sglang.internals import UnquantizedLinearMethod
 
 
 class _PackedMethod(UnquantizedLinearMethod):

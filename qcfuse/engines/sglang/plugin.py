@@ -4,7 +4,7 @@ import logging
 import os
 from importlib.metadata import entry_points
 
-from qcfuse.engines.sglang.support import check_version, finds
+from qcfuse.engines.sglang import internals
 from qcfuse.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -14,21 +14,14 @@ _PLATFORM = "qcfuse-cpu"
 
 def register() -> None:
     try:
-        check_version()
+        internals.check()
     except EngineError as error:
         log.warning("The QCFuse plugin is off. %s", error)
         return
-    from sglang.srt.arg_groups.choices import add_radix_eviction_policy_choices
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from qcfuse.engines.sglang import hooks, radix
 
-    from qcfuse.engines.sglang import radix
-    from qcfuse.engines.sglang.hooks import HOOKS
-
-    if finds():  # As `launch` does, and for the same reason.
-        os.environ.setdefault("SGLANG_DISABLE_CONSECUTIVE_PREFILL_OVERLAP", "1")
-    add_radix_eviction_policy_choices([radix.NAME])
-    for target, hook in HOOKS.items():
-        HookRegistry.register(target, hook, HookType.AROUND)
+    internals.add_radix_eviction_policy_choices([radix.NAME])
+    internals.register(vars(hooks))
 
 
 def choose_platform() -> str | None:

@@ -1,62 +1,53 @@
-"""Which SGLang, set up how, fusion runs in."""
+"""How SGLang must be set up for fusion to run in it."""
 
 import os
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from qcfuse.errors import EngineError
+from qcfuse.engines.sglang import internals
 
-SGLANG_VERSION = "0.5.23"
-"""The plugin hooks functions that are internal to SGLang, and may change in any release."""
 KEY = "qcfuse"
 """Names our field in SGLang's requests, and our attribute on its objects."""
+CPU_POOL_TOKENS = 32768
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the
 # plugin does not follow, each with the values that it may have.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    "speculative_algorithm": (None,),
-    "dllm_algorithm": (None,),
-    "moe_a2a_backend": ("none",),
-    "radix_cache_backend": (None,),
     "disaggregation_mode": (None, "null"),
-    "kv_cache_dtype": ("auto",),
     "json_model_override_args": (None, "{}"),
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
+    "kv_canary": (None, "none"),
     "load_format": ("auto", "safetensors"),
     "model_impl": ("auto", "sglang"),
+    "moe_a2a_backend": (None, "none"),
+    "offload_group_size": (-1,),
     **dict.fromkeys(
-        ("pp_size", "dp_size", "attn_dp_size", "attn_cp_size", "dcp_size", "tokenizer_worker_num"), (None, 1)
-    ),
-    **dict.fromkeys(
-        (
-            *("allow_auto_truncate", "cpu_offload_gb", "is_embedding", "lora_paths", "skip_tokenizer_init"),
-            *("enable_attn_tp_input_scattered", "enable_dp_attention", "enable_flexkv", "enable_hisparse"),
-            *("enable_hierarchical_cache", "enable_layernorm_sp", "enable_lmcache", "enable_lora"),
-            *("enable_page_major_kv_layout", "enable_pdmux", "enable_prefill_cp", "enable_torch_compile"),
-            *("enable_two_batch_overlap", "enable_unified_cache_external_linker", "enable_unified_memory"),
-        ),
-        (None, False, []),
+        ("pp_size", "attn_dp_size", "attn_cp_size", "dcp_size", "dwdp_size", "tokenizer_worker_num"),
+        (None, 1),
     ),
 }
+_MUST_BE_OFF = """
+    speculative_algorithm dllm_algorithm radix_cache_backend allow_auto_truncate cpu_offload_gb grpc_mode
+    is_embedding skip_tokenizer_init training_free_loop return_hidden_states_mode enable_amd_monokernel
+    enable_attn_tp_input_scattered enable_flexkv enable_hisparse enable_kv_cache_sharding
+    enable_layernorm_sp enable_lmcache enable_mis enable_nvidia_megakernel enable_page_major_kv_layout
+    enable_paged_experts enable_prefill_cp enable_return_aux_hidden_states enable_return_hidden_states
+    enable_return_routed_experts enable_torch_compile enable_two_batch_overlap
+    enable_unified_cache_external_linker enable_unified_memory
+"""
+_ALLOWED |= dict.fromkeys(_MUST_BE_OFF.split(), (None, False))
 
 
-def check_version() -> None:
-    try:
-        found = version("sglang")
-    except PackageNotFoundError:
-        found = None
-    if found != SGLANG_VERSION:
-        raise EngineError(
-            f"The sglang engine needs SGLang {SGLANG_VERSION}, and {found or 'none'} is installed. "
-            'Run `pip install ".[sglang]"` or `scripts/setup sglang` in the QCFuse checkout.'
-        )
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
-def check_arguments(server_args: Any) -> None:
+def why_unfused(server_args: Any) -> str | None:
+    """The option, if there is one, under which SGLang is left to serve every request by itself."""
+    resolved = internals.resolving_view(server_args)
     for name, allowed in _ALLOWED.items():
-        if (value := getattr(server_args, name)) not in allowed:
-            raise EngineError(
-                f"Fusion does not work with SGLang's --{name.replace('_', '-')} ({value}). Start it without."
-            )
+        if (value := getattr(resolved, name, allowed[0])) not in allowed:
+            return f"fusion does not work with SGLang's --{name.replace('_', '-')} ({value})"
+    return "fusion does not work with SGLANG_RUST_SERVER" if _is_on("SGLANG_RUST_SERVER") else None
 
 
 def disk_deadline_s() -> float:
@@ -65,8 +56,17 @@ def disk_deadline_s() -> float:
 
 def finds() -> bool:
     """Whether SGLang's own routes are to find passages."""
-    return os.environ.get("QCFUSE_FIND", "").lower() in ("1", "true", "yes", "on")
+    return _is_on("QCFUSE_FIND")
+
+
+def is_wanted() -> bool:
+    """Whether fusion gets ready before SGLang serves. Otherwise it does so when the first job comes."""
+    return finds() or "QCFUSE_STORE" in os.environ
 
 
 def job_text(custom_params: Any) -> Any:
     return custom_params.get(KEY) if isinstance(custom_params, dict) else None
+
+
+def has_job(req: Any) -> bool:
+    return bool(job_text(req.sampling_params.custom_params))

@@ -4,8 +4,10 @@ A job rides as one JSON string in the `custom_params` of `/v1/completions`, the 
 sglang-router passes them on. The reply is a stream of server-sent events, each holding a `Frame`.
 """
 
+import base64
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
 from qcfuse.engines.base import Prefill, Recipe, Request, Step
@@ -14,7 +16,7 @@ from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.models.profile import CorrectionName
 from qcfuse.prompt.tokens import Chunk
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -89,6 +91,9 @@ class Greeting(BaseModel):
     memory: str = ""
     sliding_limit: int | None = None
     corrects: bool = False
+    context_length: int | None = None
+    unfused: str | None = None
+    """Why it fuses nothing, if it does not."""
 
 
 class Report(BaseModel):
@@ -105,6 +110,8 @@ class Report(BaseModel):
     phases_ms: dict[str, float] = Field(default_factory=dict)
     missing: list[int] = Field(default_factory=list)
     """Which of the prompt's spans are still to be encoded."""
+    off: bool = False
+    """Set if it can fuse nothing until it is restarted."""
 
 
 class Frame(BaseModel):
@@ -114,3 +121,8 @@ class Frame(BaseModel):
     scored: str | None = None
     """[scored, vocabulary] in float32, as Base64."""
     last: bool = False
+
+    def scores(self, request: Request) -> tuple[Prefill | None, torch.Tensor]:
+        """Of the last frame, for a request that has `scored` tokens."""
+        data = torch.frombuffer(bytearray(base64.b64decode(self.scored or "")), dtype=torch.float32)
+        return self.report.prefill if self.report else None, data.view(len(request.scored), -1)

@@ -1,33 +1,34 @@
 """In each of SGLang's scheduler ranks: the store, the planner and the pipeline, on SGLang's model."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
 import torch
 from cachetools import LRUCache
-from sglang.srt.model_executor.model_runner import ModelRunnerOutput
-from sglang.srt.runtime_context import get_parallel
-from torch.nn.functional import pad
+from torch import Tensor
 
-from qcfuse.config import DEFAULT_STORE
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
 from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.pipeline import Pipeline
-from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang import internals, wire
 from qcfuse.engines.sglang.model import SGLangModel
-from qcfuse.engines.sglang.support import check_arguments, disk_deadline_s
+from qcfuse.engines.sglang.store import open_store
+from qcfuse.engines.sglang.support import disk_deadline_s
+from qcfuse.engines.sglang.timing import Lessons, Stopwatch
 from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
-from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.recompute import PrefillWindow, recompute
+from qcfuse.fusion.seam import as_ids
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
 from qcfuse.planning.planner import Planner
 from qcfuse.planning.sizes import Sizes
-from qcfuse.store.folder import StoreFolder
+from qcfuse.store.kv.budgets import choose_budgets, free_memory
 from qcfuse.store.kv.cache import KVCache
 from qcfuse.store.kv.guard import Guard
 
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MOST_TICKETS = 4096
+_MOST_ADAPTERS = 256
 
 
 def explain(error: Exception) -> str:
@@ -47,11 +49,11 @@ def explain(error: Exception) -> str:
 
 def _on_every_rank(work: Callable[[], T]) -> T:
     """If `work` fails on any rank, all raise."""
-    ranks, failure = get_parallel().tp_group, None
+    ranks, failure = internals.get_parallel().tp_group, None
     try:
         result = work()
     except Exception as error:
-        failure = explain(error)
+        failure = str(error) if isinstance(error, QCFuseError) else explain(error)
     for reason in ranks.all_gather_object(failure) if ranks.world_size > 1 else [failure]:
         if reason:
             raise EngineError(reason)
@@ -61,98 +63,142 @@ def _on_every_rank(work: Callable[[], T]) -> T:
 class Worker:
     """Every rank runs the same calls on it, and so reaches the same decisions."""
 
-    def __init__(self, runner: Any) -> None:
-        fingerprint = get_parallel().tp_group.broadcast_object(_on_every_rank(lambda: self._open(runner)))
+    def __init__(self, runner: Any, ranks_on_host: int) -> None:
+        fingerprint = _on_every_rank(lambda: self._open(runner, ranks_on_host))
+        self._fingerprint = internals.get_parallel().tp_group.broadcast_object(fingerprint)
         self.model.check()
-        self.store = ChunkStore(self.model, self._cache, fingerprint, self._kv_dtype)
         sizes = Sizes.of(self.spec, self.model.geometry.dtype, self._kv_dtype)
-        planner = Planner(self.model, sizes, self.spec.context_window, self._cache.readers)
-        corrections = Corrections(self.model, self._folder.path, fingerprint)
-        self.pipeline = Pipeline(self.store, corrections, self.model.pool, planner, Guard(disk_deadline_s()))
+        self._planner = Planner(self.model, sizes, self.spec.context_window, self._cache.readers)
+        self.base = self._pipeline(self.model, self._fingerprint)
+        self.lessons = Lessons()
+        self._adapted: LRUCache[str, Pipeline] = LRUCache(_MOST_ADAPTERS)
         self._tickets = count()
         self._pending: LRUCache[int, Future[int]] = LRUCache(_MOST_TICKETS)
         with self.model.in_step():
-            planner.warm_up()
-        log.info(self._cache.budgets.description)
+            self._planner.warm_up()
+        log.info("QCFuse is on. %s", self._cache.budgets.description)
 
-    def _open(self, runner: Any) -> str | None:
+    def _open(self, runner: Any, ranks_on_host: int) -> str | None:
         """All that needs no other rank. The first rank alone hashes the weights, and returns their hash."""
-        check_arguments(runner.server_args)
         config = runner.model_config
         self.spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
-        self.model = SGLangModel(runner, self.spec)
-        folder = self._folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
-        settings = folder.settings.with_environment(os.environ)
-        if not folder.exists():
-            folder.save(settings.overridden(model=self.spec.name))
-        self._cache = KVCache(folder.kv, settings, self.model.device, self.model.ranks)
-        self._kv_dtype = choose_kv_dtype(settings.kv_dtype, self.model.geometry.dtype)
-        if self.model.rank:
+        model = self.model = SGLangModel(runner, self.spec)
+        folder = self._folder = open_store(self.spec.name)
+        budgets = getattr(runner, "qcfuse_budgets", None)
+        budgets = budgets or choose_budgets(folder.settings, *free_memory(model.device), ranks_on_host)
+        self._cache = KVCache(folder.kv, folder.settings, model.device, budgets)
+        self._kv_dtype = choose_kv_dtype(folder.settings.kv_dtype, model.geometry.dtype)
+        if model.rank:
             return None
         # SGLang can quantise weights as it loads them, which their files do not show.
         fingerprint = self.spec.fingerprint()
         return digest(fingerprint, config.quantization) if config.quantization else fingerprint
 
-    def control(self, job: wire.Precompute | wire.Forget | wire.Poll | wire.Hello) -> wire.Report:
+    def _pipeline(self, model: SGLangModel, fingerprint: str) -> Pipeline:
+        store = ChunkStore(model, self._cache, fingerprint, self._kv_dtype)
+        corrections = Corrections(model, self._folder.path, fingerprint)
+        return Pipeline(store, corrections, model.pool, self._planner, Guard(disk_deadline_s()))
+
+    def _pipeline_of(self, adapter: str | None) -> Pipeline:
+        """A LoRA adapter has KV of its own, named by its weights."""
+        if adapter is None:
+            return self.base
+        weights = digest(self._fingerprint, self.model.fingerprint_of(adapter))
+        if (key := adapter + weights) not in self._adapted:
+            self._adapted[key] = self._pipeline(self.model.under(adapter), weights)
+        return self._adapted[key]
+
+    def control(
+        self, job: wire.Precompute | wire.Forget | wire.Poll | wire.Hello, adapter: str | None
+    ) -> wire.Report:
         if isinstance(job, wire.Hello):
             greeting = wire.Greeting(
-                protocol=wire.PROTOCOL,
                 model=self.spec.name,
                 signature=self.spec.signature(),
                 kv_dtype=str(self._kv_dtype).removeprefix("torch."),
                 memory=self._cache.budgets.description,
                 sliding_limit=self.model.sliding_limit,
-                corrects=bool(job.correction and self.pipeline.corrections.get(*job.correction)),
+                corrects=bool(job.correction and self.base.corrections.get(*job.correction)),
+                protocol=wire.PROTOCOL,
             )
             return wire.Report(greeting=greeting)
         ticket = job.ticket if isinstance(job, wire.Poll) else next(self._tickets)
+        store = self._pipeline_of(adapter).store
         with self.model.in_step():
             if isinstance(job, wire.Precompute):
-                self._pending[ticket] = self.store.precompute(
-                    job.chunks, job.recipe, Guard(disk_deadline_s())
-                )
+                self._pending[ticket] = store.precompute(job.chunks, job.recipe, Guard(disk_deadline_s()))
                 warn_if_not_kept(self._pending[ticket])
             elif isinstance(job, wire.Forget):
                 self._pending[ticket] = self._cache.forget(None if job.everything else job.owners)
-            if self.store.on_any_rank([not self._pending[ticket].done()])[0]:
+            if store.on_any_rank([not self._pending[ticket].done()])[0]:
                 return wire.Report(ticket=ticket)
             # Ranks share a folder, so between them they remove every shard of what is forgotten.
             done = torch.tensor(float(self._pending.pop(ticket).result()))
             return wire.Report(count=round(float(self.model.mean_over_ranks(done))))
 
-    def prefill(
-        self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task | None], windows: Sequence[range]
-    ) -> Any:
-        """The batch's output, or None if it is to be prefilled in the ordinary way."""
-        # Tokens come from the batch, since under overlapped scheduling the requests lag one behind.
-        parts = batch.input_ids.cpu().long().split(batch.extend_seq_lens_cpu)
-        ordinary = [
-            PrefillWindow(pad(ids, (window.start, 0)), self.model.slots(req, window.stop), window)
-            for req, window, ids in zip(reqs, windows, parts, strict=True)
+    def prepare(self, task: Task, adapter: str | None) -> None:
+        self.lessons.settle()
+        self._pipeline_of(adapter).prepare(task)
+
+    def fuse(self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task], windows: Sequence[range]) -> Any:
+        """The batch's output, or None if it is not fused after all."""
+        read_up_to = [
+            max(w.start, t.request.prompt.extent.start) for t, w in zip(tasks, windows, strict=True)
         ]
-        fused = self.pipeline.run(ordinary, tasks)
-        self.store.cache.flush()
+        with self.model.pool_for(self._ordinary(reqs, windows), read_up_to) as (pool, ordinary):
+            fused = replace(self._pipeline_of(reqs[0].lora_id), pool=pool).run(ordinary, tasks)
+        self._cache.flush()
         if fused is None:
             return None
         computed, hidden = fused
         for req, window in zip(reqs, computed, strict=True):
             req.skip_radix_cache_insert |= window.source is not None
-        blank = torch.zeros(
-            1, self.spec.config.hidden_size, dtype=self.model.geometry.dtype, device=self.model.device
-        )
+        blank = self.model.blank(self.spec.config.hidden_size)
         parts = (blank[:0] if hidden is None else hidden).split([len(window.rows) for window in computed])
         # A window with no rows is not its prompt's last, so SGLang throws its logits away.
-        logits = self.model.logits(batch, [part if len(part) else blank for part in parts])
-        return ModelRunnerOutput(logits_output=logits, can_run_graph=False)
+        return self.model.output(batch, [part if len(part) else blank for part in parts])
+
+    def prefill(
+        self, batch: Any, reqs: Sequence[Any], windows: Sequence[range], own_pass: Callable[[], Any]
+    ) -> Any:
+        """The output of a batch that is not fused, from SGLang's `own_pass` if it has room for it."""
+        schedule = internals.get_schedule()
+        most = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
+        was_spared = any((task := getattr(req, wire.KEY, None)) and task.spared for req in reqs)
+        if was_spared and sum(map(len, windows)) > most:
+            ordinary = zip(reqs, self._ordinary(reqs, windows), strict=True)
+            return self.model.output(batch, [self._in_parts(req, window, most) for req, window in ordinary])
+        if reqs:
+            self.model.adapt(batch)  # In place of our last pass.
+        watch, output = Stopwatch(self.model.device), own_pass()
+        watch.stop()
+        if not batch.return_logprob:
+            self.lessons.add([(watch, 1)], partial(self._planner.observe_ordinary, windows))
+        return output
+
+    def _in_parts(self, req: Any, window: PrefillWindow, most: int) -> Tensor:
+        """The exact hidden states of a request that was admitted for fewer rows than it now needs."""
+        model, positions, kept = self._pipeline_of(req.lora_id).store.model, window.positions, []
+        wanted_from = min(req.qcfuse.wanted_from, positions.stop - 1)
+        for part in (positions[start : start + most] for start in range(0, len(positions), most)):
+            own = replace(window, positions=part, slots=window.slots[: part.stop])
+            with self.model.pool_for([own], [part.start]) as (pool, windows):
+                hidden = recompute(model, pool, windows)
+            assert hidden is not None
+            kept.append(hidden[max(0, wanted_from - part.start) :].clone())
+        return torch.cat(kept)
+
+    def _ordinary(self, reqs: Sequence[Any], windows: Sequence[range]) -> list[PrefillWindow]:
+        return [
+            PrefillWindow(
+                as_ids(req.full_untruncated_fill_ids[: window.stop]),
+                self.model.slots(req, window.stop),
+                window,
+            )
+            for req, window in zip(reqs, windows, strict=True)
+        ]
 
 
-def worker_of(runner: Any) -> Worker:
-    """`runner.qcfuse` holds the worker, or the reason why there can be none."""
-    if not hasattr(runner, wire.KEY):
-        try:
-            runner.qcfuse = Worker(runner)
-        except Exception as error:
-            runner.qcfuse = str(error) if isinstance(error, EngineError) else explain(error)
-    if isinstance(runner.qcfuse, str):
-        raise EngineError(runner.qcfuse)
-    return runner.qcfuse
+def started(runner: Any) -> Worker | None:
+    found = getattr(runner, wire.KEY, None)
+    return found if isinstance(found, Worker) else None

@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors
-from qcfuse.store.kv.budgets import choose_budgets, free_memory
+from qcfuse.store.kv.budgets import Budgets, choose_budgets, free_memory
 from qcfuse.store.kv.buffers import Buffers
 from qcfuse.store.kv.entry import DamagedEntry, Entry, EntrySpec, FileEntry, MemoryEntry
 from qcfuse.store.kv.files import EntryFiles, owner_in
@@ -41,9 +41,11 @@ class KVCache:
     So a caller waits for it only by asking a future for its result.
     """
 
-    def __init__(self, folder: Path, settings: Settings, device: torch.device, ranks: int = 1) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
+    ) -> None:
         self.disk_budget, self.device = settings.disk_budget, device
-        self.budgets = choose_budgets(settings, *free_memory(device), ranks)
+        self.budgets = budgets or choose_budgets(settings, *free_memory(device))
         self.tiers = Tiers(device, self.budgets.device, self.budgets.cpu, settings.eviction) or None
         self.readers, self.buffers = Readers(device), Buffers(device)
         self.uploader = None if device.type == "cpu" else Uploader(device)

@@ -1,0 +1,65 @@
+"""In SGLang's HTTP server: auditing the fused answers of its own routes."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from torch import Tensor
+
+from qcfuse.engines.base import Request
+from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang.endpoint import Endpoint
+from qcfuse.errors import RequestError
+from qcfuse.query import check_number
+from qcfuse.server.audit import Auditor
+from qcfuse.server.controller import Controller, Target
+from qcfuse.server.divergence import LIKELIEST_ON_SGLANG, Comparison, compare, require_fused, unfused
+from qcfuse.server.turns import for_audits
+
+
+def number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
+    """From the environment."""
+    if not (text := os.environ.get(variable)):
+        return default
+    try:
+        value = float(text)
+    except ValueError:
+        raise RequestError(f"${variable} is {text!r}, which is not a number.") from None
+    check_number(value, f"${variable}", low, high)
+    return value
+
+
+class Audits:
+    def __init__(self, endpoint: Endpoint, ratio: float, least_ratio: float, era: Callable[[], str]) -> None:
+        """`ratio` is the default. `era` gives the store's present one."""
+        rate, controller = number("QCFUSE_AUDIT_RATE", 0.0), None
+        if tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6):
+            if not rate:
+                raise RequestError("$QCFUSE_AUDIT_TOLERANCE needs audits. Set $QCFUSE_AUDIT_RATE too.")
+            low = max(number("QCFUSE_MIN_RATIO", 0.05), least_ratio)
+            controller = Controller(ratio, Target(tolerance, low, max(low, number("QCFUSE_MAX_RATIO", 0.8))))
+        self.auditor = Auditor(endpoint.metrics, rate, controller)
+        self._endpoint, self._era, self._busy_at = endpoint, era, 0.0
+        self._turns = for_audits(self._idle_for)
+
+    async def compare(self, keys: dict[str, Any], request: Request) -> Comparison | None:
+        """`keys` lead to the prefix that the request itself was given."""
+        self._busy_at = monotonic()
+        fused, full = await self._score(request, keys), await self._score(unfused(request), {})
+        return None if fused is None or full is None else await asyncio.to_thread(compare, full, fused)
+
+    async def _score(self, request: Request, keys: dict[str, Any]) -> Tensor | None:
+        async with self._turns.step(""):
+            if self._era() != request.era:
+                return None
+            job = wire.Generate(request=request, likeliest=LIKELIEST_ON_SGLANG)
+            prefill, logprobs = [frame async for frame in self._endpoint.run(job, **keys)][-1].scores(request)
+        require_fused(request, prefill)
+        return logprobs
+
+    def _idle_for(self, seconds: float) -> bool:
+        if self._endpoint.is_busy():
+            self._busy_at = monotonic()
+        return monotonic() - self._busy_at >= seconds

@@ -1,0 +1,71 @@
+"""In SGLang's HTTP server: a log line and our metrics for each request that asked for fusion."""
+
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from qcfuse.engines.base import Prefill, Request
+from qcfuse.engines.sglang import wire
+from qcfuse.server.metrics import Metrics, method_label
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Watched:
+    """One request. The log line holds nothing that its caller wrote, but for the id."""
+
+    request: Request
+    metrics: Metrics
+    on_report: Callable[[wire.Report], object]
+    on_answer: Callable[[Prefill, Sequence[int]], object] | None = None
+    _prefill: Prefill | None = None
+
+    def take(self, reports: Sequence[str | None]) -> None:
+        """The scheduler's report comes with the first token."""
+        for report in map(wire.Report.model_validate_json, filter(None, reports)):
+            self._prefill = report.prefill
+            self.on_report(report)
+
+    async def follow(self, outputs: AsyncGenerator[Any, None], state: Any) -> AsyncGenerator[Any, None]:
+        """Passes SGLang's `outputs` on. Its callers need not ask for more once they have the last."""
+        ended = False
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    if not ended and (ended := bool(output["meta_info"].get("finish_reason"))):
+                        self._end(state, complete=output["meta_info"]["finish_reason"]["type"] != "abort")
+                    yield output
+        finally:
+            if not ended:
+                self._end(state, complete=False)
+
+    def _end(self, state: Any, *, complete: bool) -> None:
+        self.metrics.cancelled.inc(not complete)
+        if (prefill := self._prefill) is None:
+            return
+        times, answer = state.time_stats, list(state.output_ids)
+        decode_s = perf_counter() - times.first_token_time
+        rate = (len(answer) - 1) / decode_s if len(answer) > 1 and decode_s > 0 else 0.0
+        ttft_ms = 1000 * max(times.first_token_time - times.created_time, 0)
+        stats = prefill.stats(self.request, {"engine": ttft_ms}, rate)
+        self.metrics.record(stats)
+        fields = {
+            "id": ascii(state.obj.rid[:128]),
+            "method": method_label(stats.method_used),
+            "ratio": stats.ratio and round(stats.ratio, 3),
+            "prompt_tokens": stats.prompt_tokens,
+            "cached_tokens": prefill.cached_prefix + prefill.loaded(self.request.prompt),
+            "recomputed_tokens": stats.recomputed_tokens,
+            "chunk_hits": stats.chunk_hits,
+            "chunk_misses": stats.chunk_misses,
+            "ttft_ms": round(ttft_ms),
+            "reason": stats.fallback_reason and repr(stats.fallback_reason),
+        }
+        line = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+        log.info("QCFuse %s a request: %s", "fused" if prefill.fused else "did not fuse", line)
+        if complete and self.on_answer:
+            self.on_answer(prefill, answer)
