@@ -231,6 +231,13 @@ def connected(worker, folder, model=None):
         yield rag
 
 
+def distance(answer, reference):
+    """Between the first tokens' log-probabilities, of which each must list all."""
+    return sum(
+        abs(value - reference.top_logprobs[0][token]) for token, value in answer.top_logprobs[0].items()
+    )
+
+
 def assert_agrees(answer, reference):
     assert (answer.stats.method_used, answer.stats.fallback_reason) == (reference.stats.method_used, None)
     assert answer.recomputed_positions == reference.recomputed_positions

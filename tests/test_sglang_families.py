@@ -1,10 +1,14 @@
 """Experts, sliding windows, rotation by layer and quantised weights, on real SGLang."""
 
+import json
+
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts
 from qcfuse import EngineError, RequestError
-from servers import assert_agrees, connected, sglang_worker
+from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
 
 pytestmark = pytest.mark.slow
@@ -54,14 +58,31 @@ def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatc
     fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
     assert (fused.stats.method_used, counts(fused)) == ("qcfuse", (0, 2))
 
-    def distance(answer):
-        return sum(
-            abs(value - full.top_logprobs[0][token]) for token, value in answer.top_logprobs[0].items()
-        )
-
     # SGLang scales the activations by the rows of each pass, so ratio 1 rounds otherwise than a full prefill.
     # Two such roundings lie up to 1.4 times as far from each other as from the exact values.
-    assert distance(fused) < 1.5 * distance(unquantised)
+    assert distance(fused, full) < 1.5 * distance(unquantised, full)
+
+
+def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
+    options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
+    with open_rag(model, store=tmp_path / "embedded", dtype="float16") as embedded:
+        unquantised = embedded.ask(QUESTION, ratio=1, **options)
+    weights = load_file(model / "model.safetensors")
+    for layer in [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]:
+        scale = (weight := weights[f"{layer}.weight"]).abs().max().float() / 448
+        weights[f"{layer}.weight"] = (weight / scale).to(torch.float8_e4m3fn)
+        weights |= {f"{layer}.weight_scale": scale, f"{layer}.input_scale": torch.tensor(0.02)}
+    save_file(weights, model / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_quant_algo": "FP8"}
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=["--skip-server-warmup"])
+    fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
+    assert (fused.stats.method_used, fused.stats.fallback_reason) == ("qcfuse", None)
+    assert distance(fused, full) < 1.5 * distance(unquantised, full)
 
 
 def test_a_soft_cap_is_refused(tmp_path):

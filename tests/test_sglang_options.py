@@ -12,19 +12,13 @@ from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_file
 from qcfuse import EngineError, RequestError
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.support import _ALLOWED, why_unfused
-from servers import ALWAYS_FUSE, assert_agrees, connected, eventually, sglang_worker
+from servers import ALWAYS_FUSE, assert_agrees, connected, distance, eventually, sglang_worker
 from test_applications import TEXTS, pasted, until_quiet
 
 pytestmark = pytest.mark.slow
 
 ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
 FINDING = {"QCFUSE_FIND": "1", **ALWAYS_FUSE}
-
-
-def distance(answer, reference):
-    return sum(
-        abs(value - reference.top_logprobs[0][token]) for token, value in answer.top_logprobs[0].items()
-    )
 
 
 def test_fp8_kv_is_fused_in_one_pass_or_several(open_rag, tiny, tmp_path):

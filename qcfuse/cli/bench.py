@@ -22,6 +22,7 @@ app.command()(bench_search.search)
 app.command()(bench_search.recall)
 app.command()(bench_service.upload)
 app.command()(bench_service.audit)
+app.command()(bench_service.plugin)
 
 
 @app.command()

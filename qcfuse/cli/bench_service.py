@@ -1,14 +1,15 @@
-"""`qcfuse bench upload` and `qcfuse bench audit`."""
+"""`qcfuse bench upload`, `qcfuse bench audit` and `qcfuse bench plugin`."""
 
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
 from qcfuse.config import Settings, parse_size
+from qcfuse.errors import RequestError
 from qcfuse.query import check_number
 
 
@@ -63,4 +64,35 @@ def audit(
             lambda: stack.enter_context(opening), embedded=embedded, running=1, defaults=defaults
         )
         result = measure_audits(service, examples, audit_rate, block, pause)
+    show(result, describe(result), as_json)
+
+
+def plugin(
+    sglang_args: Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")] = None,
+    data: options.Data = None,
+    limit: options.Limit = 8,
+    context_tokens: Annotated[int | None, Option(min=1, help="Make prompts of this length.")] = None,
+    clients: Annotated[int, Option(min=1, help="Requests at once, for the throughput.")] = 8,
+    requests: Annotated[int, Option(min=1, help="Requests with nothing to find, in each run.")] = 32,
+    rounds: Annotated[int, Option(min=1, help="Starts of SGLang for each side.")] = 2,
+    max_tokens: options.MaxTokens = 16,
+    model: options.TimedModel = Settings.model,
+    device: options.Device = "auto",
+    dtype: options.TimedDtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time SGLang's own server with the plugin on and off."""
+    from qcfuse.cli.bench_ttft import at_length
+    from qcfuse.models.spec import ModelSpec
+    from qcfuse.prompt.builder import PromptBuilder
+    from qcfuse_eval.bench.plugin import Setup, describe, measure_plugin
+
+    if context_tokens:
+        examples = at_length(PromptBuilder(ModelSpec.find(model)), data, limit + 1, context_tokens)
+    else:
+        examples = options.examples(data)[: limit + 1]
+    if len(examples) < 2:
+        raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
+    setup = Setup(model, device, dtype, clients, requests, max_tokens, sglang_args or ())
+    result = measure_plugin(setup, examples, rounds)
     show(result, describe(result), as_json)

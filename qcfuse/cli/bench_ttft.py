@@ -15,7 +15,7 @@ from qcfuse.errors import RequestError
 from qcfuse.query import DEFAULT_METHOD
 
 if TYPE_CHECKING:
-    from qcfuse.runtime import Runtime
+    from qcfuse.prompt.builder import PromptBuilder
     from qcfuse_eval.bench.ttft import Timer
     from qcfuse_eval.data.layouts import Example
 
@@ -24,11 +24,11 @@ _TIERS = ("disk", "cpu", "device")
 _TIER_BYTES = 8 * 10**9
 
 
-def _at_length(runtime: "Runtime", data: Path | None, limit: int, tokens: int) -> list["Example"]:
+def at_length(prompts: "PromptBuilder", data: Path | None, limit: int, tokens: int) -> list["Example"]:
     from qcfuse_eval.data.tasks import Shape, load_task
 
     name, shape = str(data.resolve()) if data else "multi-key", Shape(limit, tokens)
-    examples = load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
+    examples = load_task(name, shape, lambda text: len(prompts.text_tokens(text)))
     if data:
         return examples
     # Generated passages repeat, and two that are alike would be one file.
@@ -128,7 +128,7 @@ def ttft(
                 runtime,
                 Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline"),
             )
-            sweep = [_at_length(runtime, data, limit, tokens) for tokens in lengths] or [examples]
+            sweep = [at_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
             cases = [case for own in sweep for case in timer.cases(own)]
         label = f"{shape}{f', {layers} layers' if layers else ''}, with random weights," if shape else model
         result, spans = _result(label, timer, cases), timer.spans

@@ -144,10 +144,12 @@ class Endpoint:
             raise ValueError("A token id is outside the model's vocabulary.")
         if recipe.anchor_rule not in STORED_RULES or not 0 <= recipe.anchor_share <= 1:
             raise ValueError("The anchor rule or share is wrong.")
+        # Encoding is our own pass, which --context-length does not limit.
+        window = max(config.context_len, getattr(config.hf_text_config, "max_position_embeddings", 0))
         for chunk in chunks:
             if not re.fullmatch("[0-9a-f]{32}", chunk.owner) or not chunk.tokens:
                 raise ValueError("A passage has no tokens, or a malformed owner.")
-            if len(recipe.primer) + len(chunk.tokens) > config.context_len:
+            if len(recipe.primer) + len(chunk.tokens) > window:
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
     def _request(self, job: wire.Job) -> Any:

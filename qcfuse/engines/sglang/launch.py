@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +60,7 @@ class Launched:
         device: "torch.device",
         dtype: "torch.dtype",
         arguments: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         check_version()
         if clash := [argument for argument in arguments if argument.split("=")[0] in _OURS]:
@@ -75,6 +76,7 @@ class Launched:
         command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
         command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
+        command += ["--disable-hybrid-swa-memory"]  # Fusion needs one pool for all layers.
         if device.type == "cpu":
             # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
             command += ["--max-total-tokens", str(CPU_POOL_TOKENS), "--sleep-on-idle"]
@@ -88,6 +90,7 @@ class Launched:
             **os.environ,
             "QCFUSE_STORE": str(store),
             **settings.as_environment(),
+            **(variables or {}),
         }
         # Its output goes to our standard error, which leaves standard output to `--json`.
         self._process = subprocess.Popen(

@@ -134,6 +134,8 @@ class SGLangModel:
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
+        if type(pool).__name__ == "SWAKVPool":
+            raise EngineError("Fusion needs one KV pool for all layers. Give --disable-hybrid-swa-memory.")
         if (
             type(pool) is not MHATokenToKVPool
             or pool.kv_cache_layout != "nhd"

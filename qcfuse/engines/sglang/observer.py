@@ -22,12 +22,12 @@ class Watched:
     metrics: Metrics
     on_report: Callable[[wire.Report], object]
     on_answer: Callable[[Prefill, Sequence[int]], object] | None = None
-    _prefill: Prefill | None = None
+    _report: wire.Report | None = None
 
     def take(self, reports: Sequence[str | None]) -> None:
         """The scheduler's report comes with the first token."""
         for report in map(wire.Report.model_validate_json, filter(None, reports)):
-            self._prefill = report.prefill
+            self._report = report
             self.on_report(report)
 
     async def follow(self, outputs: AsyncGenerator[Any, None], state: Any) -> AsyncGenerator[Any, None]:
@@ -45,12 +45,14 @@ class Watched:
 
     def _end(self, state: Any, *, complete: bool) -> None:
         self.metrics.cancelled.inc(not complete)
-        if (prefill := self._prefill) is None:
+        if self._report is None or (prefill := self._report.prefill) is None:
             return
         times, answer = state.time_stats, list(state.output_ids)
-        decode_s = perf_counter() - times.first_token_time
+        # SGLang holds back the first token of an answer that is not streamed.
+        first_at = times.first_token_time if state.obj.stream else self._report.made_at
+        decode_s = perf_counter() - first_at
         rate = (len(answer) - 1) / decode_s if len(answer) > 1 and decode_s > 0 else 0.0
-        ttft_ms = 1000 * max(times.first_token_time - times.created_time, 0)
+        ttft_ms = 1000 * max(first_at - times.created_time, 0)
         stats = prefill.stats(self.request, {"engine": ttft_ms}, rate)
         self.metrics.record(stats)
         fields = {

@@ -5,6 +5,7 @@ sglang-router passes them on. The reply is a stream of server-sent events, each 
 """
 
 import base64
+from time import perf_counter
 from typing import Annotated, Any, Literal
 
 import torch
@@ -110,6 +111,8 @@ class Report(BaseModel):
     phases_ms: dict[str, float] = Field(default_factory=dict)
     missing: list[int] = Field(default_factory=list)
     """Which of the prompt's spans are still to be encoded."""
+    made_at: float = Field(default_factory=perf_counter)
+    """By the clock of the host, which the first rank shares with the HTTP server."""
     off: bool = False
     """Set if it can fuse nothing until it is restarted."""
 
