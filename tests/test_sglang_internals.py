@@ -1,6 +1,7 @@
 """The check of what the plugin needs of SGLang, and the parts of it that run without a server."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,3 +82,20 @@ def test_a_staged_pool_applies_each_layers_scales_and_leaves_the_prefix_alone():
         [3, 16, 448, 3],
     ]
     assert pool.keys[0].float().unique().tolist() == [3]
+
+
+@pytest.mark.slow
+def test_the_device_tier_takes_its_share_of_what_sglangs_pool_would_have(tiny, tmp_path, monkeypatch):
+    """With the figures of a card of 80 GB, of which the weights have taken 16."""
+    from sglang.srt.server_args import prepare_server_args
+
+    from qcfuse.engines.sglang.starting import set_memory_aside
+
+    runner = SimpleNamespace(device="cuda", server_args=prepare_server_args(["--model-path", str(tiny())]))
+    monkeypatch.setenv("QCFUSE_STORE", str(tmp_path / "store"))
+    monkeypatch.setattr(internals, "get_schedule", lambda: SimpleNamespace(mem_fraction_static=0.85))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * 10**9, 80 * 10**9))
+    monkeypatch.setattr(torch, "empty", lambda size, **_: size)
+    set_memory_aside(runner)
+    assert (runner.qcfuse_budgets.device, runner.qcfuse_aside) == (13 * 10**9, 14 * 10**9)

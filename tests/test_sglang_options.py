@@ -21,10 +21,11 @@ ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
 FINDING = {"QCFUSE_FIND": "1", **ALWAYS_FUSE}
 
 
-def test_fp8_kv_is_fused_in_one_pass_or_several(open_rag, tiny, tmp_path):
+@pytest.mark.parametrize("kind", ["fp8_e4m3", "fp8_e5m2"])
+def test_fp8_kv_is_fused_in_one_pass_or_several(open_rag, tiny, tmp_path, kind):
     options = {"passages": [A * 2, B * 2, C], "system": C, "max_tokens": 1, "top_logprobs": 1024}
     embedded = open_rag()
-    arguments = ["--kv-cache-dtype", "fp8_e4m3", "--chunked-prefill-size", 160]
+    arguments = ["--kv-cache-dtype", kind, "--chunked-prefill-size", 160]
     with (
         sglang_worker(tmp_path / "worker", *arguments, model=tiny()) as worker,
         connected(worker, tmp_path) as rag,

@@ -75,6 +75,8 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
         output = worker.prefill(batch, reqs, windows, ordinary) if worker else ordinary()
     watch.stop()
     for req, task, window in zip(reqs, tasks, windows, strict=False):
+        if task:
+            task.spared = 0
         if task and not req.output_ids:
             req.qcfuse_passes.append((watch, len(window) / sum(batch.extend_seq_lens_cpu)))
             if window.start < len(task.request.prompt.tokens) <= window.stop:

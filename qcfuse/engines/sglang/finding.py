@@ -19,7 +19,7 @@ from qcfuse.engines.sglang.observer import Watched
 from qcfuse.engines.sglang.routers import salt_was_dropped
 from qcfuse.engines.sglang.store import open_store
 from qcfuse.engines.sglang.support import why_unfused
-from qcfuse.errors import ModelError, RequestError
+from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
@@ -144,7 +144,5 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
             params, job = tokenized.sampling_params, wire.Generate(request=request)
             params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
             asked.qcfuse_watched = finding.watch(request, tokenized)
-    except ModelError:
-        pass  # The scheduler has met it too, and its log has said so.
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)
