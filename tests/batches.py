@@ -23,8 +23,8 @@ def watch(config):
             }
             with batches.log.open("a") as log:
                 log.write(json.dumps(seen) + "\n")
-            if seen["fused"] and batches.brake.exists():
-                time.sleep(float(batches.brake.read_text()))
+            if batches.brakes.exists() and len(tokens) > 1:
+                time.sleep(json.loads(batches.brakes.read_text())["fused" if seen["fused"] else "ordinary"])
         while batches.latch.exists():
             time.sleep(0.01)
 
@@ -40,9 +40,12 @@ class Batches:
         return self.log.with_suffix(".held")
 
     @property
-    def brake(self):
-        """While this file is there, a fused pass takes as many more seconds as it says."""
-        return self.log.with_suffix(".brake")
+    def brakes(self):
+        return self.log.with_suffix(".brakes")
+
+    def slow_down(self, *, fused, ordinary):
+        """Each prefill takes so many more seconds."""
+        self.brakes.write_text(json.dumps({"fused": fused, "ordinary": ordinary}))
 
     def arguments(self):
         hook = {"name": "batches", "target_modules": ["logits_processor"], "hook_factory": "batches:watch"}

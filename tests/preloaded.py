@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from pkgutil import iter_modules, resolve_name
 from unittest import mock
 
@@ -36,6 +38,13 @@ _SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 _Popen = subprocess.Popen
 
 
+def fewer_imports():
+    """For the environment. SGLang would otherwise import the code of hundreds of models."""
+    folder = Path(find_spec("sglang").origin).parent / "srt" / "models"
+    unused = {model.name for model in iter_modules([folder])} - _FAMILIES
+    return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)}
+
+
 def _run(module, arguments, environment, stdin):
     os.setsid()
     os.dup2(stdin.fileno(), 0)
@@ -43,8 +52,7 @@ def _run(module, arguments, environment, stdin):
         os.dup2(os.open(environment["SERVER_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.dup2(2, 1)
     os.environ.clear()
-    unused = {model.name for model in iter_modules(sys.modules["sglang.srt.models"].__path__)} - _FAMILIES
-    os.environ.update(environment, SGLANG_DISABLED_MODEL_ARCHS=",".join(unused), **_SETTINGS)
+    os.environ.update(environment, **fewer_imports(), **_SETTINGS)
     sys.argv[1:] = arguments
     if setup := environment.get("SERVER_SETUP"):
         resolve_name(f"setups:{setup}")()

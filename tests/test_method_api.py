@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
+from preloaded import preloaded
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import Profile
@@ -201,9 +202,9 @@ def test_the_examples_run_in_eval(cli, tiny, tmp_path, monkeypatch, engine):
         "--methods",
         "enough-attention,quiet-starts,quiet-starts:gain=1,qcfuse:encoding=bare",
     ]
-    status, result, errors = cli(
-        "eval", "multi-key", *options, "--max-tokens", 2, "--engine", engine, "--out", tmp_path, "--json"
-    )
+    options += ["--max-tokens", 2, "--engine", engine, "--out", tmp_path, "--json"]
+    with preloaded():
+        status, result, errors = cli("eval", "multi-key", *options)
     assert status == 0, errors
     _, enough, quiet, unchanged, bare = result["multi-key"]
     assert enough["recomputed_tokens"] != bare["recomputed_tokens"] == quiet["recomputed_tokens"]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts
+from preloaded import fewer_imports
 from qcfuse import EngineError, RequestError
 from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
@@ -45,14 +46,18 @@ def test_a_window_that_sglang_ignores_limits_the_prompt(tmp_path):
             rag.ask(QUESTION, passages=[A, B] * 3)
 
 
+def interpret_kernels(monkeypatch):
+    for name, value in {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", **fewer_imports()}.items():
+        monkeypatch.setenv(name, value)
+
+
 def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatch):
     """SGLang's FP8 kernels run under Triton's interpreter, which is slow, so all is very small."""
     model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
     options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
     with open_rag(model, dtype="float16") as embedded:
         unquantised = embedded.ask(QUESTION, ratio=1, **options)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    interpret_kernels(monkeypatch)
     arguments = ["--quantization", "fp8", "--skip-server-warmup"]
     rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=arguments)
     fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
@@ -77,8 +82,7 @@ def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, 
     scheme = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_quant_algo": "FP8"}
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    interpret_kernels(monkeypatch)
     rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=["--skip-server-warmup"])
     fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
     assert (fused.stats.method_used, fused.stats.fallback_reason) == ("qcfuse", None)

@@ -1,7 +1,6 @@
 """SGLang's own server with $QCFUSE_FIND, started as a user types it."""
 
 import re
-import time
 import uuid
 
 import httpx
@@ -56,20 +55,18 @@ def test_it_starts_on_a_cpu_and_logs_counts_and_audits_what_it_fuses(tiny, tmp_p
         assert total("ttft_seconds_count") == 1, "an audit is no request"
 
 
-def test_the_planner_follows_the_real_costs(tmp_path):
-    """On a real model, since a tiny one prefills sooner than it fuses."""
-    passages = [text[:300] for text in TEXTS[:5]]
-    with sglang_worker(tmp_path / "worker", **FINDING) as worker:
+def test_the_planner_follows_the_real_costs(tiny, tmp_path):
+    passages = TEXTS[:4]
+    with sglang_worker(tmp_path / "worker", model=tiny(), **FINDING) as worker:
 
         def is_fused():
             return ask(worker, passages)["cached_tokens"] > 100
 
+        worker.batches.slow_down(fused=0, ordinary=0.2)
         teach(worker, passages)
         eventually(is_fused)
-        started = time.monotonic()
-        ask(worker, [text[::-1][:150] for text in passages])
-        worker.batches.brake.write_text(str(3 * (time.monotonic() - started)))
-        assert not all(is_fused() for _ in range(20))
-        worker.batches.brake.unlink()
-        assert any(is_fused() for _ in range(20))
+        worker.batches.slow_down(fused=0.6, ordinary=0.2)
+        assert sum([is_fused() for _ in range(20)][10:]) <= 2
+        worker.batches.slow_down(fused=0, ordinary=0.2)
+        assert any(is_fused() for _ in range(40))
         assert all(is_fused() for _ in range(3))

@@ -79,8 +79,7 @@ class Planner:
                 )
             elif computed:
                 reason = f"{loading}, so the compute that would wait for them takes {computed}"
-        # A trial shows only how quick the passes are. It cannot help a short prompt, or a slow disk.
-        elif self._best_split(ranked, work, 1.0)[0] < costs.full(work) and self.experience.gets_trial(
+        elif self._might_win(ranked, work, of_full.factor) and self.experience.gets_trial(
             True, len(ahead), of_fused, cautious_s / full_s
         ):
             reason = f"the planner is timing fusion again, which seemed to lose: {times}"
@@ -98,6 +97,10 @@ class Planner:
         """Learn from one of the engine's own prefills, of these positions of each request."""
         if "costs" in vars(self) and (rows := sum(map(len, windows))) >= _FEWEST_TIMED_ROWS:
             self.experience.learn(False, rows, seconds / self.costs.ordinary(windows))
+
+    def _might_win(self, spans: Sequence[tuple[int, float]], work: Work, full_factor: float) -> bool:
+        """If fusion's passes proved quick. A trial cannot help a prompt that is too short, or a slow disk."""
+        return self._best_split(spans, work, min(1, full_factor))[0] < full_factor * self.costs.full(work)
 
     def _best_split(
         self, spans: Sequence[tuple[int, float]], work: Work, factor: float
