@@ -1,6 +1,9 @@
 """What a researcher's own method can read and decide."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from preloaded import preloaded
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.profile import Profile
+from servers import served
 
 ASK = {"passages": [A, B, C], "max_tokens": 3, "top_logprobs": 3}
 EXAMPLES = [part for file in sorted((ROOT / "examples").glob("*.py")) for part in ("--plugin", file)]
@@ -147,6 +151,58 @@ def test_a_chunk_is_encoded_behind_a_methods_own_primer(rag):
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Trained(QueryAttention):
+    weights: Path = Path("gain.txt")
+
+    def transform_kv(self, keys, values):
+        file = self.weights / "gain.txt" if self.weights.is_dir() else self.weights
+        return keys, values * float(file.read_text())
+
+
+@pytest.mark.parametrize("name", ["gain.txt", "."], ids=["file", "folder"])
+def test_changed_weights_get_new_kv_and_moved_ones_keep_theirs(rag, tmp_path, name):
+    def ask(folder, gain):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "gain.txt").write_text(gain)
+        return rag.ask(QUESTION, method=Trained(weights=tmp_path / folder / name), **ASK)
+
+    first, changed, moved = ask("one", "1.0"), ask("one", "0.5"), ask("two", "0.5")
+    assert [counts(answer) for answer in (first, changed, moved)] == [(0, 3), (0, 3), (3, 0)]
+    assert_same_distribution(changed, rag.ask(QUESTION, method=Scaled(gain=0.5), **ASK), tolerance=0)
+
+
+def test_a_client_cannot_point_a_method_at_a_file(tiny, store, monkeypatch):
+    monkeypatch.setattr("qcfuse.methods.plugins.from_packages", lambda: {"trained": Trained(name="trained")})
+    assert resolve_method("trained:weights=other.txt").weights == Path("other.txt")
+    with served(tiny(), store) as own:
+        for send in (own.chat, partial(own.post, "/v1/precompute")):
+            reply = send(documents=[A], method="trained:weights=other.txt")
+            assert (reply.status_code, "is a path" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("hook", "returned"),
+    [
+        *(("score", own) for own in (None, "high", {}, [None])),
+        *(("choose_ratio", own) for own in (None, "half", math.nan, torch.ones(2))),
+        *(("layers_to_probe", own) for own in (2, [1.5], [99], "all")),
+        *(("transform_kv", own) for own in (None, (None, None), torch.ones(3))),
+        ("score_anchors", "first"),
+    ],
+    ids=str,
+)
+def test_whatever_a_method_returns_wrongly_its_name_is_in_the_error(rag, hook, returned):
+    method = type("Mine", (Fixed,), {"name": "mine", hook: lambda *_: returned})()
+    with pytest.raises(RequestError, match="'mine'"):
+        rag.ask(QUESTION, method=method, **ASK)
+
+
+class NotFinite(QueryAttention):
+    def transform_kv(self, keys, values):
+        return keys, values / 0
+
+
 class Misshapen(QueryAttention):
     def transform_kv(self, keys, values):
         return keys[:, 1:], values
@@ -159,7 +215,12 @@ class FewAnchorScores(QueryAttention):
 
 @pytest.mark.parametrize(
     ("method", "message"),
-    [(Fixed(1.5), "chose the ratio 1.5"), (Misshapen(), "keep the shape"), (FewAnchorScores(), "one number")],
+    [
+        (Fixed(1.5), "chose the ratio 1.5"),
+        (Misshapen(), "keep the shape"),
+        (FewAnchorScores(), "one number"),
+        (NotFinite(), "not finite"),
+    ],
 )
 def test_a_wrong_result_of_a_method_is_named(rag, method, message):
     with pytest.raises(RequestError, match=message):

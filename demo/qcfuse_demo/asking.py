@@ -17,7 +17,7 @@ from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.server.generation import generate
-from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, Passages
+from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, MethodName, Passages
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.trace import Trace
 from qcfuse_demo.events import Json, respond
@@ -36,7 +36,7 @@ class Retrieve(Body):
 class Ask(Body):
     question: str
     passages: Passages = Field(min_length=1)
-    method: str
+    method: MethodName
     ratio: float = Field(ge=0, le=1)
 
     def query(self, tenant: str) -> Query:

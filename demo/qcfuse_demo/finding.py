@@ -13,7 +13,7 @@ from qcfuse import RequestError
 from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.server.generation import generate
-from qcfuse.server.schemas import Body
+from qcfuse.server.schemas import Body, MethodName
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.trace import Trace
 from qcfuse_demo.asking import MAX_TOKENS, NO_THINKING
@@ -24,7 +24,7 @@ router = APIRouter(prefix="/demo")
 
 class Find(Body):
     prompt: str
-    method: str
+    method: MethodName
     ratio: float = Field(ge=0, le=1)
 
 

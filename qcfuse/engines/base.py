@@ -14,7 +14,7 @@ from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
 from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.portable import Method, own_code
+from qcfuse.methods.portable import Method, files_of, own_code
 from qcfuse.methods.registry import settings_of
 from qcfuse.models.profile import CorrectionName, Profile
 from qcfuse.prompt.builder import PromptBuilder
@@ -123,7 +123,7 @@ def precautions(
     if selector is None or not prompt.spans:
         return {}
     ratio = None if steered and ratio != 1 else ratio
-    lineage = digest(type(selector).__qualname__, repr((settings_of(selector), ratio)))
+    lineage = digest(type(selector).__qualname__, repr((settings_of(selector), ratio)), *files_of(selector))
     return {
         "distrusted": distrusted(prompt, speller) if selector.cautious and ratio is None else (),
         "lineage": lineage if prompt.found and ratio != 1 else "",

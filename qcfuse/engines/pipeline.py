@@ -23,7 +23,7 @@ from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, as_ids
-from qcfuse.fusion.select import Scored, Selection, checked_scores, make_plan, select
+from qcfuse.fusion.select import Scored, Selection, checked_layers, checked_scores, make_plan, select
 from qcfuse.planning.costs import Work
 from qcfuse.planning.planner import Planner
 from qcfuse.store.kv.entry import DamagedEntry
@@ -185,7 +185,7 @@ class Pipeline:
         )
         passes: list[Probe | Drift] = []
         context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, correction)
-        if layers := selector.layers_to_probe(context):
+        if layers := checked_layers(selector, context):
             passes.append(probe(prompt, layers, selector.anchor_rule))
         scores = checked_scores(selector, selector.score(context), len(context.tokens))
         scored = Scored(prompt, context, scores, passes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,9 +44,15 @@ def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, T
     """A chunk's stacked KV as `method` would store it, and its own scores for the anchors if it has any."""
     if method is None:
         return exact, None
-    kv = KV(*method.transform_kv(*exact))
-    if any(half.shape != exact.keys.shape for half in kv):
-        raise RequestError(f"The transform of method {method.name!r} must keep the shape of keys and values.")
+    returned: Any = method.transform_kv(*exact)
+    halves = list(returned) if isinstance(returned, tuple | list | Tensor) else []
+    if [getattr(half, "shape", None) for half in halves] != [exact.keys.shape] * 2:
+        raise RequestError(
+            f"The transform of method {method.name!r} must return keys and values, and keep the shape."
+        )
+    kv = KV(*map(torch.as_tensor, halves))
+    if not all(half.isfinite().all() for half in kv):
+        raise RequestError(f"The transform of method {method.name!r} returned a number that is not finite.")
     if (scores := method.score_anchors(*kv)) is None:
         return kv, None
     return kv, model.mean_over_ranks(checked_scores(method, scores, kv.keys.shape[1]).float())

@@ -1,6 +1,8 @@
 """Deciding which cached tokens to recompute."""
 
+import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -40,20 +42,43 @@ class Scored(NamedTuple):
 
 
 def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
-    scores = torch.as_tensor(returned).cpu()
-    if scores.shape != (tokens,) or bool(scores.isnan().any()):
-        raise RequestError(
-            f"Method {selector.name!r} must return one number, not NaN, for each of "
-            f"{tokens} tokens. It returned shape {tuple(scores.shape)}."
-        )
-    return scores
+    try:
+        scores = torch.as_tensor(returned).cpu()
+        if scores.shape == (tokens,) and not scores.is_complex() and not scores.isnan().any():
+            return scores
+        found = f"shape {tuple(scores.shape)} of {scores.dtype}"
+    except (TypeError, ValueError, RuntimeError):
+        found = f"{returned!r:.80}"
+    raise RequestError(
+        f"Method {selector.name!r} must return one number, not NaN, for each of {tokens} tokens. "
+        f"It returned {found}."
+    )
+
+
+def checked_layers(selector: Selector, context: Context) -> list[int]:
+    returned: Any = selector.layers_to_probe(context)
+    with suppress(TypeError):
+        layers = [] if returned is None else list(map(operator.index, returned))
+        if all(0 <= layer < context.layers for layer in layers):
+            return layers
+    raise RequestError(
+        f"Method {selector.name!r} would probe the layers {returned!r:.80}. "
+        f"It must give a list of them, each from 0 to {context.layers - 1}."
+    )
+
+
+def _checked_ratio(selector: Selector, returned: Any) -> float:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= float(returned) <= 1:
+            return float(returned)
+    raise RequestError(f"Method {selector.name!r} chose the ratio {returned!r:.80}. It must be from 0 to 1.")
 
 
 def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
     """The cached tokens that score highest."""
     prompt, context, scores, passes = scored
-    if ratio < 1 and not 0 <= (ratio := float(selector.choose_ratio(context, scores, ratio))) <= 1:
-        raise RequestError(f"Method {selector.name!r} chose the ratio {ratio}. It must be from 0 to 1.")
+    if ratio < 1:
+        ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
     best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
     exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
     positions = context.positions[best].sort().values

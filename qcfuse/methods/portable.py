@@ -1,10 +1,13 @@
 """A selector as data: sent to SGLang's workers as JSON, or hashed into the names of its KV entries."""
 
+import hashlib
 import inspect
 import json
 import pickle
+import time
 import uuid
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
@@ -16,6 +19,7 @@ from qcfuse.methods.plugins import GROUP
 from qcfuse.methods.registry import methods, rebuild, resolve_method, settings_of
 from qcfuse.query import PLUGINS_VARIABLE
 
+_CLOCK_STEP_NS = 2 * 10**9
 _DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
 
 
@@ -54,11 +58,46 @@ def _source_of(function: Any) -> str:
         return uuid.uuid4().hex
 
 
+@lru_cache(1024)
+def _file_digest(path: Path, _version: tuple[int, ...]) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}, which a method names: {error.strerror}.") from error
+
+
+def _content(path: Path) -> str:
+    """Of a file, or of all the files in a folder. One is read again only once it has changed."""
+    parts = []
+    for file in sorted(filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])):
+        status = file.stat()
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        # A second write within the clock's step would leave the times as they are.
+        is_fresh = time.time_ns() - status.st_ctime_ns < _CLOCK_STEP_NS
+        read = _file_digest.__wrapped__ if is_fresh else _file_digest
+        parts += [str(file.relative_to(path)), read(file.resolve(), version)]
+    return digest(*parts)
+
+
+def _described(selector: Selector) -> str:
+    """Its settings but for its name, with each path standing for what it holds."""
+
+    def plain(value: Any) -> str:
+        return _content(value) if isinstance(value, Path) else pickle.dumps(value).hex()
+
+    settings = {name: value for name, value in settings_of(selector).items() if name != "name"}
+    return json.dumps(settings, sort_keys=True, default=plain)
+
+
+def files_of(selector: Selector) -> list[str]:
+    """A hash of what each of its settings that is a path holds."""
+    return [_content(value) for value in settings_of(selector).values() if isinstance(value, Path)]
+
+
 def own_code(selector: Selector) -> str:
     """A hash of the code and settings with which a selector shapes KV entries. Empty if it has none."""
     hooks = {getattr(type(selector), name) for name in ("transform_kv", "score_anchors")}
     if not (own := hooks - {Selector.transform_kv, Selector.score_anchors}):
         return ""
-    settings = {name: value for name, value in settings_of(selector).items() if name != "name"}
-    described = json.dumps(settings, sort_keys=True, default=lambda value: pickle.dumps(value).hex())
-    return digest(_class_name(selector), described, *sorted(map(_source_of, own)))
+    return digest(_class_name(selector), _described(selector), *sorted(map(_source_of, own)))

@@ -125,3 +125,19 @@ def check_depth(selector: Selector | None, depth: int) -> None:
         raise RequestError(
             f"The layers are {list(layers)!s:.80}. Choose at most {depth}, each from 0 to {depth - 1}."
         )
+
+
+def without_paths(text: str) -> str:
+    """For a method that a client names. It may not point a setting at another of the server's files."""
+    name, *changes = text.split(":")
+    registered = _registered().get(name)
+    settings = settings_of(registered) if isinstance(registered, Selector) else {}
+    declared: dict[str, str] = (
+        {f.name: str(f.type) for f in fields(registered)} if is_dataclass(registered) else {}
+    )
+    for key in (change.partition("=")[0] for change in changes):
+        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, ""):
+            raise RequestError(
+                f"The setting {key!r} of method {name!r} is a path, which only the server sets."
+            )
+    return text

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from qcfuse.corpus.limits import MAX_METADATA_DEPTH, nests_too_deeply
+from qcfuse.methods.registry import without_paths
 from qcfuse.prompt.passages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
 from qcfuse.server.unsupported import SGLANG, asks_nothing
@@ -40,6 +41,8 @@ _MESSAGE = {
         "content": {"type": ["string", "array", "null"]},
     },
 }
+
+MethodName = Annotated[str, AfterValidator(without_paths)]
 
 
 class Body(BaseModel):
@@ -128,7 +131,7 @@ class Forget(Body):
 
 
 class Precompute(Forget):
-    method: str | None = None
+    method: MethodName | None = None
     cache_salt: Name | None = None
 
 
@@ -175,7 +178,7 @@ class Generate(ClientBody):
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
 
     context: ContextMode | None = None
-    method: str | None = None
+    method: MethodName | None = None
     ratio: float | None = Field(None, ge=0, le=1)
     on_miss: Literal["inline", "background"] = "background"
     cache_salt: Name | None = None

@@ -19,6 +19,7 @@ import qcfuse_kernels
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
+from qcfuse.methods.portable import files_of
 from qcfuse.methods.registry import settings_of
 from qcfuse.models.corrections import SHIPPED, file_name
 from qcfuse.models.profile import Fitted
@@ -35,7 +36,7 @@ def method_digest(selector: Selector | None) -> str:
         files.update(Path(package.__path__[0]).glob("*.py"))
     code = sorted(digest(file.read_bytes()) for file in files)
     settings = sorted(item for item in settings_of(selector).items() if item[0] != "name")
-    return digest(type(selector).__qualname__, repr(settings), *code)
+    return digest(type(selector).__qualname__, repr(settings), *files_of(selector), *code)
 
 
 def correction_digest(fitted: Fitted | None) -> str:
