@@ -6,6 +6,7 @@ import uuid
 import httpx
 import pytest
 
+from preloaded import preloaded
 from servers import eventually, metric, sglang_worker
 from test_applications import TEXTS, pasted, until_quiet
 
@@ -70,3 +71,14 @@ def test_the_planner_follows_the_real_costs(tiny, tmp_path):
         worker.batches.slow_down(fused=0, ordinary=0.2)
         assert any(is_fused() for _ in range(40))
         assert all(is_fused() for _ in range(3))
+
+
+def test_bench_plugin_runs_both_sides(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("QCFUSE_PLANNER", "off")
+    options = ["--model", tiny(), "--limit", 2, "--requests", 4, "--clients", 2, "--rounds", 1, "--json"]
+    with preloaded():
+        status, result, errors = cli("bench", "plugin", *options, "--context-tokens", 600)
+    assert status == 0, errors
+    assert (result["same_outputs"], result["outputs"]) == (4, 4)
+    assert result["off"]["cached_share"] < 0.1 < result["on"]["cached_share"]
