@@ -113,13 +113,14 @@ def learn(ask, model, passages):
     return passages[2:] + passages[:2], 0.7 * tokens
 
 
-def until_quiet(store):
+def until_quiet(store, least=0):
     """Asking again would put the answer in the prefix cache, so wait for the files instead."""
     counts = []
 
     def settled():
         counts.append(len(kv_files(store)))
-        return len(counts) > (100 if MODEL else 20) and len(set(counts[-(60 if MODEL else 15) :])) == 1
+        recent = set(counts[-(60 if MODEL else 15) :])
+        return len(counts) > (100 if MODEL else 20) and len(recent) == 1 and counts[-1] >= least
 
     eventually(settled, 300)
 

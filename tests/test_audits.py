@@ -14,7 +14,8 @@ import torch
 
 from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
 from qcfuse.models.profile import save_profile
-from qcfuse.server import audit, generation
+from qcfuse.planning.experience import Belief
+from qcfuse.server import generation, service
 from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
 from qcfuse.server.divergence import compare
 from qcfuse.server.service import Defaults
@@ -117,8 +118,8 @@ def test_a_chat_goes_between_an_audits_two_passes_and_a_failed_audit_is_counted(
         assert arrived.wait(60)
         return 1 / 0 if order[-1] == "full" else real(engine, request)
 
-    real = audit.score
-    monkeypatch.setattr(audit, "score", score)
+    real = service.score
+    monkeypatch.setattr(service, "score", score)
     with served(tiny(), store, audit_rate=1) as own:
         own.chat(documents=[A], on_miss="inline")
         assert begun.wait(60)
@@ -177,7 +178,7 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
         own.post("/v1/precompute", documents=[A, B])
         own.service.runtime.engine.planner.enabled = True
         experience = own.service.runtime.engine.planner.experience
-        experience.belief = lambda fused, _: (1e6 if fused else 1, True, True)
+        experience.belief = lambda fused, _: Belief(1e6 if fused else 1, True, True)
         for _ in range(AUDITS_A_STEP):
             reply, totals = audited(at_once(own), documents=[A, B], on_miss="background")
             assert (reply["qcfuse"]["stats"]["method_used"], totals) == ("full", [0] * 5)

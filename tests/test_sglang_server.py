@@ -18,7 +18,7 @@ FINDING = {"QCFUSE_FIND": "1", "QCFUSE_RATIO": "0.1"}
 def teach(worker, passages):
     for order in (passages, passages[::-1]):
         worker.generate(None, 1, text=pasted(order))
-    until_quiet(worker.store)
+    until_quiet(worker.store, len(passages))
 
 
 def ask(worker, passages, count=1, **more):

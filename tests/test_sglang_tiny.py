@@ -128,7 +128,8 @@ def test_an_sglang_that_we_start_takes_our_settings_and_ends_with_us(
 ):
     """The one start that is not a fork: every process begins as it does for a user."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    rag = open_rag(tiny("qwen3"), engine="sglang", cpu_budget="10MB", device_budget="10MB", kv_dtype="int8")
+    options = {"cpu_budget": "10MB", "device_budget": "10MB", "sglang_args": ["--admin-api-key", "admin"]}
+    rag = open_rag(tiny("qwen3"), engine="sglang", kv_dtype="int8", **options)
     reference = open_rag(tiny("qwen3"), store=tmp_path / "own", kv_dtype="int8")
     assert rag.add(docs).encoded == reference.add(docs).encoded == 3
     for options in ({}, {"passages": [A * 9, B * 9, C]}):
@@ -137,7 +138,8 @@ def test_an_sglang_that_we_start_takes_our_settings_and_ends_with_us(
     assert_agrees(rag.ask(QUESTION, **ASK), reference.ask(QUESTION, **ASK))
 
     url = rag._runtime.engine._url
-    httpx.post(f"{url}/update_weight_version", json={"new_version": "2"}).raise_for_status()
+    update = {"json": {"new_version": "2"}, "headers": {"Authorization": "Bearer admin"}}
+    httpx.post(f"{url}/update_weight_version", **update).raise_for_status()
     assert "weights were updated" in rag.ask(QUESTION, **ASK).stats.fallback_reason
     rag.close()
     with pytest.raises(httpx.ConnectError):

@@ -85,10 +85,14 @@ def plugin(
     from qcfuse.cli.bench_ttft import at_length
     from qcfuse.models.spec import ModelSpec
     from qcfuse.prompt.builder import PromptBuilder
-    from qcfuse_eval.bench.plugin import Setup, describe, measure_plugin
+    from qcfuse_eval.bench.plugin import Setup, describe, measure_plugin, unique_prose
 
     if context_tokens:
-        examples = at_length(PromptBuilder(ModelSpec.find(model)), data, limit + 1, context_tokens)
+        prompts = PromptBuilder(ModelSpec.find(model))
+        if data:
+            examples = at_length(prompts, data, limit + 1, context_tokens)
+        else:
+            examples = [unique_prose(prompts, seed, context_tokens) for seed in range(limit + 1)]
     else:
         examples = options.examples(data)[: limit + 1]
     if len(examples) < 2:

@@ -16,7 +16,9 @@ from qcfuse import QCFuse
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
+from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import render
+from qcfuse.types import Source
 from qcfuse_eval.bench import scratch_folder
 from qcfuse_eval.bench.indexing import corpus_words, prose
 from qcfuse_eval.data.layouts import Example
@@ -24,7 +26,7 @@ from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
 
 _SIDES = {"off": {"SGLANG_PLUGINS": "qcfuse-cpu"}, "on": {"QCFUSE_FIND": "1"}}
-_NEW_CHARACTERS = 1200
+_NEW_CHARACTERS, _PASSAGE_CHARACTERS = 1200, 600
 _FIGURES = {
     "ttft_ms": "median TTFT, cached passages, ms",
     "cached_requests_per_s": "requests a second, cached passages",
@@ -42,6 +44,15 @@ class Setup:
     """Those with nothing to find."""
     max_tokens: int
     arguments: Sequence[str] = ()
+
+
+def unique_prose(prompts: PromptBuilder, seed: int, tokens: int) -> Example:
+    """The generated tasks will not do: their passages share sentences, and so seem edits of each other."""
+    words, draw, passages = corpus_words(), random.Random(f"passages {seed}"), []
+    while tokens > 0:
+        passages.append(Source(text := prose(words, draw, _PASSAGE_CHARACTERS)))
+        tokens -= len(prompts.text_tokens(text))
+    return Example("What is this about?", passages)
 
 
 def _prompt(example: Example, order: int) -> str:
