@@ -15,7 +15,7 @@ import torch
 from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
 from qcfuse.models.profile import save_profile
 from qcfuse.planning.experience import Belief
-from qcfuse.server import generation, service
+from qcfuse.server import audit, generation, service
 from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
 from qcfuse.server.divergence import compare
 from qcfuse.server.service import Defaults
