@@ -20,7 +20,16 @@ from tiny import FAMILIES, save_model
 pytest_plugins = ["servers"]
 
 # These groups start first, so that the short ones can even out the two processes at the end.
-LONGEST = ["worker", "test_sglang_tiny", "test_install", "test_kernels", "test_demo", "test_crashes"]
+LONGEST = [
+    "worker",
+    "test_sglang_tiny",
+    "test_sglang_families",
+    "test_gpu_kit",
+    "test_install",
+    "test_kernels",
+    "test_demo",
+    "test_crashes",
+]
 
 
 def pytest_addoption(parser):
