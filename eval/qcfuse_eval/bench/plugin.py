@@ -11,6 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 import httpx
+import torch
 
 from qcfuse import QCFuse
 from qcfuse.config import Settings
@@ -27,10 +28,12 @@ from qcfuse_eval.report import table
 
 _SIDES = {"off": {"SGLANG_PLUGINS": "qcfuse-cpu"}, "on": {"QCFUSE_FIND": "1"}}
 _NEW_CHARACTERS, _PASSAGE_CHARACTERS = 1200, 600
+_PRODUCTS = 50
 _FIGURES = {
     "ttft_ms": "median TTFT, cached passages, ms",
     "cached_requests_per_s": "requests a second, cached passages",
     "new_requests_per_s": "requests a second, nothing to find",
+    "new_requests_per_1000_products": "the same, in the time of 1,000 matrix products",
 }
 
 
@@ -72,6 +75,14 @@ def _server(setup: Setup, side: str, store: Path, examples: Sequence[Example]) -
         yield launched.url
 
 
+def _product_s() -> float:
+    """How fast the processor is just now. On a shared machine that drifts by more than the plugin costs."""
+    matrix, started = torch.ones(1024, 1024), time.perf_counter()
+    for _ in range(_PRODUCTS):
+        matrix @ matrix
+    return (time.perf_counter() - started) / _PRODUCTS
+
+
 def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict[str, Any]:
     def ask(text: str, tokens: int = setup.max_tokens) -> dict[str, Any]:
         sampling, started = (
@@ -93,7 +104,12 @@ def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict
         ThreadPoolExecutor(setup.clients) as clients,
     ):
         under_load(new[: setup.clients])
-        new_rate, replies = under_load(new[setup.clients :])
+        products_s, waves_s, replies = [_product_s()], [], []
+        for start in range(setup.clients, len(new), setup.clients):
+            rate, wave = under_load(new[start : start + setup.clients])
+            products_s.append(_product_s())
+            waves_s.append(len(wave) / rate)
+            replies += wave
         ask(_prompt(examples[0], 1), 1)
         first = [ask(_prompt(example, 1), 1) for example in examples[1:]]
         cached_rate, _ = under_load([_prompt(example, -1) for example in examples[1:]])
@@ -101,7 +117,8 @@ def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict
     return {
         "ttft_ms": median(reply["ms"] for reply in first),
         "cached_requests_per_s": cached_rate,
-        "new_requests_per_s": new_rate,
+        "new_requests_per_s": len(replies) / sum(waves_s),
+        "new_requests_per_1000_products": 1000 * fmean(products_s) * len(replies) / sum(waves_s),
         "cached_share": sum(m["cached_tokens"] for m in metas) / sum(m["prompt_tokens"] for m in metas),
         "outputs": [reply["output_ids"] for reply in replies],
     }

@@ -1,5 +1,6 @@
 """Lets stock SGLang run on any CPU, on PyTorch's own operations."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -38,3 +39,7 @@ class PlainCpuPlatform(CpuSRTPlatform):
         if not server_args.max_total_tokens:
             server_args.max_total_tokens = max(CPU_POOL_TOKENS, server_args.context_length or 0)
         server_args.sleep_on_idle = True
+        # glibc would give each layer's activations back to the system, or not, by the chance of what was
+        # loaded before them. Faulting them in again takes up to a tenth of the scheduler's time.
+        os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 30))
+        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
