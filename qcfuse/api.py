@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from qcfuse.config import DEFAULT_STORE, Settings
-from qcfuse.corpus.walk import Paths, absolute_paths
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_STORE, Settings
+from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
 from qcfuse.prompt.passages import as_sources
-from qcfuse.query import DEFAULT_METHOD, DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
+from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
+from qcfuse.rag.walk import Paths, absolute_paths
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse.trace import Trace
@@ -46,9 +47,8 @@ class QCFuse:
     ) -> None:
         folder = StoreFolder(store)
         settings = folder.settings.overridden(**Settings.among(locals()))
-        self._open: Runtime | None = Runtime(
-            folder, settings, engine, device, embedder, sglang_url, sglang_args
-        )
+        choice = EngineChoice(engine, sglang_url, sglang_args)
+        self._open: Runtime | None = Runtime.open(folder, settings, choice, device, embedder)
         self._open.announce()
 
     def add(

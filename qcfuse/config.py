@@ -1,23 +1,41 @@
-"""The settings that a store remembers. Python, the command and SGLang's workers all take them from here."""
+"""Defaults, and the settings that a store remembers, for Python, the command and SGLang's workers alike."""
 
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from qcfuse.errors import RequestError
-from qcfuse.eviction import check_policy
+from qcfuse.kv.eviction import check_policy
 
 DEFAULT_STORE = ".qcfuse"
 DEFAULT_TENANT = "default"
+DEFAULT_METHOD = "qcfuse"
+DEFAULT_RATIO = 0.3
+PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
+"""Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
 AUTOMATIC = ("cpu_budget", "device_budget")
 """The budgets that may be left to the device. Callers write "auto" for that."""
+
+OnMiss = Literal["inline", "background"]
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _TIME = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd])?")
 _LONGEST_S = 1000 * 365 * 86400
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def check_number(value: Any, name: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral if whole else Real)
+        or not low <= value <= high  # type: ignore[operator]
+        or value == math.inf
+    ):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} is {value!r:.80}. Give a {'whole ' if whole else ''}number {bounds}.")
 
 
 def parse_size(size: int | float | str, name: str) -> int:

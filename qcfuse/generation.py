@@ -1,41 +1,35 @@
 """An engine's steps as text, and then as an `Answer`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 from torch import Tensor
 
-from qcfuse.engines.base import Request, Step, Steps
+from qcfuse.engines.base import Prefill, Step, Steps
 from qcfuse.prompt.detokenizer import Detokenizer, Piece
-from qcfuse.trace import Trace
+from qcfuse.request import Request
 from qcfuse.types import Answer, Source, Stats
 
 
+@dataclass(eq=False)
 class Generation:
     """One answer in the making: how the service, the demo and the evaluation follow a request."""
 
+    request: Request
+    _sources: list[Source]
+    prefill: Prefill
+    _phases_ms: dict[str, float]
+    _first: Step | None
+    """Until it is taken."""
+    _steps: Steps
+    _detokenizer: Detokenizer
+    _first_at: float = field(default_factory=perf_counter)
+    _decode_s: float = 0.0
+    _closed: bool = False
+    taken: list[Step] = field(default_factory=list)
+    scored: Tensor | None = None
+    """As in `Scores`, once the answer has ended."""
     answer: Answer | None = None
-
-    def __init__(
-        self,
-        request: Request,
-        steps: Steps,
-        sources: list[Source],
-        detokenizer: Detokenizer,
-        trace: Trace,
-    ) -> None:
-        self.request, self._steps, self._sources, self._detokenizer = request, steps, sources, detokenizer
-        # Prefill now, so that errors come from the call and a slow reader does not lengthen the TTFT.
-        first = next(steps)
-        trace.lap("first_token")
-        assert first.prefill is not None
-        self.prefill, self.trace, self._phases_ms = first.prefill, trace, dict(trace.phases_ms)
-        self._first: Step | None = first
-        self._first_at = self._last_at = perf_counter()
-        self.taken: list[Step] = []
-        self._closed = False
-        self.scored: Tensor | None = None
-        """What the engine returned at its end."""
 
     def close(self) -> None:
         """Stop generating."""
@@ -46,13 +40,8 @@ class Generation:
         """One token and its text; at the end, any text held back; and after that None."""
         if self._closed:
             return None
-        step, self._first = self._first, None
         try:
-            if step is None and not self._detokenizer.stopped:
-                step = next(self._steps)
-                self._last_at = perf_counter()
-        except StopIteration as end:
-            self.scored = end.value
+            step, self._first = self._first or self._next_step(), None
         except BaseException:
             self.close()
             raise
@@ -63,6 +52,14 @@ class Generation:
             return piece, None
         self.taken.append(step)
         return Piece() if step.ends else self._detokenizer.push(step.token), step
+
+    def _next_step(self) -> Step | None:
+        for event in () if self._detokenizer.stopped else self._steps:
+            if isinstance(event, Step):
+                self._decode_s = perf_counter() - self._first_at
+                return event
+            self.scored = event.logprobs
+        return None
 
     def finish(self) -> Answer:
         while self.advance():
@@ -77,8 +74,7 @@ class Generation:
 
     def stats(self) -> Stats:
         """As they stand, if the answer is not finished."""
-        decode_s = self._last_at - self._first_at
-        rate = (len(self.taken) - 1) / decode_s if decode_s else 0.0
+        rate = (len(self.taken) - 1) / self._decode_s if self._decode_s else 0.0
         stats = self.prefill.stats(self.request, self._phases_ms, rate)
         if self.request.prompt.spans:
             return stats

@@ -1,27 +1,21 @@
 """A request as the caller put it, checked before any heavy work. Imports no torch."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from qcfuse.config import DEFAULT_TENANT
-from qcfuse.corpus.filters import Filter, check_filter
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, OnMiss, check_number
 from qcfuse.errors import RequestError
 from qcfuse.prompt.messages import Message, Question, as_messages
 from qcfuse.prompt.passages import as_sources, check_text
+from qcfuse.rag.filters import Filter, check_filter
 from qcfuse.types import Source
 
 if TYPE_CHECKING:
     from qcfuse.fusion.selector import Selector
 
-DEFAULT_METHOD = "qcfuse"
-DEFAULT_RATIO = 0.3
 DEFAULT_TOP_K = 5
 DEFAULT_MAX_TOKENS = 256
-PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
-"""Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
 
 # These steer `apply_chat_template` itself, or replace what we pass to the template.
 _RESERVED_TEMPLATE_KWARGS = {
@@ -30,19 +24,7 @@ _RESERVED_TEMPLATE_KWARGS = {
     *("self", "tokenize", "tokenizer_kwargs", "truncation"),
 }
 
-OnMiss = Literal["inline", "background"]
 ContextMode = Literal["retrieve", "find", "none"]
-
-
-def check_number(value: Any, name: str, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral if whole else Real)
-        or not low <= value <= high  # type: ignore[operator]
-        or value == math.inf
-    ):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise RequestError(f"{name} is {value!r:.80}. Give a {'whole ' if whole else ''}number {bounds}.")
 
 
 def check_tenant(tenant: str | None) -> str:

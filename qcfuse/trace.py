@@ -17,7 +17,7 @@ class Interval(NamedTuple):
 class Trace:
     """Charges every moment since it started to exactly one phase. Intervals within phases may overlap.
 
-    `observe` is shown the request's `Selection`, if that is made in this process.
+    `observe` is shown the request's `Scored`, if that is made in this process.
     """
 
     def __init__(self, observe: Callable[[Any], object] | None = None) -> None:

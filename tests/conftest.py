@@ -14,7 +14,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 from helpers import QUESTION, A, B, C
 from qcfuse import QCFuse
 from qcfuse.cli import main
-from qcfuse.corpus import corpus
+from qcfuse.rag import corpus
 from tiny import FAMILIES, save_model
 
 pytest_plugins = ["servers"]
@@ -148,4 +148,4 @@ def cli(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _brief_training(monkeypatch):
     """A tiny model's ranker has little to learn."""
-    monkeypatch.setattr("qcfuse_eval.calibration.ranking._STEPS", 100)
+    monkeypatch.setattr("qcfuse.correction.calibration.ranking._STEPS", 100)

@@ -11,7 +11,7 @@ from PIL import Image
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
-from qcfuse.corpus.readers import reader_for
+from qcfuse.rag.readers import reader_for
 
 SCAN = object()
 

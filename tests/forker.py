@@ -31,17 +31,8 @@ def _watch_lines(kill_at, seen):
                 os.kill(os.getpid(), signal.SIGKILL)
         return on_line
 
-    watched = tuple(
-        f"store/{name}.py"
-        for name in (
-            "catalogue/catalogue",
-            "catalogue/rows",
-            "db/environment",
-            "folder",
-            "kv/files",
-            "kv/ledger",
-        )
-    )
+    names = "catalogue/catalogue catalogue/rows db/environment store/folder disk/files disk/ledger"
+    watched = tuple(f"/{name}.py" for name in names.split())
     for settrace in (sys.settrace, threading.settrace):  # KV is written by a thread of its own.
         settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(watched) else None)
 
@@ -102,7 +93,7 @@ def serve():
     from transformers import LlamaForCausalLM  # noqa: F401
 
     from qcfuse import QCFuse  # noqa: F401
-    from qcfuse.corpus import corpus
+    from qcfuse.rag import corpus
 
     corpus.Embedder = cache(corpus.Embedder)
     corpus.Embedder(corpus.DEFAULT_EMBEDDER, "cpu")

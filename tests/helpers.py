@@ -10,13 +10,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from qcfuse.correction.calibration.fitting import fit
+from qcfuse.correction.calibration.lessons import LOOKING
+from qcfuse.correction.files import file_name, fitted_for, serialise
+from qcfuse.correction.profile import Fitted, save_profile
 from qcfuse.fusion.seam import KV
-from qcfuse.models.corrections import file_name, fitted_for, serialise
-from qcfuse.models.profile import Fitted, save_profile
 from qcfuse.prompt.passages import owner_of
 from qcfuse.query import Query
+from qcfuse.trace import Trace
 from qcfuse.types import Passage
-from qcfuse_eval.calibration.fitting import fit
 
 ROOT = Path(__file__).parent.parent
 SOURCE_FOLDERS = (".", "kernels", "eval", "demo", "tests")
@@ -116,8 +118,9 @@ class GivenSource:
 
 def fit_correction(runtime, orders, ratio):
     """Fit one on these lists of passages, and make it the store's, however little it helps."""
-    groups = [[Query.of(QUESTION, passages=own, tenant="fit", scored=(5, 6, 7))] for own in orders]
-    identity = fitted_for(runtime.engine.fingerprint, runtime.prompts.primer(None))
-    content = serialise(fit(runtime, groups), identity)
+    options = {"tenant": "fit", "scored": (5, 6, 7), "method": LOOKING, "ratio": 1}
+    groups = [[runtime.request(Query.of(QUESTION, passages=own, **options), Trace())[0]] for own in orders]
+    identity = fitted_for(runtime.engine.chunks.fingerprint, runtime.prompts.primer(None))
+    content = serialise(fit(runtime.engine, groups), identity)
     runtime.folder.write(runtime.folder.path / file_name("test"), content)
     save_profile(runtime.folder, runtime.spec, replace(runtime.profile, correction=Fitted("test", ratio)), {})

@@ -23,7 +23,8 @@ from helpers import PLUGIN, QUESTION, SMALL_MODEL, assert_same_distribution
 from preloaded import preloaded
 from qcfuse import QCFuse
 from qcfuse.config import Settings
-from qcfuse.engines.sglang.launch import Launched, free_port
+from qcfuse.engines.choice import EngineChoice
+from qcfuse.engines.sglang.launch import free_port, launch
 from qcfuse.models.spec import ModelSpec
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
@@ -83,7 +84,7 @@ def sglang_worker(store, *arguments, model=SMALL_MODEL, settings=None, **environ
         with mock.patch.dict(os.environ, environment, SERVER_LOG=str(log)), preloaded():
             os.environ.pop("TRITON_INTERPRET", None)
             spec = ModelSpec.find(str(model))
-            launched = Launched(
+            launched = launch(
                 spec, store, settings or Settings(), torch.device("cpu"), torch.float32, arguments
             )
         stack.callback(launched.stop)
@@ -193,15 +194,14 @@ def served(model, store, worker=None, url=None, *, running=4, places=8, timeout_
     from qcfuse.server.app import create_app
     from qcfuse.server.gate import count_tenants
     from qcfuse.server.service import Service
+    from qcfuse.server.workers import Workers
 
     folder, settings = StoreFolder(store), Settings(str(model), "float32")
-    engine = {"engine": "sglang", "sglang_url": url or worker.url} if worker else {}
+    choice = EngineChoice("sglang", url or worker.url) if worker else EngineChoice()
     with mock.patch.dict(os.environ, ALWAYS_FUSE):
-        service = Service(
-            lambda: Runtime(folder, settings, device="cpu", **engine),
-            embedded=not worker,
-            running=running,
-            tenants=count_tenants(KEYS),
+        service = Service.start(
+            lambda: Runtime.open(folder, settings, choice, "cpu"),
+            Workers(running, count_tenants(KEYS), in_process=choice.in_process),
             **options,
         )
     with (

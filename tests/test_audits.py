@@ -13,11 +13,13 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
-from qcfuse.models.profile import save_profile
-from qcfuse.planning.experience import Belief
-from qcfuse.server import audit, generation, service
-from qcfuse.server.controller import AUDITS_A_STEP, Controller, Target
-from qcfuse.server.divergence import compare
+from qcfuse.correction.profile import save_profile
+from qcfuse.kv.planning.experience import Belief
+from qcfuse.monitoring import auditor as audit
+from qcfuse.monitoring.controller import AUDITS_A_STEP, Controller, Target
+from qcfuse.monitoring.divergence import compare
+from qcfuse.server import answering as generation
+from qcfuse.server import service
 from qcfuse.server.service import Defaults
 from qcfuse_demo import CORPUS
 from servers import eventually, served

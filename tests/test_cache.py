@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files, output_of, python
 from qcfuse import QCFuse, StoreError
+from qcfuse.kv.entry import StoredEntry
 from qcfuse.store.db.database import Database
-from qcfuse.store.kv.entry import FileEntry
 from qcfuse_demo import CORPUS
 
 
@@ -47,8 +47,8 @@ def test_a_request_larger_than_the_budget_still_answers(open_rag, store, tmp_pat
 
 
 def test_eviction_in_the_middle_of_a_request_does_not_disturb_it(rag, store, monkeypatch):
-    expected, read = ask(rag, [A, B]), FileEntry.read
-    monkeypatch.setattr(FileEntry, "read", lambda *arguments: (rag.forget([A, B]), read(*arguments)))
+    expected, read = ask(rag, [A, B]), StoredEntry.read
+    monkeypatch.setattr(StoredEntry, "read", lambda *arguments: (rag.forget([A, B]), read(*arguments)))
     assert_same_distribution(ask(rag, [A, B]), expected, tolerance=0)
     assert kv_files(store) == []
 
@@ -93,7 +93,7 @@ def test_a_full_disk_fails_precompute_but_not_an_answer(rag, store, monkeypatch,
     def full(path, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("qcfuse.store.kv.files._write", full)
+    monkeypatch.setattr("qcfuse.kv.disk.files._write", full)
     with pytest.raises(StoreError, match="No space left"):
         rag.precompute([A])
     assert counts(ask(rag, [A])) == (0, 1)

@@ -10,15 +10,15 @@ import torch
 from helpers import QUESTION, A, B, kv_files
 from qcfuse import Source, StoreError
 from qcfuse.cli.evaluate import ANSWER_TOKENS
+from qcfuse.correction.calibration import calibrator
+from qcfuse.correction.calibration.lessons import Lesson
+from qcfuse.correction.calibration.questions import make_up
+from qcfuse.correction.calibration.ranking import fit_ranker
+from qcfuse.correction.calibration.sensitivity import sensitivity
+from qcfuse.correction.profile import load_profile
 from qcfuse.engines.embedded.decode import extend
-from qcfuse.models.profile import load_profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.calibration import calibrator
-from qcfuse_eval.calibration.lessons import Lesson
-from qcfuse_eval.calibration.questions import make_up
-from qcfuse_eval.calibration.ranking import fit_ranker
-from qcfuse_eval.calibration.sensitivity import sensitivity
 from qcfuse_eval.data.sample import CORPUS
 
 
@@ -75,14 +75,16 @@ def test_it_needs_no_questions_and_fits_on_no_tenant_that_is_not_named(run, open
 
 
 def test_a_score_on_made_up_questions_is_against_full_prefills_answer(run, monkeypatch):
-    monkeypatch.setattr(calibrator, "_ANSWER_TOKENS", ANSWER_TOKENS)
+    monkeypatch.setattr("qcfuse_eval.quality.examiner._ANSWER_TOKENS", ANSWER_TOKENS)
     full, *_ = run("--metric", "f1", "--ratios", 1, "--prompts", 1, "--limit", 1)["lines"]
     assert full["f1"] == 1
 
 
 def test_made_up_questions_share_their_passages_in_other_orders(rag):
     passages = [Source(f"Notice {n}. {A}") for n in range(100)]
-    examples = calibrator.Calibrator(rag._runtime, None, None).questions(passages, 5)
+    examples = calibrator.Calibrator(rag._runtime.engine, rag._runtime.prompts, None, None, None).questions(
+        passages, 5
+    )
     orders = [tuple(passage.text for passage in example.passages) for example in examples]
     assert (len(orders), len(set(orders)), len(set(map(frozenset, orders)))) == (5, 5, 2)
 
@@ -97,7 +99,7 @@ def test_a_correction_is_kept_only_if_it_helps(run, store, data, open_rag, monke
         return [full, *(line | {"typical_kl": factor * line["typical_kl"]} for line in fused)]
 
     monkeypatch.setattr(calibrator.Calibrator, "_lines", measured)
-    monkeypatch.setattr("qcfuse.engines.ratio._SHORT_CONTEXT_TOKENS", 0)
+    monkeypatch.setattr("qcfuse.request._SHORT_CONTEXT_TOKENS", 0)
     result = run("--data", data, "--ratios", 0.1, "--tolerance", 1000)
     assert (bool(result["correction"]), len(list(store.glob("correction-*")))) == (kept, kept)
     rag = open_rag()

@@ -19,6 +19,7 @@ from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
 from qcfuse.server.logprobs import Logprobs
 from qcfuse.server.service import Defaults, Service
+from qcfuse.server.workers import Workers
 from qcfuse.store.folder import StoreFolder
 from servers import serving
 from tiny import save_model
@@ -65,7 +66,7 @@ def stock(folder):
 def service(folder, tmp_path_factory):
     store, settings = StoreFolder(tmp_path_factory.mktemp("store")), Settings(str(folder), "float32")
     names = ["gpt-4o", "acme/chat"]
-    with closing(Service(lambda: Runtime(store, settings), embedded=True, running=2, names=names)) as opened:
+    with closing(Service.start(lambda: Runtime.open(store, settings), Workers(2), names=names)) as opened:
         yield opened
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from helpers import SMALL_MODEL, A, counts, kv_files, output_of, python
 from qcfuse import DocumentError, Passage, RequestError, StoreError
-from qcfuse.corpus.chunker import split
-from qcfuse.corpus.embedder import Embedder
 from qcfuse.models.spec import ModelSpec
+from qcfuse.rag.chunker import split
+from qcfuse.rag.embedder import Embedder
 from qcfuse_demo import CORPUS, QUESTIONS
 
 
@@ -142,7 +142,7 @@ def test_downloaded_models_load_with_no_network():
         closed.bind(("127.0.0.1", 0))
         code = (
             f"import os; os.environ['HF_ENDPOINT'] = 'http://127.0.0.1:{closed.getsockname()[1]}'\n"
-            "from qcfuse.models.spec import ModelSpec; from qcfuse.corpus.embedder import *\n"
+            "from qcfuse.models.spec import ModelSpec; from qcfuse.rag.embedder import *\n"
             f"files = ModelSpec.find({SMALL_MODEL!r}).weight_files()\n"
             "print(len(files), Embedder(DEFAULT_EMBEDDER, 'cpu').max_tokens)"
         )

@@ -9,16 +9,17 @@ from safetensors.torch import save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, fit_correction, kv_files
 from qcfuse import QueryAttention
+from qcfuse.correction import files as corrections
+from qcfuse.correction import profile
+from qcfuse.correction.calibration.ranking import layers_to_read
+from qcfuse.correction.features import describe
+from qcfuse.correction.shift import Correction
+from qcfuse.example import Example
 from qcfuse.fusion import probe
-from qcfuse.fusion.correction import Correction
-from qcfuse.fusion.features import describe
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
-from qcfuse.models import corrections, profile
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query
-from qcfuse_eval.calibration.ranking import layers_to_read
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.quality.journal import Journal
 from qcfuse_eval.quality.scores import kl
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
@@ -79,7 +80,7 @@ def test_a_method_that_uses_it_gets_its_ratio_and_more_in_a_short_context(fitted
     rag = fitted()
     tokens = rag.ask(QUESTION, **ASK).stats.context_tokens
     for short, ratio in ((tokens // 2, 0.1), (2 * tokens, 0.2), (10 * tokens, 0.3)):
-        monkeypatch.setattr("qcfuse.engines.ratio._SHORT_CONTEXT_TOKENS", short)
+        monkeypatch.setattr("qcfuse.request._SHORT_CONTEXT_TOKENS", short)
         usual, asked = (rag.ask(QUESTION, method=method, ratio=own, **ASK).stats for own in (None, 0.1))
         assert usual.recomputed_tokens == round(ratio * tokens)
         assert asked.recomputed_tokens == round(0.1 * tokens)

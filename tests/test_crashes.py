@@ -14,9 +14,9 @@ import pytest
 
 from forker import NO_NAMESPACES
 from helpers import QUESTION, A, counts, kv_files, python
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.kv.disk.ledger import Ledger
+from qcfuse.rag.catalogue import Catalogue
 from qcfuse.store.db import environment
-from qcfuse.store.kv.ledger import Ledger
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,11 @@ import torch
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse.config import Settings
 from qcfuse.fusion import recompute
-from qcfuse.store.kv import buffers, cache, source
-from qcfuse.store.kv.budgets import choose_budgets
-from qcfuse.store.kv.entry import FileEntry
-from qcfuse.store.kv.tensor_file import DamagedEntry, TensorFile
+from qcfuse.kv import buffers, cache, source
+from qcfuse.kv.budgets import choose_budgets
+from qcfuse.kv.disk.files import OpenFile
+from qcfuse.kv.entry import StoredEntry
+from qcfuse.kv.tensor_file import DamagedEntry, TensorFile
 from qcfuse.store.locks import locked
 
 ASK = {"passages": [A, B, C], "max_tokens": 2, "top_logprobs": 3}
@@ -27,15 +28,15 @@ def cache_of(rag):
 def test_threads_share_a_layers_files(rag, monkeypatch):
     expected = rag.ask(QUESTION, **ASK)
     monkeypatch.setattr(source, "_LEAST_SHARE_BYTES", 1)
-    monkeypatch.setattr(FileEntry, "in_page_cache", lambda _: False)
-    together, read = threading.Barrier(3, timeout=20), FileEntry.read
+    monkeypatch.setattr(OpenFile, "place", "disk")
+    together, read = threading.Barrier(3, timeout=20), StoredEntry.read
 
     def meet(self, layer, into):
         if layer == 0:
             together.wait()
         read(self, layer, into)
 
-    monkeypatch.setattr(FileEntry, "read", meet)
+    monkeypatch.setattr(StoredEntry, "read", meet)
     assert_same_distribution(rag.ask(QUESTION, **ASK), expected, tolerance=0)
 
 
@@ -80,7 +81,7 @@ def test_anchors_are_read_only_as_deep_as_the_probe_goes(open_rag, store):
     data[start + json.loads(data[8:start])["anchors.keys"]["data_offsets"][1] - 1] ^= 1  # In layer 3.
     path.write_bytes(data)
     with pytest.raises(DamagedEntry):
-        TensorFile(path.stem, path).verify()
+        TensorFile(path.stem, OpenFile(path)).verify()
     rag = open_rag()
     assert counts(rag.ask(QUESTION, passages=[A], method="qcfuse:critical_layers=3", max_tokens=1)) == (1, 0)
 
@@ -93,7 +94,7 @@ def test_verifying_covers_the_checksums_by_layer(rag, store, after):
     data[data.index(after) + len(after)] = ord("z")
     path.write_bytes(data)
     with pytest.raises(DamagedEntry):
-        TensorFile(path.stem, path).verify()
+        TensorFile(path.stem, OpenFile(path)).verify()
 
 
 def test_answers_do_not_wait_for_a_write_and_hit_what_is_not_yet_written(rag, store):
@@ -114,9 +115,11 @@ def test_kv_that_waits_for_a_stalled_disk_is_bounded(rag, store, monkeypatch, ca
 
 
 def test_a_request_does_not_wait_for_a_promotion(open_rag, monkeypatch):
-    rag, load = open_rag(cpu_budget="10MB"), FileEntry.load
+    rag, load = open_rag(cpu_budget="10MB"), StoredEntry.load
     begun, go = threading.Event(), threading.Event()
-    monkeypatch.setattr(FileEntry, "load", lambda *arguments: (begun.set(), go.wait(60), load(*arguments))[2])
+    monkeypatch.setattr(
+        StoredEntry, "load", lambda *arguments: (begun.set(), go.wait(60), load(*arguments))[2]
+    )
     rag.precompute([A, B, C])
     rag.ask(QUESTION, on_miss="background", **ASK)
     assert begun.wait(20)
@@ -155,7 +158,8 @@ def test_a_store_remembers_a_budget_until_it_is_set_to_auto_and_the_log_says_so(
     ):
         open_rag(cpu_budget=given).close()
         assert f"CPU tier {shown}" in caplog.messages[-2]
-        assert len(cli("store", "info", "--store", store, "--json")[1]["automatic"]) == automatic
+        info = cli("store", "info", "--store", store, "--json")[1]
+        assert [info["cpu_budget"], info["device_budget"]].count(None) == automatic
 
 
 def test_bench_load_times_each_tier_and_leaves_nothing(cli, tmp_path, monkeypatch):

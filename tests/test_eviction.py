@@ -14,11 +14,11 @@ import torch
 
 from helpers import QUESTION, A, B, C
 from qcfuse import RequestError
-from qcfuse.eviction import POLICIES, make_policy, policy
-from qcfuse.eviction.budgeted import Budgeted
-from qcfuse.eviction.estimates import Gaps, decay, fit_gamma
-from qcfuse.eviction.policy import Visit
-from qcfuse.eviction.saecache import SAECache
+from qcfuse.kv.eviction import POLICIES, make_policy, policy
+from qcfuse.kv.eviction.budgeted import Budgeted
+from qcfuse.kv.eviction.estimates import Gaps, decay, fit_gamma
+from qcfuse.kv.eviction.policy import Visit
+from qcfuse.kv.eviction.saecache import SAECache
 from qcfuse_eval.bench.replay import Replay, compare
 from qcfuse_eval.bench.traffic import generate_traffic, read_trace
 

@@ -11,8 +11,8 @@ import pytest
 
 from helpers import QUESTION, kv_files
 from qcfuse import Passage
-from qcfuse.corpus.chunker import split_lazily
-from qcfuse.server.turns import Background, Turns
+from qcfuse.rag.chunker import split_lazily
+from qcfuse.turns import Background, Turns
 from servers import eventually
 
 CHAT = "/v1/chat/completions"

@@ -11,12 +11,12 @@ import signal
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files, python
-from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.hashing import digest
+from qcfuse.kv.disk.ledger import Ledger
+from qcfuse.kv.guard import Guard
 from qcfuse.prompt.passages import as_source
-from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.ledger import Ledger
+from qcfuse.request import Recipe
 from tiny import save_model
 
 
@@ -152,7 +152,7 @@ def test_another_entrys_file_is_not_accepted(rag, store):
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 from qcfuse import QCFuse
-from qcfuse.store.kv import files
+from qcfuse.kv.disk import files
 
 def write_half(path, parts):
     data = b"".join(parts)

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from helpers import QUESTION, assert_same_distribution, kv_files
 from qcfuse import QCFuse, Selector
+from qcfuse.prompt.matching import LEAST_SHARED, Text
 from qcfuse.query import Query
 from qcfuse.store.passages import index
-from qcfuse.store.passages.matching import LEAST_SHARED, Text
 from qcfuse_eval.data.sample import CORPUS
 from servers import eventually
 

@@ -13,17 +13,17 @@ from safetensors import safe_open
 from helpers import QUESTION, SMALL_MODEL, A, B, C, kv_files
 from qcfuse import Passage
 from qcfuse.config import Settings
-from qcfuse.engines.base import Recipe
+from qcfuse.correction.files import read_correction
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.fusion.seam import Geometry
 from qcfuse.hashing import digest
-from qcfuse.models.corrections import read_correction
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.entry import EntrySpec, as_bytes
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import owner_of
+from qcfuse.request import Recipe
 from qcfuse.store.folder import FORMAT, StoreFolder
-from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.entry import EntrySpec, as_bytes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -55,7 +55,7 @@ def test_its_text_sources_and_vectors_read(expected, rag):
 
 
 def test_its_kv_reads(expected, store):
-    cache = KVCache(store / "kv", Settings(), torch.device("cpu"))
+    cache = KVCache.on_disk(store / "kv", Settings(), torch.device("cpu"))
     geometry = Geometry(*expected["geometry"], torch.float16)
     for name, held in expected["kv"].items():
         entry = cache.open(EntrySpec(name, geometry, held["tokens"], len(held["anchor_rows"])))

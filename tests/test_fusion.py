@@ -21,7 +21,7 @@ CONTEXT = torch.arange(10, 140)
 
 
 def load(folder):
-    return TransformersModel(ModelSpec.find(str(folder)), torch.device("cpu"), torch.float32)
+    return TransformersModel.load(ModelSpec.find(str(folder)), torch.device("cpu"), torch.float32)
 
 
 def random_tokens(count=LENGTH, seed=0):

@@ -230,7 +230,7 @@ def test_every_method_keeps_its_name(rag):
 def test_a_command_keeps_its_arguments_and_flags(name):
     command = typer.main.get_command(app)
     for word in name.split():
-        command = command.commands[word]
+        command = command.get_command(None, word)
     words = COMMANDS[name].split()
     flags = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
     assert {word for word in words if word.startswith("--")} <= flags

@@ -8,9 +8,9 @@ import pytest
 
 from helpers import QUESTION
 from qcfuse.finding.learner import Learner
+from qcfuse.prompt.matching import GRAM, Text
 from qcfuse.query import Query
 from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.passages.matching import GRAM, Text
 from qcfuse_eval.data.datasets import written_examples
 from test_finding import CALL, TEXTS, P, numbered, user
 

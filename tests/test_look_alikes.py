@@ -7,9 +7,9 @@ import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse.models.spec import ModelSpec
+from qcfuse.monitoring.controller import Target
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.look_alikes import distrusted
-from qcfuse.server.controller import Target
 from qcfuse.types import Passage
 from qcfuse_eval.data.datasets import written_examples
 from qcfuse_eval.data.look_alikes import look_alikes

@@ -11,8 +11,8 @@ import torch
 from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from preloaded import preloaded
 from qcfuse import QueryAttention, RequestError, Selector
+from qcfuse.correction.profile import Profile
 from qcfuse.methods.registry import resolve_method
-from qcfuse.models.profile import Profile
 from servers import served
 
 ASK = {"passages": [A, B, C], "max_tokens": 3, "top_logprobs": 3}

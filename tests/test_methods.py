@@ -19,7 +19,7 @@ from helpers import (
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.fusion import probe, recompute
 from qcfuse.fusion.seam import KV
-from qcfuse.store.kv.entry import FileEntry
+from qcfuse.kv.entry import StoredEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 12, "top_logprobs": 5}
 
@@ -33,9 +33,9 @@ def test_full_and_ratio_1_give_stock_greedy_tokens(open_rag, family_folder, meth
 
 def test_ratio_1_takes_no_shortcut(rag, monkeypatch):
     rag.precompute([A, B, C])
-    layers, read = [], FileEntry.read
+    layers, read = [], StoredEntry.read
     monkeypatch.setattr(
-        FileEntry, "read", lambda self, layer, into: layers.append(layer) or read(self, layer, into)
+        StoredEntry, "read", lambda self, layer, into: layers.append(layer) or read(self, layer, into)
     )
     stats = rag.ask(QUESTION, ratio=1, **ASK).stats
     assert set(layers) == {0, 1, 2, 3}
@@ -59,14 +59,14 @@ def test_every_method_sees_the_same_prompt_and_gives_its_own_result(rag):
 def test_the_next_layer_is_read_before_this_one_has_been_computed(rag, monkeypatch):
     options = {"passages": [A, B, C], "method": "reuse", "max_tokens": 1}
     rag.ask(QUESTION, **options)
-    begun, read, readers = [threading.Event() for _ in range(4)], FileEntry.read, set()
+    begun, read, readers = [threading.Event() for _ in range(4)], StoredEntry.read, set()
 
     def announce(self, layer, into):
         readers.add(threading.current_thread())
         begun[layer].set()
         read(self, layer, into)
 
-    monkeypatch.setattr(FileEntry, "read", announce)
+    monkeypatch.setattr(StoredEntry, "read", announce)
     # Each layer's MLP waits for the next layer's read to begin, so a read that came later would time out.
     overlapped = []
     for layer, after in zip(rag._runtime.engine.model.module.model.layers, begun[1:], strict=False):
@@ -78,7 +78,12 @@ def test_the_next_layer_is_read_before_this_one_has_been_computed(rag, monkeypat
 
 def test_layers_are_read_during_the_probe_which_does_not_wait_for_them(rag, monkeypatch):
     rag.precompute([A, B, C], method="qcfuse-paper")
-    begun, selected, read, score = threading.Event(), threading.Event(), FileEntry.read, QueryAttention.score
+    begun, selected, read, score = (
+        threading.Event(),
+        threading.Event(),
+        StoredEntry.read,
+        QueryAttention.score,
+    )
     order = []
 
     def stuck(self, layer, into):
@@ -93,18 +98,18 @@ def test_layers_are_read_during_the_probe_which_does_not_wait_for_them(rag, monk
         selected.set()
         return scores
 
-    monkeypatch.setattr(FileEntry, "read", stuck)
+    monkeypatch.setattr(StoredEntry, "read", stuck)
     monkeypatch.setattr(QueryAttention, "score", watched)
     rag.ask(QUESTION, method="qcfuse-paper", **ASK)
     assert order == [True] * (1 + 3 * 4), "one selection, and each layer of each chunk once"
 
 
 def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monkeypatch):
-    monkeypatch.setattr("qcfuse.store.kv.source.LAYERS_AHEAD", 0)
+    monkeypatch.setattr("qcfuse.kv.source.LAYERS_AHEAD", 0)
     open_rag().precompute([A, B, C], method="qcfuse-paper")
-    tensors, read, score = [], FileEntry._read, QueryAttention.score
+    tensors, read, score = [], StoredEntry._read, QueryAttention.score
     monkeypatch.setattr(
-        FileEntry, "_read", lambda self, names, *rest: tensors.extend(names) or read(self, names, *rest)
+        StoredEntry, "_read", lambda self, names, *rest: tensors.extend(names) or read(self, names, *rest)
     )
     at_selection = []
 

@@ -18,9 +18,9 @@ from preloaded import preloaded
 from qcfuse.cli import app
 from qcfuse.cli.output import LOG_FORMATS
 from qcfuse.engines.sglang.launch import free_port
+from qcfuse.rag.catalogue import Document
 from qcfuse.scratch import Scratch
 from qcfuse.server.app import run
-from qcfuse.store.catalogue import Document
 from qcfuse.types import Passage
 from servers import eventually, served
 

@@ -71,7 +71,7 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
 def check_sglangs_layer():
     from sglang.srt.layers.linear import ReplicatedLinear
 
-    from qcfuse.engines.sglang.packed import PackedCopies
+    from qcfuse.engines.sglang.packed_copies import PackedCopies
 
     linear, theirs, rows = layer(), ReplicatedLinear(40, 24).requires_grad_(False), torch.randn(7, 40)
     theirs.load_state_dict(linear.state_dict())

@@ -3,9 +3,10 @@
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse.planning.costs import Compute, Costs, Work
-from qcfuse.store.kv.readers import PAGE_CACHE, THREADS
-from qcfuse.store.kv.source import Placed
+from qcfuse.kv.backend import PAGE_CACHE
+from qcfuse.kv.planning.costs import Compute, Costs, Work
+from qcfuse.kv.readers import THREADS
+from qcfuse.kv.source import Placed
 
 PASSAGES = [f"{number} {text * 3}" for number, text in enumerate([A, B, C] * 2)]
 ASK = {"passages": PASSAGES, "max_tokens": 1, "top_logprobs": 3, "ratio": 0.2}
@@ -14,7 +15,7 @@ ASK = {"passages": PASSAGES, "max_tokens": 1, "top_logprobs": 3, "ratio": 0.2}
 @pytest.fixture
 def ask(open_rag, monkeypatch):
     """Asks with reads that take `slowdown` times as long as a full prefill, on a slow imagined machine."""
-    monkeypatch.setattr("qcfuse.planning.costs.LAYERS_AHEAD", 0)  # Else no read of so few layers overlaps.
+    monkeypatch.setattr("qcfuse.kv.planning.costs.LAYERS_AHEAD", 0)  # Else no read of so few layers overlaps.
     rag = open_rag(cpu_budget="10MB")
     engine = rag._runtime.engine
     planner, cache = engine.planner, engine.chunks.cache

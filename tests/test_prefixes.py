@@ -6,9 +6,9 @@ import torch
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse import QueryAttention
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
-from qcfuse.eviction import make_policy
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
+from qcfuse.kv.eviction import make_policy
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Prompt
 

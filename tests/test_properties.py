@@ -13,11 +13,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from helpers import kv_files
 from qcfuse import Passage, QCFuse
-from qcfuse.corpus.chunker import split
 from qcfuse.errors import DocumentError
+from qcfuse.kv.disk.ledger import Ledger
 from qcfuse.prompt.passages import owner_of, render
-from qcfuse.store.catalogue.audit import Audit, audit
-from qcfuse.store.kv.ledger import Ledger
+from qcfuse.rag.catalogue.check import Audit, audit
+from qcfuse.rag.chunker import split
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 

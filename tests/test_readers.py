@@ -16,11 +16,11 @@ from documents import SCAN, pdf, read, sections, text_of, word, workbook
 from helpers import output_of, python
 from qcfuse import DocumentError, Passage
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.corpus.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES
-from qcfuse.corpus.records import read_records
-from qcfuse.corpus.walk import walk
 from qcfuse.hashing import digest
-from qcfuse.store.catalogue import Document
+from qcfuse.rag.catalogue import Document
+from qcfuse.rag.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES
+from qcfuse.rag.records import read_records
+from qcfuse.rag.walk import walk
 
 CAFE = "The café opens at nine — “sharp”."
 CSV = f'route,fare,note\nGull Hollow,4,"{CAFE} Dogs, too; cats not."\nOmbry Sands,7,Zoë steers\n'
@@ -345,7 +345,7 @@ def test_a_file_that_an_older_reader_indexed_is_read_again(rag, docs):
 
 def test_plain_text_needs_no_parsing_library():
     code = (
-        "import sys, pathlib; from qcfuse.corpus.readers import reader_for\n"
+        "import sys, pathlib; from qcfuse.rag.readers import reader_for\n"
         "assert reader_for(pathlib.Path('a.md'))(b'One.')\n"
         "print({'anydoc', 'lxml', 'openpyxl', 'pypdf', 'pypdfium2', 'selectolax'} & {*sys.modules})"
     )

@@ -15,7 +15,7 @@ from reportlab.pdfbase.ttfonts import TTFont
 
 from documents import pdf, picture, sections, text_of
 from qcfuse import DocumentError
-from qcfuse.corpus.chunker import split
+from qcfuse.rag.chunker import split
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pytest
 
 from helpers import A, B, C, output_of, python
 from qcfuse import Passage, RequestError
-from qcfuse.corpus.corpus import Corpus
-from qcfuse.corpus.word_index import WordIndex
 from qcfuse.prompt.passages import render
 from qcfuse.query import Query
-from qcfuse.store.catalogue import Catalogue, Document, changes, chunk_id
-from qcfuse.store.catalogue.audit import mend
+from qcfuse.rag.catalogue import Catalogue, Document, changes, chunk_id
+from qcfuse.rag.catalogue.check import mend
+from qcfuse.rag.corpus import Corpus
+from qcfuse.rag.word_index import WordIndex
 from servers import service_with_keys
 
 DRAW = random.Random(1)
@@ -23,7 +23,7 @@ CODES += ["A-17-B", "B-17-A", "v1.2.3", "v1.3.2", "0x8007A", "0x800A7", "ERR_NO_
 
 
 def open_corpus(folder):
-    return Corpus(Catalogue(folder), list, device="cpu")
+    return Corpus(Catalogue(folder), device="cpu")
 
 
 def put(corpus, name, *texts, tenant="default", **metadata):
@@ -183,7 +183,7 @@ def indexed(monkeypatch):
 
 def test_only_what_another_writer_changed_is_indexed_again(corpus, tmp_path, indexed, monkeypatch):
     monkeypatch.setattr(changes, "_PAGE", 2)
-    monkeypatch.setattr("qcfuse.corpus.vector_index._BLOCK", 2)
+    monkeypatch.setattr("qcfuse.rag.vector_index._BLOCK", 2)
     writer = open_corpus(tmp_path)
     put(writer, "kept", A, B, "Old news.")
     put(writer, "gone", C, "Dogs ride free.")
@@ -203,7 +203,7 @@ def test_changes_that_the_log_does_not_tell_rebuild_the_indexes(corpus, tmp_path
     assert texts(corpus, top_k=1) == [A]
     monkeypatch.setattr(changes, "_LOG_LENGTH", 1 if gap == "log too short" else 9)
     if gap == "log not written":
-        monkeypatch.setattr("qcfuse.store.catalogue.catalogue.record", lambda *_: None)
+        monkeypatch.setattr("qcfuse.rag.catalogue.catalogue.record", lambda *_: None)
     for name in "01":
         writer.remove("default", [name])
     if gap == "log damaged":

@@ -7,11 +7,11 @@ import torch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion.features import quoting
+from qcfuse.correction.features import quoting
 from qcfuse.fusion.seam import KV
+from qcfuse.kv.entry import StoredEntry
 from qcfuse.methods import plugins
 from qcfuse.methods.registry import methods, resolve_method
-from qcfuse.store.kv.entry import FileEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 4, "top_logprobs": 5, "ratio": 0.25}
 
@@ -150,8 +150,8 @@ def test_every_method_is_exact_at_ratio_1_and_the_published_ones_share_their_kv(
 
 def test_qcfuse_reads_the_critical_keys_and_then_each_layer_once(rag, monkeypatch):
     rag.precompute([A])
-    reads, read = [], FileEntry.read
-    monkeypatch.setattr(FileEntry, "read", lambda *a: reads.append((a[1], len(a[2]))) or read(*a))
+    reads, read = [], StoredEntry.read
+    monkeypatch.setattr(StoredEntry, "read", lambda *a: reads.append((a[1], len(a[2]))) or read(*a))
     rag.ask(QUESTION, passages=[A], max_tokens=1)
     assert reads == [(2, 1), (0, 2), (1, 2), (2, 2), (3, 2)]
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from helpers import ROOT
 from qcfuse import EngineError
-from qcfuse.engines.last_layer import only_rows
 from qcfuse.engines.sglang import internals
 from qcfuse.engines.sglang.staging import StagedPool
+from qcfuse.engines.tailoring import only_rows
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.seam import KV, Geometry
 

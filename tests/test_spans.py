@@ -8,9 +8,10 @@ import torch
 
 from helpers import QUESTION, A, B, C, stock_model, stock_prefill
 from qcfuse import Passage
+from qcfuse.kv.upload import Uploader
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.query import Query
-from qcfuse.store.kv.upload import Uploader
+from qcfuse.request import Ratio
 from qcfuse.trace import Trace
 
 
@@ -38,7 +39,9 @@ def test_parts_of_entries_land_where_they_belong(open_rag, tiny, seed, where):
     _, exact = stock_prefill(stock_model(tiny()), torch.tensor(prompt.tokens))
     for ratio in (0.3, 1):
         seen = []
-        (step,) = engine.generate(replace(request.request, prompt=prompt, ratio=ratio), Trace(seen.append))
+        (step,) = engine.generate(
+            replace(request.request, prompt=prompt, ratio=Ratio(ratio)), Trace(seen.append)
+        )
         assert None not in step.prefill.found
         assert len(step.prefill.recomputed) == round(ratio * len(prompt.context))
         assert seen[0].context.offsets.tolist() == [

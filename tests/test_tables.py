@@ -3,7 +3,7 @@
 import pytest
 
 from documents import sections, word, workbook
-from qcfuse.corpus.chunker import split
+from qcfuse.rag.chunker import split
 
 
 def chunks(name, data, limit=200):

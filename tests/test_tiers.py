@@ -7,11 +7,11 @@ import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse.engines.lease import Lease
+from qcfuse.kv.entry import StoredEntry
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.upload import Uploader
 from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_source
-from qcfuse.store.kv.entry import FileEntry
-from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.upload import Uploader
 from qcfuse_kernels.int8 import pack, unpack
 
 SAME_SIZE = [f"{A} {name}" for name in ("ferry", "harbour", "island")]
@@ -54,7 +54,7 @@ def test_hot_chunks_move_up_and_every_tier_gives_the_same_answer(
         answer = ask(rag, [A, B, C], method=method)
         assert answer.stats.tier_hits == hits
         assert_same_distribution(answer, expected, tolerance=0)
-        monkeypatch.setattr(FileEntry, "read", None)  # From here on, nothing may come from the disk.
+        monkeypatch.setattr(StoredEntry, "read", None)  # From here on, nothing may come from the disk.
 
 
 def test_an_evicted_chunk_moves_down_and_in_the_end_is_recomputed(open_rag, one_entry):
@@ -73,7 +73,7 @@ def test_an_entry_in_use_is_not_evicted(open_rag, one_entry, tier):
     prompt = runtime.prompts.build(
         [{"role": "user", "content": "?"}], [runtime.prompts.chunk(as_source(first, ""), "default")], {}
     )
-    lease = Lease(
+    lease = Lease.take(
         runtime.engine.chunks, prompt, runtime.recipe(resolve_method("qcfuse"), "default", ""), Guard()
     )
     assert tier not in tiers_of(rag, second, second, second)

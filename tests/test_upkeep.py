@@ -8,9 +8,9 @@ import pytest
 
 from helpers import QUESTION, A, counts, kv_files, output_of, python
 from qcfuse import Passage, StoreError
-from qcfuse.corpus.corpus import Corpus
-from qcfuse.store.catalogue import Catalogue, Document
-from qcfuse.store.kv.ledger import Ledger
+from qcfuse.kv.disk.ledger import Ledger
+from qcfuse.rag.catalogue import Catalogue, Document
+from qcfuse.rag.corpus import Corpus
 
 
 @pytest.fixture
@@ -227,5 +227,5 @@ def test_looking_after_a_store_needs_no_torch(indexed, docs, store):
 
 
 def test_remove_counts_only_what_was_there(indexed, docs, store):
-    corpus = Corpus(Catalogue(store / "catalogue"), list)
+    corpus = Corpus(Catalogue(store / "catalogue"))
     assert corpus.remove("default", ["nothing", *[str(docs / "pets.md")] * 2]) == 1

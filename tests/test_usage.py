@@ -8,7 +8,7 @@ import pytest
 
 from helpers import QUESTION, kv_files, python
 from qcfuse.cli.output import printable
-from qcfuse_eval.bench.indexing import describe, measure_indexing
+from qcfuse_eval.bench.indexing import measure
 
 STEERING = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e"
 
@@ -70,7 +70,7 @@ def test_names_and_text_cannot_steer_the_terminal(cli, tiny, docs, store):
 def test_a_warning_spells_out_what_would_steer_the_terminal():
     code = (
         "import logging, sys; from qcfuse.cli.output import show_warnings; show_warnings();"
-        "logging.getLogger('qcfuse.corpus').warning('Skipped %s', sys.argv[1])"
+        "logging.getLogger('qcfuse.rag').warning('Skipped %s', sys.argv[1])"
     )
     output, _ = python(code, "a\x1b[2J.txt", stderr=subprocess.STDOUT).communicate()
     assert output == "Warning: Skipped a\\x1b[2J.txt\n"
@@ -83,6 +83,6 @@ def test_text_that_the_terminal_cannot_encode_is_spelled_out(monkeypatch):
 
 @pytest.mark.slow
 def test_bench_index_does_all_the_work_that_it_times():
-    result = measure_indexing([20_000, 200_000], None, None)
+    result, text, _ = measure("20kB")
     assert all(run["encoded"] == run["chunks"] > run["text_bytes"] / 1000 for run in result["runs"])
-    assert "10x the text took" in describe(result)
+    assert "10x the text took" in text

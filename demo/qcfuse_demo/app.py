@@ -13,6 +13,7 @@ from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
 from qcfuse.server.service import Service
+from qcfuse.server.workers import Workers
 from qcfuse.store.folder import StoreFolder
 from qcfuse_demo import CORPUS, asking, finding, library
 
@@ -33,7 +34,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
             unfinished.touch()
 
     def load() -> Runtime:
-        runtime, roots = Runtime(folder, settings, device=device), [CORPUS.resolve()]
+        runtime, roots = Runtime.open(folder, settings, device=device), [CORPUS.resolve()]
         held = runtime.corpus.catalogue.totals(DEFAULT_TENANT).documents
         # A start that was cut short resumes, unless the store has been put to other use since.
         if samples or (unfinished.exists() and held == len(runtime.corpus.under(roots, DEFAULT_TENANT))):
@@ -48,7 +49,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
                 runtime.generate(query).finish()
         return runtime
 
-    return Service(load, embedded=True, running=1)
+    return Service.start(load, Workers(1))
 
 
 def create_demo(service: Service) -> FastAPI:

@@ -1,9 +1,10 @@
 """The page's routes for one question. They run the real pipeline, and report what it did."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import asdict, replace
 
+import torch
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
@@ -16,7 +17,7 @@ from qcfuse.methods.query_attention import adjust
 from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse.server.generation import generate
+from qcfuse.server.answering import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, MethodName, Passages
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.trace import Trace
@@ -51,10 +52,6 @@ class Ask(Body):
         )
 
 
-class _Seen(Exception):
-    """Ends a request once its probe has been seen."""
-
-
 def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) -> Json:
     """A method's scores, and what its probe saw if it has one."""
     prompt, context, scores, _ = scored
@@ -78,7 +75,7 @@ def _check_question(runtime: Runtime, question: str) -> None:
     """Half of the model's window is kept for the passages."""
     if len(question) > MAX_PASSAGE_CHARACTERS:
         raise RequestError(f"The question is too long: it has {len(question):,} characters. Shorten it.")
-    most = runtime.window[0] // 2
+    most = runtime.engine.window.tokens // 2
     if (tokens := len(runtime.prompts.tokenizer.encode(question))) > most:
         raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
 
@@ -140,17 +137,15 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 @router.post("/attention")
 async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
     """A method's scores on the same prompt, and what its probe sees at every layer."""
-    selector, seen = resolve_method(body.method), {}
+    selector = resolve_method(body.method)
     _check_question(service.runtime, body.question)
     if selector is None or isinstance(selector, Reuse):
         raise RequestError(f"Method {body.method!r} has no scores to look at.")
 
-    def look(scored: Scored) -> None:
-        seen.update(_describe(selector, scored, every_layer=True))
-        raise _Seen
+    def look() -> Json:
+        request, _ = service.runtime.request(replace(body.query(tenant), ratio=1), Trace())
+        with torch.inference_mode():
+            return _describe(selector, service.runtime.engine.inspect(request), every_layer=True)
 
-    query = replace(body.query(tenant), ratio=1)
     async with service.workers.running(tenant):
-        with suppress(_Seen):
-            await service.workers.call(tenant, service.runtime.generate, query, Trace(look))
-    return seen
+        return await service.workers.call(tenant, look)

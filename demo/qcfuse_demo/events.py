@@ -6,8 +6,8 @@ from typing import Any
 
 from fastapi import Response
 
+from qcfuse.server.answering import EventStream
 from qcfuse.server.errors import describe
-from qcfuse.server.generation import EventStream
 
 Json = dict[str, Any]
 

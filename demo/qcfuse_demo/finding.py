@@ -12,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 from qcfuse import RequestError
 from qcfuse.generation import Generation
 from qcfuse.query import Query
-from qcfuse.server.generation import generate
+from qcfuse.server.answering import generate
 from qcfuse.server.schemas import Body, MethodName
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.trace import Trace

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Response
 from pydantic import Base64Bytes, Field
 
 from qcfuse import DocumentError, QueryAttention
-from qcfuse.corpus.readers import READERS, reader_for
-from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.config import DEFAULT_METHOD
 from qcfuse.hashing import digest
+from qcfuse.kv.disk.ledger import Ledger
 from qcfuse.methods.registry import methods, resolve_method
-from qcfuse.query import DEFAULT_METHOD, DEFAULT_TOP_K
+from qcfuse.query import DEFAULT_TOP_K
+from qcfuse.rag.catalogue import Document
+from qcfuse.rag.readers import READERS, reader_for
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
 from qcfuse.server.service import Shared, Tenant
-from qcfuse.store.catalogue import Document
-from qcfuse.store.kv.ledger import Ledger
 from qcfuse_demo import CORPUS, QUESTIONS
 from qcfuse_demo.events import Json, respond
 
@@ -32,8 +32,7 @@ class Upload(Body):
 
 @router.get("/state")
 def state(service: Shared, tenant: Tenant) -> Json:
-    runtime, engine = service.runtime, service.runtime.engine
-    assert isinstance(engine, EmbeddedEngine)
+    runtime, chunks = service.runtime, service.runtime.engine.chunks
     catalogue = runtime.corpus.catalogue
     totals, (hits, misses) = catalogue.totals(tenant), service.metrics.chunk_counts()
     samples = [
@@ -43,8 +42,8 @@ def state(service: Shared, tenant: Tenant) -> Json:
     ]
     return {
         "model": runtime.spec.name,
-        "device": str(engine.model.device),
-        "layers": engine.model.geometry.layers,
+        "device": str(runtime.device),
+        "layers": runtime.engine.stored_geometry.layers,
         "methods": {
             name: {"probes": isinstance(method, QueryAttention)} for name, method in methods().items()
         },
@@ -59,7 +58,7 @@ def state(service: Shared, tenant: Tenant) -> Json:
             "documents": totals.documents,
             "chunks": totals.chunks,
             "disk_bytes": Ledger(runtime.folder.kv).usage()[1],
-            "anchor_bytes": engine.chunks.cache.anchor_bytes,
+            "anchor_bytes": chunks.cache.anchor_bytes if chunks else 0,
             "hits": hits,
             "misses": misses,
         },

@@ -1,13 +1,13 @@
 """Tables for the terminal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 
-def table(columns: Mapping[str, str], rows: Iterable[Sequence[object]]) -> str:
+def table(columns: Mapping[str, str], rows: Iterable[Iterable[object]]) -> str:
     """Each heading has a format, such as "{:.2f}x". Plain "{}" aligns left, and None is an empty cell."""
     headings = (Column(Text(name), justify="left" if f == "{}" else "right") for name, f in columns.items())
     grid = Table(*headings, box=None, pad_edge=False)

@@ -10,16 +10,11 @@ from qcfuse.cli import options
 from qcfuse.cli.index import summarise
 from qcfuse.cli.output import printable, show
 from qcfuse.cli.search import NOTHING_PASSES, Conditions, MinScore, as_filter, source_line
-from qcfuse.corpus.walk import absolute_paths
+from qcfuse.config import DEFAULT_METHOD
 from qcfuse.progress import notice
-from qcfuse.query import (
-    DEFAULT_MAX_TOKENS,
-    DEFAULT_METHOD,
-    DEFAULT_TOP_K,
-    OPTIONS,
-    Query,
-)
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.query import DEFAULT_MAX_TOKENS, DEFAULT_TOP_K, OPTIONS, Query
+from qcfuse.rag.catalogue import Catalogue
+from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Answer
 

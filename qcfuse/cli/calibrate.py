@@ -1,9 +1,9 @@
 """`qcfuse calibrate`."""
 
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
@@ -11,10 +11,10 @@ from qcfuse.cli import options
 from qcfuse.cli.evaluate import ANSWER_TOKENS, Metric, checked_tolerance
 from qcfuse.cli.output import show
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
 from qcfuse.query import check_tenant
+from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.modes import make_folder
 
@@ -27,19 +27,20 @@ _PROFILED_QUESTIONS = 4
 
 
 def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list["Source"]:
-    from qcfuse_eval.calibration import text
+    from qcfuse.correction.calibration.text import LEAST_PASSAGES
+    from qcfuse.rag import sampling
     from qcfuse_eval.data.sample import CORPUS
 
     if not roots:
         if tenant:
             runtime.corpus.catalogue.require_documents(tenant)
-        own = text.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
-        if tenant or len({passage.text for passage in own}) >= text.LEAST_PASSAGES:
+        own = sampling.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
+        if tenant or len({passage.text for passage in own}) >= LEAST_PASSAGES:
             return own
         notice(
             "The store has too few chunks of its own, so the sample corpus is used. --text names other text."
         )
-    return text.from_files(roots or [CORPUS], lambda part: len(runtime.prompts.text_tokens(part)))
+    return sampling.from_files(roots or [CORPUS], lambda part: len(runtime.prompts.text_tokens(part)))
 
 
 def calibrate(
@@ -80,26 +81,30 @@ def calibrate(
     )
     folder = StoreFolder(store)
     examples = options.examples(data, answered=True)[:limit] if data else []
-    from qcfuse.models.profile import is_known, remove_unused_corrections, save_profile
+    from qcfuse.correction.calibration.calibrator import Calibrator
+    from qcfuse.correction.calibration.text import hold_out
+    from qcfuse.correction.profile import is_known, remove_unused_corrections, save_profile
+    from qcfuse.engines.embedded.engine import EmbeddedEngine
     from qcfuse.runtime import Runtime
-    from qcfuse_eval.calibration.calibrator import Calibrator
-    from qcfuse_eval.calibration.layers import critical_layer, layer_shares
-    from qcfuse_eval.calibration.text import hold_out
     from qcfuse_eval.plots import plot_layers
+    from qcfuse_eval.quality.examiner import TrialExaminer
     from qcfuse_eval.quality.journal import open_journal
     from qcfuse_eval.quality.summary import Tolerance
     from qcfuse_eval.quality.tables import fidelity, markdown
     from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 
     with ExitStack() as stack:
-        runtime = Runtime(folder, folder.settings.overridden(model=model, dtype=dtype), device=device)
+        runtime = Runtime.open(
+            folder, folder.settings.overridden(model=model, dtype=dtype), device=device, tiers=False
+        )
         stack.enter_context(closing(runtime))
         to_fit, held_out = hold_out(_passages(runtime, roots, tenant))
         with suppress(OSError):  # The journal says what is wrong with the folder.
             make_folder(out := folder.calibration)
         conditions = Conditions(1 if metric == "kl" else ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
-        calibrator = Calibrator(runtime, runner, system)
+        engine, examiner = cast(EmbeddedEngine, runtime.engine), TrialExaminer(runtime, runner, system)
+        calibrator = Calibrator(engine, runtime.prompts, folder, examiner, runtime.profile)
         stack.callback(remove_unused_corrections, folder, runtime.spec, calibrator.corrections)
 
         if not examples:
@@ -107,18 +112,17 @@ def calibrate(
             examples = examples if metric == "kl" else calibrator.answered(examples)
         stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
         choose_layer = data is not None or not is_known(runtime.spec)
-        shares = layer_shares(runtime, runner, examples if choose_layer else examples[:_PROFILED_QUESTIONS])
+        shares = calibrator.profile_layers(examples if choose_layer else examples[:_PROFILED_QUESTIONS])
         if choose_layer:
-            layers = (critical_layer(runtime, runner, examples, shares),)
-            runtime.profile = replace(runtime.profile, critical_layers=layers)
-        plot_layers(shares, runtime.profile.critical_layers, runtime.spec.name, out / "layers.png")
+            calibrator.choose_layer(examples, shares)
+        plot_layers(shares, calibrator.profile.critical_layers, runtime.spec.name, out / "layers.png")
         calibrator.fit(to_fit, prompts)
         divergences = calibrator.keep_the_best(examples)
         if tolerance is None and data is None and metric == "kl":
             metric, most = "typical_kl", divergences["none"]
-        ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, most))
+        ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, most).allows)
 
-        profile = runtime.profile
+        profile = calibrator.profile
         evidence = {"questions": len(examples), "metric": metric, "tolerance": most, "layer_shares": shares}
         evidence |= {"typical_kl_by_correction": divergences}
         path = save_profile(folder, runtime.spec, profile, evidence)

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
+from qcfuse.config import check_number
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
-from qcfuse.query import check_number
 
 ANSWER_TOKENS = 32
 _OUT = Path("results")

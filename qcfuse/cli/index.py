@@ -9,11 +9,12 @@ from typer import Argument, Option
 import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.output import show
-from qcfuse.corpus.records import read_records
-from qcfuse.corpus.walk import absolute_paths
+from qcfuse.config import DEFAULT_METHOD
 from qcfuse.errors import DocumentError, RequestError
 from qcfuse.prompt.passages import as_source
-from qcfuse.query import DEFAULT_METHOD, check_tenant
+from qcfuse.query import check_tenant
+from qcfuse.rag.records import read_records
+from qcfuse.rag.walk import absolute_paths
 from qcfuse.types import IndexReport
 
 

@@ -12,7 +12,7 @@ from qcfuse.cli.output import one_line, show
 from qcfuse.errors import RequestError
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import check_tenant
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.rag.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _finder(store: Path) -> Iterator["Finder"]:
     from qcfuse.store.forgetting import Forgetter
 
     prompts = PromptBuilder(ModelSpec.find(folder.settings.model))
-    with closing(Finder(folder, prompts, Forgetter(folder))) as finder:
+    with closing(Finder(folder, prompts, Forgetter(folder), Catalogue(folder.catalogue))) as finder:
         yield finder
 
 

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qcfuse.config import DEFAULT_STORE, Settings
+from qcfuse.config import DEFAULT_STORE, PLUGINS_VARIABLE, Settings, check_number
 from qcfuse.errors import RequestError
-from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 if TYPE_CHECKING:
-    from qcfuse_eval.data.layouts import Example
+    from qcfuse.example import Example
 
 STORE = Path(DEFAULT_STORE)
 

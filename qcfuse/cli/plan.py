@@ -8,8 +8,7 @@ from typer import Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
-from qcfuse.config import parse_size
-from qcfuse.query import check_number
+from qcfuse.config import check_number, parse_size
 from qcfuse.store.folder import StoreFolder
 
 _CHUNK_TOKENS = 200
@@ -57,11 +56,11 @@ def plan(
     folder = StoreFolder(store)
     settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
 
-    from qcfuse.models.profile import load_profile
+    from qcfuse.correction.profile import load_profile
+    from qcfuse.kv.planning.costs import Compute
+    from qcfuse.kv.planning.rates import measure_copy
+    from qcfuse.kv.planning.sizes import Sizes
     from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
-    from qcfuse.planning.costs import Compute
-    from qcfuse.planning.rates import measure_copy
-    from qcfuse.planning.sizes import Sizes
     from qcfuse_eval.planning import rates
     from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
 

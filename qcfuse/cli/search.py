@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import one_line, show
-from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import RequestError
 from qcfuse.prompt.passages import render
 from qcfuse.query import DEFAULT_TOP_K, Query
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.rag.catalogue import Catalogue
+from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Source
 
@@ -59,8 +59,8 @@ def search(
     catalogue = Catalogue(StoreFolder(store).require().catalogue)
     catalogue.require_documents(checked.tenant)
 
-    from qcfuse.corpus.corpus import Corpus
+    from qcfuse.rag.corpus import Corpus
 
-    sources = Corpus(catalogue, forget=list, device="cpu").search(checked)
+    sources = Corpus(catalogue, device="cpu").search(checked)
     shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
     show(sources, "\n\n".join(shown) or NOTHING_PASSES, as_json)

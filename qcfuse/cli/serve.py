@@ -10,10 +10,11 @@ from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import LOG_FORMATS, configure_log
-from qcfuse.config import Settings
+from qcfuse.config import DEFAULT_METHOD, Settings, check_number
+from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.progress import notice
-from qcfuse.query import DEFAULT_METHOD, Options, check_number
+from qcfuse.query import Options
 from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
@@ -112,26 +113,23 @@ def serve(
         log.warning("Without --api-keys, anyone who can reach %s can read and change the documents.", host)
     folder = StoreFolder(store)
     settings = folder.settings.overridden(**given)
-    engine = "sglang" if sglang_url and engine == "transformers" else engine
-    running = max_running or (64 if engine == "sglang" else 4)
+    choice = EngineChoice(
+        "sglang" if sglang_url and engine == "transformers" else engine, sglang_url, sglang_args or ()
+    )
+    running = max_running or (4 if choice.in_process else 64)
     with bind(host, port) as listener:
         from qcfuse.methods.registry import methods, resolve_method
+        from qcfuse.monitoring.controller import Target
         from qcfuse.runtime import Runtime
         from qcfuse.server.app import create_app, run
-        from qcfuse.server.controller import Target
         from qcfuse.server.service import Defaults, Service
+        from qcfuse.server.workers import Workers
 
         methods()  # A broken plugin is named now, and not at each request.
         resolve_method(method)
-
-        def load() -> Runtime:
-            return Runtime(folder, settings, engine, device, None, sglang_url, sglang_args or ())
-
-        service = Service(
-            load,
-            embedded=engine != "sglang",
-            running=running,
-            tenants=count_tenants(keys),
+        service = Service.start(
+            lambda: Runtime.open(folder, settings, choice, device),
+            Workers(running, count_tenants(keys), in_process=choice.in_process),
             defaults=Defaults(context, method, ratio, template),
             names=served_name or (),
             audit_rate=audit_rate,

@@ -9,15 +9,16 @@ from typer import Argument, Option
 
 from qcfuse.cli import learned, options
 from qcfuse.cli.output import one_line, show
-from qcfuse.corpus.walk import absolute_paths
 from qcfuse.errors import DocumentError
+from qcfuse.kv.disk.files import EntryFiles
 from qcfuse.query import check_tenant
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.rag.catalogue import Catalogue
+from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import FORMAT, LostCatalogue, StoreFolder
-from qcfuse.store.kv.files import EntryFiles
+from qcfuse.store.janitor import Janitor
 
 if TYPE_CHECKING:
-    from qcfuse.corpus.corpus import Corpus
+    from qcfuse.rag.corpus import Corpus
 
 _PROBLEMS_SHOWN = 20
 
@@ -27,10 +28,10 @@ app.command("forget")(learned.forget)
 
 
 def _corpus(folder: StoreFolder) -> "Corpus":
-    from qcfuse.corpus.corpus import Corpus  # NumPy and FAISS would slow `--help`.
+    from qcfuse.rag.corpus import Corpus  # NumPy and FAISS would slow `--help`.
     from qcfuse.store.forgetting import Forgetter
 
-    return Corpus(Catalogue(folder.catalogue), Forgetter(folder).forget)
+    return Corpus(Catalogue(folder.catalogue), Forgetter(folder).release)
 
 
 @app.command()
@@ -40,12 +41,10 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     catalogue = Catalogue(folder.catalogue)
     tenants = {t.tenant: {"documents": t.documents, "chunks": t.chunks} for t in catalogue.tenants()}
     entries, size = EntryFiles(folder.kv).recover().ledger.usage()
-    settings = asdict(folder.settings)
-    automatic = [name for name, value in settings.items() if value is None]
     facts: dict[str, Any] = {
         "path": str(folder.path),
         "format": FORMAT,
-        **settings | dict.fromkeys(automatic, 0),
+        **asdict(folder.settings),
         "embedder": catalogue.setting("embedder"),
         "documents": sum(tenant["documents"] for tenant in tenants.values()),
         "chunks": sum(tenant["chunks"] for tenant in tenants.values()),
@@ -55,11 +54,11 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     lines = []
     for name, value in facts.items():
         if name.endswith(("budget", "bytes")):
-            value = "auto" if name in automatic else decimal(value)
+            value = "auto" if value is None else decimal(value)
         lines.append(f"{name.replace('_', ' '):14} {'none' if value is None else value}")
     for name, tenant in sorted(tenants.items()):
         lines.append(f"{'tenant':14} {name}: {tenant['documents']} documents, {tenant['chunks']} chunks")
-    show({**facts, "automatic": automatic, "tenants": tenants}, "\n".join(map(one_line, lines)), as_json)
+    show({**facts, "tenants": tenants}, "\n".join(map(one_line, lines)), as_json)
 
 
 @app.command()
@@ -71,7 +70,9 @@ def remove(
 ) -> None:
     """Remove documents and their KV from a store. Their files are left alone, and need not exist."""
     tenant = check_tenant(tenant)
-    corpus = _corpus(StoreFolder(store).require())
+    corpus = _corpus(folder := StoreFolder(store).require())
+    from qcfuse.upkeep import scrub
+
     ids = []
     for name in names:
         known = corpus.catalogue.document(tenant, name)
@@ -84,6 +85,7 @@ def remove(
             )
         ids += found
     removed = corpus.remove(tenant, ids)
+    Janitor.attempt(lambda: scrub(folder))
     show({"removed": removed}, f"Documents removed: {removed}.", as_json)
 
 
@@ -94,7 +96,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check all text, vectors and KV. Exits 1 if damage remains."""
-    from qcfuse.store import upkeep
+    from qcfuse import upkeep
 
     try:
         folder = StoreFolder(store).require()
@@ -121,7 +123,7 @@ def gc(
     as_json: options.Json = False,
 ) -> None:
     """Remove other models' KV, what was learned, what killed runs left, and the bytes of removed text."""
-    from qcfuse.store.upkeep import collect
+    from qcfuse.upkeep import collect
 
     collected = collect(StoreFolder(store).require(), passages)
     text = f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}."

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
-from qcfuse.query import DEFAULT_METHOD
+from qcfuse.config import DEFAULT_METHOD
 
 _SUITE = ("sample", "look-alikes", "edits", "tables", "tools", "german", "chinese")
 _OUT = Path("results/trust")

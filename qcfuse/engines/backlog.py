@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
-from qcfuse.engines.base import Recipe
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.request import Recipe
 
 log = logging.getLogger(__name__)
 

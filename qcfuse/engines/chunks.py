@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
-from qcfuse.engines.base import Recipe
 from qcfuse.errors import ModelError, StoreError
+from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode, shape_entry
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.hashing import digest
+from qcfuse.kv.backend import DISK
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.entry import Entry, EntrySpec, MemoryEntry
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.readers import when_all
 from qcfuse.prompt.tokens import Chunk
-from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.entry import Entry, EntrySpec, MemoryEntry
-from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.readers import DISK, when_all
+from qcfuse.request import Recipe
 from qcfuse_kernels.int8 import pack
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ class ChunkStore:
     """With several ranks, all must make the same calls. Waits for the disk go through a guard."""
 
     def __init__(self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype) -> None:
-        self.model, self.cache = model, cache
+        self.model, self.cache, self.fingerprint = model, cache, fingerprint
         self.geometry = model.geometry.stored_as(kv_dtype)
         self._identity = digest(
             fingerprint, str(model.geometry.dtype), str(kv_dtype), f"{model.rank}/{model.ranks}"
@@ -105,11 +107,14 @@ class ChunkStore:
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
         watch = (lambda _, own: queries.append(own)) if recipe.anchor_rule in NEED_QUERIES else None
-        encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer), watch)
+        method, adapter = recipe.method, None
+        if method and method.encode_adapter:
+            adapter = read_adapter(method.encode_adapter, method.name, self.model)
+        encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer), watch, adapter)
         by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
         entries = []
         for index, (chunk, exact) in enumerate(zip(chunks, encoded, strict=True)):
-            shaped, scores = shape_entry(recipe.method, self.model, exact)
+            shaped, scores = shape_entry(method, self.model, exact)
             if scores is None:
                 scores = STORED_RULES[recipe.anchor_rule](self.model, shaped, [q[index] for q in by_chunk])
             kv = KV(*(pack(half, self.geometry.dtype).cpu().contiguous() for half in shaped))

@@ -1,23 +1,33 @@
 """The KV entries of one request: finding them, encoding the missing, and dropping the damaged."""
 
 import random
+from dataclasses import dataclass
 
-from qcfuse.engines.base import Recipe
 from qcfuse.engines.chunks import ChunkStore, batches, warn_if_not_kept
+from qcfuse.kv.entry import DamagedEntry, Entry, StoredEntry
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.source import ChunkSource, Placed
 from qcfuse.prompt.tokens import Chunk, Prompt
-from qcfuse.store.kv.entry import DamagedEntry, FileEntry
-from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.source import ChunkSource, Placed
+from qcfuse.request import Recipe
 from qcfuse.trace import Trace
 
 
+@dataclass(frozen=True)
 class Lease:
     """The entries stay readable while it lives, whatever is evicted."""
 
-    def __init__(self, store: ChunkStore, prompt: Prompt, recipe: Recipe, guard: Guard) -> None:
-        self._store, self._prompt, self._recipe, self._guard = store, prompt, recipe, guard
-        self._entries = store.find(prompt.chunks, recipe, guard, serving=True)
-        self._tiers = {chunk: entry.tier for chunk, entry in self._entries.items()}
+    _store: ChunkStore
+    _prompt: Prompt
+    _recipe: Recipe
+    _guard: Guard
+    _entries: dict[Chunk, Entry]
+    _tiers: dict[Chunk, str]
+    """Of the hits."""
+
+    @classmethod
+    def take(cls, store: ChunkStore, prompt: Prompt, recipe: Recipe, guard: Guard) -> "Lease":
+        entries = store.find(prompt.chunks, recipe, guard, serving=True)
+        return cls(store, prompt, recipe, guard, entries, {chunk: own.tier for chunk, own in entries.items()})
 
     @property
     def missing(self) -> list[Chunk]:
@@ -49,7 +59,7 @@ class Lease:
             try:
                 if isinstance(first, DamagedEntry) and entry.spec.name == first.name:
                     raise first
-                if isinstance(entry, FileEntry):
+                if isinstance(entry, StoredEntry):
                     entry.verify()
                 damaged.append(False)
             except DamagedEntry as damage:
@@ -66,6 +76,6 @@ class Lease:
     def sample_reads(self) -> None:
         """Start reading one layer's keys, so that the rate of a disk that is not being used stays known."""
         if self._store.cache.readers.idle and (
-            files := [s for s in self.placed if isinstance(s.entry, FileEntry)]
+            files := [s for s in self.placed if isinstance(s.entry, StoredEntry)]
         ):
             self.source(files, Trace()).keys(random.randrange(self._store.geometry.layers))

@@ -12,24 +12,23 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from qcfuse.correction.files import Corrections
 from qcfuse.engines.chunks import ChunkStore
-from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.lease import Lease
-from qcfuse.engines.ratio import served_ratio
 from qcfuse.engines.task import Task
-from qcfuse.fusion.context import Context
-from qcfuse.fusion.correction import PromptCorrection
-from qcfuse.fusion.drift import Drift
-from qcfuse.fusion.probe import Probe, probe
+from qcfuse.errors import RequestError
+from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import CachedPrompt, KVSource, Pool, as_ids
-from qcfuse.fusion.select import Scored, Selection, checked_layers, checked_scores, make_plan, select
-from qcfuse.planning.costs import Work
-from qcfuse.planning.planner import Planner
-from qcfuse.store.kv.entry import DamagedEntry
-from qcfuse.store.kv.guard import Guard
+from qcfuse.fusion.seam import CachedPrompt, Pool, as_ids
+from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
+from qcfuse.kv.entry import DamagedEntry
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.planning.costs import Work
+from qcfuse.kv.planning.planner import Planner
 
 T = TypeVar("T")
+Fused = tuple[list[PrefillWindow], Tensor | None]
+"""The windows as they were computed, and their rows' final hidden states."""
 
 LOOK_ALIKES = "the passages look too much alike to be fused safely"
 _MOST_DISTRUSTED = 0.6
@@ -44,93 +43,47 @@ class Pipeline:
     planner: Planner
     guard: Guard
 
-    def prepare(self, task: Task) -> None:
-        """Decide ahead of its pass what it will load, unless there are passages to encode first."""
-        self._until_sound(lambda: self._decide(task, may_encode=False), [task])
+    def run(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]) -> Fused | None:
+        """None if any task is not to be fused after all, which leaves the pass to the engine.
 
-    def run(
-        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]
-    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
-        """The windows as they were computed, and their rows' final hidden states. The device may be at work.
-
-        Returns None if any task is not to be fused after all, which leaves the pass to the engine.
+        The device may still be at work when it returns.
         """
-        fused = self._until_sound(lambda: self._attempt(ordinary, tasks), tasks)
+        fused = self._until_sound(lambda: self._fuse(ordinary, tasks), tasks)
         for task, window in zip(tasks, fused[0] if fused else (), strict=False):
             if window.source:
                 task.record(window, self.guard.waited_s / len(tasks))
         return fused
 
-    def learn(self, task: Task, passes_s: float) -> None:
-        """Tell the planner what a fused prefill took."""
-        if task.decision and task.fused and not task.repaired:
-            self.planner.observe(task.decision, passes_s - task.waited_s)
-
-    @torch.inference_mode()
-    def _until_sound(self, work: Callable[[], T], tasks: Sequence[Task]) -> T:
-        """`work` runs again after it has met a damaged entry."""
-        while True:
-            self.guard.reset()
-            try:
-                with self.store.model.in_step():
-                    result = work()
-            except Exception as error:  # Zeros in place of a failed read may have caused it.
-                self.guard.failure = self.guard.failure or error
-            if not self._failed():
-                return result
-            self._repair(tasks)
-
-    def _attempt(
-        self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]
-    ) -> tuple[list[PrefillWindow], Tensor | None] | None:
-        due = [task for task, window in zip(tasks, ordinary, strict=True) if task.wants(window.positions)]
-        for task in due:
+    def _fuse(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[Task]) -> Fused | None:
+        windows = list(ordinary)
+        due = {at: task for at, task in enumerate(tasks) if task.wants(windows[at].positions)}
+        for task in due.values():
             if task.loaded is None:
-                self._decide(task, may_encode=True)
-        if not due or not all(task.loaded for task in due):
+                self._look_up(task, may_encode=True)
+        if not due or not all(task.loaded for task in due.values()):
             return None
-        windows = [self._fuse(task, window) for task, window in zip(tasks, ordinary, strict=True)]
+        for at, task in due.items():
+            task.trace.skip()
+            if task.selection is None:
+                windows[at] = self._begin(task, windows[at])
+                task.selection = self._select(task, windows[at])
+            windows[at] = self._narrow(task, windows[at])
         if self._failed():
             return None
-        for task in due:
+        for task in due.values():
             task.trace.skip()
-        return windows, recompute(self.store.model, self.pool, windows, watch=due[0].trace.mark_layer)
-
-    def _fuse(self, task: Task, window: PrefillWindow) -> PrefillWindow:
-        """The window, less the rows whose KV the store can supply."""
-        if not (task.wants(window.positions) and task.lease and task.loaded):
-            return window
-        task.trace.skip()
-        if task.selection is None:
-            source: KVSource = task.lease.source(task.loaded, task.trace)
-            fitted = task.correction
-            window = self._compute_prefix(task, window)
-            tokens, offsets = as_ids(task.request.prompt.tokens), source.offsets
-            correction = fitted.of_prompt(tokens, source.positions, offsets) if fitted else None
-            selection = self._probe_and_select(task, window, source, correction)
-            distrusted = as_ids(task.request.distrusted)
-            selected = torch.cat([selection.positions, distrusted]).unique()
-            task.selection = selection._replace(positions=selected, correction=correction)
-        selected, source, exact, _, correction, _ = task.selection
-        # After a retraction the window runs on past the prompt, into the answer so far.
-        length = max(window.positions.stop, len(task.request.prompt.tokens))
-        plan = make_plan(length, source.positions, selected)
-        task.trace.lap("select")
-        return replace(
-            window, plan=plan, source=source, wanted_from=task.wanted_from, exact=exact, correction=correction
+        return windows, recompute(
+            self.store.model, self.pool, windows, watch=tasks[min(due)].trace.mark_layer
         )
 
-    def _decide(self, task: Task, *, may_encode: bool) -> None:
+    def _look_up(self, task: Task, *, may_encode: bool) -> None:
         """Set the task's ratio and what it loads, or make it fall back."""
-        request, prompt = task.request, task.request.prompt
+        request, prompt = task.request, task.prompt
         task.trace.skip()
         if request.correction:
-            task.correction = self.corrections.get(request.correction, request.recipe.primer)
-        context = prompt.context
-        task.ratio = served_ratio(
-            request.ratio, request.floors, len(context), corrected=bool(task.correction)
-        )
-        lease = task.lease = task.lease or Lease(self.store, prompt, request.recipe, self.guard)
+            task.correction = self.corrections(request.correction, request.recipe.primer)
+        task.ratio = request.ratio.served(len(prompt.context), corrected=bool(task.correction))
+        lease = task.lease = task.lease or Lease.take(self.store, prompt, request.recipe, self.guard)
         task.trace.lap("lookup")
         if self._failed():
             return
@@ -139,7 +92,7 @@ class Pipeline:
                 return
             lease.encode_missing()
             task.trace.lap("encode")
-        doubted = len({*request.distrusted}.intersection(context)) / len(context)
+        doubted = len({*request.distrusted}.intersection(prompt.context)) / len(prompt.context)
         if doubted > _MOST_DISTRUSTED:
             task.fall_back(LOOK_ALIKES)
         elif not lease.placed:
@@ -156,44 +109,108 @@ class Pipeline:
                 lease.sample_reads()
         task.trace.lap("lookup")
 
-    def _compute_prefix(self, task: Task, window: PrefillWindow) -> PrefillWindow:
-        """The probe attends to the prefix, so that comes first. Returns the rest of the window."""
-        start, end = window.positions.start, task.request.prompt.extent.start
+    def _begin(self, task: Task, window: PrefillWindow) -> PrefillWindow:
+        """Open the cached KV, and compute the prefix, which the probe attends to. Returns the rest."""
+        assert task.lease and task.loaded
+        source = task.source = task.lease.source(task.loaded, task.trace)
+        start, end = window.positions.start, task.prompt.extent.start
         if start < end:
             recompute(
                 self.store.model, self.pool, [replace(window, positions=range(start, end))], kv_only=True
             )
         task.trace.lap("prefix")
+        if task.correction:
+            tokens = as_ids(task.prompt.tokens)
+            task.features = task.correction.of_prompt(tokens, source.positions, source.offsets)
         return replace(window, positions=range(max(start, end), window.positions.stop))
 
-    def _probe_and_select(
-        self, task: Task, window: PrefillWindow, source: KVSource, correction: PromptCorrection | None
-    ) -> Selection:
-        """Over the whole prompt: under chunked prefill, the question is in a later window."""
-        request, selector, trace = task.request, task.request.selector, task.trace
-        if selector is None or round(task.ratio * len(source.positions)) == 0:
-            return Selection(source.positions[:0], source, ratio=task.ratio)
-        prompt = CachedPrompt(
-            self.store.model,
-            self.pool,
-            prefix_slots=window.slots[: request.prompt.extent.start],
-            tokens=as_ids(request.prompt.tokens),
-            question=torch.tensor(request.prompt.question),
-            question_start=request.prompt.extent.stop,
-            source=source,
-            trace=trace,
-        )
-        passes: list[Probe | Drift] = []
-        context = Context(prompt, request.critical_layers, selector.anchor_rule, passes, correction)
-        if layers := checked_layers(selector, context):
-            passes.append(probe(prompt, layers, selector.anchor_rule))
-        scores = checked_scores(selector, selector.score(context), len(context.tokens))
-        scored = Scored(prompt, context, scores, passes)
+    def _select(self, task: Task, window: PrefillWindow) -> Selection:
+        assert task.source and task.request.selector
+        if round(task.ratio * len(task.source.positions)) == 0:
+            return Selection(task.source.positions[:0], task.ratio)
+        scored, trace = self._score(task, window), task.trace
         if trace.observe and not self.guard.failure:
             trace.lap("select")
             trace.observe(scored)
             trace.skip()
-        return select(selector, scored, task.ratio)
+        return select(task.request.selector, scored, task.ratio)
+
+    def _score(self, task: Task, window: PrefillWindow) -> Scored:
+        """Over the whole prompt: under chunked prefill, the question is in a later window."""
+        assert task.source and task.request.selector
+        prompt = CachedPrompt(
+            self.store.model,
+            self.pool,
+            prefix_slots=window.slots[: task.prompt.extent.start],
+            tokens=as_ids(task.prompt.tokens),
+            question=torch.tensor(task.prompt.question),
+            question_start=task.prompt.extent.stop,
+            source=task.source,
+            trace=task.trace,
+        )
+        return score(task.request.selector, prompt, task.request.critical_layers, task.features)
+
+    def _narrow(self, task: Task, window: PrefillWindow) -> PrefillWindow:
+        """The window, less the rows whose KV the store supplies."""
+        model, selection, selector = self.store.model, task.selection, task.request.selector
+        assert task.source and selection and selector
+        # After a retraction the window runs on past the prompt, into the answer so far.
+        length, distrusted = (
+            max(window.positions.stop, len(task.prompt.tokens)),
+            as_ids(task.request.distrusted),
+        )
+        plan = make_plan(length, task.source.positions, torch.cat([selection.positions, distrusted]))
+        if selection.depths is not None:
+            depths = torch.full((length,), model.geometry.layers)
+            depths[selection.positions], depths[distrusted] = selection.depths, model.geometry.layers
+            window = replace(window, depths=depths)
+        if selector.row_adapter and task.adapted:
+            adapter = read_adapter(selector.row_adapter, selector.name, model)
+            window = replace(window, adapter=adapter, adapted=task.adapted)
+        task.trace.lap("select")
+        return replace(
+            window,
+            plan=plan,
+            source=task.source,
+            wanted_from=task.wanted_from,
+            exact=selection.exact,
+            correction=task.features,
+        )
+
+    # Parts of that path, for those who need no more of it.
+
+    def prepare(self, task: Task) -> None:
+        """Decide ahead of its pass what it will load, unless there are passages to encode first."""
+        self._until_sound(lambda: self._look_up(task, may_encode=False), [task])
+
+    def inspect(self, window: PrefillWindow, task: Task) -> Scored:
+        def work() -> Scored:
+            self._look_up(task, may_encode=True)
+            if not task.loaded:
+                raise RequestError(f"The request has no scores, since {task.fallback_reason}.")
+            return self._score(task, self._begin(task, window))
+
+        return self._until_sound(work, [task])
+
+    def learn(self, task: Task, passes_s: float) -> None:
+        """Tell the planner what a fused prefill took."""
+        if task.decision and task.fused and not task.repaired:
+            self.planner.observe(task.decision, passes_s - task.waited_s)
+
+    # Starting again after damaged KV.
+
+    @torch.inference_mode()
+    def _until_sound(self, work: Callable[[], T], tasks: Sequence[Task]) -> T:
+        while True:
+            self.guard.reset()
+            try:
+                with self.store.model.in_step():
+                    result = work()
+            except Exception as error:  # Zeros in place of a failed read may have caused it.
+                self.guard.failure = self.guard.failure or error
+            if not self._failed():
+                return result
+            self._repair(tasks)
 
     def _failed(self) -> bool:
         return self.store.on_any_rank([self.guard.failure is not None])[0]

@@ -1,55 +1,77 @@
-"""What the pipeline remembers of one request. On SGLang its prefill may take several windows."""
+"""A request's way through the pipeline. On SGLang its prefill may take several windows."""
 
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
-from qcfuse.engines.base import Prefill, Request
+from qcfuse.correction.shift import Correction, PromptCorrection
+from qcfuse.engines.base import Prefill
 from qcfuse.engines.lease import Lease
-from qcfuse.fusion.correction import Correction
 from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.seam import KVSource
 from qcfuse.fusion.select import Selection
-from qcfuse.planning.planner import Decision
-from qcfuse.store.kv.source import Placed
+from qcfuse.kv.planning.planner import Decision
+from qcfuse.kv.source import Placed
+from qcfuse.prompt.tokens import Prompt
+from qcfuse.request import Request
 from qcfuse.trace import Trace
 
 
+@dataclass(eq=False)
 class Task:
-    def __init__(
-        self, request: Request, trace: Trace, cached_prefix: int, wanted_from: int, *, resumed: bool = False
-    ) -> None:
-        """The first `cached_prefix` tokens have their KV, which is fused if the request has `resumed` a chat.
+    request: Request
+    trace: Trace
+    cached_prefix: int
+    """So many tokens have their KV already. It is fused if the request has `resumed` a chat."""
+    wanted_from: int
+    """As in `PrefillWindow`."""
+    resumed: bool = False
 
-        `wanted_from` is as in `PrefillWindow`.
-        """
-        self.asked = request
-        self.request = replace(request, prompt=request.prompt.beyond(cached_prefix))
-        """What is left to do."""
-        self.trace, self.wanted_from, self.resumed = trace, wanted_from, resumed
-        self.ratio = request.ratio
-        self.correction: Correction | None = None
-        self.lease: Lease | None = None
-        self.decision: Decision | None = None
-        self.loaded: list[Placed] | None = None
-        """The spans whose KV comes from the store, once that is decided."""
-        self.spared = 0
-        """The rows that the engine's scheduler was told it would not compute."""
-        self.repaired = False
-        """If so, its time does not say what such a request costs."""
-        self.waited_s = 0.0
-        self.selection: Selection | None = None
-        self.fallback_reason: str | None = None
-        self.fused = False
-        """Whether any of its KV in the pool came from the store."""
-        self.cached_prefix = cached_prefix
-        self._reused = torch.zeros(len(request.prompt.tokens), dtype=torch.bool)
+    # What the pipeline finds and decides, in that order.
+    correction: Correction | None = None
+    ratio: float = 0.0
+    lease: Lease | None = None
+    decision: Decision | None = None
+    loaded: list[Placed] | None = None
+    """The spans whose KV comes from the store."""
+    source: KVSource | None = None
+    features: PromptCorrection | None = None
+    selection: Selection | None = None
+
+    # How it went.
+    fallback_reason: str | None = None
+    fused: bool = False
+    """Whether any of its KV in the pool came from the store."""
+    repaired: bool = False
+    """If so, its time does not say what such a request costs."""
+    waited_s: float = 0.0
+    spared: int = 0
+    """The rows that the engine's scheduler was told it would not compute."""
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        """With only the spans that the cached prefix leaves."""
+        return self.request.prompt.beyond(self.cached_prefix)
+
+    @cached_property
+    def _reused(self) -> Tensor:
+        return torch.zeros(len(self.prompt.tokens), dtype=torch.bool)
+
+    @property
+    def adapted(self) -> range:
+        """The positions that the method's row adapter is on for. Ratio 1 stays exact."""
+        selector, prompt = self.request.selector, self.prompt
+        is_on = selector and selector.row_adapter and prompt.spans and self.request.ratio.share < 1
+        return range(prompt.extent.start, len(prompt.tokens)) if is_on else range(0)
 
     def fall_back(self, reason: str) -> None:
         self.fallback_reason = self.fallback_reason or reason
 
     def wants(self, positions: range) -> bool:
-        """Whether the KV of any of these positions might come from the store."""
-        extent = self.request.prompt.extent
+        """Whether the KV of any of these positions might differ from an ordinary prefill's."""
+        extent = self.adapted or self.prompt.extent
         return not self.fallback_reason and positions.start < extent.stop and positions.stop > extent.start
 
     def rows_spared(self, positions: range) -> int:
@@ -72,7 +94,7 @@ class Task:
             self.fall_back("the prefix cache held the passages' exact KV")
         reused = self._reused.tolist()
         return Prefill(
-            recomputed=[at for at in self.request.prompt.context if not reused[at]],
+            recomputed=[at for at in self.prompt.context if not reused[at]],
             fused=self.fused or self.resumed,
             ratio=self.selection.ratio if self.fused and self.selection else None,
             resumed=self.resumed,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from qcfuse.finding.outline import Outline
 from qcfuse.prompt.edits import says_the_same, starts_unchanged
+from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Run, cover
 from qcfuse.prompt.spelling import Spelled, Speller
-from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run, cover
 from qcfuse.store.passages.rows import Known
 
 _LONGEST_GAP = 256

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from qcfuse.finding.copies import Copy, find_copies
 from qcfuse.finding.instructions import instructs
@@ -20,13 +20,13 @@ from qcfuse.finding.question import question_in
 from qcfuse.finding.traffic import Seen, Traffic
 from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.matching import Text
 from qcfuse.prompt.passages import owner_of
 from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.passages.index import SHORT_TOKENS
-from qcfuse.store.passages.matching import Text
 from qcfuse.store.passages.rows import ANYWHERE, NOT_LAST, Known
 from qcfuse.types import Passage
 
@@ -45,6 +45,14 @@ class Learned:
     tokens: int
     expires: str
     """Unless it is found again before then."""
+
+
+class Documents(Protocol):
+    """Each tenant's indexed chunks, by numbers that only grow."""
+
+    def added(self, tenant: str) -> int: ...
+
+    def source(self, tenant: str, number: int) -> Passage | None: ...
 
 
 class _Sent(NamedTuple):
@@ -87,9 +95,15 @@ def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
 class Finder:
     """Safe to share between threads. Learning has a thread of its own, for which no request need wait."""
 
-    def __init__(self, folder: StoreFolder, prompts: PromptBuilder, forgetter: Forgetter) -> None:
+    def __init__(
+        self,
+        folder: StoreFolder,
+        prompts: PromptBuilder,
+        forgetter: Forgetter,
+        documents: Documents | None = None,
+    ) -> None:
         self._prompts, self._forgetter, self._ttl = prompts, forgetter, folder.settings.learned_ttl
-        self._index, self._catalogue = forgetter.index, forgetter.catalogue
+        self._index, self._documents = forgetter.index, documents
         self._traffic = Traffic()
         self._learner = Learner[_Sent]()
 
@@ -137,7 +151,7 @@ class Finder:
             self._learner.later(lambda: self._index.touch(used, now))
         if learns and self._ttl:
             self._learner.add(tenant, salt, _Sent(tenant, era, namespace, outline, encode_later), self._learn)
-        elif not wait:
+        elif self._documents and not wait:
             self._learner.later(lambda: self._catch_up(tenant))
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
@@ -212,13 +226,15 @@ class Finder:
         return [Known(chunk.owner, scope, namespace, Text(chunk.tokens)) for chunk in chunks]
 
     def _catch_up(self, tenant: str) -> None:
-        scope, added = self._scope(tenant), self._catalogue.totals(tenant).chunks_added
+        if (documents := self._documents) is None:
+            return
+        scope, added = self._scope(tenant), documents.added(tenant)
         while added and (first := self._index.indexed(scope)) < added:
             numbers = range(first, min(first + 256, added))
-            passages = {n: own for n in numbers if (own := self._catalogue.source(tenant, n))}
+            passages = {n: own for n in numbers if (own := documents.source(tenant, n))}
             chunks = self._prompts.chunks(list(passages.values()), tenant)
             self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
-            removed_meanwhile = [own for n, own in passages.items() if not self._catalogue.source(tenant, n)]
+            removed_meanwhile = [own for n, own in passages.items() if not documents.source(tenant, n)]
             self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
 
     def _learn(self, sent: _Sent) -> None:

@@ -20,8 +20,8 @@ from qcfuse.finding.copies import Copy
 from qcfuse.finding.instructions import instructs
 from qcfuse.finding.outline import Outline, Turn, turn_at
 from qcfuse.finding.traffic import Seen
+from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Run, stretches
 from qcfuse.prompt.spelling import QUESTION_MARKS, Speller, sentences
-from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Run, stretches
 from qcfuse.store.passages.rows import ANYWHERE, NOT_FIRST, NOT_LAST
 
 _SEPARATOR = re.compile(

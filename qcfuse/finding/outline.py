@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.matching import Text
 from qcfuse.prompt.spelling import Spelled
-from qcfuse.store.passages.matching import Text
 
 _LAST_TOKENS = 4
 """These are always computed, so that there is something to probe with."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.finding.outline import Turn
-from qcfuse.store.passages.matching import Run, Text
+from qcfuse.prompt.matching import Run, Text
 
 _REMEMBERED_TOKENS = 2 * 10**6
 _PROMPTS_COMPARED = 32

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
-from qcfuse.fusion.seam import KV, Attend, Model, Rotations
+from qcfuse.fusion.seam import KV, Attend, Model, Rotations, Tailoring
 from qcfuse_kernels import RowLayout, rotate, sparse_attention, through
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
@@ -108,7 +108,9 @@ def check_logits(
         return attended.to(queries.dtype)
 
     expected = own(tokens, attend)[-_ROWS // 2 :].float()
-    hidden = model.run(tokens, positions, attend, wanted=positions[-len(expected) :])
+    hidden = model.run(
+        tokens, positions, attend, Tailoring({model.geometry.layers - 1: positions[-len(expected) :]})
+    )
     assert hidden is not None
     errors = (head(hidden[-len(expected) :]).float() - expected).std(-1) / expected.std(-1)
     # The median, since rounding may send one row to other experts.

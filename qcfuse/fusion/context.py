@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qcfuse.correction.ranker import evidence, observe
+from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.anchors import key_norms
-from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift, measure_drift
 from qcfuse.fusion.probe import Probe, attention_received, check_layers, out_of_sight, probe, queries_and_keys
-from qcfuse.fusion.ranker import evidence, observe
 from qcfuse.fusion.rotary import Repositioner, fetch
 from qcfuse.fusion.seam import KV, CachedPrompt, all_heads, join
 
@@ -37,6 +37,8 @@ class Context:
     """Those of the model's profile."""
     expected_drift: Tensor
     """[tokens]: how wrong their cached KV is likely to be, up to a factor. All 1 with no correction."""
+    has_ranker: bool
+    """Whether `expected_harm` gives scores."""
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Context:
         self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
         self.expected_drift = correction.expected_drift if correction else torch.ones(len(self.tokens))
+        self.has_ranker = bool(correction and correction.fitted.ranker)
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
-from qcfuse.fusion.seam import KV, Model
+from qcfuse.fusion.seam import KV, Adapter, Model
 from qcfuse.fusion.select import checked_scores
 from qcfuse.fusion.selector import Selector
 
@@ -21,6 +21,7 @@ def encode(
     primer: Sequence[int] = (),
     primer_kv: KV | None = None,
     watch: Watch | None = None,
+    adapter: Adapter | None = None,
 ) -> list[KV]:
     """Each chunk's stacked KV, from one forward pass. `primer_kv` is `encode` of the primer alone."""
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
@@ -33,6 +34,8 @@ def encode(
             tokens=torch.tensor([*primer, *chunk]),
             slots=torch.cat([shared, torch.arange(start, end, device=model.device)]),
             positions=range(len(primer), len(primer) + len(chunk)),
+            adapter=adapter,
+            adapted=range(len(primer) + len(chunk)),
         )
         for chunk, (start, end) in zip(chunks, bounds, strict=True)
     ]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.correction import PromptCorrection
+from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, KVSource, Model, Pool
+from qcfuse.fusion.seam import KV, Adapter, KVSource, Model, Pool, Tailoring
 from qcfuse_kernels import RowLayout, place, sparse_attention
 
 Watch = Callable[[int, Tensor], object]
@@ -34,6 +35,11 @@ class PrefillWindow:
     exact: KV | None = None
     """Stacked, with a row for each position: KV to use at the first layers in place of the source's."""
     correction: PromptCorrection | None = None
+    depths: Tensor | None = None
+    """[positions], on the CPU: at how many layers a row's fresh KV replaces the source's. None means all."""
+    adapter: Adapter | None = None
+    adapted: range = range(0)
+    """The positions for which the adapter is on."""
 
     @property
     def rows(self) -> Tensor:
@@ -66,15 +72,50 @@ class _Loader:
             place((keys.to(self._device), values.to(self._device)), pool, placement, shift)
 
 
-def _wanted(
+class _Subset(NamedTuple):
+    """Some of a pass's rows."""
+
+    rows: Tensor
+    layout: RowLayout
+
+
+def _narrowing(
     model: Model, windows: Sequence[PrefillWindow], rows: Sequence[Tensor]
-) -> tuple[Tensor, RowLayout] | tuple[None, None]:
-    """Which of all the rows must get through the last layer, and their layout, unless all must."""
-    needs = [own >= own[-1:].clamp(max=window.wanted_from) for window, own in zip(windows, rows, strict=True)]
-    if (flat := torch.cat(needs)).all():
-        return None, None
-    layout = RowLayout([own[need] for own, need in zip(rows, needs, strict=True)], [w.slots for w in windows])
-    return flat.nonzero().flatten().to(model.device), layout
+) -> tuple[dict[int, _Subset], dict[int, Tensor]]:
+    """By layer, unless it is all of them: the rows whose output is needed, and those whose KV is kept."""
+    last, pairs = model.geometry.layers - 1, list(zip(windows, rows, strict=True))
+    needs, kept = {last: [own >= own[-1:].clamp(max=window.wanted_from) for window, own in pairs]}, {}
+    if any(window.depths is not None for window in windows):
+        depths = [torch.full_like(own, last + 1) if w.depths is None else w.depths[own] for w, own in pairs]
+        for layer in range(last + 1):
+            kept[layer] = (torch.cat(depths) > layer).nonzero().flatten().to(model.device)
+            deeper = [
+                (depth > layer + 1) | (own == own[-1:]) for depth, own in zip(depths, rows, strict=True)
+            ]
+            needs.setdefault(layer, deeper)
+    needed = {
+        layer: _Subset(
+            flat.nonzero().flatten().to(model.device),
+            RowLayout([own[need] for own, need in zip(rows, masks, strict=True)], [w.slots for w in windows]),
+        )
+        for layer, masks in needs.items()
+        if not (flat := torch.cat(masks)).all()
+    }
+    return needed, kept
+
+
+def _adapters(
+    model: Model, windows: Sequence[PrefillWindow], rows: Sequence[Tensor]
+) -> list[tuple[Adapter, Tensor]]:
+    """As in `Tailoring`."""
+    gates = []
+    for adapter in {id(w.adapter.weights): w.adapter for w in windows if w.adapter}.values():
+        runs = [
+            w.adapted if w.adapter and w.adapter.weights is adapter.weights else range(0) for w in windows
+        ]
+        on = torch.cat([(own >= run.start) & (own < run.stop) for own, run in zip(rows, runs, strict=True)])
+        gates.append((adapter, on[:, None].to(model.device, model.geometry.dtype)))
+    return gates
 
 
 @torch.inference_mode()
@@ -98,7 +139,7 @@ def recompute(
     layout = RowLayout(rows, [window.slots for window in windows])
     tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
     slots = torch.cat([window.slots[own.to(model.device)] for window, own in zip(windows, rows, strict=True)])
-    wanted, last_layout = _wanted(model, windows, rows)
+    needed, kept = _narrowing(model, windows, rows)
 
     def load(layer: int) -> KV:
         stored = pool(layer)
@@ -110,19 +151,24 @@ def recompute(
         if watch:
             watch(layer, queries)
         stored = load(layer)
-        stored.write(slots, fresh)
-        is_last = layer == model.geometry.layers - 1
-        if is_last and kv_only:
+        if layer in kept:
+            stored.write(slots[kept[layer]], fresh.rows(kept[layer]))
+        else:
+            stored.write(slots, fresh)
+        if kv_only and layer == model.geometry.layers - 1:
             return None
-        if is_last and wanted is not None and last_layout:
+        if some := needed.get(layer):
             attended = sparse_attention(
-                queries[wanted], *stored, last_layout, model.scale, model.windows[layer]
+                queries[some.rows], *stored, some.layout, model.scale, model.windows[layer]
             )
-            return queries.new_zeros(queries.shape).index_copy_(0, wanted, attended)
+            return queries.new_zeros(queries.shape).index_copy_(0, some.rows, attended)
         return sparse_attention(queries, *stored, layout, model.scale, model.windows[layer])
 
     if len(tokens):
-        return model.run(tokens.to(model.device), layout.positions, attend, wanted)
+        tailoring = Tailoring(
+            {layer: some.rows for layer, some in needed.items()}, _adapters(model, windows, rows)
+        )
+        return model.run(tokens.to(model.device), layout.positions, attend, tailoring)
     for layer in range(model.geometry.layers):
         load(layer)
     return None

@@ -1,6 +1,6 @@
 """What fusion asks of an engine, and of whatever holds the cached KV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
@@ -102,6 +102,23 @@ class Rotations(NamedTuple):
     """Which row each layer has."""
 
 
+class Adapter(NamedTuple):
+    """A method's low-rank addition to some of a model's linear layers."""
+
+    method: str
+    weights: Mapping[tuple[int, str], tuple[Tensor, Tensor]]
+    """[inputs, rank] and [rank, outputs], by the layer and the name within it, such as "mlp.up_proj"."""
+
+
+class Tailoring(NamedTuple):
+    """How some rows of one pass differ from the others."""
+
+    wanted: Mapping[int, Tensor] = {}
+    """By layer, the only rows whose output of it is read. An engine may spare the others its MLP."""
+    adapters: Sequence[tuple[Adapter, Tensor]] = ()
+    """Each with [rows, 1], which is 1 where it is on and 0 elsewhere."""
+
+
 class Stopped(Exception):
     """How an engine unwinds its model's layer loop when `Attend` returns None."""
 
@@ -121,12 +138,9 @@ class Model(Protocol):
     """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
 
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
-        """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped.
-
-        If some rows are `wanted`, the states of the others mean nothing.
-        """
+        """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped."""
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""

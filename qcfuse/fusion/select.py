@@ -8,31 +8,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qcfuse.correction.shift import PromptCorrection
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
-from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.drift import Drift
-from qcfuse.fusion.probe import Probe
-from qcfuse.fusion.seam import KV, CachedPrompt, KVSource
+from qcfuse.fusion.probe import Probe, probe
+from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.selector import Selector
 
 
 class Selection(NamedTuple):
     positions: Tensor
-    """Ascending: the cached tokens to recompute."""
-    source: KVSource
-    """Has the KV of the others."""
+    """The cached tokens to recompute, the best first."""
+    ratio: float
+    """The request's, unless the method chose another."""
+    depths: Tensor | None = None
+    """At how many layers each is recomputed, unless all are at every one."""
     exact: KV | None = None
     """As in `Drift`, if the method measured that."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
-    correction: PromptCorrection | None = None
-    ratio: float = 0.0
-    """The request's, unless the method chose another."""
 
 
 class Scored(NamedTuple):
-    """What an observer of a request's trace is shown, while the prompt can still be looked into."""
+    """A method's scores, with all that they were made from."""
 
     prompt: CachedPrompt
     context: Context
@@ -55,7 +54,7 @@ def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
     )
 
 
-def checked_layers(selector: Selector, context: Context) -> list[int]:
+def _checked_layers(selector: Selector, context: Context) -> list[int]:
     returned: Any = selector.layers_to_probe(context)
     with suppress(TypeError):
         layers = [] if returned is None else list(map(operator.index, returned))
@@ -74,15 +73,46 @@ def _checked_ratio(selector: Selector, returned: Any) -> float:
     raise RequestError(f"Method {selector.name!r} chose the ratio {returned!r:.80}. It must be from 0 to 1.")
 
 
+def _checked_budget(selector: Selector, returned: Any, layers: int) -> Tensor:
+    with suppress(TypeError, ValueError, RuntimeError):
+        shares = torch.as_tensor(returned, dtype=torch.float64).cpu()
+        if shares.shape == (layers,) and shares[0] <= 1 and shares[-1] >= 0 and (shares.diff() <= 0).all():
+            return shares
+    raise RequestError(
+        f"Method {selector.name!r} gave the layer budget {returned!r:.80}. It must have a share from 0 to 1 "
+        f"for each of {layers} layers, and none may be larger than the one before it."
+    )
+
+
+def score(
+    selector: Selector,
+    prompt: CachedPrompt,
+    critical_layers: tuple[int, ...],
+    correction: PromptCorrection | None,
+) -> Scored:
+    """Probe as deep as the method says that it will look, and have it score the cached tokens."""
+    passes: list[Probe | Drift] = []
+    context = Context(prompt, critical_layers, selector.anchor_rule, passes, correction)
+    if layers := _checked_layers(selector, context):
+        passes.append(probe(prompt, layers, selector.anchor_rule))
+    return Scored(
+        prompt, context, checked_scores(selector, selector.score(context), len(context.tokens)), passes
+    )
+
+
 def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
-    """The cached tokens that score highest."""
-    prompt, context, scores, passes = scored
+    """The cached tokens that score highest. A request for ratio 1 gets all of them, at every layer."""
+    _, context, scores, passes = scored
+    budget = depths = None
     if ratio < 1:
         ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
+        budget = selector.layer_budget(context)
     best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
+    if budget is not None:
+        counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
+        depths = (torch.arange(len(best))[:, None] < counts).sum(1)
     exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
-    positions = context.positions[best].sort().values
-    return Selection(positions, prompt.source, exact, sum(done.rows for done in passes), ratio=ratio)
+    return Selection(context.positions[best], ratio, depths, exact, sum(done.rows for done in passes))
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -25,6 +26,10 @@ class Selector(ABC):
     """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
     anchor_share: float = 0.1
     """How many of them, for the first three rules and for `score_anchors`."""
+    encode_adapter: Path | None = None
+    """A LoRA adapter that is on while a chunk is encoded, and at no other time."""
+    row_adapter: Path | None = None
+    """One that is on for the rows that a fused prefill computes, from the first passage to the question."""
 
     @abstractmethod
     def score(self, context: Context) -> Tensor:
@@ -37,6 +42,13 @@ class Selector(ABC):
     def choose_ratio(self, context: Context, scores: Tensor, ratio: float) -> float:
         """The share of the tokens to recompute, given the request's. A request for 0 or 1 gets just that."""
         return ratio
+
+    def layer_budget(self, context: Context) -> Sequence[float] | None:
+        """For each layer, the share of the selected tokens that is recomputed there. It may only fall.
+
+        Those that score highest go deepest. None takes all of them through every layer.
+        """
+        return None
 
     def transform_kv(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """What to store for a chunk. All four are [layers, tokens, KV heads, head size]."""

@@ -1,25 +1,22 @@
 """A selector as data: sent to SGLang's workers as JSON, or hashed into the names of its KV entries."""
 
-import hashlib
 import inspect
 import json
 import pickle
-import time
 import uuid
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
+from qcfuse.config import PLUGINS_VARIABLE
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
-from qcfuse.hashing import digest
+from qcfuse.hashing import content_digest, digest
 from qcfuse.methods.plugins import GROUP
 from qcfuse.methods.registry import methods, rebuild, resolve_method, settings_of
-from qcfuse.query import PLUGINS_VARIABLE
 
-_CLOCK_STEP_NS = 2 * 10**9
 _DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
 
 
@@ -58,46 +55,26 @@ def _source_of(function: Any) -> str:
         return uuid.uuid4().hex
 
 
-@lru_cache(1024)
-def _file_digest(path: Path, _version: tuple[int, ...]) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}, which a method names: {error.strerror}.") from error
-
-
-def _content(path: Path) -> str:
-    """Of a file, or of all the files in a folder. One is read again only once it has changed."""
-    parts = []
-    for file in sorted(filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])):
-        status = file.stat()
-        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        # A second write within the clock's step would leave the times as they are.
-        is_fresh = time.time_ns() - status.st_ctime_ns < _CLOCK_STEP_NS
-        read = _file_digest.__wrapped__ if is_fresh else _file_digest
-        parts += [str(file.relative_to(path)), read(file.resolve(), version)]
-    return digest(*parts)
-
-
 def _described(selector: Selector) -> str:
     """Its settings but for its name, with each path standing for what it holds."""
 
     def plain(value: Any) -> str:
-        return _content(value) if isinstance(value, Path) else pickle.dumps(value).hex()
+        return content_digest(value) if isinstance(value, Path) else pickle.dumps(value).hex()
 
     settings = {name: value for name, value in settings_of(selector).items() if name != "name"}
     return json.dumps(settings, sort_keys=True, default=plain)
 
 
 def files_of(selector: Selector) -> list[str]:
-    """A hash of what each of its settings that is a path holds."""
-    return [_content(value) for value in settings_of(selector).values() if isinstance(value, Path)]
+    """A hash of what each of its adapters, and each of its settings that is a path, holds."""
+    paths = [value for value in settings_of(selector).values() if isinstance(value, Path)]
+    paths += [Path(own) for own in (selector.encode_adapter, selector.row_adapter) if own]
+    return list(map(content_digest, dict.fromkeys(paths)))
 
 
 def own_code(selector: Selector) -> str:
-    """A hash of the code and settings with which a selector shapes KV entries. Empty if it has none."""
+    """A hash of the code, settings and weights with which a selector shapes KV entries, if it has any."""
     hooks = {getattr(type(selector), name) for name in ("transform_kv", "score_anchors")}
-    if not (own := hooks - {Selector.transform_kv, Selector.score_anchors}):
-        return ""
-    return digest(_class_name(selector), _described(selector), *sorted(map(_source_of, own)))
+    own = sorted(map(_source_of, hooks - {Selector.transform_kv, Selector.score_anchors}))
+    code = digest(_class_name(selector), _described(selector), *own) if own else ""
+    return digest(code, content_digest(Path(selector.encode_adapter))) if selector.encode_adapter else code

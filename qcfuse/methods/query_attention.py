@@ -1,19 +1,32 @@
 """QCFuse's own method. With other settings it is also each published method that probes with the question."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from torch import Tensor
 
+from qcfuse.correction.features import quoting
+from qcfuse.correction.ranker import SINK_LAYER
 from qcfuse.fusion.context import Context
-from qcfuse.fusion.features import quoting
-from qcfuse.fusion.ranker import SINK_LAYER
 from qcfuse.fusion.selector import Selector
+
+log = logging.getLogger(__name__)
 
 _DRIFT_POWER = 1.5
 _COMMON_QUOTES = 0.45
 """The share of the context at which quotes count for nothing."""
+
+
+@lru_cache(64)
+def _say_unranked(name: str) -> None:
+    log.warning(
+        "Method %.80r sets critical_layers, sink_share or quote_boost, so it selects by those fixed rules, "
+        "and not by the model's fitted ranker.",
+        name,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +62,12 @@ class QueryAttention(Selector):
         layers, usual = self.layers_to_probe(context), QueryAttention
         own_rules = (self.sink_share, self.quote_boost) != (usual.sink_share, usual.quote_boost)
         own_layers = self.critical_layers is not None or layers != context.critical_layers
-        harm = None if own_rules or own_layers else context.expected_harm()
+        if own_rules or own_layers:
+            if context.has_ranker:
+                _say_unranked(self.name)
+            harm = None
+        else:
+            harm = context.expected_harm()
         return adjust(self, context.attention(layers).mean(0), context) if harm is None else harm
 
     def layers_to_probe(self, context: Context) -> Sequence[int]:

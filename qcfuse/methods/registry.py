@@ -8,19 +8,21 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from qcfuse.config import PLUGINS_VARIABLE, check_number
 from qcfuse.errors import RequestError
+from qcfuse.fusion.adapter import ADAPTER_FILES
 from qcfuse.fusion.anchors import ANCHOR_RULES
 from qcfuse.fusion.selector import Selector
 from qcfuse.methods import plugins
 from qcfuse.methods.baselines import CacheBlend
 from qcfuse.methods.built_in import BUILT_IN
 from qcfuse.methods.query_attention import QueryAttention
-from qcfuse.query import PLUGINS_VARIABLE, check_number
 
 ENCODINGS = ("primed", "bare")
 MAX_METHOD_CHARACTERS = 1024
 _COMMON = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
 """The settings that every selector inherits."""
+_ADAPTERS = ("encode_adapter", "row_adapter")
 
 
 def _registered() -> dict[str, Selector | RequestError | None]:
@@ -106,6 +108,14 @@ def resolve_method(method: str | Selector) -> Selector | None:
             raise RequestError(f"There is no {setting} {value!r:.80}. Choose from {', '.join(choices)}.")
     for setting in ("anchor_share", "sink_share"):
         check_number(getattr(selector, setting, 0), setting, 0, 1)
+    for setting in _ADAPTERS:
+        if (folder := getattr(selector, setting)) and not all(
+            Path(folder, n).is_file() for n in ADAPTER_FILES
+        ):
+            raise RequestError(
+                f"The {setting} of method {selector.name!r} is {folder}, which is not a folder with "
+                f"{' and '.join(ADAPTER_FILES)}. Save one there with PEFT's `save_pretrained`."
+            )
     check_number(getattr(selector, "quote_boost", 1), "quote_boost", 1)
     if isinstance(layers := getattr(selector, "critical_layers", None), str) and layers not in (
         "last",
@@ -136,7 +146,7 @@ def without_paths(text: str) -> str:
         {f.name: str(f.type) for f in fields(registered)} if is_dataclass(registered) else {}
     )
     for key in (change.partition("=")[0] for change in changes):
-        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, ""):
+        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, "") or key in _ADAPTERS:
             raise RequestError(
                 f"The setting {key!r} of method {name!r} is a path, which only the server sets."
             )

@@ -11,6 +11,7 @@ import xxhash
 from transformers import AutoConfig, GenerationConfig
 
 from qcfuse.errors import ModelError, RequestError
+from qcfuse.fusion.adapter import ADAPTER_FILES
 from qcfuse.fusion.seam import Geometry
 from qcfuse.hashing import digest
 from qcfuse.models import architecture
@@ -19,7 +20,6 @@ from qcfuse.processor import multiplies_bfloat16
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ModelSpec:
 
     @property
     def has_adapter(self) -> bool:
-        return (self.folder / _ADAPTER_FILES[0]).exists()
+        return (self.folder / ADAPTER_FILES[0]).exists()
 
     def geometry(self, dtype: torch.dtype) -> Geometry:
         config = self.config
@@ -84,7 +84,7 @@ class ModelSpec:
         names = [first]
         if index.exists() and (index.name == first or not (self.folder / first).exists()):
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        names += _ADAPTER_FILES if self.has_adapter else []
+        names += ADAPTER_FILES if self.has_adapter else ()
         if not all((self.folder / name).exists() for name in names):
             download(self.name, names, self.revision, self.cache)
         if missing := [name for name in names if not (self.folder / name).exists()]:

@@ -18,12 +18,12 @@ from qcfuse.models.spec import ModelSpec
 from qcfuse.models.tokenizer import end_tokens, load_tokenizer
 from qcfuse.prompt.detokenizer import THINKING
 from qcfuse.prompt.edits import starts_unchanged
+from qcfuse.prompt.matching import GRAM
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
 from qcfuse.prompt.passages import check_text, owner_of, render
 from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.template import locate
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
-from qcfuse.store.passages.matching import GRAM
 from qcfuse.types import Passage
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."

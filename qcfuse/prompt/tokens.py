@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from qcfuse.eviction.blocks import Roles
+from qcfuse.kv.eviction.blocks import Roles
 
 
 class Chunk(NamedTuple):

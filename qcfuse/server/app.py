@@ -58,7 +58,7 @@ async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
         "object": "model",
         "created": request.app.state.started,
         "owned_by": "qcfuse",
-        "max_model_len": service.runtime.window[0],
+        "max_model_len": service.runtime.engine.window.tokens,
     }
 
 
@@ -86,7 +86,7 @@ def create_server(app: FastAPI) -> uvicorn.Server:
 
     async def supervise() -> None:
         try:
-            app.state.service.require_alive()
+            app.state.service.runtime.engine.require_alive()
         except EngineError:
             server.should_exit = True
 
@@ -112,4 +112,4 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
     create_server(app).run([listener])
-    app.state.service.require_alive()
+    app.state.service.runtime.engine.require_alive()

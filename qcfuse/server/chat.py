@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse
 from qcfuse.errors import RequestError
 from qcfuse.generation import Generation
 from qcfuse.query import Query
+from qcfuse.server.answering import EventStream, generate
 from qcfuse.server.errors import describe
-from qcfuse.server.generation import EventStream, generate
 from qcfuse.server.logprobs import Event, Json, Logprobs
 from qcfuse.server.queries import chat_query, completion_query
 from qcfuse.server.reply import Reply

@@ -6,10 +6,10 @@ from fastapi import APIRouter, HTTPException, Query
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from qcfuse.prompt.passages import as_sources
+from qcfuse.rag.catalogue import Document
 from qcfuse.server.schemas import MAX_LABEL_CHARACTERS, AddDocuments, Forget, Precompute
 from qcfuse.server.service import Shared, Tenant
 from qcfuse.server.uploads import Change
-from qcfuse.store.catalogue import Document
 
 
 class _AnyId(PathConvertor):

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
+from qcfuse.monitoring.metrics import Metrics
 from qcfuse.server.intake import read_body, run_while_connected
-from qcfuse.server.metrics import Metrics
 
 PROBES = ("/live", "/ready", "/health")
 """These need no key."""

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qcfuse.generation import Generation
+from qcfuse.monitoring.metrics import Metrics, method_label
 from qcfuse.server.errors import error_response
 from qcfuse.server.gate import PROBES
-from qcfuse.server.metrics import Metrics, method_label
 
 log = logging.getLogger(__name__)
 

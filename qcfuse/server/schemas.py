@@ -13,10 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from qcfuse.corpus.limits import MAX_METADATA_DEPTH, nests_too_deeply
 from qcfuse.methods.registry import without_paths
 from qcfuse.prompt.passages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
+from qcfuse.rag.limits import MAX_METADATA_DEPTH, nests_too_deeply
 from qcfuse.server.unsupported import SGLANG, asks_nothing
 
 MAX_BODY_BYTES = 16 << 20

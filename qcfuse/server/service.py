@@ -8,15 +8,14 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 from torch import Tensor
 
-from qcfuse.engines.base import Request as EngineRequest
-from qcfuse.engines.sglang.client import SGLangEngine
+from qcfuse.config import DEFAULT_METHOD
 from qcfuse.methods.registry import check_depth, resolve_method
-from qcfuse.query import DEFAULT_METHOD
+from qcfuse.monitoring.auditor import Auditor
+from qcfuse.monitoring.controller import Controller, Target
+from qcfuse.monitoring.divergence import Comparison, compare, require_fused, unfused
+from qcfuse.monitoring.metrics import Metrics
+from qcfuse.request import Request as EngineRequest
 from qcfuse.runtime import Runtime
-from qcfuse.server.audit import Auditor
-from qcfuse.server.controller import Controller, Target
-from qcfuse.server.divergence import Comparison, compare, score, unfused
-from qcfuse.server.metrics import Metrics
 from qcfuse.server.workers import Workers
 
 
@@ -34,40 +33,54 @@ class Defaults:
         return 1.0 if self.ratio is None else self.ratio
 
 
+@dataclass(eq=False)
 class Service:
-    """`audit_rate` of the fused answers are audited. With a `target`, the audits move the default ratio."""
+    runtime: Runtime
+    workers: Workers
+    metrics: Metrics
+    auditor: Auditor
+    defaults: Defaults
+    names: list[str]
+    _first_ratio: float
+    _served: tuple[float, float] | None = None
+    """A default ratio, and what was last served in its place."""
 
-    def __init__(
-        self,
+    @classmethod
+    def start(
+        cls,
         load: Callable[[], Runtime],
-        *,
-        embedded: bool,
-        running: int,
-        tenants: int = 1,
+        workers: Workers,
         defaults: Defaults | None = None,
         names: Sequence[str] = (),
         audit_rate: float = 0.0,
         target: Target | None = None,
-    ) -> None:
-        self.workers = Workers(embedded=embedded, running=running, tenants=tenants)
-        self.metrics, self.defaults = Metrics(), defaults or Defaults()
-        # Starting SGLang takes minutes, and only the main thread hears Ctrl-C.
-        self.runtime = self.workers.pool.submit(load).result() if embedded else load()
-        self.names = list(dict.fromkeys(names)) or [self.runtime.spec.name]
-        self._served: tuple[float, float] | None = None
+    ) -> "Service":
+        """`audit_rate` of the fused answers are audited. With a `target`, that moves the default ratio."""
+        runtime, metrics, defaults = workers.load(load), Metrics(), defaults or Defaults()
         try:
-            self._first_ratio = self.workers.pool.submit(self._get_ready).result()
+            ratio = workers.pool.submit(_get_ready, runtime, defaults).result()
         except BaseException:
-            self.close()
+            workers.close()
+            runtime.close()
             raise
         if target:  # Below its floor, a ratio would only seem to fall.
-            low = self.runtime.usual_ratio(self.defaults.method, target.low, self.defaults.steered_from)
+            low = runtime.usual_ratio(defaults.method, target.low, defaults.steered_from)
             target = target._replace(low=low, high=max(low, target.high))
-        controller = Controller(self._first_ratio, target) if target else None
-        self.auditor = Auditor(self.metrics, audit_rate, controller)
-        self.metrics.ratio.set_function(
-            lambda: self._served[1] if self._served and self._served[0] == self.ratio else self.ratio
+        auditor = Auditor(metrics, audit_rate, Controller(ratio, target) if target else None)
+        service = cls(
+            runtime,
+            workers,
+            metrics,
+            auditor,
+            defaults,
+            [*dict.fromkeys(names)] or [runtime.spec.name],
+            ratio,
         )
+        metrics.ratio.set_function(service._last_served)
+        return service
+
+    def _last_served(self) -> float:
+        return self._served[1] if self._served and self._served[0] == self.ratio else self.ratio
 
     @property
     def ratio(self) -> float:
@@ -82,19 +95,17 @@ class Service:
         """One audit."""
 
         def scored(own: EngineRequest) -> Tensor | None:
-            intact = self.runtime.forgetter.era(tenant) == own.era
-            return score(self.runtime.engine, own) if intact else None
+            if self.runtime.forgetter.era(tenant) != own.era:
+                return None
+            prefill, logprobs = self.runtime.engine.score(own)
+            require_fused(own, prefill)
+            return logprobs
 
         fused = await self.workers.audit(tenant, scored, request)
         full = await self.workers.audit(tenant, scored, unfused(request))
         return (
             None if fused is None or full is None else await self.workers.call(tenant, compare, full, fused)
         )
-
-    def require_alive(self) -> None:
-        """Raise `EngineError` if the engine is gone for good."""
-        if isinstance(self.runtime.engine, SGLangEngine):
-            self.runtime.engine.require_alive()
 
     def model_name(self, asked: str | None) -> str:
         """The name that a reply carries."""
@@ -110,15 +121,16 @@ class Service:
         return self.names[0]
 
     def close(self) -> None:
-        self.workers.pool.shutdown(wait=False, cancel_futures=True)
+        self.workers.close()
         self.runtime.close()
 
-    def _get_ready(self) -> float:
-        """Returns the first default ratio."""
-        check_depth(resolve_method(self.defaults.method), self.runtime.spec.config.num_hidden_layers)
-        self.runtime.engine.warm_up()
-        self.runtime.announce()
-        return self.runtime.usual_ratio(self.defaults.method, self.defaults.ratio)
+
+def _get_ready(runtime: Runtime, defaults: Defaults) -> float:
+    """Returns the first default ratio."""
+    check_depth(resolve_method(defaults.method), runtime.spec.config.num_hidden_layers)
+    runtime.engine.warm_up()
+    runtime.announce()
+    return runtime.usual_ratio(defaults.method, defaults.ratio)
 
 
 async def _service(request: Request) -> Service:

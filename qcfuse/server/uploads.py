@@ -8,12 +8,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+from qcfuse.config import DEFAULT_METHOD
 from qcfuse.errors import QCFuseError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
-from qcfuse.query import DEFAULT_METHOD
+from qcfuse.rag.catalogue import Document
 from qcfuse.server.service import Service
-from qcfuse.store.catalogue import Document
 from qcfuse.types import Passage, Source
 
 log = logging.getLogger(__name__)

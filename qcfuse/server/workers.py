@@ -8,26 +8,33 @@ from typing import Any, TypeVar
 
 import anyio
 
-from qcfuse.server.turns import Background, Turns, for_audits
+from qcfuse.turns import Background, Turns, for_audits
 
 T = TypeVar("T")
 
 
 class Workers:
-    """The embedded engine gets one thread, on which tenants take turns a prefill or a token at a time.
+    """An engine in this process gets one thread, on which tenants take turns a prefill or a token at a time.
 
-    More would not be faster, and each would start an OpenMP team that slows the others. SGLang's
-    client only waits, so it gets a thread for each running request, and one for background work.
+    More would not be faster, and each would start an OpenMP team that slows the others. For one in
+    another process we only wait, so it gets a thread for each running request, and one for background work.
     """
 
-    def __init__(self, *, embedded: bool, running: int, tenants: int) -> None:
-        threads = 1 if embedded else running + 1
+    def __init__(self, running: int, tenants: int = 1, *, in_process: bool = True) -> None:
+        self._in_process, threads = in_process, 1 if in_process else running + 1
         self.pool = ThreadPoolExecutor(threads, thread_name_prefix="qcfuse-serve")
         self._threads = Turns(threads)
         self._running = Turns(running, most=running - (tenants > 1))
         self._indexing = Background(self._running.idle_for, quiet_s=0.05, share=0.2)
         self._audits = for_audits(self._running.idle_for)
         self._one_step = anyio.Lock()
+
+    def load(self, work: Callable[[], T]) -> T:
+        """Starting another process takes minutes, and only the main thread hears Ctrl-C."""
+        return self.pool.submit(work).result() if self._in_process else work()
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)
 
     def running(self, tenant: str) -> AbstractAsyncContextManager[None]:
         """A place for a request that somebody is waiting for. It makes its `call`s within."""

@@ -1,1 +1,1 @@
-"""What QCFuse keeps on disk: the catalogue of text, and the cache of its KV. Internal to QCFuse."""
+"""A store's folder and databases, the passages that can be found, and removing them."""

@@ -11,11 +11,12 @@ from pathlib import Path
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
 from qcfuse.store import modes
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.store.db.database import Database
 from qcfuse.store.db.environment import DATA
 
 FORMAT = 1
 MANIFEST = "qcfuse-store.json"
+CATALOGUE_TABLES = ("settings", "tenants", "documents", "chunks", "numbers", "uses", "vectors", "released")
 
 
 class LostCatalogue(StoreError):
@@ -65,7 +66,8 @@ class StoreFolder:
         if not self.exists() or (settings != self.settings and os.access(self.path, os.W_OK)):
             with self._writing():
                 self.make()
-                Catalogue(self.catalogue)  # First, so that a manifest without one is always damage.
+                # First, so that a manifest without a catalogue is always damage.
+                Database.open(self.catalogue, CATALOGUE_TABLES)
             chosen = {name: value for name, value in asdict(settings).items() if value is not None}
             self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
         self.settings = settings

@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 
 from qcfuse.errors import QCFuseError
 from qcfuse.hashing import digest
-from qcfuse.store.catalogue import Catalogue
+from qcfuse.kv.disk.files import EntryFiles
+from qcfuse.prompt.matching import Text
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv.files import EntryFiles
 from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.passages.matching import Text
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ class Forgetter:
     """Safe to share between threads. Other processes learn of a removal from the store."""
 
     def __init__(self, folder: StoreFolder, forget_kv: ForgetKV = lambda _: 0) -> None:
-        self.index, self.catalogue = PassageIndex.writable(folder.passages), Catalogue(folder.catalogue)
+        self.index = PassageIndex.writable(folder.passages)
         self._folder, self._forget_in_engine = folder, forget_kv
         self._followed, self._lock = self.index.removed(None), threading.Lock()
 
@@ -32,7 +31,14 @@ class Forgetter:
 
         What a process keeps of whole prompts, in which the text may stand, serves only within its era.
         """
-        return digest(tenant, [self.catalogue.totals(tenant).chunks_removed, self.index.forgettings(tenant)])
+        return digest(tenant, [self.index.forgettings(tenant)])
+
+    def release(self, owners: Collection[str], tenant: str | None) -> None:
+        """Forget chunks that have left the documents of a tenant, or of any."""
+        try:
+            self.index.count_forgetting(tenant)
+        finally:
+            self.forget(owners)
 
     def forget(self, owners: Collection[str], texts: Sequence[tuple[bytes, Text]] = ()) -> int:
         """Remove these passages, and all that was learned from their text or from `texts`."""
@@ -63,6 +69,12 @@ class Forgetter:
                 self._followed = removed._replace(owners=())
             except QCFuseError as error:
                 log.warning("The KV of removed passages is still there, and will be removed later: %s", error)
+
+    def scrub(self, *, always: bool = False) -> None:
+        """Rid the cache's files of the bytes of all that has been removed."""
+        if self._folder.kv.exists():
+            EntryFiles(self._folder.kv).sweep_drafts(wait=False)
+        self.index.scrub(always=always)
 
     def _forget_kv(self, owners: Collection[str]) -> int:
         """A remote engine has a store of its own, and this one may have KV too."""

@@ -6,9 +6,6 @@ import time
 from collections.abc import Callable
 from weakref import WeakMethod
 
-from qcfuse.store.folder import StoreFolder
-from qcfuse.store.upkeep import scrub
-
 log = logging.getLogger(__name__)
 
 ROUND_S = 60.0
@@ -18,10 +15,11 @@ _SCRUBBING_SHARE = 0.05
 
 
 class Janitor:
-    """Calls `sweep` once a round, and then scrubs the files. It does not keep the owner of `sweep` alive."""
+    """Calls `sweep` once a round, and then `scrub`. It does not keep the owner of `sweep` alive."""
 
-    def __init__(self, folder: StoreFolder, sweep: Callable[[], object]) -> None:
-        self._folder, self._sweep, self._closed = folder, WeakMethod(sweep), threading.Event()
+    def __init__(self, learned_ttl: int, sweep: Callable[[], object], scrub: Callable[[], object]) -> None:
+        self._ttl, self._sweep, self._scrub = learned_ttl or ROUND_S, WeakMethod(sweep), scrub
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._work, name="qcfuse-janitor", daemon=True)
 
     def start(self) -> None:
@@ -31,16 +29,17 @@ class Janitor:
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join()
+            self.attempt(self._scrub)
 
     def _work(self) -> None:
-        ttl, scrub_at = self._folder.settings.learned_ttl or ROUND_S, 0.0
-        while not self._closed.wait(min(ROUND_S, max(ttl / 2, _SHORTEST_ROUND_S))):
+        scrub_at = 0.0
+        while not self._closed.wait(min(ROUND_S, max(self._ttl / 2, _SHORTEST_ROUND_S))):
             if (sweep := self._sweep()) is None:
                 return
             self.attempt(sweep)
             del sweep
             if (started := time.monotonic()) >= scrub_at:
-                self.attempt(lambda: scrub(self._folder))
+                self.attempt(self._scrub)
                 scrub_at = started + (time.monotonic() - started) / _SCRUBBING_SHARE
 
     @staticmethod

@@ -1,8 +1,1 @@
-"""The benchmarks behind `qcfuse bench`."""
-
-from tempfile import TemporaryDirectory
-
-
-def scratch_folder() -> TemporaryDirectory[str]:
-    """Not in the system's temporary folder, which is often in memory."""
-    return TemporaryDirectory(prefix=".qcfuse-bench-", dir=".")
+"""The benchmarks behind `qcfuse bench`. Each module's `measure` is a case for `harness`."""

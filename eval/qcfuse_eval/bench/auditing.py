@@ -1,68 +1,65 @@
 """What audits cost the requests around them."""
 
 import time
-from collections.abc import Sequence
 from itertools import cycle, islice
 from statistics import median
-from typing import Any
+from typing import Annotated
 
-from fastapi.testclient import TestClient
+from typer import Option
 
+from qcfuse.cli import options
+from qcfuse.config import check_number
+from qcfuse.example import Example
 from qcfuse.progress import track
-from qcfuse.server.app import create_app
-from qcfuse.server.service import Service
-from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.machine import hardware
+from qcfuse_eval.bench.harness import (
+    AnyEngine,
+    Report,
+    report,
+)
 from qcfuse_eval.report import table
 
-Json = dict[str, Any]
 
-_MAX_TOKENS = 4
+def measure(
+    target: AnyEngine,
+    data: options.Data = None,
+    limit: options.Limit = 5,
+    audit_rate: Annotated[float, Option(metavar="SHARE", help="The share that is audited.")] = 0.05,
+    block: Annotated[int, Option(min=1, help="Requests in each of four blocks, two of them audited.")] = 20,
+    pause: Annotated[
+        float, Option(metavar="SECONDS", help="Between requests. Audits start after 0.25.")
+    ] = 0.3,
+    ratio: options.Ratio = None,
+) -> Report:
+    check_number(audit_rate, "--audit-rate", 0.001, 1)
+    check_number(pause, "--pause", 0)
+    check_number(ratio or 0, "ratio", 0, 1)
+    examples, times = options.examples(data)[:limit], {0.0: list[float](), audit_rate: []}
+    with target.service(ratio) as (service, ask):
 
+        def ttft_ms(example: Example) -> float:
+            time.sleep(pause)
+            return ask(example, max_tokens=4, on_miss="inline")["ttft_ms"]
 
-def measure_audits(
-    service: Service, examples: Sequence[Example], rate: float, block: int, pause_s: float
-) -> Json:
-    """Four blocks of so many requests on one service: without audits, with them twice, and without again."""
-    times: dict[float, list[float]] = {0.0: [], rate: []}
-    with TestClient(create_app(service, {}, 1, local=False)) as http:
-
-        def ask(example: Example) -> float:
-            body = {
-                "messages": [{"role": "user", "content": example.question}],
-                "documents": [{"title": passage.title, "text": passage.text} for passage in example.passages],
-                "max_tokens": _MAX_TOKENS,
-                "on_miss": "inline",
-            }
-            time.sleep(pause_s)
-            reply = http.post("/v1/chat/completions", json=body).raise_for_status()
-            return reply.json()["qcfuse"]["stats"]["ttft_ms"]
-
-        for example in [*examples] * 2:  # Encodes its passages, and then brings their anchors into memory.
-            ask(example)
-        for share in track([0.0, rate, rate, 0.0], "Timing", enabled=True):
+        for example in examples * 2:  # Encodes its passages, and then brings their anchors into memory.
+            ttft_ms(example)
+        for share in track([0.0, audit_rate, audit_rate, 0.0], "Timing", enabled=True):
             service.auditor.rate = share
             while not share and service.metrics.total("audit_waiting"):
                 time.sleep(0.05)
-            times[share] += map(ask, islice(cycle(examples), block))
+            times[share] += map(ttft_ms, islice(cycle(examples), block))
     sides = [
         {"audit_rate": share, "requests": len(own), "median_ms": median(own), "worst_ms": max(own)}
         for share, own in times.items()
     ]
-    return {
-        "model": service.runtime.spec.name,
-        "hardware": hardware(service.runtime.device),
-        "ratio": service.ratio,
-        "sides": sides,
-        "rise": sides[1]["median_ms"] / sides[0]["median_ms"] - 1,
-        "audits": int(service.metrics.total("audit_divergence_count")),
-    }
-
-
-def describe(result: Json) -> str:
+    rise, audits = (
+        sides[1]["median_ms"] / sides[0]["median_ms"] - 1,
+        int(service.metrics.total("audit_divergence_count")),
+    )
     columns = {"audited": "{:.0%}", "requests": "{:d}", "median TTFT, ms": "{:,.0f}", "worst, ms": "{:,.0f}"}
-    title = f"{result['model']} on {result['hardware']}, at ratio {result['ratio']}"
-    rows = table(columns, [list(side.values()) for side in result["sides"]])
-    return (
-        f"{title}\n\n{rows}\n\nWith {result['audits']} audits, the median changed by {result['rise']:+.1%}."
+    return report(
+        service.runtime,
+        f"ratio {service.ratio}",
+        {"ratio": service.ratio, "sides": sides, "rise": rise, "audits": audits},
+        table(columns, map(dict.values, sides)),
+        f"With {audits} audits, the median changed by {rise:+.1%}.",
     )

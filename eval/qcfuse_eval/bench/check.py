@@ -14,7 +14,7 @@ from torch import Tensor
 from qcfuse import Answer, Context, Selector
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse_eval.bench.running import open_runtime
+from qcfuse_eval.bench.harness import Target
 from qcfuse_eval.bench.stock import Stock
 from qcfuse_eval.data.tasks import Shape, load_task
 from qcfuse_eval.machine import hardware
@@ -78,5 +78,5 @@ def check(runtime: Runtime, tokens: int) -> bool:
 
 if __name__ == "__main__":
     model, device, length = sys.argv[1:]
-    with open_runtime(None, device, model=model) as opened:
+    with Target(model, device).runtime() as opened:
         sys.exit(not check(opened, int(length)))

@@ -4,65 +4,76 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import mean, median
-from typing import Any
+from typing import Annotated, Any
 
-from qcfuse.config import DEFAULT_TENANT
+from typer import Option
+
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
+from qcfuse.example import Example
 from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse_eval.bench.harness import (
+    Report,
+    Target,
+    report,
+)
 from qcfuse_eval.bench.stock import Stock
-from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.machine import hardware, live_memory
+from qcfuse_eval.machine import live_memory
 from qcfuse_eval.quality.scores import grade
 from qcfuse_eval.report import table
 
 
-def _answer(runtime: Runtime, example: Example, **options: Any) -> dict[str, Any]:
+def _answer(runtime: Runtime, example: Example, **asked: Any) -> dict[str, Any]:
     """A budget frees its memory between the first token and the second."""
-    stream = runtime.generate(Query.of(example.question, passages=example.passages, **options))
+    stream = runtime.generate(Query.of(example.question, passages=example.passages, **asked))
     held: list[int] = []
     while stream.advance():
-        if "kv_budget" in options and len(held) < min(2, len(stream.taken)):
+        if "kv_budget" in asked and len(held) < min(2, len(stream.taken)):
             held.append(live_memory(runtime.device))
     answer = stream.finish()
     saved = [before - after for before, after in pairwise(held)]
     return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "saved": saved}
 
 
-def measure_decoding(
-    runtime: Runtime,
-    examples: Sequence[Example],
-    method: str,
-    shares: Sequence[float],
-    max_tokens: int,
-    stock: bool,
-) -> dict[str, Any]:
-    """A share is of the prompt's tokens. Stock decodes as many tokens, after as long a prompt."""
-    options = {"method": method, "max_tokens": max_tokens}
-    baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
+def measure(
+    target: Target,
+    data: options.Data = None,
+    limit: options.Limit = 10,
+    kv_budgets: Annotated[str, Option(help="Shares of the prompt's KV to keep, or nothing.")] = "0.5,0.2",
+    max_tokens: Annotated[int, Option(min=2, help="The longest answer.")] = 32,
+    stock: Annotated[bool, Option(help="Time stock Transformers too.")] = True,
+    method: options.Method = DEFAULT_METHOD,
+    store: options.KeptStore = None,
+) -> Report:
+    """Stock decodes as many tokens, after as long a prompt."""
+    shares = options.shares(kv_budgets, "KV budget") if kv_budgets else []
+    examples, asked = options.examples(data)[:limit], {"method": method, "max_tokens": max_tokens}
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for example in track(examples, "Decoding", enabled=True):
-        if method != "full":
-            runtime.precompute(example.passages, lambda passage: passage, method, DEFAULT_TENANT)
-        own = {"no budget": _answer(runtime, example, **options)}
-        whole = own["no budget"]["answer"]
-        for share in shares:
-            budget = max(2, round(share * whole.stats.prompt_tokens))
-            own[f"budget {share:g}"] = _answer(runtime, example, kv_budget=budget, **options)
-        for name, run in own.items():
-            text = run["answer"].text
-            scores = grade(text, example) if example.answers else {}
-            runs[name].append({**run, **scores, "same": text == whole.text})
-        if baseline and len(whole.token_ids) > 1:
-            rate = baseline.decode_rate(whole.prompt_token_ids, len(whole.token_ids) - 1)
-            runs["stock"].append({"rate": rate})
-    return {
-        "model": runtime.spec.name,
-        "hardware": hardware(runtime.device),
-        "method": method,
-        "questions": len(examples),
-        "cases": {name: _summary(own) for name, own in runs.items()},
-    }
+    with target.runtime(store) as runtime:
+        baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
+        for example in track(examples, "Decoding", enabled=True):
+            if method != "full":
+                runtime.precompute(example.passages, lambda passage: passage, method, DEFAULT_TENANT)
+            own = {"no budget": _answer(runtime, example, **asked)}
+            whole = own["no budget"]["answer"]
+            for share in shares:
+                budget = max(2, round(share * whole.stats.prompt_tokens))
+                own[f"budget {share:g}"] = _answer(runtime, example, kv_budget=budget, **asked)
+            for name, run in own.items():
+                scores = grade(run["answer"].text, example) if example.answers else {}
+                runs[name].append({**run, **scores, "same": run["answer"].text == whole.text})
+            if baseline and len(whole.token_ids) > 1:
+                runs["stock"].append(
+                    {"rate": baseline.decode_rate(whole.prompt_token_ids, len(whole.token_ids) - 1)}
+                )
+    cases = {name: _summary(own) for name, own in runs.items()}
+    figures = ("tokens_per_s", "mb_saved", "same", "f1", "rouge_l")
+    columns = {"": "{}"} | dict.fromkeys(("tokens/s", "MB saved", "same, %", "F1", "ROUGE-L"), "{:.1f}")
+    rows = table(columns, [(name, *map(case.get, figures)) for name, case in cases.items()])
+    result = {"method": method, "questions": len(examples), "cases": cases}
+    return report(runtime, f"{method}, {len(examples)} questions", result, rows)
 
 
 def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -74,11 +85,3 @@ def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
     for name in ("same", "f1", "rouge_l"):
         columns[name] = (mean, [100 * run[name] for run in runs if name in run])
     return {name: float(average(values)) for name, (average, values) in columns.items() if values}
-
-
-def describe(result: dict[str, Any]) -> str:
-    title = f"{result['model']} on {result['hardware']}; {result['method']}, {result['questions']} questions"
-    figures = ("tokens_per_s", "mb_saved", "same", "f1", "rouge_l")
-    columns = {"": "{}"} | dict.fromkeys(("tokens/s", "MB saved", "same, %", "F1", "ROUGE-L"), "{:.1f}")
-    rows = [(name, *map(case.get, figures)) for name, case in result["cases"].items()]
-    return f"{title}\n\n{table(columns, rows)}"

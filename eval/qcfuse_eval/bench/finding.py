@@ -3,20 +3,27 @@
 import random
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean, geometric_mean, median
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
+from typer import Option
 
-from qcfuse.config import DEFAULT_TENANT
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO, DEFAULT_TENANT
+from qcfuse.example import Example
 from qcfuse.progress import track
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.types import Passage, Stats
-from qcfuse_eval.data.layouts import Example
-from qcfuse_eval.machine import hardware
+from qcfuse_eval.bench.harness import (
+    Report,
+    Target,
+    report,
+)
 from qcfuse_eval.quality.scores import kl
 from qcfuse_eval.report import table
 
@@ -59,52 +66,59 @@ def _add_fillers(runtime: Runtime, examples: Sequence[Example], count: int) -> N
         runtime.finder.add(chunks, DEFAULT_TENANT, "")
 
 
-def measure_finding(
-    runtime: Runtime, examples: Sequence[Example], ratio: float, known: int
-) -> dict[str, Any]:
+def _ask(runtime: Runtime, ratio: float, example: Example, shape: str, **more: Any) -> tuple[Stats, Tensor]:
+    question = example.question if shape == _DOCUMENTS else SHAPES[shape](example)
+    more = ({"passages": example.passages} if shape == _DOCUMENTS else {"context": "find"}) | more
+    scored = runtime.prompts.text_tokens(example.answers[0])
+    query = Query.of(question, DEFAULT_SYSTEM, ratio=ratio, max_tokens=1, scored=scored, **more)
+    stats = (generation := runtime.generate(query)).finish().stats
+    assert generation.scored is not None
+    return stats, generation.scored
+
+
+def measure(
+    target: Target,
+    data: options.Data = None,
+    limit: options.Limit = 30,
+    known: Annotated[int, Option(min=0, help="How many other passages are known.")] = 100_000,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+) -> Report:
     """Each shape is set against a full prefill of its own prompt, along the gold answer."""
-
-    def ask(example: Example, shape: str, **options: Any) -> tuple[Stats, Tensor]:
-        question = example.question if shape == _DOCUMENTS else SHAPES[shape](example)
-        options = ({"passages": example.passages} if shape == _DOCUMENTS else {"context": "find"}) | options
-        scored = runtime.prompts.text_tokens(example.answers[0])
-        query = Query.of(question, DEFAULT_SYSTEM, ratio=ratio, max_tokens=1, scored=scored, **options)
-        stats = (generation := runtime.generate(query)).finish().stats
-        assert generation.scored is not None
-        return stats, generation.scored
-
-    _add_fillers(runtime, examples, known)
+    examples, unknown = options.examples(data, answered=True)[:limit], []
     rows: dict[str, list[dict[str, float]]] = {shape: [] for shape in (_DOCUMENTS, *SHAPES)}
-    unknown = []
-    for number, example in enumerate(track(examples, "Asking", enabled=True)):
-        runtime.precompute(example.passages, lambda passage: passage, "qcfuse", DEFAULT_TENANT)
-        ask(example, _DOCUMENTS)  # Brings the anchors into memory.
-        for shape, own in rows.items():
-            fused, logprobs = ask(example, shape)
-            # A new salt keeps the prefix cache out of it.
-            full, reference = ask(example, shape, method="full", salt=uuid.uuid4().hex)
-            own.append(
-                {
+    with target.runtime() as runtime:
+        _add_fillers(runtime, examples, known)
+        for number, example in enumerate(track(examples, "Asking", enabled=True)):
+            runtime.precompute(example.passages, lambda passage: passage, DEFAULT_METHOD, DEFAULT_TENANT)
+            (ask := partial(_ask, runtime, ratio, example))(_DOCUMENTS)  # Brings the anchors into memory.
+            for shape, own in rows.items():
+                fused, logprobs = ask(shape)
+                full, reference = ask(shape, method="full", salt=uuid.uuid4().hex)  # Past the prefix cache.
+                row = {
                     "kl": max(kl(reference, logprobs), _LEAST_KL),
-                    "ttft_ms": fused.ttft_ms,
                     "find_ms": fused.phases_ms.get("find", 0.0),
-                    "full_ms": full.ttft_ms,
-                    "tokens": fused.prompt_tokens,
-                    "found": fused.context_tokens,
                 }
-            )
-        if number % 3 == 0:  # Under a new salt no passage is known, and no text has been seen.
-            sides = ("find", "none")[:: -1 if number % 2 else 1]
-            ms = {c: ask(example, "numbered", context=c, salt=uuid.uuid4().hex)[0].ttft_ms for c in sides}
-            unknown.append(ms["find"] / ms["none"])
-    return {
-        "model": runtime.spec.name,
-        "hardware": hardware(runtime.device),
-        "questions": len(examples),
-        "known": known,
-        "shapes": {shape: _summary(own, rows[_DOCUMENTS]) for shape, own in rows.items()},
-        "no_repeats_over_off": median(unknown),
-    }
+                row |= {"ttft_ms": fused.ttft_ms, "full_ms": full.ttft_ms}
+                own.append(row | {"tokens": fused.prompt_tokens, "found": fused.context_tokens})
+            if number % 3 == 0:  # Under a new salt no passage is known, and no text has been seen.
+                sides = ("find", "none")[:: -1 if number % 2 else 1]
+                ms = {side: ask("numbered", context=side, salt=uuid.uuid4().hex)[0].ttft_ms for side in sides}
+                unknown.append(ms["find"] / ms["none"])
+    shapes = {shape: _summary(own, rows[_DOCUMENTS]) for shape, own in rows.items()}
+    columns = {"prompt": "{}", "found": "{:.1%}", "mean KL": "{:.3f}", "over documents": "{:.2f}x"}
+    columns |= {"paired": "{:.2f}x", "TTFT, ms": "{:,.0f}", "over allowed": "{:.2f}x", "finding": "{:.1%}"}
+    return report(
+        runtime,
+        f"{len(examples)} questions, {known:,} other passages known",
+        {
+            "questions": len(examples),
+            "known": known,
+            "shapes": shapes,
+            "no_repeats_over_off": median(unknown),
+        },
+        table(columns, [(shape, *own.values()) for shape, own in shapes.items()]),
+        f"With nothing to find, TTFT is {median(unknown):.2f}x that with finding off.",
+    )
 
 
 def _summary(rows: Sequence[dict[str, float]], documents: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -122,14 +136,3 @@ def _summary(rows: Sequence[dict[str, float]], documents: Sequence[dict[str, flo
         "ttft_over_allowed": median(r["ttft_ms"] / ms for r, ms in zip(rows, allowed, strict=True)),
         "find_share": median(r["find_ms"] / r["ttft_ms"] for r in rows),
     }
-
-
-def describe(result: dict[str, Any]) -> str:
-    columns = {"prompt": "{}", "found": "{:.1%}", "mean KL": "{:.3f}", "over documents": "{:.2f}x"}
-    columns |= {"paired": "{:.2f}x", "TTFT, ms": "{:,.0f}", "over allowed": "{:.2f}x", "finding": "{:.1%}"}
-    rows = [(shape, *own.values()) for shape, own in result["shapes"].items()]
-    return (
-        f"{result['model']} on {result['hardware']}: {result['questions']} questions, "
-        f"{result['known']:,} other passages known\n\n{table(columns, rows)}\n\n"
-        f"With nothing to find, TTFT is {result['no_repeats_over_off']:.2f}x that with finding off."
-    )

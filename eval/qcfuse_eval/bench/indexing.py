@@ -6,18 +6,25 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from typer import Option
 
 from qcfuse import QCFuse
-from qcfuse_eval.bench.running import in_own_process
+from qcfuse.config import check_number, parse_size
+from qcfuse_eval.bench.harness import (
+    Report,
+    in_own_process,
+)
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.data.sample import CORPUS
 from qcfuse_eval.machine import hardware, memory_in_use
 from qcfuse_eval.report import table
 
 _FILE_BYTES = 20_000
+_TINY = "a tiny random model"
+_Named = Annotated[str | None, Option(help=f"A hub name or a folder.  [default: {_TINY}]")]
 _COLUMNS = {"text MB": "{:.2f}", "chunks": "{:d}", "wall s": "{:.1f}", "CPU s": "{:.1f}", "peak MB": "{:.0f}"}
 
 
@@ -61,30 +68,33 @@ def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
         }
 
 
-def measure_indexing(sizes: Sequence[int], model: str | None, embedder: str | None) -> dict[str, Any]:
+def measure(
+    size: Annotated[str, Option("--size", metavar="SIZE", help="The smaller amount of text.")] = "1MB",
+    model: _Named = None,
+    embedder: _Named = None,
+) -> Report:
     """Read, chunk, embed and encode each amount of text, in a process of its own with a new store."""
+    check_number(smaller := parse_size(size, "size"), "size", 1, whole=True)
     with tempfile.TemporaryDirectory() as scratch:
         tiny = str(save_random_model(Path(scratch), "tiny"))
-        runs = [in_own_process(_index, size, model or tiny, embedder or tiny) for size in sizes]
-    return {
-        "model": model or "a tiny random model",
-        "embedder": embedder or "a tiny random model",
+        runs = [
+            in_own_process(_index, own, model or tiny, embedder or tiny) for own in (smaller, 10 * smaller)
+        ]
+    growth = {name: runs[1][name] / runs[0][name] for name in ("wall_s", "cpu_s", "peak_memory_bytes")}
+    about = {
+        "model": model or _TINY,
+        "embedder": embedder or _TINY,
         "hardware": hardware(torch.device("cpu")),
-        "runs": runs,
-        "growth": {name: runs[-1][name] / runs[0][name] for name in ("wall_s", "cpu_s", "peak_memory_bytes")},
     }
-
-
-def describe(result: dict[str, Any]) -> str:
-    runs, growth = result["runs"], result["growth"]
     rows = [
-        (run["text_bytes"] / 1e6, run["chunks"], run["wall_s"], run["cpu_s"], run["peak_memory_bytes"] / 1e6)
-        for run in runs
+        (r["text_bytes"] / 1e6, r["chunks"], r["wall_s"], r["cpu_s"], r["peak_memory_bytes"] / 1e6)
+        for r in runs
     ]
-    return (
-        f"KV by {result['model']} and embeddings by {result['embedder']}, on {result['hardware']}\n\n"
-        f"{table(_COLUMNS, rows)}\n\n"
-        f"{runs[-1]['text_bytes'] / runs[0]['text_bytes']:.0f}x the text took "
-        f"{growth['wall_s']:.1f}x the time, {growth['cpu_s']:.1f}x the CPU time and "
-        f"{growth['peak_memory_bytes']:.2f}x the memory."
+    return Report(
+        {**about, "runs": runs, "growth": growth},
+        "KV by {} and embeddings by {}, on {}\n\n".format(*about.values())
+        + f"{table(_COLUMNS, rows)}\n\n"
+        + "10x the text took {:.1f}x the time, {:.1f}x the CPU time and {:.2f}x the memory.".format(
+            *growth.values()
+        ),
     )

@@ -1,16 +1,22 @@
 """The attention kernel against PyTorch's own ways of attending from scattered rows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+from typer import Option
 
-from qcfuse.errors import EngineError
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_RATIO
+from qcfuse.errors import EngineError, RequestError
 from qcfuse.models.spec import choose_device, named_dtype
 from qcfuse.progress import track
+from qcfuse_eval.bench.harness import (
+    Report,
+)
 from qcfuse_eval.machine import hardware, median_seconds
 from qcfuse_kernels import RowLayout, sparse_attention
 
@@ -56,25 +62,37 @@ PEERS = {"sdpa": _sdpa, "flex": _flex}
 
 
 @torch.no_grad()
-def measure_kernel(
-    lengths: Sequence[int] | None,
-    ratio: float,
-    heads: tuple[int, int, int],
-    peers: Sequence[str],
-    device_name: str,
-    dtype_name: str | None,
-) -> dict[str, Any]:
-    """`heads` is query heads, KV heads and their size. Masks and layouts are made beforehand, untimed."""
-    device, cases = choose_device(device_name), []
-    dtype = named_dtype(dtype_name or _USUAL_DTYPE[device.type])
-    for length in track(lengths or _USUAL_LENGTHS[device.type], "Timing", enabled=True):
+def measure(
+    keys: Annotated[
+        str | None, Option(help="Prompt lengths.  [default: 8192,16384,32768, or on a CPU 1024,2048]")
+    ] = None,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+    heads: Annotated[int, Option(min=1, help="Query heads.")] = 32,
+    kv_heads: Annotated[int, Option(min=1, help="KV heads.")] = 8,
+    head_size: Annotated[int, Option(min=8, max=256, help="Their size.")] = 128,
+    peers: Annotated[str, Option(help="Masked SDPA, and FlexAttention, which compiles first.")] = "sdpa,flex",
+    device: options.Device = "auto",
+    dtype: Annotated[str | None, Option(help="[default: bfloat16, or on a CPU float32]")] = None,
+) -> Report:
+    """Masks and layouts are made beforehand, untimed."""
+    if heads % kv_heads:
+        raise RequestError(f"{heads} heads cannot share {kv_heads} KV heads evenly. Give a multiple.")
+    names = [options.one_of(PEERS, name.strip(), "peer") for name in peers.split(",")]
+    where, cases = choose_device(device), []
+    dtype, lengths = (
+        dtype or _USUAL_DTYPE[where.type],
+        options.whole_numbers(keys, "--keys") if keys else None,
+    )
+    lines = [f"{hardware(where)}, {dtype}, {heads} heads on {kv_heads} KV heads of size {head_size}", ""]
+    for length in track(lengths or _USUAL_LENGTHS[where.type], "Timing", enabled=True):
         draw = torch.Generator().manual_seed(0)
         rows = torch.randperm(length, generator=draw)[: max(1, round(ratio * length))].sort().values
-        shapes = [(len(rows), heads[0], heads[2]), *[(length, *heads[1:])] * 2]
-        inputs = *(torch.randn(shape, generator=draw).to(device, dtype) for shape in shapes), rows.to(device)
+        shapes = [(len(rows), heads, head_size), *[(length, kv_heads, head_size)] * 2]
+        drawn = (torch.randn(shape, generator=draw).to(where, named_dtype(dtype)) for shape in shapes)
+        inputs = *drawn, rows.to(where)
         works, failures = {"qcfuse": _ours(*inputs)}, {}
         expected = works["qcfuse"]()
-        for name in peers:
+        for name in names:
             try:
                 work = PEERS[name](*inputs)
                 difference = float((work() - expected).abs().max())
@@ -84,23 +102,16 @@ def measure_kernel(
             if not difference <= _TOLERANCE:
                 raise EngineError(f"At {length} keys, the kernel and {name} differ by {difference}.")
             works[name] = work
-        seconds = median_seconds(list(works.values()), device, _CALLS_A_TIMING[device.type])
+        seconds = median_seconds(list(works.values()), where, _CALLS_A_TIMING[where.type])
         ms = {name: 1000 * own for name, own in zip(works, seconds, strict=True)}
         cases.append({"keys": length, "rows": len(rows), "ms": ms, "failures": failures})
-    return {
-        "hardware": hardware(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "heads": heads,
+        times = "".join(f", {name} {ms[name]:.2f} ms ({ms[name] / ms['qcfuse']:.2f}x)" for name in [*ms][1:])
+        lines.append(f"{length:7,} keys, {len(rows):6,} rows: qcfuse {ms['qcfuse']:.2f} ms{times}")
+        lines += [f"  {name} did not run. {reason}" for name, reason in failures.items()]
+    result = {
+        "hardware": hardware(where),
+        "dtype": dtype,
+        "heads": (heads, kv_heads, head_size),
         "cases": cases,
     }
-
-
-def describe(result: dict[str, Any]) -> str:
-    heads = "{} heads on {} KV heads of size {}".format(*result["heads"])
-    lines = [f"{result['hardware']}, {result['dtype']}, {heads}", ""]
-    for case in result["cases"]:
-        (_, ours), *peers = case["ms"].items()
-        times = "".join(f", {name} {ms:.2f} ms ({ms / ours:.2f}x)" for name, ms in peers)
-        lines.append(f"{case['keys']:7,} keys, {case['rows']:6,} rows: qcfuse {ours:.2f} ms{times}")
-        lines += [f"  {name} did not run. {reason}" for name, reason in case["failures"].items()]
-    return "\n".join(lines)
+    return Report(result, "\n".join(lines))

@@ -10,32 +10,38 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from transformers import GenerationConfig
+from typer import Option
 
+from qcfuse.cli import options
 from qcfuse.config import Settings
-from qcfuse.engines.base import Recipe
+from qcfuse.correction.profile import load_profile
 from qcfuse.engines.chunks import ChunkStore
 from qcfuse.engines.lease import Lease
 from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import choose_anchors
 from qcfuse.fusion.seam import KV, Geometry, wait_for
 from qcfuse.fusion.selector import Selector
-from qcfuse.models.profile import load_profile
-from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.kv.backend import DISK, PAGE_CACHE
+from qcfuse.kv.buffers import host_bytes
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.entry import MemoryEntry
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.source import LAYERS_AHEAD
+from qcfuse.models.spec import ModelSpec, choose_device, choose_kv_dtype
 from qcfuse.prompt.passages import owner_of
 from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.request import Recipe
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv.buffers import host_bytes
-from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.entry import MemoryEntry
-from qcfuse.store.kv.guard import Guard
-from qcfuse.store.kv.readers import DISK, PAGE_CACHE
-from qcfuse.store.kv.source import LAYERS_AHEAD
 from qcfuse.trace import Trace
 from qcfuse.types import Passage
+from qcfuse_eval.bench.harness import (
+    Report,
+    scratch_folder,
+)
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.bench.shapes import shape_config
 from qcfuse_eval.machine import hardware
@@ -57,7 +63,7 @@ def _write_entries(store: ChunkStore, chunks: Sequence[Chunk]) -> None:
 def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, str | None]:
     """Ask the store for what the default method does, in its order. Gives ms, and the first hit's tier."""
     started, guard = perf_counter(), Guard()
-    lease = Lease(store, prompt, _RECIPE, guard)
+    lease = Lease.take(store, prompt, _RECIPE, guard)
     source, layers = lease.source(lease.placed, Trace()), range(store.geometry.layers)
     keys = source.keys(critical)
     source.anchors(critical)
@@ -94,7 +100,7 @@ def _raw_reader(paths: Sequence[Path], steps: Sequence[int], layers: int) -> Cal
     return read_ms
 
 
-def measure_load(
+def _tiers(
     folder: Path, shape: str, tokens: int, device: torch.device, kv_dtype: str, repeats: int
 ) -> dict[str, Any]:
     config = shape_config(shape)
@@ -122,7 +128,7 @@ def measure_load(
         settings = replace(
             Settings(disk_budget=room, memory_budget=room, cpu_budget=0, device_budget=0), **budgets
         )
-        return ChunkStore(model, KVCache(folder / "kv", settings, device), shape, stored)
+        return ChunkStore(model, KVCache.on_disk(folder / "kv", settings, device), shape, stored)
 
     with closing((store := open_store()).cache):
         _write_entries(store, chunks)
@@ -157,10 +163,18 @@ def measure_load(
             "host_ms": median(host),
             "raw_ms": best or tiers[PAGE_CACHE]["raw_ms"],
         }
-    return {"shape": shape, "context_tokens": tokens, "hardware": hardware(device), "tiers": tiers}
+    return tiers
 
 
-def describe(result: dict[str, Any]) -> str:
+def measure(
+    shape: Annotated[str, Option(help="A model's shape. It needs no weights.")] = "Llama-3.1-8B",
+    context_tokens: Annotated[int, Option(min=1, help="Passage tokens, in chunks of 400.")] = 8000,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each side.")] = 5,
+    device: options.Device = "auto",
+    kv_dtype: Annotated[str, Option(help="Stored KV: bfloat16, float16 or int8.")] = "auto",
+) -> Report:
+    with scratch_folder() as folder:
+        tiers = _tiers(folder, shape, context_tokens, where := choose_device(device), kv_dtype, repeats)
     columns = {
         "tier": "{}",
         "MB": "{:,.0f}",
@@ -170,9 +184,10 @@ def describe(result: dict[str, Any]) -> str:
     }
     rows = [
         (tier, own["bytes"] / 1e6, own["host_ms"], own["raw_ms"], own["host_ms"] / own["raw_ms"])
-        for tier, own in result["tiers"].items()
+        for tier, own in tiers.items()
     ]
-    return (
-        f"{result['shape']}, {result['context_tokens']:,} tokens, on {result['hardware']}"
-        f"\n\n{table(columns, rows)}\n\nThe memory tiers are set against the raw read from the page cache."
+    return Report(
+        {"shape": shape, "context_tokens": context_tokens, "hardware": hardware(where), "tiers": tiers},
+        f"{shape}, {context_tokens:,} tokens, on {hardware(where)}\n\n{table(columns, rows)}\n\n"
+        "The memory tiers are set against the raw read from the page cache.",
     )

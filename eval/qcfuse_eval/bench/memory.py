@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from qcfuse import QCFuse
-from qcfuse_eval.bench.running import in_own_process
+from qcfuse.example import Example
+from qcfuse_eval.bench.harness import in_own_process
 from qcfuse_eval.bench.stock import Stock
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import memory_in_use, reset_peak_memory
 
 

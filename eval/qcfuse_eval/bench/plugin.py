@@ -4,25 +4,32 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from operator import eq
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import torch
+from typer import Argument, Option
 
 from qcfuse import QCFuse
+from qcfuse.cli import options
 from qcfuse.config import Settings
-from qcfuse.engines.sglang.launch import Launched
+from qcfuse.engines.sglang.launch import launch
+from qcfuse.errors import RequestError
+from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import render
 from qcfuse.types import Source
-from qcfuse_eval.bench import scratch_folder
+from qcfuse_eval.bench.harness import (
+    Report,
+    Target,
+)
 from qcfuse_eval.bench.indexing import corpus_words, prose
-from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.bench.ttft_sweep import at_length
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
 
@@ -35,18 +42,6 @@ _FIGURES = {
     "new_requests_per_s": "requests a second, nothing to find",
     "new_requests_per_1000_products": "the same, in the time of 1,000 matrix products",
 }
-
-
-@dataclass(frozen=True)
-class Setup:
-    model: str
-    device: str
-    dtype: str
-    clients: int
-    requests: int
-    """Those with nothing to find."""
-    max_tokens: int
-    arguments: Sequence[str] = ()
 
 
 def unique_prose(prompts: PromptBuilder, seed: int, tokens: int) -> Example:
@@ -63,16 +58,19 @@ def _prompt(example: Example, order: int) -> str:
 
 
 @contextmanager
-def _server(setup: Setup, side: str, store: Path, examples: Sequence[Example]) -> Iterator[str]:
-    spec, device = ModelSpec.find(setup.model), choose_device(setup.device)
-    dtype = choose_dtype(setup.dtype, device, spec)
-    with ExitStack() as stack:
-        launched = Launched(spec, store, Settings(), device, dtype, setup.arguments, _SIDES[side])
-        stack.callback(launched.stop)
+def _server(
+    target: Target, arguments: Sequence[str], side: str, store: Path, examples: Sequence[Example]
+) -> Iterator[str]:
+    spec, device = ModelSpec.find(target.model), choose_device(target.device)
+    dtype = choose_dtype(target.dtype, device, spec)
+    launched = launch(spec, store, Settings(), device, dtype, arguments, _SIDES[side])
+    try:
         if side == "on":
-            with QCFuse(setup.model, store, engine="sglang", sglang_url=launched.url, device="cpu") as rag:
+            with QCFuse(target.model, store, engine="sglang", sglang_url=launched.url, device="cpu") as rag:
                 rag.precompute([passage for example in examples for passage in example.passages])
         yield launched.url
+    finally:
+        launched.stop()
 
 
 def _product_s() -> float:
@@ -83,8 +81,10 @@ def _product_s() -> float:
     return (time.perf_counter() - started) / _PRODUCTS
 
 
-def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict[str, Any]:
-    def ask(text: str, tokens: int = setup.max_tokens) -> dict[str, Any]:
+def _run(
+    url: str, examples: Sequence[Example], clients: int, requests: int, max_tokens: int, seed: int
+) -> dict[str, Any]:
+    def ask(text: str, tokens: int = max_tokens) -> dict[str, Any]:
         sampling, started = (
             {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True},
             time.perf_counter(),
@@ -94,19 +94,19 @@ def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict
 
     def under_load(texts: Sequence[str]) -> tuple[float, list[dict[str, Any]]]:
         started = time.perf_counter()
-        replies = list(clients.map(ask, texts))
+        replies = list(pool.map(ask, texts))
         return len(texts) / (time.perf_counter() - started), replies
 
     words, draw = corpus_words(), random.Random(seed)
-    new = [prose(words, draw, _NEW_CHARACTERS) for _ in range(setup.clients + setup.requests)]
+    new = [prose(words, draw, _NEW_CHARACTERS) for _ in range(clients + requests)]
     with (
         closing(httpx.Client(base_url=url, trust_env=False, timeout=3600)) as http,
-        ThreadPoolExecutor(setup.clients) as clients,
+        ThreadPoolExecutor(clients) as pool,
     ):
-        under_load(new[: setup.clients])
+        under_load(new[:clients])
         products_s, waves_s, replies = [_product_s()], [], []
-        for start in range(setup.clients, len(new), setup.clients):
-            rate, wave = under_load(new[start : start + setup.clients])
+        for start in range(clients, len(new), clients):
+            rate, wave = under_load(new[start : start + clients])
             products_s.append(_product_s())
             waves_s.append(len(wave) / rate)
             replies += wave
@@ -124,32 +124,49 @@ def _run(url: str, setup: Setup, examples: Sequence[Example], seed: int) -> dict
     }
 
 
-def measure_plugin(setup: Setup, examples: Sequence[Example], rounds: int) -> dict[str, Any]:
+def measure(
+    target: Target,
+    scratch: Path,
+    sglang_args: Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")] = None,
+    data: options.Data = None,
+    limit: options.Limit = 8,
+    context_tokens: Annotated[int | None, Option(min=1, help="Make prompts of this length.")] = None,
+    clients: Annotated[int, Option(min=1, help="Requests at once, for the throughput.")] = 8,
+    requests: Annotated[int, Option(min=1, help="Requests with nothing to find, in each run.")] = 32,
+    rounds: Annotated[int, Option(min=1, help="Starts of SGLang for each side.")] = 2,
+    max_tokens: options.MaxTokens = 16,
+) -> Report:
     """One SGLang runs at a time: off, on, on, off, and so on. The first example only warms it up."""
+    prompts = PromptBuilder(ModelSpec.find(target.model))
+    if not context_tokens:
+        examples = options.examples(data)[: limit + 1]
+    elif data:
+        examples = at_length(prompts, data, limit + 1, context_tokens)
+    else:
+        examples = [unique_prose(prompts, seed, context_tokens) for seed in range(limit + 1)]
+    if len(examples) < 2:
+        raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}
-    with scratch_folder() as scratch:
-        for number in range(rounds):
-            for side in list(_SIDES)[:: -1 if number % 2 else 1]:
-                with _server(setup, side, Path(scratch, "store").resolve(), examples) as url:
-                    runs[side].append(_run(url, setup, examples, seed=number))
-    off, on = ([output for run in runs[side] for output in run.pop("outputs")] for side in _SIDES)
-    return {
-        "model": setup.model,
-        "hardware": hardware(choose_device(setup.device)),
-        "clients": setup.clients,
-        **{side: {name: fmean(run[name] for run in own) for name in own[0]} for side, own in runs.items()},
-        "runs": runs,
-        "outputs": len(off),
-        "same_outputs": sum(ours == theirs for ours, theirs in zip(on, off, strict=True)),
-    }
-
-
-def describe(result: dict[str, Any]) -> str:
-    off, on = result["off"], result["on"]
+    for number in range(rounds):
+        for side in list(_SIDES)[:: -1 if number % 2 else 1]:
+            with _server(target, sglang_args or (), side, scratch.resolve() / "store", examples) as url:
+                runs[side].append(_run(url, examples, clients, requests, max_tokens, seed=number))
+    outputs = [[output for run in own for output in run.pop("outputs")] for own in runs.values()]
+    same, machine = sum(map(eq, *outputs)), hardware(choose_device(target.device))
+    off, on = ({name: fmean(run[name] for run in own) for name in own[0]} for own in runs.values())
     rows = [(label, off[name], on[name], on[name] / off[name]) for name, label in _FIGURES.items()]
-    return (
-        f"{result['model']} on {result['hardware']}, with {result['clients']} clients\n\n"
+    result = {
+        "model": target.model,
+        "hardware": machine,
+        "clients": clients,
+        "off": off,
+        "on": on,
+        "runs": runs,
+    }
+    return Report(
+        result | {"outputs": len(outputs[0]), "same_outputs": same},
+        f"{target.model} on {machine}, with {clients} clients\n\n"
         f"{table({'': '{}', 'plugin off': '{:.2f}', 'plugin on': '{:.2f}', 'on ÷ off': '{:.3f}'}, rows)}\n\n"
         f"With the plugin, {on['cached_share']:.0%} of the tokens of the timed prompts were not computed. "
-        f"With nothing to find, {result['same_outputs']} of {result['outputs']} outputs were the same."
+        f"With nothing to find, {same} of {len(outputs[0])} outputs were the same.",
     )

@@ -1,26 +1,34 @@
 """What a prefix cache and fusion each save, as prompts grow."""
 
 import uuid
-from collections.abc import Sequence
 from statistics import linear_regression, median
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from qcfuse import Source, Stats
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import RequestError
+from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.progress import track
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.passages import render
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse_eval.bench.harness import (
+    AnyEngine,
+    Report,
+    report,
+)
 from qcfuse_eval.data.generated import generate
-from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
 
 CASES = ("no cache", "prefix hit", "reordered, prefix cache", "reordered, fusion")
 
 
-def _ask(runtime: Runtime, question: str, passages: list[Source], **options: Any) -> Stats:
-    return runtime.generate(Query.of(question, passages=passages, max_tokens=1, **options)).finish().stats
+def _ask(runtime: Runtime, question: str, passages: list[Source], **more: Any) -> Stats:
+    return runtime.generate(Query.of(question, passages=passages, max_tokens=1, **more)).finish().stats
 
 
 def _round(runtime: Runtime, question: str, passages: list[Source], ratio: float) -> list[Stats]:
@@ -40,32 +48,37 @@ def _round(runtime: Runtime, question: str, passages: list[Source], ratio: float
     ]
 
 
-def measure_prefix(runtime: Runtime, lengths: Sequence[int], ratio: float, repeats: int) -> dict[str, Any]:
-    rows: list[dict[str, Any]] = []
-    _ask(runtime, "Hello.", [])
-    for length in track(lengths, "Timing", enabled=True):
-        (example,) = generate("multi-key", 1, length, lambda text: len(runtime.prompts.text_tokens(text)), 0)
-        _ask(runtime, example.question, example.passages, ratio=ratio, tenant="bench")
-        rounds = [_round(runtime, example.question, example.passages, ratio) for _ in range(repeats)]
-        cases = dict(zip(CASES, zip(*rounds, strict=True), strict=True))
-        ttft_ms = {case: median(stats.ttft_ms for stats in own) for case, own in cases.items()}
-        cached = {case: own[0].cached_prefix_tokens for case, own in cases.items()}
-        size = rounds[0][-1].prompt_tokens
-        rows.append({"prompt_tokens": size, "ttft_ms": ttft_ms, "cached_prefix_tokens": cached})
-    tokens = [row["prompt_tokens"] for row in rows]
-    if len(set(tokens)) < 2:
-        raise RequestError(f"Every length gave a prompt of {tokens[0]} tokens. Give lengths further apart.")
-    return {
-        "model": runtime.spec.name,
-        "hardware": hardware(runtime.device),
-        "ratio": ratio,
-        "lengths": rows,
-        "ms_per_token": {c: linear_regression(tokens, [r["ttft_ms"][c] for r in rows]).slope for c in CASES},
-    }
-
-
-def describe(result: dict[str, Any]) -> str:
-    rows = [[f"{n:,.0f}" for n in (r["prompt_tokens"], *r["ttft_ms"].values())] for r in result["lengths"]]
-    rows.append(["ms a token", *(f"{slope:.3f}" for slope in result["ms_per_token"].values())])
-    columns = dict.fromkeys(("tokens", *CASES), "{:s}")
-    return f"{result['model']} on {result['hardware']}: median TTFT in ms\n\n{table(columns, rows)}"
+def measure(
+    target: AnyEngine,
+    lengths: Annotated[str, Option(help="Context lengths, in tokens.")] = "512,1024,2048",
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each case.")] = 3,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+) -> Report:
+    if len(sizes := sorted(options.whole_numbers(lengths, "--lengths"))) < 2:
+        raise RequestError(f"--lengths is {lengths!r}. Give two or more whole numbers, such as 512,1024.")
+    spec, rows = ModelSpec.find(target.model), list[dict[str, Any]]()
+    token_bytes = spec.geometry(choose_dtype(target.dtype, choose_device(target.device), spec)).token_bytes
+    # Room for both orders of the longest prompt, and some to spare.
+    with target.runtime(prefix_budget=token_bytes * (3 * sizes[-1] + 2048)) as runtime:
+        _ask(runtime, "Hello.", [])
+        for size in track(sizes, "Timing", enabled=True):
+            (example,) = generate(
+                "multi-key", 1, size, lambda text: len(runtime.prompts.text_tokens(text)), 0
+            )
+            tokens = _ask(
+                runtime, example.question, example.passages, ratio=ratio, tenant="bench"
+            ).prompt_tokens
+            rounds = [_round(runtime, example.question, example.passages, ratio) for _ in range(repeats)]
+            cases = dict(zip(CASES, zip(*rounds, strict=True), strict=True))
+            ttft_ms = {case: median(stats.ttft_ms for stats in own) for case, own in cases.items()}
+            cached = {case: own[0].cached_prefix_tokens for case, own in cases.items()}
+            rows.append({"prompt_tokens": tokens, "ttft_ms": ttft_ms, "cached_prefix_tokens": cached})
+    if len(set(sizes := [row["prompt_tokens"] for row in rows])) < 2:
+        raise RequestError(f"Every length gave a prompt of {sizes[0]} tokens. Give lengths further apart.")
+    slopes = {case: linear_regression(sizes, [row["ttft_ms"][case] for row in rows]).slope for case in CASES}
+    cells = [[f"{n:,.0f}" for n in (row["prompt_tokens"], *row["ttft_ms"].values())] for row in rows]
+    cells.append(["ms a token", *(f"{slope:.3f}" for slope in slopes.values())])
+    result = {"ratio": ratio, "lengths": rows, "ms_per_token": slopes}
+    return report(
+        runtime, "median TTFT in ms", result, table(dict.fromkeys(("tokens", *CASES), "{:s}"), cells)
+    )

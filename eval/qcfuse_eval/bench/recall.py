@@ -4,18 +4,23 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from typer import Argument, Option
 
+from qcfuse.cli import options
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.corpus.corpus import Corpus
-from qcfuse.corpus.files import read_bytes
 from qcfuse.errors import DocumentError
 from qcfuse.progress import track
-from qcfuse.query import Query
-from qcfuse.store.catalogue import Catalogue, Document, chunk_id
+from qcfuse.query import DEFAULT_TOP_K, Query
+from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
+from qcfuse.rag.corpus import Corpus
+from qcfuse.rag.files import read_bytes
 from qcfuse.types import Passage
+from qcfuse_eval.bench.harness import (
+    Report,
+)
 from qcfuse_eval.data.layouts import from_record
 
 _PASSAGES_A_COMMIT = 128
@@ -37,14 +42,19 @@ def _questions(data: Any) -> Iterator[Question]:
                 yield example.question, [*example.passages], [*needed]
 
 
-def measure_recall(folder: Path, data: Path, top_k: int, embedder: str | None) -> dict[str, Any]:
+def measure(
+    data: Annotated[Path, Argument(metavar="FILE", help="Questions in the layout of HotpotQA or SQuAD.")],
+    scratch: Path,
+    top_k: Annotated[int, Option(min=1, help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
+    embedder: options.Embedder = None,
+) -> Report:
     """A passage counts as retrieved if one of its chunks is."""
     try:
         if not (questions := list(_questions(json.loads(read_bytes(data))))):
             raise ValueError("no question has a supporting passage")
     except (DocumentError, KeyError, TypeError, ValueError) as error:
         raise DocumentError(f"Cannot read {data} in the layout of HotpotQA or SQuAD ({error}).") from None
-    corpus = Corpus(Catalogue(folder), list, embedder, "cpu")
+    corpus = Corpus(Catalogue(scratch), embedder=embedder, device="cpu")
     pool = {chunk_id(passage): passage for _, own, _ in questions for passage in own}
     chunked = {name: corpus.chunks([passage]) for name, passage in pool.items()}
     documents = [(Document(name, None, ""), own) for name, own in chunked.items()]
@@ -59,16 +69,9 @@ def measure_recall(folder: Path, data: Path, top_k: int, embedder: str | None) -
         hybrid = {source.id for source in corpus.search(Query.of(text, top_k=top_k))}
         for own, found in zip(recalls.values(), (dense, hybrid), strict=True):
             own.append(mean(any(chunk_id(c) in found for c in chunked[chunk_id(p)]) for p in needed))
-    return {
-        "questions": len(questions),
-        "passages": len(pool),
-        "top_k": top_k,
-        "recall": {name: mean(own) for name, own in recalls.items()},
-    }
-
-
-def describe(result: dict[str, Any]) -> str:
-    return (
-        f"Recall at {result['top_k']}, for {result['questions']:,} questions over {result['passages']:,} "
-        f"passages: {result['recall']['hybrid']:.3f} hybrid, {result['recall']['dense']:.3f} dense."
+    recall = {name: mean(own) for name, own in recalls.items()}
+    return Report(
+        {"questions": len(questions), "passages": len(pool), "top_k": top_k, "recall": recall},
+        f"Recall at {top_k}, for {len(questions):,} questions over {len(pool):,} passages: "
+        f"{recall['hybrid']:.3f} hybrid, {recall['dense']:.3f} dense.",
     )

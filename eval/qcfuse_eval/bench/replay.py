@@ -3,14 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import product
-from typing import Any, cast
+from pathlib import Path
+from typing import Annotated, Any, cast
 
-from qcfuse.eviction import POLICIES, make_policy
-from qcfuse.eviction.budgeted import Budgeted
-from qcfuse.eviction.policy import Key, Order, Policy, Visit
-from qcfuse.eviction.saecache import LEARNED, SAECache
+from typer import Argument, Option
+
+from qcfuse.cli import options
+from qcfuse.kv.eviction import POLICIES, make_policy
+from qcfuse.kv.eviction.budgeted import Budgeted
+from qcfuse.kv.eviction.policy import Key, Order, Policy, Visit
+from qcfuse.kv.eviction.saecache import LEARNED, SAECache
 from qcfuse.progress import track
+from qcfuse_eval.bench.harness import (
+    Report,
+)
+from qcfuse_eval.bench.traffic import generate_traffic, read_trace
+from qcfuse_eval.plots import plot_hit_rates
 from qcfuse_eval.report import table
 
 
@@ -83,14 +93,38 @@ def compare(visits: Sequence[Visit], policies: Sequence[str], capacities: Sequen
     return {"hit_rate": rows[0]["hit_rate"], "lookups": sum(lookups), "capacities": rows, "learned": learned}
 
 
-def describe(result: dict[str, Any]) -> str:
+def measure(
+    trace: Annotated[
+        str, Argument(metavar="TRACE", help="A file in Mooncake's format, or the word generated.")
+    ],
+    policies: Annotated[
+        str, Option(help="With commas between. The word ablations adds SAECache less each learned part.")
+    ] = "lru,lfu,lpc,saecache,belady",
+    capacity: Annotated[str, Option(metavar="BLOCKS", help="One or more.")] = "2000,5000,10000,20000",
+    block_tokens: Annotated[int, Option(min=1, help="The size of the trace's blocks.")] = 512,
+    sessions: Annotated[int, Option(min=1, help="How many to generate.")] = 4000,
+    seed: Annotated[int, Option(help="For generated traffic.")] = 0,
+    plot: options.Plot = None,
+) -> Report:
+    capacities, names = (
+        options.whole_numbers(capacity, "--capacity"),
+        list(map(str.strip, policies.split(","))),
+    )
+    names = [own for name in names for own in (ABLATIONS if name == "ablations" else [name])]
+    names = [options.one_of(NAMES, name, "policy") for name in dict.fromkeys(names)]
+    if trace == "generated":
+        label, visits = "Generated RAG, chat and agent traffic", generate_traffic(sessions, seed)
+    else:
+        label, visits = Path(trace).name, read_trace(Path(trace), block_tokens)
+    result = {"traffic": label, **compare(visits, names, capacities)}
     runs = result["capacities"]
     columns = {"capacity, blocks": "{}"} | {f"{run['capacity']:,}": "{:s}" for run in runs}
     rows = [
         (name, *(f"{100 * run['hit_rate'][name]:.1f} ({100 * run['second_half'][name]:.1f})" for run in runs))
-        for name in result["hit_rate"]
+        for name in names
     ]
-    return (
-        f"{result['traffic']}: {result['lookups']:,} block lookups.\n"
+    text = (
+        f"{label}: {result['lookups']:,} block lookups.\n"
         f"Hit rate in percent, and in brackets that of the second half alone.\n\n{table(columns, rows)}"
     )
+    return Report(result, text, {plot: partial(plot_hit_rates, result)})

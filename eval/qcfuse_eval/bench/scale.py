@@ -5,50 +5,44 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
-import torch
+from typer import Option
 
-from qcfuse import Passage
-from qcfuse.config import DEFAULT_TENANT
-from qcfuse.progress import track
-from qcfuse.query import DEFAULT_METHOD, Query
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
+from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse.store.catalogue.rows import Document, chunk_id
+from qcfuse_eval.bench.harness import (
+    Report,
+    Target,
+)
 from qcfuse_eval.bench.indexing import corpus_words
-from qcfuse_eval.bench.running import open_runtime
+from qcfuse_eval.bench.search import fill
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.machine import hardware
 
-_WORDS_A_CHUNK = 100
 _CHUNKS_A_DOCUMENT = 1000
 _ANCHOR_BUDGET = 200_000
 """Small enough that the questions overflow it."""
 
 
 def _fill(runtime: Runtime, chunks: int, with_kv: int) -> None:
-    """Embeddings are random: search is exact, so its time does not depend on them."""
-    corpus, words, draw = runtime.corpus, corpus_words(), random.Random(chunks)
-    dimensions, numbers = corpus.embedder().query(["?"]).shape[1], np.random.default_rng(chunks)
-    for start in track(range(0, chunks, _CHUNKS_A_DOCUMENT), f"Storing {chunks:,} chunks", enabled=True):
-        count = min(_CHUNKS_A_DOCUMENT, chunks - start)
-        passages = [Passage(" ".join(draw.choices(words, k=_WORDS_A_CHUNK))) for _ in range(count)]
-        vectors = numbers.standard_normal((count, dimensions), np.float32) / dimensions**0.5
-        named = dict(zip(map(chunk_id, passages), map(bytes, vectors.astype("<f4")), strict=True))
-        document = Document(str(start), None, "")
-        corpus.catalogue.update(DEFAULT_TENANT, put=[(document, passages)], vectors=named)
-        runtime.precompute(passages[: max(0, with_kv - start)], lambda p: p, DEFAULT_METHOD, DEFAULT_TENANT)
+    fill(runtime.corpus, chunks, -(-chunks // _CHUNKS_A_DOCUMENT))
+    load = partial(runtime.corpus.catalogue.source, DEFAULT_TENANT)
+    runtime.precompute(range(min(chunks, with_kv)), load, DEFAULT_METHOD, DEFAULT_TENANT, progress=True)
 
 
-def measure_scale(
-    folder: Path, chunks: int, largest: int, questions: int, embedder: str | None
-) -> dict[str, Any]:
+def measure(
+    scratch: Path,
+    chunks: Annotated[int, Option(min=1, help="The size of the small store.")] = 1000,
+    largest: Annotated[int, Option(min=1, help="The size of the store that has little KV.")] = 200_000,
+    limit: options.Limit = 200,
+    embedder: options.Embedder = None,
+) -> Report:
     """Stores of `chunks` and ten times as many, all with KV, take turns. The `largest` has little KV."""
-    model, words, draw = save_random_model(folder / "model", "tiny"), corpus_words(), random.Random(0)
-    open_store = partial(
-        open_runtime, device="cpu", embedder=embedder, model=model, memory_budget=_ANCHOR_BUDGET
-    )
+    model, words, draw = save_random_model(scratch / "model", "tiny"), corpus_words(), random.Random(0)
+    open_store = partial(Target(str(model), "cpu").runtime, embedder=embedder, memory_budget=_ANCHOR_BUDGET)
 
     def ask(runtime: Any) -> tuple[float, int]:
         """The TTFT, and the anchors' bytes afterwards."""
@@ -57,38 +51,32 @@ def measure_scale(
 
     sizes = {"small": (chunks, chunks), "large": (10 * chunks, 10 * chunks), "largest": (largest, chunks)}
     for name, (total, with_kv) in sizes.items():
-        with open_store(folder / name) as runtime:
+        with open_store(scratch / name) as runtime:
             _fill(runtime, total, with_kv)
-    with open_store(folder / "small") as small, open_store(folder / "large") as large:
-        turns = [(ask(small), ask(large)) for _ in range(questions + 1)][1:]
+    with open_store(scratch / "small") as small, open_store(scratch / "large") as large:
+        turns = [(ask(small), ask(large)) for _ in range(limit + 1)][1:]
     started = perf_counter()
-    with open_store(folder / "largest") as runtime:
+    with open_store(scratch / "largest") as runtime:
         open_s = perf_counter() - started
         first_ms, *later = (ask(runtime)[0] for _ in range(6))
-    stores = []
+    stores, lines = [], [f"A tiny random model on {hardware(runtime.device)}", ""]
     for total, own in zip((chunks, 10 * chunks), zip(*turns, strict=True), strict=True):
         times, held = zip(*own, strict=True)
         stores.append({"chunks": total, "ttft_ms": median(times), "most_anchor_bytes": max(held)})
-    return {
-        "hardware": hardware(torch.device("cpu")),
+        lines.append(
+            f"{total:,} chunks: median TTFT {median(times):.1f} ms. "
+            f"Anchors took at most {max(held):,} of {_ANCHOR_BUDGET:,} bytes."
+        )
+    lines += [
+        f"Ten times the chunks took {(growth := stores[1]['ttft_ms'] / stores[0]['ttft_ms']):.2f}x the time.",
+        f"{largest:,} chunks, most without KV: open in {open_s:.1f} s, "
+        f"the first answer in {first_ms:,.0f} ms, later ones in {median(later):,.0f} ms.",
+    ]
+    result = {
+        "hardware": hardware(runtime.device),
         "anchor_budget": _ANCHOR_BUDGET,
         "stores": stores,
-        "growth": stores[1]["ttft_ms"] / stores[0]["ttft_ms"],
-        "largest": {"chunks": largest, "open_s": open_s, "first_ms": first_ms, "later_ms": median(later)},
+        "growth": growth,
     }
-
-
-def describe(result: dict[str, Any]) -> str:
-    largest = result["largest"]
-    lines = [f"A tiny random model on {result['hardware']}", ""]
-    lines += [
-        f"{store['chunks']:,} chunks: median TTFT {store['ttft_ms']:.1f} ms. Anchors took at most "
-        f"{store['most_anchor_bytes']:,} of {result['anchor_budget']:,} bytes."
-        for store in result["stores"]
-    ]
-    lines += [
-        f"Ten times the chunks took {result['growth']:.2f}x the time.",
-        f"{largest['chunks']:,} chunks, most without KV: open in {largest['open_s']:.1f} s, "
-        f"the first answer in {largest['first_ms']:,.0f} ms, later ones in {largest['later_ms']:,.0f} ms.",
-    ]
-    return "\n".join(lines)
+    opened = {"chunks": largest, "open_s": open_s, "first_ms": first_ms, "later_ms": median(later)}
+    return Report(result | {"largest": opened}, "\n".join(lines))

@@ -4,17 +4,23 @@ import random
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from typer import Option
 
+from qcfuse.cli import options
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.corpus.corpus import Corpus
 from qcfuse.progress import track
 from qcfuse.query import Query
-from qcfuse.store.catalogue import Catalogue, Document, chunk_id
+from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
+from qcfuse.rag.corpus import Corpus
 from qcfuse.types import Passage
+from qcfuse_eval.bench.harness import (
+    Report,
+    user,
+)
 from qcfuse_eval.bench.indexing import corpus_words
 from qcfuse_eval.machine import hardware, live_memory
 
@@ -24,31 +30,38 @@ _WORDS_A_CHUNK = 100
 _WORDS_A_QUESTION = 12
 
 
-def measure_search(folder: Path, chunks: int, questions: int, embedder: str | None) -> dict[str, Any]:
+def fill(corpus: Corpus, chunks: int, documents: int) -> None:
     """Vectors are random, which exact search does not notice. Text is drawn from the sample corpus's few
     words, so that each is in many chunks, which is slow for BM25."""
-    corpus = Corpus(Catalogue(folder), list, embedder, "cpu")
-    catalogue, words, draw = corpus.catalogue, corpus_words(), random.Random(0)
-    dimensions, numbers = corpus.embedder().query(["?"]).shape[1], np.random.default_rng(0)
-
-    def text(length: int) -> str:
-        return " ".join(draw.choices(words, k=length))
-
-    for name in track(range(_DOCUMENTS), f"Storing {chunks:,} chunks", enabled=True):
-        count = len(range(name, chunks, _DOCUMENTS))
-        passages = [Passage(text(_WORDS_A_CHUNK), metadata={"half": name % 2}) for _ in range(count)]
-        vectors = (numbers.standard_normal((count, dimensions)) / dimensions**0.5).astype("<f4")
+    words, draw, numbers = corpus_words(), random.Random(chunks), np.random.default_rng(chunks)
+    dimensions = corpus.embedder().query(["?"]).shape[1]
+    for name in track(range(documents), f"Storing {chunks:,} chunks", enabled=True):
+        texts = [" ".join(draw.choices(words, k=_WORDS_A_CHUNK)) for _ in range(name, chunks, documents)]
+        passages = [Passage(text, metadata={"half": name % 2}) for text in texts]
+        vectors = (numbers.standard_normal((len(texts), dimensions)) / dimensions**0.5).astype("<f4")
         named = dict(zip(map(chunk_id, passages), map(bytes, vectors), strict=True))
-        catalogue.update(DEFAULT_TENANT, put=[(Document(str(name), None, ""), passages)], vectors=named)
+        corpus.catalogue.update(
+            DEFAULT_TENANT, put=[(Document(str(name), None, ""), passages)], vectors=named
+        )
 
-    def search(turns: int = 1, **options: Any) -> float:
-        messages = [{"role": "user", "content": text(_WORDS_A_QUESTION)} for _ in range(turns)]
+
+def measure(
+    scratch: Path,
+    chunks: Annotated[int, Option(min=1, help="The size of the store.")] = 200_000,
+    limit: Annotated[int, Option(min=1, max=100, help="How many questions for each case.")] = 15,
+    embedder: options.Embedder = None,
+) -> Report:
+    catalogue, words, draw = Catalogue(scratch), corpus_words(), random.Random(0)
+    fill(corpus := Corpus(catalogue, embedder=embedder, device="cpu"), chunks, _DOCUMENTS)
+
+    def search(turns: int = 1, **more: Any) -> float:
+        messages = [user(" ".join(draw.choices(words, k=_WORDS_A_QUESTION))) for _ in range(turns)]
         started = perf_counter()
-        corpus.search(Query.of(messages, **options))
+        corpus.search(Query.of(messages, **more))
         return 1000 * (perf_counter() - started)
 
     def after_removal(name: int, *, elsewhere: bool) -> float:
-        (Corpus(catalogue, list) if elsewhere else corpus).remove(DEFAULT_TENANT, [str(name)])
+        (Corpus(catalogue) if elsewhere else corpus).remove(DEFAULT_TENANT, [str(name)])
         return search()
 
     before, first_ms = live_memory(_CPU), search()
@@ -61,23 +74,17 @@ def measure_search(folder: Path, chunks: int, questions: int, embedder: str | No
         "just after a document is removed": lambda turn: after_removal(2 * turn, elsewhere=False),
         "the same, by another process": lambda turn: after_removal(2 * turn + 1, elsewhere=True),
     }
-    turns = [[case(turn) for case in cases.values()] for turn in range(questions)]
-    return {
-        "hardware": hardware(_CPU),
-        "chunks": chunks,
-        "first_ms": first_ms,
-        "memory_bytes": memory,
-        "median_ms": dict(zip(cases, map(median, zip(*turns, strict=True)), strict=True)),
-    }
-
-
-def describe(result: dict[str, Any]) -> str:
-    return "\n".join(
-        [
-            f"{result['chunks']:,} chunks on {result['hardware']}",
-            f"The first search built the indexes in {result['first_ms'] / 1000:.1f} s. "
-            f"They take {result['memory_bytes'] / 1e6:,.0f} MB.",
-            "",
-            *(f"{time:7.1f} ms  {case}" for case, time in result["median_ms"].items()),
-        ]
+    turns = [[case(turn) for case in cases.values()] for turn in range(limit)]
+    times = dict(zip(cases, map(median, zip(*turns, strict=True)), strict=True))
+    return Report(
+        {
+            "hardware": hardware(_CPU),
+            "chunks": chunks,
+            "first_ms": first_ms,
+            "memory_bytes": memory,
+            "median_ms": times,
+        },
+        f"{chunks:,} chunks on {hardware(_CPU)}\n"
+        f"The first search built indexes in {first_ms / 1000:.1f} s. They take {memory / 1e6:,.0f} MB.\n\n"
+        + "\n".join(f"{time:7.1f} ms  {case}" for case, time in times.items()),
     )

@@ -1,21 +1,34 @@
 """The service under concurrent clients, fused against unfused."""
 
 import json
+import os
 import random
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import product
 from time import perf_counter
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import numpy as np
+from typer import Option
 
-from qcfuse.errors import EngineError
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
+from qcfuse.errors import EngineError, RequestError
+from qcfuse.example import Example
 from qcfuse.progress import track
-from qcfuse_eval.data.layouts import Example
+from qcfuse_eval.bench.harness import (
+    AnyEngine,
+    Report,
+    documents,
+    scratch_folder,
+    user,
+)
+from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.report import table
 
 Json = dict[str, Any]
@@ -78,14 +91,14 @@ class Load:
                 for name, method in list(methods.items())[:: -1 if turn % 2 else 1]:
                     # The prefix cache holds the system prompt, and no earlier order of the passages.
                     salt = uuid.uuid4().hex
-                    self._ask([_user("Ready?")], [{"text": salt}], "full", salt, max_tokens=1)
-                    orders = [draw.sample(_documents(e), len(e.passages)) for e in wave]
+                    self._ask([user("Ready?")], [{"text": salt}], "full", salt, max_tokens=1)
+                    orders = [draw.sample(documents(e), len(e.passages)) for e in wave]
                     for order in orders:
                         cached = draw.sample(order, round(rate * len(order)))
                         self._post("precompute", cached, method=self.method, cache_salt=salt)
                     started = perf_counter()
                     asked = [
-                        pool.submit(self._ask, [_user(example.question)], order, method, salt)
+                        pool.submit(self._ask, [user(example.question)], order, method, salt)
                         for example, order in zip(wave, orders, strict=True)
                     ]
                     sides[rate][name].timings += [future.result() for future in asked]
@@ -101,26 +114,24 @@ class Load:
         rows = []
         for turn in track(range(turns), "Chatting", enabled=True):
             example = examples[turn % len(examples)]
-            self._post("precompute", _documents(example), method=self.method, cache_salt=salts[self.method])
-            history.append(_user(example.question))
-            fused, unfused = (self._ask(history, _documents(example), m, salt) for m, salt in salts.items())
+            self._post("precompute", documents(example), method=self.method, cache_salt=salts[self.method])
+            history.append(user(example.question))
+            fused, unfused = (self._ask(history, documents(example), m, salt) for m, salt in salts.items())
             history.append({"role": "assistant", "content": unfused.text})
-            self._post("forget", _documents(example))
+            self._post("forget", documents(example))
             times = {"fused_ms": fused.ttft_ms, "unfused_ms": unfused.ttft_ms}
             rows.append(times | {"cached_prefix_tokens": fused.stats["cached_prefix_tokens"]})
         return rows
 
-    def _post(self, route: str, documents: list[Json], **more: str) -> None:
-        _check(self.http.post(f"/v1/{route}", json={"documents": documents, **more}))
+    def _post(self, route: str, passages: list[Json], **more: str) -> None:
+        _check(self.http.post(f"/v1/{route}", json={"documents": passages, **more}))
 
-    def _ask(
-        self, messages: list[Json], documents: list[Json], method: str, salt: str, **more: Any
-    ) -> Timing:
-        body = {"messages": messages, "documents": documents, "method": method, "cache_salt": salt}
-        options = {"ratio": self.ratio, "max_tokens": self.max_tokens, "stream": True}
+    def _ask(self, messages: list[Json], passages: list[Json], method: str, salt: str, **more: Any) -> Timing:
+        body = {"messages": messages, "documents": passages, "method": method, "cache_salt": salt}
+        fields = {"ratio": self.ratio, "max_tokens": self.max_tokens, "stream": True}
         arrivals, text, stats = [], "", dict[str, Any]()
         started = perf_counter()
-        with self.http.stream("POST", "/v1/chat/completions", json=body | options | more) as reply:
+        with self.http.stream("POST", "/v1/chat/completions", json=body | fields | more) as reply:
             for line in _check(reply).iter_lines():
                 if line.startswith("data: {"):
                     chunk = json.loads(line.removeprefix("data: "))
@@ -141,15 +152,7 @@ def _check(reply: httpx.Response) -> httpx.Response:
     return reply
 
 
-def _user(text: str) -> Json:
-    return {"role": "user", "content": text}
-
-
-def _documents(example: Example) -> list[Json]:
-    return [{"text": passage.text, "title": passage.title} for passage in example.passages]
-
-
-def describe(result: Json) -> str:
+def _describe(result: Json) -> str:
     columns = {"hits": "{:.0%}", "side": "{}", "TTFT p50": "{:.0f}", "p90": "{:.0f}", "p99": "{:.0f}"}
     columns |= {"between tokens": "{:.0f}", "requests/s": "{:.2f}", "speed-up": "{:.2f}x"}
     rows = []
@@ -166,3 +169,38 @@ def describe(result: Json) -> str:
             f"({last['unfused_ms'] / last['fused_ms']:.2f}x)."
         )
     return "\n".join(lines)
+
+
+def measure(
+    target: AnyEngine,
+    data: options.Data = None,
+    limit: Annotated[int, Option(min=1, help="Questions for each side, at each hit rate.")] = 8,
+    clients: Annotated[int, Option(min=1, help="Requests at a time.")] = 4,
+    hits: Annotated[str, Option(help="Percentages of passages that are cached.")] = "0,50,70,100",
+    turns: Annotated[int, Option(min=0, help="The length of the chat that is timed last.")] = 10,
+    max_tokens: options.MaxTokens = 16,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: options.TimedRatio = DEFAULT_RATIO,
+    _plugins: options.Plugins = None,
+    url: Annotated[
+        str | None, Option(help="Use this running service, with $OPENAI_API_KEY if it is set.")
+    ] = None,
+) -> Report:
+    if not all(part.strip().isdecimal() and int(part) <= 100 for part in hits.split(",")):
+        raise RequestError(f"--hits is {hits!r}. Give whole percentages, such as 0,50,100.")
+    if method == "full":
+        raise RequestError("Method 'full' is the unfused side. Choose another for the fused one.")
+    examples, rates = options.examples(data), [int(part) / 100 for part in hits.split(",")]
+    headers = {"Authorization": f"Bearer {key}"} if url and (key := os.environ.get("OPENAI_API_KEY")) else {}
+    with ExitStack() as stack:
+        if url is None:
+            store = stack.enter_context(scratch_folder())
+            url = stack.enter_context(
+                local_service([*target.arguments, "--store", store, "--max-queue", clients])
+            )
+        try:
+            with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
+                result = Load(http, method, ratio, max_tokens, clients).measure(examples, limit, rates, turns)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise EngineError(f"The service at {url} does not answer: {error}") from error
+    return Report(result, _describe(result))

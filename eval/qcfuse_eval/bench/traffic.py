@@ -9,9 +9,9 @@ from typing import Annotated, NamedTuple, TypeVar
 import torch
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
-from qcfuse.corpus.records import read_records
 from qcfuse.errors import DocumentError
-from qcfuse.eviction.policy import Visit
+from qcfuse.kv.eviction.policy import Visit
+from qcfuse.rag.records import read_records
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from time import perf_counter
 from typing import Any
 
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
+from qcfuse.example import Example
+from qcfuse.kv.readers import Readers
 from qcfuse.methods.registry import resolve_method
 from qcfuse.progress import track
 from qcfuse.query import Query
@@ -17,7 +18,6 @@ from qcfuse.runtime import Runtime
 from qcfuse.trace import Interval, Trace
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.bench.stock import Stock
-from qcfuse_eval.data.layouts import Example
 
 Turn = dict[str, Any]
 
@@ -46,13 +46,11 @@ class Timer:
     encoded_tokens: int = 0
     encoding_s: float = 0.0
     stock: Stock | None = None
+    _warm: bool = False
 
-    def __post_init__(self) -> None:
-        engine = self.runtime.engine
-        self._meter = engine.chunks.cache.readers if isinstance(engine, EmbeddedEngine) else None
-        if isinstance(engine, EmbeddedEngine) and self.setup.tier == "disk":
-            engine.chunks.cache.tiers = None  # Whatever the store remembers.
-        self._warm = False
+    @property
+    def _meter(self) -> Readers | None:
+        return self.runtime.engine.chunks.cache.readers if self.runtime.engine.chunks else None
 
     def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         """One for each ratio."""
@@ -85,7 +83,7 @@ class Timer:
             if self._warm and encoded == len(chunks):
                 self.encoding_s += perf_counter() - started
                 self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)
-            if isinstance(runtime.engine, EmbeddedEngine):
+            if runtime.engine.chunks:
                 runtime.engine.chunks.load_anchors(list(chunks), runtime.recipe(selector, DEFAULT_TENANT, ""))
         on_gpu = runtime.device.type == "cuda"
         if not self._warm or setup.tier != "disk" or on_gpu:
@@ -122,7 +120,7 @@ class Timer:
         query = Query.of(example.question, passages=example.passages, **options)
         stream = self.runtime.generate(query, trace := Trace())
         answer = stream.finish()
-        if isinstance(self.runtime.engine, EmbeddedEngine):  # Chunks have moved up before the next timing.
+        if self.runtime.engine.chunks:  # Chunks have moved up before the next timing.
             self.runtime.engine.chunks.cache.flush().result()
         stats = answer.stats
         self.spans = self.spans if salt else trace.intervals

@@ -3,23 +3,27 @@
 import json
 import random
 import time
-from collections.abc import Sequence
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 from select import select
 from statistics import median
-from typing import Any
+from typing import Annotated
 
 import httpx
+from typer import Option
 
+from qcfuse.config import check_number, parse_size
 from qcfuse.errors import EngineError
 from qcfuse.server.schemas import MAX_PASSAGES
+from qcfuse_eval.bench.harness import (
+    AnyEngine,
+    Report,
+    user,
+)
 from qcfuse_eval.bench.indexing import corpus_words, prose
 from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.report import table
-
-Json = dict[str, Any]
 
 _CHATTING = {"Authorization": "Bearer chatting"}
 _UPLOADING = {"Authorization": "Bearer uploading", "Content-Type": "application/json"}
@@ -28,27 +32,33 @@ _CHUNK = 1000
 _LONGEST_PAUSE_S = 2.0
 
 
-def measure_upload(scratch: Path, arguments: Sequence[object], size: int, chats: int) -> Json:
+def measure(
+    target: AnyEngine,
+    scratch: Path,
+    size: Annotated[str, Option("--size", metavar="SIZE", help="The uploaded document's text.")] = "3MB",
+    chats: Annotated[int, Option(min=1, help="Chats in each phase.")] = 10,
+) -> Report:
     """So many `chats` in each phase, at random moments. An upload's client leaves when they are done."""
+    check_number(characters := parse_size(size, "size"), "size", 1, 15 * 10**6)
     keys = scratch / "keys.json"
     keys.write_text(json.dumps({name: name for name in ("chatting", "uploading")}))
     draw, words = random.Random(0), corpus_words()
     with (
-        local_service([*arguments, "--store", scratch / "store", "--api-keys", keys]) as url,
+        local_service([*target.arguments, "--store", scratch / "store", "--api-keys", keys]) as url,
         httpx.Client(base_url=url, headers=_CHATTING, timeout=None, trust_env=False) as http,
     ):
 
         def chat() -> float:
             time.sleep(draw.uniform(0, _LONGEST_PAUSE_S))
-            body = {"messages": [{"role": "user", "content": prose(words, draw, 60)}], "max_tokens": 1}
+            body = {"messages": [user(prose(words, draw, 60))], "max_tokens": 1}
             return (
                 1000 * http.post("/v1/chat/completions", json=body).raise_for_status().elapsed.total_seconds()
             )
 
-        def during(route: str, documents: list[str]) -> list[float]:
+        def during(route: str, texts: list[str]) -> list[float]:
             times: list[float] = []
             with closing(HTTPConnection(url.removeprefix("http://"))) as upload:
-                upload.request("POST", route, json.dumps({"documents": documents}), _UPLOADING)
+                upload.request("POST", route, json.dumps({"documents": texts}), _UPLOADING)
                 while len(times) < chats:
                     ms = chat()
                     if select([upload.sock], [], [], 0)[0]:  # It has ended, so that chat does not count.
@@ -61,7 +71,7 @@ def measure_upload(scratch: Path, arguments: Sequence[object], size: int, chats:
         chat()
         phases = {
             "idle": [chat() for _ in range(chats)],
-            "embedding": during("/v1/documents", [prose(words, draw, size)]),
+            "embedding": during("/v1/documents", [prose(words, draw, characters)]),
             # An upload's last phase, which would otherwise be minutes away.
             "computing KV": during(
                 "/v1/precompute", [prose(words, draw, _CHUNK) for _ in range(MAX_PASSAGES)]
@@ -74,10 +84,7 @@ def measure_upload(scratch: Path, arguments: Sequence[object], size: int, chats:
         for phase, times in phases.items()
         if times
     ]
-    return {"model": model, "bytes": size, "phases": rows}
-
-
-def describe(result: Json) -> str:
     columns = {"phase": "{}", "chats": "{:d}", "median TTFT, ms": "{:,.0f}", "worst, ms": "{:,.0f}"}
-    title = f"{result['model']}: short chats during another tenant's upload of {result['bytes'] / 1e6:g} MB"
-    return f"{title}\n\n{table(columns, [list(row.values()) for row in result['phases']])}"
+    title = f"{model}: short chats during another tenant's upload of {characters / 1e6:g} MB"
+    result = {"model": model, "bytes": characters, "phases": rows}
+    return Report(result, f"{title}\n\n{table(columns, map(dict.values, rows))}")

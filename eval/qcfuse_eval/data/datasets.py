@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qcfuse.corpus.files import read_bytes, warner
-from qcfuse.corpus.readers import reader_for
-from qcfuse.corpus.readers.table import read_rows
-from qcfuse.corpus.records import read_records
 from qcfuse.errors import DocumentError
+from qcfuse.example import Example
 from qcfuse.prompt.passages import as_sources
-from qcfuse_eval.data.layouts import Example, from_record, from_row
+from qcfuse.rag.files import read_bytes, warner
+from qcfuse.rag.readers import reader_for
+from qcfuse.rag.readers.table import read_rows
+from qcfuse.rag.records import read_records
+from qcfuse_eval.data.layouts import from_record, from_row
 from qcfuse_eval.data.sample import CORPUS, QUESTIONS
 from qcfuse_eval.data.squad import DISTRACTORS, flatten, with_distractors
 from qcfuse_eval.data.tatqa import by_question

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
+from qcfuse.example import Example
 from qcfuse.types import Source
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.data.sample import prose
 
 DEFAULT_CONTEXT_TOKENS = 1024

@@ -5,37 +5,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
+from qcfuse.example import Example
 from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
 HAN = r"[\u3400-\u9fff]"
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
-
-
-@dataclass(frozen=True)
-class Example:
-    question: str
-    passages: list[Source]
-    answers: tuple[str, ...] = ()
-    """The gold answer, and then its aliases."""
-    needles: tuple[str, ...] = ()
-    """For a generated task: what a right answer must contain."""
-    supporting: frozenset[int] = field(default=frozenset(), compare=False)
-    """Which of the passages the answer needs, as far as that is known."""
-    alone: bool = field(default=False, compare=False)
-    """Whether it came as in SQuAD, with its own passage and no distractor."""
-    known: tuple[Source, ...] = ()
-    """If given, the store has these in place of the passages, which then have to be found in the prompt."""
-    stale: str = ""
-    """What the answer was before its passage was edited."""
-    tools: tuple[dict[str, Any], ...] = ()
-    """If given, the right answer is a call of one of these, and there are no passages."""
-    calls: tuple[dict[str, Any], ...] = ()
-    """The right calls, as BFCL gives them: each tool's name, with the values that each argument may have."""
-    language: str = "en"
 
 
 def _join(sentences: Any) -> str:

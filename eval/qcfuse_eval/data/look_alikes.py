@@ -13,8 +13,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qcfuse.example import Example
 from qcfuse.types import Source
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.data.sample import prose
 
 _LAYOUTS = ("alike", "among prose", "within prose")

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from qcfuse.errors import DocumentError
-from qcfuse_eval.data.layouts import Example, holds_answer
+from qcfuse.example import Example
+from qcfuse_eval.data.layouts import holds_answer
 
 log = logging.getLogger(__name__)
 

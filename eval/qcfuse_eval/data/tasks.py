@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from qcfuse.corpus.chunker import split
 from qcfuse.errors import DocumentError
+from qcfuse.example import Example
 from qcfuse.prompt.passages import as_sources, render
+from qcfuse.rag.chunker import split
 from qcfuse.types import Passage, Source
 from qcfuse_eval.data import generated
 from qcfuse_eval.data.datasets import (
@@ -20,7 +21,6 @@ from qcfuse_eval.data.datasets import (
     sample_examples,
     written_examples,
 )
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.data.look_alikes import edits, look_alikes, tables
 from qcfuse_eval.data.squad import DISTRACTORS
 

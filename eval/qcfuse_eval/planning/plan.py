@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from qcfuse.planning.costs import Compute, Costs, Work
-from qcfuse.planning.sizes import Sizes
+from qcfuse.kv.planning.costs import Compute, Costs, Work
+from qcfuse.kv.planning.sizes import Sizes
 from qcfuse_eval.report import table
 
 

@@ -12,11 +12,12 @@ from transformers import AutoModelForCausalLM
 
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.errors import RequestError
+from qcfuse.kv.backend import DISK
+from qcfuse.kv.planning.costs import Compute
+from qcfuse.kv.planning.rates import layers_to_time, measure_compute
+from qcfuse.kv.planning.sizes import Sizes
+from qcfuse.kv.readers import THREADS
 from qcfuse.models.spec import ModelSpec
-from qcfuse.planning.costs import Compute
-from qcfuse.planning.rates import layers_to_time, measure_compute
-from qcfuse.planning.sizes import Sizes
-from qcfuse.store.kv.readers import DISK, THREADS
 from qcfuse_eval.machine import median_seconds
 
 _SAMPLE_BYTES = 64 << 20
@@ -32,7 +33,7 @@ def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -
         module = AutoModelForCausalLM.from_config(small, dtype=sizes.geometry.dtype)
     for weight in module.parameters():  # With a checkpoint's few bits, a CPU may multiply more quickly.
         weight.data.copy_(weight.data.to(spec.config.dtype or weight.dtype))
-    model = TransformersModel(replace(spec, config=small), device, sizes.geometry.dtype, module)
+    model = TransformersModel.load(replace(spec, config=small), device, sizes.geometry.dtype, module)
     return measure_compute(model, sizes, spec.context_window)
 
 

@@ -7,18 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
+from qcfuse.example import Example
 from qcfuse.methods import registry
-from qcfuse.models.profile import Profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.progress import track
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.data.tasks import Shape, load_task
 from qcfuse_eval.quality.journal import Row, open_journal
-from qcfuse_eval.quality.summary import Line, Tolerance, summarise
+from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
 from qcfuse_eval.quality.variants import CONTROLS, Variant, variants
 from qcfuse_eval.quality.write_up import write_up
@@ -55,7 +55,9 @@ def evaluation(
         prompts = PromptBuilder(ModelSpec.find(settings.model))
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
 
-        runtime = stack.enter_context(closing(Runtime(folder, settings, setup.engine, setup.device)))
+        # Memory tiers would favour whichever method goes last.
+        runtime = Runtime.open(folder, settings, EngineChoice(setup.engine), setup.device, tiers=False)
+        stack.enter_context(closing(runtime))
         runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, methods)
         rows = run_all(runner, tasks, compared)
         described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
@@ -75,11 +77,3 @@ def run_all(
         except RequestError as error:
             raise RequestError(f"{name}, question {number}: {error}") from error
     return [row for own in rows.values() for row in own]
-
-
-def compare(
-    profile: Profile, runner: TrialRunner, examples: Sequence[Example], methods: Sequence[tuple[str, float]]
-) -> list[Line]:
-    """Full prefill's line, and then that of each method at its ratio."""
-    (lines,) = summarise(run_all(runner, {"calibration": examples}, variants(profile, methods))).values()
-    return lines

@@ -14,7 +14,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
 from torch import Tensor
 
-from qcfuse_eval.data.layouts import HAN, Example
+from qcfuse.example import Example
+from qcfuse_eval.data.layouts import HAN
 from qcfuse_eval.quality.calls import calls_rightly
 
 _ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))

@@ -9,19 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.base import precautions
-from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.pipeline import LOOK_ALIKES
 from qcfuse.errors import EngineError
+from qcfuse.example import Example
 from qcfuse.generation import Generation
 from qcfuse.hashing import digest
 from qcfuse.prompt.passages import render
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse.trace import Trace
 from qcfuse.types import Source
 from qcfuse_eval.bench.reads import drop_pages
-from qcfuse_eval.data.layouts import Example
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_digest
 from qcfuse_eval.quality.scores import grade, kl
@@ -71,14 +70,11 @@ class TrialRunner:
             instruction=conditions.instruction,
             opening=conditions.opening,
         )
-        embedded = isinstance(runtime.engine, EmbeddedEngine)
-        if isinstance(runtime.engine, EmbeddedEngine):
-            runtime.engine.chunks.cache.tiers = None  # They would favour whichever method goes last.
-        packages = ("qcfuse", "torch", "transformers", *(() if embedded else ("sglang",)))
+        packages = dict.fromkeys(("qcfuse", "torch", "transformers", runtime.choice.name))
         self.settings: dict[str, Any] = {
             "model": runtime.spec.name,
             "weights": runtime.spec.fingerprint(),
-            "engine": "transformers" if embedded else "sglang",
+            "engine": runtime.choice.name,
             "dtype": str(runtime.dtype).removeprefix("torch."),
             "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
             "hardware": hardware(runtime.device),
@@ -189,14 +185,13 @@ class TrialRunner:
         runtime, engine = self._runtime, self._runtime.engine
         assert variant.selector is not None
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
-        if isinstance(engine, EmbeddedEngine):
+        if engine.chunks:
             chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
             engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
 
-    def _may_be_prefilled(self, query: Query, variant: Variant) -> bool:
-        prompt = self._prompt(query)
-        limits = precautions(prompt, variant.selector, query.ratio, self._runtime.prompts.speller)
-        return 2 * len(limits.get("distrusted", ())) > len(prompt.context)
+    def _may_be_prefilled(self, query: Query) -> bool:
+        request, _ = self._runtime.request(query, Trace())
+        return 2 * len(request.distrusted) > len(request.prompt.context)
 
     def _make_known(self, example: Example, query: Query) -> None:
         """The offline step for a trial that has a salt of its own, since it may leave exact KV behind."""
@@ -236,7 +231,7 @@ class TrialRunner:
             self._runtime.generate(replace(self.query(example, variant), salt=uuid.uuid4().hex)).close()
             self._warm = True
         query = self.query(example, variant)
-        if variant.selector and (self._finds(example) or self._may_be_prefilled(query, variant)):
+        if variant.selector and (self._finds(example) or self._may_be_prefilled(query)):
             query = replace(query, salt=uuid.uuid4().hex)
             self._make_known(example, query)
         elif variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:

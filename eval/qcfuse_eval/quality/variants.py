@@ -4,12 +4,12 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcfuse.engines.base import tuning
+from qcfuse.correction.profile import Profile
+from qcfuse.example import Example
 from qcfuse.fusion.selector import Selector
 from qcfuse.methods.registry import resolve_method
-from qcfuse.models.profile import Profile
+from qcfuse.request import Ratio
 from qcfuse.types import Source
-from qcfuse_eval.data.layouts import Example
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> l
     found = {}
     for name, ratio in methods:
         if name not in CONTROLS and (selector := resolve_method(name)) is not None:
-            share = tuning(profile, selector, ratio)["ratio"]
+            share = Ratio.of(profile, selector, ratio).share
             by_default = ratio is None and (selector.cautious or 0 < share < profile.ratio)
             if (
                 (name, None) in methods
-                and ratio == tuning(profile, selector, None)["ratio"]
+                and ratio == Ratio.of(profile, selector, None).share
                 and selector.cautious
             ):
                 name = f"{name}@{ratio:g}"

@@ -13,10 +13,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from qcfuse.engines.base import Sampling, Step
+from qcfuse.engines.base import Step
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import KV, as_ids
+from qcfuse.request import Sampling
 
 _GREEDY_BELOW = 1e-5
 

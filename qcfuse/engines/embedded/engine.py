@@ -10,27 +10,30 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from qcfuse.config import Settings
+from qcfuse.correction.files import Corrections, corrections_for
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Prefill, Recipe, Request, Steps
+from qcfuse.engines.base import Prefill, Scores, Step, Steps
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
-from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.embedded.decode import decode, extend, last_row, score
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
-from qcfuse.eviction import make_policy
-from qcfuse.eviction.topic import Topic
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.seam import KV, as_ids, wait_for
-from qcfuse.models.spec import ModelSpec
-from qcfuse.planning.planner import Planner
-from qcfuse.planning.sizes import Sizes
+from qcfuse.fusion.select import Scored
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.eviction import make_policy
+from qcfuse.kv.eviction.topic import Topic
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.planning.planner import Planner
+from qcfuse.kv.planning.sizes import Sizes
+from qcfuse.models.spec import ModelSpec, choose_kv_dtype
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.prompt.window import Window
+from qcfuse.request import Recipe, Request
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.guard import Guard
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 
@@ -45,23 +48,16 @@ class EmbeddedEngine:
 
     def __init__(
         self,
-        spec: ModelSpec,
         model: TransformersModel,
-        folder: StoreFolder,
-        settings: Settings,
-        kv_dtype: torch.dtype,
-        tokenizer: Tokenizer,
+        chunks: ChunkStore,
+        corrections: Corrections,
+        planner: Planner,
+        prefixes: PrefixCache,
+        window: Window,
     ) -> None:
-        cache = KVCache(folder.kv, settings, model.device)
-        self.fingerprint = spec.fingerprint()
-        chunks = self.chunks = ChunkStore(model, cache, self.fingerprint, kv_dtype)
-        self._corrections = Corrections(model, folder.path, self.fingerprint)
-        self.model, self.stored_geometry, self.memory = model, chunks.geometry, cache.budgets.description
-        self.window = spec.context_window, "context window"
-        sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
-        self.planner = Planner(model, sizes, spec.context_window, cache.readers)
-        topic = Topic(tokenizer) if settings.eviction == "lpc" else None
-        self.prefixes = PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic)
+        self.model, self.chunks, self._corrections = model, chunks, corrections
+        self.planner, self.prefixes, self.window = planner, prefixes, window
+        self.stored_geometry, self.memory = chunks.geometry, chunks.cache.budgets.description
         self._spare: KV | None = None
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
@@ -71,17 +67,50 @@ class EmbeddedEngine:
             busy=lambda: bool(running),
         )
 
+    @classmethod
+    def open(
+        cls,
+        spec: ModelSpec,
+        model: TransformersModel,
+        folder: StoreFolder,
+        settings: Settings,
+        tokenizer: Tokenizer,
+    ) -> "EmbeddedEngine":
+        fingerprint, dtype = spec.fingerprint(), model.geometry.dtype
+        cache, kv_dtype = (
+            KVCache.on_disk(folder.kv, settings, model.device),
+            choose_kv_dtype(settings.kv_dtype, dtype),
+        )
+        topic = Topic(tokenizer) if settings.eviction == "lpc" else None
+        return cls(
+            model,
+            ChunkStore(model, cache, fingerprint, kv_dtype),
+            corrections_for(model, folder.path, fingerprint),
+            Planner(model, Sizes.of(spec, dtype, kv_dtype), spec.context_window, cache.readers),
+            PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic),
+            Window(spec.context_window, f"context window of {spec.name}"),
+        )
+
     def generate(self, request: Request, trace: Trace) -> Steps:
         self._running.add(ticket := object())
         try:
-            answer = self._answer_within_budget if request.kv_budget else self._answer
-            logprobs = yield from answer(request, trace)
+            yield from (self._answer_within_budget if request.kv_budget else self._answer)(request, trace)
         finally:
             self._running.remove(ticket)
         moved = self.chunks.cache.flush()
         if request.on_miss == "inline":  # So that the next request finds the same store in every run.
             moved.result()
-        return logprobs
+
+    def score(self, request: Request) -> tuple[Prefill | None, Tensor]:
+        first, *_, last = self.generate(request, Trace())
+        assert isinstance(first, Step) and isinstance(last, Scores)
+        return first.prefill, last.logprobs
+
+    def inspect(self, request: Request) -> Scored:
+        """The result keeps the request's KV, so that is not used again."""
+        kv = self._allocate(length := len(request.prompt.tokens))
+        task = Task(request, Trace(), self._restore_prefix(request, kv)[0], length)
+        return self._pipeline(kv).inspect(self._whole_prompt(task), task)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe, Guard()).result()
@@ -99,13 +128,15 @@ class EmbeddedEngine:
         self.prefixes.keep_only(eras)
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
-        return self._corrections.get(name, primer) is not None
+        return self._corrections(name, primer) is not None
 
     def warm_up(self) -> None:
         self.planner.warm_up()
 
     def check(self) -> None:
         """It lives and dies with its process."""
+
+    require_alive = check
 
     def close(self) -> None:
         self._backlog.close()
@@ -129,17 +160,9 @@ class EmbeddedEngine:
                     answer.append(step.token)
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
-                self.prefixes.publish(
-                    request.prefix_namespace,
-                    prompt,
-                    answer[:-1],
-                    kv,
-                    hidden,
-                    exact,
-                    request.lineage,
-                    request.era,
-                )
-            return score(model, kv, prompt.tokens, model.next_logits(hidden), scored) if scored else None
+                self._publish(request, answer[:-1], kv, hidden, exact)
+            if scored:
+                yield Scores(score(model, kv, prompt.tokens, model.next_logits(hidden), scored))
         finally:
             self._spare = kv
 
@@ -151,15 +174,12 @@ class EmbeddedEngine:
         hidden, prefill, exact = self._prefill(request, kv, trace)
         steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
         yield replace(first := next(steps), prefill=prefill)
-        self.prefixes.publish(
-            request.prefix_namespace, prompt, (), kv, hidden, exact, request.lineage, request.era
-        )
+        self._publish(request, (), kv, hidden, exact)
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
             del kv
             yield from steps
-        return None
 
     def _allocate(self, tokens: int) -> KV:
         """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""
@@ -173,21 +193,14 @@ class EmbeddedEngine:
     def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill, int | None]:
         """Fill `kv` with the prompt. Returns its last hidden state and, if fused, where its exact KV ends."""
         prompt, length = request.prompt, len(request.prompt.tokens)
-        # The last token must run, for its logits.
-        reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
-        start = self.prefixes.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
-        restore(start.blocks, kv)
-        is_long = start.length >= _LEAST_PREFIX_HIT
-        cached = start.length if is_long else min(start.exact, len(prompt.prefix))
-        resumed = cached > start.exact
-        task = Task(request, trace, cached, length, resumed=resumed) if request.selector else None
-        pipeline, fused = Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard()), None
-        if task:
-            slots = torch.arange(length, device=self.model.device)
+        cached, exact = self._restore_prefix(request, kv)
+        task = Task(request, trace, cached, length, resumed=cached > exact)
+        pipeline, fused = self._pipeline(kv), None
+        if request.selector:
             trace.lap("lookup")
-            fused = pipeline.run([PrefillWindow(as_ids(prompt.tokens), slots, range(cached, length))], [task])
+            fused = pipeline.run([self._whole_prompt(task)], [task])
             self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
-        if task and fused:
+        if fused:
             hidden = last_row(fused[1])
             wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.
             trace.lap("recompute")
@@ -199,7 +212,31 @@ class EmbeddedEngine:
             wait_for(self.model.device)
             self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
             trace.lap("prefill")
-        if not task:
+        if not request.selector:
             return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached), None
-        exact = start.exact if resumed else task.request.prompt.extent.start if task.fused else None
-        return hidden, replace(task.outcome(), cached_prefix=cached), exact
+        exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
+        return hidden, replace(task.outcome(), cached_prefix=cached), exact_end
+
+    def _restore_prefix(self, request: Request, kv: KV) -> tuple[int, int]:
+        """From the prefix cache. Returns how many tokens are to be used of that, and how many are exact."""
+        prompt = request.prompt
+        # The last token must run, for its logits.
+        reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
+        start = self.prefixes.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
+        restore(start.blocks, kv)
+        is_long = start.length >= _LEAST_PREFIX_HIT
+        return start.length if is_long else min(start.exact, len(prompt.prefix)), start.exact
+
+    def _publish(
+        self, request: Request, answer: Sequence[int], kv: KV, hidden: Tensor, exact: int | None
+    ) -> None:
+        namespace, prompt = request.prefix_namespace, request.prompt
+        self.prefixes.publish(namespace, prompt, answer, kv, hidden, exact, request.lineage, request.era)
+
+    def _pipeline(self, kv: KV) -> Pipeline:
+        return Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard())
+
+    def _whole_prompt(self, task: Task) -> PrefillWindow:
+        tokens = as_ids(task.request.prompt.tokens)
+        slots = torch.arange(len(tokens), device=self.model.device)
+        return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)))

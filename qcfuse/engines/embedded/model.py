@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
-from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.engines.packed import pack_linears, packing_pays
+from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import ModelError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
-from qcfuse.fusion.seam import KV, Attend, Stopped
+from qcfuse.fusion.seam import KV, Attend, Rotations, Stopped, Tailoring
 from qcfuse.models.architecture import declared
 from qcfuse.models.spec import ModelSpec
 
@@ -87,47 +87,51 @@ class TransformersModel:
     """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
 
     rank, ranks = 0, 1
+    rotations: Rotations
 
-    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, module: Any = None) -> None:
-        """`module` stands in for the model's own weights."""
-        self.module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
+    def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
+        self.module, self._decoder = module, module.get_decoder()
         self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
         self.geometry = spec.geometry(dtype)
-        self.device: torch.device = self.module.device
+        self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
+        self.scale: float = getattr(
+            self._decoder.layers[0].self_attn, "scaling", self.geometry.head_size**-0.5
+        )
+        self._layers = Layers.of(self._decoder, self.geometry.layers, range(self.geometry.layers))
+        self._own_attention = self._decoder.config._attn_implementation  # noqa: SLF001
+
+    @classmethod
+    def load(
+        cls, spec: ModelSpec, device: torch.device, dtype: torch.dtype, module: Any = None
+    ) -> "TransformersModel":
+        """And check that fusion can serve it. `module` stands in for the model's own weights."""
+        module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
         with checking(spec.name):
-            self._decoder = self.module.get_decoder()
-            if packing_pays(self.device, dtype):
-                pack_linears(self._decoder)
-            self._last_mlp = last_mlp(self._decoder, self.geometry.layers)
-            attention = self._decoder.layers[0].self_attn
-            self.scale: float = getattr(attention, "scaling", self.geometry.head_size**-0.5)
-            self._own_attention = self._decoder.config._attn_implementation  # noqa: SLF001
-            self._decoder.set_attn_implementation("qcfuse")
-            candidates, vocabulary = stored_frequencies(self._decoder), spec.config.vocab_size
-            self.rotations = find_rotations(self, candidates, vocabulary, spec.context_window)
-            check_logits(self, vocabulary, self.logits, self._own_logits)
+            if packing_pays(module.device, dtype):
+                pack_linears(module.get_decoder())
+            model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
+            model._decoder.set_attn_implementation("qcfuse")
+            candidates = stored_frequencies(model._decoder)
+            model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
+            check_logits(model, vocabulary, model.logits, model._own_logits)
+        return model
 
     @torch.inference_mode()
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
-        return self.run_with_gradients(tokens, positions, attend, wanted)
+        return self.run_with_gradients(tokens, positions, attend, tailoring)
 
     def run_with_gradients(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
-        try:
-            with self._one_pass, without_cudnn(), only_rows(self._last_mlp, wanted):
-                output = self._decoder(
-                    input_ids=tokens[None],
-                    position_ids=positions[None],
-                    use_cache=False,
-                    qcfuse=(self, attend),
-                )
-        except Stopped:
-            return None
-        return output.last_hidden_state[0]
+        with self._one_pass, without_cudnn(), self._layers.tailored(tailoring), suppress(Stopped):
+            output = self._decoder(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, qcfuse=(self, attend)
+            )
+            return output.last_hidden_state[0]
+        return None
 
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         return tensor

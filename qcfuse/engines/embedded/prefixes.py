@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
-from qcfuse.eviction.budgeted import Budgeted
-from qcfuse.eviction.policy import Policy, Visit
 from qcfuse.fusion.seam import KV
 from qcfuse.hashing import digest
+from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
+from qcfuse.kv.eviction.budgeted import Budgeted
+from qcfuse.kv.eviction.policy import Policy, Visit
 from qcfuse.prompt.tokens import Prompt
 
 

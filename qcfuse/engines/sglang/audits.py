@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.base import Request
+from qcfuse.config import check_number
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.endpoint import Endpoint
 from qcfuse.errors import RequestError
-from qcfuse.query import check_number
-from qcfuse.server.audit import Auditor
-from qcfuse.server.controller import Controller, Target
-from qcfuse.server.divergence import LIKELIEST_ON_SGLANG, Comparison, compare, require_fused, unfused
-from qcfuse.server.turns import for_audits
+from qcfuse.monitoring.auditor import Auditor
+from qcfuse.monitoring.controller import Controller, Target
+from qcfuse.monitoring.divergence import Comparison, compare, require_fused, unfused
+from qcfuse.request import Request
+from qcfuse.turns import for_audits
 
 
 def number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
@@ -31,16 +31,20 @@ def number(variable: str, default: float | None, low: float = 0, high: float = 1
     return value
 
 
+def controller_from_environment(ratio: float, least_ratio: float) -> Controller | None:
+    """`ratio` is the default."""
+    if not (tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6)):
+        return None
+    if not number("QCFUSE_AUDIT_RATE", 0.0):
+        raise RequestError("$QCFUSE_AUDIT_TOLERANCE needs audits. Set $QCFUSE_AUDIT_RATE too.")
+    low = max(number("QCFUSE_MIN_RATIO", 0.05), least_ratio)
+    return Controller(ratio, Target(tolerance, low, max(low, number("QCFUSE_MAX_RATIO", 0.8))))
+
+
 class Audits:
-    def __init__(self, endpoint: Endpoint, ratio: float, least_ratio: float, era: Callable[[], str]) -> None:
-        """`ratio` is the default. `era` gives the store's present one."""
-        rate, controller = number("QCFUSE_AUDIT_RATE", 0.0), None
-        if tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6):
-            if not rate:
-                raise RequestError("$QCFUSE_AUDIT_TOLERANCE needs audits. Set $QCFUSE_AUDIT_RATE too.")
-            low = max(number("QCFUSE_MIN_RATIO", 0.05), least_ratio)
-            controller = Controller(ratio, Target(tolerance, low, max(low, number("QCFUSE_MAX_RATIO", 0.8))))
-        self.auditor = Auditor(endpoint.metrics, rate, controller)
+    def __init__(self, endpoint: Endpoint, controller: Controller | None, era: Callable[[], str]) -> None:
+        """`era` gives the store's present one."""
+        self.auditor = Auditor(endpoint.metrics, number("QCFUSE_AUDIT_RATE", 0.0), controller)
         self._endpoint, self._era, self._busy_at = endpoint, era, 0.0
         self._turns = for_audits(self._idle_for)
 
@@ -54,7 +58,7 @@ class Audits:
         async with self._turns.step(""):
             if self._era() != request.era:
                 return None
-            job = wire.Generate(request=request, likeliest=LIKELIEST_ON_SGLANG)
+            job = wire.Generate(request=request, likeliest=wire.AUDITED_LIKELIEST)
             prefill, logprobs = [frame async for frame in self._endpoint.run(job, **keys)][-1].scores(request)
         require_fused(request, prefill)
         return logprobs

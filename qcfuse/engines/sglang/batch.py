@@ -12,12 +12,12 @@ from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError
 
 
-def _control(runner: Any, req: Any) -> None:
-    """Carry out a job that asks for no fusion."""
-    if (job := jobs.job_of(req)) and not isinstance(job, wire.Generate):
+def _encode(runner: Any, req: Any) -> None:
+    """Carry out a job that only has passages to encode."""
+    if isinstance(job := jobs.job_of(req), wire.Precompute):
         req.qcfuse_job = None
         try:
-            jobs.reply(req, worker_of(runner).control(job, req.lora_id))
+            jobs.reply(req, worker_of(runner).precompute(job, req.lora_id))
         except Exception as error:
             jobs.reply(req, wire.Report(error=explain(error)))
 
@@ -47,11 +47,11 @@ def _fuse(
 def _report(runner: Any, req: Any, task: Task) -> None:
     """Its prefill is done."""
     worker, outcome = started(runner), task.outcome()
-    missing = [task.asked.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
+    missing = [task.request.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
     phases_ms = task.trace.phases_ms
     off = isinstance(getattr(runner, wire.KEY, None), str)
     jobs.reply(req, wire.Report(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
-    req.cached_tokens += outcome.loaded(task.request.prompt)
+    req.cached_tokens += outcome.loaded(task.prompt)
     if worker and req.qcfuse_passes:
         worker.lessons.add(req.qcfuse_passes, partial(worker.base.learn, task))
 
@@ -66,7 +66,7 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
     lengths = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
     windows = [range(start, start + length) for start, length in lengths]
     for req in reqs:
-        _control(runner, req)
+        _encode(runner, req)
     tasks = [jobs.task_of(req, window.start, begins=True) for req, window in zip(reqs, windows, strict=False)]
     watch = Stopwatch(batch.positions.device)
     output = _fuse(runner, batch, reqs, tasks, windows) if reqs else None
@@ -79,6 +79,6 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
             task.spared = 0
         if task and not req.output_ids:
             req.qcfuse_passes.append((watch, len(window) / sum(batch.extend_seq_lens_cpu)))
-            if window.start < len(task.request.prompt.tokens) <= window.stop:
+            if window.start < len(task.prompt.tokens) <= window.stop:
                 _report(runner, req, task)
     return output

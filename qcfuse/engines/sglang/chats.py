@@ -10,8 +10,8 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from qcfuse.eviction.blocks import BLOCK_TOKENS, block_names
 from qcfuse.hashing import digest
+from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_names
 
 CHAT = "qcfuse_chat"
 """In a request's `custom_params`: its lineage, and the length of its history."""

@@ -11,13 +11,17 @@ import httpx
 import torch
 from pydantic_core import PydanticSerializationError
 
-from qcfuse.engines.base import Prefill, Recipe, Request, Steps
+from qcfuse.engines.base import Prefill, Scores, Steps
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
+from qcfuse.fusion.seam import Geometry
+from qcfuse.fusion.select import Scored
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.prompt.window import Window
+from qcfuse.request import Recipe, Request
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 
@@ -45,7 +49,12 @@ def _affinity(request: Request) -> str:
 class SGLangEngine:
     """Safe to call from several threads. Closing it stops `launched`."""
 
-    def __init__(self, url: str, spec: ModelSpec, launched: Launched | None = None) -> None:
+    stored_geometry: Geometry
+    memory: str
+    window: Window
+    chunks = None
+
+    def __init__(self, url: str, launched: Launched | None) -> None:
         self._url, self._launched = url.rstrip("/"), launched
         self._removed: Callable[[int | None], Removed] = lambda _: Removed()
         self._corrects: dict[tuple[str, tuple[int, ...]], bool] = {}
@@ -57,17 +66,23 @@ class SGLangEngine:
             trust_env=False,
             limits=httpx.Limits(max_connections=None),
         )
+
+    @classmethod
+    def connect(cls, url: str, spec: ModelSpec, launched: Launched | None = None) -> "SGLangEngine":
+        """Checks that every worker has the plugin and this model."""
+        engine = cls(url, launched)
         try:
-            greetings = [self._greet(worker, spec) for worker in self._workers()]
+            greetings = [engine._greet(worker, spec) for worker in engine._workers()]
         except BaseException:
-            self.close()
+            engine.close()
             raise
-        self.memory = greetings[0].memory
-        limits = [(spec.context_window, "context window")]
-        limits += [(own.sliding_limit, "sliding window") for own in greetings if own.sliding_limit]
-        limits += [(own.context_length, "context window") for own in greetings if own.context_length]
-        self.window = min(limits)
-        self.stored_geometry = spec.geometry(torch.float32).stored_as(getattr(torch, greetings[0].kv_dtype))
+        limits = [(spec.context_window, "context")]
+        limits += [(own.sliding_limit, "sliding") for own in greetings if own.sliding_limit]
+        limits += [(own.context_length, "context") for own in greetings if own.context_length]
+        (tokens, kind), kv_dtype = min(limits), getattr(torch, greetings[0].kv_dtype)
+        engine.window, engine.memory = Window(tokens, f"{kind} window of {spec.name}"), greetings[0].memory
+        engine.stored_geometry = spec.geometry(torch.float32).stored_as(kv_dtype)
+        return engine
 
     def generate(self, request: Request, trace: Trace) -> Steps:
         if request.kv_budget:
@@ -79,12 +94,17 @@ class SGLangEngine:
                     trace.lap("engine", frame.report.phases_ms)
                     frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
                 yield from frame.steps
-        return self.score(request)[1] if request.scored else None
+        if request.scored:
+            yield Scores(self.score(request, likeliest=None)[1])
 
-    def score(self, request: Request, likeliest: int | None = None) -> tuple[Prefill | None, torch.Tensor]:
-        """The log-probabilities along `request.scored`. SGLang is slow to list a whole vocabulary."""
+    def score(
+        self, request: Request, likeliest: int | None = wire.AUDITED_LIKELIEST
+    ) -> tuple[Prefill | None, torch.Tensor]:
         *_, last = self._run(wire.Generate(request=request, likeliest=likeliest))
         return last.scores(request)
+
+    def inspect(self, request: Request) -> Scored:
+        raise RequestError("A method's scores can be looked at only on the transformers engine.")
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))

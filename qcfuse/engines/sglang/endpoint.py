@@ -8,25 +8,34 @@ from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from contextlib import aclosing
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import ValidationError
 
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Prefill, Recipe, Request, Sampling, Step
+from qcfuse.engines.base import Prefill, Step
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.following import Following
-from qcfuse.engines.sglang.internals import GenerateReqInput, get_serving, resolving_view
+from qcfuse.engines.sglang.internals import (
+    DumperControlReqInput,
+    GenerateReqInput,
+    get_serving,
+    resolving_view,
+)
 from qcfuse.engines.sglang.observer import Watched
 from qcfuse.engines.sglang.support import disk_deadline_s, why_unfused
 from qcfuse.engines.sglang.unfused import control_unfused
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
+from qcfuse.monitoring.metrics import Metrics
 from qcfuse.prompt.tokens import Chunk
-from qcfuse.server.metrics import Metrics
+from qcfuse.request import Recipe, Request, Sampling
 
+T = TypeVar("T")
+
+_NOT_LOADED = "The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log."
 _WRITE_DEADLINE_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
@@ -59,6 +68,12 @@ def _event(frame: wire.Frame) -> str:
     return f'data: {{"{wire.KEY}": {frame.model_dump_json()}}}\n\n'
 
 
+def _checked(report: wire.Report) -> wire.Report:
+    if report.error:
+        raise EngineError(report.error)
+    return report
+
+
 def _only(report: wire.Report) -> Response:
     return Response(_event(wire.Frame(report=report, last=True)), media_type="text/event-stream")
 
@@ -72,8 +87,7 @@ class Endpoint:
         self._following, self._unfused = Following(), why_unfused(manager.server_args)
         self._arguments = resolving_view(manager.server_args)
         # Under data parallelism, each replica has its own memory, and all share the store's folder.
-        self._replicas = range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None]
-        self._encoders = cycle(self._replicas)
+        self._encoders = cycle(range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None])
 
     def is_busy(self) -> bool:
         return bool(self._manager.rid_to_state)
@@ -123,7 +137,7 @@ class Endpoint:
 
     def _check(self, job: wire.Job) -> None:
         """Refuse here whatever would raise in the scheduler."""
-        if isinstance(job, wire.Hello | wire.Forget | wire.Poll):
+        if isinstance(job, wire.Control):
             return
         config = self._manager.model_config
         if isinstance(job, wire.Precompute):
@@ -152,7 +166,7 @@ class Endpoint:
             if len(recipe.primer) + len(chunk.tokens) > window:
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
-    def _request(self, job: wire.Job) -> Any:
+    def _request(self, job: wire.Work) -> Any:
         custom = {"custom_params": wire.as_parameters(job)}
         if isinstance(job, wire.Generate):
             fuses = job.request.selector and not self._unfused
@@ -170,17 +184,16 @@ class Endpoint:
             )
             if fuses and not asked.scored:
                 request.qcfuse_watched = Watched(asked, self.metrics, partial(self.queue_misses, asked))
-        else:  # A one-token request carries the job to every rank, in step with their forward passes.
+        else:  # So that it takes its turn with the forward passes, and SGLang fetches its LoRA adapter.
             request = GenerateReqInput(
                 input_ids=[0], sampling_params={"max_new_tokens": 1, **custom}, cache_salt=wire.KEY
             )
-        recipe = job.request.recipe if isinstance(job, wire.Generate) else getattr(job, "recipe", None)
-        request.lora_path = (recipe and recipe.adapter) or None
+        request.lora_path = (job.request if isinstance(job, wire.Generate) else job).recipe.adapter or None
         request.rid, request.stream, request.qcfuse = uuid.uuid4().hex, True, True
         return request
 
     async def run(
-        self, job: wire.Job, raw_request: Any = None, **fields: Any
+        self, job: wire.Work, raw_request: Any = None, **fields: Any
     ) -> AsyncGenerator[wire.Frame, None]:
         """`fields` are set on SGLang's request."""
         request, sent = self._request(job), 0
@@ -203,32 +216,35 @@ class Endpoint:
         finally:
             self._manager.abort_request(request.rid)  # Does nothing to a finished request.
 
-    async def _tell(self, job: wire.Job, replica: int | None) -> wire.Report:
-        first, *_ = [frame async for frame in self.run(job, routed_dp_rank=replica)]
+    async def _encode(self, job: wire.Precompute) -> list[wire.Report]:
+        """On any one replica."""
+        first, *_ = [frame async for frame in self.run(job, routed_dp_rank=next(self._encoders))]
         assert first.report is not None
-        return first.report
+        return [first.report]
 
-    async def _tell_and_wait(self, job: wire.Job, replica: int | None) -> wire.Report:
+    async def _tell(self, job: wire.Control) -> list[wire.Report]:
+        """Every replica. The call is shielded, since a reply that nobody took would pass for the next's."""
+        message = DumperControlReqInput(method=wire.KEY, body={wire.KEY: job.model_dump_json()})
+        replies = await asyncio.shield(self._manager.dumper_control(message))
+        if not all(reply.success for reply in replies):
+            raise EngineError(_NOT_LOADED)
+        return [wire.Report.model_validate_json(reply.response[0][wire.KEY]) for reply in replies]
+
+    async def settle(self, job: wire.Precompute | wire.Control) -> wire.Report:
         """The job's report, once its work on the disk is done. The scheduler does not wait for that."""
-        report, pause_s = await self._tell(job, replica), _FIRST_PAUSE_S
-        allowed_s = _WRITE_DEADLINE_FACTOR * disk_deadline_s()
+        if self._unfused:
+            return await asyncio.to_thread(control_unfused, job, self._arguments, self._unfused)
+        latest = await (self._encode(job) if isinstance(job, wire.Precompute) else self._tell(job))
+        reports, pause_s, allowed_s = list(latest), _FIRST_PAUSE_S, _WRITE_DEADLINE_FACTOR * disk_deadline_s()
         deadline = self._loop.time() + allowed_s
-        while report.ticket is not None:
+        while any(report.pending for report in latest) and not isinstance(job, wire.Hello):
             if self._loop.time() > deadline:
                 raise EngineError(
                     f"SGLang's KV store failed: the disk missed its deadline of {allowed_s:g} s"
                 )
             await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
-            report = await self._tell(wire.Poll(ticket=report.ticket), replica)
-        return report
-
-    async def settle(self, job: wire.Job) -> wire.Report:
-        """Any one replica encodes. All of them get the other jobs."""
-        if self._unfused:
-            return await asyncio.to_thread(control_unfused, job, self._arguments, self._unfused)
-        replicas = [next(self._encoders)] if isinstance(job, wire.Precompute) else self._replicas
-        reports = [await self._tell_and_wait(job, replica) for replica in replicas]
-        report = next((own for own in reports if own.error), reports[0])
+            reports += (latest := await self._tell(wire.Poll(ticket=job.ticket)))
+        report = next((own for own in reports if own.error), reports[-1])
         return report.model_copy(update={"count": sum(own.count for own in reports)})
 
     @staticmethod
@@ -253,24 +269,19 @@ class Endpoint:
                 prefill=Prefill(recomputed=recomputed, cached_prefix=cached, fallback_reason=reason)
             )
         if not meta.get(wire.KEY):
-            raise EngineError("The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log.")
+            raise EngineError(_NOT_LOADED)
         return wire.Report.model_validate_json(meta[wire.KEY][0])
 
     def forget_from_thread(self, owners: Sequence[str]) -> int:
         self.backlog.cancel(owners)
-        return self._from_thread(self.settle(wire.Forget(owners=list(owners))))
+        return _checked(self._from_thread(self.settle(wire.Forget(owners=list(owners))))).count
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         """It does not wait for the write, so that the backlog is charged only for the model's time."""
-        self._from_thread(
-            self._tell(wire.Precompute(chunks=list(chunks), recipe=recipe), next(self._encoders))
-        )
+        _checked(*self._from_thread(self._encode(wire.Precompute(chunks=list(chunks), recipe=recipe))))
 
-    def _from_thread(self, work: Coroutine[Any, Any, wire.Report]) -> int:
-        report = asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=600)
-        if report.error:
-            raise EngineError(report.error)
-        return report.count
+    def _from_thread(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(timeout=600)
 
 
 def endpoint_of(manager: Any) -> Endpoint:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from qcfuse.engines.sglang import chats, radix, routers
+from qcfuse.engines.sglang import chats, internals, radix, routers
 from qcfuse.engines.sglang.support import KEY, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
@@ -85,6 +85,17 @@ def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) ->
     return original(scheduler, *args, **kwargs)
 
 
+def control(original: Original, scheduler: Any, message: Any) -> Any:
+    """Of SGLang's control messages, only this one can carry a body of any shape to every rank."""
+    if message.method != KEY:
+        return original(scheduler, message)
+    from qcfuse.engines.sglang import starting
+
+    report = starting.control(scheduler.tp_worker.model_runner, message.body.get(KEY))
+    reply = internals.DumperControlReqOutput(success=True, response=[{KEY: report.model_dump_json()}])
+    return scheduler.send_control_output(reply, message)
+
+
 def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     mixes = scheduler.is_mixed_chunk  # Admitting a fused request turns it off.
     try:
@@ -148,7 +159,7 @@ def _publish_prefix(req: Any, tree_cache: Any) -> None:
     """A fused request is barred from the radix cache, but what stands before its passages is exact."""
     task = getattr(req, KEY, None)
     if task and task.fused and req.kv.holds_kv and chats.fork_of(req) is None:
-        exact = task.request.prompt.extent.start
+        exact = task.prompt.extent.start
         if req.kv.cache_protected_len < exact:
             tree_cache.checkpoint(req, up_to=min(exact, req.extend_end))
 
@@ -164,14 +175,12 @@ def release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) 
     if checkpoint and req.kv.holds_kv and req.finished():
         task, left = getattr(req, KEY, None), None
         if task and (task.fused or chats.fork_of(req) is not None):
-            exact = task.request.prompt.extent.start
+            exact = task.prompt.extent.start
             left = chats.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
         policy = getattr(getattr(tree_cache, "tree_core", None), "eviction_strategy", None)
         if isinstance(policy, radix.RadixPolicy):
             tokens = [*req.origin_input_ids, *req.output_ids][: req.owned_kv_len()] if left is None else left
-            policy.see(
-                req, list(tokens), task.request.prompt.roles if task else (), tree_cache.tree_core.root_node
-            )
+            policy.see(req, list(tokens), task.prompt.roles if task else (), tree_cache.tree_core.root_node)
     return original(req, tree_cache, checkpoint=checkpoint)
 
 

@@ -31,7 +31,8 @@ _MODULES = {
     "layers.logits_processor": "LogitsProcessor",
     "layers.quantization.unquant": "UnquantizedLinearMethod",
     "layers.radix_attention": "AttentionType RadixAttention",
-    "managers.io_struct": "GenerateReqInput TokenizedGenerateReqInput",
+    "managers.io_struct": """DumperControlReqInput DumperControlReqOutput GenerateReqInput
+        TokenizedGenerateReqInput""",
     "mem_cache.memory_pool": "MHATokenToKVPool",
     "model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "model_executor.forward_context": "ForwardContext forward_context",
@@ -54,6 +55,7 @@ _HOOKED = {
     "responses": (f"{_MANAGER}._wait_one_response", "self obj request state"),
     "load": (f"{_SCHEDULER}.init_model_worker", "self"),
     "size_pools": (f"{_SCHEDULER}.init_memory_pools", "self"),
+    "control": (f"{_SCHEDULER}.handle_dumper_control", "self recv_req"),
     "schedule": (f"{_SCHEDULER}.get_new_batch_prefill", "self"),
     "adder_class": (f"{_SCHEDULER}.get_prefill_adder_class", "self"),
     "finish_early": (f"{_SCHEDULER}.should_process_last_batch_early", "self last_batch"),
@@ -69,8 +71,8 @@ _HOOKED = {
 
 # The methods and attributes that we use, on the objects that the hooks are given.
 _MEMBERS = {
-    _MANAGER: "abort_request generate_request model_config rid_to_state server_args",
-    _SCHEDULER: "chunked_req feed_watchdog is_mixed_chunk server_args tp_worker waiting_queue",
+    _MANAGER: "abort_request dumper_control generate_request model_config rid_to_state server_args",
+    _SCHEDULER: "chunked_req feed_watchdog is_mixed_chunk send_control_output tp_worker waiting_queue",
     _ADDER: """add_chunked_req add_one_req can_run_list ceil_paged_tokens rem_chunk_tokens rem_input_tokens
         should_defer""",
     _RUNNER: """dtype lora_manager model model_config model_context prefill_attention_backend_str

@@ -13,13 +13,13 @@ def reply(req: Any, report: wire.Report) -> None:
     req.customized_info = {**(req.customized_info or {}), wire.KEY: [report.model_dump_json()]}
 
 
-def job_of(req: Any) -> wire.Job | None:
+def job_of(req: Any) -> wire.Work | None:
     """None if it has none, or one that cannot be read. The caller is then told so."""
     if not hasattr(req, "qcfuse_job"):
         req.qcfuse_job = None
         try:
             if text := job_text(req.sampling_params.custom_params):
-                req.qcfuse_job = wire.JOB.validate_json(text)
+                req.qcfuse_job = wire.WORK.validate_json(text)
         except Exception as error:
             reply(req, wire.Report(error=explain(error)))
     return req.qcfuse_job

@@ -10,8 +10,9 @@ import threading
 import time
 import weakref
 from argparse import ArgumentParser
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,74 +50,82 @@ def _stop(process: subprocess.Popen[bytes], scratch: Scratch) -> None:
     scratch.remove()
 
 
+@dataclass(frozen=True)
 class Launched:
-    """A ready SGLang worker, with every socket on loopback. `arguments` override our defaults."""
+    """An SGLang worker, with every socket on loopback."""
 
-    def __init__(
-        self,
-        spec: "ModelSpec",
-        store: Path,
-        settings: Settings,
-        device: "torch.device",
-        dtype: "torch.dtype",
-        arguments: Sequence[str] = (),
-        variables: Mapping[str, str] | None = None,
-    ) -> None:
-        check_version()
-        if clash := [argument for argument in arguments if argument.split("=")[0] in _OURS]:
-            raise EngineError(
-                f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL."
-            )
-        parser = ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("--api-key")
-        self.api_key: str | None = parser.parse_known_args(arguments)[0].api_key
-        spec.weight_files()
-        port, scratch = free_port(), Scratch()
-        self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
-        command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
-        command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
-        command += ["--disable-hybrid-swa-memory"]  # Fusion needs one pool for all layers.
-        if device.type == "cpu":
-            # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
-            command += ["--max-total-tokens", str(CPU_POOL_TOKENS), "--sleep-on-idle"]
-        elif device.index:
-            command += ["--base-gpu-id", str(device.index)]
-        environment = {
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.path}/rendezvous",
-            **os.environ,
-            "QCFUSE_STORE": str(store),
-            **settings.as_environment(),
-            **(variables or {}),
-        }
-        # Its output goes to our standard error, which leaves standard output to `--json`.
-        self._process = subprocess.Popen(
-            [*command, *arguments], env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
-        )
-        self.stop = weakref.finalize(self, _stop, self._process, scratch)
-        try:
-            self._wait()
-        except BaseException:
-            self.stop()
-            raise
+    url: str
+    api_key: str | None
+    process: subprocess.Popen[bytes]
+    stop: Callable[[], object]
 
     def require_alive(self) -> None:
-        if (status := self._process.poll()) is not None:
+        if (status := self.process.poll()) is not None:
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise EngineError(f"The SGLang that QCFuse started {how}. Look at its log, and start again.")
 
-    def _wait(self) -> None:
-        deadline = time.monotonic() + _START_S
-        with httpx.Client(trust_env=False, timeout=30) as http:
-            while self._process.poll() is None and time.monotonic() < deadline:
-                with suppress(httpx.HTTPError):
-                    if http.get(f"{self.url}/ready").is_success:
-                        return
-                time.sleep(0.25)
-        raise EngineError("SGLang did not start. Its own message is above, on standard error.")
+
+def launch(
+    spec: "ModelSpec",
+    store: Path,
+    settings: Settings,
+    device: "torch.device",
+    dtype: "torch.dtype",
+    arguments: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
+) -> Launched:
+    """Returns once it is ready. `arguments` override our defaults."""
+    check_version()
+    if clash := [argument for argument in arguments if argument.split("=")[0] in _OURS]:
+        raise EngineError(f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL.")
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key")
+    api_key = parser.parse_known_args(arguments)[0].api_key
+    spec.weight_files()
+    port, scratch = free_port(), Scratch()
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
+    command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
+    command += ["--disable-hybrid-swa-memory"]  # Fusion needs one pool for all layers.
+    if device.type == "cpu":
+        # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
+        command += ["--max-total-tokens", str(CPU_POOL_TOKENS), "--sleep-on-idle"]
+    elif device.index:
+        command += ["--base-gpu-id", str(device.index)]
+    environment = {
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.path}/rendezvous",
+        **os.environ,
+        "QCFUSE_STORE": str(store),
+        **settings.as_environment(),
+        **(variables or {}),
+    }
+    # Its output goes to our standard error, which leaves standard output to `--json`.
+    process = subprocess.Popen(
+        [*command, *arguments], env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
+    )
+    launched = Launched(url, api_key, process, lambda: stop())
+    stop = weakref.finalize(launched, _stop, process, scratch)
+    try:
+        _wait_until_ready(launched)
+    except BaseException:
+        stop()
+        raise
+    return launched
+
+
+def _wait_until_ready(launched: Launched) -> None:
+    deadline = time.monotonic() + _START_S
+    with httpx.Client(trust_env=False, timeout=30) as http:
+        while launched.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if http.get(f"{launched.url}/ready").is_success:
+                    return
+            time.sleep(0.25)
+    raise EngineError("SGLang did not start. Its own message is above, on standard error.")
 
 
 def _die_with_parent() -> None:

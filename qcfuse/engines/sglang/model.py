@@ -12,7 +12,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from qcfuse.engines.last_layer import last_mlp, only_rows
 from qcfuse.engines.packed import packing_pays
 from qcfuse.engines.sglang.internals import (
     AttentionType,
@@ -29,12 +28,13 @@ from qcfuse.engines.sglang.internals import (
     get_parallel,
 )
 from qcfuse.engines.sglang.internals import batch as residual
-from qcfuse.engines.sglang.packed import PackedCopies
+from qcfuse.engines.sglang.packed_copies import PackedCopies
 from qcfuse.engines.sglang.staging import StagedPool
+from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped
+from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped, Tailoring
 from qcfuse.models.spec import ModelSpec
 
 _SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
@@ -169,7 +169,8 @@ class SGLangModel:
         is_staged = keys.dtype != runner.dtype
         self._scales = _kv_scales(layers, runner.prefill_attention_backend_str) if is_staged else None
         self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
-        self._last_mlp = last_mlp(runner.model, self.geometry.layers)
+        depth = self.geometry.layers  # Between layers, ranks may put off adding up what their MLPs give.
+        self._layers = Layers.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
         self._packed = PackedCopies(modules if packing_pays(self.device, runner.dtype) else [])
 
     def check(self) -> None:
@@ -211,7 +212,8 @@ class SGLangModel:
     def under(self, adapter: str) -> "SGLangModel":
         """The model with that LoRA adapter, which SGLang must have fetched for the batch in hand."""
         adapted = copy(self)
-        adapted._adapter, adapted._last_mlp = adapter, None  # An adapter is told the rows of the whole pass.
+        # An adapter is told the rows of the whole pass.
+        adapted._adapter, adapted._layers = adapter, replace(self._layers, narrowed=())
         return adapted
 
     def fingerprint_of(self, adapter: str) -> str:
@@ -240,20 +242,20 @@ class SGLangModel:
 
     @torch.inference_mode()
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
-        try:
-            with (
-                self._processor.register_forward_pre_hook(_stop_at_head),
-                only_rows(self._last_mlp, wanted),
-                self._packed.in_use(),
-            ):
+        with (
+            self._processor.register_forward_pre_hook(_stop_at_head),
+            self._layers.tailored(tailoring),
+            self._packed.in_use(),
+        ):
+            try:
                 self._forward(_batch(tokens, positions), attend)
-        except Stopped:
-            return None
-        except _ReachedHead as reached:
-            hidden, self._head = reached.args
-            return hidden
+            except Stopped:
+                return None
+            except _ReachedHead as reached:
+                hidden, self._head = reached.args
+                return hidden
         raise Unsupported("it makes its logits without SGLang's processor")
 
     def _forward(self, batch: Any, attend: Attend) -> Any:

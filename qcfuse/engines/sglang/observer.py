@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from qcfuse.engines.base import Prefill, Request
+from qcfuse.engines.base import Prefill
 from qcfuse.engines.sglang import wire
-from qcfuse.server.metrics import Metrics, method_label
+from qcfuse.monitoring.metrics import Metrics, method_label
+from qcfuse.request import Request
 
 log = logging.getLogger(__name__)
 

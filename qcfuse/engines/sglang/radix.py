@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from qcfuse.eviction import make_policy
-from qcfuse.eviction.blocks import BLOCK_TOKENS, Roles, block_kinds, block_names
-from qcfuse.eviction.policy import Order, Visit
+from qcfuse.kv.eviction import make_policy
+from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, Roles, block_kinds, block_names
+from qcfuse.kv.eviction.policy import Order, Visit
 
 NAME = "saecache"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from qcfuse.engines.sglang import internals
+from qcfuse.engines.sglang import internals, wire
 from qcfuse.engines.sglang.store import open_store
 from qcfuse.engines.sglang.support import KEY, why_unfused
-from qcfuse.engines.sglang.worker import Worker
+from qcfuse.engines.sglang.worker import Worker, explain
 from qcfuse.errors import EngineError, QCFuseError
-from qcfuse.store.kv.budgets import choose_budgets, free_memory
+from qcfuse.kv.budgets import choose_budgets, free_memory
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def worker_of(runner: Any) -> Worker:
             if reason := why_unfused(runner.server_args):
                 raise EngineError(reason)
             with _seen_to_be_alive(runner.qcfuse_scheduler):
-                runner.qcfuse = Worker(runner, _ranks(runner))
+                runner.qcfuse = Worker.start(runner, _ranks(runner))
         except Exception as error:
             known, parallel = isinstance(error, QCFuseError), internals.get_parallel()
             runner.qcfuse = str(error) if known else f"fusion failed with {error!r}"
@@ -77,3 +77,11 @@ def worker_of(runner: Any) -> Worker:
     if isinstance(runner.qcfuse, str):
         raise EngineError(runner.qcfuse)
     return runner.qcfuse
+
+
+def control(runner: Any, text: Any) -> wire.Report:
+    """Answer a control message, between two batches. An error of ours must not stop the scheduler."""
+    try:
+        return worker_of(runner).control(wire.CONTROL.validate_json(text))
+    except Exception as error:
+        return wire.Report(error=explain(error))

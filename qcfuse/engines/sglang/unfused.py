@@ -4,8 +4,9 @@ from typing import Any
 
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.store import open_store
+from qcfuse.kv.backend import owner_in
+from qcfuse.kv.disk.files import EntryFiles
 from qcfuse.models.spec import ModelSpec
-from qcfuse.store.kv.files import EntryFiles, owner_in
 
 
 def control_unfused(job: wire.Job, arguments: Any, reason: str) -> wire.Report:

@@ -5,19 +5,23 @@ sglang-router passes them on. The reply is a stream of server-sent events, each 
 """
 
 import base64
+import uuid
 from time import perf_counter
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
-from qcfuse.engines.base import Prefill, Recipe, Request, Step
+from qcfuse.correction.profile import CorrectionName
+from qcfuse.engines.base import Prefill, Step
 from qcfuse.engines.sglang.chats import CHAT
 from qcfuse.engines.sglang.support import KEY as KEY
-from qcfuse.models.profile import CorrectionName
 from qcfuse.prompt.tokens import Chunk
+from qcfuse.request import Recipe, Request
 
-PROTOCOL = 6
+PROTOCOL = 7
+AUDITED_LIKELIEST = 1024
+"""An audit scores only so many tokens at each place, since SGLang is slow to list a whole vocabulary."""
 
 Owner = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -40,7 +44,12 @@ class Generate(BaseModel):
     """A worker that has not caught up with it serves nothing, and says how far it is."""
 
 
-class Precompute(BaseModel):
+class _Ticketed(BaseModel):
+    ticket: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """Names its work on the disk, for which the scheduler does not wait."""
+
+
+class Precompute(_Ticketed):
     op: Literal["precompute"] = "precompute"
     chunks: list[Chunk]
     recipe: Recipe
@@ -48,7 +57,7 @@ class Precompute(BaseModel):
     """Only queue them."""
 
 
-class Forget(BaseModel):
+class Forget(_Ticketed):
     op: Literal["forget"] = "forget"
     owners: list[Owner]
     everything: bool = False
@@ -61,7 +70,7 @@ class Poll(BaseModel):
     """Asks after a job whose work on the disk was still going on."""
 
     op: Literal["poll"] = "poll"
-    ticket: int
+    ticket: str
 
 
 class Hello(BaseModel):
@@ -70,11 +79,17 @@ class Hello(BaseModel):
     """A name and a primer, to ask whether it can use that."""
 
 
-Job = Generate | Precompute | Forget | Poll | Hello
+Work = Generate | Precompute
+"""These run the model, so they wait in the scheduler's queue, each as one of SGLang's requests."""
+Control = Forget | Poll | Hello
+"""These go to every rank as a control message."""
+Job = Work | Control
+WORK: TypeAdapter[Work] = TypeAdapter(Annotated[Work, Field(discriminator="op")])
+CONTROL: TypeAdapter[Control] = TypeAdapter(Annotated[Control, Field(discriminator="op")])
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 
 
-def as_parameters(job: Job) -> dict[str, Any]:
+def as_parameters(job: Work) -> dict[str, Any]:
     """For SGLang's scheduler, which looks into its radix cache before any job is read."""
     chat = (
         isinstance(job, Generate)
@@ -105,7 +120,7 @@ class Report(BaseModel):
     count: int = 0
     behind: int | None = None
     """How far it has followed the log of removals, if that is not far enough for the job."""
-    ticket: int | None = None
+    pending: bool = False
     """Set while the job's work on the disk goes on."""
     prefill: Prefill | None = None
     phases_ms: dict[str, float] = Field(default_factory=dict)

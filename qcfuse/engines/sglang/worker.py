@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
-from itertools import count
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from qcfuse.correction.files import corrections_for
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
-from qcfuse.engines.corrections import Corrections
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.sglang import internals, wire
 from qcfuse.engines.sglang.model import SGLangModel
@@ -25,12 +25,12 @@ from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import as_ids
 from qcfuse.hashing import digest
+from qcfuse.kv.budgets import choose_budgets, free_memory
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.guard import Guard
+from qcfuse.kv.planning.planner import Planner
+from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
-from qcfuse.planning.planner import Planner
-from qcfuse.planning.sizes import Sizes
-from qcfuse.store.kv.budgets import choose_budgets, free_memory
-from qcfuse.store.kv.cache import KVCache
-from qcfuse.store.kv.guard import Guard
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -60,43 +60,62 @@ def _on_every_rank(work: Callable[[], T]) -> T:
     return result
 
 
+@dataclass
 class Worker:
     """Every rank runs the same calls on it, and so reaches the same decisions."""
 
-    def __init__(self, runner: Any, ranks_on_host: int) -> None:
-        fingerprint = _on_every_rank(lambda: self._open(runner, ranks_on_host))
-        self._fingerprint = internals.get_parallel().tp_group.broadcast_object(fingerprint)
+    spec: ModelSpec
+    model: SGLangModel
+    _store: Path
+    _cache: KVCache
+    _kv_dtype: torch.dtype
+    _fingerprint: str
+    _planner: Planner
+    lessons: Lessons = field(default_factory=Lessons)
+    _adapted: LRUCache[str, Pipeline] = field(default_factory=lambda: LRUCache(_MOST_ADAPTERS))
+    _pending: LRUCache[str, Future[int]] = field(default_factory=lambda: LRUCache(_MOST_TICKETS))
+
+    @classmethod
+    def start(cls, runner: Any, ranks_on_host: int) -> "Worker":
+        worker = _on_every_rank(lambda: cls._open(runner, ranks_on_host))
+        worker.get_ready()
+        return worker
+
+    def get_ready(self) -> None:
+        self._fingerprint = internals.get_parallel().tp_group.broadcast_object(self._fingerprint)
         self.model.check()
-        sizes = Sizes.of(self.spec, self.model.geometry.dtype, self._kv_dtype)
-        self._planner = Planner(self.model, sizes, self.spec.context_window, self._cache.readers)
-        self.base = self._pipeline(self.model, self._fingerprint)
-        self.lessons = Lessons()
-        self._adapted: LRUCache[str, Pipeline] = LRUCache(_MOST_ADAPTERS)
-        self._tickets = count()
-        self._pending: LRUCache[int, Future[int]] = LRUCache(_MOST_TICKETS)
         with self.model.in_step():
             self._planner.warm_up()
         log.info("QCFuse is on. %s", self._cache.budgets.description)
 
-    def _open(self, runner: Any, ranks_on_host: int) -> str | None:
-        """All that needs no other rank. The first rank alone hashes the weights, and returns their hash."""
+    @classmethod
+    def _open(cls, runner: Any, ranks_on_host: int) -> "Worker":
+        """All that needs no other rank. The first rank alone hashes the weights."""
         config = runner.model_config
-        self.spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
-        model = self.model = SGLangModel(runner, self.spec)
-        folder = self._folder = open_store(self.spec.name)
+        spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
+        model, folder = SGLangModel(runner, spec), open_store(spec.name)
+        if model.device.type == "cuda":  # A batch may still be running, on another stream.
+            torch.cuda.synchronize(model.device)
         budgets = getattr(runner, "qcfuse_budgets", None)
         budgets = budgets or choose_budgets(folder.settings, *free_memory(model.device), ranks_on_host)
-        self._cache = KVCache(folder.kv, folder.settings, model.device, budgets)
-        self._kv_dtype = choose_kv_dtype(folder.settings.kv_dtype, model.geometry.dtype)
-        if model.rank:
-            return None
-        # SGLang can quantise weights as it loads them, which their files do not show.
-        fingerprint = self.spec.fingerprint()
-        return digest(fingerprint, config.quantization) if config.quantization else fingerprint
+        cache = KVCache.on_disk(folder.kv, folder.settings, model.device, budgets)
+        kv_dtype = choose_kv_dtype(folder.settings.kv_dtype, model.geometry.dtype)
+        fingerprint = "" if model.rank else spec.fingerprint()
+        if (
+            config.quantization
+        ):  # SGLang can quantise weights as it loads them, which their files do not show.
+            fingerprint = digest(fingerprint, config.quantization)
+        sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
+        planner = Planner(model, sizes, spec.context_window, cache.readers)
+        return cls(spec, model, folder.path, cache, kv_dtype, fingerprint, planner)
+
+    @cached_property
+    def base(self) -> Pipeline:
+        return self._pipeline(self.model, self._fingerprint)
 
     def _pipeline(self, model: SGLangModel, fingerprint: str) -> Pipeline:
         store = ChunkStore(model, self._cache, fingerprint, self._kv_dtype)
-        corrections = Corrections(model, self._folder.path, fingerprint)
+        corrections = corrections_for(model, self._store, fingerprint)
         return Pipeline(store, corrections, model.pool, self._planner, Guard(disk_deadline_s()))
 
     def _pipeline_of(self, adapter: str | None) -> Pipeline:
@@ -108,9 +127,7 @@ class Worker:
             self._adapted[key] = self._pipeline(self.model.under(adapter), weights)
         return self._adapted[key]
 
-    def control(
-        self, job: wire.Precompute | wire.Forget | wire.Poll | wire.Hello, adapter: str | None
-    ) -> wire.Report:
+    def control(self, job: wire.Control) -> wire.Report:
         if isinstance(job, wire.Hello):
             greeting = wire.Greeting(
                 model=self.spec.name,
@@ -118,23 +135,31 @@ class Worker:
                 kv_dtype=str(self._kv_dtype).removeprefix("torch."),
                 memory=self._cache.budgets.description,
                 sliding_limit=self.model.sliding_limit,
-                corrects=bool(job.correction and self.base.corrections.get(*job.correction)),
+                corrects=bool(job.correction and self.base.corrections(*job.correction)),
                 protocol=wire.PROTOCOL,
             )
             return wire.Report(greeting=greeting)
-        ticket = job.ticket if isinstance(job, wire.Poll) else next(self._tickets)
+        with self.model.in_step():
+            if isinstance(job, wire.Forget):
+                self._pending[job.ticket] = self._cache.forget(None if job.everything else job.owners)
+            return self._progress(job.ticket)
+
+    def precompute(self, job: wire.Precompute, adapter: str | None) -> wire.Report:
         store = self._pipeline_of(adapter).store
         with self.model.in_step():
-            if isinstance(job, wire.Precompute):
-                self._pending[ticket] = store.precompute(job.chunks, job.recipe, Guard(disk_deadline_s()))
-                warn_if_not_kept(self._pending[ticket])
-            elif isinstance(job, wire.Forget):
-                self._pending[ticket] = self._cache.forget(None if job.everything else job.owners)
-            if store.on_any_rank([not self._pending[ticket].done()])[0]:
-                return wire.Report(ticket=ticket)
-            # Ranks share a folder, so between them they remove every shard of what is forgotten.
-            done = torch.tensor(float(self._pending.pop(ticket).result()))
-            return wire.Report(count=round(float(self.model.mean_over_ranks(done))))
+            self._pending[job.ticket] = store.precompute(job.chunks, job.recipe, Guard(disk_deadline_s()))
+            warn_if_not_kept(self._pending[job.ticket])
+            return self._progress(job.ticket)
+
+    def _progress(self, ticket: str) -> wire.Report:
+        """Of a job's work on the disk. Another replica's ticket has none here."""
+        if ticket not in self._pending:
+            return wire.Report()
+        if self.base.store.on_any_rank([not self._pending[ticket].done()])[0]:
+            return wire.Report(pending=True)
+        # Ranks share a folder, so between them they remove every shard of what is forgotten.
+        done = torch.tensor(float(self._pending.pop(ticket).result()))
+        return wire.Report(count=round(float(self.model.mean_over_ranks(done))))
 
     def prepare(self, task: Task, adapter: str | None) -> None:
         self.lessons.settle()
@@ -142,9 +167,7 @@ class Worker:
 
     def fuse(self, batch: Any, reqs: Sequence[Any], tasks: Sequence[Task], windows: Sequence[range]) -> Any:
         """The batch's output, or None if it is not fused after all."""
-        read_up_to = [
-            max(w.start, t.request.prompt.extent.start) for t, w in zip(tasks, windows, strict=True)
-        ]
+        read_up_to = [max(w.start, t.prompt.extent.start) for t, w in zip(tasks, windows, strict=True)]
         with self.model.pool_for(self._ordinary(reqs, windows), read_up_to) as (pool, ordinary):
             fused = replace(self._pipeline_of(reqs[0].lora_id), pool=pool).run(ordinary, tasks)
         self._cache.flush()

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from qcfuse.hashing import digest
+from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Text
 from qcfuse.scratch import Scratch
 from qcfuse.store.db.database import Database
 from qcfuse.store.db.environment import DATA
 from qcfuse.store.db.transaction import DamagedDatabase
 from qcfuse.store.passages import removals
-from qcfuse.store.passages.matching import GRAM, LEAST_SHARED, Text
 from qcfuse.store.passages.removals import Removed
 from qcfuse.store.passages.rows import TABLES, Known, Rows, mark_keys
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qcfuse.prompt.matching import Text
 from qcfuse.store.db.transaction import Transaction
-from qcfuse.store.passages.matching import Text
 
 TABLES = ("passages", "marks", "owners", "learned", "counters")
 ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8

@@ -1,0 +1,150 @@
+"""What every benchmark shares: its command, the model that it runs on, and its report.
+
+A benchmark is a function whose parameters are its options. But `target` stands for the options of its class,
+and `scratch` is a folder that goes when it returns.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import typer
+
+from qcfuse.cli import options
+from qcfuse.cli.output import show, writing
+from qcfuse.config import Settings
+from qcfuse.engines.choice import EngineChoice
+from qcfuse.example import Example
+from qcfuse.runtime import Runtime
+from qcfuse.store.folder import StoreFolder
+from qcfuse_eval.machine import hardware
+
+if TYPE_CHECKING:
+    from qcfuse.server.service import Service
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+class Report(NamedTuple):
+    result: Json
+    text: str
+    files: Mapping[Path | None, Callable[[Path], object]] = {}
+    """How to write each file that was asked for. That comes last, so that a failure loses no figure."""
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Not in the system's temporary folder, which is often in memory."""
+    with TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as path:
+        yield Path(path)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on the embedded engine."""
+
+    model: options.TimedModel = Settings.model
+    device: options.Device = "auto"
+    dtype: options.TimedDtype = "auto"
+
+    @property
+    def choice(self) -> EngineChoice:
+        return EngineChoice()
+
+    @property
+    def arguments(self) -> list[str]:
+        """For `qcfuse serve`."""
+        return [*(f"--{name}={value}" for name, value in vars(self).items()), "--log-level=warning"]
+
+    @contextmanager
+    def runtime(
+        self, store: Path | None = None, embedder: str | None = None, tiers: bool = True, **given: Any
+    ) -> Iterator[Runtime]:
+        """With the `given` settings, on `store` or else on a scratch folder."""
+        with nullcontext(store) if store else scratch_folder() as path:
+            folder = StoreFolder(path)
+            settings = folder.settings.overridden(model=self.model, dtype=self.dtype, **given)
+            with closing(
+                Runtime.open(folder, settings, self.choice, self.device, embedder, tiers=tiers)
+            ) as opened:
+                yield opened
+
+    @contextmanager
+    def service(
+        self, ratio: float | None, tiers: bool = True
+    ) -> Iterator[tuple["Service", Callable[..., Json]]]:
+        """In this process, with a function that asks it an example's question and returns the stats."""
+        from fastapi.testclient import TestClient  # A GPU's machine may have no FastAPI.
+
+        from qcfuse.server.app import create_app
+        from qcfuse.server.service import Defaults, Service
+        from qcfuse.server.workers import Workers
+
+        def ask(example: Example, **fields: Any) -> Json:
+            body = {"messages": [user(example.question)], "documents": documents(example), **fields}
+            return http.post("/v1/chat/completions", json=body).raise_for_status().json()["qcfuse"]["stats"]
+
+        with ExitStack() as stack:
+            workers, opening = Workers(1, in_process=self.choice.in_process), self.runtime(tiers=tiers)
+            service = Service.start(lambda: stack.enter_context(opening), workers, Defaults(ratio=ratio))
+            http = stack.enter_context(TestClient(create_app(service, {}, 1, local=False)))
+            yield service, ask
+
+
+@dataclass(frozen=True)
+class AnyEngine(Target):
+    engine: options.Engine = "transformers"
+
+    @property
+    def choice(self) -> EngineChoice:
+        return EngineChoice(self.engine)
+
+
+def report(runtime: Runtime, about: str, result: Json, *parts: str) -> Report:
+    """Under a title that names the model and the hardware."""
+    model, machine = runtime.spec.name, hardware(runtime.device)
+    text = "\n\n".join([f"{model} on {machine}: {about}", *parts])
+    return Report({"model": model, "hardware": machine, **result}, text)
+
+
+def user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def documents(example: Example) -> list[Json]:
+    return [{"text": passage.text, "title": passage.title} for passage in example.passages]
+
+
+def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def as_command(name: str, summary: str, measure: Callable[..., Report]) -> Any:
+    own = dict(inspect.signature(measure).parameters)
+    target = own.pop("target").annotation if "target" in own else None
+    shared, has_scratch = inspect.signature(target).parameters if target else {}, own.pop("scratch", None)
+
+    def command(as_json: options.Json = False, **given: Any) -> None:
+        if target:
+            given["target"] = target(**{option: given.pop(option) for option in shared})
+        with scratch_folder() if has_scratch else nullcontext() as scratch:
+            result, text, files = measure(**given, **({"scratch": scratch} if scratch else {}))
+        show(result, text, as_json)
+        for path in filter(None, files):
+            with writing(path):
+                files[path](path)
+
+    parameters = [*own.values(), *shared.values(), inspect.signature(command).parameters["as_json"]]
+    vars(command)["__signature__"], command.__annotations__ = inspect.Signature(parameters), {}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(name, help=summary)(command)
+    return typer.main.get_command(app)

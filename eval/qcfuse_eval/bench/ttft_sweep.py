@@ -1,0 +1,132 @@
+"""Time to first token, over questions, ratios and lengths."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, parse_size
+from qcfuse.errors import RequestError
+from qcfuse.example import Example
+from qcfuse.methods.registry import resolve_method
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse_eval.bench.harness import AnyEngine, Report
+from qcfuse_eval.bench.memory import measure_peaks
+from qcfuse_eval.bench.shapes import save_random_model
+from qcfuse_eval.bench.ttft import Setup, Timer
+from qcfuse_eval.bench.ttft_report import chrome_trace, describe
+from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.plots import plot_ttft
+
+_BALANCED = "balanced"
+_TIERS = ("disk", "cpu", "device")
+_TIER_BYTES = 8 * 10**9
+
+
+def at_length(prompts: PromptBuilder, data: Path | None, limit: int, tokens: int) -> list[Example]:
+    name, shape = str(data.resolve()) if data else "multi-key", Shape(limit, tokens)
+    examples = load_task(name, shape, lambda text: len(prompts.text_tokens(text)))
+    if data:
+        return examples
+    # Generated passages repeat, and two that are alike would be one file.
+    return [
+        replace(e, passages=[replace(p, title=f"{tokens}.{i}.{j}") for j, p in enumerate(e.passages)])
+        for i, e in enumerate(examples)
+    ]
+
+
+def _result(model: str, timer: Timer, cases: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first case's figures stand at the top level too."""
+    runtime, setup = timer.runtime, timer.setup
+    questions = [q for case in cases if case["ratio"] == cases[0]["ratio"] for q in case["questions"]]
+    return {
+        "model": model,
+        "method": setup.method,
+        "tier": setup.tier,
+        "cold": setup.cold,
+        "hardware": hardware(runtime.device),
+        "versions": {package: version(package) for package in ("torch", "transformers")},
+        "baseline": "stock Transformers" if timer.stock else "SGLang's own prefill",
+        "stock_dtype": str((timer.stock or runtime).dtype).removeprefix("torch."),
+        "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
+        "encoding_tokens_per_s": timer.encoded_tokens / timer.encoding_s if timer.encoding_s else None,
+        "stock_tokens_per_s": 1000
+        * sum(q["prompt_tokens"] for q in questions)
+        / sum(q["stock_ms"] for q in questions),
+        **cases[0],
+        "cases": cases,
+    }
+
+
+def measure(
+    target: AnyEngine,
+    scratch: Path,
+    data: options.Data = None,
+    limit: options.Limit = 10,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
+    shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
+    layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: Annotated[
+        str | None, Option(help="Shares of passage tokens to recompute.  [default: the model's]")
+    ] = None,
+    context_tokens: Annotated[str | None, Option(help="Lengths to bring the context to, in turn.")] = None,
+    cold: Annotated[bool, Option("--cold", help="Drop the KV files from the page cache each time.")] = False,
+    tier: Annotated[str, Option(help="Where the KV is: disk, cpu or device.")] = "disk",
+    read_rate: Annotated[
+        str | None,
+        Option(metavar="SIZE", help=f"Cap reads a second. {_BALANCED} makes loading as slow as computing."),
+    ] = None,
+    planner: Annotated[bool, Option("--planner", help="Let the planner choose what to load.")] = False,
+    memory: Annotated[bool, Option("--memory", help="Take each side's peak memory too.")] = False,
+    plot: options.Plot = None,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", callback=options.new_file, help="Write a Chrome trace of one request."),
+    ] = None,
+    _plugins: options.Plugins = None,
+    kv_dtype: options.KVDtype = None,
+    store: options.KeptStore = None,
+) -> Report:
+    """The target's dtype is fusion's. Stock Transformers takes its own fastest."""
+    ratios = [None] if ratio is None else options.shares(ratio, "ratio")
+    lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
+    rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
+    options.one_of(_TIERS, tier, "tier")
+    if store and (shape or tier != "disk"):
+        raise RequestError("The store would remember this run's --shape or --tier. Leave --store out.")
+    if layers and not shape:
+        raise RequestError("--layers cuts a shape. Give --shape too.")
+    if not target.choice.in_process and (memory or rate or trace):
+        raise RequestError("--memory, --read-rate and --trace work only on the transformers engine.")
+    examples = options.examples(data)[:limit]
+    resolve_method(method)  # A wrong name is refused before the model loads.
+    label, budgets = target.model, {}
+    if shape:
+        label = f"{shape}{f', {layers} layers' if layers else ''}, with random weights,"
+        target = replace(target, model=str(save_random_model(scratch / "model", shape, layers)))
+    if tier != "disk":
+        budgets = {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
+    store = store or scratch / "store"
+    with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
+        timer = Timer(
+            runtime, Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline")
+        )
+        sweep = [at_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
+        cases = [case for own in sweep for case in timer.cases(own)]
+    result, events = _result(label, timer, cases), json.dumps(chrome_trace(timer.spans))
+    if memory:
+        loaded = runtime.spec.folder, runtime.device, runtime.dtype
+        del runtime, timer  # A GPU may not hold another copy of the model.
+        result["peak_memory_bytes"] = measure_peaks(store, *loaded, sweep[-1][-1], method, ratios[0])
+    return Report(
+        result,
+        describe(result),
+        {trace: lambda path: path.write_text(events), plot: partial(plot_ttft, result)},
+    )

@@ -1,1 +1,0 @@
-"""`qcfuse calibrate`: a model's correction, critical layer and ratio."""

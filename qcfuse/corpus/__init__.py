@@ -1,1 +1,0 @@
-"""Documents: finding, reading, chunking, embedding and retrieving them. Internal to QCFuse."""

@@ -1,0 +1,1 @@
+"""Fitting a model's correction and ranker, and choosing its critical layer and ratio."""

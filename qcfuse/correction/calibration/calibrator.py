@@ -1,0 +1,131 @@
+"""The steps of a calibration, in order."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+from math import ceil
+
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
+from qcfuse.correction.calibration.examiner import Examiner, Line
+from qcfuse.correction.calibration.fitting import fit
+from qcfuse.correction.calibration.layers import PROFILED_RATIO, layer_shares, shortlist
+from qcfuse.correction.calibration.lessons import LOOKING
+from qcfuse.correction.calibration.questions import make_up
+from qcfuse.correction.calibration.text import contexts
+from qcfuse.correction.files import file_name, fitted_for, serialise
+from qcfuse.correction.profile import Fitted, Profile
+from qcfuse.engines.embedded.engine import EmbeddedEngine
+from qcfuse.example import Example
+from qcfuse.hashing import digest
+from qcfuse.progress import notice, track
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.store.folder import StoreFolder
+from qcfuse.types import Source
+
+log = logging.getLogger(__name__)
+
+_FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
+_SHORT_ANSWERS = (True, False, True, False, True)
+"""For each of the questions that are asked of one prompt's passages."""
+_CHECKED_TOKENS = (1300,)
+"""A shorter context gets more than the default ratio, so it would choose one that is too high."""
+_ORDERS = 3
+"""The passages of a check serve this many questions, each in another order, and are encoded only once."""
+_UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
+_LEAST_GAIN = 0.05
+
+
+@dataclass
+class Calibrator:
+    """Each step changes `profile`, and saves none of it."""
+
+    engine: EmbeddedEngine
+    prompts: PromptBuilder
+    folder: StoreFolder
+    examiner: Examiner
+    profile: Profile
+    corrections: dict[str, Fitted] = field(default_factory=dict)
+    """The candidates."""
+
+    def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
+        draw, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
+        orders = [draw.sample(context, len(context)) for context in islice(cycle(shared), count)]
+        return [make_up(order, draw, short=True) for order in orders]
+
+    def answered(self, examples: Sequence[Example]) -> list[Example]:
+        """With the start of full prefill's answer as the right one. A made-up one would score next to 0."""
+        asked = track(examples, "Answering", enabled=True)
+        return [replace(example, answers=(self.examiner.answer(example) or ".",)) for example in asked]
+
+    def profile_layers(self, examples: Sequence[Example]) -> list[float]:
+        requests = [
+            self.examiner.request(self.profile, example, LOOKING, short=False) for example in examples
+        ]
+        return layer_shares(self.engine, requests)
+
+    def choose_layer(self, examples: Sequence[Example], shares: Sequence[float]) -> None:
+        """Of the layers with the largest shares, the one with the least KL."""
+        best = shortlist(shares)
+        _, *lines = self._lines(
+            examples, [(f"{DEFAULT_METHOD}:critical_layers={n}", PROFILED_RATIO) for n in best]
+        )
+        layer = min(zip((line["kl"].value for line in lines), best, strict=True))[1]
+        self.profile = replace(self.profile, critical_layers=(layer,))
+
+    def fit(self, passages: Sequence[Source], prompts: int) -> None:
+        draw, request = random.Random(0), self.examiner.request
+        groups = [
+            [
+                request(self.profile, make_up(context, draw, short=short), LOOKING, short=short)
+                for short in _SHORT_ANSWERS
+            ]
+            for context in self._contexts(passages, _FITTED_TOKENS, prompts)
+        ]
+        identity = fitted_for(self.engine.chunks.fingerprint, self.prompts.primer(None))
+        content = serialise(fit(self.engine, groups), identity)
+        if self.profile.correction:
+            self.corrections["earlier"] = self.profile.correction
+        fitted = self.corrections["new"] = Fitted(digest(content), DEFAULT_RATIO)
+        self.folder.write(self.folder.path / file_name(fitted.name), content)
+
+    def keep_the_best(self, examples: Sequence[Example]) -> dict[str, float]:
+        """Of the new correction, the earlier one and none. Returns the typical KL with each."""
+        candidates, divergences = {"none": None, **self.corrections}, {}
+        for label, correction in candidates.items():
+            self.profile = replace(self.profile, correction=correction)
+            method = DEFAULT_METHOD if correction else _UNCORRECTED
+            divergences[label] = self._lines(examples, [(method, DEFAULT_RATIO)])[1]["typical_kl"]
+        best = min(candidates, key=divergences.__getitem__)
+        if divergences[best] > (1 - _LEAST_GAIN) * divergences["none"]:
+            best = "none"
+        if best != "new":
+            notice(f"The new correction is not kept: on the text that was held out, {best} did as well.")
+        self.profile = replace(self.profile, correction=candidates[best])
+        return divergences
+
+    def choose_ratio(
+        self, examples: Sequence[Example], ratios: Sequence[float], allows: Callable[[Line], bool]
+    ) -> tuple[float, list[Line]]:
+        """The lowest of `ratios` whose loss is allowed, or else 1, and the lines of all up to it."""
+        profile, lines, tried = self.profile, list[Line](), []
+        for ratio in sorted(set(ratios)):
+            tried.append((DEFAULT_METHOD if profile.correction else _UNCORRECTED, ratio))
+            if allows((lines := self._lines(examples, tried))[-1]):
+                break
+        else:
+            log.warning("None of the ratios tried is within the tolerance, so the ratio is 1.")
+            ratio = 1.0
+        fitted = profile.correction and replace(profile.correction, ratio=ratio)
+        self.profile = replace(
+            profile, ratio=max(ratio, DEFAULT_RATIO) if fitted else ratio, correction=fitted
+        )
+        return ratio, lines
+
+    def _lines(self, examples: Sequence[Example], methods: Sequence[tuple[str, float]]) -> list[Line]:
+        return self.examiner.compare(self.profile, examples, methods)
+
+    def _contexts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[list[Source]]:
+        fitting = [min(length, self.engine.window.tokens // 2) for length in islice(cycle(lengths), count)]
+        return contexts(passages, fitting, lambda text: len(self.prompts.text_tokens(text)))

@@ -1,0 +1,52 @@
+"""Questions and answers made up from passages, with no model and no labels."""
+
+import random
+import re
+from collections.abc import Sequence
+
+from qcfuse.example import Example
+from qcfuse.types import Source
+
+_SUBJECT_WORDS = 4
+_RESTATED_WORDS = 6
+_CLUE_SHARE = 0.75
+_ASKING = ("What", "Who", "Which", "When", "Where", "What is the name of", "How many")
+_FORMS = (
+    "{asking} {clue}?",
+    "For {subject}, {asking} {clue}?",
+    "{asking} {clue}, and has to do with {other}?",
+    "{asking} {clue}, {subject} or {other}?",
+    "What is said about {subject}, and how does it relate to {other}?",
+)
+
+
+def _words(text: str) -> list[str]:
+    """Each with the space before it. A script without spaces is cut into short pieces."""
+    return re.findall(r"\s*\S{1,16}", text) or [text]
+
+
+def _subject(passage: Source, draw: random.Random) -> str:
+    words = _words(passage.text)
+    start = draw.randrange(max(1, len(words) - _SUBJECT_WORDS))
+    return (passage.title or "".join(words[start : start + _SUBJECT_WORDS])).strip()[:100]
+
+
+def make_up(passages: Sequence[Source], draw: random.Random, *, short: bool) -> Example:
+    """The answer is a few words of one passage, and the question has some of the words around them.
+
+    An answer that is not `short` restates what leads up to those words, as a model would.
+    """
+    source, other = draw.sample(passages, 2)
+    words = _words(source.text)
+    # Names and numbers are asked for the most.
+    (start,) = draw.choices(range(len(words)), [1 + 5 * (not word.islower()) for word in words])
+    end = start + draw.randint(1, 3)
+    around = words[max(0, start - draw.randint(2, 10)) : start] + words[end : end + draw.randint(0, 8)]
+    question = draw.choice(_FORMS).format(
+        asking=draw.choice(_ASKING),
+        clue="".join(word for word in around if draw.random() < _CLUE_SHARE).strip().rstrip(".,"),
+        subject=_subject(source, draw),
+        other=_subject(other, draw),
+    )
+    first = start if short else max(0, start - draw.randrange(_RESTATED_WORDS))
+    return Example(question, list(passages), ("".join(words[first:end]).strip() or ".",))

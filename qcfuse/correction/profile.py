@@ -1,0 +1,120 @@
+"""What is known of a model: its critical layers, its fitted correction, and the ratios that are safe."""
+
+import json
+import logging
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from qcfuse.config import DEFAULT_RATIO
+from qcfuse.correction.files import file_name
+from qcfuse.errors import StoreError
+from qcfuse.fusion.selector import Selector
+from qcfuse.models.spec import ModelSpec
+from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
+
+CorrectionName = Annotated[str, Field(pattern="^[0-9a-z-]{1,64}$")]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    name: CorrectionName
+    ratio: Annotated[float, Field(ge=0, le=1)]
+    """The default for a method that uses it."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    critical_layers: tuple[int, ...]
+    """Counted from 0."""
+    ratio: float = DEFAULT_RATIO
+    """The default for KV that is not corrected."""
+    correction: Fitted | None = None
+
+    def correction_for(self, method: Selector | None) -> Fitted | None:
+        """It was fitted to KV behind the built-in primer, and suits no other."""
+        if method is None or not method.corrected or method.encoding != "primed":
+            return None
+        transforms = type(method).transform_kv is not Selector.transform_kv
+        return (
+            None if transforms or method.primer_text is not None or method.encode_adapter else self.correction
+        )
+
+    def ratio_for(self, method: Selector | None) -> float:
+        return (self.correction_for(method) or self).ratio
+
+
+# By family, depth, width and vocabulary, so that a local copy or a fine-tune finds its model's.
+_SHIPPED = {
+    ("llama", 30, 576, 49152): Profile((20,), correction=Fitted("smollm2-135m", 0.125)),
+    ("llama", 32, 960, 49152): Profile((20,), correction=Fitted("smollm2-360m", 0.125)),
+    ("granitemoehybrid", 28, 1024, 100352): Profile((16,), correction=Fitted("granite-4-350m", 0.15)),
+    ("llama", 32, 4096, 128256): Profile((14,)),  # Llama-3.1-8B; this and the rest are as published
+    ("mistral", 32, 4096, 32768): Profile((16,)),  # Mistral-7B-v0.3
+    ("qwen3", 36, 4096, 151936): Profile((20,)),  # Qwen3-8B
+    ("qwen3", 40, 5120, 151936): Profile((24,)),  # Qwen3-14B
+}
+
+
+def _shipped(spec: ModelSpec) -> Profile | None:
+    config = spec.config
+    return _SHIPPED.get((config.model_type, config.num_hidden_layers, config.hidden_size, config.vocab_size))
+
+
+def _middle_layer(spec: ModelSpec) -> int:
+    """The nearest that sees the whole prompt, if any does."""
+    windows = spec.sliding_windows
+    return min(range(len(windows)), key=lambda at: (bool(windows[at]), abs(at - len(windows) // 2)))
+
+
+def is_known(spec: ModelSpec) -> bool:
+    return _shipped(spec) is not None
+
+
+def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
+    return folder.path / f"profile-{spec.signature()}.json"
+
+
+def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
+    """The store's own if it has been calibrated, or else the shipped one, or else a layer in the middle."""
+    depth, path = spec.config.num_hidden_layers, _path(folder, spec)
+    try:
+        profile = TypeAdapter(Profile).validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return _shipped(spec) or Profile((_middle_layer(spec),))
+    except (OSError, ValidationError):
+        profile = Profile(())
+    layers = profile.critical_layers
+    if not layers or not 0 <= min(layers) <= max(layers) < depth or not 0 <= profile.ratio <= 1:
+        raise StoreError(f"{path} is not a profile of {spec.name}. Delete it, and run `qcfuse calibrate`.")
+    return profile
+
+
+def warn_if_uncalibrated(folder: StoreFolder, spec: ModelSpec, profile: Profile) -> None:
+    if not profile.correction and not _path(folder, spec).exists():
+        command = shlex.join(["qcfuse", "calibrate", "--store", str(folder.path), "--model", spec.name])
+        log.warning(
+            "This model is not calibrated, so its cached KV is not corrected and the default ratio is %g. "
+            "Run `%s`.",
+            profile.ratio,
+            command,
+        )
+
+
+def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mapping[str, Fitted]) -> None:
+    """Those of a calibration's candidates that the saved profile does not name."""
+    used = load_profile(folder, spec).correction
+    for name in {fitted.name for fitted in among.values()} - {used and used.name}:
+        (folder.path / file_name(name)).unlink(missing_ok=True)
+
+
+def save_profile(folder: StoreFolder, spec: ModelSpec, profile: Profile, evidence: dict[str, Any]) -> Path:
+    path = _path(folder, spec)
+    folder.write(path, json.dumps({"model": spec.name, **asdict(profile), **evidence}, indent=2))
+    return path

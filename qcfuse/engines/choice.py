@@ -1,0 +1,60 @@
+"""Which engine runs the model. Nothing else asks: the rest of QCFuse sees an `Engine`. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from qcfuse.config import Settings
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import StoreFolder
+
+if TYPE_CHECKING:
+    import torch
+    from tokenizers import Tokenizer
+
+    from qcfuse.engines.base import Engine
+    from qcfuse.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    name: str = "transformers"
+    url: str | None = None
+    arguments: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.name not in ("transformers", "sglang"):
+            raise RequestError(f"There is no engine {self.name!r}. Choose transformers or sglang.")
+        if (self.url or self.arguments) and (self.in_process or (self.url and self.arguments)):
+            raise RequestError("Give SGLang's URL or its arguments, not both, and only with engine sglang.")
+
+    @property
+    def in_process(self) -> bool:
+        """If so, its work takes the caller's threads and device. Otherwise the caller only waits for it."""
+        return self.name == "transformers"
+
+    def open(
+        self,
+        spec: "ModelSpec",
+        folder: StoreFolder,
+        settings: Settings,
+        device: "torch.device",
+        dtype: "torch.dtype",
+        tokenizer: "Tokenizer",
+        tiers: bool,
+    ) -> "Engine":
+        """Without `tiers`, KV is kept in no memory tier, whatever the settings say."""
+        from qcfuse.engines.embedded.engine import EmbeddedEngine
+        from qcfuse.engines.embedded.model import TransformersModel
+        from qcfuse.engines.sglang.client import SGLangEngine
+        from qcfuse.engines.sglang.launch import launch
+
+        in_force = settings if tiers else settings.overridden(cpu_budget=0, device_budget=0)
+        if self.in_process:
+            model = TransformersModel.load(spec, device, dtype)
+            folder.save(settings)  # Its KV needs a store to go into.
+            return EmbeddedEngine.open(spec, model, folder, in_force, tokenizer)
+        if self.url:
+            return SGLangEngine.connect(self.url, spec)
+        launched = launch(spec, folder.path, in_force, device, dtype, self.arguments)
+        return SGLangEngine.connect(launched.url, spec, launched)

@@ -1,0 +1,201 @@
+"""The KV cache: a backend, the memory tiers above it, and anchors on the device, each within a budget."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakSet
+
+import torch
+from cachetools import LRUCache
+
+from qcfuse.config import Settings
+from qcfuse.errors import StoreError
+from qcfuse.fusion.seam import KV, Anchors
+from qcfuse.kv.backend import Backend, owner_in
+from qcfuse.kv.budgets import Budgets, choose_budgets, free_memory
+from qcfuse.kv.buffers import Buffers
+from qcfuse.kv.disk.backend import Disk
+from qcfuse.kv.entry import DamagedEntry, Entry, EntrySpec, MemoryEntry, StoredEntry
+from qcfuse.kv.readers import Readers, device_threads
+from qcfuse.kv.tiers import Tiers
+from qcfuse.kv.upload import Uploader
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MOST_UNWRITTEN_BYTES = 4 * 10**9
+
+
+def _anchor_bytes(anchors: Anchors) -> int:
+    return anchors.rows.nbytes + anchors.kv.keys.nbytes + anchors.kv.values.nbytes
+
+
+class KVCache:
+    """Safe to share between threads.
+
+    All that changes the backend or moves KV between tiers is queued for one thread of its own, in order.
+    So a caller waits for it only by asking a future for its result.
+    """
+
+    def __init__(self, backend: Backend, budgets: Budgets, eviction: str, device: torch.device) -> None:
+        self._backend, self.budgets, self.device = backend, budgets, device
+        self.tiers = Tiers(device, budgets.device, budgets.cpu, eviction) or None
+        self.readers, self.buffers = Readers(device), Buffers(device)
+        self.uploader = None if device.type == "cpu" else Uploader(device)
+        self._keeper = device_threads(1, "keep", device)
+        self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
+        self._unwritten: dict[str, MemoryEntry] = {}
+        self._used: dict[str, None] = {}
+        self._served: dict[EntrySpec, None] = {}
+        self._rising: dict[EntrySpec, None] = {}
+        self._open: WeakSet[StoredEntry] = WeakSet()
+        self._lock = threading.Lock()
+
+    @classmethod
+    def on_disk(
+        cls, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
+    ) -> "KVCache":
+        budgets = budgets or choose_budgets(settings, *free_memory(device))
+        return cls(Disk.recovered(folder, settings.disk_budget), budgets, settings.eviction, device)
+
+    @property
+    def anchor_bytes(self) -> int:
+        return int(self._anchors.currsize)
+
+    def hold(self, spec: EntrySpec) -> MemoryEntry | None:
+        """The entry, if a memory tier has it. It stays there while the result lives."""
+        return self.tiers.hold(spec.name) if self.tiers else None
+
+    def open(self, spec: EntrySpec) -> Entry | None:
+        """The entry on disk or on its way there, or None for a miss. Only its header is checked here."""
+        if waiting := self._unwritten.get(spec.name):
+            return waiting
+        if (blob := self._backend.open(spec.name)) is None:
+            return None
+        try:
+            entry = StoredEntry(spec, blob)
+        except DamagedEntry as damage:
+            self.discard(damage)
+            return None
+        with self._lock:
+            self._open.add(entry)
+            self._use(spec.name)
+        return entry
+
+    def served(self, specs: Iterable[EntrySpec]) -> None:
+        """Note a request's hits, which `flush` then moves up."""
+        with self._lock:
+            for spec in specs:
+                self._served[spec] = None
+                self._use(spec.name)
+
+    def anchors(self, name: str, depth: int) -> Anchors | None:
+        """An entry's anchors at the first `depth` layers, if they are on the device."""
+        with self._lock:
+            held = self._anchors.get(name)
+        if held is None or len(held.kv.keys) < depth:
+            return None
+        return held if len(held.kv.keys) == depth else Anchors(held.rows, KV(*(h[:depth] for h in held.kv)))
+
+    def keep_anchors(self, name: str, anchors: Anchors) -> Anchors:
+        """On the device, and as a copy if they are part of a larger tensor."""
+        whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
+        held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
+        with self._lock:
+            if _anchor_bytes(held) <= self._anchors.maxsize:
+                self._anchors[name] = held
+        return held
+
+    def later(self, work: Callable[[], T]) -> Future[T]:
+        """Run `work` after all that has been queued so far."""
+        return self._keeper.submit(work)
+
+    def put(self, entries: Sequence[MemoryEntry]) -> Future[None]:
+        """Write entries atomically, evicting the least recently used. Until then they serve from memory."""
+        with self._lock:
+            if sum(entry.spec.tensor_bytes for entry in self._unwritten.values()) > _MOST_UNWRITTEN_BYTES:
+                refused: Future[None] = Future()
+                refused.set_exception(StoreError("The disk is not keeping up with new KV. Try again later."))
+                return refused
+            self._unwritten.update({entry.spec.name: entry for entry in entries})
+        return self.later(partial(self._write, entries))
+
+    def discard(self, damage: DamagedEntry) -> None:
+        log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
+        self._drop_anchors([damage.name])
+        self.later(partial(self._backend.remove, [damage.name]))  # If it fails, the next reader finds it.
+
+    def forget(self, owners: Iterable[str] | None) -> Future[int]:
+        """Remove every entry of these passages or of all, whatever the model. Gives how many there were."""
+        return self.later(partial(self._forget, None if owners is None else set(owners)))
+
+    def flush(self) -> Future[None]:
+        """Act on the hits since the last flush. Call it after the first token."""
+        with self._lock:
+            served, self._served = self._served, {}
+            self._rising |= served
+        if self.tiers:  # On this thread, since a policy may use torch.
+            self.tiers.see([spec.name for spec in served])
+        return self.later(self._move_up)
+
+    def close(self) -> None:
+        self.flush()
+        self._keeper.shutdown()
+        self.readers.close()
+
+    def _write(self, entries: Sequence[MemoryEntry]) -> None:
+        try:
+            self._record_hits()
+            contents = {entry.spec.name: entry.serialise() for entry in entries}
+            with self._lock:
+                in_use = {entry.spec.name for entry in self._open}
+            self._backend.write(contents, in_use)
+        finally:
+            with self._lock:
+                for entry in entries:
+                    self._unwritten.pop(entry.spec.name, None)
+
+    def _forget(self, owners: Collection[str] | None) -> int:
+        with self._lock:
+            anchored = list(self._anchors)
+        self._backend.remove(stored := self._backend.names(owners))
+        if owners is None:
+            owners = set(map(owner_in, [*anchored, *(self.tiers.names() if self.tiers else ())]))
+        self._drop_anchors(name for name in anchored if owner_in(name) in owners)
+        return len({*stored, *(self.tiers.forget(owners) if self.tiers else ())})
+
+    def _move_up(self) -> None:
+        self._record_hits()
+        with self._lock:
+            rising, self._rising = self._rising, {}
+        for spec in rising:
+            try:
+                # One that has been evicted meanwhile is a miss next time.
+                if (
+                    self.tiers
+                    and not self.tiers.promote(spec.name)
+                    and (blob := self._backend.open(spec.name))
+                ):
+                    self.tiers.admit(StoredEntry(spec, blob))
+            except DamagedEntry as damage:
+                self.discard(damage)
+            except (OSError, RuntimeError) as error:
+                log.warning("KV entry %s did not move to a memory tier: %s", spec.name, error)
+
+    def _use(self, name: str) -> None:
+        self._used.pop(name, None)
+        self._used[name] = None
+
+    def _record_hits(self) -> None:
+        with self._lock:
+            used, self._used = self._used, {}
+        self._backend.touch(used)
+
+    def _drop_anchors(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                self._anchors.pop(name, None)

@@ -1,0 +1,140 @@
+"""One chunk's KV, in memory or in a backend."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from qcfuse.fusion.seam import KV, Anchors, Geometry
+from qcfuse.kv.backend import Blob
+from qcfuse.kv.buffers import host_bytes
+from qcfuse.kv.tensor_file import BY_LAYER, DamagedEntry, TensorFile, checksum, layer_checksums
+
+_HEADER_BYTES_PER_TENSOR = 160
+_DTYPE_NAMES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int8: "I8",
+    torch.int64: "I64",
+}
+
+
+@dataclass(frozen=True)
+class EntrySpec:
+    """What an entry must hold. A file's own word is never taken for it."""
+
+    name: str
+    geometry: Geometry
+    tokens: int
+    anchors: int
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.tokens * self.geometry.token_bytes // self.geometry.layers
+
+    @property
+    def tensor_bytes(self) -> int:
+        return (self.tokens + self.anchors) * self.geometry.token_bytes + 8 * self.anchors
+
+    @property
+    def max_file_bytes(self) -> int:
+        return _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4) + self.tensor_bytes
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def _layer_names(layer: int) -> tuple[str, str]:
+    return f"layers.{layer:03}.keys", f"layers.{layer:03}.values"
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryEntry:
+    """KV as its file has it, in the CPU's memory or the device's."""
+
+    spec: EntrySpec
+    kv: KV
+    anchors: Anchors
+    layers: Sequence[KV] = ()
+    """Views of `kv`, made once: making a view costs as much as queuing its copy."""
+    tier: str = "disk"
+    """It is "disk" while it waits to be written."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", self.layers or [KV(*pair) for pair in zip(*self.kv, strict=True)])
+
+    @property
+    def place(self) -> str:
+        return "device" if self.tier == "device" else "cpu"
+
+    def read_anchors(self, depth: int) -> Anchors:
+        """The anchors at the first `depth` layers."""
+        return Anchors(self.anchors.rows, KV(*(half[:depth] for half in self.anchors.kv)))
+
+    def serialise(self) -> list[memoryview]:
+        """The parts of its safetensors file. The library would copy all of the KV while it held the GIL."""
+        name, layers = self.spec.name, self.spec.geometry.layers
+        stacked = {"anchors.keys": self.anchors.kv.keys, "anchors.values": self.anchors.kv.values}
+        tensors = {"anchors.rows": self.anchors.rows, **stacked}
+        for layer, halves in enumerate(self.layers):
+            tensors.update(zip(_layer_names(layer), halves, strict=True))
+        data = {key: as_bytes(tensor) for key, tensor in tensors.items()}
+        sums = {key: checksum(name, key, own) for key, own in data.items()}
+        sums |= {BY_LAYER.format(key): layer_checksums(name, key, data[key], layers) for key in stacked}
+        offsets = pairwise(accumulate(map(len, data.values()), initial=0))
+        described = {
+            key: {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": bounds}
+            for (key, tensor), bounds in zip(tensors.items(), offsets, strict=True)
+        }
+        header = json.dumps({"__metadata__": sums, **described}, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        return [memoryview(len(header).to_bytes(8, "little") + header), *data.values()]
+
+
+class StoredEntry(TensorFile):
+    tier = "disk"
+
+    def __init__(self, spec: EntrySpec, blob: Blob) -> None:
+        super().__init__(spec.name, blob)
+        self.spec = spec
+        if self.size > spec.max_file_bytes:
+            raise DamagedEntry(spec.name, "its size is wrong")
+
+    def read(self, layer: int, into: Sequence[memoryview]) -> None:
+        """Fill one buffer with a layer's keys, or two with its keys and values."""
+        self._read(_layer_names(layer)[: len(into)], into)
+
+    @property
+    def place(self) -> str:
+        return self.blob.place
+
+    def read_anchors(self, depth: int) -> Anchors:
+        """The anchors at the first `depth` layers. Without checksums by layer, all are read."""
+        spec, by_layer = self.spec, BY_LAYER.format("anchors.keys") in self._checksums
+        geometry = replace(spec.geometry, layers=depth) if by_layer else spec.geometry
+        rows = torch.empty(spec.anchors, dtype=torch.int64)
+        kv = geometry.empty(spec.anchors, torch.device("cpu"))
+        if spec.anchors:
+            self._read(["anchors.rows"], [as_bytes(rows)])
+        if kv.keys.numel():
+            for name, half in zip(KV._fields, kv, strict=True):
+                self._read([f"anchors.{name}"], [as_bytes(half)], depth if by_layer else 0)
+        return Anchors(rows, KV(kv.keys[:depth], kv.values[:depth]))
+
+    def load(self, device: torch.device) -> MemoryEntry:
+        """All of it, in host memory that `device` can copy from."""
+        spec, geometry = self.spec, self.spec.geometry
+        data = host_bytes(spec.tokens * geometry.token_bytes, device)
+        for layer, halves in enumerate(data.reshape(2, geometry.layers, -1).swapaxes(0, 1)):
+            self.read(layer, [half.data for half in halves])
+        shape = (2, geometry.layers, spec.tokens, geometry.kv_heads, geometry.head_size)
+        kv = KV(*torch.from_numpy(data).view(geometry.dtype).view(shape))
+        return MemoryEntry(spec, kv, self.read_anchors(geometry.layers))
+
+
+Entry = MemoryEntry | StoredEntry

@@ -1,0 +1,25 @@
+"""What a full cache drops. Policies see only names of blocks, and know no engine."""
+
+from qcfuse.errors import RequestError
+from qcfuse.kv.eviction.policy import LFU, LRU, Policy
+
+POLICIES = ("saecache", "lru", "lfu", "lpc")
+
+
+def check_policy(name: str) -> None:
+    if name not in POLICIES:
+        raise RequestError(f"There is no eviction policy {name!r}. Choose one of {', '.join(POLICIES)}.")
+
+
+def make_policy(name: str, *, of_passages: bool = False) -> Policy:
+    """A cache `of_passages` has no conversations, whose next turn would be worth the time to predict."""
+    check_policy(name)
+    if name == "saecache":
+        from qcfuse.kv.eviction.saecache import SAECache  # The others need no torch.
+
+        return SAECache(without=["predictor"] if of_passages else [])
+    if name == "lpc":
+        from qcfuse.kv.eviction.lpc import LPC
+
+        return LPC()
+    return LRU() if name == "lru" else LFU()

@@ -1,0 +1,72 @@
+"""The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qcfuse.kv.planning.sizes import Sizes
+from qcfuse.kv.source import LAYERS_AHEAD
+from qcfuse_kernels.cpu import BLOCK_ROWS
+
+_ANCHOR_SHARE = 0.1
+
+
+class Compute(NamedTuple):
+    flops_per_s: float
+    layer_s: float = 0.0
+    """What a layer costs however few its rows: streaming its weights, and launching its operations."""
+    place_s: float = 0.0
+    """Converting, rotating and placing one token's stored KV, at one layer."""
+
+
+class Work(NamedTuple):
+    """A prompt, in tokens."""
+
+    start: int
+    """Those before this one have exact KV already."""
+    end: int
+    question: int
+    loaded: int
+    """Those whose KV is loaded."""
+    ratio: float
+    probe_depth: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All times are in seconds."""
+
+    sizes: Sizes
+    compute: Compute
+
+    def full(self, work: Work) -> float:
+        return self.ordinary([range(work.start, work.end)])
+
+    def ordinary(self, windows: Sequence[range]) -> float:
+        """One pass over these positions of each of its requests."""
+        rows = sum(map(len, windows))
+        return self._whole_pass(rows, sum(len(own) * (own.start + own.stop) / 2 for own in windows) / rows)
+
+    def probe(self, work: Work) -> float:
+        keys = work.start + work.loaded * _ANCHOR_SHARE
+        return self._layers(work.probe_depth, work.question, keys) if work.ratio else 0.0
+
+    def recompute(self, work: Work) -> float:
+        rows = work.end - work.start - (1 - work.ratio) * work.loaded
+        # The question meets every key. The other rows of a block all meet those that its last one sees.
+        spread = (work.end - work.start) * (rows + work.question + BLOCK_ROWS) / 2 / rows
+        placing = self.sizes.geometry.layers * work.loaded * self.compute.place_s
+        return self._whole_pass(rows, min(work.end, work.start + spread)) + placing
+
+    def fused(self, probe_s: float, recompute_s: float, read_s: float) -> float:
+        """`read_s` is for all layers. The selection waits for the first few, and the rest overlap."""
+        depth = self.sizes.geometry.layers
+        first_s = read_s * min(LAYERS_AHEAD + 0.5, depth) / depth
+        return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
+
+    def _whole_pass(self, rows: float, keys: float) -> float:
+        logits_s = self.compute.layer_s * self.sizes.head_weights / self.sizes.layer_weights
+        return self._layers(self.sizes.geometry.layers, rows, keys) + logits_s
+
+    def _layers(self, layers: int, rows: float, keys: float) -> float:
+        return layers * (self.compute.layer_s + self.sizes.layer_flops(rows, keys) / self.compute.flops_per_s)

@@ -1,0 +1,1 @@
+"""Metrics and audits, for the service and for SGLang's own server alike."""

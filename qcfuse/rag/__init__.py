@@ -1,0 +1,1 @@
+"""The documents' side: reading, chunking, embedding, cataloguing and searching. Fusion needs none of it."""

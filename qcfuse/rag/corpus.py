@@ -1,0 +1,210 @@
+"""Keeping the catalogue in step with the user's files, and searching it."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcfuse.errors import DocumentError, StoreError
+from qcfuse.hashing import digest
+from qcfuse.progress import track
+from qcfuse.prompt.passages import render
+from qcfuse.query import Query
+from qcfuse.rag.catalogue import Catalogue, Document, Release, chunk_id
+from qcfuse.rag.conversation import weighted_texts
+from qcfuse.rag.embedder import DEFAULT_EMBEDDER, Embedder
+from qcfuse.rag.emptied import refuse_emptied
+from qcfuse.rag.files import is_gone, read_bytes
+from qcfuse.rag.readers import READERS_VERSION, reader_for
+from qcfuse.rag.walk import walk
+from qcfuse.types import IndexReport, Passage, Source
+
+if TYPE_CHECKING:
+    from qcfuse.rag.retriever import Retriever
+
+log = logging.getLogger(__name__)
+
+_CHUNKS_A_COMMIT = 256
+
+
+class Corpus:
+    """Needs no language model. `forget` is told the owners of chunks that leave, to remove their KV."""
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        forget: Release = lambda *_: None,
+        embedder: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        self.catalogue, self._forget, self._device = catalogue, forget, device
+        if embedder and Path(embedder).expanduser().is_dir():
+            embedder = str(Path(embedder).expanduser().resolve())
+        self._asked_embedder = embedder
+        self._embedder_name()
+        self._embedder: Embedder | None = None
+        self._retrievers: dict[str, Retriever] = {}
+        self._lock = threading.Lock()
+
+    def embedder(self) -> Embedder:
+        with self._lock:
+            if self._embedder is None:
+                self._embedder = Embedder(self._embedder_name(), self._device)
+                self._asked_embedder = self._embedder_name()
+            return self._embedder
+
+    def search(self, query: Query) -> list[Source]:
+        if not self.catalogue.totals(query.tenant).chunks:
+            return []
+        # Imported here, so that callers who bring their own passages need neither FAISS nor Tantivy.
+        from qcfuse.rag.retriever import Retriever, Turn
+
+        with self._lock:
+            if query.tenant not in self._retrievers:
+                self._retrievers[query.tenant] = Retriever(self.catalogue, query.tenant)
+        texts = [(query.query, 1.0)] if query.query else weighted_texts(query.messages)
+        turns = [Turn(text, self._embed_query(text), weight) for text, weight in texts]
+        return self._retrievers[query.tenant].search(turns, query.top_k, query.filter, query.min_score)
+
+    def add(self, roots: Sequence[Path], tenant: str, progress: bool) -> tuple[IndexReport, list[int]]:
+        """Index what has changed under `roots`. Also returns the numbers of all the chunks there."""
+        report = IndexReport()
+        files = list(dict.fromkeys(path for root in roots for path in walk(root, report.skipped)))
+        indexed = list(map(Path, self.under(roots, tenant)))
+        gone = list(filter(is_gone, indexed))
+        refuse_emptied(roots, files, indexed, gone)
+        pending: list[tuple[Document, list[Passage]]] = []
+        for path in track(files, "Reading and embedding", enabled=progress):
+            try:
+                pending += self._read_if_changed(path, tenant, report)
+            except DocumentError as error:
+                kept = self.catalogue.document(tenant, str(path)) and not is_gone(path)
+                report.skipped[str(path)] = f"{error} (its earlier text is kept)" if kept else str(error)
+            if sum(len(chunks) for _, chunks in pending) >= _CHUNKS_A_COMMIT:
+                self.put(tenant, pending)
+                pending = []
+        self.put(tenant, pending)
+        report.removed = self.remove(tenant, list(map(str, gone)))
+
+        for name, reason in report.skipped.items():
+            log.warning("Skipped %s: %s.", name, reason)
+        documents = (self.catalogue.document(tenant, str(path)) for path in files)
+        numbers = list(dict.fromkeys(n for document in documents if document for n in document.chunks))
+        report.chunks = len(numbers)
+        return report, numbers
+
+    def chunks(self, sections: Sequence[Passage]) -> list[Passage]:
+        return list(self.chunks_lazily(sections))
+
+    def chunks_lazily(self, sections: Sequence[Passage]) -> Iterator[Passage]:
+        from qcfuse.rag.chunker import CHUNK_TOKENS, split_lazily
+
+        embedder = self.embedder()
+        limit = min(CHUNK_TOKENS, embedder.max_tokens)
+        for section in sections:
+            yield from split_lazily(section, embedder.count_tokens, limit)
+
+    def vectors(self, tenant: str, chunks: Sequence[Passage]) -> dict[str, bytes]:
+        """By chunk id, for `put`. Only the chunks that are new are embedded."""
+        self.catalogue.database.require_writable()  # Before the embedding, not after it.
+        vectors = self.catalogue.known_vectors(tenant, chunks)
+        if new := {chunk_id(chunk): chunk for chunk in chunks if chunk_id(chunk) not in vectors}:
+            vectors.update(zip(new, self._embed(new.values()), strict=True))
+            self.catalogue.fix_setting("embedder", self._embedder_name())
+            self._embedder_name()  # Another process may have fixed another first.
+        return vectors
+
+    def put(
+        self,
+        tenant: str,
+        documents: Sequence[tuple[Document, list[Passage]]],
+        vectors: dict[str, bytes] | None = None,
+    ) -> None:
+        """Add or replace chunked documents, all or none."""
+        if not documents:
+            return
+        vectors = vectors or self.vectors(tenant, [chunk for _, own in documents for chunk in own])
+        self.catalogue.update(tenant, put=documents, vectors=vectors)
+        self._update_indexes(tenant)
+        self.catalogue.release(self._forget)
+
+    def embed_again(self, tenant: str, numbers: Sequence[int]) -> None:
+        for start in range(0, len(numbers), _CHUNKS_A_COMMIT):
+            batch = numbers[start : start + _CHUNKS_A_COMMIT]
+            chunks = {number: chunk for number in batch if (chunk := self.catalogue.source(tenant, number))}
+            self.catalogue.replace_vectors(
+                tenant, dict(zip(chunks, self._embed(chunks.values()), strict=True))
+            )
+
+    def under(self, roots: Sequence[Path], tenant: str) -> list[str]:
+        """The ids of the indexed files at or under `roots`."""
+        wanted = set(roots)
+        return [
+            document.id
+            for document in self.catalogue.documents(tenant)
+            if document.path and not wanted.isdisjoint([Path(document.path), *Path(document.path).parents])
+        ]
+
+    def remove(self, tenant: str, ids: Sequence[str]) -> int:
+        """Returns how many of the documents were there. Also finishes any removal that was cut short."""
+        present = [name for name in dict.fromkeys(ids) if self.catalogue.document(tenant, name)]
+        if present:
+            self.catalogue.update(tenant, remove=present)
+            self._update_indexes(tenant)
+        if self.catalogue.database.writable:
+            self.catalogue.release(self._forget)
+        return len(present)
+
+    def _read_if_changed(
+        self, path: Path, tenant: str, report: IndexReport
+    ) -> list[tuple[Document, list[Passage]]]:
+        reader = reader_for(path)
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+            raise DocumentError("it is a broken link, or not a regular file that can be reached")
+        data = read_bytes(path)
+        document = Document(str(path), str(path), digest(data, READERS_VERSION))
+        known = self.catalogue.document(tenant, document.id)
+        if known and known.fingerprint == document.fingerprint:
+            report.unchanged += 1
+            return []
+        chunks = self.chunks(reader(data))
+        if known:
+            before = {getattr(self.catalogue.source(tenant, number), "id", None) for number in known.chunks}
+            if known.fingerprint == digest(data) and before == set(map(chunk_id, chunks)):
+                report.unchanged += 1  # Only the readers have changed.
+            else:
+                report.changed += 1
+        elif chunks:
+            report.added += 1
+        else:
+            raise DocumentError("it holds no text")
+        return [(document, chunks)]
+
+    def _update_indexes(self, tenant: str) -> None:
+        """At once if they are in memory, rather than within the next question's time."""
+        if retriever := self._retrievers.get(tenant):
+            with suppress(StoreError):  # The change was made. The next search reports the damage.
+                retriever.catch_up()
+
+    def _embed_query(self, text: str) -> NDArray[np.float32]:
+        from qcfuse.rag.chunker import split
+
+        embedder = self.embedder()
+        pieces = split(Passage(text), embedder.count_tokens, embedder.max_tokens)
+        return embedder.query([piece.text for piece in pieces] or [text])
+
+    def _embed(self, chunks: Iterable[Passage]) -> list[bytes]:
+        vectors = self.embedder().documents([render(chunk) for chunk in chunks])
+        return [vector.astype("<f4").tobytes() for vector in vectors]
+
+    def _embedder_name(self) -> str:
+        saved, asked = self.catalogue.setting("embedder"), self._asked_embedder
+        if saved and asked and saved != asked:
+            raise StoreError(f"This store was embedded with {saved!r}. To use {asked!r}, make a new store.")
+        return saved or asked or DEFAULT_EMBEDDER

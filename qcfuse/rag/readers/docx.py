@@ -1,0 +1,105 @@
+"""Word documents, by way of Anydoc and HTML. What Anydoc would drop is first written out as text."""
+
+import re
+from functools import cache
+from html import escape
+from typing import Any
+
+from qcfuse.rag.readers import marks, office
+from qcfuse.rag.readers.html import parse_html
+from qcfuse.rag.text import Section, Warn
+
+_OFF = ("0", "false", "off")
+_PAGE_NUMBER = re.compile(r"(?:[\W\d]|page|of)*", re.IGNORECASE)
+
+
+def read_docx(data: bytes, warn: Warn) -> list[Section]:
+    from lxml import etree
+
+    with office.unpacked(data, ".docx", "a Word document") as parts:
+
+        def named(pattern: str) -> list[str]:
+            return [name for name in parts if re.fullmatch(rf"word/({pattern})\d*\.xml", name)]
+
+        styles = office.parse(parts.get("word/styles.xml", b"<none/>"))
+        roots = {name: office.parse(parts[name]) for name in named("document|footnotes|endnotes")}
+        for name, root in roots.items():
+            _spell_out(root, styles)
+            parts[name] = etree.tostring(root)
+        document = office.converted(parts, "docx")
+        markup = office.as_html(document.blocks)
+        markup += "".join(
+            f"<p>[{escape(note.id)}] {office.as_html(note.blocks)[3:]}" for note in document.notes
+        )
+        markup += _margins([parts[name] for name in named("header|footer")])
+
+        def holds(*tags: str) -> bool:
+            return any(root.find(f".//{{*}}{tag}") is not None for root in roots.values() for tag in tags)
+
+        lost = {
+            "pictures": any(map(office.has_large_picture, roots.values())),
+            "comments": holds("commentReference"),
+            "embedded files": holds("OLEObject", "altChunk"),
+            "some charts": office.has_unread_charts(parts),
+        }
+        office.warn_of(warn, lost)
+    return [parse_html(markup)]
+
+
+def _margins(parts: list[bytes]) -> str:
+    """Each line of the pages' headers and footers once, less page numbers."""
+    paragraphs = (paragraph for xml in parts for paragraph in office.parse(xml).iter("{*}p"))
+    lines = ("".join(one.text or " " for one in paragraph.iter("{*}t", "{*}tab")) for paragraph in paragraphs)
+    return "".join(f"<p>{escape(line)}" for line in dict.fromkeys(lines) if not _PAGE_NUMBER.fullmatch(line))
+
+
+def _spell_out(root: Any, styles: Any) -> None:
+    """Text may be hidden or in a font of symbols. A style, or a shift, may raise or lower it."""
+    by_id = {office.value(style, ".", "styleId"): style for style in styles.iterfind("{*}style")}
+    word = root.tag[: root.tag.index("}") + 1]
+
+    @cache
+    def of_style(name: str | None, depth: int = 20) -> list[Any]:  # Styles can be based on each other.
+        style = by_id.get(name) if depth else None
+        return (
+            []
+            if style is None
+            else [*style.iterfind("{*}rPr/*"), *of_style(office.value(style, "basedOn"), depth - 1)]
+        )
+
+    for run in list(root.iter(f"{word}r")):
+        names = (
+            office.value(run, "rPr/rStyle"),
+            office.value(next(run.iterancestors(f"{word}p"), None), "pPr/pStyle"),
+        )
+        looks = [*run.iterfind(f"{word}rPr/*"), *of_style(names[0]), *of_style(names[1])]
+        look = {office.name_of(one): one for one in reversed(looks)}
+        if "vanish" in look and office.value(look["vanish"]) not in _OFF:
+            run.getparent().remove(run)
+        place, shift = office.value(look.get("vertAlign")), office.value(look.get("position")) or ""
+        lifted = re.fullmatch(r"[4-9]|\d\d", shift) and len(run.findtext(f"{word}t") or "") < 5
+        rise = 1 if lifted or place == "superscript" else -(place == "subscript")
+        office.mark(run, office.value(look.get("rFonts"), ".", "ascii"), rise)
+    for element in list(root.iter(*(word + name for name in ("sym", "noBreakHyphen", "ruby", "fldChar")))):
+        if text := _text_of(element):
+            element.addprevious(spelled := root.makeelement(f"{word}t"))
+            spelled.text = text
+    for row in root.findall(f".//{word}tr/{word}trPr/{word}del/../.."):
+        row.getparent().remove(row)
+
+
+def _text_of(element: Any) -> str:
+    """Of a symbol, a word with its reading above it, or a form's menu or tick box."""
+    if code := office.value(element, ".", "char"):
+        return marks.in_font(chr(int(code, 16)), office.value(element, ".", "font"))
+    if choices := element.findall("{*}ffData/{*}ddList/{*}listEntry"):
+        return office.value(choices[int(office.value(element, "ffData/ddList/result") or 0)])
+    if states := element.xpath(
+        "*/*[local-name()='checkBox']/*[local-name()='default' or local-name()='checked']"
+    ):
+        return marks.box(office.value(states[-1]) not in _OFF)
+    return (
+        "-"
+        if element.tag.endswith("Hyphen")
+        else "".join(element.xpath("*[local-name()='rubyBase']//text()"))
+    )

@@ -1,0 +1,215 @@
+"""The text of a web page. Each element that its looks give a meaning is replaced by text that says it."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from qcfuse.rag.limits import check_cells
+from qcfuse.rag.readers import marks
+from qcfuse.rag.readers.grid import Cell, table_lines
+from qcfuse.rag.readers.nesting import check_nesting
+from qcfuse.rag.text import Section, Warn, decode, tidy
+
+_NOT_CONTENT = (
+    "script, style, template, noscript, nav, svg, iframe, title, rp, datalist, del:has(+ ins), annotation, "
+    "annotation-xml, .katex-html"
+)
+_PARAGRAPHS = {
+    *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ul", "ol", "dl", "table", "hr"),
+    *("article", "aside", "footer", "header", "main", "section", "figure", "form", "details", "address"),
+}
+_LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaption", "summary", "legend"}
+_FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
+_FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
+_ROWS = {"tr", "thead", "tbody", "tfoot"}
+_INLINE = {
+    "span",
+    "a",
+    "b",
+    "i",
+    "u",
+    "s",
+    "em",
+    "strong",
+    "small",
+    "font",
+    "sup",
+    "sub",
+    "del",
+    "mark",
+    "code",
+    "label",
+}
+_CONDITIONAL = re.compile(r"/\*.*?\*/|@[^{}@]*+\{(?:[^{}]*+\{[^{}]*+\})*+[^{}]*+\}", re.DOTALL)
+_RULE = re.compile(r"(?:^|(?<=[};]))([\w\s.#>,-]++)\{([^{}]*+)")
+_MEANINGFUL = re.compile("line-through|vertical-align|display|visibility|float|Symbol|margin|padding")
+_HIDDEN = re.compile(r"display:none|visibility:hidden")
+_BOX = re.compile(r"display:(block|flex|grid|table|list-item)|float:(left|right)")
+_HOLDS_BOXES = re.compile(r"(display:|\s(d-)?)(inline-)?(flex|grid)(?![\w-])")
+_SPACED = re.compile(r"display:inline-|(margin|padding)(-left|-right)?:[^;]*[1-9]")
+_MOST_RULES, _LONGEST_RULE = 2000, 1000
+_LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
+
+# These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
+_LINE, _PARAGRAPH = "\u2028", "\u2029"
+_KEEP, _RESTORE = str.maketrans(" \t\n", "\xa0\x1f\x1e"), str.maketrans("\x1f\x1e", "\t\n")
+
+
+def read_html(data: bytes, warn: Warn) -> list[Section]:
+    markup = decode(data, warn, any_encoding=True)
+    check_nesting(markup)
+    return [parse_html(markup)]
+
+
+def parse_html(markup: str) -> Section:
+    from selectolax.lexbor import LexborHTMLParser, SelectolaxError
+
+    page = LexborHTMLParser(markup)
+    if (body := page.body) is None:
+        return Section("")
+    sheets = _CONDITIONAL.sub("", "".join(one.text() for one in page.css("style")))
+    rules = [rule for rule in _RULE.findall(sheets) if _MEANINGFUL.search(rule[1])][-_MOST_RULES:]
+    for selector, look in reversed(rules):  # A later rule wins, and an element's own style over all.
+        with suppress(SelectolaxError):
+            for node in body.css(selector):
+                node.attrs["style"] = f"{look[:_LONGEST_RULE]};{_style(node)}"
+    for cell in body.css("tr[style*=line-through] > *"):
+        cell.attrs["style"] = "line-through"
+    for node in reversed(body.css(_NOT_CONTENT)):
+        node.decompose()
+    check_cells(sum(_columns(cell) for cell in body.css("td, th")))
+    for node in body.css("ol"):
+        _number(node)
+    headers: set[str] = set()
+    for node in reversed(body.css("*")):  # Inner elements come first.
+        if gap := _PARAGRAPH if node.tag in _PARAGRAPHS else _LINE if node.tag in _LINES else _gap(node):
+            node.insert_before(gap)
+            node.insert_after(gap)
+        if (text := _table(node, headers) if node.tag == "table" else _shown(node)) is not None:
+            _fill(node, text)
+    text = _text(body)
+    title = next(filter(None, (_line(page.css_first(name)) for name in ("head > title", "h1"))), None)
+    text = text.removeprefix(f"{title}\n") if title and text != title else text
+    return Section(text, title, headers=frozenset(headers))
+
+
+def _style(node: Any) -> str:
+    """Its declarations, less those that a later one overrules."""
+    rules = (node.attributes.get("style") or "").replace(" ", "").lower().split(";")
+    return ";".join({rule.partition(":")[0].strip(): rule.strip() for rule in rules}.values())
+
+
+def _gap(node: Any) -> str:
+    """Around an inline element that is laid out as a box."""
+    if _BOX.search(style := _style(node)) or _HOLDS_BOXES.search(
+        f"{_style(node.parent)} {node.parent.attributes.get('class')}"
+    ):
+        return _LINE
+    return " " if node.tag in ("button", "label") or _SPACED.search(style) else ""
+
+
+def _fill(node: Any, text: str) -> None:
+    for child in list(node.iter(include_text=True)):
+        child.decompose()
+    node.insert_child(text)
+
+
+def _text(node: Any) -> str:
+    text = re.sub(r"[ \t\n\r\f]+", " ", node.text())
+    text = re.sub(" ?[\u2028\u2029][ \u2028\u2029]*", lambda gap: "\n" * (1 + (_PARAGRAPH in gap[0])), text)
+    return text.strip(" \n").translate(_RESTORE)
+
+
+def _line(node: Any) -> str:
+    return " ".join(tidy(_text(node)).split()) if node else ""
+
+
+def _shown(node: Any) -> str | None:
+    """The text that replaces an element, if its own would mislead."""
+    tag, attributes = node.tag, node.attributes
+    style = "" if tag in _ROWS else _style(node)
+    if tag in _INLINE and ("hidden" in attributes or _HIDDEN.search(style)):
+        return ""
+    if font := attributes.get("face") or next(iter(re.findall(r"font-family:\W?(\w+)", style)), None):
+        for text in [own for own in node.iter(include_text=True) if own.tag == "-text"]:
+            text.replace_with(marks.in_font(text.text(), font))
+    if tag == "sup" or "vertical-align:super" in style:
+        note = node.css_first("a[href]") and node.text().strip().isdigit()
+        return f"[{node.text().strip()}]" if note else marks.raised(node.text())
+    if tag == "sub" or "vertical-align:sub" in style:
+        return marks.lowered(node.text(), (node.prev and node.prev.text()) or "")
+    if tag in ("del", "s", "strike") or "line-through" in style:
+        return "".join(map(marks.struck, re.split("([\u2028\u2029]+)", node.text())))
+    if tag == "pre":
+        return node.text().replace(_LINE * 2, "\n").translate(_KEEP)
+    if tag == "input":
+        kind = (attributes.get("type") or "").lower()
+        if kind in ("checkbox", "radio"):
+            return f" {marks.box('checked' in attributes)} "
+        return "" if kind in ("hidden", "password", "submit") else f" {attributes.get('value') or ''} "
+    if tag == "option":
+        return f"{_LINE}{marks.box(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
+    if tag == "img":
+        return f" {alt} " if (alt := attributes.get("alt")) else ""
+    if tag == "rt":
+        return f"({node.text()})"
+    return _formula(node) if tag == "math" else None
+
+
+def _formula(math: Any) -> str:
+    for node in reversed(math.css(", ".join([*_FORMULAS, "msqrt", "mtd", "mtr"]))):
+        parts = ["".join(part.text().split()) for part in node.iter()]
+        form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
+        _fill(
+            node, marks.filled(form, ["".join(parts)]) if form else marks.filled(_FORMULAS[node.tag], parts)
+        )
+    return math.text()
+
+
+def _number(ordered: Any) -> None:
+    attributes, items = ordered.attributes, [item for item in ordered.iter() if item.tag == "li"]
+    if re.search("list-style(-type)?:none", _style(ordered)):
+        return
+    step = -1 if "reversed" in attributes else 1
+    number = _integer(ordered, "start", len(items) if step < 0 else 1)
+    for item in items:
+        number = _integer(item, "value", number)
+        nodes = item.traverse(include_text=True)
+        if first := next((node for node in nodes if node.tag == "-text" and node.text().strip()), None):
+            first.insert_before(f"{marks.numeral(number, attributes.get('type') or '1')}. ")
+        number += step
+
+
+def _table(table: Any, headers: set[str]) -> str | None:
+    """None for a table that only lays out a page."""
+    if table.css_first("h1"):
+        return None
+    groups = sorted(table.iter(), key=lambda group: {"thead": 0, "tfoot": 2}.get(group.tag, 1))
+    rows = []
+    for group in groups:
+        own = [row for row in group.iter() if row.tag == "tr"]
+        for number, row in enumerate(own):
+            nodes = [node for node in row.iter() if node.tag in ("td", "th")]
+            if any(node.css_first("table, h2") and len(_line(node)) > _LONGEST_CELL for node in nodes):
+                return None
+            left = len(own) - number  # A cell never reaches past its group of rows.
+            rows.append([_cell(node, left, group.tag == "thead") for node in nodes])
+    if max(map(len, rows), default=0) < 2:
+        return None
+    header, lines = table_lines(rows)
+    headers.add(header)
+    return _LINE.join([*(_line(group) for group in groups if group.tag == "caption"), *lines])
+
+
+def _cell(node: Any, rows_left: int, in_head: bool) -> Cell:
+    rows = min(max(_integer(node, "rowspan", 1), 0) or rows_left, rows_left)
+    return Cell(_line(node), _columns(node), rows, in_head or node.tag == "th")
+
+
+def _columns(node: Any) -> int:
+    return min(max(_integer(node, "colspan", 1), 1), 1000)  # As in browsers.
+
+
+def _integer(node: Any, name: str, default: int) -> int:
+    found = re.match(r"\s*-?\d{1,9}", node.attributes.get(name) or "")
+    return int(found[0]) if found else default

@@ -1,0 +1,195 @@
+"""The text layer and form fields of a PDF, a section for each page.
+
+PDFium finds the characters. Pypdf reads the fields, and first checks how much the pages unpack to.
+"""
+
+import ctypes
+import io
+import logging
+import math
+import re
+import threading
+import unicodedata
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from qcfuse.errors import DocumentError
+from qcfuse.rag.limits import check_unpacked_size
+from qcfuse.rag.readers import marks
+from qcfuse.rag.readers.fields import add_fields
+from qcfuse.rag.readers.layout import WORD, Line, Piece, page_text
+from qcfuse.rag.text import Section, Warn
+
+# It remarks on harmless flaws without naming the file. We report the pages that gave no text.
+logging.getLogger("pypdf").addHandler(logging.NullHandler())
+
+_PDFIUM = threading.Lock()  # It is not safe in two threads, even on different files.
+_NOT_A_TITLE = re.compile(r"^\(?(untitled|anonymous)\)?$|^microsoft \w+ - |\.[a-z]{3,4}$", re.IGNORECASE)
+_LIGATURE = re.compile("[\ufb00-\ufb06]")
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+_UNKNOWN = "\ufffd"
+
+
+class _Glyph(NamedTuple):
+    text: str
+    left: float
+    right: float
+    baseline: float
+    size: float
+
+
+def read_pdf(data: bytes, warn: Warn) -> list[Section]:
+    import pypdf
+    import pypdfium2
+
+    try:
+        pdf = pypdf.PdfReader(io.BytesIO(data))
+        if pdf.is_encrypted and not pdf.decrypt(""):  # Many are locked only against editing.
+            raise DocumentError("it is encrypted; save a copy with no password")
+        drawn = _pages_with_content(pdf)
+        with _PDFIUM, pypdfium2.PdfDocument(data) as document:
+            title = document.get_metadata_value("Title")
+            if document.count_attachments() or document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+                warn("its attached files or XFA forms were not read")
+            read = {number: _page(document, number) for number in drawn}
+        pages = {number: lines for number, (lines, _) in read.items()}
+        for number, lines in pages.items():
+            try:
+                add_fields(lines, pdf.pages[number - 1])
+            except (ValueError, TypeError, AttributeError):
+                warn(f"the fields and comments on page {number} are damaged, and were not all read")
+    except DocumentError:
+        raise
+    except pypdf.errors.LimitReachedError as error:
+        raise DocumentError("one of its parts unpacks to more than the limit; export it again") from error
+    except Exception as error:  # A damaged file raises errors of every kind.
+        raise DocumentError(
+            f"it is damaged, or not a PDF ({type(error).__name__}); export it again"
+        ) from error
+
+    texts = {number: "\n".join(line.text for line in lines) for number, lines in pages.items()}
+    unknown = {number: text.count(_UNKNOWN) / len(text) for number, text in texts.items() if _UNKNOWN in text}
+    kept = [number for number, text in texts.items() if text and unknown.get(number, 0) < 0.5]
+    if unknown and not kept:
+        raise DocumentError("its fonts do not say which characters they draw; run OCR on it first")
+    if texts and not kept:
+        raise DocumentError("it has no text layer, so it is probably scanned; run OCR on it first")
+    if unread := [number for number, text in texts.items() if not text]:
+        warn(f"no text was found on page {_listed(unread)}; if that is scanned, run OCR on the file")
+    if pictures := [number for number in kept if read[number][1] and len(texts[number]) < 200]:
+        warn(f"page {_listed(pictures)} is mostly a picture; if that is scanned, run OCR on the file")
+    if unknown:
+        warn(f"a font on page {_listed(list(unknown))} does not say which characters it draws; run OCR")
+    if reversible := [number for number in kept if _RIGHT_TO_LEFT.search(texts[number])]:
+        warn(f"page {_listed(reversible)} has Arabic or Hebrew, whose words can come out in reverse order")
+    words = {word for text in texts.values() for word in WORD.findall(re.sub(r"\S+-\n\S+", "", text).lower())}
+    laid_out = {number: page_text(pages[number], words) for number in kept}
+    named = None if _NOT_A_TITLE.search(title) else title
+    return [Section(text, named, None, {"page": at}, headers) for at, (text, headers) in laid_out.items()]
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:10])) + (" and more" if numbers[10:] else "")
+
+
+def _pages_with_content(pdf: Any) -> list[int]:
+    """Also checks the unpacked size, which is far quicker than extracting the text."""
+    numbers, size, seen = [], 0, set()
+    for number, page in enumerate(pdf.pages, 1):
+        if (content := page.get_contents()) is not None:
+            check_unpacked_size(size := size + len(content.get_data()))
+        holders = [page]
+        while holders:  # A page can draw forms, which can draw others.
+            resources = holders.pop().get_inherited("/Resources")
+            drawn = resources.get_inherited("/XObject") if hasattr(resources, "keys") else None
+            for form in (one.get_object() for one in drawn.values()) if isinstance(drawn, dict) else ():
+                if isinstance(form, dict) and form.get("/Subtype") == "/Form" and id(form) not in seen:
+                    seen.add(id(form))
+                    holders.append(form)
+                    check_unpacked_size(size := size + len(holders[-1].get_data()))
+        if content is not None or page.annotations:
+            numbers.append(number)
+    return numbers
+
+
+def _page(document: Any, number: int) -> tuple[list[Line], bool]:
+    """Its lines, and whether a picture covers half of it."""
+    from pypdfium2 import raw
+
+    with closing(document[number - 1]) as page, closing(page.get_textpage()) as text:
+        drawings = page.get_objects([raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_IMAGE], max_depth=1)
+        boxes = [(one.type == raw.FPDF_PAGEOBJ_IMAGE, *one.get_bounds()) for one in drawings]
+        rules = [box for image, *box in boxes if not image and min(box[2] - box[0], box[3] - box[1]) < 3]
+        areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
+        pictured = sum(areas) > math.prod(page.get_size()) / 2
+        return [_line(glyphs, rules) for glyphs in _printed_lines(text)], pictured
+
+
+def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
+    """Positions are measured along the text's own direction, so that a turned page reads like any other."""
+    from pypdfium2 import raw
+
+    matrix, box, x, y = raw.FS_MATRIX(), raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+    line: list[_Glyph] = []
+    gap, ended, handle = "", False, text.raw
+    for index in range(text.count_chars()):
+        code = raw.FPDFText_GetUnicode(handle, index)
+        if raw.FPDFText_HasUnicodeMapError(handle, index) == 1 or not 0 < code <= 0x10FFFF:
+            code = ord(_UNKNOWN)
+        if (character := "-" if code == 2 else chr(code)).isspace():  # 2 is its hyphen at the end of a line.
+            gap, ended = (gap, True) if character in "\r\n" else (" ", ended)
+            continue
+        raw.FPDFText_GetMatrix(handle, index, matrix)
+        raw.FPDFText_GetLooseCharBox(handle, index, box)
+        raw.FPDFText_GetCharOrigin(handle, index, x, y)
+        scale = math.hypot(matrix.a, matrix.b) or 1
+        cos, sin = matrix.a / scale, matrix.b / scale
+        size = abs(raw.FPDFText_GetFontSize(handle, index) * (matrix.d * cos - matrix.c * sin)) or 10
+        left, right = sorted((box.left * cos + box.bottom * sin, box.right * cos + box.top * sin))
+        glyph = _Glyph(gap + character, left, right, y.value * cos - x.value * sin, size)
+        if ended and line and abs(glyph.baseline - line[-1].baseline) > 0.7 * max(size, line[-1].size):
+            yield line
+            line = []
+        line.append(glyph)
+        gap, ended = "", code == 2
+    if line:
+        yield line
+
+
+def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
+    main = sorted(glyphs, key=lambda glyph: glyph.size)[len(glyphs) * 3 // 4]
+    start, end = glyphs[0].left - 2, glyphs[-1].right + 2
+    near = [rule for rule in rules if start < rule[0] < rule[2] < end]
+    low, high = main.baseline + 0.15 * main.size, main.baseline + 0.45 * main.size
+    strokes = [(left, right) for left, bottom, right, top in near if low < (bottom + top) / 2 < high]
+    borders = [(left + right) / 2 for left, bottom, right, top in near if bottom < low and high < top]
+
+    def look(glyph: _Glyph) -> tuple[int, bool]:
+        rise = (glyph.baseline - main.baseline) / main.size if glyph.size < 0.9 * main.size else 0
+        crossed = any(left < (glyph.left + glyph.right) / 2 < right for left, right in strokes)
+        return (rise > 0.2) - (rise < -0.1), crossed
+
+    runs = [glyphs[:1]]
+    for glyph in glyphs[1:]:
+        edge = runs[-1][-1].right
+        wide = 1.3 if runs[-1][-1].text[-1] in ".:!?" else 1.15  # Typists put two spaces after those.
+        if not -8 < (glyph.left - edge) / main.size <= wide or any(
+            edge < border < glyph.left for border in borders
+        ):
+            runs.append([])
+        runs[-1].append(glyph)
+    pieces = []
+    for run in runs:
+        text = ""
+        for (rise, crossed), same in groupby(run, key=look):
+            part = "".join(glyph.text for glyph in same)
+            part = marks.raised(part) if rise > 0 else marks.lowered(part, text) if rise else part
+            text += marks.struck(part) if crossed else part
+        text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        pieces.append(
+            Piece(text.strip(), min(glyph.left for glyph in run), max(glyph.right for glyph in run))
+        )
+    return Line(pieces, main.baseline, main.size)

@@ -1,0 +1,96 @@
+"""CSV as spreadsheets save it, and what it shares with Excel: a table stays a table."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import dropwhile, islice, pairwise
+
+from qcfuse.errors import DocumentError
+from qcfuse.rag.limits import MAX_FILE_BYTES
+from qcfuse.rag.readers.grid import Cell, table_lines
+from qcfuse.rag.tables import has_quantity
+from qcfuse.rag.text import Section, Warn, decode
+from qcfuse.types import Passage
+
+Row = tuple[int, list[str]]
+"""Its number, as a spreadsheet shows it, and its cells up to the last that has a value."""
+
+_DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_SAMPLE_ROWS = 200
+
+
+def read_table(data: bytes, warn: Warn) -> list[Passage]:
+    return sections([(number, list(map(Cell, cells))) for number, cells in read_rows(data, warn)])
+
+
+def read_rows(data: bytes, warn: Warn) -> list[Row]:
+    """Those that are not blank."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # A cell may hold a whole article.
+    text = decode(data, warn)
+    if hint := re.match(r'"?sep=([^\n"])"?\n', text, re.IGNORECASE):  # Excel's, which it does not show.
+        text = text[hint.end() :]
+    return list(_rows(text, hint[1] if hint else _delimiter(text)))
+
+
+def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
+    text = re.sub(f'" +(?=[\n{re.escape(delimiter)}]|$)', '"', text)  # Or they would count as stray quotes.
+    number = 0
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+        for number, cells in enumerate(reader, 1):
+            if used := list(dropwhile(lambda cell: not cell, map(str.strip, reversed(cells)))):
+                yield number, used[::-1] if strict else cells
+    except csv.Error as error:
+        raise DocumentError(f"row {number + 1} has a stray or unclosed quote ({error}); mend it") from None
+
+
+def _delimiter(text: str) -> str:
+    """The one that gives most rows the same width. `csv.Sniffer` is misled by titles and by prose."""
+    fits = {}
+    for delimiter in _DELIMITERS:
+        with suppress(DocumentError):
+            widths = [len(cells) for _, cells in islice(_rows(text, delimiter, strict=False), _SAMPLE_ROWS)]
+            table = list(dropwhile(lambda width: width == 1, widths))
+            if len(table) >= min(2, len(widths)) and 2 * table.count(1) < len(table):
+                fits[delimiter] = max((count, width) for width, count in Counter(table).items() if width > 1)
+    best = [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
+    if len(best) > 1:
+        raise DocumentError(
+            f"its columns could be separated by {' or by '.join(map(_DELIMITERS.__getitem__, best))}; "
+            f"say which with a first line such as sep={best[1]}"
+        )
+    return best[0] if best else "\0"  # One column: text never holds this character.
+
+
+def sections(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
+    """One for each table of a sheet. Words after a blank row, with numbers below them, begin another."""
+    wide = [(at, [cell.text for cell in cells]) for at, (_, cells) in enumerate(rows) if len(cells) > 1]
+    starts = [0]
+    for (end, above), (at, own), (_, below) in zip(wide, wide[1:], wide[2:], strict=False):
+        apart = rows[at][0] - rows[end][0] > at - end
+        if apart and has_quantity(above) and not has_quantity(own) and has_quantity(below):
+            starts.append(end + 1)
+    return [own for start, end in pairwise([*starts, len(rows)]) for own in _table(rows[start:end])]
+
+
+def _table(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
+    """A list of articles, which names a column "title", has a section for each."""
+    texts = [[cell.text for cell in cells] for _, cells in rows]
+    start, names = max(enumerate(texts[:_SAMPLE_ROWS]), key=lambda row: len(row[1]), default=(0, []))
+    lower, below = [name.lower() for name in names], texts[start + 1 :]
+    if "title" in lower and all(names) and below and all(1 < len(row) <= len(names) for row in below):
+        found = _table(rows[:start])
+        for (number, _), row in zip(rows[start + 1 :], below, strict=True):
+            pairs = list(zip(names, row + [""] * len(names), strict=False))
+            title = pairs.pop(lower.index("title"))[1]
+            found.append(Passage("\n".join(f"{a}: {b}" for a, b in pairs if b), title, None, {"row": number}))
+        return found
+    header, lines = table_lines([cells for _, cells in rows], placed=True)
+    # The rows of a header may have become one line.
+    numbers = [number for number, _ in rows[:1]] + [
+        number for number, _ in rows[len(rows) - len(lines) + 1 :]
+    ]
+    return [Section("\n".join(lines), headers=frozenset([header]), rows=tuple(numbers))] if lines else []

@@ -1,0 +1,158 @@
+"""One request in token ids, and all that is decided for it before an engine sees it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from qcfuse.config import OnMiss
+from qcfuse.correction.profile import CorrectionName, Profile
+from qcfuse.fusion.anchors import STORED_RULES
+from qcfuse.fusion.selector import Selector
+from qcfuse.hashing import digest
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.portable import Method, files_of, own_code
+from qcfuse.methods.registry import settings_of
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.prompt.spelling import Speller
+from qcfuse.prompt.tokens import Prompt
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_SHORT_CONTEXT_TOKENS = 1200
+"""The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
+
+
+class Ratio(NamedTuple):
+    """The share of the cached tokens to recompute. Nothing else decides or raises one."""
+
+    share: Share
+    uncorrected: Share = 0.0
+    """The least for KV that is not corrected. A caller's own ratio has no such floor."""
+    tokens: float = 0.0
+    """With the correction, at least so many are recomputed, unless that is more than `uncorrected`."""
+
+    @classmethod
+    def of(
+        cls,
+        profile: Profile,
+        selector: Selector | None,
+        given: float | None,
+        steered_from: float | None = None,
+    ) -> "Ratio":
+        """With `steered_from`, the audits have `given` the ratio. It keeps its floors, up to that share."""
+        if isinstance(selector, Reuse):
+            return cls(0.0)
+        if given is not None and steered_from is None:
+            return cls(given)
+        usual, highest = profile.ratio_for(selector), 1.0 if steered_from is None else steered_from
+        return cls(
+            usual if given is None else given, min(profile.ratio, highest), usual * _SHORT_CONTEXT_TOKENS
+        )
+
+    def served(self, cached_tokens: float, *, corrected: bool) -> float:
+        """Only the engine knows how many tokens its prefix cache leaves, and if it has the correction."""
+        enough = self.tokens / max(cached_tokens, 1) if corrected else 1
+        return max(self.share, min(enough, self.uncorrected))
+
+
+EVERYTHING = Ratio(1.0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that shapes or separates a KV entry, besides the model and the chunk."""
+
+    primer: tuple[int, ...]
+    anchor_rule: str
+    anchor_share: float
+    namespace: str
+    """Names the tenant and the salt."""
+    own_code: str = ""
+    """A hash of the method, if it shapes the entry with code or weights of its own."""
+    method: Method | None = field(default=None, compare=False)
+    """That method."""
+    adapter: str = ""
+    """SGLang's name for the request's LoRA adapter. It is the adapter's weights that name the KV."""
+
+    @classmethod
+    def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "Recipe":
+        primer = prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()
+        # A method that needs no anchors shares the entries of those with the usual ones.
+        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
+        code = own_code(selector)
+        method = selector if code else None
+        return cls(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt), code, method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    end_tokens: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 means no limit."""
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The same object goes to either engine, to the audits and, as JSON, to SGLang's scheduler."""
+
+    prompt: Prompt
+    recipe: Recipe
+    sampling: Sampling = Sampling(max_tokens=1)
+    on_miss: OnMiss = "inline"
+    era: str = ""
+    """Changes when the tenant removes text. The prefix cache serves only within one."""
+    scored: tuple[int, ...] = ()
+    """Another answer, whose likelihood is wanted too: see `Scores`."""
+    kv_budget: int | None = None
+    """The most tokens whose KV is kept while decoding."""
+
+    # What `decide` sets. As they stand here, they ask for an ordinary prefill.
+    selector: Method | None = None
+    ratio: Ratio = EVERYTHING
+    critical_layers: tuple[int, ...] = ()
+    correction: CorrectionName | None = None
+    distrusted: tuple[int, ...] = ()
+    """Positions in the spans that are computed whatever the ratio."""
+    lineage: str = ""
+    """Names the fused KV that it leaves in the prefix cache, and that its history may start from."""
+
+    @property
+    def prefix_namespace(self) -> str:
+        return digest(self.recipe.namespace, self.era)
+
+
+def decide(
+    request: Request,
+    selector: Selector | None,
+    profile: Profile,
+    speller: Speller,
+    ratio: float | None = None,
+    steered_from: float | None = None,
+) -> Request:
+    """How the request is to be fused, if it has passages and a method. The last two are as in `Ratio.of`."""
+    prompt = request.prompt
+    if selector is None or not prompt.spans:
+        return request
+    fitted = profile.correction_for(selector)
+    callers_own = ratio if steered_from is None or ratio == 1 else None
+    # Fused KV goes only to a later turn with the same method and ratio, and never to an exact request.
+    method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
+    return replace(
+        request,
+        selector=selector,
+        ratio=Ratio.of(profile, selector, ratio, steered_from),
+        critical_layers=profile.critical_layers,
+        correction=fitted.name if fitted else None,
+        distrusted=distrusted(prompt, speller) if selector.cautious and callers_own is None else (),
+        lineage=digest(*method, request.era) if prompt.found and callers_own != 1 else "",
+    )
