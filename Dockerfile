@@ -1,4 +1,5 @@
-# SGLang's official image, with QCFuse as its plugin. docs/sglang.md says how to run it.
+# SGLang's official image, with QCFuse as its plugin. Build it, and run:
+# docker run --gpus all --ipc host -p 127.0.0.1:30000:30000 -v qcfuse:/store IMAGE --model-path MODEL
 FROM lmsysorg/sglang:v1.0.1
 
 COPY . /opt/qcfuse

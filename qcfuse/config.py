@@ -60,7 +60,7 @@ def parse_time(time: int | float | str, name: str) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/python.md describes each. Budgets are in bytes, and times in seconds."""
+    """docs/python.md and docs/tuning.md describe them. Budgets are in bytes, and times in seconds."""
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     dtype: str = "auto"

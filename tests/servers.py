@@ -247,7 +247,10 @@ def assert_agrees(answer, reference):
 
 @pytest.fixture(scope="session")
 def worker(tiny, tmp_path_factory):
-    """SGLang on the tiny Llama, with a user's selectors and no planner. It starts once in a run."""
+    """SGLang on the tiny Llama, with a user's selectors and no planner. It starts once in a run.
+
+    It may write an earlier test's misses at any time, so look at its store through `kv_files_of`.
+    """
     store = tmp_path_factory.mktemp("worker")
     with sglang_worker(store, model=tiny(), QCFUSE_PLUGINS=str(PLUGIN), **ALWAYS_FUSE) as started:
         yield started

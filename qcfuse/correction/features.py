@@ -3,7 +3,8 @@
 A chunk was encoded behind the primer. In a prompt it stands behind other text, and two things about that
 text are cheap to know: how long it is, and which of the chunk's words it has used already.
 
-Fitted corrections have a row for each feature, so a change here needs a new `VERSION`.
+Fitted corrections have a row for each feature, so a change here needs a new `VERSION`, and
+`scripts/fit-corrections`.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""The files of fitted corrections: those that come with QCFuse, and those that a store keeps."""
+"""The files of fitted corrections: those that come with QCFuse, and those that a store keeps.
+
+One has the tensors `_ALWAYS` and perhaps `_OF_RANKER`. Its metadata has their checksum, and what it is `for`.
+"""
 
 import logging
 from collections.abc import Callable, Iterable

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from qcfuse.errors import DocumentError, StoreError
 from qcfuse.hashing import digest
+from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.progress import track
 from qcfuse.prompt.passages import render
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue, Document, Release, chunk_id
 from qcfuse.rag.conversation import weighted_texts
-from qcfuse.rag.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.rag.emptied import refuse_emptied
 from qcfuse.rag.files import is_gone, read_bytes
 from qcfuse.rag.readers import READERS_VERSION, reader_for

@@ -1,4 +1,8 @@
-"""The size, last use and model of every KV file, shared by all processes."""
+"""The size, last use and model of every KV file, shared by all processes.
+
+`entries` maps a name to its `Record`, and `order` a tick to a name. `doomed` has the names whose files are
+still to go, and `totals` the bytes and the last tick.
+"""
 
 import struct
 from collections.abc import Container, Iterable, Mapping

@@ -1,4 +1,16 @@
-"""SAECache (Fang et al., arXiv 2605.18825). docs/eviction.md says which of its rules are ours."""
+"""SAECache (Fang et al., arXiv 2605.18825).
+
+A block is in one of four queues: evict-first, structural, chat or agent. In the last three, its priority is
+queue weight * type weight * survival / idle time. That much is the paper's. These rules are ours:
+
+- A structural block is one that two conversations share. Its survival is 1 - (offset / largest) ** gamma.
+- A turn is an agent's if it has tool output, or if its gap is likelier under the agents' log-normal. Survival
+  in both queues is a log-normal that is fitted to recent gaps, times the odds of a sequel.
+- Evict-first has generated and part-filled blocks, and turns whose chance of a sequel, over their stay, is
+  below that at which the best recent turns would have filled the cache.
+- A type's weight is its rate of reuse, and a queue's its hits for each block held, each over that of all.
+- The rule for what is a next turn, and the predictor of one, in `continuation.py`.
+"""
 
 import math
 from collections import Counter, deque

@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.prompt.tokens import Prompt
-from qcfuse.rag.embedder import DEFAULT_EMBEDDER, Embedder
 
 _MESSAGES = 5
 _WORDS = 512
