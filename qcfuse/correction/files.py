@@ -1,7 +1,4 @@
-"""The files of fitted corrections: those that come with QCFuse, and those that a store keeps.
-
-One has the tensors `_ALWAYS` and perhaps `_OF_RANKER`. Its metadata has their checksum, and what it is `for`.
-"""
+"""The files of fitted corrections: those that come with QCFuse, and those that a store keeps."""
 
 import logging
 from collections.abc import Callable, Iterable

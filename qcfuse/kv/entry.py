@@ -1,10 +1,4 @@
-"""One chunk's KV, in memory or in a backend.
-
-Its name is OWNER-CONTENT, where `ChunkStore.spec` hashes all that shapes it into CONTENT. It is stored as
-safetensors: `layers.NNN.keys` and `.values` ([tokens, KV heads, head size], keys rotated as they were encoded),
-and `anchors.rows`, `.keys` and `.values` (stacked). `qcfuse_kernels.int8` has the layout of INT8. The metadata
-has a checksum for each tensor, and may have one for each of the anchors' layers (`tensor_file.py`).
-"""
+"""One chunk's KV, in memory or in a backend."""
 
 import json
 from collections.abc import Sequence

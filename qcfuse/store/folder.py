@@ -1,9 +1,4 @@
-"""A store's folder, its format version and its remembered settings.
-
-The manifest has `format` and the fields of `Settings`. A tier's budget that is absent is "auto". In every part
-of format 1, a hash is `qcfuse.hashing.digest`, and a number is 8 bytes, big-endian. Values in the databases
-end with a checksum (`db/transaction.py`). An SGLang worker's `followed-LOG` says how far it has followed a log.
-"""
+"""A store's folder, its format version and its remembered settings."""
 
 import json
 import os

@@ -1,8 +1,4 @@
-"""The size, last use and model of every KV file, shared by all processes.
-
-`entries` maps a name to its `Record`, and `order` a tick to a name. `doomed` has the names whose files are
-still to go, and `totals` the bytes and the last tick.
-"""
+"""The size, last use and model of every KV file, shared by all processes."""
 
 import struct
 from collections.abc import Container, Iterable, Mapping

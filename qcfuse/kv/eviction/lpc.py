@@ -1,9 +1,9 @@
 """Learned Prefix Caching (NeurIPS 2025).
 
-A conversation's blocks score p * d / (p * d + 1 - p), where p is its chance of another turn, and d decays with
-its idle time. Ours predicts p with SAECache's network, from the turn's number and the embedding in `topic.py`.
-With no text, as in the memory tiers, it has only the number and the times. It does not count how often a
-block is shared, so a burst of other prompts can push out a system prompt.
+A conversation's blocks score p * d / (p * d + 1 - p), where p is its chance of another turn, and d decays
+with its idle time. Ours predicts p with SAECache's network, from the turn's number and the embedding in
+`topic.py`. With no text, as in the memory tiers, it has only the number and the times. It does not count how
+often a block is shared, so a burst of other prompts can push out a system prompt.
 """
 
 import math

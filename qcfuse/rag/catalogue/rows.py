@@ -1,14 +1,4 @@
-"""The catalogue's rows. T is a tenant's hash, and N a chunk's number.
-
-settings   "embedder"                 its name; the rest of the table is the log in `changes.py`
-tenants    T                          JSON of `Totals`
-documents  T, hash of the id          JSON of `Document`
-chunks     T, N                       JSON: text, title
-numbers    T, hash of title and text  N
-uses       T, N, hash of a document   JSON: document, path, metadata
-vectors    T, N                       little-endian float32, of unit length
-released   a removed chunk's owner    its tenant's name, or nothing for any; it goes once the KV has gone
-"""
+"""The catalogue's rows. docs/store.md gives the tables."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

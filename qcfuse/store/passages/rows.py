@@ -1,13 +1,4 @@
-"""The rows of the index of passages. N is a passage's number. A store need not have this database.
-
-passages  N                           `_HEAD`, and token ids as little-endian int32
-marks     mark XOR scope, namespace, N  nothing
-owners    owner, scope, namespace, N  nothing
-learned   N                           when it was last found, in ms since 1970; if empty, its time starts now
-counters  "passages"; "learned tokens"; a scope: the last N; their count; the first chunk not yet added
-          "forgettings", and a tenant's hash or nothing: how often text has been forgotten
-          the log in `removals.py`
-"""
+"""The rows of the index of passages. docs/store.md gives the tables."""
 
 import struct
 from collections.abc import Iterable, Iterator
