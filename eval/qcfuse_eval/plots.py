@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from qcfuse_eval.quality.summary import Line
-
 _MARKERS = "osD^v<>Ph*X"
 _AXES = {
     "ratio": "share of passage tokens recomputed",
@@ -24,7 +22,7 @@ def _save(figure: Figure, title: str, path: Path, kind: str = "png") -> None:
     figure.savefig(path, dpi=100, format=kind)
 
 
-def plot_quality(lines: Sequence[Line], against: str, title: str, path: Path) -> None:
+def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, path: Path) -> None:
     """As PNG and PDF, which `path` gets as suffixes. Bars are 95% intervals: for a score, of its change."""
     full, fused = lines[0], [line for line in lines if line["encoding"]]
     figure = Figure(figsize=(12, 4), layout="constrained")

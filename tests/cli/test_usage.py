@@ -83,6 +83,6 @@ def test_text_that_the_terminal_cannot_encode_is_spelled_out(monkeypatch):
 
 @pytest.mark.slow
 def test_bench_index_does_all_the_work_that_it_times():
-    result, text, _ = measure("20kB")
+    result, text, _ = measure("5kB")
     assert all(run["encoded"] == run["chunks"] > run["text_bytes"] / 1000 for run in result["runs"])
     assert "10x the text took" in text

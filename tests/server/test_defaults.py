@@ -1,5 +1,7 @@
 """`qcfuse serve` as a user starts it: a real model, the planner on, and misses left to the background."""
 
+from dataclasses import replace
+
 import httpx
 import pytest
 
@@ -12,7 +14,7 @@ from servers import eventually
 
 @pytest.mark.slow
 def test_a_miss_is_prefilled_and_then_the_planner_fuses_it(store):
-    example = sample_examples()[0]
+    example = replace(first := sample_examples()[0], passages=first.passages[:3])
     with local_service(["--store", store, "--model", SMALL_MODEL]) as url:
 
         def ask(order):

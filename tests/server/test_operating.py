@@ -175,7 +175,7 @@ def test_while_sglang_is_down_each_reply_says_what_happened(worker, tiny, store,
 def test_the_service_exits_with_an_error_when_its_sglang_is_killed(cli, tiny, store, monkeypatch):
     def kill_then_run(app, listener):
         assert not left.exists(), "starting SGLang clears what a killed service left"
-        os.kill(app.state.service.runtime.engine._launched._process.pid, signal.SIGKILL)
+        os.kill(app.state.service.runtime.engine._launched.process.pid, signal.SIGKILL)
         run(app, listener)
 
     with python(HOLDS_A_FOLDER, stdin=subprocess.PIPE) as process:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts
 from preloaded import fewer_imports
-from qcfuse import EngineError, RequestError
+from qcfuse import EngineError, QueryAttention, RequestError
 from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
 
@@ -46,6 +46,10 @@ def test_a_window_that_sglang_ignores_limits_the_prompt(tmp_path):
             rag.ask(QUESTION, passages=[A, B] * 3)
 
 
+EXACT = {"method": QueryAttention(encoding="bare"), "ratio": 1}
+"""The primer would take longer under the interpreter than all the rest."""
+
+
 def interpret_kernels(monkeypatch):
     for name, value in {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", **fewer_imports()}.items():
         monkeypatch.setenv(name, value)
@@ -56,11 +60,11 @@ def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatc
     model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
     options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
     with open_rag(model, dtype="float16") as embedded:
-        unquantised = embedded.ask(QUESTION, ratio=1, **options)
+        unquantised = embedded.ask(QUESTION, **EXACT, **options)
     interpret_kernels(monkeypatch)
     arguments = ["--quantization", "fp8", "--skip-server-warmup"]
     rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=arguments)
-    fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
+    fused, full = (rag.ask(QUESTION, **options, **way) for way in (EXACT, {"method": "full"}))
     assert (fused.stats.method_used, counts(fused)) == ("qcfuse", (0, 2))
 
     # SGLang scales the activations by the rows of each pass, so ratio 1 rounds otherwise than a full prefill.
@@ -72,7 +76,7 @@ def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, 
     model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
     options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
     with open_rag(model, store=tmp_path / "embedded", dtype="float16") as embedded:
-        unquantised = embedded.ask(QUESTION, ratio=1, **options)
+        unquantised = embedded.ask(QUESTION, **EXACT, **options)
     weights = load_file(model / "model.safetensors")
     for layer in [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]:
         scale = (weight := weights[f"{layer}.weight"]).abs().max().float() / 448
@@ -84,7 +88,7 @@ def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, 
     (model / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
     interpret_kernels(monkeypatch)
     rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=["--skip-server-warmup"])
-    fused, full = (rag.ask(QUESTION, **options, **way) for way in ({"ratio": 1}, {"method": "full"}))
+    fused, full = (rag.ask(QUESTION, **options, **way) for way in (EXACT, {"method": "full"}))
     assert (fused.stats.method_used, fused.stats.fallback_reason) == ("qcfuse", None)
     assert distance(fused, full) < 1.5 * distance(unquantised, full)
 
