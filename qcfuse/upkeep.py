@@ -101,8 +101,7 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
 
 def scrub(folder: StoreFolder, *, always: bool = False) -> None:
     """Rid the files of the bytes of all that has been removed."""
-    catalogue = Catalogue(folder.catalogue)
-    if not catalogue.database.writable:
+    if not folder.exists() or not (catalogue := Catalogue(folder.catalogue)).database.writable:
         return
     if not catalogue.database.read(Transaction.is_clean) and any(
         t.chunks_removed for t in catalogue.tenants()

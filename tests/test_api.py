@@ -130,6 +130,7 @@ def test_closing_frees_the_model_at_once(rag):
     assert model() is None
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_from_the_sample_corpus(open_rag):
     rag = open_rag(SMALL_MODEL)
     rag.add(CORPUS, precompute=False)

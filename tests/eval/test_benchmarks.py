@@ -74,6 +74,7 @@ def test_ttft_takes_each_sides_peak_memory(cli):
     assert min(peaks["fused"], peaks["stock"]) > 10**8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fusion_serves_every_shape(open_rag, shape, tmp_path, monkeypatch):
     # Attention keeps its whole size. The depth, the MLP and the vocabulary are cut.

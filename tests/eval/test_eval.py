@@ -196,6 +196,7 @@ def test_a_run_resumes_and_shares_its_reference(evaluate, trials, out):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_changed_settings_data_or_code_are_run_again(evaluate, trials, data, tmp_path):
     plugin = tmp_path / "mine.py"
     plugin.write_text(PLUGIN.read_text())

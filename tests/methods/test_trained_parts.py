@@ -152,6 +152,7 @@ def test_sglang_agrees_even_where_the_question_has_a_chunk_to_itself(open_rag, t
             )
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_eval_compares_it(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("passages.jsonl").write_text("\n".join(f'{{"text": "{text}"}}' for text in (A, B, C)))

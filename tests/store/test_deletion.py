@@ -1,5 +1,6 @@
 """Text that is removed, forgotten or expired is gone: from every answer, file, process and worker."""
 
+import shutil
 import stat
 import time
 import uuid
@@ -101,6 +102,13 @@ def test_removing_a_document_starts_its_tenants_era_for_a_process_with_no_catalo
     before = [worker.era(tenant) for tenant in ("default", "other")]
     cli("store", "remove", docs / "pets.md", "--store", store)
     assert (worker.era("default") != before[0], worker.era("other")) == (True, before[1])
+
+
+def test_closing_a_store_that_was_deleted_does_not_bring_its_folder_back(rag, docs, store):
+    rag.add(docs)
+    shutil.rmtree(store)
+    rag.close()
+    assert not store.exists()
 
 
 def test_a_service_scrubs_its_store_by_itself(serve, store, quick_rounds):
