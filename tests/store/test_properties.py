@@ -141,7 +141,6 @@ class StoreMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_any_sequence_of_add_change_remove_and_reopen_matches_a_simple_model(tiny, tmp_path):
     run_state_machine_as_test(
         lambda: StoreMachine(tiny(), tmp_path),
