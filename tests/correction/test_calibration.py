@@ -55,6 +55,7 @@ def seen(monkeypatch):
     return texts
 
 
+@pytest.mark.slow
 def test_it_needs_no_questions_and_fits_on_no_tenant_that_is_not_named(run, open_rag, seen, tmp_path):
     (tmp_path / "theirs.jsonl").write_text(
         "\n".join(json.dumps({"text": f"Secret {n}. {A}"}) for n in range(15))

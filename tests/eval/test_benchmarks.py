@@ -45,6 +45,7 @@ def test_ttft_times_both_sides_on_the_same_prompts_and_on_stored_kv(cli, tiny, t
 
 
 @pytest.mark.usefixtures("_fusion_reports_250_ms")
+@pytest.mark.slow
 def test_ttft_sweeps_a_random_shape_under_a_read_cap_with_a_plot_and_a_trace(cli):
     options = ["--shape", "tiny", "--layers", 6, "--ratio", "0.2,0.4", "--context-tokens", "300,900"]
     options += ["--read-rate", "balanced", "--plot", "plot.png", "--trace", "trace.json", "--json"]
@@ -104,6 +105,7 @@ def test_kernel_is_checked_against_its_peer(cli):
     assert [(case["rows"], list(case["ms"])) for case in cases] == [(n, ["qcfuse", "sdpa"]) for n in (21, 90)]
 
 
+@pytest.mark.slow
 def test_scale_keeps_anchors_within_their_budget(cli, tmp_path):
     embedder = save_random_model(tmp_path / "embedder", "tiny")
     options = ["--chunks", 6, "--largest", 100, "--limit", 3, "--embedder", embedder, "--json"]

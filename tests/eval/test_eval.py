@@ -105,6 +105,7 @@ def test_passages_can_be_pasted_into_the_prompt_and_found(evaluate, out):
     )
 
 
+@pytest.mark.slow
 def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, data, out):
     status, lines, _ = cli("trust", data, "--model", tiny(), "--limit", 1, "--out", out, "--json")
     unfused = {task: line["unfused"] for task, line in lines.items() if task not in ("pooled", "sample")}
@@ -181,6 +182,7 @@ def test_the_gold_answer_is_scored_as_stock_transformers_scores_it(rag, tiny):
         torch.testing.assert_close(stream.scored, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_shares_its_reference(evaluate, trials, out):
     evaluate("--methods", "qcfuse", "--limit", 2)
     before = rows_of(out)

@@ -43,6 +43,7 @@ def turns(where, count=10):
 
 
 @pytest.mark.parametrize("where", ["history", "last message", "system", "changing system"])
+@pytest.mark.slow
 def test_no_turn_runs_more_tokens_than_with_finding_off(serve, where):
     served, salt = serve(), uuid.uuid4().hex
     served.post("/v1/precompute", documents=PASSAGES, cache_salt=salt).raise_for_status()

@@ -275,6 +275,7 @@ def test_a_damaged_index_is_reported_and_starts_afresh(open_rag, cli, store, cap
     assert cli("store", "verify", "--store", store)[0] == 0
 
 
+@pytest.mark.slow
 def test_bench_find_compares_each_shape_with_the_documents(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = ["--model", tiny(), "--dtype", "float32", "--limit", 2, "--known", 50, "--ratio", 1, "--json"]

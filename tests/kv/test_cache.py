@@ -53,6 +53,7 @@ def test_eviction_in_the_middle_of_a_request_does_not_disturb_it(rag, store, mon
     assert kv_files(store) == []
 
 
+@pytest.mark.slow
 def test_a_corpus_beyond_the_budget_is_indexed_once_and_says_so(open_rag, store, caplog):
     rag = open_rag(disk_budget="1MB")
     report = rag.add(CORPUS)

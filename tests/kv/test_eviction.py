@@ -111,6 +111,7 @@ def test_the_predictor_learns_from_the_hidden_state_which_first_turns_get_a_seco
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_saecache_beats_the_plain_policies_and_its_weights_follow_the_mix(traffic):
     result = compare(traffic, ["lru", "lfu", "saecache", "belady"], [400])
     rates = result["hit_rate"]

@@ -102,6 +102,7 @@ def test_damage_does_not_move_up(open_rag, store, caplog):
     assert_same_distribution(answer, expected, tolerance=0)
 
 
+@pytest.mark.slow
 def test_budgets_hold_under_a_random_workload_and_across_restarts(open_rag, store, tmp_path):
     draw = random.Random(0)
     passages = [f"{number} " + A[: draw.randrange(20, 90)] * draw.randint(1, 3) for number in range(12)]

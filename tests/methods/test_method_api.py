@@ -254,7 +254,8 @@ class Early(qcfuse.Selector):
     assert resolve_method("early").encoding == "primed"
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["transformers", "sglang"])
+@pytest.mark.slow
 def test_the_examples_run_in_eval(cli, tiny, tmp_path, monkeypatch, engine):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     options = ["--model", tiny(), "--dtype", "float32", "--limit", 1, "--context-tokens", 300, *EXAMPLES]

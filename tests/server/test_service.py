@@ -335,6 +335,7 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(http,
     assert post(http).status_code == 200
 
 
+@pytest.mark.slow
 def test_200_requests_from_8_clients_some_malformed_and_some_dropped(http, url, engine, request):
     def attempt(own, kind, fields):
         if kind != "dropped":

@@ -101,6 +101,7 @@ def kill_and_resume(scene, together, indexing, cli, store, **kill):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_a_kill_at_a_seeded_line_leaves_a_sound_store_and_a_rerun_finishes(
     scenes, together, indexing, cli, store, seed
 ):
