@@ -1,4 +1,4 @@
-"""Which engine runs the model. Nothing else asks: the rest of QCFuse sees an `Engine`. Imports no torch."""
+"""Which engine runs the model, and whether it runs in this process. Imports no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

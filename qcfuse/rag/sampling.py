@@ -24,7 +24,7 @@ _RUN = 20
 
 def from_store(catalogue: Catalogue, tenant: str) -> list[Source]:
     """Runs of chunks from all over the tenant's documents."""
-    starts = range(0, added := catalogue.totals(tenant).chunks_added, _RUN)
+    starts = range(0, added := catalogue.added(tenant), _RUN)
     drawn = random.Random(0).sample(starts, len(starts))
     numbers = (number for start in drawn for number in range(start, min(start + _RUN, added)))
     return list(islice(filter(None, (catalogue.source(tenant, n) for n in numbers)), MOST_PASSAGES))

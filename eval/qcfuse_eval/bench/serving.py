@@ -23,6 +23,7 @@ from qcfuse.example import Example
 from qcfuse.progress import track
 from qcfuse_eval.bench.harness import (
     AnyEngine,
+    Json,
     Report,
     documents,
     scratch_folder,
@@ -30,8 +31,6 @@ from qcfuse_eval.bench.harness import (
 )
 from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.report import table
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

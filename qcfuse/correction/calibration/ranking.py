@@ -13,7 +13,6 @@ log = logging.getLogger(__name__)
 
 _LAYERS = 5
 _MEMBERS, _UNITS = 4, 32
-RANKER_UNITS = _MEMBERS * _UNITS
 _STEPS = 1000
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.1
 

@@ -101,9 +101,8 @@ class Worker:
         cache = KVCache.on_disk(folder.kv, folder.settings, model.device, budgets)
         kv_dtype = choose_kv_dtype(folder.settings.kv_dtype, model.geometry.dtype)
         fingerprint = "" if model.rank else spec.fingerprint()
-        if (
-            config.quantization
-        ):  # SGLang can quantise weights as it loads them, which their files do not show.
+        # SGLang can quantise weights as it loads them, which their files do not show.
+        if config.quantization:
             fingerprint = digest(fingerprint, config.quantization)
         sizes = Sizes.of(spec, model.geometry.dtype, kv_dtype)
         planner = Planner(model, sizes, spec.context_window, cache.readers)
