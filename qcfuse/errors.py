@@ -9,6 +9,16 @@ class RequestError(QCFuseError, ValueError):
     """An argument is wrong."""
 
 
+class TooLongError(RequestError):
+    """A prompt is longer than the model's window, which holds so many `tokens`."""
+
+    tokens: int = 0
+
+
+class CallError(QCFuseError):
+    """A model has written a tool call that cannot be read."""
+
+
 class ModelError(QCFuseError):
     """A model cannot be found, loaded or fused correctly."""
 

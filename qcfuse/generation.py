@@ -1,5 +1,6 @@
 """An engine's steps as text, and then as an `Answer`."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -10,19 +11,23 @@ from qcfuse.prompt.detokenizer import Detokenizer, Piece
 from qcfuse.request import Request
 from qcfuse.types import Answer, Source, Stats
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(eq=False)
 class Generation:
     """One answer in the making: how the service, the demo and the evaluation follow a request."""
 
     request: Request
-    _sources: list[Source]
+    sources: list[Source]
     prefill: Prefill
     _phases_ms: dict[str, float]
     _first: Step | None
     """Until it is taken."""
     _steps: Steps
     _detokenizer: Detokenizer
+    _max_tokens: int | None
+    """The caller's own."""
     _first_at: float = field(default_factory=perf_counter)
     _decode_s: float = 0.0
     _closed: bool = False
@@ -42,16 +47,18 @@ class Generation:
             return None
         try:
             step, self._first = self._first or self._next_step(), None
+            if step:
+                self.taken.append(step)
+                return Piece() if step.ends else self._detokenizer.push(step.token), step
         except BaseException:
             self.close()
             raise
-        if step is None:
-            self.close()
-            piece = self._detokenizer.flush()
-            self.answer = self._answer()
-            return piece, None
-        self.taken.append(step)
-        return Piece() if step.ends else self._detokenizer.push(step.token), step
+        self.close()
+        piece = self._detokenizer.flush(cut=not self.taken[-1].ends)
+        self.answer = self._answer()
+        if self.answer.finish_reason == "length" and self._max_tokens is None:
+            log.warning("An answer was cut after %s tokens, where it filled the window.", len(self.taken))
+        return piece, None
 
     def _next_step(self) -> Step | None:
         for event in () if self._detokenizer.stopped else self._steps:
@@ -79,7 +86,7 @@ class Generation:
         if self.request.prompt.spans:
             return stats
         unfused = (
-            "the template shows no passage as it is" if self._sources else "there are no passages to fuse"
+            "the template shows no passage as it is" if self.sources else "there are no passages to fuse"
         )
         return replace(stats, fallback_reason=unfused)
 
@@ -92,7 +99,7 @@ class Generation:
             token_ids=[step.token for step in steps],
             prompt_token_ids=list(prompt.tokens),
             top_logprobs=[step.top_logprobs for step in steps] if request.sampling.top_logprobs else [],
-            sources=self._sources,
+            sources=self.sources,
             recomputed_positions=list(prefill.recomputed),
             stats=self.stats(),
         )

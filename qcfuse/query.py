@@ -13,9 +13,9 @@ from qcfuse.types import Source
 
 if TYPE_CHECKING:
     from qcfuse.fusion.selector import Selector
+    from qcfuse.structure.form import Form
 
 DEFAULT_TOP_K = 5
-DEFAULT_MAX_TOKENS = 256
 
 # These steer `apply_chat_template` itself, or replace what we pass to the template.
 _RESERVED_TEMPLATE_KWARGS = {
@@ -46,7 +46,8 @@ class Options:
     method: "str | Selector" = DEFAULT_METHOD
     ratio: float | None = None
     """None leaves it to the model's profile."""
-    max_tokens: int = DEFAULT_MAX_TOKENS
+    max_tokens: int | None = None
+    """None lets an answer run to its end, or to the end of the model's window."""
     temperature: float = 0.0
     top_logprobs: int = 0
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -64,7 +65,8 @@ class Options:
             check_number(self.min_score, "min_score, a cosine similarity,", -1, 1)
         if self.ratio is not None:
             check_number(self.ratio, "ratio", 0, 1)
-        check_number(self.max_tokens, "max_tokens", 1, whole=True)
+        if self.max_tokens is not None:
+            check_number(self.max_tokens, "max_tokens", 1, whole=True)
         check_number(self.temperature, "temperature", 0)
         check_number(self.top_logprobs, "top_logprobs", 0, whole=True)
         if self.kv_budget is not None:
@@ -104,6 +106,8 @@ class Query(Options):
     stop: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """More fields of `Sampling`."""
+    form: "Form | None" = None
+    """Its tools must be among `chat_template_kwargs` too, for the model to see them."""
     scored: tuple[int, ...] = ()
     """See `Request`."""
 

@@ -95,10 +95,13 @@ class Sampling:
     top_k: int = 0
     """0 means no limit."""
     repetition_penalty: float = 1.0
+    """Like the other two, it counts only the answer's tokens."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
     top_logprobs: int = 0
+    grammar: str | None = None
+    """In llguidance's Lark."""
 
 
 @dataclass(frozen=True, kw_only=True)

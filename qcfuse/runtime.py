@@ -38,6 +38,7 @@ from qcfuse.request import Ratio, Recipe, Request, Sampling, decide
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.janitor import Janitor
+from qcfuse.structure.calls import CallReader
 from qcfuse.trace import Trace
 from qcfuse.types import IndexReport, Passage, Source
 from qcfuse.upkeep import scrub
@@ -71,17 +72,23 @@ class Runtime:
         trace, logged = trace or Trace(), self.forgetter.index.removed(None).end
         request, sources = self.request(query, trace)
         prompt, steps = request.prompt, self.engine.generate(request, trace)
-        text = Detokenizer(
-            self.prompts.tokenizer, prompt.tokens[prompt.extent.stop :], query.stop, query.continues
-        )
+        text = self._detokenizer(query, prompt)
         first = next(steps)
         trace.lap("first_token")
         assert isinstance(first, Step) and first.prefill
-        generation = Generation(request, sources, first.prefill, dict(trace.phases_ms), first, steps, text)
+        generation = Generation(
+            request, sources, first.prefill, dict(trace.phases_ms), first, steps, text, query.max_tokens
+        )
         if prompt.spans and self.forgetter.era(query.tenant) != request.era:  # It may have brought KV back.
             owners = {chunk.owner for chunk in prompt.chunks}
             self.forgetter.remove(owners.intersection(self.forgetter.index.removed(logged).owners))
         return generation
+
+    def _detokenizer(self, query: Query, prompt: Prompt) -> Detokenizer:
+        reader, ending = None, prompt.tokens[prompt.extent.stop :]
+        if query.form and query.form.tools and self.prompts.call_format:
+            reader = CallReader(self.prompts.call_format, query.form.tools, several=query.form.several)
+        return Detokenizer(self.prompts.tokenizer, ending, query.stop, query.continues, reader)
 
     def request(self, query: Query, trace: Trace) -> tuple[Request, list[Source]]:
         """From the caller's words to token ids, with the passages that were given or retrieved."""
@@ -99,11 +106,12 @@ class Runtime:
             prompt = self.finder.find(prompt, query.tenant, query.salt, later, wait=query.on_miss == "inline")
             trace.lap("find")
         sampling = Sampling(
-            max_tokens=min(query.max_tokens, room),
+            max_tokens=min(query.max_tokens or room, room),
             end_tokens=self.prompts.end_tokens,
             temperature=query.temperature,
             top_logprobs=query.top_logprobs,
             repetition_penalty=self.spec.generation.repetition_penalty or 1.0,
+            grammar=self.prompts.grammar(query.form, prompt.tokens) if query.form else None,
         )
         request = Request(
             prompt=prompt,

@@ -1,10 +1,11 @@
 """Tiny random models of each family, with tokenizers and chat templates in their family's style."""
 
 from functools import cache
+from itertools import pairwise
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from qcfuse_demo import CORPUS
 
@@ -128,5 +129,48 @@ def save_model(folder, family="llama", seed=0, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+CALLING = """
+{%- if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}
+{%- for call in m.tool_calls %}{{ '\n' if not loop.first }}<tool_call>\n{{ call.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>\n{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{{ {'twice': '(twice)', 'broken': '(broken)', 'untagged': '(untagged)', 'search': '<search>'}[cue]
+   or ('<answer>' if messages[-1].role == 'tool' else '<search>' if tools else '') }}{% endif %}"""
+SEARCH = '{"name": "search", "arguments": {"query": "captain"}}'
+ANSWER = '{"captain": "Ysolde Brackwater"}'
+SCRIPTS = [
+    ["<search>", "<tool_call>", f"\n{SEARCH}\n", "</tool_call>"],
+    ["<answer>", ANSWER],
+    [
+        "(twice)",
+        "Let me look. ",
+        f"\n<tool_call>{SEARCH}</tool",
+        f"_call>\n<tool_call>{SEARCH}</tool_call>\n",
+    ],
+    ["(broken)", 'Well. <tool_call>{"name": ', "search}</tool_call>"],
+    ["(untagged)", SEARCH[:20], SEARCH[20:]],
+]
+"""Each token leads to the next, and the last to the end. A request picks one with the variable `cue`."""
+
+
+def save_caller(folder):
+    """A tiny Llama that calls a tool when it is offered one, and then answers. Otherwise it is random."""
+    save_model(folder)
+    tokenizer, model = (kind.from_pretrained(folder) for kind in (AutoTokenizer, AutoModelForCausalLM))
+    tokenizer.chat_template = CALLING
+    tokenizer.add_tokens([token for script in SCRIPTS for token in script])
+    steps = [pair for script in SCRIPTS for pair in pairwise([*script, "<|im_end|>"])]
+    with torch.no_grad():
+        for axis, pair in enumerate(steps):
+            token, following = tokenizer.convert_tokens_to_ids(list(pair))
+            model.model.embed_tokens.weight[token] = 1e4 * torch.eye(64)[axis]
+            model.model.norm.weight[axis], model.lm_head.weight[:, axis] = 1, 0
+            model.lm_head.weight[following, axis] = 0.8
+    tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return folder

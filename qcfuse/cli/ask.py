@@ -12,7 +12,7 @@ from qcfuse.cli.output import printable, show
 from qcfuse.cli.search import NOTHING_PASSES, Conditions, MinScore, as_filter, source_line
 from qcfuse.config import DEFAULT_METHOD
 from qcfuse.progress import notice
-from qcfuse.query import DEFAULT_MAX_TOKENS, DEFAULT_TOP_K, OPTIONS, Query
+from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import StoreFolder
@@ -52,7 +52,9 @@ def ask(
     top_k: Annotated[int, Option(help="How many chunks to retrieve.")] = DEFAULT_TOP_K,
     conditions: Conditions = None,
     min_score: MinScore = None,
-    max_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_TOKENS,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest answer.  [default: the model's window]")
+    ] = None,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     template: options.Template = None,
     think: Annotated[bool, Option(help="Let a reasoning model think before it answers.")] = False,

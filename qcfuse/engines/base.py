@@ -1,7 +1,7 @@
 """What an engine offers, and what it answers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,8 @@ from qcfuse.request import Recipe, Request
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 from qcfuse.types import Plan, Stats
+
+TOO_COMPLEX = "A JSON schema in the request is too complex to follow. Make it smaller or simpler."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,11 @@ class Step:
     top_logprobs: dict[int, float] = field(default_factory=dict)
     prefill: Prefill | None = None
     """Comes with the first token."""
+
+
+def possible(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
+    """Without the tokens that a grammar rules out."""
+    return {token: value for token, value in logprobs if value > -1e30}
 
 
 class Scores(NamedTuple):

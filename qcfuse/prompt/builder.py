@@ -16,7 +16,7 @@ from qcfuse.errors import ModelError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.models.tokenizer import end_tokens, load_tokenizer
-from qcfuse.prompt.detokenizer import THINKING
+from qcfuse.prompt.detokenizer import THINKING, thought_after
 from qcfuse.prompt.edits import starts_unchanged
 from qcfuse.prompt.matching import GRAM
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
@@ -24,6 +24,8 @@ from qcfuse.prompt.passages import check_text, owner_of, render
 from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.template import locate
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
+from qcfuse.structure.calls import CallFormat, find_format, shows_tools
+from qcfuse.structure.form import Form
 from qcfuse.types import Passage
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
@@ -114,6 +116,7 @@ class PromptBuilder:
         special = [token["content"] for token in added if token["special"] and token["content"].strip()]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self.markup_tokens = frozenset(token["id"] for token in added if token["content"] in special)
+        self._added = {token["content"]: token["id"] for token in added if token["content"] in special}
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
@@ -248,6 +251,21 @@ class PromptBuilder:
             ends += [len(text) + stop for _, stop in encoded.offsets]
             text += piece
         return _Encoded(text, tuple(tokens), ends)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return shows_tools(self._template)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """None if the model's calls cannot be read."""
+        return find_format(self._template, self.end_tokens)
+
+    def grammar(self, form: Form, prompt: Sequence[int] = ()) -> str | None:
+        """For an answer to `prompt`. A reasoning model may think freely first."""
+        markup = self.call_format.markup if (form.tools or form.bars_calls) and self.call_format else None
+        thinks = THINKING[1] in str(self._template.chat_template)
+        return form.grammar(markup, self._added, thought_after(self.tokenizer, prompt) if thinks else "none")
 
     @cached_property
     def vocabulary(self) -> str:

@@ -8,6 +8,9 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from qcfuse.structure.calls import Call, CallReader
+from qcfuse.structure.form import Thought
+
 THINKING = ("<think>", "</think>")
 
 _BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
@@ -33,21 +36,34 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
 class Piece(NamedTuple):
     text: str = ""
     reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+
+
+def thought_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thought:
+    """Some templates open a thought themselves, and some close it too."""
+    opening, closing = map(tokenizer.token_to_id, THINKING)
+    if opening is None or closing is None or closing in prompt[-3:]:
+        return "none"
+    return "begun" if opening in prompt[-3:] else "possible"
 
 
 class Detokenizer:
-    """Keeps a reasoning model's thinking apart from its answer, and ends the answer at a stop string."""
+    """Keeps a reasoning model's thinking and any tool calls apart from its text, which a stop string ends."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = (), continues: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        continues: bool = False,
+        reader: CallReader | None = None,
     ) -> None:
         """A text that `continues` the caller's own keeps its first space, and any thinking."""
         self.text = self.reasoning = ""
         self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
+        self._tokenizer, self._stop, self._reader = tokenizer, stop, reader
         self._open, self._close = (None if continues else tokenizer.token_to_id(t) for t in THINKING)
-        # Some templates open the thought themselves.
-        self._thinking = self._open in prompt[-3:] and self._close not in prompt[-3:]
+        self._thinking = not continues and thought_after(tokenizer, prompt) == "begun"
         self._thought = self._thinking
         self._held = ""
         self._begin_part()
@@ -65,34 +81,39 @@ class Detokenizer:
             self._thinking = False
             self._begin_part()
             return piece
+        if self._reader and token in self._reader.hidden:
+            return Piece()
         self._tokens.append(token)
         return self._release(self._decoder.step(self._tokenizer, token) or "", last=False)
 
-    def flush(self) -> Piece:
-        """What was held back: the start of a stop string, or a character whose bytes never all came."""
+    def flush(self, *, cut: bool = False) -> Piece:
+        """What was held back, such as a stop string's start. A `cut` answer loses a call that it began."""
         if self.stopped:
             return Piece()
-        return self._release(self._tokenizer.decode(self._tokens)[self._decoded :], last=True)
+        return self._release(
+            self._tokenizer.decode(self._tokens, not self._reader)[self._decoded :], last=True, cut=cut
+        )
 
     def _begin_part(self) -> None:
-        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._decoder = DecodeStream(skip_special_tokens=not self._reader)
         self._tokens: list[int] = []
         self._decoded = 0
 
-    def _release(self, new: str, *, last: bool) -> Piece:
+    def _release(self, new: str, *, last: bool, cut: bool = False) -> Piece:
         self._decoded += len(new)
         if self._thinking:
             new = new if self.reasoning else new.lstrip()
             self.reasoning += new
             return Piece(reasoning=new)
-        text = self._held + new
+        new, calls = self._reader.read(new, last=last and not cut) if self._reader else (new, ())
+        text, self.stopped = self._held + new, bool(self._reader and self._reader.done)
         if self._thought and not self.text:
             text = text.lstrip()
         end = len(text)
         if found := [text.index(stop) for stop in self._stop if stop in text]:
             end, self.stopped = min(found), True
-        elif self._stop and not last:
+        elif self._stop and not (last or calls):
             end = next(i for i in range(end + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
         self._held = text[end:]
         self.text += text[:end]
-        return Piece(text=text[:end])
+        return Piece(text[:end], calls=calls)

@@ -22,7 +22,7 @@ _EMPTY = "The question is empty. Ask something."
 def map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     """A copy of nested lists and mappings, with `change` applied to every string and key."""
     if depth > _MAX_DEPTH:
-        raise RequestError(f"A tool, a tool call or a template's variable is nested over {_MAX_DEPTH} deep.")
+        raise RequestError(f"A tool, a call, a schema or a variable is nested over {_MAX_DEPTH} deep.")
     if isinstance(value, Mapping):
         return {map_texts(key, change): map_texts(item, change, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

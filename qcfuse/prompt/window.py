@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qcfuse.errors import RequestError
+from qcfuse.errors import TooLongError
 
 _MOST_CHARACTERS_A_TOKEN = 64
 
@@ -16,15 +16,20 @@ class Window(NamedTuple):
     def check_characters(self, count: int, what: str) -> None:
         """A quick refusal of what would be slow even to tokenise or embed."""
         if count > self.tokens * _MOST_CHARACTERS_A_TOKEN:
-            raise RequestError(
+            raise self._overflow(
                 f"{what} has {count:,} characters, far more than the {self.name} "
                 f"({self.tokens:,} tokens) can hold. Send less text."
             )
 
     def room_after(self, tokens: int, what: str, remedy: str) -> int:
         if tokens >= self.tokens:
-            raise RequestError(
+            raise self._overflow(
                 f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {self.name} "
                 f"({self.tokens:,} tokens). {remedy}"
             )
         return self.tokens - tokens
+
+    def _overflow(self, message: str) -> TooLongError:
+        error = TooLongError(message)
+        error.tokens = self.tokens
+        return error

@@ -63,6 +63,20 @@ async def generate(
     yield stream, event
 
 
+async def generate_several(
+    service: Service, query: Query, request: Request, trace: Trace, count: int
+) -> AsyncGenerator[tuple[Generation, Event], None]:
+    """One answer after another, from the same passages. Each waits for a running place of its own."""
+    written = 0
+    for _ in range(count):
+        async with aclosing(generate(service, query, request, trace)) as events:
+            async for stream, event in events:
+                yield stream, event
+        request.state.logged["completion_tokens"] = (written := written + len(stream.taken))
+        seed = {"seed": (query.sampling["seed"] + 1) % (1 << 63)} if "seed" in query.sampling else {}
+        query, trace = replace(query, passages=stream.sources, sampling={**query.sampling, **seed}), Trace()
+
+
 class EventStream(StreamingResponse):
     """Closes `source` however the response ends, even if it never begins."""
 

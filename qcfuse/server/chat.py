@@ -1,81 +1,81 @@
-"""`/v1/chat/completions` and `/v1/completions`."""
+"""`/v1/chat/completions`, `/v1/responses` and `/v1/completions`."""
 
-import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from qcfuse.errors import RequestError
-from qcfuse.generation import Generation
 from qcfuse.query import Query
-from qcfuse.server.answering import EventStream, generate
+from qcfuse.server.answering import EventStream, generate_several
 from qcfuse.server.errors import describe
-from qcfuse.server.logprobs import Event, Json, Logprobs
+from qcfuse.server.items import as_chat
 from qcfuse.server.queries import chat_query, completion_query
-from qcfuse.server.reply import Reply
-from qcfuse.server.schemas import Chat, Completion, Generate
+from qcfuse.server.reply import Asked, Reply, Shape
+from qcfuse.server.response import ResponseReply
+from qcfuse.server.schemas import Chat, Completion, Generate, Respond
 from qcfuse.server.service import Service, Shared, Tenant
-from qcfuse.server.unsupported import SGLANG
 from qcfuse.trace import Trace
 
 router = APIRouter()
 
-Events = AsyncGenerator[tuple[Generation, Event], None]
-
-_OPENS_A_CALL = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
-
 
 @router.post("/v1/chat/completions")
 async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
-    query = chat_query(chat, service.defaults, tenant)
-    return await _respond(chat, query, chat.top_logprobs, request, service)
+    query, ignored = chat_query(chat, service.defaults, tenant, service.runtime.prompts)
+    shape = partial(Reply, chat=True, include_usage=chat.stream_options.include_usage)
+    return await _respond(chat, query, request, service, shape, chat.top_logprobs, chat.n, ignored)
+
+
+@router.post("/v1/responses")
+async def responses(body: Respond, request: Request, service: Shared, tenant: Tenant) -> Response:
+    query, ignored = chat_query(as_chat(body), service.defaults, tenant, service.runtime.prompts)
+    shape = partial(ResponseReply, body=body)
+    return await _respond(body, query, request, service, shape, body.top_logprobs, 1, ignored)
 
 
 @router.post("/v1/completions")
-async def completions(completion: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
-    query = completion_query(completion, service.defaults, tenant)
-    return await _respond(completion, query, completion.logprobs or 0, request, service)
-
-
-async def _without_calls(events: Events, service: Service) -> Events:
-    """A model that is shown tools may call one, which must not pass for its answer."""
-    opening = set(map(service.runtime.prompts.tokenizer.token_to_id, _OPENS_A_CALL))
-    async with aclosing(events):
-        async for stream, (piece, step) in events:
-            if step and step.token in opening:
-                raise RequestError(f'The model began to call a tool. Send tool_choice "none". {SGLANG}')
-            yield stream, (piece, step)
+async def completions(body: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
+    query = completion_query(body, service.defaults, tenant)
+    shape = partial(Reply, chat=False, include_usage=body.stream_options.include_usage)
+    return await _respond(body, query, request, service, shape, body.logprobs or 0, body.n)
 
 
 async def _respond(
-    body: Generate, query: Query, alternatives: int, request: Request, service: Service
+    body: Generate,
+    query: Query,
+    request: Request,
+    service: Service,
+    shape: Callable[[Asked], Shape],
+    alternatives: int,
+    count: int,
+    ignored: Sequence[str] = (),
 ) -> Response:
-    model = service.model_name(body.model)
-    events = generate(service, query, request, Trace())
-    if isinstance(body, Chat) and (body.tools or body.functions):
-        events = _without_calls(events, service)
-    stream, event = await anext(events)  # Before the headers, so that a refusal has its own status.
-    logprobs = Logprobs(service.runtime.prompts.tokenizer, alternatives) if query.top_logprobs else None
-    reply = Reply(model, stream, logprobs, chat=isinstance(body, Chat), numbered=query.template is not None)
+    model, prompts, trace = service.model_name(body.model), service.runtime.prompts, Trace()
+    ignored = [*body.ignored, *ignored]
+    if query.form and (grammar := prompts.grammar(query.form)):
+        ignored += await service.vetter.vet(query.tenant, grammar)
+    request.state.logged |= {"ignored": len(ignored)} if ignored else {}
+    listed = alternatives if query.top_logprobs else None
+    reply = shape(Asked(model, prompts.tokenizer, listed, query.template is not None, ignored))
+    events = generate_several(service, query, request, trace, count)
+    first = await anext(events)  # Before the headers, so that a refusal has its own status.
     if not body.stream:
         async with aclosing(events):
-            taken = [event, *[later async for _, later in events]]
-        return JSONResponse(reply.whole(taken))
-
-    def encode(chunks: list[Json]) -> str:
-        return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+            reply.take(*first)
+            async for later in events:
+                reply.take(*later)
+        return JSONResponse(reply.whole())
 
     async def chunks() -> AsyncIterator[str]:
-        usage = body.stream_options.include_usage
-        yield encode([*reply.opening(), *reply.chunks(event, usage)])
+        failure = None
         try:
-            async for _, later in events:
-                yield encode(reply.chunks(later, usage))
+            yield reply.take(*first)
+            async for later in events:
+                yield reply.take(*later)
         except Exception as error:
             request.state.logged["status"], failure = describe(error)
-            yield encode([failure])
-        yield "data: [DONE]\n\n"
+        yield reply.ending(failure)
 
     return EventStream(chunks(), events)

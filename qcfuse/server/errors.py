@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from qcfuse.errors import DocumentError, EngineError, QCFuseError, RequestError
+from qcfuse.errors import DocumentError, EngineError, QCFuseError, RequestError, TooLongError
 from qcfuse.server.unsupported import refuse_field
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,14 @@ def _quotable(text: str) -> str:
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """An HTTP status and a body."""
-    field = None
+    field = code = None
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, RequestValidationError):
         status, (message, field) = 400, _describe_field(max(error.errors(), key=lambda p: len(p["loc"])))
+    elif isinstance(error, TooLongError):  # Clients know it by its code, or by these words.
+        status, code = 400, "context_length_exceeded"
+        message = f"{error} This model's maximum context length is {error.tokens} tokens."
     elif isinstance(error, RequestError | DocumentError):
         status, message = 400, str(error)
     elif isinstance(error, QCFuseError):
@@ -55,7 +58,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = 500, "The service failed. Its log has the cause."
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     body = {"message": _quotable(message), "type": kind, "param": field and _quotable(field)}
-    return status, {"error": {**body, "code": _CODES.get(status)}}
+    return status, {"error": {**body, "code": code or _CODES.get(status)}}
 
 
 def error_response(error: Exception) -> JSONResponse:

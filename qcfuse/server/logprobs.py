@@ -22,7 +22,7 @@ def _text(raw: bytes) -> str:
 class Logprobs:
     """Lists a token once its text has been sent, so that the tokens' bytes join to that text.
 
-    Thinking, the end token and a stop string are not in the text, and so are not listed.
+    Thinking, calls, the end token and a stop string are not in the text, and so are not listed.
     """
 
     def __init__(self, tokenizer: Tokenizer, alternatives: int) -> None:
@@ -59,7 +59,7 @@ class Logprobs:
                 raw = raw.rpartition(THINKING[1].encode())[2]
             spaces = len(text) - len(text.lstrip())
             self._keep(len(self._raw()) - min(len(raw), len(raw.lstrip()) + spaces), len(self._raw()))
-        if step is None:
+        if step is None or piece.calls:
             raw = self._raw() if self._unlisted else b""
             ends = range(min(len(raw), len(self._unlisted.encode())), -1, -1)
             self._keep(0, next(end for end in ends if self._unlisted.startswith(_text(raw[:end]))))

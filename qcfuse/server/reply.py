@@ -1,86 +1,165 @@
-"""An answer in OpenAI's shapes, whole or in chunks."""
+"""Answers in the shapes of OpenAI's chats and completions, whole or in chunks."""
 
+import json
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from typing import Protocol
+
+from tokenizers import Tokenizer
 
 from qcfuse.generation import Generation
 from qcfuse.server.logprobs import Event, Json, Logprobs
-from qcfuse.types import Answer
+from qcfuse.structure.calls import Call
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a reply needs to know of its request."""
+
+    model: str
+    tokenizer: Tokenizer
+    alternatives: int | None
+    """How many of the likeliest tokens to list. None lists no log-probabilities."""
+    numbered: bool
+    """Whether the sources have the numbers that a template is given."""
+    ignored: Sequence[str]
+
+    def logprobs(self) -> Logprobs | None:
+        return None if self.alternatives is None else Logprobs(self.tokenizer, self.alternatives)
+
+    def extra(self, stream: Generation) -> Json:
+        sources = [vars(source) for source in stream.sources]
+        if self.numbered:
+            sources = [{"number": number, **source} for number, source in enumerate(sources, 1)]
+        return {
+            "qcfuse": {"stats": asdict(stream.stats()), "sources": sources, "ignored": list(self.ignored)}
+        }
+
+
+class Shape(Protocol):
+    """A route's reply. It is given every event of one answer after another."""
+
+    def take(self, stream: Generation, event: Event) -> str:
+        """Returns the server-sent events that tell of it."""
+
+    def ending(self, failure: Json | None = None) -> str: ...
+
+    def whole(self) -> Json: ...
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex}"
+
+
+def call_id() -> str:
+    """Nine letters and digits, since Mistral's chat templates take no other."""
+    return uuid.uuid4().hex[:9]
+
+
+@dataclass
+class _Choice:
+    stream: Generation
+    logprobs: Logprobs | None
+    listed: Json | None = None
+    calls: list[Json] = field(default_factory=list)
+
+    def add_call(self, call: Call) -> Json:
+        self.calls.append({"id": call_id(), "type": "function", "function": call._asdict()})
+        return {"index": len(self.calls) - 1, **self.calls[-1]}
+
+    @property
+    def finish_reason(self) -> str:
+        assert self.stream.answer
+        reason = self.stream.answer.finish_reason
+        return "tool_calls" if self.calls and reason == "stop" else reason
 
 
 class Reply:
-    """To a chat, or else to a completion. `numbered` sources have the numbers that a template is given."""
+    """To a chat, or else to a completion."""
 
-    def __init__(
-        self, model: str, stream: Generation, logprobs: Logprobs | None, *, chat: bool, numbered: bool
-    ) -> None:
-        self._stream, self._logprobs, self._chat, self._numbered = stream, logprobs, chat, numbered
-        name = f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head = {"id": name, "created": int(time.time()), "model": model}
+    def __init__(self, asked: Asked, *, chat: bool, include_usage: bool) -> None:
+        self._asked, self._chat, self._include_usage = asked, chat, include_usage
+        self._choices: list[_Choice] = []
+        name = new_id("chatcmpl-" if chat else "cmpl-")
+        self._head = {"id": name, "created": int(time.time()), "model": asked.model}
 
-    def whole(self, events: Sequence[Event]) -> Json:
-        answer = self._answer
-        message = {"role": "assistant", "content": answer.text, "reasoning_content": answer.reasoning or None}
-        body = self._body(message, self._listed(events), answer.finish_reason, whole=True)
-        return {**body, **self._usage(), **self._extra()}
-
-    def opening(self) -> list[Json]:
-        return [self._body({"role": "assistant", "content": ""})] if self._chat else []
-
-    def chunks(self, event: Event, include_usage: bool) -> list[Json]:
-        piece, step = event
-        parts = {"content": piece.text, "reasoning_content": piece.reasoning}
-        delta = {name: text for name, text in parts.items() if text}
-        logprobs = self._listed([event])
-        chunks = [self._body(delta, logprobs)] if delta or logprobs else []
+    def take(self, stream: Generation, event: Event) -> str:
+        (piece, step), chunks = event, []
+        if not self._choices or self._choices[-1].stream is not stream:
+            self._choices.append(_Choice(stream, self._asked.logprobs()))
+            chunks += [self._chunk({"role": "assistant", "content": ""})] if self._chat else []
+        choice = self._choices[-1]
+        calls = [choice.add_call(call) for call in piece.calls]
+        parts = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
+        delta, listed = {name: part for name, part in parts.items() if part}, self._list(choice, event)
+        if delta or listed:
+            chunks.append(self._chunk(delta, listed))
         if step is None:
-            chunks.append({**self._body({}, finish_reason=self._answer.finish_reason), **self._extra()})
-            if include_usage:
-                chunks.append({**chunks[-1], "choices": [], **self._usage()})
-        return chunks
+            chunks.append(self._chunk({}, None, choice.finish_reason) | self._asked.extra(stream))
+        return _encode(chunks)
 
-    @property
-    def _answer(self) -> Answer:
-        assert self._stream.answer is not None
-        return self._stream.answer
+    def ending(self, failure: Json | None = None) -> str:
+        last = [failure] if failure else []
+        if self._include_usage and not failure:
+            last.append(self._chunk({}) | {"choices": []} | self._totals())
+        return f"{_encode(last)}data: [DONE]\n\n"
 
-    def _body(
-        self,
-        message: Json,
-        logprobs: Json | None = None,
-        finish_reason: str | None = None,
-        whole: bool = False,
-    ) -> Json:
-        said: Json
-        if not self._chat:
-            kind, said = "text_completion", {"text": message.get("content", "")}
-        elif whole:
-            kind, said = "chat.completion", {"message": message}
-        else:
-            kind, said = "chat.completion.chunk", {"delta": message}
-        choice = {"index": 0, **said, "logprobs": logprobs, "finish_reason": finish_reason}
+    def whole(self) -> Json:
+        choices = []
+        for index, choice in enumerate(self._choices):
+            answer = choice.stream.answer
+            assert answer
+            message: Json = {
+                "role": "assistant",
+                "content": answer.text,
+                "reasoning_content": answer.reasoning or None,
+            }
+            if choice.calls:
+                message |= {"content": answer.text or None, "tool_calls": choice.calls}
+            said = {"message": message} if self._chat else {"text": answer.text}
+            choices.append(
+                {"index": index, **said, "logprobs": choice.listed, "finish_reason": choice.finish_reason}
+            )
+        kind = "chat.completion" if self._chat else "text_completion"
+        return {**self._head, "object": kind, "choices": choices, **self._totals()}
+
+    def _chunk(self, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+        said = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
+        choice = {
+            "index": len(self._choices) - 1,
+            **said,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
         return {**self._head, "object": kind, "choices": [choice]}
 
-    def _usage(self) -> Json:
-        prompt, completion = self._answer.stats.prompt_tokens, len(self._answer.token_ids)
+    def _totals(self) -> Json:
+        """The prompt is counted once, and the statistics are the first answer's."""
+        first = self._choices[0].stream
+        prompt, completion = (
+            len(first.request.prompt.tokens),
+            sum(len(own.stream.taken) for own in self._choices),
+        )
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._stream.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
         }
-        return {"usage": usage}
+        return {"usage": usage, **self._asked.extra(first)}
 
-    def _extra(self) -> Json:
-        answer = self._answer
-        sources = [vars(source) for source in answer.sources]
-        if self._numbered:
-            sources = [{"number": number, **source} for number, source in enumerate(sources, 1)]
-        return {"qcfuse": {"stats": asdict(answer.stats), "sources": sources}}
-
-    def _listed(self, events: Sequence[Event]) -> Json | None:
-        if self._logprobs is None:
+    def _list(self, choice: _Choice, event: Event) -> Json | None:
+        if choice.logprobs is None:
             return None
-        return self._logprobs.for_chat(events) if self._chat else self._logprobs.for_completion(events)
+        listed = (choice.logprobs.for_chat if self._chat else choice.logprobs.for_completion)([event])
+        choice.listed = choice.listed or {}
+        for name, values in (listed or {}).items():
+            choice.listed.setdefault(name, []).extend(values)
+        return listed
+
+
+def _encode(chunks: Sequence[Json]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)

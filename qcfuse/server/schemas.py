@@ -1,7 +1,7 @@
-"""Request bodies and their limits. A field that is not here is refused, unless its value asks for nothing."""
+"""Request bodies and their limits."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     WithJsonSchema,
     model_validator,
 )
@@ -17,13 +18,16 @@ from qcfuse.methods.registry import without_paths
 from qcfuse.prompt.passages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
 from qcfuse.rag.limits import MAX_METADATA_DEPTH, nests_too_deeply
-from qcfuse.server.unsupported import SGLANG, asks_nothing
+from qcfuse.server.unsupported import SGLANG, asks_nothing, would_change_the_answer
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 500_000
 MAX_FIELDS = 128
 MAX_LABEL_CHARACTERS = 4096
 MAX_TOOLS = 256
+MAX_SCHEMA_BYTES = 512 << 10
+"""Of all tools together, and of an answer's schema."""
+MAX_CHOICES = 128
 MAX_PASSAGES = 256
 MAX_PASSAGE_CHARACTERS = 200_000
 MAX_MESSAGES = 1024
@@ -31,6 +35,8 @@ MAX_TOKENS = 32768
 """In one answer. A request may allow more."""
 MAX_METADATA_BYTES = 16 << 10
 
+
+_TEXT = {"type": "text"}
 
 # Only describes. `as_messages` does the checking, for Python's callers too.
 _MESSAGE = {
@@ -136,18 +142,34 @@ class Precompute(Forget):
 
 
 class ClientBody(Body):
-    """As OpenAI's clients and their kin write it."""
+    """As OpenAI's clients and their kin write it. They often add fields, and most are labels or hints."""
 
-    @model_validator(mode="before")
+    _unknown: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _drop_what_asks_nothing(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {
-            name: int(value) if isinstance(value, float) and value.is_integer() else value
-            for name, value in data.items()
-            if name in cls.model_fields or not asks_nothing(name, value)
-        }
+    def _set_aside_what_is_harmless(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict) or len(data) > MAX_FIELDS:
+            return validate(data)
+        kept, unknown = {}, []
+        for name, value in data.items():
+            if name in cls.model_fields:
+                kept[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+            elif value is None or asks_nothing(name, value):
+                continue
+            elif would_change_the_answer(name, cls.model_fields):
+                kept[name] = value
+            else:
+                unknown.append(ascii(name[:80])[1:-1])
+        body = validate(kept)
+        body._unknown = tuple(unknown)  # noqa: SLF001
+        return body
+
+    @property
+    def ignored(self) -> list[str]:
+        """The fields that we do not know."""
+        parts = ((name, part) for name, part in self if isinstance(part, ClientBody))
+        return [*self._unknown, *(f"{name}.{own}" for name, part in parts for own in part.ignored)]
 
 
 class StreamOptions(ClientBody):
@@ -169,7 +191,7 @@ class Generate(ClientBody):
     stop: Annotated[list[Annotated[str, Field(max_length=512)]], BeforeValidator(_wrap_list)] = Field(
         default_factory=list, max_length=16
     )
-    temperature: float = Field(0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, le=1 << 20)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -184,26 +206,28 @@ class Generate(ClientBody):
     cache_salt: Name | None = None
 
 
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+Format = Annotated[
+    dict[str, Any], BeforeValidator(lambda own: {"type": own} if isinstance(own, str) else own or _TEXT)
+]
+
+
 class Completion(Generate):
+    n: Choices = 1
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_switch_as_count)] = None
 
 
-class Chat(Generate):
-    messages: list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]] = Field(
-        min_length=1, max_length=MAX_MESSAGES
-    )
-    logprobs: bool = False
+class Asking(Generate):
+    """What a chat and a request for a response share."""
+
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Tools = Field(default_factory=list)
     tool_choice: Any = None
-    functions: Tools = Field(default_factory=list)
-    function_call: Any = None
+    parallel_tool_calls: bool = True
     enable_thinking: bool | None = None
     thinking: Thinking | None = None
     reasoning_effort: Name | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     documents: Passages | None = None
@@ -212,3 +236,32 @@ class Chat(Generate):
     top_k_documents: int = Field(DEFAULT_TOP_K, ge=1, le=MAX_PASSAGES)
     filter: dict[str, Any] | None = None
     min_score: float | None = None
+
+
+class Chat(Asking):
+    messages: list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]] = Field(
+        min_length=1, max_length=MAX_MESSAGES
+    )
+    n: Choices = 1
+    logprobs: bool = False
+    response_format: Format = _TEXT
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+
+class Text(ClientBody):
+    format: Format = _TEXT
+
+
+class Reasoning(ClientBody):
+    effort: Name | None = None
+
+
+class Respond(Asking):
+    input: str | Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: Longest | None = None
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    include: list[Name] = Field(default_factory=list, max_length=64)
+    metadata: Annotated[dict[str, Any], AfterValidator(_small_json)] = Field(default_factory=dict)

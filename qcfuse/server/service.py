@@ -1,7 +1,7 @@
 """What the routes share: the runtime, the threads that it runs on, the defaults and the auditor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +16,7 @@ from qcfuse.monitoring.divergence import Comparison, compare, require_fused, unf
 from qcfuse.monitoring.metrics import Metrics
 from qcfuse.request import Request as EngineRequest
 from qcfuse.runtime import Runtime
+from qcfuse.server.vetting import Vetter
 from qcfuse.server.workers import Workers
 
 
@@ -42,6 +43,7 @@ class Service:
     defaults: Defaults
     names: list[str]
     _first_ratio: float
+    vetter: Vetter = field(default_factory=Vetter)
     _served: tuple[float, float] | None = None
     """A default ratio, and what was last served in its place."""
 

@@ -6,7 +6,14 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    LlamaForCausalLM,
+    RepetitionPenaltyLogitsProcessor,
+)
 from transformers.modeling_outputs import CausalLMOutput
 
 from helpers import QUESTION, A, B, counts, stock_model, stock_tokens
@@ -159,7 +166,7 @@ def test_a_sliding_window_that_is_switched_off_sets_no_limit(edited):
     )
 
 
-def test_the_models_own_penalty_and_end_tokens_apply_as_in_stock(open_rag, edited):
+def test_the_models_own_penalty_applies_to_the_answers_tokens_and_its_end_tokens_end_it(open_rag, edited):
     options = {"passages": [A, B], "method": "full", "max_tokens": 60}
     folder = edited(file="generation_config.json", repetition_penalty=3.0)
     tokens = open_rag(folder).ask(QUESTION, **options).token_ids
@@ -167,7 +174,9 @@ def test_the_models_own_penalty_and_end_tokens_apply_as_in_stock(open_rag, edite
     ends = {"repetition_penalty": 3.0, "eos_token_id": [2, tokens[50]]}
     (folder / "generation_config.json").write_text(json.dumps(ends))
     answer = open_rag(folder).ask(QUESTION, **options)
-    assert answer.token_ids == stock_tokens(stock_model(folder), answer.prompt_token_ids, 60)
+    penalty = RepetitionPenaltyLogitsProcessor(3.0, prompt_ignore_length=len(answer.prompt_token_ids))
+    options = {"repetition_penalty": 1.0, "logits_processor": [penalty]}
+    assert answer.token_ids == stock_tokens(stock_model(folder), answer.prompt_token_ids, 60, **options)
     assert answer.finish_reason == "stop"
 
 

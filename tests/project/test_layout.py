@@ -37,7 +37,7 @@ def test_no_modules_import_one_another_in_a_circle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph) > 100
 
 
-CACHE = "fusion correction kv engines methods models prompt finding monitoring store request"
+CACHE = "fusion correction kv engines methods models prompt finding monitoring store structure request"
 ABOVE = "rag runtime query api upkeep server cli"
 
 

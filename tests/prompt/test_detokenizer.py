@@ -17,7 +17,7 @@ def run(tiny):
             if not detokenizer.stopped:
                 pieces.append(detokenizer.push(token))
         pieces.append(detokenizer.flush())
-        text, reasoning = ("".join(part) for part in zip(*pieces, strict=True))
+        text, reasoning = ("".join(piece[part] for piece in pieces) for part in (0, 1))
         assert (text, reasoning) == (detokenizer.text, detokenizer.reasoning)
         return reasoning, text
 

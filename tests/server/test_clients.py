@@ -28,7 +28,8 @@ WITH_TOOLS = """
 {%- if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}
 {%- for m in messages %}<|im_start|>{{ m.role }} {{ m.name }} {{ m.tool_call_id }}
 {{ m.content.split('</think>')[-1].lstrip() if m.role == 'assistant' else m.content }}
-{%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor -%}
+<|im_end|>\n{% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant {{ mood }}
 {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 
@@ -175,13 +176,11 @@ def test_passages_go_before_the_question_whatever_follows_it(chat, asked, stock,
     assert messages[-1]["content"] in stock.decode(asked[0].prompt.question)
 
 
-def test_tools_are_shown_after_a_tools_result_and_a_new_call_is_an_error(chat, asked, stock, monkeypatch):
-    history = [USER, calling({}), RESULT]
-    first = chat(*history, tools=TOOLS, max_tokens=1).choices[0].message.content
-    assert asked[0].prompt.tokens == template_tokens(stock, history, tools=TOOLS)
-    monkeypatch.setattr("qcfuse.server.chat._OPENS_A_CALL", stock.tokenize(first))
-    with pytest.raises(openai.BadRequestError, match=r"began to call a tool.*SGLang"):
-        chat(*history, tools=TOOLS)
+def test_a_field_that_we_do_not_know_is_taken_for_a_label_and_named_in_the_reply(chat, asked):
+    assert chat(prompt_cache_options={"ttl": "30m"}, store=True).qcfuse["ignored"] == []
+    reply = chat(billing_hint={"team": 7}, stream_options={"heartbeat": True})
+    assert reply.qcfuse["ignored"] == ["billing_hint", "stream_options.heartbeat"]
+    assert asked[0] == asked[1]
 
 
 @pytest.mark.parametrize(
@@ -210,9 +209,9 @@ def test_special_tokens_stay_text_wherever_a_caller_can_write(chat, asked, stock
     assert stock.decode(marked) == stock.decode(plain).replace("plain", markup)
 
 
-def test_a_large_max_tokens_is_cut_to_what_there_is_room_for(chat, asked):
+def test_with_a_large_max_tokens_or_none_an_answer_may_fill_the_window(chat, asked):
     stop = chat().choices[0].message.content
-    for longest in (65535, -1):
+    for longest in (65535, -1, None):
         assert chat(max_tokens=longest, stop=stop).choices[0].finish_reason == "stop"
         assert asked[-1].sampling.max_tokens == 4096 - len(asked[-1].prompt.tokens)
 
@@ -220,14 +219,13 @@ def test_a_large_max_tokens_is_cut_to_what_there_is_room_for(chat, asked):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": TOOLS}, "`tools` is not supported.*SGLang"),
-        ({"messages": [USER, calling("{}"), RESULT], "tools": TOOLS, "tool_choice": "required"}, "SGLang"),
-        ({"functions": [{"name": "search"}]}, "SGLang"),
-        ({"n": 2}, "`n`.*SGLang"),
-        ({"response_format": {"type": "json_schema"}}, "response_format.*SGLang"),
+        ({"functions": [{"name": "search"}]}, "`functions` is not supported. Send `tools`"),
+        ({"documnets": [A]}, "`documnets` is not supported. Check its spelling"),
+        ({"web_search_options": {}}, "`web_search_options` is not supported"),
+        ({"guided_json": {"type": "object"}}, "Send `response_format`"),
         ({"logit_bias": {"7": 1}}, "logit_bias.*SGLang"),
         ({"min_p": 0.1}, "min_p.*SGLang"),
-        ({"store": True}, "`store` is not supported with this value"),
+        ({"verbosity": "low"}, "`verbosity` is not supported with this value"),
         ({"max_tokens": 0}, "at least 1"),
         ({"context": "guess"}, "context"),
         ({"context": "none", "documents": [A]}, "Leave out the context"),
@@ -310,7 +308,7 @@ def test_models_go_by_their_served_names_and_other_routes_say_what_to_use(client
     with pytest.raises(openai.NotFoundError, match="--served-name"):
         client.models.retrieve("another")
     for path, remedy in {
-        "/v1/responses": "SGLang",
+        "/v1/responses/resp_1/cancel": "No response is stored",
         "/v1/embeddings": "/v1/documents",
         "/chat/completions": "/v1",
     }.items():

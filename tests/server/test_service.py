@@ -214,9 +214,9 @@ MALFORMED = [
     ({"messages": [{"role": "user", "content": " "}]}, 400, "question is empty"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "nicode"),
-    ({"tools": [{"type": "function"}]}, 400, "`tools` is not supported"),
-    ({"n": 2}, 400, "`n`"),
-    ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+    ({"tools": [{"type": "function"}]}, 400, "needs a `name`"),
+    ({"n": 0}, 400, "`n`"),
+    ({"response_format": {"type": "xml"}}, 400, "response_format"),
     ({"tenant": "two"}, 400, "`tenant` is not supported"),
     ({"documents": [{"path": "notes.txt"}]}, 400, "documents.0"),
     ({"documents": ["x"] * 257}, 400, "at most 256"),
@@ -249,8 +249,7 @@ OUT_OF_BOUNDS = [
     ({"documents": [{"text": A, "path": LONG}]}, 400, "at most 4096"),
     ({"documents": [{"text": A, "metadata": nested(65)}]}, 400, "nested 64 deep"),
     ({"tools": [{}] * 257}, 400, "at most 256"),
-    ({LONG: 1}, 400, "not supported"),
-    ({"\ud800": 1}, 400, "nicode"),
+    ({"documents": [{"text": A, LONG: 1}]}, 400, "not supported"),
     (dict.fromkeys(map(str, range(200)), 1), 400, "128 fields"),
     ({"metadata": [[]] * 500_000}, 413, "500,000 JSON values"),
 ]
@@ -273,6 +272,7 @@ def test_a_bad_request_is_refused_in_openais_shape(http):
 
 def test_what_is_within_the_bounds_is_taken(http):
     assert post(http, documents=[{"text": A, "metadata": nested(64)}]).status_code == 200
+    assert post(http, **{LONG: 1, "\ud800": 1}).json()["qcfuse"]["ignored"] == [LONG[:80], "\\ud800"]
     assert post(http, user='[{,"\\' * 500_000).status_code == 200, "punctuation in a string is no JSON value"
     reply = http.post("/v1/precompute", json={"documents": [A, B, A * 500]})
     assert (reply.status_code, reply.json()["error"]["message"][:9]) == (400, "Passage 3")

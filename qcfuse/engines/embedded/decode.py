@@ -13,7 +13,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from qcfuse.engines.base import Step
+from qcfuse.engines.base import Step, possible
+from qcfuse.engines.embedded.grammars import Matcher
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import KV, as_ids
@@ -72,56 +73,67 @@ def score(
     return torch.cat([logits[None], *later]).log_softmax(-1).cpu()
 
 
-class _Sampler:
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], device: torch.device) -> None:
-        self._sampling = sampling
-        self._seen = as_ids(prompt)[None].to(device)
-        self._prompt_length = len(prompt)
-        self._steps = LogitsProcessorList()
+class Sampler:
+    """It follows SGLang, so that both engines draw from one distribution.
+
+    The penalties count only the answer's tokens, and top-p is taken before top-k narrows the choice.
+    """
+
+    def __init__(self, sampling: Sampling, matcher: Matcher | None, device: torch.device) -> None:
+        self.sampling, self._matcher = sampling, matcher
+        self._answer = torch.empty((1, 0), dtype=torch.int64, device=device)
+        self._warpers = LogitsProcessorList()
         self._random: torch.Generator | None = None
-        if sampling.repetition_penalty != 1:
-            self._steps.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
         if sampling.temperature >= _GREEDY_BELOW:
             self._random = torch.Generator(device)
             self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
-            self._steps.append(TemperatureLogitsWarper(float(sampling.temperature)))
-            if sampling.top_k:
-                self._steps.append(TopKLogitsWarper(sampling.top_k))
+            self._warpers.append(TemperatureLogitsWarper(float(sampling.temperature)))
             if sampling.top_p < 1:
-                self._steps.append(TopPLogitsWarper(sampling.top_p))
+                self._warpers.append(TopPLogitsWarper(sampling.top_p))
+            if sampling.top_k:
+                self._warpers.append(TopKLogitsWarper(sampling.top_k))
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        sampling = self.sampling
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = self._answer[0].bincount(minlength=len(logits))
+            logits = logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        if sampling.repetition_penalty != 1:
+            penalise = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+            logits = penalise(self._answer, logits[None])[0]
+        return self._matcher.mask(logits) if self._matcher else logits
 
     @torch.inference_mode()
     def step(self, logits: Tensor) -> Step:
-        sampling, scores = self._sampling, logits
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = self._seen[0, self._prompt_length :].bincount(minlength=len(logits))
-            scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-        scores = self._steps(self._seen, scores[None])
+        sampling, logits = self.sampling, self._adjusted(logits)
         if self._random is None:
-            token = scores.argmax(-1, keepdim=True)
+            token = logits[None].argmax(-1, keepdim=True)
         else:
-            token = scores.softmax(-1).multinomial(1, generator=self._random)
-        self._seen = torch.cat([self._seen, token], dim=1)
+            token = (
+                self._warpers(self._answer, logits[None]).softmax(-1).multinomial(1, generator=self._random)
+            )
+        self._answer = torch.cat([self._answer, token], dim=1)
         chosen = int(token)
+        if self._matcher:
+            self._matcher.accept(chosen)
         if not sampling.top_logprobs:
             return Step(chosen, chosen in sampling.end_tokens)
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(min(sampling.top_logprobs, len(logits)))
-        likeliest = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        likeliest = possible(zip(top.indices.tolist(), top.values.tolist(), strict=True))
         return Step(chosen, chosen in sampling.end_tokens, float(logprobs[chosen]), likeliest)
 
 
 def decode(
     model: TransformersModel,
     advance: Callable[[int, int], Tensor],
-    prompt: Sequence[int],
+    start: int,
     hidden: Tensor,
-    sampling: Sampling,
+    sampler: Sampler,
 ) -> Iterator[Step]:
-    """From a prompt's last hidden state. `advance` adds a token at a position, and gives that one's."""
-    sampler = _Sampler(sampling, prompt, model.device)
+    """From the last hidden state of `start` tokens. `advance` adds a token at a position, and gives its."""
     yield (step := sampler.step(model.next_logits(hidden)))
-    for position in range(len(prompt), len(prompt) + sampling.max_tokens - 1):
+    for position in range(start, start + sampler.sampling.max_tokens - 1):
         if step.ends:
             return
         yield (step := sampler.step(model.next_logits(advance(step.token, position))))

@@ -14,7 +14,8 @@ from qcfuse.correction.files import Corrections, corrections_for
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Scores, Step, Steps
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
-from qcfuse.engines.embedded.decode import decode, extend, last_row, score
+from qcfuse.engines.embedded.decode import Sampler, decode, extend, last_row, score
+from qcfuse.engines.embedded.grammars import Grammars
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
@@ -54,7 +55,9 @@ class EmbeddedEngine:
         planner: Planner,
         prefixes: PrefixCache,
         window: Window,
+        grammars: Grammars,
     ) -> None:
+        self._grammars = grammars
         self.model, self.chunks, self._corrections = model, chunks, corrections
         self.planner, self.prefixes, self.window = planner, prefixes, window
         self.stored_geometry, self.memory = chunks.geometry, chunks.cache.budgets.description
@@ -89,6 +92,7 @@ class EmbeddedEngine:
             Planner(model, Sizes.of(spec, dtype, kv_dtype), spec.context_window, cache.readers),
             PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic),
             Window(spec.context_window, f"context window of {spec.name}"),
+            Grammars(tokenizer, spec.config.vocab_size),
         )
 
     def generate(self, request: Request, trace: Trace) -> Steps:
@@ -144,16 +148,19 @@ class EmbeddedEngine:
 
     def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
-        kv = self._allocate(len(prompt.tokens) + max(request.sampling.max_tokens, len(scored)))
+        sampler, length = self._sampler(request), len(prompt.tokens)
+        kv = self._allocate(length + max(min(request.sampling.max_tokens, _SPARE_TOKENS), len(scored)))
+
+        def advance(token: int, position: int) -> Tensor:
+            nonlocal kv
+            if position == kv.keys.shape[1]:  # Few answers come near `max_tokens`, so room is made as needed.
+                full, kv = kv, model.geometry.pool(2 * position - length, model.device)
+                kv.write(torch.arange(position, device=model.device), full)
+            return extend(model, kv, [token], position)
+
         try:
             hidden, prefill, exact = self._prefill(request, kv, trace)
-            steps = decode(
-                model,
-                lambda token, at: extend(model, kv, [token], at),
-                prompt.tokens,
-                hidden,
-                request.sampling,
-            )
+            steps = decode(model, advance, length, hidden, sampler)
             answer: list[int] = []
             try:
                 for step in steps:
@@ -170,9 +177,11 @@ class EmbeddedEngine:
         """The prompt's whole KV is freed after the first token."""
         assert request.kv_budget
         prompt, sampling = request.prompt, request.sampling
-        kv = self._allocate(len(prompt.tokens))
+        sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
         hidden, prefill, exact = self._prefill(request, kv, trace)
-        steps = decode(self.model, lambda token, at: kept.advance(token, at), prompt.tokens, hidden, sampling)
+        steps = decode(
+            self.model, lambda token, at: kept.advance(token, at), len(prompt.tokens), hidden, sampler
+        )
         yield replace(first := next(steps), prefill=prefill)
         self._publish(request, (), kv, hidden, exact)
         if not first.ends and sampling.max_tokens > 1:
@@ -180,6 +189,9 @@ class EmbeddedEngine:
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
             del kv
             yield from steps
+
+    def _sampler(self, request: Request) -> Sampler:
+        return Sampler(request.sampling, self._grammars.matcher(request.sampling), self.model.device)
 
     def _allocate(self, tokens: int) -> KV:
         """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""

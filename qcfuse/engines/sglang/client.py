@@ -254,7 +254,7 @@ class SGLangEngine:
             )
         frame = wire.Frame.model_validate(event[wire.KEY])
         if frame.report and frame.report.error:
-            raise EngineError(frame.report.error)
+            raise (RequestError if frame.report.refused else EngineError)(frame.report.error)
         return frame
 
     def _unreachable(self, url: str, error: Exception) -> EngineError:

@@ -15,7 +15,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import ValidationError
 
 from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Prefill, Step
+from qcfuse.engines.base import TOO_COMPLEX, Prefill, Step, possible
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.following import Following
 from qcfuse.engines.sglang.internals import (
@@ -25,7 +25,7 @@ from qcfuse.engines.sglang.internals import (
     resolving_view,
 )
 from qcfuse.engines.sglang.observer import Watched
-from qcfuse.engines.sglang.support import disk_deadline_s, why_unfused
+from qcfuse.engines.sglang.support import GRAMMAR_MARK, disk_deadline_s, why_unfused
 from qcfuse.engines.sglang.unfused import control_unfused
 from qcfuse.errors import EngineError
 from qcfuse.fusion.anchors import STORED_RULES
@@ -42,6 +42,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 def _sampling_params(sampling: Sampling) -> dict[str, Any]:
     return {
+        "ebnf": sampling.grammar and f"{GRAMMAR_MARK}{sorted(sampling.end_tokens)}\n{sampling.grammar}",
         "max_new_tokens": sampling.max_tokens,
         "stop_token_ids": sorted(sampling.end_tokens),
         "temperature": sampling.temperature,
@@ -113,7 +114,7 @@ class Endpoint:
             if not isinstance(job, wire.Generate):
                 report = await self.settle(job)
                 if report.greeting:
-                    report.greeting.context_length = self._manager.model_config.context_len
+                    report.greeting.context_length = self._window()
                 if isinstance(job, wire.Forget) and job.mark and not report.error:
                     await asyncio.to_thread(self._following.reach, job.mark)
                 return _only(report)
@@ -134,6 +135,11 @@ class Endpoint:
                     yield _event(frame)
 
         return StreamingResponse(events(), media_type="text/event-stream")
+
+    def _window(self) -> int:
+        """The most tokens of a prompt and its answer. SGLang's KV pool may hold fewer than its context."""
+        manager = self._manager
+        return min(manager.max_req_len - manager.num_reserved_tokens, manager.max_req_input_len + 1)
 
     def _check(self, job: wire.Job) -> None:
         """Refuse here whatever would raise in the scheduler."""
@@ -202,6 +208,9 @@ class Endpoint:
             async for output in self._manager.generate_request(request, raw_request):
                 meta = output["meta_info"]
                 finish = meta.get("finish_reason") or {}
+                if finish.get("type") == "abort" and "Grammar accept_token" in str(finish.get("message")):
+                    yield wire.Frame(report=wire.Report(error=TOO_COMPLEX, refused=True), last=True)
+                    return
                 if finish.get("type") == "abort":
                     raise EngineError(f"SGLang aborted the request: {finish.get('message')}")
                 steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
@@ -256,7 +265,7 @@ class Endpoint:
             logprob, likeliest = None, {}
             if meta.get("output_top_logprobs"):
                 logprob = meta["output_token_logprobs"][index][0]
-                likeliest = {token: value for value, token, _ in meta["output_top_logprobs"][index]}
+                likeliest = possible((token, value) for value, token, _ in meta["output_top_logprobs"][index])
             steps.append(Step(tokens[index], stopped and index == len(tokens) - 1, logprob, likeliest))
         return steps
 

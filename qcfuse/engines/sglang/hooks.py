@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from qcfuse.engines.sglang import chats, internals, radix, routers
-from qcfuse.engines.sglang.support import KEY, finds, has_job, is_wanted, job_text
+from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
 
@@ -75,6 +75,18 @@ def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
 
         start_early(scheduler.tp_worker.model_runner)
     return result
+
+
+def grammars(
+    original: Original, server_args: Any, tokenizer: Any, vocabulary: int, *args: Any, **kwargs: Any
+) -> Any:
+    if (backend := original(server_args, tokenizer, vocabulary, *args, **kwargs)) is not None:
+        from qcfuse.engines.sglang.grammars import compiler
+
+        inner: Any = getattr(backend, "grammar_backend", backend)  # One for reasoning models wraps it.
+        ours, theirs = compiler(tokenizer, vocabulary), inner.dispatch_ebnf
+        inner.dispatch_ebnf = lambda text: (ours if text.startswith(GRAMMAR_MARK) else theirs)(text)
+    return backend
 
 
 def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,8 @@ _BATCH = "model_executor.forward_batch_info.ForwardBatch"
 _MODULES = {
     "arg_groups.choices": "add_radix_eviction_policy_choices",
     "arg_groups.model_override_base": "resolving_view",
+    "constrained.llguidance_backend": "GuidanceBackend GuidanceGrammar",
+    "constrained.xgrammar_backend": "XGrammarGrammarBackend",
     "layers.layer_boundary.residual": "batch",
     "layers.logits_processor": "LogitsProcessor",
     "layers.quantization.unquant": "UnquantizedLinearMethod",
@@ -54,6 +56,10 @@ _HOOKED = {
     "add_meta": (f"{_MANAGER}.update_request_meta_info", "self meta_info state customized_info index"),
     "responses": (f"{_MANAGER}._wait_one_response", "self obj request state"),
     "load": (f"{_SCHEDULER}.init_model_worker", "self"),
+    "grammars": (
+        "constrained.base_grammar_backend.create_grammar_backend",
+        "server_args tokenizer vocab_size",
+    ),
     "size_pools": (f"{_SCHEDULER}.init_memory_pools", "self"),
     "control": (f"{_SCHEDULER}.handle_dumper_control", "self recv_req"),
     "schedule": (f"{_SCHEDULER}.get_new_batch_prefill", "self"),
@@ -71,7 +77,8 @@ _HOOKED = {
 
 # The methods and attributes that we use, on the objects that the hooks are given.
 _MEMBERS = {
-    _MANAGER: "abort_request dumper_control generate_request model_config rid_to_state server_args",
+    _MANAGER: """abort_request dumper_control generate_request max_req_input_len max_req_len model_config
+        num_reserved_tokens rid_to_state server_args""",
     _SCHEDULER: "chunked_req feed_watchdog is_mixed_chunk send_control_output tp_worker waiting_queue",
     _ADDER: """add_chunked_req add_one_req can_run_list ceil_paged_tokens rem_chunk_tokens rem_input_tokens
         should_defer""",

@@ -95,6 +95,7 @@ def launch(
         command += ["--base-gpu-id", str(device.index)]
     environment = {
         "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # Before the temperature, as on the embedded engine.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch.path}/rendezvous",

@@ -7,6 +7,8 @@ from qcfuse.engines.sglang import internals
 
 KEY = "qcfuse"
 """Names our field in SGLang's requests, and our attribute on its objects."""
+GRAMMAR_MARK = "// qcfuse "
+"""Opens the grammar of one of our requests."""
 CPU_POOL_TOKENS = 32768
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the

@@ -19,7 +19,7 @@ from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.request import Recipe, Request
 
-PROTOCOL = 7
+PROTOCOL = 8
 AUDITED_LIKELIEST = 1024
 """An audit scores only so many tokens at each place, since SGLang is slow to list a whole vocabulary."""
 
@@ -116,6 +116,8 @@ class Report(BaseModel):
     """What the scheduler says of a job."""
 
     error: str | None = None
+    refused: bool = False
+    """Whether the `error` is the request's own fault."""
     greeting: Greeting | None = None
     count: int = 0
     behind: int | None = None

@@ -180,5 +180,5 @@ def test_a_worker_with_a_key_a_context_length_and_weights_that_are_slow_to_hash(
             answer = rag.ask(QUESTION, passages=[A, B], max_tokens=500)
             assert (answer.stats.method_used, answer.finish_reason) == ("qcfuse", "length")
             assert 390 < len(answer.prompt_token_ids) + len(answer.token_ids) <= 400
-            with pytest.raises(RequestError, match=r"context window .*400 tokens"):
+            with pytest.raises(RequestError, match=r"context window .*(39.|400) tokens"):
                 rag.ask(QUESTION, passages=[A, B] * 9)

@@ -1,0 +1,49 @@
+"""In the scheduler: our requests' grammars go to SGLang's llguidance backend, whichever others use.
+
+So both engines allow the same tokens, and the service's check of a grammar holds here too.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+from torch import Tensor
+
+from qcfuse.engines.sglang.internals import GuidanceBackend, GuidanceGrammar, XGrammarGrammarBackend
+from qcfuse.engines.sglang.support import GRAMMAR_MARK
+
+
+class _Grammar(GuidanceGrammar):
+    # The masks of both have one layout, and llguidance's own kernel would first have to be compiled.
+    apply_vocab_mask = staticmethod(XGrammarGrammarBackend.apply_vocab_mask)
+
+    def fill_vocab_mask(self, vocab_mask: Tensor, idx: int) -> None:
+        """An error here would stop the scheduler. It comes again with the token, and ends that request."""
+        with suppress(ValueError):
+            super().fill_vocab_mask(vocab_mask, idx)
+
+    def copy(self) -> "_Grammar":
+        return _Grammar(
+            self.llguidance_tokenizer, self.serialized_grammar, ll_matcher=self.ll_matcher.deep_copy()
+        )
+
+
+def compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
+    """It takes a grammar whose first line has our mark and the tokens that end an answer."""
+
+    @lru_cache(4)
+    def backend(ends: str) -> Any:
+        return GuidanceBackend(
+            tokenizer, n_vocab=max(vocabulary, len(tokenizer)), eos_token_ids=json.loads(ends)
+        )
+
+    def compile(text: str) -> _Grammar:
+        ends, _, grammar = text.removeprefix(GRAMMAR_MARK).partition("\n")
+        known = backend(ends).llguidance_tokenizer
+        limits = LLParserLimits(verbose_errors=False)  # SGLang logs an error, which would quote the answer.
+        return _Grammar(known, grammar, ll_matcher=LLMatcher(known, grammar, log_level=0, limits=limits))
+
+    return compile
