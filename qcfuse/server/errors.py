@@ -13,6 +13,8 @@ from qcfuse.server.unsupported import refuse_field
 log = logging.getLogger(__name__)
 
 _LONGEST_MESSAGE = 600
+_OVERFLOW = "This model's maximum context length is {} tokens, so the prompt is too long."
+"""LiteLLM knows an overflow by the first half of this, and LangChain by the second."""
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
 
@@ -45,9 +47,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, error.detail
     elif isinstance(error, RequestValidationError):
         status, (message, field) = 400, _describe_field(max(error.errors(), key=lambda p: len(p["loc"])))
-    elif isinstance(error, TooLongError):  # Clients know it by its code, or by these words.
+    elif isinstance(error, TooLongError):
         status, code = 400, "context_length_exceeded"
-        message = f"{error} This model's maximum context length is {error.tokens} tokens."
+        message = f"{error} {_OVERFLOW.format(error.tokens)}"
     elif isinstance(error, RequestError | DocumentError):
         status, message = 400, str(error)
     elif isinstance(error, QCFuseError):

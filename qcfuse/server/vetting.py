@@ -47,6 +47,7 @@ async def _compile(grammar: str) -> tuple[bool, list[str]]:
     if done.returncode:
         raise QCFuseError(f"llguidance failed with status {done.returncode}. Check that it is installed.")
     failed, messages = json.loads(done.stdout)
+    messages = [own for own in messages if not own.startswith("no tokenizer")]  # The token ids are our own.
     return failed, [
         _PLACE_IN_GRAMMAR.sub("", own).partition("\n")[0][:200].rstrip(".") for own in messages[:16]
     ]

@@ -144,7 +144,8 @@ def test_a_loop_of_calls_ends_in_an_answer_and_none_bars_a_further_call(chat):
         },
     ],
 )
-def test_a_forced_or_strict_call_has_its_name_and_fits_its_schema(chat, fields):
+def test_a_forced_or_strict_call_has_its_name_and_fits_its_schema(chat, service, fields):
+    assert service.chat(**fields | {"cue": None}).json()["qcfuse"]["ignored"] == []
     text, ((name, arguments),), reason = told(chat(**fields))
     assert (text, name, reason) == ("", "book", "tool_calls")
     jsonschema.validate(arguments, QUERY)
@@ -202,7 +203,9 @@ def test_an_answer_runs_on_to_the_window_and_a_longer_prompt_has_the_code_that_c
     for body in ({"prompt": [9] * window}, {"prompt": "word " * 100 * window}):
         reply = service.post("/v1/completions", **body)
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
-        assert f"This model's maximum context length is {window} tokens" in reply.text
+        assert (
+            f"This model's maximum context length is {window} tokens, so the prompt is too long" in reply.text
+        )
 
 
 def test_a_schema_that_fails_midway_fails_only_its_own_request(service):
