@@ -12,20 +12,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from qcfuse_kernels import triton_attention, triton_place
+from qcfuse_kernels import Pairing, triton_attention, triton_place
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 
 
-def attention(arch, dtype, head_size, sliding):
+def attention(arch, dtype, head_size, sliding, cap=0.0, sinks=False):
     torch_dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
     types = dict.fromkeys(["queries", "keys", "values", "result"], f"*{dtype}")
-    types |= {"positions": "*i64", "slots": "*i64", "blocks": "*i32", "scale_log2": "fp32"}
-    settings = triton_attention.launch_settings(torch_dtype, head_size, 4, arch) | {"SLIDING": sliding}
+    types |= {"positions": "*i64", "slots": "*i64", "blocks": "*i32", "scale_log2": "fp32", "sinks": "*fp32"}
+    settings = triton_attention.launch_settings(torch_dtype, head_size, 4, arch) | {
+        "SLIDING": sliding,
+        "CAP_LOG2": cap,
+        "SINKS": sinks,
+    }
     return build(triton_attention.attention_kernel, arch, types, settings)
 
 
-def place(arch, dtype, head_size, stored, features):
+def place(arch, dtype, head_size, stored, features, angles=None, pairing=()):
     types = dict.fromkeys(["stored_keys", "stored_values"], f"*{stored}")
     types |= {
         "keys": f"*{dtype}",
@@ -36,7 +40,11 @@ def place(arch, dtype, head_size, stored, features):
     }
     types |= dict.fromkeys(["features", "key_shifts", "value_shifts"], f"*{dtype}")
     settings = triton_place.launch_settings(
-        head_size, head_size + head_size // 16 * (stored == "i8"), features
+        head_size,
+        head_size + head_size // 16 * (stored == "i8"),
+        features,
+        angles or (1, head_size // 2),
+        Pairing(*pairing),
     )
     return build(triton_place.place_kernel, arch, types, settings)
 
@@ -70,4 +78,18 @@ def main():
     others = [(89, "bf16", 128), (80, "bf16", 256), (90, "bf16", 256)]  # Gemma 3 has heads of 256.
     builds = [attention(*case, sliding) for case in (*cases, *others) for sliding in (False, True)]
     builds += [place(*case, *own) for case in cases for own in ((case[1], 0), (case[1], 55), ("i8", 55))]
+    for arch in (80, 90):  # As gpt-oss, Gemma 2, DeepSeek and Gemma 4 need them; then GLM-4 and Qwen3.5 too.
+        builds += [
+            attention(arch, "bf16", *own)
+            for own in ((64, True, 0.0, True), (256, False, 72.1), (192, False), (512, False))
+        ]
+        builds += [
+            place(arch, "bf16", size, stored, 55, *own)
+            for size, stored, *own in (
+                (288, "i8", (1, 32), (224, True)),
+                (256, "bf16", (4, 128)),
+                (128, "bf16", (1, 32), (0, True)),
+                (256, "i8", (1, 32)),
+            )
+        ]
     print(json.dumps(builds))

@@ -26,6 +26,9 @@ _FAMILIES = {
     "granitemoehybrid",
     "gemma2",
     "gemma3_causal",
+    "glm4",
+    "gpt_oss",
+    "deepseek_v2",
     "transformers",
 }
 _IMPORTS = [

@@ -80,6 +80,49 @@ FAMILIES = {
     "smollm3": ("smollm3", THINKING, SMOLLM3),
     "gemma3": ("gemma3_text", CHATML, GEMMA3),
 }
+EXPERTS = {"first_k_dense_replace": 2, "moe_intermediate_size": 32, "n_routed_experts": 4}
+EXPERTS |= {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+LATENT = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+}
+LATENT |= {
+    "num_key_value_heads": 4,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    **EXPERTS,
+}
+GEMMA4 = {
+    **{"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 2, "attention_k_eq_v": True},
+    **{
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 1,
+    },
+    **{"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 5.0},
+}
+GEMMA2 = {"head_dim": 16, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 3.0, "sliding_window": WINDOW}
+DESIGNS = {
+    "glm4": ("glm4", CHATML, {"head_dim": 16, "pad_token_id": None}),
+    "glm4-moe": ("glm4_moe", CHATML, {"head_dim": 16, **EXPERTS}),
+    "gemma2": ("gemma2", CHATML, GEMMA2),
+    "gpt-oss": (
+        "gpt_oss",
+        CHATML,
+        {
+            "head_dim": 16,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "sliding_window": WINDOW,
+            "rope_parameters": YARN,
+        },
+    ),
+    "gemma4": ("gemma4_text", CHATML, GEMMA4),
+    "deepseek": ("deepseek_v3", CHATML, LATENT),
+}
+"""Models whose attention is not Llama's."""
 
 
 @cache
@@ -104,7 +147,7 @@ def _trained(sentencepiece):
 
 def save_model(folder, family="llama", seed=0, **changes):
     """`family` may also be any type of model that Transformers has."""
-    model_type, template, settings = FAMILIES.get(family, (family, CHATML, {}))
+    model_type, template, settings = (FAMILIES | DESIGNS).get(family, (family, CHATML, {}))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_trained(family == "mistral")),
         bos_token="<s>",
@@ -127,6 +170,8 @@ def save_model(folder, family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | settings | changes))
     for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data += 3
         if name.endswith("bias") or "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
-from qcfuse_kernels.layout import Placement, RowLayout, Shift
+from qcfuse_kernels.layout import Pairing, Placement, RowLayout, Shift
 
-__all__ = ["Placement", "RowLayout", "Shift", "place", "rotate", "sparse_attention", "through"]
+__all__ = ["Pairing", "Placement", "RowLayout", "Shift", "place", "rotate", "sparse_attention", "through"]
 
 _triton: ContextVar[bool] = ContextVar("triton")
 
@@ -25,11 +25,20 @@ def through(*, triton: bool) -> Iterator[None]:
 
 
 def sparse_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: RowLayout,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Let each row attend to every key of its own request whose position is not after its own.
 
     With a sliding `window`, a row sees only the last so many of those keys, its own among them.
+    A soft `cap` squeezes each score to within it. `sinks` is [heads], in float32: the score of one more
+    key, which every row sees and whose value is zero.
     `queries` and the result are [rows, heads, head size], the requests' rows end to end.
     `keys` and `values` are [slots, KV heads, head size]; those before or after all that a request's
     rows see may hold anything.
@@ -37,8 +46,8 @@ def sparse_attention(
     if _triton.get(queries.is_cuda):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
-        return triton_attention(queries, keys, values, layout, scale, window)
-    return cpu_attention(queries, keys, values, layout, scale, window)
+        return triton_attention(queries, keys, values, layout, scale, window, cap, sinks)
+    return cpu_attention(queries, keys, values, layout, scale, window, cap, sinks)
 
 
 def place(

@@ -1,10 +1,13 @@
 """The CPU path: PyTorch operations on one block of rows at a time."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from qcfuse_kernels.int8 import unpack
-from qcfuse_kernels.layout import Placement, RowLayout, Shift, as_slice
+from qcfuse_kernels.layout import HALVES, Pairing, Placement, RowLayout, Shift, as_slice
 
 BLOCK_ROWS = 64
 
@@ -27,21 +30,44 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: f
     return attended.reshape(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
 
-def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """For bfloat16, where plain products reach oneDNN and the fused kernel's do not."""
+def _by_products(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For what the fused kernel lacks, and for bfloat16, where plain products reach oneDNN and its do not."""
     rows, (length, kv_heads, head_size) = len(queries), keys.shape
     grouped = (queries * scale).view(rows, kv_heads, -1).transpose(0, 1).reshape(kv_heads, -1, head_size)
     scores = grouped @ keys.transpose(0, 1).contiguous().transpose(1, 2)
-    scores.view(kv_heads, rows, -1, length)[..., -mask.shape[1] :] += mask[:, None]
+    if cap:
+        scores.div_(cap).tanh_().mul_(cap)
+    by_head = scores.view(kv_heads, rows, -1, length)
+    by_head[..., -mask.shape[1] :] += mask[:, None]
+    kept = None if sinks is None else (by_head.float().logsumexp(-1) - sinks.view(kv_heads, 1, -1)).sigmoid_()
     attended = torch.softmax(scores, -1, out=scores) @ values.transpose(0, 1).contiguous()
+    if kept is not None:
+        attended *= kept.view(kv_heads, -1, 1)
     return attended.view(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
 
 def cpu_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: RowLayout,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """See `sparse_attention`. A block reads only the keys in its reach, and holds only its own scores."""
-    attend = _by_products if queries.dtype == torch.bfloat16 or queries.is_cuda else _fused
+    attend: Callable[..., Tensor] = _fused
+    if queries.dtype == torch.bfloat16 or queries.is_cuda or cap or sinks is not None:
+        attend = partial(_by_products, cap=cap, sinks=sinks)
     queries = queries.contiguous()
     result = torch.empty_like(queries)
     for request, slots in enumerate(layout.slots):
@@ -65,10 +91,14 @@ def cpu_attention(
     return result
 
 
-def rotate(keys: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None = None) -> Tensor:
-    """Turn each pair of a head's two halves, in float32, on any device."""
+def rotate(
+    keys: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing = HALVES, out: Tensor | None = None
+) -> Tensor:
+    """Turn each of a head's pairs, in float32, on any device."""
     out = torch.empty(keys.shape, device=keys.device, dtype=torch.float32) if out is None else out
-    (low, high), (out_low, out_high) = keys.float().chunk(2, dim=-1), out.chunk(2, dim=-1)
+    if 2 * cos.shape[-1] < keys.shape[-1]:
+        out.copy_(keys)
+    (low, high), (out_low, out_high) = (pairing.split(own, cos.shape[-1]) for own in (keys.float(), out))
     torch.mul(low, cos, out=out_low).addcmul_(high, sin, value=-1)
     torch.mul(high, cos, out=out_high).addcmul_(low, sin)
     return out
@@ -87,7 +117,7 @@ def cpu_place(
             torch.addmm(half.to(own.dtype).flatten(1), shift.features, own.flatten(1)).view(half.shape)
             for half, own in ((keys, shift.keys), (values, shift.values))
         )
-    run, turn = placement.run, (placement.cos, placement.sin)
+    run, turn = placement.run, (placement.cos, placement.sin, placement.pairing)
     if run is None:
         for target, half in zip(pool, (rotate(keys, *turn), values), strict=True):
             target.index_copy_(0, placement.slots, half.to(target.dtype))

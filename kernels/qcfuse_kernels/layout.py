@@ -1,6 +1,8 @@
 """Where a batch's query rows stand, where their keys live, and where stored KV goes."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -29,6 +31,14 @@ class RowLayout:
         self._row_starts = [0, *accumulate(map(len, positions))]
         self._slot_starts = [0, *accumulate(map(len, self.slots))]
         self._block_tables: dict[int, Tensor] = {}
+
+    @cached_property
+    def gathered(self) -> "RowLayout":
+        """The same rows, over a pool that holds only `flat_slots`, in that order."""
+        layout = copy(self)
+        layout.flat_slots = torch.arange(len(self.flat_slots), device=self.flat_slots.device)
+        layout.slots = list(layout.flat_slots.split([len(own) for own in self.slots]))
+        return layout
 
     def blocks(self, request: int, size: int) -> Iterator[slice]:
         """The request's rows, in blocks of at most `size`."""
@@ -67,17 +77,34 @@ class Shift(NamedTuple):
     values: Tensor
 
 
+class Pairing(NamedTuple):
+    """Which of a key's numbers turn together. The pairs fill one run of it, and the rest stays as it is."""
+
+    start: int = 0
+    interleaved: bool = False
+    """Whether a pair is two neighbours. Otherwise it has one number from each half of the run."""
+
+    def split(self, keys: Tensor, pairs: int) -> Sequence[Tensor]:
+        """Views of the first number of each pair, and of the second."""
+        run = keys[..., self.start : self.start + 2 * pairs]
+        return (run[..., ::2], run[..., 1::2]) if self.interleaved else run.chunk(2, dim=-1)
+
+
+HALVES = Pairing()
+
+
 class Placement:
     """For some stored tokens, alike at every layer: their slots, and the angles that their keys turn by."""
 
-    def __init__(self, slots: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """`slots` is [tokens]. The others are [tokens, 1, head size / 2], contiguous and in float32."""
-        self.slots, self.cos, self.sin = slots, cos, sin
+    def __init__(self, slots: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing = HALVES) -> None:
+        """`slots` is [tokens]. The angles are [tokens, KV heads or 1, pairs], contiguous and in float32."""
+        self.slots, self.cos, self.sin, self.pairing = slots, cos, sin, pairing
         self.run = None if slots.is_cuda else as_slice(slots)
         self._parts: dict[tuple[int, int], Placement] = {}
 
     def part(self, start: int, end: int) -> "Placement":
         """Of these tokens only."""
         if (start, end) not in self._parts:
-            self._parts[start, end] = Placement(*(t[start:end] for t in (self.slots, self.cos, self.sin)))
+            slots, cos, sin = (whole[start:end] for whole in (self.slots, self.cos, self.sin))
+            self._parts[start, end] = Placement(slots, cos, sin, self.pairing)
         return self._parts[start, end]

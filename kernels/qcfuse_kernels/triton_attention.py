@@ -16,6 +16,7 @@ from qcfuse_kernels.layout import RowLayout
 _TILES = {80: (128, 64, 8, 3), 90: (128, 64, 8, 5)}
 _SMALL_TILE = (64, 64, 4, 2)
 _WIDE_VALUES_TILE = (32, 32, 4, 2)
+_WIDEST_TILE = (16, 16, 8, 1)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -27,6 +28,7 @@ def attention_kernel(
     positions: tl.tensor,
     slots: tl.tensor,
     blocks: tl.tensor,
+    sinks: tl.tensor,
     scale_log2: tl.tensor,
     window: tl.tensor,
     query_row_stride: tl.tensor,
@@ -34,6 +36,8 @@ def attention_kernel(
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
     SLIDING: tl.constexpr,
+    SINKS: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
@@ -63,6 +67,9 @@ def attention_kernel(
     # The maximum starts finite, since a row's window may hold no key of the first blocks.
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
+    if SINKS:  # As if a first key had been seen, whose value is zero.
+        peak = total + tl.load(sinks + head) * 1.4426950408889634
+        total += 1.0
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
     # Two loops, unrolled: over the blocks of keys that every row sees whole, and then with masks.
     # A sliding window takes only the second, from the first key that the first row sees.
@@ -83,6 +90,8 @@ def attention_kernel(
             offsets = key_slots.to(tl.int64)[:, None] * slot_stride + dims
             key = tl.load(keys + offsets, mask=present, other=0.0)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
+            if CAP_LOG2:
+                scores = CAP_LOG2 * (2 * tl.sigmoid(scores * (2 / CAP_LOG2)) - 1)  # The hyperbolic tangent.
             if masked:
                 visible = key_positions[None, :] <= row_positions[:, None]
                 if SLIDING:
@@ -105,7 +114,8 @@ def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture
     """The kernel's constants and launch options, sized to fit registers and shared memory."""
     dims = max(16, triton.next_power_of_2(head_size))
     narrow = dtype.itemsize == 2 and dims <= 128
-    rows, keys, warps, stages = _TILES.get(architecture, _SMALL_TILE) if narrow else _WIDE_VALUES_TILE
+    wide = _WIDE_VALUES_TILE if dims <= 256 else _WIDEST_TILE
+    rows, keys, warps, stages = _TILES.get(architecture, _SMALL_TILE) if narrow else wide
     return {
         "GROUP": group,
         "HEAD_SIZE": head_size,
@@ -125,7 +135,14 @@ def _architecture(device: torch.device) -> int:
 
 
 def triton_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, layout: RowLayout, scale: float, window: int | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: RowLayout,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """See `sparse_attention`. One launch serves every request."""
     if keys.stride() != values.stride() or keys.stride(2) != 1 or queries.stride(2) != 1:
@@ -133,7 +150,7 @@ def triton_attention(
     if not queries.is_cuda and queries.dtype == torch.bfloat16:
         # Triton's interpreter multiplies bfloat16 matrices wrongly, and says nothing.
         return triton_attention(
-            queries.float(), keys.float(), values.float(), layout, scale, window
+            queries.float(), keys.float(), values.float(), layout, scale, window, cap, sinks
         ).bfloat16()
     _, heads, head_size = queries.shape
     settings = launch_settings(
@@ -150,11 +167,14 @@ def triton_attention(
             layout.positions,
             layout.flat_slots,
             blocks,
+            sinks,
             scale * math.log2(math.e),
             window or 0,
             *queries.stride()[:2],
             *keys.stride()[:2],
             SLIDING=bool(window),
+            SINKS=sinks is not None,
+            CAP_LOG2=(cap or 0) * math.log2(math.e),
             **settings,
         )
     return result

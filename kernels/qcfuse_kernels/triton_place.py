@@ -1,5 +1,6 @@
 """The Triton path of `place`: one program for each block of tokens and each KV head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,38 +9,46 @@ import triton.language as tl
 from torch import Tensor
 
 from qcfuse_kernels.int8 import STEPS_AN_OCTAVE
-from qcfuse_kernels.layout import Placement, Shift
+from qcfuse_kernels.layout import Pairing, Placement, Shift
 
 
 @triton.jit
-def _pairs(
-    head: tl.tensor,
+def _columns(
     pairs: tl.tensor,
+    SECOND: tl.constexpr,
+    HALF: tl.constexpr,
+    TURNING: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Where in a head each pair has its first or its second number. Those that do not turn are paired too."""
+    columns = START + (2 * pairs + SECOND if INTERLEAVED else pairs + SECOND * TURNING)
+    if TURNING < HALF:
+        others = pairs - TURNING + SECOND * (HALF - TURNING)
+        columns = tl.where(pairs < TURNING, columns, tl.where(others < START, others, others + 2 * TURNING))
+    return columns
+
+
+@triton.jit
+def _numbers(
+    head: tl.tensor,
+    columns: tl.tensor,
     real: tl.tensor,
     HALF: tl.constexpr,
     PAIRS_A_SCALE: tl.constexpr,
     OCTAVE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of each stored head, in float32."""
-    low = tl.load(head + pairs, mask=real).to(tl.float32)
-    high = tl.load(head + HALF + pairs, mask=real).to(tl.float32)
+) -> tl.tensor:
+    """These of each stored head, in float32."""
+    numbers = tl.load(head + columns, mask=real).to(tl.float32)
     if PAIRS_A_SCALE:
-        scale = tl.exp2(tl.load(head + 2 * HALF + pairs // PAIRS_A_SCALE, mask=real).to(tl.float32) / OCTAVE)
-        low, high = low * scale, high * scale
-    return low, high
+        exponents = tl.load(head + 2 * HALF + columns % HALF // PAIRS_A_SCALE, mask=real)
+        numbers *= tl.exp2(exponents.to(tl.float32) / OCTAVE)
+    return numbers
 
 
 @triton.jit
-def _shifted(
-    low: tl.tensor,
-    high: tl.tensor,
-    features: tl.tensor,
-    shifts: tl.tensor,
-    real: tl.tensor,
-    HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    low = tl.dot(features, tl.load(shifts, mask=real, other=0.0), low, input_precision="ieee")
-    return low, tl.dot(features, tl.load(shifts + HALF, mask=real, other=0.0), high, input_precision="ieee")
+def _shifted(numbers: tl.tensor, features: tl.tensor, shifts: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.dot(features, tl.load(shifts, mask=real, other=0.0), numbers, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["count"])  # Else a prompt of another length could compile it again.
@@ -58,6 +67,10 @@ def place_kernel(
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ANGLES_BY_HEAD: tl.constexpr,
     STORED_SIZE: tl.constexpr,
     PAIRS_A_SCALE: tl.constexpr,
     OCTAVE: tl.constexpr,
@@ -71,41 +84,56 @@ def place_kernel(
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     real = (tokens < count) & (pairs < HALF)
     source = (tokens * tl.num_programs(1) + head) * STORED_SIZE
-    target = tl.load(slots + tokens, mask=tokens < count) * slot_stride + head * kv_head_stride + pairs
-    cos = tl.load(cosines + tokens * HALF + pairs, mask=real)
-    sin = tl.load(sines + tokens * HALF + pairs, mask=real)
+    target = tl.load(slots + tokens, mask=tokens < count) * slot_stride + head * kv_head_stride
+    angles = (tokens * tl.num_programs(1) + head if ANGLES_BY_HEAD else tokens) * TURNING + pairs
+    cos = tl.load(cosines + angles, mask=real & (pairs < TURNING), other=1.0)
+    sin = tl.load(sines + angles, mask=real & (pairs < TURNING), other=0.0)
 
-    low, high = _pairs(stored_keys + source, pairs, real, HALF, PAIRS_A_SCALE, OCTAVE)
+    first = _columns(pairs, 0, HALF, TURNING, START, INTERLEAVED)
+    second = _columns(pairs, 1, HALF, TURNING, START, INTERLEAVED)
+    low = _numbers(stored_keys + source, first, real, HALF, PAIRS_A_SCALE, OCTAVE)
+    high = _numbers(stored_keys + source, second, real, HALF, PAIRS_A_SCALE, OCTAVE)
     if FEATURES:
         numbers = tl.arange(0, BLOCK_FEATURES)
         known = (tokens < count) & (numbers < FEATURES)[None, :]
         own = tl.load(features + tokens * FEATURES + numbers[None, :], mask=known, other=0.0)
         fitted = (numbers < FEATURES)[:, None] & (pairs < HALF)
-        at = (numbers[:, None] * tl.num_programs(1) + head) * (2 * HALF) + pairs
-        low, high = _shifted(low, high, own, key_shifts + at, fitted, HALF)
-    tl.store(keys + target, low * cos - high * sin, mask=real)
-    tl.store(keys + target + HALF, high * cos + low * sin, mask=real)
-    low, high = _pairs(stored_values + source, pairs, real, HALF, PAIRS_A_SCALE, OCTAVE)
-    if FEATURES:
-        low, high = _shifted(low, high, own, value_shifts + at, fitted, HALF)
-    tl.store(values + target, low, mask=real)
-    tl.store(values + target + HALF, high, mask=real)
+        at = (numbers[:, None] * tl.num_programs(1) + head) * (2 * HALF)
+        low = _shifted(low, own, key_shifts + at + first, fitted)
+        high = _shifted(high, own, key_shifts + at + second, fitted)
+    tl.store(keys + target + first, low * cos - high * sin, mask=real)
+    tl.store(keys + target + second, high * cos + low * sin, mask=real)
+    for side in tl.static_range(2):
+        columns = pairs + side * HALF
+        value = _numbers(stored_values + source, columns, real, HALF, PAIRS_A_SCALE, OCTAVE)
+        if FEATURES:
+            value = _shifted(value, own, value_shifts + at + columns, fitted)
+        tl.store(values + target + columns, value, mask=real)
 
 
-def launch_settings(head_size: int, stored_size: int, features: int) -> dict[str, Any]:
-    """The kernel's constants and launch options. It is bound by memory, alike on every architecture."""
+def launch_settings(
+    head_size: int, stored_size: int, features: int, angles: Sequence[int], pairing: Pairing
+) -> dict[str, Any]:
+    """The kernel's constants and launch options. It is bound by memory, alike on every architecture.
+
+    `angles` is the shape of one token's.
+    """
     half, scales = head_size // 2, stored_size - head_size
     pairs = max(16, triton.next_power_of_2(half))
     return {
         "HALF": half,
+        "TURNING": angles[1],
+        "START": pairing.start,
+        "INTERLEAVED": pairing.interleaved,
+        "ANGLES_BY_HEAD": angles[0] > 1,
         "STORED_SIZE": stored_size,
         "PAIRS_A_SCALE": half // scales if scales else 0,
         "OCTAVE": STEPS_AN_OCTAVE,
         "FEATURES": features,
         "BLOCK_FEATURES": max(16, triton.next_power_of_2(features)),
         "BLOCK_PAIRS": pairs,
-        "BLOCK_TOKENS": 32 if features else max(1, 1024 // pairs),
-        "num_warps": 4,
+        "BLOCK_TOKENS": (32 if pairs <= 64 else 16) if features else max(1, 1024 // pairs),
+        "num_warps": 4 if pairs <= 64 else 8,
     }
 
 
@@ -120,7 +148,13 @@ def triton_place(
     if keys.stride() != values.stride() or keys.stride(2) != 1:
         raise ValueError("keys and values must share their strides, and each head must be contiguous")
     count, kv_heads, stored_size = stored[0].shape
-    settings = launch_settings(keys.shape[2], stored_size, len(shift.keys) if shift else 0)
+    settings = launch_settings(
+        keys.shape[2],
+        stored_size,
+        len(shift.keys) if shift else 0,
+        placement.cos.shape[1:],
+        placement.pairing,
+    )
     if shift and not keys.is_cuda:  # Triton's interpreter multiplies bfloat16 matrices wrongly.
         shift = Shift(*(part.float() for part in shift))
     with torch.cuda.device_of(keys):

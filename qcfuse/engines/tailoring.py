@@ -32,8 +32,12 @@ def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
         shapes.append(arguments[0].shape)
         return arguments[0].index_select(-2, wanted), *arguments[1:]
 
-    def scatter(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return output.new_zeros(shapes.pop()).index_copy_(-2, wanted, output) if shapes else output
+    def scatter(_: nn.Module, __: Any, output: Any) -> Any:
+        if not shapes:
+            return output
+        rows, *others = output if isinstance(output, tuple) else [output]  # Some add their router's scores.
+        whole = rows.new_zeros(shapes.pop()).index_copy_(-2, wanted, rows)
+        return (whole, *others) if others else whole
 
     with mlp.register_forward_pre_hook(gather), mlp.register_forward_hook(scatter):
         yield

@@ -34,7 +34,8 @@ def low_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
 
 def most_attended(model: Model, kv: KV, queries: Sequence[Tensor]) -> Tensor:
     """The attention that a token gets within its chunk, averaged over the rows that can see it."""
-    layers = zip(queries, kv.keys, model.windows, strict=True)
+    expanded = (traits.expand(kv.layer(layer)).keys for layer, traits in enumerate(model.traits))
+    layers = zip(queries, expanded, model.windows, strict=True)
     received = torch.stack(
         [
             attention_received(own, keys, model.scale, causal=True, window=window)

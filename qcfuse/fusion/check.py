@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
+from qcfuse.fusion.packing import Folded
 from qcfuse.fusion.seam import KV, Attend, Model, Rotations, Tailoring
-from qcfuse_kernels import RowLayout, rotate, sparse_attention, through
+from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
 _ROWS = 12
@@ -48,7 +49,8 @@ def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor
         if any(half.shape[1:] != (geometry.kv_heads, geometry.head_size) for half in fresh):
             raise Unsupported(f"the KV of layer {layer} has not the shape that its config gives")
         found.append((layer, fresh.keys.to(torch.float32, copy=True)))
-        return fresh.values.repeat_interleave(queries.shape[1] // geometry.kv_heads, dim=1)
+        values = model.traits[layer].expand(fresh).values
+        return values.repeat_interleave(queries.shape[1] // values.shape[1], dim=1)
 
     model.run(torch.full_like(positions, token), positions, attend)
     if [layer for layer, _ in found] != list(range(geometry.layers)):
@@ -56,36 +58,60 @@ def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor
     return torch.stack([keys for _, keys in found])
 
 
+def _errors(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairing) -> Tensor:
+    """[layers, KV heads]: how far the first position's keys are from the others, once moved there."""
+    angles, pairs = positions[:, None, None] * frequencies, len(frequencies)
+    moved = rotate(keys[:, :1].expand_as(keys), angles.cos(), angles.sin(), pairing)
+
+    def lengths(own: Tensor) -> Tensor:
+        others = torch.cat([own[..., : pairing.start], own[..., pairing.start + 2 * pairs :]], dim=-1)
+        return torch.cat(
+            [torch.hypot(*pairing.split(own, pairs)), others.unflatten(-1, (2, -1)).norm(dim=-2)], -1
+        )
+
+    # Each pair counts alike, since a few huge ones would hide the rest.
+    return (lengths(moved - keys) / lengths(keys).clamp(min=1e-12)).clamp(max=1).mean(3).amax(1)
+
+
 @torch.inference_mode()
 def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, limit: int) -> Rotations:
-    """For each layer, the frequencies with which a moved key equals one that is computed in place.
+    """The pairing, and each layer's frequencies, with which a moved key equals one that is computed in place.
 
     A token that sees only itself has the same state wherever it stands, so its keys differ by their
     rotation alone. Anything else that carries position, or state from row to row, shows here too.
     """
-    half = model.geometry.head_size // 2
-    fitting = [own.float().cpu() for own in candidates if own.shape == (half,)]
-    frequencies = torch.stack([torch.zeros(half), *fitting]).unique(dim=0)
-    positions = torch.tensor(_POSITIONS).clamp(max=limit - 1)
+    size, positions = model.geometry.head_size, torch.tensor(_POSITIONS).clamp(max=limit - 1)
     keys = _keys_of_a_lone_token(model, _FIRST_TOKEN % vocabulary, positions.to(model.device)).cpu()
+    # The parts of a wide head that has been cut up turn unlike one another.
+    by_head = any(isinstance(traits.packing, Folded) for traits in model.traits)
+    known = [part for own in candidates if own.dim() == 1 for part in own.float().cpu().split(size // 2)]
 
-    def lengths(pairs: Tensor) -> Tensor:
-        return torch.hypot(*pairs.chunk(2, dim=-1))
-
-    def errors(own: Tensor) -> Tensor:
-        """[layers]. Each pair counts alike, since a few huge ones would hide the rest."""
-        angles = positions[:, None, None] * own
-        moved = rotate(keys[:, :1].expand_as(keys), angles.cos(), angles.sin())
-        return (lengths(moved - keys) / lengths(keys).clamp(min=1e-12)).clamp(max=1).mean((2, 3)).amax(1)
-
-    least, best = torch.stack(list(map(errors, frequencies))).min(0)
-    if wrong := [layer for layer, error in enumerate(least.tolist()) if not error <= _KEY_TOLERANCE]:
-        raise Unsupported(
-            f"at layer {wrong[0]}, a moved key differs from one computed in place. Its RoPE may be "
-            "interleaved or partial, or its layers may carry a state from token to token"
+    def tried(pairs: int, pairing: Pairing) -> tuple[Tensor, Rotations]:
+        frequencies = torch.stack([torch.zeros(pairs), *(own for own in known if len(own) == pairs)]).unique(
+            dim=0
         )
-    used, kinds = best.unique(return_inverse=True)
-    return Rotations(frequencies[used].to(model.device), kinds.tolist())
+        errors = torch.stack([_errors(keys, positions, own, pairing) for own in frequencies])
+        least, best = (errors if by_head else errors.mean(2, keepdim=True)).min(0)
+        used, kinds = best.unique(dim=0, return_inverse=True)
+        return least.amax(1), Rotations(frequencies[used].to(model.device), kinds.tolist(), pairing)
+
+    trials = (
+        tried(pairs, Pairing(start, interleaved))
+        for pairs in sorted({size // 2, *map(len, known)}, reverse=True)
+        for start in sorted({0, size - 2 * pairs})
+        for interleaved in (False, True)
+    )
+    errors, rotations = min(trials, key=lambda trial: float(trial[0].sum()))
+    if wrong := [layer for layer, error in enumerate(errors.tolist()) if not error <= _KEY_TOLERANCE]:
+        raise Unsupported(
+            f"at layer {wrong[0]}, a moved key differs from one computed in place. It may have positions "
+            "other than RoPE, or its layers may carry a state that we cannot reach"
+        )
+    return rotations
+
+
+def check_tokens(vocabulary: int, device: torch.device) -> Tensor:
+    return (_FIRST_TOKEN + 37 * torch.arange(_ROWS, device=device)) % vocabulary
 
 
 @torch.inference_mode()
@@ -94,16 +120,17 @@ def check_logits(
 ) -> None:
     """Our pass, with `head` on its last states, must give the logits of the model's `own` pass.
 
-    That gets the tokens, and an attention that it may use. It returns the logits of the last rows.
+    That gets the `check_tokens`, and an attention that it may use. It returns the logits of the last rows.
     """
     positions = torch.arange(_ROWS, device=model.device)
-    tokens, layout = (_FIRST_TOKEN + 37 * positions) % vocabulary, RowLayout([positions.cpu()], [positions])
+    tokens, layout = check_tokens(vocabulary, model.device), RowLayout([positions.cpu()], [positions])
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
-        keys, values = (half.float().contiguous() for half in fresh)
+        cap, sinks, _ = traits = model.traits[layer]
+        keys, values = (half.float().contiguous() for half in traits.expand(fresh))
         with through(triton=False):  # No kernel is compiled for float32 just for this.
             attended = sparse_attention(
-                queries.float(), keys, values, layout, model.scale, model.windows[layer]
+                queries.float(), keys, values, layout, model.scale, model.windows[layer], cap, sinks
             )
         return attended.to(queries.dtype)
 

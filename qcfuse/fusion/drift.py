@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import check_layers
 from qcfuse.fusion.rotary import fetch
 from qcfuse.fusion.seam import KV, CachedPrompt
-from qcfuse_kernels import RowLayout, sparse_attention
+from qcfuse_kernels import RowLayout
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,7 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
     def attend(at: int, queries: Tensor, fresh: KV) -> Tensor | None:
         prompt.trace.mark_layer(at)
         found.append(KV.join([prompt.prefix(at), fresh]))
-        return (
-            sparse_attention(queries, *found[-1], layout, model.scale, model.windows[at])
-            if at < layer
-            else None
-        )
+        return attention(model, at, queries, found[-1], layout) if at < layer else None
 
     model.run(prompt.tokens[start:].to(model.device), layout.positions, attend)
     exact = KV(*map(torch.stack, zip(*found, strict=True)))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
+from qcfuse.fusion.attention import attention
 from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, join
-from qcfuse_kernels import RowLayout, sparse_attention
+from qcfuse_kernels import RowLayout
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -48,7 +49,11 @@ def queries_and_keys(
     reads = [probed.keys.get(layer) or prompt.source.keys(layer) for layer in layers]
     repositioner = Repositioner(prompt.model, prompt.source.shifts)
     for layer, keys in zip(layers, reads, strict=True):
-        yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
+        if packing := prompt.model.traits[layer].packing:
+            kept = repositioner.kv(layer, KV.join(prompt.source.layer(layer).result()))
+            yield layer, probed.queries[layer], packing.expand(kept).keys
+        else:
+            yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
 
 
 def out_of_sight(prompt: CachedPrompt, layer: int) -> int:
@@ -99,8 +104,8 @@ def run_question(
         found.append(queries)
         if layer == depth:
             return None
-        keys, values = KV.join([*before(layer), fresh])
-        return sparse_attention(queries, keys, values, layout, model.scale, seen[model.windows[layer]])
+        kv = KV.join([*before(layer), fresh])
+        return attention(model, layer, queries, kv, layout, seen[model.windows[layer]])
 
     model.run(question.to(model.device), positions[-len(question) :].to(model.device), attend)
     return found
@@ -137,6 +142,6 @@ def attention_peaks(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     columns = keys.float().permute(1, 2, 0)
     squares = torch.zeros(kv_heads, heads // kv_heads, tokens, device=keys.device)
     for part in grouped.split(max(1, _SCORES_AT_ONCE // (heads * tokens + 1)), dim=1):
-        attention = (part.flatten(1, 2) @ columns).softmax(-1).unflatten(1, part.shape[1:3])
-        squares += attention.square().sum(1)
-    return torch.stack([(squares / rows).sqrt(), attention[:, -1]]).flatten(1, 2)
+        weights = (part.flatten(1, 2) @ columns).softmax(-1).unflatten(1, part.shape[1:3])
+        squares += weights.square().sum(1)
+    return torch.stack([(squares / rows).sqrt(), weights[:, -1]]).flatten(1, 2)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from qcfuse.correction.shift import PromptCorrection
+from qcfuse.fusion.attention import attention
 from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, Adapter, KVSource, Model, Pool, Tailoring
-from qcfuse_kernels import RowLayout, place, sparse_attention
+from qcfuse_kernels import RowLayout, place
 
 Watch = Callable[[int, Tensor], object]
 """Is shown each layer's number and its rotated queries [rows, heads, head size]."""
@@ -158,11 +159,9 @@ def recompute(
         if kv_only and layer == model.geometry.layers - 1:
             return None
         if some := needed.get(layer):
-            attended = sparse_attention(
-                queries[some.rows], *stored, some.layout, model.scale, model.windows[layer]
-            )
+            attended = attention(model, layer, queries[some.rows], stored, some.layout)
             return queries.new_zeros(queries.shape).index_copy_(0, some.rows, attended)
-        return sparse_attention(queries, *stored, layout, model.scale, model.windows[layer])
+        return attention(model, layer, queries, stored, layout)
 
     if len(tokens):
         tailoring = Tailoring(

@@ -22,10 +22,10 @@ class Repositioner:
 
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._model, self._dtype = model, model.geometry.dtype
-        frequencies, self._kinds = model.rotations
+        frequencies, self._kinds, pairing = model.rotations
         steps = shifts.to(model.device, torch.float32, non_blocking=True)
-        angles = steps[:, None, None] * frequencies[:, None, None]
-        self._turns = list(zip(angles.cos(), angles.sin(), strict=True))
+        angles = steps[:, None, None] * frequencies[:, None]
+        self._turns = [(cos, sin, pairing) for cos, sin in zip(angles.cos(), angles.sin(), strict=True)]
 
     def to(self, slots: Tensor) -> list[Placement]:
         """For each layer."""

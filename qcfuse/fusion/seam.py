@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qcfuse.trace import Trace
+from qcfuse_kernels import Pairing
 from qcfuse_kernels.int8 import stored_size
 
 T_co = TypeVar("T_co", covariant=True)
@@ -97,9 +98,28 @@ class Rotations(NamedTuple):
     """How a model's keys turn with their position."""
 
     frequencies: Tensor
-    """[kinds, head size / 2], float32: the angle for each step. Zeros are for layers that turn nothing."""
+    """[kinds, KV heads or 1, pairs], float32: the angle of a step. Zeros are for layers that turn nothing."""
     kinds: Sequence[int]
     """Which row each layer has."""
+    pairing: Pairing
+
+
+class Packing(Protocol):
+    """How a layer's KV is kept, if that is not as its attention reads it. `qcfuse.fusion.packing` has two."""
+
+    def expand(self, kept: KV) -> KV:
+        """With heads of the queries' size."""
+
+
+class Traits(NamedTuple):
+    """What sets a layer's attention apart. The first two are as in `sparse_attention`."""
+
+    cap: float | None = None
+    sinks: Tensor | None = None
+    packing: Packing | None = None
+
+    def expand(self, kept: KV) -> KV:
+        return self.packing.expand(kept) if self.packing else kept
 
 
 class Adapter(NamedTuple):
@@ -136,6 +156,7 @@ class Model(Protocol):
     rotations: Rotations
     windows: Sequence[int | None]
     """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
+    traits: Sequence[Traits]
 
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None

@@ -1,11 +1,12 @@
 """What a model's config says about its attention, and what rules fusion out before any weight is fetched."""
 
+from statistics import fmean
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # The schemes whose frequencies do not depend on the prompt's length.
-_MOVABLE_ROPE = ("default", "linear", "llama3", "yarn")
+_MOVABLE_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 _SLIDING = "sliding_attention"
 
 
@@ -25,6 +26,34 @@ def sliding_windows(config: Any) -> tuple[int | None, ...]:
     return tuple(declared(config, "sliding_window") or None if kind == _SLIDING else None for kind in kinds)
 
 
+def kv_shape(config: Any) -> tuple[int, int]:
+    """The heads and their size, as KV is kept at every layer. `qcfuse.fusion.packing` says how."""
+    if rank := declared(config, "kv_lora_rank"):
+        return 1, (rank + config.qk_rope_head_dim) // 2
+    shapes = [
+        (getattr(own, "num_key_value_heads", None) or own.num_attention_heads, _head_size(own))
+        for own in _layers(config)
+    ]
+    size = min(size for _, size in shapes)
+    return max(heads * own // size for heads, own in shapes), size
+
+
+def query_width(config: Any) -> int:
+    """In the mean layer."""
+    return round(fmean(own.num_attention_heads * _head_size(own) for own in _layers(config)))
+
+
+def _head_size(config: Any) -> int:
+    if declared(config, "kv_lora_rank"):
+        return config.qk_nope_head_dim + config.qk_rope_head_dim
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _layers(config: Any) -> list[Any]:
+    """Each layer's own config, if they differ."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
 def context_window(config: Any) -> int:
     stretched = [
         int(rope["factor"] * rope.get("original_max_position_embeddings", 0))
@@ -40,8 +69,8 @@ def why_unsupported(whole: Any) -> str | None:
     names = whole.architectures or [expected]
     if not expected or not any(name == expected or name.endswith("ForCausalLM") for name in names):
         return f"it is a {names[0] or whole.model_type}, not a causal language model"
-    if declared(config, "kv_lora_rank"):
-        return "it has multi-head latent attention (MLA)"
+    if declared(config, "index_topk"):
+        return "its attention reads only the keys that an indexer picks"
     if others := sorted(set(declared(config, "layer_types") or ()) - {"full_attention", _SLIDING}):
         return f"it is a hybrid, with {others[0]} layers"
     if not (schemes := rope_schemes(config)):
@@ -49,10 +78,7 @@ def why_unsupported(whole: Any) -> str | None:
     for rope in schemes:
         if (scheme := rope.get("rope_type", "default")) not in _MOVABLE_ROPE:
             return f"keys under {scheme!r} RoPE cannot be moved (supported: {', '.join(_MOVABLE_ROPE)})"
-        if (rope.get("partial_rotary_factor") or 1) != 1:
-            return "its RoPE is partial (partial_rotary_factor)"
-    if getattr(config, "rope_interleaved", False) or not getattr(config, "rope_is_neox_style", True):
-        return "its RoPE is interleaved"
-    if not getattr(config, "is_causal", True) or declared(config, "use_bidirectional_attention"):
+    both_ways = declared(config, "use_bidirectional_attention")
+    if not getattr(config, "is_causal", True) or (both_ways and both_ways != "vision"):
         return "its attention is not causal"
     return None

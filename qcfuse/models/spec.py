@@ -72,10 +72,7 @@ class ModelSpec:
         return (self.folder / ADAPTER_FILES[0]).exists()
 
     def geometry(self, dtype: torch.dtype) -> Geometry:
-        config = self.config
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        return Geometry(config.num_hidden_layers, kv_heads, head_size, dtype)
+        return Geometry(self.config.num_hidden_layers, *architecture.kv_shape(self.config), dtype)
 
     def weight_files(self) -> list[Path]:
         """All that Transformers reads of them, an adapter's files included. Fetches them if need be."""

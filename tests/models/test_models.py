@@ -42,10 +42,6 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
     [
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"rope_parameters": {**LONGROPE, "rope_theta": 1e4}}, "longrope"),
-        (
-            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
-            "partial",
-        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"num_hidden_layers": 5}, "lack model.layers.4"),
@@ -61,7 +57,7 @@ def test_a_model_that_fusion_cannot_serve_is_refused_by_name(open_rag, edited, s
     ("kind", "named"),
     [
         ("gpt2", "no rotary"),
-        ("deepseek_v3", "MLA"),
+        ("deepseek_v32", "indexer"),
         ("qwen3_next", "linear_attention"),
         ("t5", "not a causal"),
     ],
@@ -76,9 +72,7 @@ def test_another_design_is_refused_before_its_weights_are_needed(open_rag, tmp_p
 @pytest.mark.parametrize(
     ("kind", "settings", "named"),
     [
-        ("gemma2", {"head_dim": 16}, "a soft cap"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "sinks"),
-        ("cohere", {}, "a moved key differs"),
+        ("cohere", {}, "logits differ"),
     ],
 )
 def test_a_model_that_does_what_we_do_not_is_refused_with_the_reason(

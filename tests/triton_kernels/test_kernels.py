@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import Placement, RowLayout, Shift, cpu
+from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
 from qcfuse_kernels.int8 import pack, unpack
 
@@ -59,7 +59,7 @@ def random_case(seed, head_size, group, dtype, device):
     return *tensors, positions, [table.to(device) for table in slots]
 
 
-def reference(queries, keys, values, positions, slots, scale, window=0):
+def reference(queries, keys, values, positions, slots, scale, window=0, cap=None, sinks=None):
     group = queries.shape[1] // keys.shape[1]
     seen = [
         table[: position + 1][-window:]
@@ -69,7 +69,11 @@ def reference(queries, keys, values, positions, slots, scale, window=0):
     rows = []
     for query, own in zip(queries.double(), seen, strict=True):
         key, value = (half[own].double().repeat_interleave(group, dim=1) for half in (keys, values))
-        weights = (torch.einsum("hd,thd->ht", query, key) * scale).softmax(-1)
+        scores = torch.einsum("hd,thd->ht", query, key) * scale
+        scores = cap * (scores / cap).tanh() if cap else scores
+        weights = (scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)).softmax(-1)[
+            :, : len(key)
+        ]
         rows.append(torch.einsum("ht,thd->hd", weights, value))
     return torch.stack(rows)
 
@@ -105,6 +109,25 @@ def test_a_sliding_window_matches_float64(backend, window, dtype):
         result = attention(*tensors, RowLayout(positions, slots), 0.2, window)
         expected = reference(*tensors, positions, slots, 0.2, window)
         torch.testing.assert_close(result.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "window", "cap", "has_sinks"),
+    [
+        (torch.float32, 32, 0, 2.0, False),
+        (torch.float32, 32, 17, None, True),
+        (torch.float16, 192, 0, 50.0, True),
+        (torch.bfloat16, 512, 100, 3.0, True),
+    ],
+    ids=str,
+)
+def test_a_soft_cap_and_sinks_match_float64(backend, dtype, head_size, window, cap, has_sinks):
+    attention, device = backend
+    *tensors, positions, slots = random_case(4, head_size, 2, dtype, device)
+    sinks = 3 * torch.randn(tensors[0].shape[1], device=device) + 2 if has_sinks else None
+    result = attention(*tensors, RowLayout(positions, slots), head_size**-0.5, window, cap, sinks)
+    expected = reference(*tensors, positions, slots, head_size**-0.5, window, cap, sinks)
+    torch.testing.assert_close(result.double(), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
 def test_keys_before_a_blocks_window_are_never_read(backend):
@@ -206,6 +229,38 @@ def test_placing_shifts_before_it_turns(backend, stored_dtype, dtype, head_size)
     turned = torch.complex(*expected[0].chunk(2, -1)) * torch.exp(1j * angles.double())
     expected[0] = torch.cat([turned.real, turned.imag], -1)
     torch.testing.assert_close(pool.double().cpu(), expected, atol=2 * TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("stored_dtype", [torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("firsts", "seconds", "pairing", "heads"),
+    [
+        (range(10), range(10, 20), Pairing(), 1),
+        (range(0, 48, 2), range(1, 48, 2), Pairing(interleaved=True), 1),
+        (range(0, 16, 2), range(1, 16, 2), Pairing(interleaved=True), 1),
+        (range(32, 40), range(40, 48), Pairing(32), 1),
+        (range(32, 48, 2), range(33, 48, 2), Pairing(32, interleaved=True), 1),
+        (range(24), range(24, 48), Pairing(), 3),
+    ],
+)
+def test_placing_turns_only_the_pairs_that_the_model_turns(
+    backend, stored_dtype, firsts, seconds, pairing, heads
+):
+    attention, device = backend
+    place = cpu_place if attention is cpu_attention else triton_place
+    torch.manual_seed(0)
+    stored, angles = pack(torch.randn(2, 40, 3, 48), stored_dtype), 9 * torch.rand(40, heads, len(firsts))
+    features, maps = torch.rand(40, 55), torch.randn(2, 55, 3, 48) / 8
+    pool = torch.full((2, 40, 3, 48), torch.nan, device=device)
+    placement = Placement(
+        *(part.to(device) for part in (torch.arange(40), angles.cos(), angles.sin())), pairing
+    )
+    place(stored.to(device).unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)))
+
+    expected = unpack(stored, 48) + torch.einsum("tf,kfhd->kthd", features, maps)
+    turned = torch.complex(expected[0][..., firsts], expected[0][..., seconds]) * torch.exp(1j * angles)
+    expected[0][..., firsts], expected[0][..., seconds] = turned.real, turned.imag
+    torch.testing.assert_close(pool.cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from qcfuse.engines.base import Engine
+from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import attention_received
 from qcfuse.fusion.seam import KV
 from qcfuse.fusion.select import Scored
 from qcfuse.progress import track
 from qcfuse.request import Request
-from qcfuse_kernels import RowLayout, sparse_attention
+from qcfuse_kernels import RowLayout
 
 PROFILED_RATIO = 0.2
 _SHORTLIST = 3
@@ -33,20 +34,13 @@ def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
             received.append(
                 attention_received(
                     queries[len(prompt) - 1 :],
-                    fresh.keys,
+                    model.traits[layer].expand(fresh).keys,
                     model.scale,
                     causal=True,
                     window=model.windows[layer],
                 )
             )
-        return sparse_attention(
-            queries,
-            fresh.keys.contiguous(),
-            fresh.values.contiguous(),
-            layout,
-            model.scale,
-            model.windows[layer],
-        )
+        return attention(model, layer, queries, KV(*(half.contiguous() for half in fresh)), layout)
 
     model.run(tokens.to(model.device), layout.positions, attend)
     return torch.stack(received).mean(0).cpu()[context.positions]

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.fusion.attention import dense_attention
 from qcfuse.fusion.seam import KV
 
 
@@ -31,10 +32,8 @@ def sensitivity(
         for known, new in zip(exact.layer(layer), fresh, strict=True):
             whole = pad(known, (0, 0, 0, 0, 0, len(order) - start))
             placed.append(whole.index_copy_(0, rows, new).requires_grad_())
-        q, k, v = (part.transpose(0, 1)[None] for part in (queries, *placed[-2:]))
         seen = (back >= 0) & (back < (model.windows[layer] or len(order)))
-        attended = scaled_dot_product_attention(q, k, v, attn_mask=seen, scale=model.scale, enable_gqa=True)
-        return attended[0].transpose(0, 1)
+        return dense_attention(model.traits[layer], model.scale, queries, KV(*placed[-2:]), seen)
 
     hidden = model.run_with_gradients(tokens[rows], rows, attend)
     assert hidden is not None

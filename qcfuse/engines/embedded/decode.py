@@ -16,6 +16,7 @@ from transformers import (
 from qcfuse.engines.base import Step, possible
 from qcfuse.engines.embedded.grammars import Matcher
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.fusion.packing import Latent
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import KV, as_ids
 from qcfuse.request import Sampling
@@ -32,18 +33,20 @@ def last_row(hidden: Tensor | None) -> Tensor:
 def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
     """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state."""
     end = start + len(tokens)
-    if len(tokens) > 1 and (start or any(window and window < end for window in model.windows)):
+    needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
+    if needs_mask or any(traits.cap or traits.sinks is not None for traits in model.traits):
         slots = torch.arange(end, device=model.device)
-        window = PrefillWindow(
-            pad(torch.tensor(tokens), (start, 0)), slots, range(start, end), wanted_from=end
-        )
+        window = PrefillWindow(pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end)
         return last_row(recompute(model, kv.layer, [window]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
         keys[start:], values[start:] = fresh
         seen = slice(-(model.windows[layer] or end), None)
-        keys, values = keys[seen].transpose(0, 1)[None], values[seen].transpose(0, 1)[None]
+        kept, traits = KV(keys[seen], values[seen]), model.traits[layer]
+        if start and isinstance(traits.packing, Latent):
+            return traits.packing.attend_last(queries, kept, model.scale)
+        keys, values = (half.transpose(0, 1)[None] for half in traits.expand(kept))
         if start == 0:
             return scaled_dot_product_attention(
                 queries.transpose(0, 1)[None],

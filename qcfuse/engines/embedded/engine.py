@@ -21,6 +21,7 @@ from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
+from qcfuse.errors import RequestError
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.seam import KV, as_ids, wait_for
 from qcfuse.fusion.select import Scored
@@ -176,6 +177,8 @@ class EmbeddedEngine:
     def _answer_within_budget(self, request: Request, trace: Trace) -> Steps:
         """The prompt's whole KV is freed after the first token."""
         assert request.kv_budget
+        if any(traits.packing for traits in self.model.traits):
+            raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
         prompt, sampling = request.prompt, request.sampling
         sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
         hidden, prefill, exact = self._prefill(request, kv, trace)

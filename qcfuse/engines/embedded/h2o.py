@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.fusion.attention import weights_of
 from qcfuse.fusion.seam import KV
 
 _OBSERVED_ROWS = 32
@@ -14,11 +15,14 @@ _OBSERVED_ROWS = 32
 _UNUSED = -1
 
 
-def _weights(queries: Tensor, keys: Tensor, scale: float, hidden: Tensor) -> Tensor:
+def _weights(model: TransformersModel, layer: int, queries: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
     """[KV heads, rows, heads that share it, slots]. `hidden` [KV heads or 1, rows or 1, slots] masks keys."""
-    grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1) * scale
+    grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1) * model.scale
     scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).unflatten(1, grouped.shape[1:3]).float()
-    return scores.masked_fill_(hidden[:, :, None], -torch.inf).softmax(-1)
+    cap, sinks, _ = model.traits[layer]
+    return weights_of(
+        scores, hidden[:, :, None], cap, None if sinks is None else sinks.view(len(scores), 1, -1, 1)
+    )
 
 
 def _attended(weights: Tensor, values: Tensor) -> Tensor:
@@ -69,7 +73,7 @@ class HeavyHitters:
         held = self.kv.layer(layer)
         for half, new in zip(held, fresh, strict=True):
             half.scatter_(0, slots[layer].expand_as(new), new)
-        weights = _weights(queries, held.keys, self._model.scale, unseen[layer, :, None])
+        weights = _weights(self._model, layer, queries, held.keys, unseen[layer, :, None])
         self._totals[layer] += weights.sum((1, 2))
         return _attended(weights, held.values)
 
@@ -81,7 +85,7 @@ class HeavyHitters:
 
         def attend(layer: int, queries: Tensor, _: KV) -> Tensor:
             weights = _weights(
-                queries, kv.keys[layer], self._model.scale, (back < 0) | (back >= self._windows[layer])
+                self._model, layer, queries, kv.keys[layer], (back < 0) | (back >= self._windows[layer])
             )
             totals.append(weights.sum((1, 2)))
             return _attended(weights, kv.values[layer])

@@ -8,18 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
 from qcfuse.engines.packed import pack_linears, packing_pays
 from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import ModelError
-from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
-from qcfuse.fusion.seam import KV, Attend, Rotations, Stopped, Tailoring
+from qcfuse.fusion.check import (
+    Unsupported,
+    check_logits,
+    check_tokens,
+    checking,
+    find_rotations,
+    stored_frequencies,
+)
+from qcfuse.fusion.packing import Folded, Latent
+from qcfuse.fusion.seam import KV, Attend, Geometry, Rotations, Stopped, Tailoring, Traits
 from qcfuse.models.architecture import declared
 from qcfuse.models.spec import ModelSpec
 
-_FEATURES = {"softcap": "a soft cap", "s_aux": "sinks", "attention_mask": "a mask of its own"}
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position")
 
 
@@ -34,23 +42,49 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     (model, attend), layer = qcfuse, module.layer_idx
     for name, given in (others | {"attention_mask": attention_mask}).items():
         if name not in _NOT_FOR_ATTENTION and (isinstance(given, Tensor) or given):
-            raise Unsupported(
-                f"its attention takes {_FEATURES.get(name, 'an argument')} ({name}), which ours lacks"
-            )
+            raise Unsupported(f"its attention takes an argument that ours lacks ({name})")
     if not (module.is_causal if is_causal is None else is_causal):
         raise Unsupported("its attention is not causal")
     if (scaling or model.scale, sliding_window or None) != (model.scale, model.windows[layer]):
         raise Unsupported(f"layer {layer} has not the scale or the sliding window that its config gives")
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
-    attended = attend(layer, queries, KV(keys, values))
-    if attended is None:
+    fresh, latent = KV(keys, values), getattr(module, "qcfuse_latent", None)
+    if layer == len(model.traits):  # The first pass shows what each layer does.
+        sinks = None if s_aux is None else s_aux.detach().float()
+        model.traits.append(Traits(softcap, sinks, latent or _folding(fresh, model.geometry)))
+    if isinstance(packing := model.traits[layer].packing, Folded):
+        fresh = packing.keep(fresh, model.geometry)
+    if (attended := attend(layer, queries, fresh)) is None:
         raise Stopped
-    return attended[None], None
+    return (attended[..., : module.v_head_dim] if latent else attended)[None], None
+
+
+def _folding(fresh: KV, geometry: Geometry) -> Folded | None:
+    _, heads, size = fresh.keys.shape
+    if (heads, size) == (geometry.kv_heads, geometry.head_size):
+        return None
+    cuts, rest = divmod(size, geometry.head_size)
+    if rest or heads * cuts > geometry.kv_heads or fresh.values.shape != fresh.keys.shape:
+        raise Unsupported("its KV has not the shape that its config gives")
+    return Folded(heads, cuts)
+
+
+@torch.no_grad()
+def _keep_latent(module: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Have a layer of latent attention hand over its latent, and learn how it would have expanded that."""
+    sizes = module.kv_lora_rank, module.qk_rope_head_dim
+    units = torch.eye(sum(sizes), device=device, dtype=dtype)[None, None]
+    keys, values = module.expand_kv(*units.split(sizes, dim=-1))
+    values = pad(values, (0, keys.shape[-1] - values.shape[-1]))
+    module.qcfuse_latent = Latent(torch.cat([keys, values]).permute(2, 0, 1, 3).contiguous())
+    module.expand_kv = lambda *parts: Latent.keep(torch.cat(parts, dim=-1))
 
 
 AttentionInterface.register("qcfuse", _attention)
@@ -95,11 +129,11 @@ class TransformersModel:
         self.geometry = spec.geometry(dtype)
         self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
+        self.traits: list[Traits] = []
         self.scale: float = getattr(
             self._decoder.layers[0].self_attn, "scaling", self.geometry.head_size**-0.5
         )
         self._layers = Layers.of(self._decoder, self.geometry.layers, range(self.geometry.layers))
-        self._own_attention = self._decoder.config._attn_implementation  # noqa: SLF001
 
     @classmethod
     def load(
@@ -111,10 +145,11 @@ class TransformersModel:
             if packing_pays(module.device, dtype):
                 pack_linears(module.get_decoder())
             model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
-            model._decoder.set_attn_implementation("qcfuse")
+            expected = model._own_logits(check_tokens(vocabulary, model.device))
+            model._take_over()
             candidates = stored_frequencies(model._decoder)
             model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
-            check_logits(model, vocabulary, model.logits, model._own_logits)
+            check_logits(model, vocabulary, model.logits, lambda *_: expected)
         return model
 
     @torch.inference_mode()
@@ -151,9 +186,13 @@ class TransformersModel:
         cap = declared(self.module.config, "final_logit_softcapping")
         return (logits / cap).tanh() * cap if cap else logits
 
-    def _own_logits(self, tokens: Tensor, _: Attend) -> Tensor:
-        self._decoder.set_attn_implementation(self._own_attention)
-        with without_cudnn():
-            logits = self.module(input_ids=tokens[None], use_cache=False).logits[0]
+    @torch.inference_mode()
+    def _own_logits(self, tokens: Tensor) -> Tensor:
+        self._decoder.set_attn_implementation("eager")  # SDPA would leave out a soft cap.
+        return self.module(input_ids=tokens[None], use_cache=False).logits[0]
+
+    def _take_over(self) -> None:
         self._decoder.set_attn_implementation("qcfuse")
-        return logits
+        for module in self._decoder.modules():
+            if hasattr(module, "expand_kv"):
+                _keep_latent(module, self.device, self.geometry.dtype)

@@ -93,7 +93,7 @@ _MEMBERS = {
     "mem_cache.base_prefix_cache.BasePrefixCache": "checkpoint",
     "mem_cache.memory_pool.MHATokenToKVPool": "get_kv_buffer kv_cache_layout",
     "layers.radix_attention.RadixAttention": """attn_type is_cross_attention k_scale_float layer_id logit_cap
-        pos_encoding_mode qk_head_dim scaling sliding_window_size use_irope v_scale_float
+        logit_capping_method pos_encoding_mode qk_head_dim scaling sliding_window_size use_irope v_scale_float
         xai_temperature_len""",
     "lora.lora_manager.LoRAManager": "loras prepare_lora_batch reset_lora_batch",
 }

@@ -34,7 +34,7 @@ from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped, Tailoring
+from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped, Tailoring, Traits
 from qcfuse.models.spec import ModelSpec
 
 _SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
@@ -56,7 +56,7 @@ def _stop_at_head(_: Any, arguments: tuple[Any, ...]) -> None:
 def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
     """What SGLang's backends would do for this call, and ours does not."""
     asked = {
-        "a soft cap": layer.logit_cap,
+        "a cap of another kind": layer.logit_cap and layer.logit_capping_method != "tanh",
         "a mask that is not causal": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
         "chunks": layer.use_irope,
         "positions of its own": layer.pos_encoding_mode != "NONE",
@@ -70,17 +70,27 @@ def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
 class _Backend:
     """Stands in for SGLang's attention backend during one pass."""
 
-    def __init__(self, runner: Any, attend: Attend, scale: float) -> None:
+    def __init__(self, runner: Any, attend: Attend, scale: float, traits: list[Traits]) -> None:
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
-        self._attend, self._scale = attend, scale
+        self._attend, self._scale, self._traits = attend, scale, traits
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, _batch: Any, _save: bool, **arguments: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        _batch: Any,
+        _save: bool,
+        sinks: Tensor | None = None,
+        **arguments: Any,
     ) -> Tensor:
         if features := _features(layer, arguments):
             raise Unsupported(f"its attention takes {features[0]}, which ours lacks")
         if layer.scaling != self._scale:
             raise Unsupported(f"layer {layer.layer_id} scales its attention unlike the first")
+        if layer.layer_id == len(self._traits):  # The first pass shows what each layer does.
+            self._traits.append(Traits(layer.logit_cap or None, None if sinks is None else sinks.float()))
         attended = self._attend(layer.layer_id, q.reshape(len(q), -1, layer.qk_head_dim), KV(k, v))
         if attended is None:
             raise Stopped
@@ -92,9 +102,9 @@ def _frequencies(model: Any) -> Iterator[Tensor]:
     yield from stored_frequencies(model)
     for rope in model.modules():
         kind = type(rope).__name__
-        if kind in ("RotaryEmbedding", "Llama3RotaryEmbedding"):
+        if kind in ("RotaryEmbedding", "Llama3RotaryEmbedding", "MRotaryEmbedding"):
             yield rope._compute_inv_freq(rope.base)
-        elif kind == "YaRNScalingRotaryEmbedding":
+        elif kind in ("YaRNScalingRotaryEmbedding", "DeepseekScalingRotaryEmbedding"):
             yield rope._compute_inv_freq(rope.scaling_factor)
         elif kind == "LinearScalingRotaryEmbedding":
             yield rope._compute_inv_freq(rope.base) / rope.scaling_factors[0]
@@ -157,6 +167,7 @@ class SGLangModel:
         layers = list(getattr(runner.model, "attention_instances", {}).values())
         layers = layers or [module for module in modules if isinstance(module, RadixAttention)]
         self.scale: float = layers[0].scaling
+        self.traits: list[Traits] = []
         # SGLang's window does not count the row's own key.
         self.windows: Sequence[int | None] = [layer.sliding_window_size + 1 or None for layer in layers]
         lacking = [
@@ -265,7 +276,7 @@ class SGLangModel:
             self.adapt(batch)
         elif self._loras is not None:
             self._loras.reset_lora_batch()
-        context = ForwardContext(attn_backend=_Backend(self._runner, attend, self.scale))
+        context = ForwardContext(attn_backend=_Backend(self._runner, attend, self.scale, self.traits))
         try:
             with (
                 self._runner.model_context(),

@@ -7,13 +7,14 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import attention_received
 from qcfuse.fusion.rotary import Repositioner
 from qcfuse.fusion.seam import KV, Model, wait_for
 from qcfuse.kv.buffers import host_bytes
 from qcfuse.kv.planning.costs import Compute
 from qcfuse.kv.planning.sizes import Sizes
-from qcfuse_kernels import RowLayout, place, sparse_attention
+from qcfuse_kernels import RowLayout, place
 
 _WEIGHT_BYTES = 2 * 10**8
 _LEAST_LAYERS = {"cpu": 1, "cuda": 4}
@@ -57,8 +58,8 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
                 return None
             pool.write(slots[:rows], fresh)
             if layer == 0:
-                attention_received(queries[:1], fresh.keys, model.scale)
-            return sparse_attention(queries, *pool, layout, model.scale, model.windows[layer])
+                attention_received(queries[:1], model.traits[0].expand(fresh).keys, model.scale)
+            return attention(model, layer, queries, pool, layout)
 
         model.run(slots[:rows] % 2, layout.positions, attend)
 

@@ -11,6 +11,7 @@ from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
 from qcfuse.kv.entry import EntrySpec
+from qcfuse.models.architecture import query_width
 from qcfuse.models.spec import ModelSpec
 
 
@@ -41,7 +42,7 @@ class Sizes:
         return cls(
             geometry,
             kv_dtype,
-            query_width=config.num_attention_heads * geometry.head_size,
+            query_width=query_width(config),
             layer_weights=in_layers // geometry.layers,
             head_weights=config.vocab_size * config.hidden_size,
             weights=sum(weight.numel() for weight in weights.values()),

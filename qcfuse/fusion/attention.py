@@ -1,0 +1,36 @@
+"""A layer's attention, with all that its model asks of it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from qcfuse.fusion.seam import KV, Model, Traits
+from qcfuse_kernels import RowLayout, sparse_attention
+
+
+def attention(
+    model: Model, layer: int, queries: Tensor, kv: KV, layout: RowLayout, window: int | None = None
+) -> Tensor:
+    """As in `sparse_attention`. `window` stands in for the layer's own."""
+    cap, sinks, packing = model.traits[layer]
+    if packing:
+        kv, layout = packing.expand(kv.rows(layout.flat_slots)), layout.gathered
+    return sparse_attention(queries, *kv, layout, model.scale, window or model.windows[layer], cap, sinks)
+
+
+def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
+    """The softmax along the last axis of `scores`, for which `sinks` must have an axis of one."""
+    scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(hidden, -torch.inf)
+    weights = scores.softmax(-1)
+    return weights if sinks is None else weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+
+
+def dense_attention(traits: Traits, scale: float, queries: Tensor, kv: KV, seen: Tensor) -> Tensor:
+    """In operations that have gradients. `seen` is [rows, keys]."""
+    q, k, v = (part.transpose(0, 1) for part in (queries, *traits.expand(kv)))
+    if not traits.cap and traits.sinks is None:
+        attended = scaled_dot_product_attention(q[None], k[None], v[None], seen, scale=scale, enable_gqa=True)
+        return attended[0].transpose(0, 1)
+    k, v = (half.repeat_interleave(len(q) // len(k), dim=0) for half in (k, v))
+    sinks = None if traits.sinks is None else traits.sinks[:, None, None]
+    return (weights_of((q @ k.mT).float() * scale, ~seen, traits.cap, sinks).to(v.dtype) @ v).transpose(0, 1)
