@@ -32,6 +32,7 @@ _MANY = 3
 """Look-alikes in so many other passages are a list, of which a question can mean any entry."""
 _MOST_ALIKE = 0.4
 """With more of the text than this in look-alikes, the question's words are no guide to what it needs."""
+_MOST_ANSWERING = 2
 _MOST_COMPARED = 64
 """So many statements are compared with all others for the question, and as many for the text as a whole."""
 
@@ -166,6 +167,14 @@ def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
             if _is_decisive(statement, relevance, family):
                 return prompt.context
             marked += family.members * (relevance >= _ASKED)
+
+    if prompt.tokens[-len(prompt.question) :] != prompt.question and ranked[0][0] < _ASKED:
+        # The question came first, as it does before a tool's result. In a full prefill the sentence that
+        # repeats its words has seen it, and the answer is drawn to that sentence.
+        cached = [
+            s for relevance, s in ranked if relevance >= _ASKED and s.passage >= 0 and s.chars == s.sentence
+        ]
+        marked += cached[-_MOST_ANSWERING:]
 
     whole = [statement for statement in statements if statement.chars == statement.sentence]
     sample, alike = whole[:: 1 + len(whole) // _MOST_COMPARED], 0

@@ -149,3 +149,19 @@ def test_they_are_prefilled_at_a_ratio_that_the_audits_have_chosen(serve):
     served = serve(audit_rate=1, target=Target(0.1, 0, 1))
     reply = served.chat(messages=[{"role": "user", "content": ASKED}], documents=STORES, on_miss="inline")
     assert "alike" in reply.json()["qcfuse"]["stats"]["fallback_reason"]
+
+
+def test_where_the_question_comes_first_the_sentence_that_repeats_it_is_computed(rag):
+    fact = "The keeper of the Fennick lighthouse is Maud Pellerin."
+    rag.precompute(passages := [PROSE[0], f"{PROSE[1]} {fact} {PROSE[2]}"])
+    question, text = "Who is the keeper of the Fennick lighthouse?", "\n\n".join(passages)
+
+    def trusted_less(content):
+        answer = rag.ask(content, context="find", max_tokens=1)
+        assert answer.stats.method_used == "qcfuse"
+        return answer.stats.look_alike_tokens, answer
+
+    count, answer = trusted_less(f"{question}\n\n{text}")
+    computed = [answer.prompt_token_ids[at] for at in answer.recomputed_positions]
+    assert (fact in rag._runtime.prompts.tokenizer.decode(computed), 0 < count < 50) == (True, True)
+    assert trusted_less(f"{text}\n\n{question}")[0] == 0
