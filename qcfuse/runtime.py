@@ -93,7 +93,7 @@ class Runtime:
     def request(self, query: Query, trace: Trace) -> tuple[Request, list[Source]]:
         """From the caller's words to token ids, with the passages that were given or retrieved."""
         selector, era = resolve_method(query.method), self._era(query.tenant)
-        check_depth(selector, self.spec.config.num_hidden_layers)
+        check_depth(selector, self.spec.layers)
         sources = self._sources(query, trace)
         prompt = self._worded(query, sources) if sources else self._plain(query)
         room = self.engine.window.room_after(

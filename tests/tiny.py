@@ -104,6 +104,22 @@ GEMMA4 = {
     **{"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 5.0},
 }
 GEMMA2 = {"head_dim": 16, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 3.0, "sliding_window": WINDOW}
+HYBRID = ["linear_attention", "full_attention", "linear_attention", "full_attention", "linear_attention"]
+DELTA_RULE = {"layer_types": HYBRID, "num_hidden_layers": 5, "head_dim": 32, "linear_num_key_heads": 2}
+DELTA_RULE |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8}
+MAMBA = {
+    "layer_types": HYBRID,
+    "num_hidden_layers": 5,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 96,
+}
+MAMBA |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 32, **GRANITE}
+NEMOTRON = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"] * 2,
+    "num_hidden_layers": 6,
+    "head_dim": 16,
+}
+NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 32}
 DESIGNS = {
     "glm4": ("glm4", CHATML, {"head_dim": 16, "pad_token_id": None}),
     "glm4-moe": ("glm4_moe", CHATML, {"head_dim": 16, **EXPERTS}),
@@ -120,6 +136,9 @@ DESIGNS = {
         },
     ),
     "gemma4": ("gemma4_text", CHATML, GEMMA4),
+    "qwen3.5": ("qwen3_5_text", CHATML, DELTA_RULE),
+    "granite-h": ("granitemoehybrid", CHATML, MAMBA),
+    "nemotron-h": ("nemotron_h", CHATML, NEMOTRON),
     "deepseek": ("deepseek_v3", CHATML, LATENT),
 }
 """Models whose attention is not Llama's."""
@@ -170,6 +189,8 @@ def save_model(folder, family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | settings | changes))
     for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-6, 0, len(parameter))  # Some heads remember a whole prompt.
         if name.endswith("sinks"):
             parameter.data += 3
         if name.endswith("bias") or "norm" in name:

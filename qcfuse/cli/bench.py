@@ -18,6 +18,7 @@ CASES = {
         "Time the first token against prompt length: with no cache, a prefix cache, and fusion.",
     ),
     "decode": ("decoding", "Compare decoding with stock Transformers', and within KV budgets (H2O)."),
+    "lookup": ("lookup", "Train a tiny latent or hybrid model to look facts up, and fuse it."),
     "kernel": (
         "kernels",
         "Time the attention kernel against masked SDPA and FlexAttention, on the same rows.",

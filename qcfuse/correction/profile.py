@@ -83,7 +83,7 @@ def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
 
 def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
     """The store's own if it has been calibrated, or else the shipped one, or else a layer in the middle."""
-    depth, path = spec.config.num_hidden_layers, _path(folder, spec)
+    depth, path = spec.layers, _path(folder, spec)
     try:
         profile = TypeAdapter(Profile).validate_json(path.read_bytes())
     except FileNotFoundError:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
-from qcfuse.fusion.encode import encode, shape_entry
+from qcfuse.fusion.encode import encode, prime, shape_entry
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.hashing import digest
 from qcfuse.kv.backend import DISK
@@ -62,7 +62,7 @@ class ChunkStore:
         self._identity = digest(
             fingerprint, str(model.geometry.dtype), str(kv_dtype), f"{model.rank}/{model.ranks}"
         )
-        self._primer_kv = lru_cache(4)(lambda primer: encode(model, [primer])[0] if primer else None)
+        self._primed = lru_cache(4)(partial(prime, model))
 
     def spec(self, chunk: Chunk, recipe: Recipe) -> EntrySpec:
         anchors = anchor_count(len(chunk.tokens), recipe.anchor_share)
@@ -110,17 +110,17 @@ class ChunkStore:
         method, adapter = recipe.method, None
         if method and method.encode_adapter:
             adapter = read_adapter(method.encode_adapter, method.name, self.model)
-        encoded = encode(self.model, tokens, recipe.primer, self._primer_kv(recipe.primer), watch, adapter)
+        encoded = encode(self.model, tokens, self._primed(recipe.primer), watch, adapter)
         by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
         entries = []
-        for index, (chunk, exact) in enumerate(zip(chunks, encoded, strict=True)):
+        for index, (chunk, (exact, summary)) in enumerate(zip(chunks, encoded, strict=True)):
             shaped, scores = shape_entry(method, self.model, exact)
             if scores is None:
                 scores = STORED_RULES[recipe.anchor_rule](self.model, shaped, [q[index] for q in by_chunk])
             kv = KV(*(pack(half, self.geometry.dtype).cpu().contiguous() for half in shaped))
-            entries.append(
-                MemoryEntry(self.spec(chunk, recipe), kv, choose_anchors(scores, kv, recipe.anchor_share))
-            )
+            anchors = choose_anchors(scores, kv, recipe.anchor_share)
+            summary = None if summary is None else summary.to("cpu", self.geometry.summary_dtype)
+            entries.append(MemoryEntry(self.spec(chunk, recipe), kv, anchors, summary))
         if self.geometry.dtype == torch.float16:
             finite = all(bool(half.isfinite().all()) for entry in entries for half in entry.kv)
             if self.on_any_rank([not finite])[0]:

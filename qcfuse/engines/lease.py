@@ -4,12 +4,20 @@ import random
 from dataclasses import dataclass
 
 from qcfuse.engines.chunks import ChunkStore, batches, warn_if_not_kept
+from qcfuse.fusion.recurrence import body_of
 from qcfuse.kv.entry import DamagedEntry, Entry, StoredEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.source import ChunkSource, Placed
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.request import Recipe
 from qcfuse.trace import Trace
+
+
+def _body(span: Placed) -> Placed | None:
+    """A summary stands for its body's end and for most of the rest, so a span must have that much of it."""
+    body, origin = body_of(span.entry.spec.tokens), span.start - span.rows.start
+    own = span.within(range(origin + body.start, origin + body.stop))
+    return own if own.rows and own.rows.stop == body.stop and 2 * len(own.rows) > len(body) else None
 
 
 @dataclass(frozen=True)
@@ -40,11 +48,12 @@ class Lease:
 
     @property
     def placed(self) -> list[Placed]:
-        return [
+        placed = [
             Placed(entry, range(span.first, span.first + span.length), span.start)
             for span in self._prompt.spans
             if (entry := self._entries.get(span.chunk))
         ]
+        return list(filter(None, map(_body, placed))) if self._store.model.blank else placed
 
     def encode_missing(self) -> None:
         for batch in batches(self.missing):

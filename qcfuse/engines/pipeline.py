@@ -19,6 +19,7 @@ from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
 from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.recompute import PrefillWindow, recompute
+from qcfuse.fusion.recurrence import whole_bodies
 from qcfuse.fusion.seam import CachedPrompt, Pool, as_ids
 from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
 from qcfuse.kv.entry import DamagedEntry
@@ -96,7 +97,7 @@ class Pipeline:
         if doubted > _MOST_DISTRUSTED:
             task.fall_back(LOOK_ALIKES)
         elif not lease.placed:
-            task.fall_back("no passage was cached")
+            task.fall_back("no whole passage was cached" if any(lease.found) else "no passage was cached")
         elif request.on_miss == "inline" or not self.planner.enabled:
             task.loaded = lease.placed
         else:
@@ -147,6 +148,7 @@ class Pipeline:
             question_start=task.prompt.extent.stop,
             source=task.source,
             trace=task.trace,
+            state=(window.states or {}).get(window.positions.start, {}),
         )
         return score(task.request.selector, prompt, task.request.critical_layers, task.features)
 
@@ -159,7 +161,16 @@ class Pipeline:
             max(window.positions.stop, len(task.prompt.tokens)),
             as_ids(task.request.distrusted),
         )
-        plan = make_plan(length, task.source.positions, torch.cat([selection.positions, distrusted]))
+        computed = torch.cat([selection.positions, distrusted])
+        if model.blank:
+            if selection.depths is not None:
+                raise RequestError(
+                    f"Method {selector.name!r} has a layer budget, which a hybrid cannot follow."
+                )
+            computed = whole_bodies(
+                [own.positions for own in task.source.bodies()], selection.positions, distrusted
+            )
+        plan = make_plan(length, task.source.positions, computed)
         if selection.depths is not None:
             depths = torch.full((length,), model.geometry.layers)
             depths[selection.positions], depths[distrusted] = selection.depths, model.geometry.layers

@@ -57,7 +57,7 @@ class Layers:
 
     @contextmanager
     def tailored(self, tailoring: Tailoring | None) -> Iterator[None]:
-        wanted, adapters = tailoring or Tailoring()
+        wanted, adapters, _ = tailoring or Tailoring()
         unused: dict[Place, Adapter] = {}
         with ExitStack() as hooks:
             for layer, rows in wanted.items():

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
 from qcfuse.fusion.packing import Folded
-from qcfuse.fusion.seam import KV, Attend, Model, Rotations, Tailoring
+from qcfuse.fusion.recurrence import carrying
+from qcfuse.fusion.seam import KV, Attend, Mix, Model, Rotations, Tailoring
 from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
@@ -52,7 +53,10 @@ def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor
         values = model.traits[layer].expand(fresh).values
         return values.repeat_interleave(queries.shape[1] // values.shape[1], dim=1)
 
-    model.run(torch.full_like(positions, token), positions, attend)
+    def recur(layer: int, rows: Tensor, mix: Mix) -> Tensor:
+        return torch.cat([mix(row, model.blank[layer])[0] for row in rows.split(1)])
+
+    model.run(torch.full_like(positions, token), positions, attend, Tailoring(recur=recur))
     if [layer for layer, _ in found] != list(range(geometry.layers)):
         raise Unsupported("not each of its layers has one attention that can be replaced")
     return torch.stack([keys for _, keys in found])
@@ -135,8 +139,13 @@ def check_logits(
         return attended.to(queries.dtype)
 
     expected = own(tokens, attend)[-_ROWS // 2 :].float()
+    # A hybrid's rows go in three runs, one of them a single token, so that its state must be carried on.
+    recur = carrying({0: dict(enumerate(model.blank)), 5: {}, 6: {}}, 0, positions)
     hidden = model.run(
-        tokens, positions, attend, Tailoring({model.geometry.layers - 1: positions[-len(expected) :]})
+        tokens,
+        positions,
+        attend,
+        Tailoring({model.geometry.layers - 1: positions[-len(expected) :]}, recur=recur),
     )
     assert hidden is not None
     errors = (head(hidden[-len(expected) :]).float() - expected).std(-1) / expected.std(-1)

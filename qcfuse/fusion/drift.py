@@ -7,8 +7,9 @@ from torch import Tensor
 
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import check_layers
+from qcfuse.fusion.recurrence import carrying
 from qcfuse.fusion.rotary import fetch
-from qcfuse.fusion.seam import KV, CachedPrompt
+from qcfuse.fusion.seam import KV, CachedPrompt, Tailoring
 from qcfuse_kernels import RowLayout
 
 
@@ -35,7 +36,8 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
         found.append(KV.join([prompt.prefix(at), fresh]))
         return attention(model, at, queries, found[-1], layout) if at < layer else None
 
-    model.run(prompt.tokens[start:].to(model.device), layout.positions, attend)
+    recur = carrying({start: dict(prompt.state)}, start, everything[start:]) if model.blank else None
+    model.run(prompt.tokens[start:].to(model.device), layout.positions, attend, Tailoring(recur=recur))
     exact = KV(*map(torch.stack, zip(*found, strict=True)))
     values = exact.values[layer, prompt.source.positions.to(model.device)]
     difference = values.float() - fetch(model, KV.join(reading.result()).values)

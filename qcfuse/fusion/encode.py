@@ -1,34 +1,60 @@
 """Computing the KV of chunks, each alone behind a primer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
-from qcfuse.fusion.seam import KV, Adapter, Model
+from qcfuse.fusion.recurrence import summarising
+from qcfuse.fusion.seam import KV, Adapter, Model, State, as_ids
 from qcfuse.fusion.select import checked_scores
 from qcfuse.fusion.selector import Selector
+
+
+class Primed(NamedTuple):
+    """What a primer leaves for the chunks behind it."""
+
+    tokens: Sequence[int]
+    kv: KV
+    state: Mapping[int, State]
+
+
+class Encoded(NamedTuple):
+    kv: KV
+    """Stacked."""
+    summary: Tensor | None
+    """Of a hybrid."""
+
+
+@torch.inference_mode()
+def prime(model: Model, tokens: Sequence[int] = ()) -> Primed:
+    kv, end = model.geometry.empty(len(tokens), model.device), len(tokens)
+    states = {0: dict(enumerate(model.blank))}
+    if tokens:
+        window = PrefillWindow(
+            as_ids(tokens), torch.arange(end, device=model.device), range(end), states=states
+        )
+        recompute(model, kv.layer, [window], kv_only=True)
+    return Primed(tokens, kv, states.get(end, {}))
 
 
 @torch.inference_mode()
 def encode(
     model: Model,
     chunks: Sequence[Sequence[int]],
-    primer: Sequence[int] = (),
-    primer_kv: KV | None = None,
+    primed: Primed,
     watch: Watch | None = None,
     adapter: Adapter | None = None,
-) -> list[KV]:
-    """Each chunk's stacked KV, from one forward pass. `primer_kv` is `encode` of the primer alone."""
+) -> list[Encoded]:
+    """In one forward pass."""
+    primer, summaries = primed.tokens, [list[Tensor]() for _ in chunks]
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
     scratch = model.geometry.empty(bounds[-1][1], model.device)
-    shared = torch.arange(len(primer), device=model.device)
-    if primer_kv is not None:
-        scratch.write(shared, primer_kv)
+    scratch.write(shared := torch.arange(len(primer), device=model.device), primed.kv)
     windows = [
         PrefillWindow(
             tokens=torch.tensor([*primer, *chunk]),
@@ -36,11 +62,15 @@ def encode(
             positions=range(len(primer), len(primer) + len(chunk)),
             adapter=adapter,
             adapted=range(len(primer) + len(chunk)),
+            recur=summarising(primed.state, summary),
         )
-        for chunk, (start, end) in zip(chunks, bounds, strict=True)
+        for chunk, (start, end), summary in zip(chunks, bounds, summaries, strict=True)
     ]
     recompute(model, scratch.layer, windows, kv_only=True, watch=watch)
-    return [scratch.rows(slice(start, end)) for start, end in bounds]
+    return [
+        Encoded(scratch.rows(slice(*own)), torch.stack(summary) if summary else None)
+        for own, summary in zip(bounds, summaries, strict=True)
+    ]
 
 
 def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, Tensor | None]:

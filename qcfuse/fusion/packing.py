@@ -18,6 +18,11 @@ class Latent(NamedTuple):
     up: Tensor
     """[size of that vector, 2, heads, query size]: what makes keys and values of it. Values end in zeros."""
 
+    @classmethod
+    def of(cls, keys: Tensor, values: Tensor) -> "Latent":
+        """From what each unit vector is expanded to: [size of the vector, heads, size]."""
+        return cls(torch.stack([keys, pad(values, (0, keys.shape[-1] - values.shape[-1]))], dim=1))
+
     @staticmethod
     def keep(vector: Tensor) -> KV:
         return KV(*reversed(vector.chunk(2, dim=-1)))

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.attention import attention
+from qcfuse.fusion.recurrence import carrying
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, join
+from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Recur, Tailoring, join
 from qcfuse_kernels import RowLayout
 
 _SCORES_AT_ONCE = 1 << 24
@@ -37,7 +38,12 @@ def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Prob
         return [prompt.prefix(layer), anchors(layer)]
 
     earlier = torch.cat([torch.arange(len(prompt.prefix_slots)), positions])
-    queries = run_question(model, prompt.question, prompt.question_start, earlier, before, depth)
+    start, recur = prompt.question_start, None
+    if model.blank:  # The question's state stands for the prefix and every body.
+        recur = carrying(
+            {0: dict(prompt.state)}, 0, start + torch.arange(len(prompt.question)), prompt.source.bodies()
+        )
+    queries = run_question(model, prompt.question, start, earlier, before, depth, recur)
     prompt.trace.lap("probe")
     return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
 
@@ -87,6 +93,7 @@ def run_question(
     earlier: Tensor,
     before: Callable[[int], Sequence[KV]],
     depth: int,
+    recur: Recur | None = None,
 ) -> list[Tensor]:
     """The rotated queries of `question` [rows], which stands at position `start`, up to layer `depth`.
 
@@ -107,7 +114,12 @@ def run_question(
         kv = KV.join([*before(layer), fresh])
         return attention(model, layer, queries, kv, layout, seen[model.windows[layer]])
 
-    model.run(question.to(model.device), positions[-len(question) :].to(model.device), attend)
+    model.run(
+        question.to(model.device),
+        positions[-len(question) :].to(model.device),
+        attend,
+        Tailoring(recur=recur),
+    )
     return found
 
 

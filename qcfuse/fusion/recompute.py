@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.attention import attention
+from qcfuse.fusion.recurrence import States, carrying
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, Adapter, KVSource, Model, Pool, Tailoring
+from qcfuse.fusion.seam import KV, Adapter, KVSource, Mix, Model, Pool, Recur, Tailoring
 from qcfuse_kernels import RowLayout, place
 
 Watch = Callable[[int, Tensor], object]
@@ -41,6 +42,10 @@ class PrefillWindow:
     adapter: Adapter | None = None
     adapted: range = range(0)
     """The positions for which the adapter is on."""
+    states: States | None = None
+    """Of a hybrid. It has the window's first position, and gets the one after its last."""
+    recur: Recur | None = None
+    """Takes the place of `states`."""
 
     @property
     def rows(self) -> Tensor:
@@ -88,8 +93,9 @@ def _narrowing(
     needs, kept = {last: [own >= own[-1:].clamp(max=window.wanted_from) for window, own in pairs]}, {}
     if any(window.depths is not None for window in windows):
         depths = [torch.full_like(own, last + 1) if w.depths is None else w.depths[own] for w, own in pairs]
+        joined = torch.cat(depths)
         for layer in range(last + 1):
-            kept[layer] = (torch.cat(depths) > layer).nonzero().flatten().to(model.device)
+            kept[layer] = (joined > layer).nonzero().flatten().to(model.device)
             deeper = [
                 (depth > layer + 1) | (own == own[-1:]) for depth, own in zip(depths, rows, strict=True)
             ]
@@ -119,6 +125,23 @@ def _adapters(
     return gates
 
 
+def _recurrence(windows: Sequence[PrefillWindow], rows: Sequence[Tensor]) -> Recur:
+    def of(window: PrefillWindow, own: Tensor) -> Recur:
+        assert window.states is not None
+        window.states.setdefault(window.positions.stop, {})
+        return carrying(
+            window.states, window.positions.start, own, window.source.bodies() if window.source else ()
+        )
+
+    each = [window.recur or of(window, own) for window, own in zip(windows, rows, strict=True)]
+
+    def recur(layer: int, hidden: Tensor, mix: Mix) -> Tensor:
+        parts = zip(each, hidden.split(list(map(len, rows))), strict=True)
+        return torch.cat([own(layer, part, mix) for own, part in parts])
+
+    return recur
+
+
 @torch.inference_mode()
 def recompute(
     model: Model,
@@ -140,7 +163,8 @@ def recompute(
     layout = RowLayout(rows, [window.slots for window in windows])
     tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
     slots = torch.cat([window.slots[own.to(model.device)] for window, own in zip(windows, rows, strict=True)])
-    needed, kept = _narrowing(model, windows, rows)
+    # A recurrent layer needs every row's output, also after the last attention.
+    needed, kept = ({}, {}) if model.blank else _narrowing(model, windows, rows)
 
     def load(layer: int) -> KV:
         stored = pool(layer)
@@ -156,7 +180,7 @@ def recompute(
             stored.write(slots[kept[layer]], fresh.rows(kept[layer]))
         else:
             stored.write(slots, fresh)
-        if kv_only and layer == model.geometry.layers - 1:
+        if kv_only and not model.blank and layer == model.geometry.layers - 1:
             return None
         if some := needed.get(layer):
             attended = attention(model, layer, queries[some.rows], stored, some.layout)
@@ -165,7 +189,9 @@ def recompute(
 
     if len(tokens):
         tailoring = Tailoring(
-            {layer: some.rows for layer, some in needed.items()}, _adapters(model, windows, rows)
+            {layer: some.rows for layer, some in needed.items()},
+            _adapters(model, windows, rows),
+            _recurrence(windows, rows) if model.blank else None,
         )
         return model.run(tokens.to(model.device), layout.positions, attend, tailoring)
     for layer in range(model.geometry.layers):

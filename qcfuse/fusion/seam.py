@@ -1,8 +1,9 @@
 """What fusion asks of an engine, and of whatever holds the cached KV."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -68,6 +69,16 @@ class Geometry:
     kv_heads: int
     head_size: int
     dtype: torch.dtype
+    summary: tuple[int, int] = (0, 0)
+    """The recurrent layers, and how many numbers sum up a chunk for each. See `qcfuse.fusion.recurrence`."""
+
+    @property
+    def summary_dtype(self) -> torch.dtype:
+        return torch.float32 if self.dtype == torch.float32 else torch.bfloat16
+
+    @property
+    def summary_bytes(self) -> int:
+        return math.prod(self.summary) * self.summary_dtype.itemsize
 
     @property
     def token_bytes(self) -> int:
@@ -92,6 +103,28 @@ Attend = Callable[[int, Tensor, KV], Tensor | None]
 
 Returns a tensor shaped like the queries, or None to stop the model there.
 """
+
+
+class State(NamedTuple):
+    """What a recurrent layer carries from one token to the next."""
+
+    tail: Tensor
+    """The last inputs of its convolution."""
+    memory: Tensor
+    """[heads, ...]."""
+
+
+Mix = Callable[[Tensor, State], tuple[Tensor, State]]
+"""A recurrent layer: from neighbouring rows [rows, hidden size] and the state before them, to those after."""
+Recur = Callable[[int, Tensor, Mix], Tensor]
+"""Like `Attend`, for a recurrent layer: (its number among those, all the rows, the layer)."""
+
+
+class Body(NamedTuple):
+    """Cached tokens of a hybrid's prompt, which a stored summary can stand for."""
+
+    positions: range
+    summary: Tensor
 
 
 class Rotations(NamedTuple):
@@ -137,6 +170,8 @@ class Tailoring(NamedTuple):
     """By layer, the only rows whose output of it is read. An engine may spare the others its MLP."""
     adapters: Sequence[tuple[Adapter, Tensor]] = ()
     """Each with [rows, 1], which is 1 where it is on and 0 elsewhere."""
+    recur: Recur | None = None
+    """With none, the rows are one text from its start."""
 
 
 class Stopped(Exception):
@@ -156,7 +191,9 @@ class Model(Protocol):
     rotations: Rotations
     windows: Sequence[int | None]
     """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
-    traits: Sequence[Traits]
+    traits: list[Traits]
+    blank: Sequence[State]
+    """Of a hybrid: each recurrent layer's state before any token. All else counts attention layers only."""
 
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
@@ -217,6 +254,9 @@ class KVSource(Protocol):
 
     def layer(self, layer: int) -> Pending[Sequence[KV]]: ...
 
+    def bodies(self) -> Sequence[Body]:
+        """Of a hybrid: each span, with its summary on the model's device."""
+
     def read_ahead(self) -> None:
         """Start on the first layers, after whatever has been asked for. Each `layer` then reads on."""
 
@@ -238,6 +278,8 @@ class CachedPrompt:
     question_start: int
     source: KVSource
     trace: Trace
+    state: Mapping[int, State] = field(default_factory=dict)
+    """Of a hybrid: each recurrent layer's, after the prefix."""
 
     def prefix(self, layer: int) -> KV:
         return self.pool(layer).rows(self.prefix_slots)

@@ -38,11 +38,18 @@ class EntrySpec:
 
     @property
     def tensor_bytes(self) -> int:
-        return (self.tokens + self.anchors) * self.geometry.token_bytes + 8 * self.anchors
+        return (
+            (self.tokens + self.anchors) * self.geometry.token_bytes
+            + 8 * self.anchors
+            + self.geometry.summary_bytes
+        )
 
     @property
     def max_file_bytes(self) -> int:
-        return _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4) + self.tensor_bytes
+        return (
+            _HEADER_BYTES_PER_TENSOR * (2 * self.geometry.layers + 4 + bool(self.geometry.summary_bytes))
+            + self.tensor_bytes
+        )
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
@@ -60,6 +67,8 @@ class MemoryEntry:
     spec: EntrySpec
     kv: KV
     anchors: Anchors
+    summary: Tensor | None = None
+    """Of a hybrid."""
     layers: Sequence[KV] = ()
     """Views of `kv`, made once: making a view costs as much as queuing its copy."""
     tier: str = "disk"
@@ -76,11 +85,15 @@ class MemoryEntry:
         """The anchors at the first `depth` layers."""
         return Anchors(self.anchors.rows, KV(*(half[:depth] for half in self.anchors.kv)))
 
+    def read_summary(self) -> Tensor | None:
+        return self.summary
+
     def serialise(self) -> list[memoryview]:
         """The parts of its safetensors file. The library would copy all of the KV while it held the GIL."""
         name, layers = self.spec.name, self.spec.geometry.layers
         stacked = {"anchors.keys": self.anchors.kv.keys, "anchors.values": self.anchors.kv.values}
         tensors = {"anchors.rows": self.anchors.rows, **stacked}
+        tensors |= {} if self.summary is None else {"summary": self.summary}
         for layer, halves in enumerate(self.layers):
             tensors.update(zip(_layer_names(layer), halves, strict=True))
         data = {key: as_bytes(tensor) for key, tensor in tensors.items()}
@@ -126,6 +139,15 @@ class StoredEntry(TensorFile):
                 self._read([f"anchors.{name}"], [as_bytes(half)], depth if by_layer else 0)
         return Anchors(rows, KV(kv.keys[:depth], kv.values[:depth]))
 
+    def read_summary(self) -> Tensor | None:
+        geometry = self.spec.geometry
+        if not geometry.summary_bytes:
+            return None
+        self._read(
+            ["summary"], [as_bytes(summary := torch.empty(geometry.summary, dtype=geometry.summary_dtype))]
+        )
+        return summary
+
     def load(self, device: torch.device) -> MemoryEntry:
         """All of it, in host memory that `device` can copy from."""
         spec, geometry = self.spec, self.spec.geometry
@@ -134,7 +156,7 @@ class StoredEntry(TensorFile):
             self.read(layer, [half.data for half in halves])
         shape = (2, geometry.layers, spec.tokens, geometry.kv_heads, geometry.head_size)
         kv = KV(*torch.from_numpy(data).view(geometry.dtype).view(shape))
-        return MemoryEntry(spec, kv, self.read_anchors(geometry.layers))
+        return MemoryEntry(spec, kv, self.read_anchors(geometry.layers), self.read_summary())
 
 
 Entry = MemoryEntry | StoredEntry

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, Body
 from qcfuse.kv.backend import DISK, PAGE_CACHE
 from qcfuse.kv.buffers import Bytes
 from qcfuse.kv.cache import KVCache
@@ -100,6 +100,19 @@ class ChunkSource:
             pieces.append(kv)
             done += len(span)
         return torch.cat(rows), pieces
+
+    def bodies(self) -> list[Body]:
+        return self._bodies
+
+    @cached_property
+    def _bodies(self) -> list[Body]:
+        reads = [self.cache.readers.threads[DISK].submit(span.entry.read_summary) for span in self.spans]
+        bodies = []
+        for (entry, rows, start), read in zip(self.spans, reads, strict=True):
+            summary = self.guard.wait(read)
+            summary = torch.zeros(entry.spec.geometry.summary) if summary is None else summary
+            bodies.append(Body(range(start, start + len(rows)), summary.to(self.cache.device)))
+        return bodies
 
     def keys(self, layer: int) -> _Reading[list[Tensor]]:
         halves = 2 if layer in self._ahead else 1

@@ -92,7 +92,10 @@ class Tiers:
             if (evicted := self._tiers[level].make_room(spec.tensor_bytes)) is None:
                 return
         entry = source()
-        moved = _Resident(MemoryEntry(spec, self._copied(entry.kv, level), entry.anchors))
+        summary = (
+            None if entry.summary is None else entry.summary.to(self._device if level == "device" else "cpu")
+        )
+        moved = _Resident(MemoryEntry(spec, self._copied(entry.kv, level), entry.anchors, summary))
         with self._lock:
             for tier in self._tiers.values():
                 tier.pop(spec.name)

@@ -7,7 +7,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 # The schemes whose frequencies do not depend on the prompt's length.
 _MOVABLE_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
-_SLIDING = "sliding_attention"
+_SLIDING, _RECURRENT = "sliding_attention", "linear_attention"
+_ATTENDING = ("full_attention", _SLIDING)
+_KNOWN = {*_ATTENDING, _RECURRENT, "mlp", "moe"}
+# What the gated delta rule and two kinds of Mamba-2 call their heads, the size of those, the groups that
+# share a key, the size of that, and the convolution's width.
+_RECURRENT_SETTINGS = (
+    "linear_num_value_heads linear_value_head_dim linear_num_key_heads linear_key_head_dim "
+    "linear_conv_kernel_dim",
+    "mamba_n_heads mamba_d_head mamba_n_groups mamba_d_state mamba_d_conv",
+    "mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel",
+)
 
 
 def declared(config: Any, name: str) -> Any:
@@ -21,9 +31,29 @@ def rope_schemes(config: Any) -> list[dict[str, Any]]:
     return [own for own in rope.values() if isinstance(own, dict)] or ([rope] if rope else [])
 
 
+def _layer_types(config: Any) -> list[str]:
+    kinds = declared(config, "layer_types") or declared(config, "layers_block_type")
+    return kinds or [_SLIDING] * config.num_hidden_layers
+
+
+def attention_layers(config: Any) -> list[int]:
+    """Fusion counts only these as layers."""
+    return [number for number, kind in enumerate(_layer_types(config)) if kind in _ATTENDING]
+
+
 def sliding_windows(config: Any) -> tuple[int | None, ...]:
-    kinds = declared(config, "layer_types") or [_SLIDING] * config.num_hidden_layers
+    kinds = (kind for kind in _layer_types(config) if kind in _ATTENDING)
     return tuple(declared(config, "sliding_window") or None if kind == _SLIDING else None for kind in kinds)
+
+
+def summary_shape(config: Any) -> tuple[int, int]:
+    """As in `Geometry`. It has no numbers if the recurrent layers are of a kind that we do not know."""
+    layers = _layer_types(config).count(_RECURRENT)
+    for names in _RECURRENT_SETTINGS if layers else ():
+        if all(sizes := [declared(config, name) for name in names.split()]):
+            heads, size, groups, key_size, width = sizes
+            return layers, (heads * size + 2 * groups * key_size) * width + heads * size * key_size + heads
+    return layers, 0
 
 
 def kv_shape(config: Any) -> tuple[int, int]:
@@ -71,9 +101,14 @@ def why_unsupported(whole: Any) -> str | None:
         return f"it is a {names[0] or whole.model_type}, not a causal language model"
     if declared(config, "index_topk"):
         return "its attention reads only the keys that an indexer picks"
-    if others := sorted(set(declared(config, "layer_types") or ()) - {"full_attention", _SLIDING}):
-        return f"it is a hybrid, with {others[0]} layers"
-    if not (schemes := rope_schemes(config)):
+    if others := sorted(set(_layer_types(config)) - _KNOWN):
+        return f"it has {others[0]} layers"
+    recurrent, numbers = summary_shape(config)
+    if recurrent and not numbers:
+        return "its recurrent layers are neither Mamba-2 nor the gated delta rule"
+    if not attention_layers(config):
+        return "it has no attention layer"
+    if not (schemes := rope_schemes(config)) and not recurrent:  # A hybrid needs none.
         return "it has no rotary positions (RoPE)"
     for rope in schemes:
         if (scheme := rope.get("rope_type", "default")) not in _MOVABLE_ROPE:

@@ -63,6 +63,11 @@ class ModelSpec:
         return architecture.context_window(self.config)
 
     @property
+    def layers(self) -> int:
+        """Those with attention."""
+        return len(architecture.attention_layers(self.config))
+
+    @property
     def sliding_windows(self) -> tuple[int | None, ...]:
         """As in `Model.windows`."""
         return architecture.sliding_windows(self.config)
@@ -72,7 +77,9 @@ class ModelSpec:
         return (self.folder / ADAPTER_FILES[0]).exists()
 
     def geometry(self, dtype: torch.dtype) -> Geometry:
-        return Geometry(self.config.num_hidden_layers, *architecture.kv_shape(self.config), dtype)
+        return Geometry(
+            self.layers, *architecture.kv_shape(self.config), dtype, architecture.summary_shape(self.config)
+        )
 
     def weight_files(self) -> list[Path]:
         """All that Transformers reads of them, an adapter's files included. Fetches them if need be."""

@@ -16,7 +16,7 @@ from qcfuse.errors import ModelError, RequestError
 from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
 from qcfuse.models.tokenizer import end_tokens, load_tokenizer
-from qcfuse.prompt.detokenizer import THINKING, thought_after
+from qcfuse.prompt.detokenizer import THINKING, has_channels, thinking_marks, thought_after
 from qcfuse.prompt.edits import starts_unchanged
 from qcfuse.prompt.matching import GRAM
 from qcfuse.prompt.messages import Message, asking, map_texts, question_of
@@ -259,13 +259,16 @@ class PromptBuilder:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """None if the model's calls cannot be read."""
-        return find_format(self._template, self.end_tokens)
+        return None if has_channels(self.tokenizer) else find_format(self._template, self.end_tokens)
 
     def grammar(self, form: Form, prompt: Sequence[int] = ()) -> str | None:
         """For an answer to `prompt`. A reasoning model may think freely first."""
         markup = self.call_format.markup if (form.tools or form.bars_calls) and self.call_format else None
-        thinks = THINKING[1] in str(self._template.chat_template)
-        return form.grammar(markup, self._added, thought_after(self.tokenizer, prompt) if thinks else "none")
+        marks = thinking_marks(self.tokenizer)
+        thought = (
+            thought_after(self.tokenizer, prompt) if marks[1] in str(self._template.chat_template) else "none"
+        )
+        return form.grammar(markup, self._added, thought, marks)
 
     @cached_property
     def vocabulary(self) -> str:

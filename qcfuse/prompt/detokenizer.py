@@ -11,7 +11,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from qcfuse.structure.calls import Call, CallReader
 from qcfuse.structure.form import Thought
 
-THINKING = ("<think>", "</think>")
+THINKING = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
+"""The tokens around a thought. The second pair is Gemma 4's."""
+CHANNEL = ("<|start|>", "<|channel|>", "<|message|>")
+"""gpt-oss writes several messages. The header of each names its channel, and ends with the third token."""
 
 _BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
@@ -37,11 +40,20 @@ class Piece(NamedTuple):
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
+    ends_thought: bool = False
+
+
+def thinking_marks(tokenizer: Tokenizer) -> tuple[str, str]:
+    return next((pair for pair in THINKING if tokenizer.token_to_id(pair[1]) is not None), THINKING[0])
+
+
+def has_channels(tokenizer: Tokenizer) -> bool:
+    return None not in map(tokenizer.token_to_id, CHANNEL)
 
 
 def thought_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thought:
     """Some templates open a thought themselves, and some close it too."""
-    opening, closing = map(tokenizer.token_to_id, THINKING)
+    opening, closing = map(tokenizer.token_to_id, thinking_marks(tokenizer))
     if opening is None or closing is None or closing in prompt[-3:]:
         return "none"
     return "begun" if opening in prompt[-3:] else "possible"
@@ -62,9 +74,15 @@ class Detokenizer:
         self.text = self.reasoning = ""
         self.stopped = False
         self._tokenizer, self._stop, self._reader = tokenizer, stop, reader
-        self._open, self._close = (None if continues else tokenizer.token_to_id(t) for t in THINKING)
+        self._open, self._close = (
+            None if continues else tokenizer.token_to_id(t) for t in thinking_marks(tokenizer)
+        )
         self._thinking = not continues and thought_after(tokenizer, prompt) == "begun"
         self._thought = self._thinking
+        self._channel = (
+            list(map(tokenizer.token_to_id, CHANNEL)) if has_channels(tokenizer) and not continues else []
+        )
+        self._header: list[int] | None = None
         self._held = ""
         self._begin_part()
         for token in _lead(tokenizer) if continues else ():
@@ -72,6 +90,8 @@ class Detokenizer:
             self._decoded += len(self._decoder.step(tokenizer, token) or "")
 
     def push(self, token: int) -> Piece:
+        if self._header is not None or token in self._channel:
+            return self._read_header(token)
         if token == self._open and not self._thought and not self.text.strip():
             self._thinking = self._thought = True
             self._begin_part()
@@ -80,7 +100,7 @@ class Detokenizer:
             piece = self.flush()
             self._thinking = False
             self._begin_part()
-            return piece
+            return piece._replace(ends_thought=True)
         if self._reader and token in self._reader.hidden:
             return Piece()
         self._tokens.append(token)
@@ -93,6 +113,17 @@ class Detokenizer:
         return self._release(
             self._tokenizer.decode(self._tokens, not self._reader)[self._decoded :], last=True, cut=cut
         )
+
+    def _read_header(self, token: int) -> Piece:
+        """All but the final channel is thinking."""
+        piece = self.flush() if self._header is None else Piece()
+        header, self._header = self._header or [], None
+        if token == self._channel[-1]:
+            self._thinking, self._thought = "final" not in self._tokenizer.decode(header), True
+        else:
+            self._header = [*header, token]
+        self._begin_part()
+        return piece._replace(ends_thought=not self.text)
 
     def _begin_part(self) -> None:
         self._decoder = DecodeStream(skip_special_tokens=not self._reader)

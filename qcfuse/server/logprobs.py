@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from qcfuse.engines.base import Step
-from qcfuse.prompt.detokenizer import THINKING, Piece, token_bytes
+from qcfuse.prompt.detokenizer import Piece, token_bytes
 
 Event = tuple[Piece, Step | None]
 Json = dict[str, Any]
@@ -51,12 +51,12 @@ class Logprobs:
         self._unlisted += piece.text
         if step and not step.ends:
             self._waiting.append((step, token_bytes(self._tokenizer, step.token)))
+        if piece.ends_thought:
+            self._waiting = []
         if not self._begun and piece.text:
             self._begun = True
-            # What came before the text's first word: thinking, and space that was dropped.
+            # What came before the text's first word: space that was dropped.
             raw, text = self._raw(), piece.text.encode()
-            if THINKING[1] not in piece.text:
-                raw = raw.rpartition(THINKING[1].encode())[2]
             spaces = len(text) - len(text.lstrip())
             self._keep(len(self._raw()) - min(len(raw), len(raw.lstrip()) + spaces), len(self._raw()))
         if step is None or piece.calls:

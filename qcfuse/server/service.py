@@ -129,7 +129,7 @@ class Service:
 
 def _get_ready(runtime: Runtime, defaults: Defaults) -> float:
     """Returns the first default ratio."""
-    check_depth(resolve_method(defaults.method), runtime.spec.config.num_hidden_layers)
+    check_depth(resolve_method(defaults.method), runtime.spec.layers)
     runtime.engine.warm_up()
     runtime.announce()
     return runtime.usual_ratio(defaults.method, defaults.ratio)

@@ -43,9 +43,12 @@ class Form:
         return any(tool["function"].get("strict") for tool in self.tools)
 
     def grammar(
-        self, markup: Markup | None, added: Mapping[str, int], thought: Thought = "none"
+        self, markup: Markup | None, added: Mapping[str, int], thought: Thought, marks: tuple[str, str]
     ) -> str | None:
-        """In llguidance's Lark, or None if the model is left free. `added` has the tokenizer's own tokens."""
+        """In llguidance's Lark, or None if the model is left free.
+
+        `added` has the tokenizer's own tokens, and `marks` are those around a thought.
+        """
         if not (self.schema or self.must_call or self.is_strict or (self.bars_calls and markup)):
             return None
         writer = _Writer(added)
@@ -65,8 +68,8 @@ class Form:
             else:
                 rules["opened[lazy]"] = f"ANY {json.dumps(markup.opener)}"
                 answer = f"PROSE? | opened {writer(markup.head)} calls"
-        thinking = f"ANY? {writer('</think>')}"
-        before = {"none": "", "possible": f"({writer('<think>')} {thinking})?", "begun": thinking}[thought]
+        thinking = f"ANY? {writer(marks[1])}"
+        before = {"none": "", "possible": f"({writer(marks[0])} {thinking})?", "begun": thinking}[thought]
         rules |= {"start": f"{before} answer", "answer": answer}
         return "\n".join(f"{name}: {body}" for name, body in rules.items())
 

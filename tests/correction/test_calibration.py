@@ -165,7 +165,9 @@ def test_recomputed_rows_carry_the_errors_before_them_to_the_answer(rag):
     model, prompt = rag._runtime.engine.model, list(range(10, 42))
     exact = model.geometry.pool(30, model.device)
     extend(model, exact, prompt[:30], 0)
-    direct, through = (sensitivity(model, exact, prompt, (5, 6), torch.arange(20, end)) for end in (20, 22))
+    direct, through = (
+        sensitivity(model, exact, prompt, (5, 6), torch.arange(20, end), {}) for end in (20, 22)
+    )
     assert bool((direct > 0).all())
     torch.testing.assert_close(through[..., 22:], direct[..., 22:], rtol=1e-3, atol=0)
     torch.testing.assert_close(through[-1], direct[-1], rtol=1e-3, atol=0)

@@ -8,7 +8,7 @@ import torch
 from helpers import GivenSource, stock_model, stock_prefill
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.anchors import choose_anchors, high_norm
-from qcfuse.fusion.encode import encode
+from qcfuse.fusion.encode import encode, prime
 from qcfuse.fusion.probe import attention_received, run_question
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.rotary import Repositioner
@@ -113,9 +113,7 @@ def test_several_requests_fill_window_by_window(tiny):
 def test_moved_keys_equal_full_prefills_at_layer_0(family_folder, origin, start):
     model, tokens = load(family_folder), random_tokens(start + 30)
     primer = random_tokens(origin, seed=9).tolist()
-    (stored,) = encode(
-        model, [tokens[start:].tolist()], primer, encode(model, [primer])[0] if primer else None
-    )
+    ((stored, _),) = encode(model, [tokens[start:].tolist()], prime(model, primer))
     _, exact = stock_prefill(stock_model(family_folder), tokens)
     moved = Repositioner(model, torch.full((30,), start - origin)).keys(0, stored.keys[0])
     torch.testing.assert_close(moved, exact.keys[0, start:], atol=2e-3, rtol=0)
@@ -124,8 +122,8 @@ def test_moved_keys_equal_full_prefills_at_layer_0(family_folder, origin, start)
 def test_chunks_encoded_together_see_the_primer_and_not_each_other(tiny):
     model, stock = load(tiny()), stock_model(tiny())
     primer, *chunks = (random_tokens(count, seed=count).tolist() for count in (20, 1, 70, 9))
-    encoded = encode(model, chunks, primer, encode(model, [primer])[0])
-    for chunk, kv in zip(chunks, encoded, strict=True):
+    encoded = encode(model, chunks, prime(model, primer))
+    for chunk, (kv, _) in zip(chunks, encoded, strict=True):
         close(kv, stock_prefill(stock, torch.tensor(primer + chunk))[1].rows(slice(20, None)))
 
 

@@ -8,8 +8,8 @@ import torch
 from helpers import QUESTION, A, B, C, kv_files, stock_model, stock_tokens
 from qcfuse import QCFuse, QueryAttention, RequestError
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.encode import encode
 from qcfuse.fusion.rotary import Repositioner
+from qcfuse.fusion.seam import Tailoring
 from qcfuse.models.spec import ModelSpec
 from tiny import DESIGNS
 
@@ -54,7 +54,7 @@ def test_an_exact_answer_has_stocks_logits_at_every_token(rag, stock, way):
     for _ in range(2):  # The second time it starts from the prefix cache.
         answer = rag.ask(QUESTION, **ASK, **way, system=A + B)
         assert errors(answer, stock).max() < 2e-3
-    assert answer.stats.cached_prefix_tokens > 0
+    assert answer.stats.cached_prefix_tokens >= 64
 
 
 def test_a_low_ratio_reuses_most_tokens_whatever_the_method(rag):
@@ -81,12 +81,12 @@ def test_moved_keys_are_those_computed_in_place(tiny, design, dtype):
         found.append(fresh.keys.float())
         return queries * 0
 
-    model.run(torch.tensor([50, 50]), torch.tensor([5, 700]), attend)
+    model.run(
+        torch.tensor([50, 50]), torch.tensor([5, 700]), attend, Tailoring(recur=lambda _, rows, __: rows * 0)
+    )
     for layer, (here, there) in enumerate(found):
         moved = Repositioner(model, torch.tensor([695])).keys(layer, here[None])[0].float()
         assert (moved - there).norm() < there.norm() * (1e-3 if dtype == torch.float32 else 0.03)
-    (kv,) = encode(model, [[7, 8, 9]])
-    assert kv.keys.shape == (model.geometry.layers, 3, model.geometry.kv_heads, model.geometry.head_size)
 
 
 def test_a_budget_for_decoding_keeps_the_cap_and_the_sinks_or_is_refused(rag, stock, design):

@@ -58,7 +58,8 @@ def test_a_model_that_fusion_cannot_serve_is_refused_by_name(open_rag, edited, s
     [
         ("gpt2", "no rotary"),
         ("deepseek_v32", "indexer"),
-        ("qwen3_next", "linear_attention"),
+        ("llama4_text", "chunked_attention"),
+        ("kimi_linear", "neither Mamba-2"),
         ("t5", "not a causal"),
     ],
 )

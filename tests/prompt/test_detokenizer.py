@@ -1,9 +1,12 @@
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from helpers import QUESTION, A
+from qcfuse.engines.base import Step
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
+from qcfuse.server.logprobs import Logprobs
 from tiny import CHATML, save_model
 
 
@@ -61,3 +64,31 @@ def test_an_answer_carries_the_thinking_that_its_template_opened(open_rag, tmp_p
     stream = open_rag(folder).stream(QUESTION, passages=[A], max_tokens=5)
     assert list(stream) == []
     assert (stream.answer.text, bool(stream.answer.reasoning)) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("marks", "written"),
+    [
+        (["<|channel>", "<channel|>"], "<|channel>The tern.<channel|>Ysolde"),
+        (
+            ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"],
+            "<|channel|>analysis<|message|>The tern.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Ysolde",
+        ),
+    ],
+    ids=["Gemma 4", "gpt-oss"],
+)
+def test_thinking_in_a_channel_is_kept_apart_and_is_not_listed(marks, written):
+    tokenizer = Tokenizer(
+        models.BPE({character: at for at, character in enumerate(pre_tokenizers.ByteLevel.alphabet())}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    tokenizer.add_special_tokens(marks)
+    detokenizer = Detokenizer(tokenizer, [])
+    events = [(detokenizer.push(token), Step(token, False, -1.0)) for token in tokenizer.encode(written).ids]
+    listed = Logprobs(tokenizer, 0).for_chat([*events, (detokenizer.flush(), None)])["content"]
+    assert (detokenizer.reasoning, detokenizer.text) == ("The tern.", "Ysolde")
+    assert "".join(entry["token"] for entry in listed) == "Ysolde"

@@ -25,10 +25,11 @@ def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
     geometry, chunk = sizes.geometry, sizes.chunk(work.chunk_tokens)
     planned = {
         "kv_bytes_per_token": sizes.stored_token_bytes,
-        "kv_bytes": sizes.stored_token_bytes * work.context_tokens,
+        "kv_bytes": _context_bytes(sizes, work),
         "weight_bytes": sizes.weights * geometry.dtype.itemsize,
         # A running request's KV is in the compute dtype, however it is stored.
-        "request_bytes": geometry.token_bytes * (work.context_tokens + work.question_tokens),
+        "request_bytes": geometry.token_bytes * (work.context_tokens + work.question_tokens)
+        + geometry.summary_bytes,
     }
     chunks = (work.corpus_tokens or work.context_tokens) / work.chunk_tokens
     anchor_bytes = sizes.stored_token_bytes * work.critical_layer / geometry.layers + 8
@@ -39,6 +40,12 @@ def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
             max(0, work.memory - planned["weight_bytes"]) // planned["request_bytes"]
         )
     return planned
+
+
+def _context_bytes(sizes: Sizes, work: Workload) -> int:
+    """With a hybrid's summaries, of which each chunk has one."""
+    summaries = sizes.chunk(1).geometry.summary_bytes * work.context_tokens // work.chunk_tokens
+    return sizes.stored_token_bytes * work.context_tokens + summaries
 
 
 def plan_times(
@@ -55,7 +62,7 @@ def plan_times(
     for ratio in ratios:
         probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))
         for tier, rate in read_rates.items():
-            read_s = sizes.stored_token_bytes * context / rate if rate else 0.0
+            read_s = _context_bytes(sizes, work) / rate if rate else 0.0
             total_s = costs.fused(probe_s, recompute_s, read_s)
             fused.append(
                 {

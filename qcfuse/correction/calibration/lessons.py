@@ -20,7 +20,8 @@ from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.request import Request
 
 _CARRIERS = 64
-"""Harm is traced through this many recomputed rows: those that the question attends to the most."""
+"""Harm is traced through this many recomputed rows: those that the question attends to the most.
+A hybrid recomputes no scattered rows."""
 LOOKING = QueryAttention(corrected=False, sink_share=0)
 
 
@@ -47,7 +48,8 @@ def study(
     cached = [KV(*(fetch(model, half).clone() for half in layer)) for layer in stored]
     features = describe(prompt.tokens, context.positions, context.offsets)
     exact = model.geometry.pool(prompt.question_start, model.device)
-    extend(model, exact, prompt.tokens[: prompt.question_start].tolist(), 0)
+    states = {0: dict(enumerate(model.blank))}
+    extend(model, exact, prompt.tokens[: prompt.question_start].tolist(), 0, states)
     errors = regression.add(
         features,
         KV(*map(torch.stack, zip(*cached, strict=True))),
@@ -55,8 +57,12 @@ def study(
     )
     lessons = []
     for request, scored in zip(requests, seen, strict=True):
-        recomputed = context.positions[scored.scores.argsort(descending=True)[:_CARRIERS]]
-        weights = sensitivity(model, exact, request.prompt.tokens, request.scored, recomputed.sort().values)
+        recomputed = context.positions[
+            scored.scores.argsort(descending=True)[: 0 if model.blank else _CARRIERS]
+        ]
+        weights = sensitivity(
+            model, exact, request.prompt.tokens, request.scored, recomputed.sort().values, states
+        )
         harm = (weights[..., context.positions] * errors).sum((0, 1))
         lessons.append(
             Lesson(evidence(_observed(scored, layers), features, regression.correction.drift), harm)

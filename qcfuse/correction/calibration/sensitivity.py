@@ -8,12 +8,18 @@ from torch.nn.functional import pad
 
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.attention import dense_attention
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.recurrence import States, carrying
+from qcfuse.fusion.seam import KV, Tailoring
 
 
 @torch.enable_grad()
 def sensitivity(
-    model: TransformersModel, exact: KV, prompt: Sequence[int], answer: Sequence[int], recomputed: Tensor
+    model: TransformersModel,
+    exact: KV,
+    prompt: Sequence[int],
+    answer: Sequence[int],
+    recomputed: Tensor,
+    states: States,
 ) -> Tensor:
     """[layers, 2, positions]: the KL along `answer` that a small error in a key or a value would cause.
 
@@ -35,7 +41,9 @@ def sensitivity(
         seen = (back >= 0) & (back < (model.windows[layer] or len(order)))
         return dense_attention(model.traits[layer], model.scale, queries, KV(*placed[-2:]), seen)
 
-    hidden = model.run_with_gradients(tokens[rows], rows, attend)
+    hidden = model.run_with_gradients(
+        tokens[rows], rows, attend, Tailoring(recur=carrying(states, start, rows))
+    )
     assert hidden is not None
     logprobs = model.logits(hidden[-len(answer) :]).log_softmax(-1)
     push = torch.randn(logprobs.shape, generator=torch.Generator().manual_seed(0)).to(model.device)

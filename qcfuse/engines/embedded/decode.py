@@ -18,7 +18,8 @@ from qcfuse.engines.embedded.grammars import Matcher
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.packing import Latent
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import KV, as_ids
+from qcfuse.fusion.recurrence import States, carrying
+from qcfuse.fusion.seam import KV, Tailoring, as_ids
 from qcfuse.request import Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -30,13 +31,20 @@ def last_row(hidden: Tensor | None) -> Tensor:
     return hidden[-1:].clone()
 
 
-def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) -> Tensor:
-    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state."""
+def extend(
+    model: TransformersModel, kv: KV, tokens: Sequence[int], start: int, states: States | None = None
+) -> Tensor:
+    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state.
+
+    A hybrid needs its `states`.
+    """
     end = start + len(tokens)
     needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
     if needs_mask or any(traits.cap or traits.sinks is not None for traits in model.traits):
         slots = torch.arange(end, device=model.device)
-        window = PrefillWindow(pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end)
+        window = PrefillWindow(
+            pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end, states=states
+        )
         return last_row(recompute(model, kv.layer, [window]))
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
@@ -61,17 +69,28 @@ def extend(model: TransformersModel, kv: KV, tokens: Sequence[int], start: int) 
         return scaled_dot_product_attention(grouped, keys, values, scale=model.scale).flatten(1, 2)
 
     positions = torch.arange(start, end, device=model.device)
-    return last_row(model.run(as_ids(tokens).to(model.device), positions, attend))
+    tailoring = None
+    if model.blank and states:
+        states.setdefault(end, {})
+        tailoring = Tailoring(recur=carrying(states, start, torch.arange(start, end)))
+    return last_row(model.run(as_ids(tokens).to(model.device), positions, attend, tailoring))
 
 
 @torch.inference_mode()
 def score(
-    model: TransformersModel, kv: KV, prompt: Sequence[int], logits: Tensor, answer: Sequence[int]
+    model: TransformersModel,
+    kv: KV,
+    prompt: Sequence[int],
+    logits: Tensor,
+    answer: Sequence[int],
+    states: States,
 ) -> Tensor:
     """[answer, vocabulary]: the log-probabilities along `answer`, from a prefilled prompt's `logits`."""
     tokens = torch.tensor([*prompt, *answer[:-1]])
     slots = torch.arange(len(tokens), device=model.device)
-    hidden = recompute(model, kv.layer, [PrefillWindow(tokens, slots, range(len(prompt), len(tokens)))])
+    hidden = recompute(
+        model, kv.layer, [PrefillWindow(tokens, slots, range(len(prompt), len(tokens)), states=states)]
+    )
     later = [] if hidden is None else [model.logits(hidden)]
     return torch.cat([logits[None], *later]).log_softmax(-1).cpu()
 

@@ -23,10 +23,12 @@ from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, as_ids, wait_for
+from qcfuse.fusion.recurrence import States
+from qcfuse.fusion.seam import KV, State, as_ids, wait_for
 from qcfuse.fusion.select import Scored
 from qcfuse.kv.cache import KVCache
 from qcfuse.kv.eviction import make_policy
+from qcfuse.kv.eviction.blocks import BLOCK_TOKENS
 from qcfuse.kv.eviction.topic import Topic
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.planner import Planner
@@ -113,9 +115,9 @@ class EmbeddedEngine:
 
     def inspect(self, request: Request) -> Scored:
         """The result keeps the request's KV, so that is not used again."""
-        kv = self._allocate(length := len(request.prompt.tokens))
-        task = Task(request, Trace(), self._restore_prefix(request, kv)[0], length)
-        return self._pipeline(kv).inspect(self._whole_prompt(task), task)
+        kv, states = self._allocate(length := len(request.prompt.tokens)), self._states(request)
+        task = Task(request, Trace(), self._restore_prefix(request, kv, states)[0], length)
+        return self._pipeline(kv).inspect(self._whole_prompt(task, states), task)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
         return self.chunks.precompute(chunks, recipe, Guard()).result()
@@ -149,7 +151,7 @@ class EmbeddedEngine:
 
     def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
-        sampler, length = self._sampler(request), len(prompt.tokens)
+        sampler, length, states = self._sampler(request), len(prompt.tokens), self._states(request)
         kv = self._allocate(length + max(min(request.sampling.max_tokens, _SPARE_TOKENS), len(scored)))
 
         def advance(token: int, position: int) -> Tensor:
@@ -157,10 +159,13 @@ class EmbeddedEngine:
             if position == kv.keys.shape[1]:  # Few answers come near `max_tokens`, so room is made as needed.
                 full, kv = kv, model.geometry.pool(2 * position - length, model.device)
                 kv.write(torch.arange(position, device=model.device), full)
-            return extend(model, kv, [token], position)
+            hidden = extend(model, kv, [token], position, states)
+            if position > length:
+                states.pop(position, None)
+            return hidden
 
         try:
-            hidden, prefill, exact = self._prefill(request, kv, trace)
+            hidden, prefill, exact = self._prefill(request, kv, states, trace)
             steps = decode(model, advance, length, hidden, sampler)
             answer: list[int] = []
             try:
@@ -168,30 +173,39 @@ class EmbeddedEngine:
                     answer.append(step.token)
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
-                self._publish(request, answer[:-1], kv, hidden, exact)
+                self._publish(request, answer[:-1], kv, hidden, exact, states)
             if scored:
-                yield Scores(score(model, kv, prompt.tokens, model.next_logits(hidden), scored))
+                yield Scores(score(model, kv, prompt.tokens, model.next_logits(hidden), scored, states))
         finally:
             self._spare = kv
 
     def _answer_within_budget(self, request: Request, trace: Trace) -> Steps:
         """The prompt's whole KV is freed after the first token."""
         assert request.kv_budget
-        if any(traits.packing for traits in self.model.traits):
+        if self.model.blank or any(traits.packing for traits in self.model.traits):
             raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
         prompt, sampling = request.prompt, request.sampling
         sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
-        hidden, prefill, exact = self._prefill(request, kv, trace)
+        hidden, prefill, exact = self._prefill(request, kv, {}, trace)
         steps = decode(
             self.model, lambda token, at: kept.advance(token, at), len(prompt.tokens), hidden, sampler
         )
         yield replace(first := next(steps), prefill=prefill)
-        self._publish(request, (), kv, hidden, exact)
+        self._publish(request, (), kv, hidden, exact, {})
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
             del kv
             yield from steps
+
+    def _states(self, request: Request) -> States:
+        """A hybrid keeps its state before the passages or the question, where a later prompt may differ."""
+        if not self.model.blank:
+            return {}
+        prompt = request.prompt
+        asked = max((at for at, role in prompt.roles if role == "user"), default=0)
+        shared = prompt.extent.start if prompt.spans else asked
+        return {shared - shared % BLOCK_TOKENS: dict[int, State](), 0: dict(enumerate(self.model.blank))}
 
     def _sampler(self, request: Request) -> Sampler:
         return Sampler(request.sampling, self._grammars.matcher(request.sampling), self.model.device)
@@ -205,15 +219,17 @@ class EmbeddedEngine:
         del kv
         return self.model.geometry.pool(tokens + _SPARE_TOKENS, self.model.device)
 
-    def _prefill(self, request: Request, kv: KV, trace: Trace) -> tuple[Tensor, Prefill, int | None]:
+    def _prefill(
+        self, request: Request, kv: KV, states: States, trace: Trace
+    ) -> tuple[Tensor, Prefill, int | None]:
         """Fill `kv` with the prompt. Returns its last hidden state and, if fused, where its exact KV ends."""
         prompt, length = request.prompt, len(request.prompt.tokens)
-        cached, exact = self._restore_prefix(request, kv)
+        cached, exact = self._restore_prefix(request, kv, states)
         task = Task(request, trace, cached, length, resumed=cached > exact)
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
             trace.lap("lookup")
-            fused = pipeline.run([self._whole_prompt(task)], [task])
+            fused = pipeline.run([self._whole_prompt(task, states)], [task])
             self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
         if fused:
             hidden = last_row(fused[1])
@@ -223,7 +239,7 @@ class EmbeddedEngine:
         else:
             cached = cached if cached >= _LEAST_PREFIX_HIT else 0
             started = perf_counter()
-            hidden = extend(self.model, kv, prompt.tokens[cached:], cached)
+            hidden = extend(self.model, kv, prompt.tokens[cached:], cached, states)
             wait_for(self.model.device)
             self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
             trace.lap("prefill")
@@ -232,26 +248,37 @@ class EmbeddedEngine:
         exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
         return hidden, replace(task.outcome(), cached_prefix=cached), exact_end
 
-    def _restore_prefix(self, request: Request, kv: KV) -> tuple[int, int]:
+    def _restore_prefix(self, request: Request, kv: KV, states: States) -> tuple[int, int]:
         """From the prefix cache. Returns how many tokens are to be used of that, and how many are exact."""
         prompt = request.prompt
         # The last token must run, for its logits.
         reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
+        if self.model.blank:
+            start = self.prefixes.find_with_state(request.prefix_namespace, reusable)
+            states.setdefault(start.length, {}).update(start.state or {})
+            return restore(start.blocks, kv), start.length
         start = self.prefixes.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
         restore(start.blocks, kv)
         is_long = start.length >= _LEAST_PREFIX_HIT
         return start.length if is_long else min(start.exact, len(prompt.prefix)), start.exact
 
     def _publish(
-        self, request: Request, answer: Sequence[int], kv: KV, hidden: Tensor, exact: int | None
+        self,
+        request: Request,
+        answer: Sequence[int],
+        kv: KV,
+        hidden: Tensor,
+        exact: int | None,
+        states: States,
     ) -> None:
         namespace, prompt = request.prefix_namespace, request.prompt
-        self.prefixes.publish(namespace, prompt, answer, kv, hidden, exact, request.lineage, request.era)
+        lineage = "" if self.model.blank else request.lineage
+        self.prefixes.publish(namespace, prompt, answer, kv, hidden, exact, lineage, request.era, states)
 
     def _pipeline(self, kv: KV) -> Pipeline:
         return Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard())
 
-    def _whole_prompt(self, task: Task) -> PrefillWindow:
+    def _whole_prompt(self, task: Task, states: States) -> PrefillWindow:
         tokens = as_ids(task.request.prompt.tokens)
         slots = torch.arange(len(tokens), device=self.model.device)
-        return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)))
+        return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)), states=states)

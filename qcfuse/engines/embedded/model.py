@@ -3,15 +3,17 @@
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
+from qcfuse.engines.embedded.mixers import Mixer, find_mixers
 from qcfuse.engines.packed import pack_linears, packing_pays
 from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import ModelError
@@ -24,8 +26,8 @@ from qcfuse.fusion.check import (
     stored_frequencies,
 )
 from qcfuse.fusion.packing import Folded, Latent
-from qcfuse.fusion.seam import KV, Attend, Geometry, Rotations, Stopped, Tailoring, Traits
-from qcfuse.models.architecture import declared
+from qcfuse.fusion.seam import KV, Attend, Geometry, Recur, Rotations, State, Stopped, Tailoring, Traits
+from qcfuse.models.architecture import attention_layers, declared
 from qcfuse.models.spec import ModelSpec
 
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position")
@@ -46,7 +48,8 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    (model, attend), layer = qcfuse, module.layer_idx
+    model, attend = qcfuse
+    layer = model.numbers[module.layer_idx]
     for name, given in (others | {"attention_mask": attention_mask}).items():
         if name not in _NOT_FOR_ATTENTION and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes an argument that ours lacks ({name})")
@@ -66,6 +69,12 @@ def _attention(
     return (attended[..., : module.v_head_dim] if latent else attended)[None], None
 
 
+def _mix(model: "TransformersModel", layer: int, mixer: Mixer, hidden_states: Tensor, **_: Any) -> Tensor:
+    if model.recur:
+        return model.recur(layer, hidden_states[0], mixer)[None]
+    return mixer(hidden_states[0], model.blank[layer])[0][None]
+
+
 def _folding(fresh: KV, geometry: Geometry) -> Folded | None:
     _, heads, size = fresh.keys.shape
     if (heads, size) == (geometry.kv_heads, geometry.head_size):
@@ -81,9 +90,8 @@ def _keep_latent(module: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Have a layer of latent attention hand over its latent, and learn how it would have expanded that."""
     sizes = module.kv_lora_rank, module.qk_rope_head_dim
     units = torch.eye(sum(sizes), device=device, dtype=dtype)[None, None]
-    keys, values = module.expand_kv(*units.split(sizes, dim=-1))
-    values = pad(values, (0, keys.shape[-1] - values.shape[-1]))
-    module.qcfuse_latent = Latent(torch.cat([keys, values]).permute(2, 0, 1, 3).contiguous())
+    expanded = module.expand_kv(*units.split(sizes, dim=-1))
+    module.qcfuse_latent = Latent.of(*(half[0].transpose(0, 1) for half in expanded))
     module.expand_kv = lambda *parts: Latent.keep(torch.cat(parts, dim=-1))
 
 
@@ -130,10 +138,18 @@ class TransformersModel:
         self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
         self.traits: list[Traits] = []
-        self.scale: float = getattr(
-            self._decoder.layers[0].self_attn, "scaling", self.geometry.head_size**-0.5
+        self.numbers = {own: number for number, own in enumerate(attention_layers(spec.config))}
+        scales = (
+            own.scaling
+            for own in self._decoder.modules()
+            if hasattr(own, "is_causal") and hasattr(own, "scaling")
         )
-        self._layers = Layers.of(self._decoder, self.geometry.layers, range(self.geometry.layers))
+        self.scale: float = next(scales, self.geometry.head_size**-0.5)
+        self.blank: Sequence[State] = ()
+        self.recur: Recur | None = None
+        """That of the pass in hand."""
+        depth = spec.config.num_hidden_layers
+        self._layers = Layers.of(self._decoder, depth, range(depth) if depth == self.geometry.layers else ())
 
     @classmethod
     def load(
@@ -162,6 +178,7 @@ class TransformersModel:
         self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
         with self._one_pass, without_cudnn(), self._layers.tailored(tailoring), suppress(Stopped):
+            self.recur = tailoring.recur if tailoring else None
             output = self._decoder(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, qcfuse=(self, attend)
             )
@@ -196,3 +213,10 @@ class TransformersModel:
         for module in self._decoder.modules():
             if hasattr(module, "expand_kv"):
                 _keep_latent(module, self.device, self.geometry.dtype)
+        row = torch.zeros(1, self._decoder.config.hidden_size, device=self.device, dtype=self.geometry.dtype)
+        for layer, mixer in enumerate(mixers := find_mixers(self._decoder)):
+            mixer.module.forward = partial(_mix, proxy(self), layer, mixer)
+        self.blank = [mixer.blank(row) for mixer in mixers]
+        sizes = [state.tail.numel() + state.memory.numel() + len(state.memory) for state in self.blank]
+        if sizes != [self.geometry.summary[1]] * self.geometry.summary[0]:
+            raise Unsupported("its recurrent layers have not the state that its config gives")

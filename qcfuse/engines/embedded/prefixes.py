@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.recurrence import States
+from qcfuse.fusion.seam import KV, State
 from qcfuse.hashing import digest
 from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
 from qcfuse.kv.eviction.budgeted import Budgeted
@@ -21,6 +22,8 @@ from qcfuse.prompt.tokens import Prompt
 class _Block:
     kv: KV
     era: str
+    state: dict[int, State] | None = None
+    """Of a hybrid: its recurrent layers' after this block, if that was kept."""
 
 
 class Start(NamedTuple):
@@ -31,6 +34,7 @@ class Start(NamedTuple):
     length: int
     exact: int
     """How many of its tokens are exact."""
+    state: dict[int, State] | None = None
 
 
 def _length(blocks: Sequence[KV]) -> int:
@@ -53,13 +57,23 @@ class PrefixCache:
     def find(self, namespace: str, tokens: Sequence[int], lineage: str = "", history: int = 0) -> Start:
         """The longest cached start of `tokens`. Of the first `history`, it may have a lineage's fused KV."""
         with self._lock:
-            exact = self._chain(namespace, tokens, 0)
+            exact = [block.kv for block in self._chain(namespace, tokens, 0)]
             whole = _length(exact) // BLOCK_TOKENS
-            fused = self._chain(digest(namespace, lineage), tokens, whole) if lineage and history else []
+            later = self._chain(digest(namespace, lineage), tokens, whole) if lineage and history else []
+        fused = [block.kv for block in later]
         if min(whole * BLOCK_TOKENS + _length(fused), history) <= _length(exact):
             return Start(exact, _length(exact), _length(exact))
         blocks = exact[:whole] + fused
         return Start(blocks, min(_length(blocks), history), whole * BLOCK_TOKENS)
+
+    def find_with_state(self, namespace: str, tokens: Sequence[int]) -> Start:
+        """A hybrid can go on only from where its state was kept."""
+        with self._lock:
+            chain = self._chain(namespace, tokens, 0)
+        while chain and not chain[-1].state:
+            chain.pop()
+        blocks = [block.kv for block in chain]
+        return Start(blocks, _length(blocks), _length(blocks), chain[-1].state if chain else None)
 
     def keep_only(self, eras: Collection[str]) -> None:
         with self._lock:
@@ -68,7 +82,7 @@ class PrefixCache:
             ]:
                 self._blocks.pop(name)
 
-    def _chain(self, root: str, tokens: Sequence[int], first: int) -> list[KV]:
+    def _chain(self, root: str, tokens: Sequence[int], first: int) -> list[_Block]:
         """The blocks that are held under `root`, from number `first` on."""
         found, name = [], [root, *block_names(root, tokens[: first * BLOCK_TOKENS])][-1]
         for start in range(first * BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
@@ -78,7 +92,7 @@ class PrefixCache:
             name = next(filter(self._blocks.peek, names), "")
             if not (held := self._blocks.peek(name)):
                 break
-            found.append(held.kv)
+            found.append(held)
             if held.kv.keys.shape[1] < BLOCK_TOKENS:
                 break
         return found
@@ -94,6 +108,7 @@ class PrefixCache:
         exact: int | None = None,
         lineage: str = "",
         era: str = "",
+        states: States | None = None,
     ) -> None:
         """Offer a request's stacked `kv`. `hidden` is the prompt's last hidden state.
 
@@ -115,14 +130,18 @@ class PrefixCache:
         kinds = block_kinds(prompt.roles, len(names))
         prefilled = min(len(tokens), len(prompt.tokens)) // BLOCK_TOKENS
         hidden = self._topic(prompt) if self._topic else hidden
-        state = None if hidden is None else hidden.flatten().cpu()
+        shown = None if hidden is None else hidden.flatten().cpu()
         with self._lock:
-            self._blocks.see(Visit(monotonic(), names, kinds, prefilled, state))
+            self._blocks.see(Visit(monotonic(), names, kinds, prefilled, shown))
             new = [index for index, name in enumerate(names) if not self._blocks.peek(name)]
             for index in new:
                 rows = kv.rows(slice(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, len(tokens))))
                 parent = names[index - 1] if index else None
-                self._blocks.put(names[index], _Block(rows, era), rows.keys.shape[1] * token_bytes, parent)
+                state = (states or {}).get(index * BLOCK_TOKENS + rows.keys.shape[1]) or {}
+                size = rows.keys.shape[1] * token_bytes + sum(
+                    part.nbytes for own in state.values() for part in own
+                )
+                self._blocks.put(names[index], _Block(rows, era, state), size, parent)
             self._blocks.make_room()
             try:  # Only what the policy has kept is copied.
                 while new:

@@ -158,6 +158,29 @@ def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: A
     return prefill(runner, batch, getattr(batch, KEY, ()), partial(original, runner, batch, *args, **kwargs))
 
 
+def plain_extend(
+    original: Original,
+    backend: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    layer: Any,
+    forward_batch: Any,
+    *args: Any,
+    sinks: Any = None,
+    **kwargs: Any,
+) -> Any:
+    run = partial(original, backend, q, k, v, layer, forward_batch, *args, **kwargs)
+    if not layer.logit_cap and sinks is None:
+        return run()
+    from qcfuse.engines.sglang.attention import with_cap_and_sinks
+
+    return with_cap_and_sinks(backend, layer, forward_batch, sinks, run)
+
+
+plain_decode = plain_extend
+
+
 # In its radix cache.
 
 

@@ -22,6 +22,7 @@ _MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _ADDER = "managers.scheduler_components.prefill_admission.PrefillAdder"
 _RUNNER = "model_executor.model_runner.ModelRunner"
+_PLAIN = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
 _BATCH = "model_executor.forward_batch_info.ForwardBatch"
 
 _MODULES = {
@@ -35,7 +36,7 @@ _MODULES = {
     "layers.radix_attention": "AttentionType RadixAttention",
     "managers.io_struct": """DumperControlReqInput DumperControlReqOutput GenerateReqInput
         TokenizedGenerateReqInput""",
-    "mem_cache.memory_pool": "MHATokenToKVPool",
+    "mem_cache.memory_pool": "MHATokenToKVPool MLATokenToKVPool",
     "model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "model_executor.forward_context": "ForwardContext forward_context",
     "model_executor.model_runner": "ModelRunnerOutput",
@@ -68,6 +69,8 @@ _HOOKED = {
     "weights_changed": (f"{_SCHEDULER}.record_weight_version_change", "self"),
     "new_batch": (f"{_BATCH}.init_new", "batch"),
     "forward": (f"{_RUNNER}._forward_raw", "self forward_batch"),
+    "plain_extend": (f"{_PLAIN}.forward_extend", "self q k v layer forward_batch"),
+    "plain_decode": (f"{_PLAIN}.forward_decode", "self q k v layer forward_batch"),
     "match": ("mem_cache.common.match_kv_cache", "req tree_cache token_ids"),
     "checkpoint": ("mem_cache.common.checkpoint_kv_cache", "req tree_cache"),
     "release": ("mem_cache.common.release_kv_cache", "req tree_cache checkpoint"),
@@ -89,6 +92,7 @@ _MEMBERS = {
     "managers.req.Req": """cache_salt cached_tokens customized_info extend_end extra_key finished
         full_untruncated_fill_ids host_hit_length kv lora_id origin_input_ids output_ids owned_kv_len
         prefix_len refresh_fill_ids sampling_params skip_radix_cache_insert""",
+    _PLAIN: "_run_sdpa_forward_decode _run_sdpa_forward_extend",
     "managers.req.ReqKvInfo": "cache_protected_len holds_kv req_pool_idx",
     "mem_cache.base_prefix_cache.BasePrefixCache": "checkpoint",
     "mem_cache.memory_pool.MHATokenToKVPool": "get_kv_buffer kv_cache_layout",

@@ -13,14 +13,15 @@ import xxhash
 from torch import Tensor
 
 from qcfuse.engines.packed import packing_pays
+from qcfuse.engines.sglang.attention import Backend
 from qcfuse.engines.sglang.internals import (
-    AttentionType,
     CaptureHiddenMode,
     ForwardBatch,
     ForwardContext,
     ForwardMode,
     LogitsProcessor,
     MHATokenToKVPool,
+    MLATokenToKVPool,
     ModelRunnerOutput,
     RadixAttention,
     forward_context,
@@ -33,8 +34,9 @@ from qcfuse.engines.sglang.staging import StagedPool
 from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
+from qcfuse.fusion.packing import Latent
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, Stopped, Tailoring, Traits
+from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, State, Stopped, Tailoring, Traits
 from qcfuse.models.spec import ModelSpec
 
 _SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
@@ -51,50 +53,6 @@ class _ReachedHead(Exception):
 
 def _stop_at_head(_: Any, arguments: tuple[Any, ...]) -> None:
     raise _ReachedHead(*arguments[1:3])
-
-
-def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
-    """What SGLang's backends would do for this call, and ours does not."""
-    asked = {
-        "a cap of another kind": layer.logit_cap and layer.logit_capping_method != "tanh",
-        "a mask that is not causal": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
-        "chunks": layer.use_irope,
-        "positions of its own": layer.pos_encoding_mode != "NONE",
-        "a temperature": layer.xai_temperature_len > 0,
-    }
-    return [name for name, on in asked.items() if on] + [
-        n for n, given in arguments.items() if given is not None
-    ]
-
-
-class _Backend:
-    """Stands in for SGLang's attention backend during one pass."""
-
-    def __init__(self, runner: Any, attend: Attend, scale: float, traits: list[Traits]) -> None:
-        self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
-        self._attend, self._scale, self._traits = attend, scale, traits
-
-    def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: Any,
-        _batch: Any,
-        _save: bool,
-        sinks: Tensor | None = None,
-        **arguments: Any,
-    ) -> Tensor:
-        if features := _features(layer, arguments):
-            raise Unsupported(f"its attention takes {features[0]}, which ours lacks")
-        if layer.scaling != self._scale:
-            raise Unsupported(f"layer {layer.layer_id} scales its attention unlike the first")
-        if layer.layer_id == len(self._traits):  # The first pass shows what each layer does.
-            self._traits.append(Traits(layer.logit_cap or None, None if sinks is None else sinks.float()))
-        attended = self._attend(layer.layer_id, q.reshape(len(q), -1, layer.qk_head_dim), KV(k, v))
-        if attended is None:
-            raise Stopped
-        return attended.flatten(1)
 
 
 def _frequencies(model: Any) -> Iterator[Tensor]:
@@ -130,6 +88,7 @@ def _batch(tokens: Tensor, positions: Tensor) -> Any:
         seq_lens=torch.tensor([len(tokens)]),
         seq_lens_sum=len(tokens),
         extend_seq_lens_cpu=[len(tokens)],
+        extend_prefix_lens_cpu=[0],
         extend_num_tokens=len(tokens),
         capture_hidden_mode=CaptureHiddenMode.NULL,
         # Some models write their KV while they rotate it. SGLang keeps slot 0 for writes that do not count.
@@ -141,14 +100,21 @@ class SGLangModel:
     """It is ready once `check` has passed."""
 
     rotations: Rotations
+    blank: Sequence[State] = ()
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
+        if spec.geometry(runner.dtype).summary_bytes:
+            raise EngineError(
+                f"Model {spec.name!r} is a hybrid, which only the transformers engine can fuse."
+            )
         if type(pool).__name__ == "SWAKVPool":
             raise EngineError("Fusion needs one KV pool for all layers. Give --disable-hybrid-swa-memory.")
         if (
-            type(pool) is not MHATokenToKVPool
-            or pool.kv_cache_layout != "nhd"
+            not (
+                type(pool) is MLATokenToKVPool
+                or (type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd")
+            )
             or not pool.dtype.is_floating_point
         ):
             raise EngineError(f"Fusion needs SGLang's plain KV pool, not this {type(pool).__name__}.")
@@ -159,13 +125,15 @@ class SGLangModel:
         self._runner, self._spec, self._ranks = runner, spec, get_parallel().tp_group
         self.rank: int = self._ranks.rank_in_group
         self.ranks: int = self._ranks.world_size
-        keys, _ = pool.get_kv_buffer(0)
+        keys, _ = self.pool(0)
         self.geometry = Geometry(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], runner.dtype)
         self.device: torch.device = keys.device
         modules = list(runner.model.modules())
         # A model that SGLang runs through Transformers keeps its attention apart from its modules.
         layers = list(getattr(runner.model, "attention_instances", {}).values())
-        layers = layers or [module for module in modules if isinstance(module, RadixAttention)]
+        layers = layers or [
+            *{own.layer_id: own for own in modules if isinstance(own, RadixAttention)}.values()
+        ]
         self.scale: float = layers[0].scaling
         self.traits: list[Traits] = []
         # SGLang's window does not count the row's own key.
@@ -205,7 +173,8 @@ class SGLangModel:
             check_logits(self, vocabulary, head, own)
 
     def pool(self, layer: int) -> KV:
-        return KV(*self._runner.token_to_kv_pool.get_kv_buffer(layer))
+        keys, values = (pool := self._runner.token_to_kv_pool).get_kv_buffer(layer)
+        return Latent.keep(keys) if isinstance(pool, MLATokenToKVPool) else KV(keys, values)
 
     @contextmanager
     def pool_for(
@@ -245,7 +214,7 @@ class SGLangModel:
         if self._loras is not None:
             self._loras.prepare_lora_batch(batch)
 
-    def blank(self, size: int) -> Tensor:
+    def blank_row(self, size: int) -> Tensor:
         return torch.zeros(1, size, dtype=self.geometry.dtype, device=self.device)
 
     def slots(self, req: Any, end: int) -> Tensor:
@@ -276,7 +245,7 @@ class SGLangModel:
             self.adapt(batch)
         elif self._loras is not None:
             self._loras.reset_lora_batch()
-        context = ForwardContext(attn_backend=_Backend(self._runner, attend, self.scale, self.traits))
+        context = ForwardContext(attn_backend=Backend(self._runner, attend, self.scale, self.traits))
         try:
             with (
                 self._runner.model_context(),

@@ -175,7 +175,7 @@ class Worker:
         computed, hidden = fused
         for req, window in zip(reqs, computed, strict=True):
             req.skip_radix_cache_insert |= window.source is not None
-        blank = self.model.blank(self.spec.config.hidden_size)
+        blank = self.model.blank_row(self.spec.config.hidden_size)
         parts = (blank[:0] if hidden is None else hidden).split([len(window.rows) for window in computed])
         # A window with no rows is not its prompt's last, so SGLang throws its logits away.
         return self.model.output(batch, [part if len(part) else blank for part in parts])

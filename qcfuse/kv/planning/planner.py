@@ -129,4 +129,5 @@ class Planner:
         if place == "device" or not span.rows:
             return 0.0
         rate = self._readers.rate(place) if place in THREADS else None
-        return spec.tokens * spec.geometry.token_bytes / min(rate or math.inf, self._copy_rate)
+        size = spec.tokens * spec.geometry.token_bytes + spec.geometry.summary_bytes
+        return size / min(rate or math.inf, self._copy_rate)
