@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
 from qcfuse.fusion.packing import Folded
-from qcfuse.fusion.recurrence import carrying
-from qcfuse.fusion.seam import KV, Attend, Mix, Model, Rotations, Tailoring
+from qcfuse.fusion.recurrence import body_of, carrying, summarising
+from qcfuse.fusion.seam import KV, Attend, Body, Mix, Model, Rotations, Tailoring
 from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
@@ -112,6 +112,30 @@ def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, 
             "other than RoPE, or its layers may carry a state that we cannot reach"
         )
     return rotations
+
+
+@torch.inference_mode()
+def check_summaries(model: Model, vocabulary: int) -> None:
+    """A summary that was made behind one state must lead from another to where the tokens themselves do."""
+    tokens, body = check_tokens(vocabulary, model.device), body_of(_ROWS)
+    positions, summaries = torch.arange(_ROWS), list[Tensor]()
+
+    def recur(layer: int, rows: Tensor, mix: Mix) -> Tensor:
+        output = summarising({layer: model.blank[layer]}, model.geometry.summary[1], summaries)(
+            layer, rows, mix
+        )
+        before = {layer: mix(rows.flip(0), model.blank[layer])[1]}
+        outside = (positions < body.start) | (positions >= body.stop)
+        skipped = Body(body, torch.stack(summaries))
+        stepped = carrying({0: before}, 0, positions[outside], [skipped])(layer, rows[outside], mix)[
+            -1
+        ].float()
+        exact = mix(rows, before[layer])[0][-1].float()
+        if not (stepped - exact).norm() <= exact.norm() * _LOGIT_TOLERANCE[model.geometry.dtype.itemsize]:
+            raise Unsupported(f"a summary of some tokens does not stand for them at recurrent layer {layer}")
+        return output
+
+    model.run(tokens, positions.to(model.device), lambda _, queries, __: queries, Tailoring(recur=recur))
 
 
 def check_tokens(vocabulary: int, device: torch.device) -> Tensor:

@@ -39,6 +39,8 @@ class Context:
     """[tokens]: how wrong their cached KV is likely to be, up to a factor. All 1 with no correction."""
     has_ranker: bool
     """Whether `expected_harm` gives scores."""
+    is_hybrid: bool
+    """If so, the tokens that score highest only vote for their passages, which are recomputed whole."""
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class Context:
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
         self.expected_drift = correction.expected_drift if correction else torch.ones(len(self.tokens))
         self.has_ranker = bool(correction and correction.fitted.ranker)
+        self.is_hybrid = bool(prompt.model.blank)
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
 

@@ -62,7 +62,7 @@ def encode(
             positions=range(len(primer), len(primer) + len(chunk)),
             adapter=adapter,
             adapted=range(len(primer) + len(chunk)),
-            recur=summarising(primed.state, summary),
+            recur=summarising(primed.state, model.geometry.summary[1], summary),
         )
         for chunk, (start, end), summary in zip(chunks, bounds, summaries, strict=True)
     ]

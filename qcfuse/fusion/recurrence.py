@@ -1,8 +1,9 @@
 """Fusing a hybrid, whose recurrent layers carry a state in place of KV.
 
 What a run of tokens does to a layer's memory is affine: it keeps a part of what was there, and adds something
-of its own. So a chunk's entry has a *summary* of its *body*: what it adds, the share of each head that it
-keeps, and the convolution's last inputs. A pass steps over a body with that, and computes all else in order.
+of its own. So a chunk's entry has a *summary* of its *body*: the convolution's last inputs, what it adds, and
+what it keeps. That is one number for each head of Mamba-2, and a matrix for each of the delta rule. A pass
+steps over a body with its summary, and computes all else in order.
 
 There is no state for a place within a body, so a body is recomputed whole or not at all.
 """
@@ -28,9 +29,13 @@ def body_of(chunk_tokens: int) -> range:
 
 
 def _after(summary: Tensor, state: State) -> State:
-    tail, added, kept = summary.split([state.tail.numel(), state.memory.numel(), len(state.memory)])
-    memory = torch.addcmul(added.view_as(state.memory), kept[:, None, None], state.memory.float())
-    return State(tail.view_as(state.tail).to(state.tail.dtype), memory.to(state.memory.dtype))
+    (heads, size, _), first = state.memory.shape, state.tail.numel()
+    tail, added, kept = summary.tensor_split([first, first + state.memory.numel()])
+    kept, memory = kept.float(), state.memory.float()
+    left = kept[:, None, None] * memory if len(kept) == heads else kept.view(heads, size, size) @ memory
+    return State(
+        tail.view_as(state.tail).to(state.tail.dtype), (left + added.view_as(left)).to(state.memory.dtype)
+    )
 
 
 def carrying(states: States, start: int, rows: Tensor, bodies: Sequence[Body] = ()) -> Recur:
@@ -58,24 +63,34 @@ def carrying(states: States, start: int, rows: Tensor, bodies: Sequence[Body] = 
     return recur
 
 
-def summarising(before: Mapping[int, State], summaries: list[Tensor]) -> Recur:
-    """Over one chunk. It adds each layer's summary to the list."""
+def _summary(mix: Mix, body: Tensor, first: State, last: State, numbers: int) -> Tensor:
+    """From the states that the `body` was seen to have before and after it, and by running it from others."""
+
+    def from_memory(memory: Tensor) -> Tensor:
+        return mix(body, State(first.tail, memory.contiguous()))[1].memory.float()
+
+    added, (heads, size, width) = from_memory(torch.zeros_like(first.memory)), first.memory.shape
+    if numbers == last.tail.numel() + added.numel() + heads:
+        given, left = first.memory.float().flatten(1), (last.memory - added).flatten(1)
+        kept = ((left * given).sum(1) / given.square().sum(1).clamp(min=1e-20)).clamp(0, 1)
+    else:
+        units = torch.eye(size, size + -size % width).to(first.memory).expand(heads, -1, -1)
+        kept = torch.cat([from_memory(own) - added for own in units.split(width, dim=2)], dim=2)[..., :size]
+    return torch.cat([part.flatten().float() for part in (last.tail, added, kept)])
+
+
+def summarising(before: Mapping[int, State], numbers: int, summaries: list[Tensor]) -> Recur:
+    """Over one chunk. It adds each layer's summary, of so many `numbers`, to the list."""
 
     def recur(layer: int, hidden: Tensor, mix: Mix) -> Tensor:
         if not (body := body_of(len(hidden))):
-            output, (tail, memory) = mix(hidden, before[layer])
-            summaries.append(hidden.new_zeros(tail.numel() + memory.numel() + len(memory)))
-            return output
-        opening, first = mix(hidden[: body.start], before[layer])
-        middle, last = mix(hidden[body.start : body.stop], first)
-        added = mix(hidden[body.start : body.stop], State(first.tail, torch.zeros_like(first.memory)))[
-            1
-        ].memory
-        # Mamba-2 scales each head by one number. For the delta rule, this is the number that fits best.
-        given, left = first.memory.float().flatten(1), (last.memory.float() - added).flatten(1)
-        kept = (left * given).sum(1) / given.square().sum(1).clamp(min=1e-20)
-        summaries.append(torch.cat([last.tail.flatten(), added.flatten(), kept.clamp(0, 1)]))
-        return torch.cat([opening, middle, mix(hidden[body.stop :], last)[0]])
+            summaries.append(hidden.new_zeros(numbers))
+            return mix(hidden, before[layer])[0]
+        opening, middle, closing = hidden.tensor_split([body.start, body.stop])
+        opened, first = mix(opening, before[layer])
+        mixed, last = mix(middle, first)
+        summaries.append(_summary(mix, middle, first, last, numbers))
+        return torch.cat([opened, mixed, mix(closing, last)[0]])
 
     return recur
 
@@ -84,16 +99,17 @@ def whole_bodies(bodies: Sequence[range], selected: Tensor, needed: Tensor) -> T
     """The positions of the bodies that have any that are `needed`, and of the best that the budget covers.
 
     The budget is as many tokens as were `selected`. Those come best first, and vote for their bodies.
+    A body is taken if half of it fits, so that the budget is kept on average.
     """
-    ends, lengths = torch.tensor([body.stop for body in bodies]), torch.tensor(list(map(len, bodies)))
-    weights = torch.linspace(1, 0, len(selected) + 1)[:-1] ** 4
-    votes = torch.bincount(torch.bucketize(selected, ends, right=True), weights, len(bodies)) / lengths
+    ends = torch.tensor([body.stop for body in bodies])
+    weights = 1 / torch.arange(1, len(selected) + 1) ** 2
+    votes = torch.bincount(torch.bucketize(selected, ends, right=True), weights, len(bodies))
     chosen, left = (
         [body for body in bodies if ((needed >= body.start) & (needed < body.stop)).any()],
         len(selected),
     )
     for body in map(bodies.__getitem__, votes.argsort(descending=True, stable=True).tolist()):
-        if len(body) <= left and body not in chosen:
+        if len(body) <= 2 * left and body not in chosen:
             chosen.append(body)
             left -= len(body)
     return torch.tensor([at for body in chosen for at in body], dtype=torch.int64)

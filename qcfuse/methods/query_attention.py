@@ -83,7 +83,7 @@ def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tenso
         # A phrase that stands everywhere singles nothing out, and would crowd out all else.
         rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
         scores[quoted] *= min(max(rarity, 1), method.quote_boost)
-    if sinks := round(method.sink_share * len(scores)):
+    if not context.is_hybrid and (sinks := round(method.sink_share * len(scores))):
         norms = context.key_norms(min(SINK_LAYER, context.layers - 1))
         scores[norms.topk(sinks, largest=False).indices] += 1 + scores.max()
     return scores

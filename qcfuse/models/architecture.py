@@ -52,7 +52,8 @@ def summary_shape(config: Any) -> tuple[int, int]:
     for names in _RECURRENT_SETTINGS if layers else ():
         if all(sizes := [declared(config, name) for name in names.split()]):
             heads, size, groups, key_size, width = sizes
-            return layers, (heads * size + 2 * groups * key_size) * width + heads * size * key_size + heads
+            kept = heads * key_size**2 if names is _RECURRENT_SETTINGS[0] else heads
+            return layers, (heads * size + 2 * groups * key_size) * width + heads * size * key_size + kept
     return layers, 0
 
 

@@ -95,9 +95,14 @@ def train(kind: str, folder: Path, minutes: float) -> None:
         while right.min() < learned and process_time() < deadline:
             tokens, questions = _batch(draw, *stage)
             keys, values = tokens[:, 1 - 3 * questions :: 3], tokens[:, 2 - 3 * questions :: 3]
-            logits = model(tokens, use_cache=False, **blocks).logits[:, 1 - 3 * questions :: 3]
+            output = model(tokens, use_cache=False, output_hidden_states=True, **blocks)
+            logits = output.logits[:, 1 - 3 * questions :: 3]
+            loss = cross_entropy(logits.flatten(0, 1), values.flatten())
+            if kind == "latent":  # With no convolution, it would take long to start looking one token back.
+                guessed = model.lm_head(model.model.norm(output.hidden_states[1][:, 1:]))
+                loss = loss + cross_entropy(guessed.flatten(0, 1), tokens[:, :-1].flatten()) * (number == 0)
             optimiser.zero_grad()
-            cross_entropy(logits.flatten(0, 1), values.flatten()).backward()
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimiser.step()
             hits, is_latest = (logits.argmax(-1) == values).float(), keys == _WORDS[LATEST]

@@ -20,6 +20,7 @@ from qcfuse.errors import ModelError
 from qcfuse.fusion.check import (
     Unsupported,
     check_logits,
+    check_summaries,
     check_tokens,
     checking,
     find_rotations,
@@ -166,6 +167,8 @@ class TransformersModel:
             candidates = stored_frequencies(model._decoder)
             model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
             check_logits(model, vocabulary, model.logits, lambda *_: expected)
+            if model.blank:
+                check_summaries(model, vocabulary)
         return model
 
     @torch.inference_mode()
@@ -217,6 +220,5 @@ class TransformersModel:
         for layer, mixer in enumerate(mixers := find_mixers(self._decoder)):
             mixer.module.forward = partial(_mix, proxy(self), layer, mixer)
         self.blank = [mixer.blank(row) for mixer in mixers]
-        sizes = [state.tail.numel() + state.memory.numel() + len(state.memory) for state in self.blank]
-        if sizes != [self.geometry.summary[1]] * self.geometry.summary[0]:
-            raise Unsupported("its recurrent layers have not the state that its config gives")
+        if len(self.blank) != self.geometry.summary[0]:
+            raise Unsupported("not each of its recurrent layers has a state that we can reach")
