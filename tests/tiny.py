@@ -120,6 +120,8 @@ NEMOTRON = {
     "head_dim": 16,
 }
 NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 32}
+GEMMA2 |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
+LATENT |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # SGLang reads these.
 DESIGNS = {
     "glm4": ("glm4", CHATML, {"head_dim": 16, "pad_token_id": None}),
     "glm4-moe": ("glm4_moe", CHATML, {"head_dim": 16, **EXPERTS}),

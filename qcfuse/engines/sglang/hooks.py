@@ -68,6 +68,8 @@ def responses(original: Original, manager: Any, obj: Any, *args: Any, **kwargs: 
 
 
 def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    # The plain backend fails on latent attention, unless that takes the path which expands nothing.
+    internals.AttentionBackendRegistry.register("torch_native", lambda *_: internals.AttnForwardMethod.MLA)
     result = original(scheduler, *args, **kwargs)
     scheduler.tp_worker.model_runner.qcfuse_scheduler = scheduler
     if is_wanted():

@@ -40,6 +40,7 @@ _MODULES = {
     "model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "model_executor.forward_context": "ForwardContext forward_context",
     "model_executor.model_runner": "ModelRunnerOutput",
+    "models.deepseek_common.attention_backend_handler": "AttentionBackendRegistry AttnForwardMethod",
     "plugins.hook_registry": "HookRegistry HookType",
     "runtime_context": "get_forward get_parallel get_schedule get_serving",
 }
