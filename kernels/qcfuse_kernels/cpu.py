@@ -40,6 +40,8 @@ def _by_products(
     sinks: Tensor | None,
 ) -> Tensor:
     """For what the fused kernel lacks, and for bfloat16, where plain products reach oneDNN and its do not."""
+    if queries.dtype == torch.float16:  # The fused kernel keeps its scores in float32 too.
+        queries, keys, values = queries.float(), keys.float(), values.float()
     rows, (length, kv_heads, head_size) = len(queries), keys.shape
     grouped = (queries * scale).view(rows, kv_heads, -1).transpose(0, 1).reshape(kv_heads, -1, head_size)
     scores = grouped @ keys.transpose(0, 1).contiguous().transpose(1, 2)

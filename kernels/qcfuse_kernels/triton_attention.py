@@ -90,7 +90,7 @@ def attention_kernel(
             offsets = key_slots.to(tl.int64)[:, None] * slot_stride + dims
             key = tl.load(keys + offsets, mask=present, other=0.0)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale_log2
-            if CAP_LOG2:
+            if CAP_LOG2 != 0:
                 scores = CAP_LOG2 * (2 * tl.sigmoid(scores * (2 / CAP_LOG2)) - 1)  # The hyperbolic tangent.
             if masked:
                 visible = key_positions[None, :] <= row_positions[:, None]

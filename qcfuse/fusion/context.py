@@ -119,4 +119,6 @@ class Context:
         """[tokens]: 0 for those that a sliding window hides from the whole question."""
         if (hidden := out_of_sight(self._prompt, layer)) == len(keys):
             return keys.new_zeros(hidden, dtype=torch.float32)
+        if self.is_hybrid:  # Few passages can be chosen, and the first rows do not yet know what is asked.
+            queries = queries[len(queries) // 2 :]
         return pad(attention_received(queries, keys[hidden:], self._model.scale), (hidden, 0))

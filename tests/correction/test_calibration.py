@@ -75,6 +75,16 @@ def test_it_needs_no_questions_and_fits_on_no_tenant_that_is_not_named(run, open
     assert all("Secret" in text for text in seen["fit"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["gpt-oss", "gemma4", "deepseek", "qwen3.5", "granite-h"])
+def test_it_fits_a_model_of_another_design(run, tiny, data, open_rag, design):
+    result = run("--model", tiny(design), "--data", data, "--ratios", 0.5, "--tolerance", 1000)
+    rag = open_rag(tiny(design))
+    assert len(result["layer_shares"]) == rag._runtime.spec.layers
+    assert len(result["typical_kl_by_correction"]) > 1
+    assert rag.ask(QUESTION, passages=[A, B], max_tokens=1).stats.ratio == 0.5
+
+
 def test_a_score_on_made_up_questions_is_against_full_prefills_answer(run, monkeypatch):
     monkeypatch.setattr("qcfuse_eval.quality.examiner._ANSWER_TOKENS", ANSWER_TOKENS)
     full, *_ = run("--metric", "f1", "--ratios", 1, "--prompts", 1, "--limit", 1)["lines"]

@@ -254,7 +254,7 @@ def test_the_shipped_correction_and_ranker_each_bring_a_real_model_nearer_to_ful
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gemma3", {}), ("mixtral", {}), ("qwen3", {"dtype": "bfloat16", "kv_dtype": "int8"})],
+    [("gemma3", {}), ("mixtral", {}), ("qwen3", {"dtype": "bfloat16", "kv_dtype": "int8"}), ("deepseek", {})],
 )
 def test_a_ranker_is_fitted_and_used_with_windows_experts_and_small_dtypes(open_rag, tiny, family, options):
     with open_rag(tiny(family), **options) as rag:

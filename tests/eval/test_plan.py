@@ -50,9 +50,15 @@ def test_it_says_when_a_slow_tier_or_a_high_ratio_does_not_pay(cli, llama_8b):
     assert cli(*options)[1].count("does not pay") == 4
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "int8"])
-def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, kv_dtype):
-    rag = open_rag(kv_dtype=kv_dtype)
+@pytest.mark.parametrize(
+    ("family", "kv_dtype"),
+    [
+        *(("llama", kv_dtype) for kv_dtype in ("float32", "float16", "int8")),
+        *((design, "auto") for design in ("deepseek", "qwen3.5", "granite-h", "gemma4")),
+    ],
+)
+def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, family, kv_dtype):
+    rag = open_rag(tiny(family), kv_dtype=kv_dtype)
     passages = [text * times for text in (A, B, C) for times in (3, 5, 8)]
     tokens = rag.ask(QUESTION, passages=passages, ratio=0.3, max_tokens=1).stats.context_tokens
     _, plan, _ = cli(
@@ -62,7 +68,7 @@ def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, kv_dtype):
         sum(path.stat().st_size for path in kv_files(store)), rel=0.05
     )
     assert plan["anchor_bytes"] == pytest.approx(rag._runtime.engine.chunks.cache.anchor_bytes, rel=0.05)
-    assert plan["weight_bytes"] == pytest.approx(4 * stock_model(tiny()).num_parameters(), rel=0.01)
+    assert plan["weight_bytes"] == pytest.approx(4 * stock_model(tiny(family)).num_parameters(), rel=0.01)
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "gemma3"])

@@ -1,4 +1,4 @@
-"""Experts, sliding windows, rotation by layer and quantised weights, on real SGLang."""
+"""Experts, sliding windows, other kinds of attention and quantised weights, on real SGLang."""
 
 import json
 
@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts
 from preloaded import fewer_imports
-from qcfuse import EngineError, QueryAttention, RequestError
+from qcfuse import QueryAttention, RequestError
 from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
 
@@ -25,6 +25,7 @@ ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
         ("granite", {}),
         ("smollm3", {"use_sliding_window": False, "sliding_window": None}),
         ("gemma3", {"final_logit_softcapping": None}),
+        *((design, {}) for design in ("glm4", "gemma2", "gpt-oss", "deepseek")),
     ],
 )
 def test_a_family_fuses_as_on_the_embedded_engine(open_rag, tmp_path, family, changes):
@@ -91,19 +92,3 @@ def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, 
     fused, full = (rag.ask(QUESTION, **options, **way) for way in (EXACT, {"method": "full"}))
     assert (fused.stats.method_used, fused.stats.fallback_reason) == ("qcfuse", None)
     assert distance(fused, full) < 1.5 * distance(unquantised, full)
-
-
-def test_a_soft_cap_is_refused(tmp_path):
-    model = save_model(
-        tmp_path / "model",
-        "gemma2",
-        head_dim=16,
-        hidden_act="gelu_pytorch_tanh",
-        final_logit_softcapping=None,
-    )
-    with (
-        sglang_worker(tmp_path / "worker", model=model) as worker,
-        pytest.raises(EngineError, match="a soft cap"),
-        connected(worker, tmp_path),
-    ):
-        pass
