@@ -37,11 +37,13 @@ def place(arch, dtype, head_size, stored, features, angles=None, pairing=()):
         "slots": "*i64",
         "cosines": "*fp32",
         "sines": "*fp32",
+        "key_levels": "*fp32",
+        "value_levels": "*fp32",
     }
     types |= dict.fromkeys(["features", "key_shifts", "value_shifts"], f"*{dtype}")
     settings = triton_place.launch_settings(
         head_size,
-        head_size + head_size // 16 * (stored == "i8"),
+        {"i8": torch.int8, "u8": torch.uint8}.get(stored, torch.float16),
         features,
         angles or (1, head_size // 2),
         Pairing(*pairing),
@@ -77,7 +79,9 @@ def main():
     cases = list(product((80, 90), ("fp16", "bf16"), (64, 128)))
     others = [(89, "bf16", 128), (80, "bf16", 256), (90, "bf16", 256)]  # Gemma 3 has heads of 256.
     builds = [attention(*case, sliding) for case in (*cases, *others) for sliding in (False, True)]
-    builds += [place(*case, *own) for case in cases for own in ((case[1], 0), (case[1], 55), ("i8", 55))]
+    builds += [
+        place(*case, *own) for case in cases for own in ((case[1], 0), (case[1], 55), ("i8", 55), ("u8", 55))
+    ]
     for arch in (80, 90):  # As gpt-oss, Gemma 2, DeepSeek and Gemma 4 need them; then GLM-4 and Qwen3.5 too.
         builds += [
             attention(arch, "bf16", *own)
@@ -90,6 +94,7 @@ def main():
                 (256, "bf16", (4, 128)),
                 (128, "bf16", (1, 32), (0, True)),
                 (256, "i8", (1, 32)),
+                (288, "u8", (1, 32), (224, True)),
             )
         ]
     print(json.dumps(builds))

@@ -55,13 +55,15 @@ def place(
     pool: tuple[Tensor, Tensor],
     placement: Placement,
     shift: Shift | None = None,
+    levels: Tensor | None = None,
 ) -> None:
     """Convert and shift a layer's stored keys and values, turn the keys, and write both to their slots.
 
-    `stored` is on the pool's device, in any floating-point type or in INT8.
+    `stored` is on the pool's device, in any floating-point type, in INT8, or in INT4 with `levels`:
+    those of `quantise.pack` for the keys and for the values, stacked, contiguous and in float32.
     """
     if _triton.get(pool[0].is_cuda):
         from qcfuse_kernels.triton_place import triton_place
 
-        return triton_place(stored, pool, placement, shift)
-    return cpu_place(stored, pool, placement, shift)
+        return triton_place(stored, pool, placement, shift, levels)
+    return cpu_place(stored, pool, placement, shift, levels)

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qcfuse_kernels.int8 import unpack
 from qcfuse_kernels.layout import HALVES, Pairing, Placement, RowLayout, Shift, as_slice
+from qcfuse_kernels.quantise import unpack
 
 BLOCK_ROWS = 64
 
@@ -111,9 +111,13 @@ def cpu_place(
     pool: tuple[Tensor, Tensor],
     placement: Placement,
     shift: Shift | None = None,
+    levels: Tensor | None = None,
 ) -> None:
     """See `place`. Where the slots are a run of float32, keys are turned straight into them."""
-    keys, values = (unpack(half, pool[0].shape[-1]) for half in stored)
+    keys, values = (
+        unpack(half, pool[0].shape[-1], None if levels is None else levels[at])
+        for at, half in enumerate(stored)
+    )
     if shift:
         keys, values = (
             torch.addmm(half.to(own.dtype).flatten(1), shift.features, own.flatten(1)).view(half.shape)

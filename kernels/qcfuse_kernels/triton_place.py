@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qcfuse_kernels.int8 import STEPS_AN_OCTAVE
 from qcfuse_kernels.layout import Pairing, Placement, Shift
+from qcfuse_kernels.quantise import INT4, STEPS_AN_OCTAVE, stored_size
 
 
 @triton.jit
@@ -34,15 +34,25 @@ def _numbers(
     head: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
+    levels: tl.tensor,
     HALF: tl.constexpr,
     PAIRS_A_SCALE: tl.constexpr,
     OCTAVE: tl.constexpr,
+    FOUR_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """These of each stored head, in float32."""
-    numbers = tl.load(head + columns, mask=real).to(tl.float32)
+    """These of each stored head, in float32. `levels` points at the first head's means."""
+    if FOUR_BITS:
+        both = tl.load(head + columns % HALF, mask=real).to(tl.int32)
+        numbers = ((both >> (columns // HALF * 4)) & 15).to(tl.float32) - 7.5
+    else:
+        numbers = tl.load(head + columns, mask=real).to(tl.float32)
     if PAIRS_A_SCALE:
-        exponents = tl.load(head + 2 * HALF + columns % HALF // PAIRS_A_SCALE, mask=real)
+        scales = head + (HALF if FOUR_BITS else 2 * HALF)
+        exponents = tl.load(scales + columns % HALF // PAIRS_A_SCALE, mask=real).to(tl.int8, bitcast=True)
         numbers *= tl.exp2(exponents.to(tl.float32) / OCTAVE)
+    if FOUR_BITS:
+        means = levels + tl.program_id(1) * 2 * HALF + tl.minimum(columns, 2 * HALF - 1)
+        numbers = numbers * tl.load(means + tl.num_programs(1) * 2 * HALF) + tl.load(means)
     return numbers
 
 
@@ -63,6 +73,8 @@ def place_kernel(
     features: tl.tensor,
     key_shifts: tl.tensor,
     value_shifts: tl.tensor,
+    key_levels: tl.tensor,
+    value_levels: tl.tensor,
     count: tl.tensor,
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
@@ -74,6 +86,7 @@ def place_kernel(
     STORED_SIZE: tl.constexpr,
     PAIRS_A_SCALE: tl.constexpr,
     OCTAVE: tl.constexpr,
+    FOUR_BITS: tl.constexpr,
     FEATURES: tl.constexpr,
     BLOCK_FEATURES: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -91,8 +104,8 @@ def place_kernel(
 
     first = _columns(pairs, 0, HALF, TURNING, START, INTERLEAVED)
     second = _columns(pairs, 1, HALF, TURNING, START, INTERLEAVED)
-    low = _numbers(stored_keys + source, first, real, HALF, PAIRS_A_SCALE, OCTAVE)
-    high = _numbers(stored_keys + source, second, real, HALF, PAIRS_A_SCALE, OCTAVE)
+    low = _numbers(stored_keys + source, first, real, key_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
+    high = _numbers(stored_keys + source, second, real, key_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
     if FEATURES:
         numbers = tl.arange(0, BLOCK_FEATURES)
         known = (tokens < count) & (numbers < FEATURES)[None, :]
@@ -105,20 +118,23 @@ def place_kernel(
     tl.store(keys + target + second, high * cos + low * sin, mask=real)
     for side in tl.static_range(2):
         columns = pairs + side * HALF
-        value = _numbers(stored_values + source, columns, real, HALF, PAIRS_A_SCALE, OCTAVE)
+        value = _numbers(
+            stored_values + source, columns, real, value_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS
+        )
         if FEATURES:
             value = _shifted(value, own, value_shifts + at + columns, fitted)
         tl.store(values + target + columns, value, mask=real)
 
 
 def launch_settings(
-    head_size: int, stored_size: int, features: int, angles: Sequence[int], pairing: Pairing
+    head_size: int, stored: torch.dtype, features: int, angles: Sequence[int], pairing: Pairing
 ) -> dict[str, Any]:
     """The kernel's constants and launch options. It is bound by memory, alike on every architecture.
 
     `angles` is the shape of one token's.
     """
-    half, scales = head_size // 2, stored_size - head_size
+    half, size = head_size // 2, stored_size(head_size, stored)
+    scales = size - (half if stored == INT4 else head_size)
     pairs = max(16, triton.next_power_of_2(half))
     return {
         "HALF": half,
@@ -126,9 +142,10 @@ def launch_settings(
         "START": pairing.start,
         "INTERLEAVED": pairing.interleaved,
         "ANGLES_BY_HEAD": angles[0] > 1,
-        "STORED_SIZE": stored_size,
+        "STORED_SIZE": size,
         "PAIRS_A_SCALE": half // scales if scales else 0,
         "OCTAVE": STEPS_AN_OCTAVE,
+        "FOUR_BITS": stored == INT4,
         "FEATURES": features,
         "BLOCK_FEATURES": max(16, triton.next_power_of_2(features)),
         "BLOCK_PAIRS": pairs,
@@ -142,15 +159,16 @@ def triton_place(
     pool: tuple[Tensor, Tensor],
     placement: Placement,
     shift: Shift | None = None,
+    levels: Tensor | None = None,
 ) -> None:
     """See `place`."""
     keys, values = pool
     if keys.stride() != values.stride() or keys.stride(2) != 1:
         raise ValueError("keys and values must share their strides, and each head must be contiguous")
-    count, kv_heads, stored_size = stored[0].shape
+    count, kv_heads, _ = stored[0].shape
     settings = launch_settings(
         keys.shape[2],
-        stored_size,
+        stored[0].dtype,
         len(shift.keys) if shift else 0,
         placement.cos.shape[1:],
         placement.pairing,
@@ -165,6 +183,7 @@ def triton_place(
             placement.cos,
             placement.sin,
             *shift or (None,) * 3,
+            *(None, None) if levels is None else levels,
             count,
             *keys.stride()[:2],
             **settings,

@@ -93,7 +93,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing e
 Model = Annotated[str | None, _remembered(_MODEL, Settings.model)]
 Dtype = Annotated[str | None, _remembered(_DTYPE, "auto")]
 Ratio = Annotated[float | None, _remembered(_RATIO, "the model's")]
-KVDtype = Annotated[str | None, _remembered("Stored KV: bfloat16, float16 or int8.", "auto")]
+KVDtype = Annotated[str | None, _remembered("Stored KV: bfloat16, float16, int8 or int4.", "auto")]
 DiskBudget = Annotated[str | None, _remembered("The most KV on disk.", "20GB", "SIZE")]
 MemoryBudget = Annotated[str | None, _remembered("Memory for anchors.", "1GB", "SIZE")]
 CpuBudget = Annotated[str | None, _remembered("CPU memory for hot chunks' KV.", "auto", "SIZE")]

@@ -63,6 +63,7 @@ def plan(
     from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
     from qcfuse_eval.planning import rates
     from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
+    from qcfuse_kernels.quantise import dtype_name
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
     compute_dtype = choose_dtype(settings.dtype, where, spec)
@@ -81,7 +82,7 @@ def plan(
     result = {
         "model": spec.name,
         "dtype": str(compute_dtype).removeprefix("torch."),
-        "kv_dtype": str(sizes.kv_dtype).removeprefix("torch."),
+        "kv_dtype": dtype_name(sizes.kv_dtype),
         **asdict(work),
         **plan_bytes(sizes, work),
         "flops_per_s": compute.flops_per_s,

@@ -13,7 +13,7 @@ from torch.nn.functional import gelu, pad
 from qcfuse.correction.features import quoting, rarity
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.probe import Probe, attention_peaks, out_of_sight, queries_and_keys
-from qcfuse.fusion.rotary import fetch
+from qcfuse.fusion.rotary import fetch_keys
 from qcfuse.fusion.seam import CachedPrompt, all_heads, join
 
 SINK_LAYER = 3
@@ -40,13 +40,13 @@ class Ranker(NamedTuple):
 def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:
     """[tokens, columns]: each head's attention, how like a sink a token is, and if the question has it."""
     model, tokens = prompt.model, prompt.tokens[prompt.source.positions]
-    early = prompt.source.keys(min(SINK_LAYER, model.geometry.layers - 1))
+    early = prompt.source.keys(sink_layer := min(SINK_LAYER, model.geometry.layers - 1))
     peaks = []
     for layer, queries, keys in queries_and_keys(prompt, probed, layers):
         hidden = out_of_sight(prompt, layer)
         peaks.append(pad(attention_peaks(queries, keys[hidden:], model.scale), (hidden, 0)))
     attention = (all_heads(model, torch.cat(peaks), 1) * len(tokens) + _LEAST_ATTENTION).log() / 2
-    norms = key_norms(model, fetch(model, join(early.result())))
+    norms = key_norms(model, fetch_keys(model, sink_layer, join(early.result())))
     places = (norms.argsort(stable=True).argsort() + 1) / len(norms)
     asked = [quoting(tokens, prompt.question).float(), torch.isin(tokens, prompt.question) * rarity(tokens)]
     return torch.cat([attention.flatten(0, 1), places.log()[None], torch.stack(asked).to(model.device)]).T

@@ -12,6 +12,7 @@ from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode, prime, shape_entry
+from qcfuse.fusion.rotary import levels_of
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.hashing import digest
 from qcfuse.kv.backend import DISK
@@ -21,7 +22,7 @@ from qcfuse.kv.guard import Guard
 from qcfuse.kv.readers import when_all
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.request import Recipe
-from qcfuse_kernels.int8 import pack
+from qcfuse_kernels.quantise import pack
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +60,8 @@ class ChunkStore:
     def __init__(self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype) -> None:
         self.model, self.cache, self.fingerprint = model, cache, fingerprint
         self.geometry = model.geometry.stored_as(kv_dtype)
-        self._identity = digest(
-            fingerprint, str(model.geometry.dtype), str(kv_dtype), f"{model.rank}/{model.ranks}"
-        )
+        stored = str(kv_dtype) + (model.levels.name if model.levels else "")
+        self._identity = digest(fingerprint, str(model.geometry.dtype), stored, f"{model.rank}/{model.ranks}")
         self._primed = lru_cache(4)(partial(prime, model))
 
     def spec(self, chunk: Chunk, recipe: Recipe) -> EntrySpec:
@@ -117,7 +117,11 @@ class ChunkStore:
             shaped, scores = shape_entry(method, self.model, exact)
             if scores is None:
                 scores = STORED_RULES[recipe.anchor_rule](self.model, shaped, [q[index] for q in by_chunk])
-            kv = KV(*(pack(half, self.geometry.dtype).cpu().contiguous() for half in shaped))
+            packed = (
+                pack(own, self.geometry.dtype, levels_of(self.model, slice(None), half))
+                for half, own in enumerate(shaped)
+            )
+            kv = KV(*(own.cpu().contiguous() for own in packed))
             anchors = choose_anchors(scores, kv, recipe.anchor_share)
             summary = None if summary is None else summary.to("cpu", self.geometry.summary_dtype)
             entries.append(MemoryEntry(self.spec(chunk, recipe), kv, anchors, summary))

@@ -11,7 +11,7 @@ from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.drift import Drift, measure_drift
 from qcfuse.fusion.probe import Probe, attention_received, check_layers, out_of_sight, probe, queries_and_keys
-from qcfuse.fusion.rotary import Repositioner, fetch
+from qcfuse.fusion.rotary import Repositioner, fetch_keys
 from qcfuse.fusion.seam import KV, CachedPrompt, all_heads, join
 
 
@@ -82,7 +82,9 @@ class Context:
     def key_norms(self, layer: int) -> Tensor:
         """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
         check_layers(self._model, [layer])
-        return key_norms(self._model, fetch(self._model, join(self._source.keys(layer).result()))).cpu()
+        return key_norms(
+            self._model, fetch_keys(self._model, layer, join(self._source.keys(layer).result()))
+        ).cpu()
 
     def kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """The cached keys, rotated to their positions, and values: each [tokens, KV heads, head size]."""

@@ -40,7 +40,7 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
     model.run(prompt.tokens[start:].to(model.device), layout.positions, attend, Tailoring(recur=recur))
     exact = KV(*map(torch.stack, zip(*found, strict=True)))
     values = exact.values[layer, prompt.source.positions.to(model.device)]
-    difference = values.float() - fetch(model, KV.join(reading.result()).values)
+    difference = values.float() - fetch(model, layer, KV.join(reading.result())).values
     distances = model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
     prompt.trace.lap("drift")
     return Drift(distances, exact, len(layout.positions) * layer / model.geometry.layers)

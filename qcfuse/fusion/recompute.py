@@ -10,7 +10,7 @@ from torch import Tensor
 from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.recurrence import States, carrying
-from qcfuse.fusion.rotary import Repositioner
+from qcfuse.fusion.rotary import Repositioner, levels_of
 from qcfuse.fusion.seam import KV, Adapter, KVSource, Mix, Model, Pool, Recur, Tailoring
 from qcfuse_kernels import RowLayout, place
 
@@ -61,7 +61,7 @@ class _Loader:
     def __init__(self, model: Model, window: PrefillWindow, source: KVSource) -> None:
         if window.exact is None:
             source.read_ahead()
-        self._source, self._device = source, model.device
+        self._source, self._model = source, model
         positions = source.positions.to(model.device)
         self._exact = window.exact.rows(positions) if window.exact else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
@@ -75,7 +75,8 @@ class _Loader:
         shift = self._shifts[layer] if self._shifts else None
         for keys, values in [KV.join(pieces)] if shift else pieces:
             placement = self._placements[layer].part(start, start := start + len(keys))
-            place((keys.to(self._device), values.to(self._device)), pool, placement, shift)
+            stored = keys.to(self._model.device), values.to(self._model.device)
+            place(stored, pool, placement, shift, levels_of(self._model, layer))
 
 
 class _Subset(NamedTuple):

@@ -5,12 +5,25 @@ from torch import Tensor
 
 from qcfuse.fusion.seam import KV, Model
 from qcfuse_kernels import Placement, rotate
-from qcfuse_kernels.int8 import unpack
+from qcfuse_kernels.quantise import unpack
 
 
-def fetch(model: Model, stored: Tensor) -> Tensor:
-    """Stored keys or values on the model's device, in floating point. INT8 travels as it is."""
-    return unpack(stored.to(model.device, non_blocking=True), model.geometry.head_size)
+def levels_of(model: Model, *index: int | slice) -> Tensor | None:
+    return model.levels.table[index] if model.levels else None
+
+
+def _fetch(model: Model, stored: Tensor, layer: int | slice, half: int) -> Tensor:
+    on_device = stored.to(model.device, non_blocking=True)
+    return unpack(on_device, model.geometry.head_size, levels_of(model, layer, half))
+
+
+def fetch_keys(model: Model, layer: int, stored: Tensor) -> Tensor:
+    return _fetch(model, stored, layer, 0)
+
+
+def fetch(model: Model, layer: int | slice, stored: KV) -> KV:
+    """Stored KV on the model's device, in floating point. Quantised KV travels as it is."""
+    return KV(*(_fetch(model, own, layer, half) for half, own in enumerate(stored)))
 
 
 class Repositioner:
@@ -33,14 +46,15 @@ class Repositioner:
         return [placements[kind] for kind in self._kinds]
 
     def keys(self, layer: int, stored: Tensor) -> Tensor:
-        return rotate(fetch(self._model, stored), *self._turns[self._kinds[layer]]).to(self._dtype)
+        keys = fetch_keys(self._model, layer, stored)
+        return rotate(keys, *self._turns[self._kinds[layer]]).to(self._dtype)
 
     def kv(self, layer: int, stored: KV) -> KV:
-        return KV(self.keys(layer, stored.keys), fetch(self._model, stored.values).to(self._dtype))
+        return KV(self.keys(layer, stored.keys), _fetch(self._model, stored.values, layer, 1).to(self._dtype))
 
     def stacked(self, stored: KV) -> KV:
         """Of the first layers, with one rotation for each kind of layer."""
-        keys, values = (fetch(self._model, half) for half in stored)
+        keys, values = fetch(self._model, slice(len(stored.keys)), stored)
         moved = rotate(keys, *self._turns[0])
         for kind, turn in enumerate(self._turns[1:], 1):
             layers = [layer for layer in range(len(keys)) if self._kinds[layer] == kind]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qcfuse.trace import Trace
 from qcfuse_kernels import Pairing
-from qcfuse_kernels.int8 import stored_size
+from qcfuse_kernels.quantise import stored_size
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -137,6 +137,14 @@ class Rotations(NamedTuple):
     pairing: Pairing
 
 
+class Levels(NamedTuple):
+    """What KV in 4 bits is measured against. `qcfuse.fusion.levels` finds it."""
+
+    table: Tensor
+    """[layers, keys and values, means and units, 1, KV heads, head size], in float32 on the device."""
+    name: str
+
+
 class Packing(Protocol):
     """How a layer's KV is kept, if that is not as its attention reads it. `qcfuse.fusion.packing` has two."""
 
@@ -189,6 +197,8 @@ class Model(Protocol):
     ranks: int
     """Under tensor parallelism, each rank has some of the heads."""
     rotations: Rotations
+    levels: Levels | None
+    """Only if KV is stored in 4 bits."""
     windows: Sequence[int | None]
     """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
     traits: list[Traits]

@@ -17,6 +17,7 @@ from qcfuse.hashing import digest
 from qcfuse.models import architecture
 from qcfuse.models.hub import download
 from qcfuse.processor import multiplies_bfloat16
+from qcfuse_kernels.quantise import INT4
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -144,4 +145,6 @@ def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:
         return compute
     if name in ("bfloat16", "float16", "int8"):
         return getattr(torch, name)
-    raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16, float16 or int8.")
+    if name == "int4":
+        return INT4
+    raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16, float16, int8 or int4.")

@@ -53,7 +53,7 @@ def test_it_says_when_a_slow_tier_or_a_high_ratio_does_not_pay(cli, llama_8b):
 @pytest.mark.parametrize(
     ("family", "kv_dtype"),
     [
-        *(("llama", kv_dtype) for kv_dtype in ("float32", "float16", "int8")),
+        *(("llama", kv_dtype) for kv_dtype in ("float32", "float16", "int8", "int4")),
         *((design, "auto") for design in ("deepseek", "qwen3.5", "granite-h", "gemma4")),
     ],
 )

@@ -12,7 +12,9 @@ from qcfuse.kv.guard import Guard
 from qcfuse.kv.upload import Uploader
 from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.passages import as_source
-from qcfuse_kernels.int8 import pack, unpack
+from qcfuse.query import Query
+from qcfuse.trace import Trace
+from qcfuse_kernels.quantise import INT4, pack, unpack
 
 SAME_SIZE = [f"{A} {name}" for name in ("ferry", "harbour", "island")]
 
@@ -140,6 +142,34 @@ def test_int8_is_within_half_a_step_and_an_outlier_coarsens_only_its_group(head_
     error = (unpack(pack(half, torch.int8), head_size) - half).abs()
     assert error.max() <= 0.55 * 100 * scale / 127
     assert head_size == 16 or error[..., 0].max() <= 0.55 * scale / 127
+
+
+@pytest.mark.parametrize("head_size", [16, 64, 80, 128, 100])
+@pytest.mark.parametrize("scale", [0, 0.01, 3000])
+def test_int4_spends_no_bit_on_what_a_channel_always_has(head_size, scale):
+    torch.manual_seed(0)
+    levels = torch.stack([100 * torch.randn(1, 2, head_size), torch.rand(1, 2, head_size) + 0.5])
+    half = levels[0] + levels[1] * scale * torch.randn(200, 2, head_size)
+    error = (unpack(pack(half, INT4, levels), head_size, levels) - half) / levels[1]
+    assert error.square().mean().sqrt() <= 0.09 * scale + 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "deepseek", "granite-h"])
+def test_int4_takes_under_a_third_and_another_process_reads_it_alike(open_rag, tiny, family, store, tmp_path):
+    passages, wide = [A * 9, B * 9], open_rag(tiny(family), store=tmp_path / "wide", kv_dtype="float16")
+    with open_rag(tiny(family), kv_dtype="int4") as rag:
+        cold = ask(rag, passages, ratio=0.3)
+    warm = ask(rag := open_rag(tiny(family)), passages, ratio=0.3)
+    assert counts(warm) == (2, 0)
+    assert_same_distribution(cold, warm, tolerance=0)
+    assert_same_distribution(ask(rag, passages, ratio=1), ask(rag, passages, method="full"))
+    seen = []
+    for own in (wide, rag):
+        watch = Trace(observe=lambda scored: seen.append(torch.stack(scored.context.kv(1))))
+        own._runtime.generate(Query.of(QUESTION, passages=passages, max_tokens=1), watch).finish()
+    assert 0.01 < (seen[1] - seen[0]).norm() / seen[0].norm() < 0.1
+    # A hybrid's summaries are not quantised, and the tiny latent's heads have groups of only 8.
+    assert disk(store) <= {"granite-h": 0.4, "deepseek": 0.33}.get(family, 0.32) * disk(tmp_path / "wide")
 
 
 def test_int8_takes_about_half_and_serves_every_family(open_rag, family_folder, store, tmp_path):

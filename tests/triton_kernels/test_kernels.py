@@ -8,7 +8,7 @@ import torch
 from helpers import output_of, python
 from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
-from qcfuse_kernels.int8 import pack, unpack
+from qcfuse_kernels.quantise import INT4, pack, unpack
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 CUDA = torch.cuda.is_available()
@@ -231,7 +231,7 @@ def test_placing_shifts_before_it_turns(backend, stored_dtype, dtype, head_size)
     torch.testing.assert_close(pool.double().cpu(), expected, atol=2 * TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("stored_dtype", [torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("stored_dtype", [torch.float32, torch.int8, INT4], ids=str)
 @pytest.mark.parametrize(
     ("firsts", "seconds", "pairing", "heads"),
     [
@@ -249,15 +249,17 @@ def test_placing_turns_only_the_pairs_that_the_model_turns(
     attention, device = backend
     place = cpu_place if attention is cpu_attention else triton_place
     torch.manual_seed(0)
-    stored, angles = pack(torch.randn(2, 40, 3, 48), stored_dtype), 9 * torch.rand(40, heads, len(firsts))
+    levels = torch.rand(2, 2, 1, 3, 48, device=device) + 0.5 if stored_dtype == INT4 else None
+    stored = pack(torch.randn(2, 40, 3, 48, device=device), stored_dtype, levels)
+    angles = 9 * torch.rand(40, heads, len(firsts))
     features, maps = torch.rand(40, 55), torch.randn(2, 55, 3, 48) / 8
     pool = torch.full((2, 40, 3, 48), torch.nan, device=device)
     placement = Placement(
         *(part.to(device) for part in (torch.arange(40), angles.cos(), angles.sin())), pairing
     )
-    place(stored.to(device).unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)))
+    place(stored.unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)), levels)
 
-    expected = unpack(stored, 48) + torch.einsum("tf,kfhd->kthd", features, maps)
+    expected = unpack(stored, 48, levels).cpu() + torch.einsum("tf,kfhd->kthd", features, maps)
     turned = torch.complex(expected[0][..., firsts], expected[0][..., seconds]) * torch.exp(1j * angles)
     expected[0][..., firsts], expected[0][..., seconds] = turned.real, turned.imag
     torch.testing.assert_close(pool.cpu(), expected, atol=1e-4, rtol=0)

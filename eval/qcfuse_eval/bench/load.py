@@ -120,7 +120,7 @@ def _tiers(
     prompt = Prompt.around((0,), chunks, (0,))
     # The store asks no more than this of a model, as long as nothing has to be encoded.
     model: Any = SimpleNamespace(
-        geometry=geometry, device=device, rank=0, ranks=1, mean_over_ranks=lambda t: t
+        geometry=geometry, device=device, rank=0, ranks=1, levels=None, mean_over_ranks=lambda t: t
     )
     room, stored = 2 * tokens * geometry.token_bytes + (1 << 20), choose_kv_dtype(kv_dtype, config.dtype)
 
@@ -171,7 +171,7 @@ def measure(
     context_tokens: Annotated[int, Option(min=1, help="Passage tokens, in chunks of 400.")] = 8000,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each side.")] = 5,
     device: options.Device = "auto",
-    kv_dtype: Annotated[str, Option(help="Stored KV: bfloat16, float16 or int8.")] = "auto",
+    kv_dtype: Annotated[str, Option(help="Stored KV: bfloat16, float16, int8 or int4.")] = "auto",
 ) -> Report:
     with scratch_folder() as folder:
         tiers = _tiers(folder, shape, context_tokens, where := choose_device(device), kv_dtype, repeats)

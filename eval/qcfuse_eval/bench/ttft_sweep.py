@@ -23,6 +23,7 @@ from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 from qcfuse_eval.data.tasks import Shape, load_task
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.plots import plot_ttft
+from qcfuse_kernels.quantise import dtype_name
 
 _BALANCED = "balanced"
 _TIERS = ("disk", "cpu", "device")
@@ -54,7 +55,7 @@ def _result(model: str, timer: Timer, cases: list[dict[str, Any]]) -> dict[str, 
         "versions": {package: version(package) for package in ("torch", "transformers")},
         "baseline": "stock Transformers" if timer.stock else "SGLang's own prefill",
         "stock_dtype": str((timer.stock or runtime).dtype).removeprefix("torch."),
-        "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
+        "kv_dtype": dtype_name(runtime.engine.stored_geometry.dtype),
         "encoding_tokens_per_s": timer.encoded_tokens / timer.encoding_s if timer.encoding_s else None,
         "stock_tokens_per_s": 1000
         * sum(q["prompt_tokens"] for q in questions)

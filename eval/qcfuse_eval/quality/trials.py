@@ -26,6 +26,7 @@ from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_
 from qcfuse_eval.quality.scores import grade, kl
 from qcfuse_eval.quality.variants import FULL, Variant
 from qcfuse_eval.quality.wording import Wording
+from qcfuse_kernels.quantise import dtype_name
 
 TENANT = "qcfuse-eval"
 """Keeps the KV apart from that of the store's own documents."""
@@ -76,7 +77,7 @@ class TrialRunner:
             "weights": runtime.spec.fingerprint(),
             "engine": runtime.choice.name,
             "dtype": str(runtime.dtype).removeprefix("torch."),
-            "kv_dtype": str(runtime.engine.stored_geometry.dtype).removeprefix("torch."),
+            "kv_dtype": dtype_name(runtime.engine.stored_geometry.dtype),
             "hardware": hardware(runtime.device),
             "max_tokens": conditions.max_tokens,
             "system": conditions.system,

@@ -45,7 +45,7 @@ def study(
     model, seen = engine.model, list(map(engine.inspect, requests))
     prompt, context, *_ = seen[0]
     stored = (KV.join(prompt.source.layer(layer).result()) for layer in range(model.geometry.layers))
-    cached = [KV(*(fetch(model, half).clone() for half in layer)) for layer in stored]
+    cached = [KV(*map(torch.clone, fetch(model, *own))) for own in enumerate(stored)]
     features = describe(prompt.tokens, context.positions, context.offsets)
     exact = model.geometry.pool(prompt.question_start, model.device)
     states = {0: dict(enumerate(model.blank))}

@@ -22,6 +22,7 @@ from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
+from qcfuse.fusion.levels import find_levels
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.recurrence import States
 from qcfuse.fusion.seam import KV, State, as_ids, wait_for
@@ -34,12 +35,14 @@ from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.planner import Planner
 from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.prompt.window import Window
 from qcfuse.request import Recipe, Request
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
+from qcfuse_kernels.quantise import INT4
 
 _LEAST_PREFIX_HIT = 64
 """An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
@@ -87,6 +90,8 @@ class EmbeddedEngine:
             KVCache.on_disk(folder.kv, settings, model.device),
             choose_kv_dtype(settings.kv_dtype, dtype),
         )
+        if kv_dtype == INT4:
+            model.levels = find_levels(model, PromptBuilder(spec).primer(None))
         topic = Topic(tokenizer) if settings.eviction == "lpc" else None
         return cls(
             model,

@@ -27,7 +27,18 @@ from qcfuse.fusion.check import (
     stored_frequencies,
 )
 from qcfuse.fusion.packing import Folded, Latent
-from qcfuse.fusion.seam import KV, Attend, Geometry, Recur, Rotations, State, Stopped, Tailoring, Traits
+from qcfuse.fusion.seam import (
+    KV,
+    Attend,
+    Geometry,
+    Levels,
+    Recur,
+    Rotations,
+    State,
+    Stopped,
+    Tailoring,
+    Traits,
+)
 from qcfuse.models.architecture import attention_layers, declared
 from qcfuse.models.spec import ModelSpec
 
@@ -131,6 +142,7 @@ class TransformersModel:
 
     rank, ranks = 0, 1
     rotations: Rotations
+    levels: Levels | None = None
 
     def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.module, self._decoder = module, module.get_decoder()

@@ -36,7 +36,18 @@ from qcfuse.errors import EngineError
 from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
 from qcfuse.fusion.packing import Latent
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, Attend, Geometry, Pool, Rotations, State, Stopped, Tailoring, Traits
+from qcfuse.fusion.seam import (
+    KV,
+    Attend,
+    Geometry,
+    Levels,
+    Pool,
+    Rotations,
+    State,
+    Stopped,
+    Tailoring,
+    Traits,
+)
 from qcfuse.models.spec import ModelSpec
 
 _SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
@@ -100,6 +111,7 @@ class SGLangModel:
     """It is ready once `check` has passed."""
 
     rotations: Rotations
+    levels: Levels | None = None
     blank: Sequence[State] = ()
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:

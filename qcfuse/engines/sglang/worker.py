@@ -22,6 +22,7 @@ from qcfuse.engines.sglang.support import disk_deadline_s
 from qcfuse.engines.sglang.timing import Lessons, Stopwatch
 from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
+from qcfuse.fusion.levels import find_levels
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.seam import as_ids
 from qcfuse.hashing import digest
@@ -31,6 +32,8 @@ from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.planner import Planner
 from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse_kernels.quantise import INT4
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -85,6 +88,8 @@ class Worker:
         self._fingerprint = internals.get_parallel().tp_group.broadcast_object(self._fingerprint)
         self.model.check()
         with self.model.in_step():
+            if self._kv_dtype == INT4:
+                self.model.levels = find_levels(self.model, PromptBuilder(self.spec).primer(None))
             self._planner.warm_up()
         log.info("QCFuse is on. %s", self._cache.budgets.description)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import attention_received
-from qcfuse.fusion.rotary import Repositioner
+from qcfuse.fusion.rotary import Repositioner, levels_of
 from qcfuse.fusion.seam import KV, Model, wait_for
 from qcfuse.kv.buffers import host_bytes
 from qcfuse.kv.planning.costs import Compute
@@ -48,7 +48,7 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
     one_layer = replace(model.geometry, layers=1)
     pool, slots = one_layer.pool(many, device).layer(0), torch.arange(many, device=device)
     stored = KV(*(half.zero_() for half in one_layer.stored_as(sizes.kv_dtype).empty(many, device).layer(0)))
-    placement = Repositioner(model, slots).to(slots)[0]
+    placement, levels = Repositioner(model, slots).to(slots)[0], levels_of(model, 0)
 
     def run(rows: int) -> None:
         layout = RowLayout([torch.arange(rows)], [slots])
@@ -63,7 +63,7 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
 
         model.run(slots[:rows] % 2, layout.positions, attend)
 
-    works = (lambda: run(_FEW_ROWS), lambda: run(many), lambda: place(stored, pool, placement))
+    works = (lambda: run(_FEW_ROWS), lambda: run(many), lambda: place(stored, pool, placement, None, levels))
     seconds = torch.tensor([_best_seconds(work, device) for work in works], dtype=torch.float64)
     few_s, many_s, place_s = model.mean_over_ranks(seconds).tolist()
     few_flops, many_flops = (layers * sizes.layer_flops(rows, rows / 2) for rows in (_FEW_ROWS, many))

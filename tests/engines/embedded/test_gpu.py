@@ -32,7 +32,7 @@ def test_a_repeat_in_16_bits_hits_and_gives_the_same_answer(open_rag, dtype):
 
 
 @pytest.mark.parametrize("method", ["qcfuse", "cacheblend", "prophetkv", "qcall:anchor_rule=attention"])
-@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8", "int4"])
 def test_every_tier_gives_the_same_answer(open_rag, method, kv_dtype):
     rag = open_rag(device="cuda", kv_dtype=kv_dtype, cpu_budget="10MB", device_budget="10MB")
     rag.ask(QUESTION, **{**ASK, "passages": [B]}, method=method)

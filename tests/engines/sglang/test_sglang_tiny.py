@@ -129,8 +129,8 @@ def test_an_sglang_that_we_start_takes_our_settings_and_ends_with_us(
     """The one start that is not a fork: every process begins as it does for a user."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     options = {"cpu_budget": "10MB", "device_budget": "10MB", "sglang_args": ["--admin-api-key", "admin"]}
-    rag = open_rag(tiny("qwen3"), engine="sglang", kv_dtype="int8", **options)
-    reference = open_rag(tiny("qwen3"), store=tmp_path / "own", kv_dtype="int8")
+    rag = open_rag(tiny("qwen3"), engine="sglang", kv_dtype="int4", **options)
+    reference = open_rag(tiny("qwen3"), store=tmp_path / "own", kv_dtype="int4")
     assert rag.add(docs).encoded == reference.add(docs).encoded == 3
     for options in ({}, {"passages": [A * 9, B * 9, C]}):
         assert_agrees(rag.ask(QUESTION, **ASK, **options), reference.ask(QUESTION, **ASK, **options))
