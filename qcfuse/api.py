@@ -41,6 +41,7 @@ class QCFuse:
         prefix_budget: int | str | None = None,
         eviction: str | None = None,
         learned_ttl: float | str | None = None,
+        shared_store: str | None = None,
         embedder: str | None = None,
         sglang_url: str | None = None,
         sglang_args: Sequence[str] = (),

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -72,11 +72,16 @@ class Settings:
     prefix_budget: int = 5 * 10**8
     eviction: str = "saecache"
     learned_ttl: int = 24 * 3600
+    shared_store: str = field(default="", compare=False, repr=False)
+    """A URL. It may hold a password, so a store does not remember it."""
+
+    def remembered(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "shared_store"}
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a function's arguments that are settings."""
-        return {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        return {own.name: arguments[own.name] for own in fields(cls) if own.name in arguments}
 
     def overridden(self, **given: Any) -> "Settings":
         """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""

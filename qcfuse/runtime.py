@@ -12,6 +12,7 @@ import torch
 
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, Settings
 from qcfuse.correction.profile import Profile, load_profile, warn_if_uncalibrated
+from qcfuse.correction.sharing import share_calibration
 from qcfuse.engines.base import Engine, Step
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
@@ -241,6 +242,7 @@ class Runtime:
             self.catch_up()
 
     def _era(self, tenant: str) -> str:
+        self.forgetter.catch_up()
         if self._eras.setdefault(tenant, era := self.forgetter.era(tenant)) != era:
             self.catch_up()
         return era
@@ -261,6 +263,8 @@ class Runtime:
         """A measurement may do without the memory `tiers`, and the store does not remember that."""
         choice, where, spec = choice or EngineChoice(), choose_device(device), ModelSpec.find(settings.model)
         choose_kv_dtype(settings.kv_dtype, dtype := choose_dtype(settings.dtype, where, spec))
+        if settings.shared_store:
+            share_calibration(settings.shared_store, folder, spec)
         prompts, profile = PromptBuilder(spec), load_profile(folder, spec)
         settings = settings.overridden(model=spec.name)
         engine = choice.open(spec, folder, settings, where, dtype, prompts.tokenizer, tiers)
@@ -299,4 +303,5 @@ class Runtime:
     def close(self) -> None:
         self._janitor.close()
         self.finder.close()
+        self.forgetter.close()
         self.engine.close()

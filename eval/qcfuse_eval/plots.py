@@ -99,3 +99,25 @@ def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     figure.legend(loc="outside right center")
     _save(figure, f"{Path(result['model']).name} on {result['hardware']}", path)
+
+
+def plot_estimate(result: Mapping[str, Any], path: Path) -> None:
+    """The gain as the log goes on, and against the disk budget."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    (warming, sizing), steps, budgets = (
+        figure.subplots(1, 2),
+        result["warm_up"]["steps"],
+        result["disk_budgets"],
+    )
+    warming.plot([step["requests"] for step in steps], [step["gain"] for step in steps], marker="o")
+    warming.set(xlabel="requests", ylabel="times fewer tokens than with a prefix cache alone")
+    sizes = [own["disk_budget"] / 1e9 for own in budgets]
+    for name, label, marker in (("gain", "in requests", "o"), ("gain_with_encoding", "with encoding", "s")):
+        sizing.plot(sizes, [own[name] for own in budgets], marker=marker, label=label)
+    sizing.axvline(result["fused"]["disk_budget"] / 1e9, color="grey", linestyle="--", label="this budget")
+    sizing.set(xlabel="disk budget, GB", xscale="log" if sizes[0] else "linear")
+    sizing.legend()
+    for axes in figure.axes:
+        axes.axhline(1, color="black", linestyle=":", linewidth=1)
+        axes.grid(alpha=0.2)
+    _save(figure, f"{result['requests']:,} requests to {Path(result['model']).name}", path)

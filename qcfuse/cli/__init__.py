@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from qcfuse.cli import ask, bench, calibrate, demo, evaluate, index, plan, search, serve, store, trust
+from qcfuse.cli import (
+    ask,
+    bench,
+    calibrate,
+    demo,
+    estimate,
+    evaluate,
+    index,
+    plan,
+    search,
+    serve,
+    store,
+    trust,
+)
 from qcfuse.cli.output import one_line, show_warnings
 from qcfuse.errors import QCFuseError
 
@@ -26,6 +39,7 @@ app.command("eval")(evaluate.evaluate)
 app.command()(trust.trust)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)
+app.command()(estimate.estimate)
 app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 

@@ -96,6 +96,10 @@ def serve(
     prefix_budget: options.PrefixBudget = None,
     eviction: options.Eviction = None,
     learned_ttl: options.LearnedTtl = None,
+    shared_store: Annotated[
+        str | None,
+        Option(metavar="URL", help="Share KV and learned text with other replicas: redis://HOST:PORT."),
+    ] = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
     given = Settings.among(locals())

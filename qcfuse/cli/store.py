@@ -44,7 +44,7 @@ def info(store: options.Store = options.STORE, as_json: options.Json = False) ->
     facts: dict[str, Any] = {
         "path": str(folder.path),
         "format": FORMAT,
-        **asdict(folder.settings),
+        **folder.settings.remembered(),
         "embedder": catalogue.setting("embedder"),
         "documents": sum(tenant["documents"] for tenant in tenants.values()),
         "chunks": sum(tenant["chunks"] for tenant in tenants.values()),

@@ -77,13 +77,13 @@ def is_known(spec: ModelSpec) -> bool:
     return _shipped(spec) is not None
 
 
-def _path(folder: StoreFolder, spec: ModelSpec) -> Path:
+def profile_path(folder: StoreFolder, spec: ModelSpec) -> Path:
     return folder.path / f"profile-{spec.signature()}.json"
 
 
 def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
     """The store's own if it has been calibrated, or else the shipped one, or else a layer in the middle."""
-    depth, path = spec.layers, _path(folder, spec)
+    depth, path = spec.layers, profile_path(folder, spec)
     try:
         profile = TypeAdapter(Profile).validate_json(path.read_bytes())
     except FileNotFoundError:
@@ -97,7 +97,7 @@ def load_profile(folder: StoreFolder, spec: ModelSpec) -> Profile:
 
 
 def warn_if_uncalibrated(folder: StoreFolder, spec: ModelSpec, profile: Profile) -> None:
-    if not profile.correction and not _path(folder, spec).exists():
+    if not profile.correction and not profile_path(folder, spec).exists():
         command = shlex.join(["qcfuse", "calibrate", "--store", str(folder.path), "--model", spec.name])
         log.warning(
             "This model is not calibrated, so its cached KV is not corrected and the default ratio is %g. "
@@ -115,6 +115,6 @@ def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mappi
 
 
 def save_profile(folder: StoreFolder, spec: ModelSpec, profile: Profile, evidence: dict[str, Any]) -> Path:
-    path = _path(folder, spec)
+    path = profile_path(folder, spec)
     folder.write(path, json.dumps({"model": spec.name, **asdict(profile), **evidence}, indent=2))
     return path

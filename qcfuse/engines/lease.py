@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from qcfuse.engines.chunks import ChunkStore, batches, warn_if_not_kept
-from qcfuse.fusion.recurrence import body_of
+from qcfuse.fusion.recurrence import summarised
 from qcfuse.kv.entry import DamagedEntry, Entry, StoredEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.source import ChunkSource, Placed
@@ -14,10 +14,8 @@ from qcfuse.trace import Trace
 
 
 def _body(span: Placed) -> Placed | None:
-    """A summary stands for its body's end and for most of the rest, so a span must have that much of it."""
-    body, origin = body_of(span.entry.spec.tokens), span.start - span.rows.start
-    own = span.within(range(origin + body.start, origin + body.stop))
-    return own if own.rows and own.rows.stop == body.stop and 2 * len(own.rows) > len(body) else None
+    rows = summarised(span.rows, span.entry.spec.tokens)
+    return Placed(span.entry, rows, span.start + rows.start - span.rows.start) if rows else None
 
 
 @dataclass(frozen=True)

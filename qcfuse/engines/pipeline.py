@@ -32,7 +32,7 @@ Fused = tuple[list[PrefillWindow], Tensor | None]
 """The windows as they were computed, and their rows' final hidden states."""
 
 LOOK_ALIKES = "the passages look too much alike to be fused safely"
-_MOST_DISTRUSTED = 0.6
+MOST_DISTRUSTED = 0.6
 """With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
 
 
@@ -94,7 +94,7 @@ class Pipeline:
             lease.encode_missing()
             task.trace.lap("encode")
         doubted = len({*request.distrusted}.intersection(prompt.context)) / len(prompt.context)
-        if doubted > _MOST_DISTRUSTED:
+        if doubted > MOST_DISTRUSTED:
             task.fall_back(LOOK_ALIKES)
         elif not lease.placed:
             task.fall_back("no whole passage was cached" if any(lease.found) else "no passage was cached")

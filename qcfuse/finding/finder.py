@@ -3,7 +3,6 @@
 import html
 import json
 import logging
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -62,6 +61,7 @@ class _Sent(NamedTuple):
     era: str
     namespace: bytes
     outline: Outline
+    time: float
     encode_later: Callable[[list[Chunk]], object]
 
 
@@ -71,6 +71,10 @@ def _chunk(known: Known) -> Chunk:
 
 def _name(*fields: Any) -> bytes:
     return bytes.fromhex(digest(*fields))[:8]
+
+
+def scope_of(tenant: str, prompts: PromptBuilder) -> bytes:
+    return _name(tenant, prompts.vocabulary)
 
 
 def _plain(text: str) -> str:
@@ -126,7 +130,7 @@ class Finder:
             self.add_documents(tenant)
             self._learner.finish(tenant)
         outline, namespace = self._outliner(prompt.tokens), _name(tenant, salt)
-        era, now = self._forgetter.era(tenant), time.time()
+        era, now = self._forgetter.era(tenant), self._forgetter.now()
         known = [
             own
             for own in self._index.candidates(self._scope(tenant), namespace, outline.text)
@@ -148,9 +152,11 @@ class Finder:
         spans = tuple(sorted(placed, key=lambda span: span.start))  # One copy may stand within another.
         stale = now - self._ttl / _USES_A_LIFE
         if used := {own.owner for copy in copies if (own := copy.known).learned and own.used < stale}:
-            self._learner.later(lambda: self._index.touch(used, now))
+            self._learner.later(lambda: self._forgetter.touch(used, now))
         if learns and self._ttl:
-            self._learner.add(tenant, salt, _Sent(tenant, era, namespace, outline, encode_later), self._learn)
+            self._learner.add(
+                tenant, salt, _Sent(tenant, era, namespace, outline, now, encode_later), self._learn
+            )
         elif self._documents and not wait:
             self._learner.later(lambda: self._catch_up(tenant))
         question = question_in(outline, spans) if spans else prompt.question
@@ -165,9 +171,13 @@ class Finder:
         """Make known whatever the tenant has indexed since the last time."""
         self._learner.run(lambda: self._catch_up(tenant))
 
+    def finish(self, tenant: str) -> None:
+        """Returns once all that the tenant has sent has been learned."""
+        self._learner.finish(tenant)
+
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
         """Remove these passages, and all learned text that holds any of them. Counts KV entries."""
-        self._index.count_forgetting(tenant)  # First, so that no prompt from before teaches it again.
+        self._forgetter.begin_era(tenant)
         scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
         owners = {chunk.owner for chunk in chunks}
         short = [
@@ -197,13 +207,13 @@ class Finder:
 
     def unlearn(self, ids: Collection[str], tenant: str) -> None:
         """Remove these of the tenant's learned passages, and any other that repeats a part of them."""
-        self._index.count_forgetting(tenant)
+        self._forgetter.begin_era(tenant)
         own = {known.owner for known in self._index.learned() if known.scope == self._scope(tenant)}
         self._forgetter.forget(own.intersection(ids))
 
     def sweep(self) -> None:
         """Let go of the prompts in memory that are too old, or may hold text that has been removed."""
-        era, oldest = cache(self._forgetter.era), time.time() - self._ttl
+        era, oldest = cache(self._forgetter.era), self._forgetter.now() - self._ttl
 
         def work() -> None:
             self._learner.drop(lambda sent: sent.era != era(sent.tenant))
@@ -219,7 +229,7 @@ class Finder:
         return Outliner(self._prompts)
 
     def _scope(self, tenant: str) -> bytes:
-        return _name(tenant, self._prompts.vocabulary)
+        return scope_of(tenant, self._prompts)
 
     def _known(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Known]:
         scope, namespace = self._scope(tenant), _name(tenant, salt)
@@ -238,8 +248,7 @@ class Finder:
             self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
 
     def _learn(self, sent: _Sent) -> None:
-        tenant, era, namespace, outline, encode_later = sent
-        now = time.time()
+        tenant, era, namespace, outline, now, encode_later = sent
         try:
             self._catch_up(tenant)
             scope, tokens = self._scope(tenant), outline.text.tokens

@@ -28,6 +28,13 @@ def body_of(chunk_tokens: int) -> range:
     return range(_EDGE, chunk_tokens - _EDGE)
 
 
+def summarised(rows: range, chunk_tokens: int) -> range:
+    """Those of a chunk's `rows` that its summary can stand for. They need most of the body, and its end."""
+    body = body_of(chunk_tokens)
+    own = range(max(rows.start, body.start), min(rows.stop, body.stop))
+    return own if own.stop == body.stop and 2 * len(own) > len(body) else range(0)
+
+
 def _after(summary: Tensor, state: State) -> State:
     (heads, size, _), first = state.memory.shape, state.tail.numel()
     tail, added, kept = summary.tensor_split([first, first + state.memory.numel()])

@@ -7,7 +7,7 @@ checksums, so a backend may lose or damage them at the cost of time alone.
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Protocol
 
-DISK, PAGE_CACHE = "disk", "page-cache"
+DISK, PAGE_CACHE, SHARED = "disk", "page-cache", "shared"
 
 
 def owner_in(name: str) -> str:

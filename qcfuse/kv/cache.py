@@ -60,7 +60,13 @@ class KVCache:
         cls, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
     ) -> "KVCache":
         budgets = budgets or choose_budgets(settings, *free_memory(device))
-        return cls(Disk.recovered(folder, settings.disk_budget), budgets, settings.eviction, device)
+        disk = Disk.recovered(folder, settings.disk_budget)
+        if not settings.shared_store:
+            return cls(disk, budgets, settings.eviction, device)
+        from qcfuse.kv.shared import Shared
+
+        shared = Shared(disk, settings.shared_store, settings.learned_ttl or Settings.learned_ttl)
+        return cls(shared, budgets, settings.eviction, device)
 
     @property
     def anchor_bytes(self) -> int:

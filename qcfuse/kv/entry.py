@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qcfuse.fusion.seam import KV, Anchors, Geometry
-from qcfuse.kv.backend import Blob
+from qcfuse.kv.backend import DISK, SHARED, Blob
 from qcfuse.kv.buffers import host_bytes
 from qcfuse.kv.tensor_file import BY_LAYER, DamagedEntry, TensorFile, checksum, layer_checksums
 
@@ -111,11 +111,9 @@ class MemoryEntry:
 
 
 class StoredEntry(TensorFile):
-    tier = "disk"
-
     def __init__(self, spec: EntrySpec, blob: Blob) -> None:
         super().__init__(spec.name, blob)
-        self.spec = spec
+        self.spec, self.tier = spec, SHARED if blob.place == SHARED else DISK
         if self.size > spec.max_file_bytes:
             raise DamagedEntry(spec.name, "its size is wrong")
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from qcfuse.kv.backend import DISK, PAGE_CACHE
+from qcfuse.kv.backend import DISK, PAGE_CACHE, SHARED
 
 T = TypeVar("T")
 
 # An SSD needs many reads at once. The page cache needs only a thread for each core.
-THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1)}
+THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1), SHARED: 8}
 _OVERSLEPT_S = 0.002
 
 
@@ -52,7 +52,7 @@ def when_all(parts: Sequence[Future[Any]], then: Callable[[], T]) -> Future[T]:
 
 
 class Readers:
-    """Reads from the disk and from the page cache have separate threads, and separate rates."""
+    """Reads from the disk, the page cache and a shared store have separate threads, and separate rates."""
 
     def __init__(self, device: torch.device) -> None:
         self.threads = {place: device_threads(count, place, device) for place, count in THREADS.items()}
@@ -72,7 +72,7 @@ class Readers:
         return not self._running.total()
 
     def read(self, place: str, size: int, work: Callable[[], T]) -> Future[T]:
-        """Queue `work`, which reads `size` bytes from the disk or the page cache."""
+        """Queue `work`, which reads `size` bytes from that place."""
         return self.threads[place].submit(self._timed, place, size, work)
 
     def rate(self, place: str) -> float | None:

@@ -5,7 +5,6 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from qcfuse.config import Settings
@@ -68,7 +67,7 @@ class StoreFolder:
                 self.make()
                 # First, so that a manifest without a catalogue is always damage.
                 Database.open(self.catalogue, CATALOGUE_TABLES)
-            chosen = {name: value for name, value in asdict(settings).items() if value is not None}
+            chosen = {name: value for name, value in settings.remembered().items() if value is not None}
             self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
         self.settings = settings
 
@@ -102,7 +101,9 @@ class StoreFolder:
                     f"The store at {self.path} has format {saved['format']}, and this version of QCFuse "
                     f"reads up to {FORMAT}. Upgrade QCFuse."
                 )
-            return Settings().overridden(**Settings.among(saved) | {"model": saved["model"]})
+            return Settings().overridden(
+                **Settings.among(saved) | {"model": saved["model"], "shared_store": None}
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StoreError(
                 f"Cannot read {self._manifest} ({error!r}). Restore it, or delete it and index again: "

@@ -10,6 +10,7 @@ from qcfuse.hashing import digest
 from qcfuse.kv.disk.files import EntryFiles
 from qcfuse.prompt.matching import Text
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.janitor import Janitor
 from qcfuse.store.passages.index import PassageIndex
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,55 @@ ForgetKV = Callable[[Sequence[str]], int]
 class Forgetter:
     """Safe to share between threads. Other processes learn of a removal from the store."""
 
-    def __init__(self, folder: StoreFolder, forget_kv: ForgetKV = lambda _: 0) -> None:
-        self.index = PassageIndex.writable(folder.passages)
+    def __init__(
+        self, folder: StoreFolder, forget_kv: ForgetKV = lambda _: 0, index: PassageIndex | None = None
+    ) -> None:
+        self.index = index or PassageIndex.writable(folder.passages)
         self._folder, self._forget_in_engine = folder, forget_kv
         self._followed, self._lock = self.index.removed(None), threading.Lock()
+        self._exchange = None
+        if url := folder.settings.shared_store:
+            from qcfuse.store.shared.exchange import Exchange
+
+            ttl = folder.settings.learned_ttl
+            self._exchange = Exchange(url, self.index, ttl, self._forget_files, self._follow_soon)
+            self._exchange.run()
+
+    def now(self) -> float:
+        return time.time()
+
+    def catch_up(self) -> None:
+        """Take in what other replicas have learned and removed."""
+        if self._exchange:
+            self._exchange.catch_up()
+
+    def share(self) -> None:
+        """Tell them now what has been removed here."""
+        if self._exchange:
+            self._exchange.run()
+
+    def touch(self, owners: Collection[str], now: float) -> None:
+        """Note that these learned passages were found."""
+        self.index.touch(owners, now)
+        if self._exchange:
+            self._exchange.note_used(owners)
+
+    def begin_era(self, tenant: str | None) -> None:
+        """Before text is removed, so that no prompt from before teaches it again, on any replica."""
+        self.catch_up()
+        self.index.count_forgetting(tenant)
+        self.share()
+
+    def close(self) -> None:
+        if self._exchange:
+            self._exchange.close()
+            self.follow()
+
+    def _follow_soon(self) -> None:
+        """On SGLang's event loop, waiting for the engine would never end."""
+        threading.Thread(
+            target=Janitor.attempt, args=[self.follow], name="qcfuse-follow", daemon=True
+        ).start()
 
     def era(self, tenant: str) -> str:
         """Changes whenever any process removes text of the tenant's.
@@ -36,7 +82,7 @@ class Forgetter:
     def release(self, owners: Collection[str], tenant: str | None) -> None:
         """Forget chunks that have left the documents of a tenant, or of any."""
         try:
-            self.index.count_forgetting(tenant)
+            self.begin_era(tenant)
         finally:
             self.forget(owners)
 
@@ -50,9 +96,11 @@ class Forgetter:
             return self._forget_kv(owners)
         finally:
             self.index.remove(owners)
+            if owners:
+                self.share()
 
     def expire(self) -> None:
-        now = time.time()
+        now = self.now()
         self.remove(self.index.unused(now - self._folder.settings.learned_ttl, now))
 
     def follow(self) -> None:
@@ -83,5 +131,9 @@ class Forgetter:
         try:
             count = self._forget_in_engine(list(owners))
         finally:
-            here = EntryFiles(self._folder.kv).recover().forget(owners) if self._folder.kv.exists() else []
-        return max(count, len(here))
+            here = self._forget_files(owners)
+        return max(count, here)
+
+    def _forget_files(self, owners: Collection[str]) -> int:
+        kv = self._folder.kv
+        return len(EntryFiles(kv).recover().forget(owners)) if owners and kv.exists() else 0

@@ -14,6 +14,7 @@ from qcfuse.correction.files import Corrections, corrections_for
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Scores, Step, Steps
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
+from qcfuse.engines.embedded.chains import LEAST_HIT
 from qcfuse.engines.embedded.decode import Sampler, decode, extend, last_row, score
 from qcfuse.engines.embedded.grammars import Grammars
 from qcfuse.engines.embedded.h2o import HeavyHitters
@@ -44,8 +45,6 @@ from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 from qcfuse_kernels.quantise import INT4
 
-_LEAST_PREFIX_HIT = 64
-"""An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
 _SPARE_TOKENS = 512
 _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
 
@@ -242,7 +241,7 @@ class EmbeddedEngine:
             trace.lap("recompute")
             pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
-            cached = cached if cached >= _LEAST_PREFIX_HIT else 0
+            cached = cached if cached >= LEAST_HIT else 0
             started = perf_counter()
             hidden = extend(self.model, kv, prompt.tokens[cached:], cached, states)
             wait_for(self.model.device)
@@ -255,17 +254,11 @@ class EmbeddedEngine:
 
     def _restore_prefix(self, request: Request, kv: KV, states: States) -> tuple[int, int]:
         """From the prefix cache. Returns how many tokens are to be used of that, and how many are exact."""
-        prompt = request.prompt
-        # The last token must run, for its logits.
-        reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
-        if self.model.blank:
-            start = self.prefixes.find_with_state(request.prefix_namespace, reusable)
-            states.setdefault(start.length, {}).update(start.state or {})
-            return restore(start.blocks, kv), start.length
-        start = self.prefixes.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
-        restore(start.blocks, kv)
-        is_long = start.length >= _LEAST_PREFIX_HIT
-        return start.length if is_long else min(start.exact, len(prompt.prefix)), start.exact
+        blocks, length, exact = self.prefixes.start_of(request, needs_state=bool(self.model.blank))
+        if self.model.blank and blocks:
+            states.setdefault(length, {}).update(blocks[-1].state or {})
+        restore(blocks, kv)
+        return length, exact
 
     def _publish(
         self,

@@ -100,6 +100,7 @@ class Finding:
         salt = repr((salt, extra)) if extra else salt or ""
         recipe = replace(Recipe.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter)
         later = partial(self.endpoint.backlog.add, recipe=recipe)
+        self.forgetter.catch_up()
         era, learns = self.forgetter.era(DEFAULT_TENANT), not salt_was_dropped()
         prompt = Prompt(tuple(tokenized.input_ids))
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)

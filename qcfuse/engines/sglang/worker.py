@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from qcfuse.correction.files import corrections_for
+from qcfuse.correction.sharing import share_calibration
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.sglang import internals, wire
@@ -99,6 +100,8 @@ class Worker:
         config = runner.model_config
         spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
         model, folder = SGLangModel(runner, spec), open_store(spec.name)
+        if folder.settings.shared_store:
+            share_calibration(folder.settings.shared_store, folder, spec)
         if model.device.type == "cuda":  # A batch may still be running, on another stream.
             torch.cuda.synchronize(model.device)
         budgets = getattr(runner, "qcfuse_budgets", None)

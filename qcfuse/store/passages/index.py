@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,9 +16,11 @@ from qcfuse.scratch import Scratch
 from qcfuse.store.db.database import Database
 from qcfuse.store.db.environment import DATA
 from qcfuse.store.db.transaction import DamagedDatabase
+from qcfuse.store.locks import locked
+from qcfuse.store.modes import make_folder
 from qcfuse.store.passages import removals
 from qcfuse.store.passages.removals import Removed
-from qcfuse.store.passages.rows import TABLES, Known, Rows, mark_keys
+from qcfuse.store.passages.rows import FORGETTINGS, TABLES, Known, Rows, mark_keys
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +40,7 @@ def _shares(text: Text, other: Text) -> bool:
 
 
 def _forgettings(tenant: str | None) -> bytes:
-    return b"forgettings" + (b"" if tenant is None else bytes.fromhex(digest(tenant)))
+    return FORGETTINGS + (b"" if tenant is None else bytes.fromhex(digest(tenant)))
 
 
 class PassageIndex:
@@ -73,11 +76,11 @@ class PassageIndex:
             best = (rows.get(number) for number, _ in votes.most_common(len(keys) // _MARKS_A_CANDIDATE + 1))
             return [known for known in best if (known.scope, known.namespace) == (scope, namespace)]
 
-        return self._read(work) or []
+        return self.read(work) or []
 
     def indexed(self, scope: bytes) -> int:
         """The number of the first chunk of the catalogue that has not been added."""
-        return self._read(lambda rows: rows.counter(scope)) or 0
+        return self.read(lambda rows: rows.counter(scope)) or 0
 
     def add(self, passages: Sequence[Known], indexed: tuple[bytes, int] | None = None) -> list[str]:
         """Returns the owners of the oldest learned passages, if some had to go."""
@@ -93,11 +96,11 @@ class PassageIndex:
             removals.record(rows, gone)
             return gone
 
-        return self._run(work, write=True)
+        return self.write(work)
 
     def touch(self, owners: Collection[str], now: float) -> None:
         """Note that these learned passages were found."""
-        self._run(lambda rows: rows.touch([n for o in owners for n in rows.owned_by(o)], now), write=True)
+        self.write(lambda rows: rows.touch([n for o in owners for n in rows.owned_by(o)], now))
 
     def unused(self, before: float, now: float) -> set[str]:
         """The owners of the learned passages that have not been found since `before`."""
@@ -106,20 +109,20 @@ class PassageIndex:
             uses = rows.uses().items()
             return {rows.get(n).owner for n, at in uses if 0 < at < before}, [n for n, at in uses if not at]
 
-        owners, undated = self._read(work) or (set(), [])
+        owners, undated = self.read(work) or (set(), [])
         if undated:
-            self._run(lambda rows: rows.touch(rows.uses().keys() & undated, now), write=True)
+            self.write(lambda rows: rows.touch(rows.uses().keys() & undated, now))
         return owners
 
     def learned(self) -> list[Known]:
-        return self._read(lambda rows: list(map(rows.get, rows.uses()))) or []
+        return self.read(lambda rows: list(map(rows.get, rows.uses()))) or []
 
     def owners(self) -> set[str]:
-        return self._read(lambda rows: {rows.get(n).owner for n in rows.numbers("passages", b"")}) or set()
+        return self.read(lambda rows: {rows.get(n).owner for n in rows.numbers("passages", b"")}) or set()
 
     def texts(self, owners: Iterable[str]) -> list[tuple[bytes, Text]]:
         """With their scopes."""
-        found = self._read(lambda rows: [rows.get(n) for owner in owners for n in rows.owned_by(owner)]) or []
+        found = self.read(lambda rows: [rows.get(n) for owner in owners for n in rows.owned_by(owner)]) or []
         return [(known.scope, known.text) for known in found]
 
     def learned_from(self, texts: Sequence[tuple[bytes, Text]]) -> set[str]:
@@ -131,7 +134,7 @@ class PassageIndex:
 
         owners, short = set(), set()
         for scope, text in texts:
-            alike = self._read(partial(near, scope, text)) or []
+            alike = self.read(partial(near, scope, text)) or []
             owners |= {known.owner for known in alike if known.scope == scope and _shares(text, known.text)}
             # A text's first and last tokens merge with what stands around it.
             if _LEAST_INNER_TOKENS <= len(inner := text.tokens[1:-2]) < SHORT_TOKENS:
@@ -146,22 +149,21 @@ class PassageIndex:
         """Also those that it does not know go into the log."""
 
         def work(rows: Rows) -> None:
-            for number in [number for owner in owners for number in rows.owned_by(owner)]:
-                rows.remove(number)
+            rows.remove_owners(owners)
             removals.record(rows, owners)
 
         if owners:
-            self._run(work, write=True)
+            self.write(work)
 
     def removed(self, since: int | None) -> Removed:
-        return self._read(lambda rows: removals.since(rows, since)) or Removed()
+        return self.read(lambda rows: removals.since(rows, since)) or Removed()
 
     def forgettings(self, tenant: str) -> int:
-        return self._read(lambda rows: sum(rows.counter(_forgettings(own)) for own in (tenant, None))) or 0
+        return self.read(lambda rows: sum(rows.counter(_forgettings(own)) for own in (tenant, None))) or 0
 
     def count_forgetting(self, tenant: str | None) -> None:
         """None counts it for every tenant."""
-        self._run(lambda rows: rows.counter(_forgettings(tenant), 1), write=True)
+        self.write(lambda rows: rows.counter(_forgettings(tenant), 1))
 
     def scrub(self, *, always: bool = False) -> None:
         if self.exists():
@@ -177,13 +179,22 @@ class PassageIndex:
         Database.open(self._folder, TABLES).destroy()
         self._database = None
 
+    def read(self, work: Callable[[Rows], T]) -> T | None:
+        """None if there is no index yet."""
+        return self._run(work, write=False) if self.exists() else None
+
+    def write(self, work: Callable[[Rows], T]) -> T:
+        return self._run(work, write=True)
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """Held by the one thread, of all processes, that exchanges with a shared store."""
+        make_folder(self._folder / "sharing")
+        return locked(self._folder / "sharing")
+
     def _open(self) -> Database:
         if self._database is None or not self.exists():
             self._database = Database.open(self._folder, TABLES)
         return self._database
-
-    def _read(self, work: Callable[[Rows], T]) -> T | None:
-        return self._run(work, write=False) if self.exists() else None
 
     def _run(self, work: Callable[[Rows], T], *, write: bool, again: bool = False) -> T:
         database = self._open()

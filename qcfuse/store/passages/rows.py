@@ -13,6 +13,8 @@ from qcfuse.store.db.transaction import Transaction
 TABLES = ("passages", "marks", "owners", "learned", "counters")
 ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 
+FORGETTINGS = b"forgettings"
+
 _HEAD = struct.Struct(">16s8s8s?8s")
 
 
@@ -29,6 +31,16 @@ class Known(NamedTuple):
     """Where among a message's passages it may be fused. A value that has no name means `NOT_FIRST`."""
     used: float = 0.0
     """If it was learned: when it was last found, in seconds since 1970. 0 until that is first noted."""
+
+    def row(self) -> bytes:
+        head = _HEAD.pack(bytes.fromhex(self.owner), self.scope, self.namespace, self.learned, self.place)
+        return head + self.text.tokens.astype("<i4").tobytes()
+
+    @classmethod
+    def of_row(cls, saved: bytes, used: float) -> "Known":
+        owner, scope, namespace, learned, place = _HEAD.unpack_from(saved)
+        text = Text(np.frombuffer(saved, "<i4", offset=_HEAD.size))
+        return cls(owner.hex(), scope, namespace, text, learned, place, used)
 
 
 def _number(value: int) -> bytes:
@@ -61,10 +73,7 @@ class Rows:
 
     def get(self, number: bytes) -> Known:
         saved = self.tables.get("passages", number) or b""
-        owner, scope, namespace, learned, place = _HEAD.unpack_from(saved)
-        text = Text(np.frombuffer(saved, "<i4", offset=_HEAD.size))
-        used = _seconds(self.tables.get("learned", number)) if learned else 0.0
-        return Known(owner.hex(), scope, namespace, text, learned, place, used)
+        return Known.of_row(saved, _seconds(self.tables.get("learned", number)))
 
     def uses(self) -> dict[bytes, float]:
         """When each learned passage was last found."""
@@ -84,15 +93,16 @@ class Rows:
     def add(self, known: Known) -> None:
         if not self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace):
             number = _number(self.counter(b"passages", 1))
-            head = _HEAD.pack(
-                bytes.fromhex(known.owner), known.scope, known.namespace, known.learned, known.place
-            )
-            self.tables.put("passages", number, head + known.text.tokens.astype("<i4").tobytes())
+            self.tables.put("passages", number, known.row())
             for table, key in self._keys(known):
                 self.tables.put(table, key + number, b"")
             if known.learned:
                 self.touch([number], known.used)
             self.counter(b"learned tokens", known.learned * len(known.text.tokens))
+
+    def remove_owners(self, owners: Iterable[str]) -> None:
+        for number in [number for owner in owners for number in self.owned_by(owner)]:
+            self.remove(number)
 
     def remove(self, number: bytes) -> str:
         known = self.get(number)

@@ -1,0 +1,104 @@
+"""RAGPulse (arXiv 2511.12979) as requests. It has each part's id and length, so the words are made up.
+
+The system message has the instructions and then the passages. The history follows, and the last message has
+the search results and the question. A part has the same words wherever it stands.
+"""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
+
+from qcfuse.errors import DocumentError
+from qcfuse.finding.instructions import instructs
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.query import Query
+from qcfuse.server.service import Defaults
+from qcfuse.types import Passage
+from qcfuse_eval.estimating.log import BadLines, Logged, lines_of
+
+_TRACE = "0_trace.jsonl"
+_TABLES = {
+    "sys_prompt": ("1_sys_prompt.jsonl", "sys_prompt_id"),
+    "passages_ids": ("2_passages.jsonl", "passage_id"),
+    "history": ("3_history.jsonl", "history_id"),
+    "user_input": ("4_user_input.jsonl", "user_input_id"),
+    "web_search": ("5_web_search.jsonl", "web_search_id"),
+}
+_LONGEST_PART = 100_000
+_SENTENCE_TOKENS = 20
+
+
+class _Request(BaseModel):
+    timestamp: FiniteFloat
+    hash_ids: dict[str, list[NonNegativeInt]]
+    session_id: str | int = ""
+
+
+def _lengths(path: Path, name: str) -> dict[int, int]:
+    bad, lengths = BadLines(), {}
+    for number, record in lines_of(path, bad):
+        part, length = record.get(name), record.get("token_length")
+        if isinstance(part, int) and isinstance(length, int) and 0 <= length <= _LONGEST_PART:
+            lengths[part] = length
+        else:
+            bad.add(number, f"it needs `{name}`, and a `token_length` of up to {_LONGEST_PART:,}")
+    for cause, lines in bad.lines.items():
+        raise DocumentError(f"Cannot read line {lines[0]} of {path}: {cause}.")
+    return lengths
+
+
+class RagPulse:
+    def __init__(self, folder: Path, prompts: PromptBuilder) -> None:
+        if not (folder / _TRACE).is_file():
+            raise DocumentError(f"{folder} has no {_TRACE}. Give RAGPulse's folder, or a file of requests.")
+        self._folder = folder
+        self._lengths = {kind: _lengths(folder / file, name) for kind, (file, name) in _TABLES.items()}
+        spelled = map(prompts.speller.token, range(prompts.tokenizer.get_vocab_size()))
+        words = [w for w in spelled if re.fullmatch(" [A-Za-z]{3,}", w) and not instructs([w], surely=True)]
+        self._words = [word for word in words if len(prompts.text_tokens(word)) == 1]
+        self._openings = [word for word in self._words if word.istitle()] or self._words
+        self._text = lru_cache(1 << 14)(self._make_up)
+
+    def _make_up(self, kind: str, part: int, fewer: int = 0) -> str:
+        """Of as many tokens as the part has, with the line break behind it."""
+        draw, count = random.Random(f"{kind} {part}"), max(self._lengths[kind][part] - fewer - 2, 1)
+        words = draw.choices(self._words, k=count)
+        for at in range(_SENTENCE_TOKENS, count - 2, _SENTENCE_TOKENS):
+            words[at : at + 2] = ".", draw.choice(self._openings)
+        return "".join(words) + ("?" if kind == "user_input" else ".")
+
+    def passages(self) -> list[Passage]:
+        return [Passage(self._text("passages_ids", part)) for part in self._lengths["passages_ids"]]
+
+    def requests(self, defaults: Defaults, bad: BadLines) -> Iterator[Logged]:
+        last_asked: dict[str | int, Sequence[int]] = {}
+        for number, record in lines_of(self._folder / _TRACE, bad):
+            try:
+                request = _Request.model_validate(record)
+                messages = self._messages(request.hash_ids, last_asked.get(request.session_id, ()))
+            except (ValidationError, KeyError):
+                bad.add(number, "it needs a `timestamp`, and `hash_ids` that the other files list")
+                continue
+            if request.session_id:
+                last_asked[request.session_id] = request.hash_ids.get("user_input", ())
+            query = Query(messages=messages, context="find", method=defaults.method, ratio=defaults.ratio)
+            yield Logged(number, request.timestamp, query)
+
+    def _messages(self, parts: dict[str, list[int]], asked: Sequence[int]) -> list[dict[str, str]]:
+        """The history opens with what its session `asked` last, so that the two are one conversation."""
+
+        def joined(*kinds: str) -> str:
+            return "\n".join(self._text(kind, part) for kind in kinds for part in parts.get(kind, ()))
+
+        turns = [("system", joined("sys_prompt", "passages_ids"))]
+        if history := parts.get("history"):
+            fewer = sum(self._lengths["user_input"][part] for part in asked)
+            replies = [self._text("history", part, fewer * (not at)) for at, part in enumerate(history)]
+            earlier = "\n".join(self._text("user_input", part) for part in asked)
+            turns += [("user", earlier or "Hello."), ("assistant", "\n".join(replies))]
+        turns.append(("user", joined("web_search", "user_input")))
+        return [{"role": role, "content": content} for role, content in turns]

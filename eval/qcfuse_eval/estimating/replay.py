@@ -1,0 +1,210 @@
+"""Requests through the service's own finder, prefix cache and rules, with tokens counted in place of KV."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from qcfuse.config import DEFAULT_TENANT
+from qcfuse.correction.profile import Profile
+from qcfuse.engines.embedded.chains import LEAST_HIT, Chains
+from qcfuse.engines.pipeline import MOST_DISTRUSTED
+from qcfuse.errors import RequestError
+from qcfuse.finding.finder import Finder
+from qcfuse.fusion.anchors import anchor_count
+from qcfuse.fusion.recurrence import summarised
+from qcfuse.fusion.seam import Geometry
+from qcfuse.fusion.selector import Selector
+from qcfuse.kv.entry import EntrySpec
+from qcfuse.kv.eviction import make_policy
+from qcfuse.methods.baselines import Reuse
+from qcfuse.methods.registry import resolve_method
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.messages import count_characters
+from qcfuse.prompt.passages import render
+from qcfuse.prompt.tokens import Chunk, Prompt, Span
+from qcfuse.prompt.window import Window
+from qcfuse.query import Query
+from qcfuse.request import Recipe, Request, decide
+from qcfuse.store.folder import StoreFolder
+from qcfuse_eval.estimating.memory import Imagined
+
+_BUDGET_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
+_SWEEPS_A_LIFE = 100
+"""The service looks for expired text once a minute, which would be most of a replay's work."""
+
+
+class Disk:
+    """KV files by their owners and namespaces. As on the real disk, the least recently used goes."""
+
+    def __init__(self, budget: int, stored: Geometry) -> None:
+        self.budget, self.bytes, self.most_bytes, self._stored = budget, 0, 0, stored
+        self.counts: Counter[str] = Counter()
+        self._sizes: OrderedDict[tuple[str, str], int] = OrderedDict()
+
+    def use(self, chunk: Chunk, recipe: Recipe) -> bool:
+        if is_there := (name := (chunk.owner, recipe.namespace)) in self._sizes:
+            self._sizes.move_to_end(name)
+        return is_there
+
+    def encode(self, chunks: Sequence[Chunk], recipe: Recipe, counted_as: str = "encoded_tokens") -> None:
+        for chunk in (chunk for chunk in chunks if not self.use(chunk, recipe)):
+            self.counts[counted_as] += (tokens := len(chunk.tokens))
+            size = EntrySpec(
+                "", self._stored, tokens, anchor_count(tokens, recipe.anchor_share)
+            ).max_file_bytes
+            if size <= self.budget:
+                self._sizes[chunk.owner, recipe.namespace] = size
+                self.bytes += size
+            while self.bytes > self.budget:
+                self.bytes -= self._sizes.popitem(last=False)[1]
+        self.most_bytes = max(self.most_bytes, self.bytes)
+
+    def forget(self, owners: Collection[str]) -> None:
+        self.bytes -= sum(self._sizes.pop(name) for name in [n for n in self._sizes if n[0] in owners])
+
+
+class Replay:
+    """One replica with a prefix cache alone, and one that also fuses. The second has several disks."""
+
+    def __init__(
+        self,
+        folder: StoreFolder,
+        spec: ModelSpec,
+        prompts: PromptBuilder,
+        profile: Profile,
+        dtypes: tuple[torch.dtype, torch.dtype],
+    ) -> None:
+        """`dtypes` are the model's and the stored KV's."""
+        settings, geometry = folder.settings, spec.geometry(dtypes[0])
+        self._prompts, self._profile, self._geometry, self._ttl = (
+            prompts,
+            profile,
+            geometry,
+            settings.learned_ttl,
+        )
+        self._window = Window(spec.context_window, "context window")
+        stored = geometry.stored_as(dtypes[1])
+        self.disks = [Disk(round(share * settings.disk_budget), stored) for share in _BUDGET_SHARES]
+        self.disk = self.disks[_BUDGET_SHARES.index(1)]
+        self._alone, self._beside = (
+            Chains(settings.prefix_budget, make_policy(settings.eviction)) for _ in range(2)
+        )
+        self.forgetter = Imagined(folder, self._forget)
+        self.finder = Finder(folder, prompts, self.forgetter)
+        self.counts: Counter[str] = Counter()
+        self._learned: list[tuple[list[Chunk], Recipe]] = []
+        self._swept = 0.0
+
+    def know(self, chunks: Sequence[Chunk], method: str) -> None:
+        """As if they had been indexed beforehand."""
+        self.finder.add(chunks, DEFAULT_TENANT, "")
+        for disk in self.disks:
+            disk.encode(chunks, self._recipe(resolve_method(method), ""), "indexed_tokens")
+
+    def serve(self, query: Query, now: float) -> None:
+        """Raises `RequestError`, before it counts anything, if the service would."""
+        prompt, selector = self._prompt(query), resolve_method(query.method)
+        self._pass_time(now)
+        request = Request(prompt=prompt, recipe=self._recipe(selector, query.salt))
+        self.counts["requests"] += 1
+        self.counts["prompt_tokens"] += len(prompt.tokens)
+        cached = self._alone.start_of(request).length
+        self.counts["prefix_tokens"] += len(prompt.tokens) - cached * (cached >= LEAST_HIT)
+        self._alone.admit(request.prefix_namespace, prompt, (), self._geometry.token_bytes, now)
+
+        if query.context == "find" and selector:
+            later = partial(self._encode_later, recipe=request.recipe)
+            prompt = self.finder.find(prompt, DEFAULT_TENANT, query.salt, later, wait=False)
+        self._fuse(
+            decide(
+                replace(request, prompt=prompt), selector, self._profile, self._prompts.speller, query.ratio
+            )
+        )
+
+    def settle(self) -> None:
+        """Encode what has been learned, as the service does between requests."""
+        self.finder.finish(DEFAULT_TENANT)
+        while self._learned:
+            learned = self._learned.pop(0)
+            for disk in self.disks:
+                disk.encode(*learned)
+
+    def _encode_later(self, chunks: list[Chunk], recipe: Recipe) -> None:
+        self._learned.append((chunks, recipe))
+
+    def _recipe(self, selector: Selector | None, salt: str) -> Recipe:
+        return Recipe.of(selector or Reuse(), self._prompts, DEFAULT_TENANT, salt)
+
+    def _prompt(self, query: Query) -> Prompt:
+        if query.template or (query.context == "retrieve" and query.passages is None):
+            raise RequestError("It retrieves or has a template, which an estimate cannot follow.")
+        given = [query.messages, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
+        self._window.check_characters(count_characters(given), "The request")
+        if query.raw is None:
+            chunks = self._prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else ()
+            prompt = self._prompts.build(query.messages, chunks, query.chat_template_kwargs)
+        else:
+            prompt = self._prompts.build_raw(query.raw)
+        self._window.room_after(len(prompt.tokens), "The prompt", "")
+        return prompt
+
+    def _pass_time(self, now: float) -> None:
+        self.settle()
+        self.forgetter.time = now
+        if now - self._swept > self._ttl / _SWEEPS_A_LIFE:
+            self._swept = now
+            self.forgetter.expire()
+            self.finder.sweep()
+
+    def _forget(self, owners: Sequence[str]) -> int:
+        for disk in self.disks:
+            disk.forget(set(owners))
+        return 0
+
+    def _fuse(self, request: Request) -> None:
+        _, cached, exact = self._beside.start_of(request)
+        rest, counts = request.prompt.beyond(cached), self.counts
+        spans = rest.spans if request.selector else ()
+        doubted = {*request.distrusted}.intersection(rest.context) if request.distrusted else set[int]()
+        is_safe = len(doubted) <= MOST_DISTRUSTED * sum(span.length for span in spans)
+        corrected = bool(request.correction)
+        ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
+        usable = [self._usable(span) for span in spans]
+        trusted = [len(own) - len(doubted.intersection(own) if doubted else ()) for own in usable]
+        for disk in self.disks:
+            hits = [at for at, span in enumerate(spans) if disk.use(span.chunk, request.recipe)]
+            reused = round((1 - ratio) * sum(map(trusted.__getitem__, hits))) * is_safe
+            start = cached if (hits and is_safe) or cached >= LEAST_HIT else 0
+            disk.counts["computed_tokens"] += len(rest.tokens) - start - reused
+            if disk is self.disk:
+                is_fused = bool(hits) and is_safe
+                counts["cached_prefix_tokens"] += start
+                counts["reused_tokens"] += reused
+                counts["look_alike_tokens"] += sum(map(len, usable)) - sum(trusted) * is_safe
+                counts["missed_tokens"] += (sum(trusted) - sum(map(trusted.__getitem__, hits))) * is_safe
+                counts["unknown_tokens"] += len(rest.tokens) - start - sum(map(len, usable))
+            disk.encode([span.chunk for span in spans], request.recipe)
+        if is_fused:
+            counts["fused_requests"] += 1
+            depth = max(request.critical_layers) / self._geometry.layers
+            counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
+        exact_end = exact if cached > exact else rest.extent.start if is_fused else None
+        self._beside.admit(
+            request.prefix_namespace,
+            request.prompt,
+            (),
+            self._geometry.token_bytes,
+            self.forgetter.time,
+            exact=exact_end,
+            lineage=request.lineage,
+        )
+
+    def _usable(self, span: Span) -> range:
+        """Its positions that could have their KV from the store."""
+        rows = range(span.first, span.first + span.length)
+        rows = summarised(rows, len(span.chunk.tokens)) if self._geometry.summary_bytes else rows
+        return range(span.start + rows.start - span.first, span.start + rows.stop - span.first)

@@ -1,0 +1,134 @@
+"""The backend that has a shared store behind the local disk. What it lacks is read from there, and kept."""
+
+import logging
+from collections.abc import Collection, Container, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from time import monotonic
+from typing import Any
+
+import redis
+
+from qcfuse.errors import StoreError
+from qcfuse.kv.backend import SHARED, Blob
+from qcfuse.kv.disk.backend import Disk
+from qcfuse.kv.tensor_file import DamagedEntry, TensorFile
+from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of
+
+log = logging.getLogger(__name__)
+
+_START_BYTES = 32 << 10
+"""Enough for a header."""
+_PATIENCE_S, _LEAST_RATE = 5.0, 5e6
+_FULL_S = 10.0
+
+
+def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
+    data = memoryview(data)
+    for buffer, (start, end) in zip(into, pairwise(accumulate(map(len, into), initial=0)), strict=True):
+        part = data[start:end]
+        buffer[: len(part)] = part
+    return len(data)
+
+
+class _Remote:
+    """A `Blob`. If the store drops it meanwhile, a read comes back short."""
+
+    place = SHARED
+
+    def __init__(self, connection: Connection, key: str, size: int, start: bytes) -> None:
+        self._connection, self._key, self.size, self._start = connection, key, size, start
+        self._patience_s = _PATIENCE_S + size / _LEAST_RATE
+
+    def read(self, offset: int, into: Sequence[memoryview]) -> int:
+        if (end := offset + sum(map(len, into))) <= max(len(self._start), offset):
+            return _fill(into, memoryview(self._start)[offset:end])
+        started = monotonic()
+        data = self._connection.run(lambda client: client.getrange(self._key, offset, end - 1))
+        self._patience_s -= monotonic() - started
+        if self._patience_s < 0:
+            self._connection.give_up("it delivers KV too slowly")
+        return _fill(into, data)
+
+
+class Shared:
+    """An entry stays in the shared store until no replica has used it for `ttl` seconds."""
+
+    def __init__(self, local: Disk, url: str, ttl: int) -> None:
+        self._local, self._connection, self._ttl = local, Connection(url), ttl
+        self._full_until = 0.0
+
+    def open(self, name: str) -> Blob | None:
+        if blob := self._local.open(name):
+            return blob
+        with suppress(Unavailable):
+            size, start = self._connection.ask(
+                lambda client: (
+                    client.pipeline(False).strlen(KV + name).getrange(KV + name, 0, _START_BYTES).execute()
+                )
+            )
+            return _Remote(self._connection, KV + name, size, start) if size else None
+        return None
+
+    def write(self, contents: Mapping[str, Sequence[memoryview]], in_use: Container[str]) -> None:
+        try:
+            self._local.write(contents, in_use)
+        finally:
+            with suppress(Unavailable):
+                for name, parts in contents.items():
+                    self._upload(name, parts)
+
+    def touch(self, names: Collection[str]) -> None:
+        """Whichever side lacks an entry that is in use gets it, so a store that was emptied fills again."""
+        self._local.touch(names)
+
+        def keep(client: Any) -> list[bool]:
+            pipeline = client.pipeline(False)
+            for name in names:
+                pipeline.expire(KV + name, self._ttl)
+            return pipeline.execute()
+
+        with suppress(Unavailable):
+            for name, is_there in zip(names, self._connection.run(keep), strict=True):
+                blob = self._local.open(name) if self._local.files.ledger.path(name).exists() else None
+                if is_there and not blob:
+                    self._download(name)
+                elif blob and not is_there and monotonic() > self._full_until:
+                    with suppress(OSError):
+                        blob.read(0, [data := memoryview(bytearray(blob.size))])
+                        self._upload(name, [data])
+
+    def names(self, owners: Collection[str] | None) -> list[str]:
+        """Of all, only the local ones: the rest is the other replicas' too."""
+        names = self._local.names(owners)
+        with suppress(Unavailable):
+            names += self._connection.run(lambda client: entries_of(client, owners or ()))
+        return list(dict.fromkeys(names))
+
+    def remove(self, names: Collection[str]) -> None:
+        if names:
+            with suppress(Unavailable):
+                self._connection.run(lambda client: client.delete(*(KV + name for name in names)))
+        self._local.remove(names)
+
+    def _upload(self, name: str, parts: Sequence[memoryview]) -> None:
+        def work(client: Any) -> None:
+            try:
+                client.set(KV + name, b"".join(parts), ex=self._ttl, nx=True)
+            except redis.ResponseError as refusal:  # Reads go on.
+                self._full_until = monotonic() + _FULL_S
+                log.warning("The shared store takes no new KV: %s", refusal)
+
+        if monotonic() > self._full_until:
+            self._connection.run(work, bulky=True)
+
+    def _download(self, name: str) -> None:
+        if self._local.files.ledger.writable and (data := self._connection.run(lambda c: c.get(KV + name))):
+            try:
+                TensorFile(name, _Remote(self._connection, KV + name, len(data), data)).verify()
+                self._local.write({name: [memoryview(data)]}, ())
+            except DamagedEntry as damage:
+                log.warning("KV entry %s is damaged in the shared store (%s); removing it.", name, damage)
+                self.remove([name])
+            except StoreError as error:
+                log.warning("KV from the shared store is not kept. %s", error)

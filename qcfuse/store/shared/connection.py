@@ -1,0 +1,118 @@
+"""The connection to a shared store. One that is down or slow is left alone until it is well again."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+import redis
+import xxhash
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from qcfuse.errors import RequestError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PREFIX = "qcfuse:1:"
+KV = f"{PREFIX}kv:"
+
+_READ_S, _WRITE_S = 1.0, 10.0
+_SLOW_S, _MOST_SLOW_CALLS = 0.1, 3
+_RETRY_S = 0.5
+_CHECKSUM_BYTES = 8
+
+
+class Unavailable(OSError):
+    """The log has said why."""
+
+
+def seal(key: str, value: bytes) -> bytes:
+    return value + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key.encode()))
+
+
+def unseal(key: str, saved: bytes | None) -> bytes | None:
+    """None if it is absent or damaged."""
+    if saved is not None and seal(key, value := saved[:-_CHECKSUM_BYTES]) == saved:
+        return value
+    if saved is not None:
+        log.warning("%s is damaged in the shared store, and is passed over.", key)
+    return None
+
+
+def keys_after(client: Any, start: str) -> list[str]:
+    """What follows `start` in each key that has it."""
+    return [key.decode(errors="replace")[len(start) :] for key in client.scan_iter(f"{start}*", 5000)]
+
+
+def entries_of(client: Any, owners: Collection[str]) -> list[str]:
+    """It looks at every key, since the store might evict any list that we kept."""
+    return [name for name in keys_after(client, KV) if name.partition("-")[0] in owners] if owners else []
+
+
+def _client(url: str, timeout_s: float) -> Any:
+    try:
+        return redis.Redis.from_url(
+            url, socket_timeout=timeout_s, socket_connect_timeout=_READ_S, retry=Retry(NoBackoff(), 0)
+        )
+    except ValueError:  # Its message may quote the password.
+        raise RequestError(
+            "The shared store's URL must be like redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+        ) from None
+
+
+class Connection:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str) -> None:
+        self._reader, self._writer = _client(url, _READ_S), _client(url, _WRITE_S)
+        self._lock, self._is_up, self._slow_calls = threading.Lock(), True, 0
+
+    def run(self, work: Callable[[Any], T], *, bulky: bool = False) -> T:
+        """A `bulky` write may take longer. Raises `Unavailable`."""
+        if not self._is_up:
+            raise Unavailable("the shared store is unavailable")
+        try:
+            return work(self._writer if bulky else self._reader)
+        except (redis.RedisError, OSError, ValueError) as error:  # The last is for a garbled reply.
+            self.give_up(error)
+            raise Unavailable(f"the shared store failed: {error}") from error
+
+    def ask(self, work: Callable[[Any], T]) -> T:
+        """For one short exchange that a request waits for."""
+        started, result = monotonic(), self.run(work)
+        self._slow_calls = self._slow_calls + 1 if monotonic() - started > _SLOW_S else 0
+        if self._slow_calls >= _MOST_SLOW_CALLS:
+            self.give_up(f"it takes over {1000 * _SLOW_S:.0f} ms to answer")
+        return result
+
+    def give_up(self, cause: object) -> None:
+        with self._lock:
+            was_up, self._is_up = self._is_up, False
+        if was_up:
+            log.warning("Nothing is shared, removals included, until the shared store is well: %s", cause)
+            arguments = weakref.WeakMethod(self._is_back), _RETRY_S
+            threading.Thread(target=repeat, args=arguments, name="qcfuse-shared", daemon=True).start()
+
+    def _is_back(self) -> bool:
+        with suppress(redis.RedisError, OSError, ValueError):
+            self._reader.ping()  # It may have to connect first.
+            started, _ = monotonic(), self._reader.ping()
+            if monotonic() - started < _SLOW_S:
+                log.warning("The shared store answers again.")
+                self._slow_calls, self._is_up = 0, True
+                return True
+        return False
+
+
+def repeat(method: Callable[[], Callable[[], bool] | None], pause_s: float) -> None:
+    """Call a weakly held method now and then, until it returns true or its object has gone."""
+    while True:
+        sleep(pause_s)
+        if (own := method()) is None or own():
+            return
+        del own
