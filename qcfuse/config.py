@@ -70,7 +70,7 @@ class Settings:
     cpu_budget: int | None = None
     device_budget: int | None = None
     prefix_budget: int = 5 * 10**8
-    eviction: str = "saecache"
+    eviction: str = "auto"
     learned_ttl: int = 24 * 3600
     shared_store: str = field(default="", compare=False, repr=False)
     """A URL. It may hold a password, so a store does not remember it."""

@@ -48,9 +48,10 @@ def estimate(
 
     from qcfuse.server.service import Defaults
     from qcfuse_eval.estimating import estimate
+    from qcfuse_eval.estimating.finding import Traffic
     from qcfuse_eval.plots import plot_estimate
 
-    result = estimate.estimate(log, folder, Defaults("find", method, ratio), device, rate, indexed=indexed)
+    result = estimate.estimate(Traffic(log, folder, Defaults("find", method, ratio), rate, indexed), device)
     show(result, estimate.describe(result), as_json)
     if plot:
         with writing(plot):

@@ -62,6 +62,8 @@ class _Sent(NamedTuple):
     namespace: bytes
     outline: Outline
     time: float
+    found: tuple[object, list[Copy]]
+    """What was found in it, with the version of the index at that time."""
     encode_later: Callable[[list[Chunk]], object]
 
 
@@ -131,21 +133,23 @@ class Finder:
             self._learner.finish(tenant)
         outline, namespace = self._outliner(prompt.tokens), _name(tenant, salt)
         era, now = self._forgetter.era(tenant), self._forgetter.now()
+        version = self._index.version()
+        candidates = self._index.candidates(self._scope(tenant), namespace, outline.text)
         known = [
-            own
-            for own in self._index.candidates(self._scope(tenant), namespace, outline.text)
-            if not own.learned or (learns and not 0 < own.used < now - self._ttl)
+            own for own in candidates if not own.learned or (learns and not 0 < own.used < now - self._ttl)
         ]
         copies = find_copies(known, outline, self._prompts.speller)
+        found = version if len(known) == len(candidates) else (), copies
         if len(fusable := list(_fusable(copies, outline))) < len(copies):
             # What was passed over may have hidden another passage with the same text.
             passed = {copy.known.owner for copy in copies} - {copy.known.owner for copy in fusable}
             copies = find_copies(
                 [own for own in known if own.owner not in passed], outline, self._prompts.speller
             )
+            fusable = list(_fusable(copies, outline))
         placed = (
             Span(chunk, run.start, run.first, run.length)
-            for copy in _fusable(copies, outline)
+            for copy in fusable
             for chunk in [_chunk(copy.known)]
             for run in copy.runs
         )
@@ -155,7 +159,7 @@ class Finder:
             self._learner.later(lambda: self._forgetter.touch(used, now))
         if learns and self._ttl:
             self._learner.add(
-                tenant, salt, _Sent(tenant, era, namespace, outline, now, encode_later), self._learn
+                tenant, salt, _Sent(tenant, era, namespace, outline, now, found, encode_later), self._learn
             )
         elif self._documents and not wait:
             self._learner.later(lambda: self._catch_up(tenant))
@@ -248,20 +252,20 @@ class Finder:
             self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
 
     def _learn(self, sent: _Sent) -> None:
-        tenant, era, namespace, outline, now, encode_later = sent
+        tenant, era, namespace, outline, now, (version, copies), encode_later = sent
         try:
             self._catch_up(tenant)
             scope, tokens = self._scope(tenant), outline.text.tokens
-            reading = Reading(outline, self._prompts.speller)
+            if version != self._index.version():  # Another request may have brought the same new text.
+                known = self._index.candidates(scope, namespace, outline.text)
+                copies = find_copies(known, outline, self._prompts.speller)
+            reading, learned = Reading(outline, self._prompts.speller, copies), []
             seen = Seen(
                 tenant, era, namespace, now, Text(tokens), outline.turns, outline.history, reading.stating
             )
-            if era != self._forgetter.era(tenant) or not (runs := self._traffic.see(seen)):
+            if era != self._forgetter.era(tenant) or not (runs := self._traffic.see(seen, reading.unknown)):
                 return
-            # Found anew, since requests that came close together may each have brought the same new text.
-            known = self._index.candidates(scope, namespace, outline.text)
-            copies, learned = find_copies(known, outline, self._prompts.speller), []
-            for own, place in reading.lessons(seen, runs, copies):
+            for own, place in reading.lessons(seen, runs):
                 text = Text(tokens[own.start : own.stop])
                 learned.append(
                     Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from heapq import nlargest
 from itertools import groupby, takewhile
 from operator import eq
@@ -59,7 +60,8 @@ class _Sentence(NamedTuple):
 class Reading:
     """One prompt, as learning sees it."""
 
-    def __init__(self, outline: Outline, speller: Speller) -> None:
+    def __init__(self, outline: Outline, speller: Speller, copies: Sequence[Copy]) -> None:
+        """It shares `copies` with the store."""
         self._outline, self._speller, spelled = outline, speller, outline.spelled
         text, parted = spelled.text, _parted(outline)
         lines = _LABEL.sub(lambda found: "\n" * len(found[0]), parted.replace(_PARTED, "\n"))
@@ -73,16 +75,17 @@ class Reading:
                 self._sentences.append(_Sentence(chars, own_text, line, block))
                 own = spelled.tokens(chars)
                 self.stating[own.start : own.stop] = not _asks(own_text)
-        self.stating &= [any(map(_is_letter, speller.token(token))) for token in outline.text.tokens.tolist()]
-
-    def lessons(self, seen: Seen, runs: Sequence[tuple[Run, Seen]], copies: Sequence[Copy]) -> list[Lesson]:
-        """The prompt is `seen`. It shares `runs` with earlier ones, and `copies` with the store."""
-        free, served = self._outline.fusable.copy(), np.zeros_like(self.stating)
+        self.stating &= list(map(_has_letter, map(speller.token, outline.text.tokens.tolist())))
+        self.unknown, self._served = outline.fusable.copy(), np.zeros_like(self.stating)
         for copy in copies:
-            served[copy.extent.start : copy.extent.stop] = True
+            self._served[copy.extent.start : copy.extent.stop] = True
             # A mere part of a line may be the start of another version, or what two passages have in common.
             if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
-                free[copy.extent.start : copy.extent.stop] = False
+                self.unknown[copy.extent.start : copy.extent.stop] = False
+
+    def lessons(self, seen: Seen, runs: Sequence[tuple[Run, Seen]]) -> list[Lesson]:
+        """The prompt is `seen`. It shares `runs` with earlier ones."""
+        free, served = self.unknown.copy(), self._served
         prompts = {id(earlier): earlier for _, earlier in runs}
         apart = {
             key
@@ -234,5 +237,6 @@ def _asks(sentence: str) -> bool:
     return sentence.endswith(tuple(QUESTION_MARKS))
 
 
-def _is_letter(character: str) -> bool:
-    return character.isalpha() or not character.isascii()
+@lru_cache(1 << 17)
+def _has_letter(token: str) -> bool:
+    return not token.isascii() or any(map(str.isalpha, token))

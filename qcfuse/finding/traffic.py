@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.finding.outline import Turn
-from qcfuse.prompt.matching import Run, Text
+from qcfuse.prompt.matching import GRAM, Run, Text, stretches
 
-_REMEMBERED_TOKENS = 2 * 10**6
+_REMEMBERED_TOKENS = 8 * 10**6
 _PROMPTS_COMPARED = 32
 _TOKENS_COMPARED = 32
 """For each of the new prompt's own."""
@@ -34,12 +34,14 @@ class Traffic:
     def __init__(self) -> None:
         self._prompts: deque[Seen] = deque()
         self._latest: dict[int, Seen] = {}
-        """For each mark, salted with its namespace and era, the last prompt that had it."""
+        """For each mark, salted with its namespace and era, the last prompt that had it in unknown text."""
         self._tokens = 0
 
-    def see(self, seen: Seen) -> list[tuple[Run, Seen]]:
-        """Remember a prompt, and give the runs that it shares with the earlier ones that are most like it."""
-        marks, text = self._marks(seen), Text(seen.text.tokens)  # The copy's index of grams is not kept.
+    def see(self, seen: Seen, unknown: NDArray[np.bool_]) -> list[tuple[Run, Seen]]:
+        """Remember a prompt. Gives what it shares with earlier ones that have most of its `unknown` text."""
+        text = Text(seen.text.tokens)  # The copy's index of grams is not kept.
+        parts = (text.tokens[max(0, own.start - 2) : own.stop + 2] for own in stretches(unknown, GRAM))
+        marks = [mark for part in parts for mark in self._marks(seen._replace(text=Text(part)))]
         alike = [self._latest[mark] for mark in marks if mark in self._latest]
         by_id, runs = {id(earlier): earlier for earlier in alike}, []
         room = _TOKENS_COMPARED * len(text.tokens)

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 # A stored index depends on these three.
@@ -44,14 +43,16 @@ class Text:
     def grams(self) -> NDArray[np.uint64]:
         if len(self.tokens) < GRAM:
             return np.empty(0, np.uint64)
-        return sliding_window_view(self.tokens.astype(np.uint64) + np.uint64(1), GRAM) @ _WEIGHTS
+        return np.correlate(self.tokens.astype(np.uint64) + np.uint64(1), _WEIGHTS)
 
     @property
     def marks(self) -> list[int]:
         """The least hash in each window of grams (winnowing). Texts that share a run share its marks."""
-        if len(grams := self.grams) < _WINDOW:
+        if len(least := self.grams) < _WINDOW:
             return []
-        return np.unique(sliding_window_view(grams, _WINDOW).min(1)).tolist()
+        for step in (1, 2, 4, _WINDOW - 8):  # Each widens the window by so much.
+            least = np.minimum(least[:-step], least[step:])
+        return sorted(set(least.tolist()))
 
     @cached_property
     def _sorted_grams(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
@@ -65,16 +66,21 @@ class Text:
         """
         grams, places = self._sorted_grams
         low, high = grams.searchsorted(wanted := other.grams), grams.searchsorted(wanted, "right")
+        if (high - low == 1).all() and len(low):  # Mostly, all of it stands here once.
+            start = int(places[low[0]])
+            if np.array_equal(self.tokens[start : start + len(other.tokens)], other.tokens):
+                return [Run(len(other.tokens), start, 0)]
         ats, backs = np.nonzero(np.arange(_MOST_PLACES) < (high - low)[:, None])
         # Each hit has a shift between the texts. Those with the rarest grams are tried first.
         shifts = places[high[ats] - 1 - backs] - ats
         order = np.lexsort((ats, shifts))
         ats, shifts = ats[order], shifts[order]
-        firsts = np.flatnonzero((np.diff(shifts, prepend=0) != 0) | (np.diff(ats, prepend=-2) != 1))
-        weights = np.add.reduceat(1 / (high - low)[ats], firsts) if len(firsts) else firsts
-        seeds = np.stack(
-            [ats[firsts], (ats + shifts)[firsts], np.diff(firsts, append=len(ats)) + GRAM - 1], 1
-        )
+        if not len(ats):
+            return []
+        breaks = (shifts[1:] != shifts[:-1]) | (ats[1:] != ats[:-1] + 1)
+        edges = np.concatenate([[True], breaks, [True]]).nonzero()[0]
+        weights = np.add.reduceat(1 / (high - low)[ats], firsts := edges[:-1])
+        seeds = np.array([ats[firsts], (ats + shifts)[firsts], edges[1:] - firsts + GRAM - 1]).T
         tried = np.argsort(-weights, kind="stable")[: 2 * _MOST_PLACES + len(other.tokens) // GRAM]
         runs: list[Run] = []
         ours, theirs = np.zeros(len(self.tokens), bool), np.zeros(len(other.tokens), bool)
@@ -90,13 +96,14 @@ class Text:
 def _alike(ours: NDArray[np.int32], theirs: NDArray[np.int32]) -> int:
     """How many leading tokens are the same."""
     length = min(len(ours), len(theirs))
-    differ = np.flatnonzero(ours[:length] != theirs[:length])
+    differ = (ours[:length] != theirs[:length]).nonzero()[0]
     return int(differ[0]) if len(differ) else length
 
 
 def stretches(mask: NDArray[np.bool_], least: int) -> list[range]:
     """Where `mask` holds for `least` places on end, or more."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+    padded = np.concatenate([[False], mask, [False]])
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2).tolist()
     return [range(start, end) for start, end in edges if end - start >= least]
 
 

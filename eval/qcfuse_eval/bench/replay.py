@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -20,6 +21,7 @@ from qcfuse_eval.bench.harness import (
     Report,
 )
 from qcfuse_eval.bench.traffic import generate_traffic, read_trace
+from qcfuse_eval.estimating.ragpulse import passages_asked
 from qcfuse_eval.plots import plot_hit_rates
 from qcfuse_eval.report import table
 
@@ -66,7 +68,11 @@ _SNAPSHOTS = 40
 def _policy(name: str, visits: Sequence[Visit]) -> Policy:
     if name in ABLATIONS:
         return SAECache(without=ABLATIONS[name])
-    return Belady(visits) if name == "belady" else make_policy(name)
+    return Belady(visits) if name == "belady" else make_policy(name, of_passages=_are_passages(visits))
+
+
+def _are_passages(visits: Sequence[Visit]) -> bool:
+    return all(visit.kinds == ["passage"] for visit in visits)
 
 
 def _learned(policy: SAECache, time: float) -> dict[str, Any]:
@@ -95,7 +101,10 @@ def compare(visits: Sequence[Visit], policies: Sequence[str], capacities: Sequen
 
 def measure(
     trace: Annotated[
-        str, Argument(metavar="TRACE", help="A file in Mooncake's format, or the word generated.")
+        str,
+        Argument(
+            metavar="TRACE", help="A file in Mooncake's format, RAGPulse's folder, or the word generated."
+        ),
     ],
     policies: Annotated[
         str, Option(help="With commas between. The word ablations adds SAECache less each learned part.")
@@ -114,6 +123,9 @@ def measure(
     names = [options.one_of(NAMES, name, "policy") for name in dict.fromkeys(names)]
     if trace == "generated":
         label, visits = "Generated RAG, chat and agent traffic", generate_traffic(sessions, seed)
+    elif Path(trace).is_dir():  # Each passage is a block, which serves in any place.
+        asked = sorted(passages_asked(Path(trace)), key=itemgetter(0))
+        label, visits = "RAGPulse's passages", [Visit(time, [part], ["passage"], 1) for time, part in asked]
     else:
         label, visits = Path(trace).name, read_trace(Path(trace), block_tokens)
     result = {"traffic": label, **compare(visits, names, capacities)}

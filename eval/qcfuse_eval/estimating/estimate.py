@@ -1,33 +1,23 @@
 """Running a log through a `Replay`, and saying what came of it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+import multiprocessing
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
 from rich.filesize import decimal
 
-from qcfuse.config import DEFAULT_TENANT
-from qcfuse.correction.profile import load_profile
-from qcfuse.errors import DocumentError, RequestError
-from qcfuse.finding.finder import scope_of
+from qcfuse.errors import DocumentError, QCFuseError
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
 from qcfuse.progress import notice
-from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.tokens import Chunk
-from qcfuse.rag.catalogue import Catalogue
-from qcfuse.server.service import Defaults
-from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passages.index import PassageIndex
-from qcfuse_eval.estimating.log import BadLines, Logged, cause_of, read_log
-from qcfuse_eval.estimating.ragpulse import RagPulse
+from qcfuse_eval.estimating.finding import Encoded, Event, Expired, Traffic, events_of
+from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.replay import Replay
 from qcfuse_eval.report import table
 from qcfuse_kernels.quantise import dtype_name
 
-_START_S = 1.0
-"""The index takes a time of 0 for none."""
+_LONG_BYTES = 2 << 20
 _STEPS = 20
 _WORTH_IT, _WARM = 1.1, 0.9
 _REQUESTS_A_NOTICE = 10_000
@@ -41,39 +31,59 @@ _PARTS = {
 }
 
 
-def _stored_chunks(folder: StoreFolder, prompts: PromptBuilder) -> Iterator[Chunk]:
-    """The default tenant's documents, and what it has precomputed."""
-    if folder.exists():
-        catalogue = Catalogue(folder.catalogue)
-        sources = (
-            catalogue.source(DEFAULT_TENANT, number) for number in range(catalogue.added(DEFAULT_TENANT))
-        )
-        yield from (prompts.chunk(source, DEFAULT_TENANT) for source in sources if source)
-        index = PassageIndex(folder.passages)
-        own = index.owners() - {known.owner for known in index.learned()}
-        for owner in sorted(own):
-            for scope, text in index.texts([owner]):
-                if scope == scope_of(DEFAULT_TENANT, prompts):
-                    yield Chunk(tuple(text.tokens.tolist()), owner)
+def _send_events(traffic: Traffic, pipe: Connection) -> None:
+    try:
+        for event in events_of(traffic):
+            pipe.send(event)
+    except QCFuseError as error:
+        pipe.send(error)
 
 
-def _run(replay: Replay, requests: Iterable[Logged], rate: float, bad: BadLines) -> list[tuple[float, ...]]:
+def _from_another_process(traffic: Traffic) -> Iterator[Event]:
+    """The two halves take about as long, so a second core halves the time."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    with theirs:
+        (process := context.Process(target=_send_events, args=(traffic, theirs), daemon=True)).start()
+    try:
+        while not isinstance(event := ours.recv(), BadLines):
+            if isinstance(event, QCFuseError):
+                raise event
+            yield event
+        yield event
+    except EOFError:
+        raise DocumentError(
+            f"The process that read {traffic.log} has died. Memory may have run out."
+        ) from None
+    finally:
+        process.kill()
+        process.join()
+
+
+def _run(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]], BadLines]:
     """After each request: the seconds so far, and the tokens computed without fusion and with it."""
-    now, origin, course = _START_S, None, list[tuple[float, ...]]()
-    for line, time, query in requests:
-        if time is not None and origin is None:
-            origin = time - now
-        now = now + 1 / rate if time is None or origin is None else max(now, time - origin)
-        try:
-            replay.serve(query, now)
-        except RequestError as error:
-            bad.add(line, cause_of(error))
-            continue
-        course.append((now - _START_S, replay.counts["prefix_tokens"], replay.disk.counts["computed_tokens"]))
-        if len(course) % _REQUESTS_A_NOTICE == 0:
-            notice(f"{len(course):,} requests so far.")
-    replay.settle()
-    return course
+    course, log = list[tuple[float, ...]](), traffic.log
+    is_long = (
+        sum(file.stat().st_size for file in (log.glob("*.jsonl") if log.is_dir() else [log])) > _LONG_BYTES
+    )
+    for event in _from_another_process(traffic) if is_long else events_of(traffic):
+        if isinstance(event, Encoded):
+            replay.encode(event)
+        elif isinstance(event, Expired):
+            replay.expire(event)
+        elif isinstance(event, BadLines):
+            bad = event
+        else:
+            replay.serve(event)
+            course.append(
+                (event.seconds, replay.counts["prefix_tokens"], replay.disk.counts["computed_tokens"])
+            )
+            if len(course) % _REQUESTS_A_NOTICE == 0:
+                notice(f"{len(course):,} requests so far.")
+    if not course:
+        causes = "".join(f" At line {lines[0]}, {cause}." for cause, lines in [*bad.lines.items()][:3])
+        raise DocumentError(f"{traffic.log} has no request that can be served.{causes}")
+    return course, bad
 
 
 def _warm_up(course: list[tuple[float, ...]]) -> dict[str, Any]:
@@ -119,23 +129,12 @@ def _verdict(result: Mapping[str, Any]) -> str:
     return verdict
 
 
-def estimate(
-    log: Path, folder: StoreFolder, defaults: Defaults, device: str, rate: float, *, indexed: bool
-) -> dict[str, Any]:
-    """With the `folder`'s settings, calibration and passages. It writes nothing."""
-    spec, bad = ModelSpec.find(folder.settings.model), BadLines()
-    dtype = choose_dtype(folder.settings.dtype, choose_device(device), spec)
-    prompts, kv_dtype = PromptBuilder(spec), choose_kv_dtype(folder.settings.kv_dtype, dtype)
-    pulse = RagPulse(log, prompts) if log.is_dir() else None
-    replay = Replay(folder, spec, prompts, load_profile(folder, spec), (dtype, kv_dtype))
-    with closing(replay.finder):
-        replay.know(list(_stored_chunks(folder, prompts)), defaults.method)
-        if pulse and indexed:
-            replay.know(prompts.chunks(pulse.passages(), DEFAULT_TENANT), defaults.method)
-        requests = pulse.requests(defaults, bad) if pulse else read_log(log, defaults, prompts, bad)
-        if not (course := _run(replay, requests, rate, bad)):
-            causes = "".join(f" At line {lines[0]}, {cause}." for cause, lines in [*bad.lines.items()][:3])
-            raise DocumentError(f"{log} has no request that can be served.{causes}")
+def estimate(traffic: Traffic, device: str) -> dict[str, Any]:
+    """With its folder's settings, calibration and passages. It writes nothing."""
+    spec = ModelSpec.find((settings := traffic.folder.settings).model)
+    dtype = choose_dtype(settings.dtype, choose_device(device), spec)
+    kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
+    course, bad = _run(replay := Replay(traffic.folder, spec, spec.geometry(dtype), kv_dtype), traffic)
     counts, alone = replay.counts, replay.counts["prefix_tokens"]
     budgets = [
         {

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -37,13 +37,18 @@ class BadLines:
     """By cause. No cause quotes the log, whose text must not reach a report."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    lines: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    lines: dict[str, list[int]] = field(default_factory=dict)
 
     def add(self, line: int, cause: str) -> None:
         cause = cause if cause in self.counts or len(self.counts) < _MOST_CAUSES else "it has another fault"
         self.counts[cause] += 1
         if self.counts[cause] <= _NAMED_LINES:
-            self.lines[cause].append(line)
+            self.lines.setdefault(cause, []).append(line)
+
+    def refuse(self, path: Path) -> None:
+        """For a file that is of no use unless it is whole."""
+        for cause, lines in self.lines.items():
+            raise DocumentError(f"Cannot read line {lines[0]} of {path}: {cause}.")
 
     def listed(self) -> list[dict[str, Any]]:
         return [{"cause": cause, "count": n, "lines": self.lines[cause]} for cause, n in self.counts.items()]
@@ -102,4 +107,4 @@ def read_log(path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLin
 def cause_of(error: QCFuseError) -> str:
     """A message's first words, before it could quote anything, and without its counts."""
     words = re.split(r"""[.:] | ['"\[{]""", str(error))[0].rstrip(".")
-    return f"the service would refuse it ({re.sub(r'[0-9][0-9,]*', 'N', words)[:120]})"
+    return f"it is refused ({re.sub(r'[0-9][0-9,]*', 'N', words)[:120]})"

@@ -46,9 +46,19 @@ def _lengths(path: Path, name: str) -> dict[int, int]:
             lengths[part] = length
         else:
             bad.add(number, f"it needs `{name}`, and a `token_length` of up to {_LONGEST_PART:,}")
-    for cause, lines in bad.lines.items():
-        raise DocumentError(f"Cannot read line {lines[0]} of {path}: {cause}.")
+    bad.refuse(path)
     return lengths
+
+
+def passages_asked(folder: Path) -> Iterator[tuple[float, int]]:
+    """The time and the id of each passage of each request."""
+    for number, record in lines_of(folder / _TRACE, bad := BadLines()):
+        try:
+            request = _Request.model_validate(record)
+            yield from ((request.timestamp, part) for part in request.hash_ids.get("passages_ids", ()))
+        except ValidationError:
+            bad.add(number, "it needs a `timestamp` and `hash_ids`")
+    bad.refuse(folder / _TRACE)
 
 
 class RagPulse:

@@ -1,18 +1,15 @@
-"""Requests through the service's own finder, prefix cache and rules, with tokens counted in place of KV."""
+"""The second half of an estimate: the service's own prefix cache and rules, with tokens in place of KV."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.correction.profile import Profile
+from qcfuse.correction.profile import load_profile
 from qcfuse.engines.embedded.chains import LEAST_HIT, Chains
 from qcfuse.engines.pipeline import MOST_DISTRUSTED
-from qcfuse.errors import RequestError
-from qcfuse.finding.finder import Finder
 from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.recurrence import summarised
 from qcfuse.fusion.seam import Geometry
@@ -23,18 +20,12 @@ from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import count_characters
-from qcfuse.prompt.passages import render
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
-from qcfuse.prompt.window import Window
-from qcfuse.query import Query
 from qcfuse.request import Recipe, Request, decide
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.estimating.memory import Imagined
+from qcfuse_eval.estimating.finding import Asked, Encoded, Expired
 
 _BUDGET_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
-_SWEEPS_A_LIFE = 100
-"""The service looks for expired text once a minute, which would be most of a replay's work."""
 
 
 class Disk:
@@ -71,101 +62,48 @@ class Replay:
     """One replica with a prefix cache alone, and one that also fuses. The second has several disks."""
 
     def __init__(
-        self,
-        folder: StoreFolder,
-        spec: ModelSpec,
-        prompts: PromptBuilder,
-        profile: Profile,
-        dtypes: tuple[torch.dtype, torch.dtype],
+        self, folder: StoreFolder, spec: ModelSpec, geometry: Geometry, kv_dtype: torch.dtype
     ) -> None:
-        """`dtypes` are the model's and the stored KV's."""
-        settings, geometry = folder.settings, spec.geometry(dtypes[0])
-        self._prompts, self._profile, self._geometry, self._ttl = (
-            prompts,
-            profile,
+        settings, stored = folder.settings, geometry.stored_as(kv_dtype)
+        self._prompts, self._profile, self._geometry = (
+            PromptBuilder(spec),
+            load_profile(folder, spec),
             geometry,
-            settings.learned_ttl,
         )
-        self._window = Window(spec.context_window, "context window")
-        stored = geometry.stored_as(dtypes[1])
         self.disks = [Disk(round(share * settings.disk_budget), stored) for share in _BUDGET_SHARES]
         self.disk = self.disks[_BUDGET_SHARES.index(1)]
         self._alone, self._beside = (
             Chains(settings.prefix_budget, make_policy(settings.eviction)) for _ in range(2)
         )
-        self.forgetter = Imagined(folder, self._forget)
-        self.finder = Finder(folder, prompts, self.forgetter)
         self.counts: Counter[str] = Counter()
-        self._learned: list[tuple[list[Chunk], Recipe]] = []
-        self._swept = 0.0
 
-    def know(self, chunks: Sequence[Chunk], method: str) -> None:
-        """As if they had been indexed beforehand."""
-        self.finder.add(chunks, DEFAULT_TENANT, "")
+    def encode(self, event: Encoded) -> None:
+        recipe = self._recipe(resolve_method(event.method), event.salt)
         for disk in self.disks:
-            disk.encode(chunks, self._recipe(resolve_method(method), ""), "indexed_tokens")
+            disk.encode(event.chunks, recipe, "indexed_tokens" if event.beforehand else "encoded_tokens")
 
-    def serve(self, query: Query, now: float) -> None:
-        """Raises `RequestError`, before it counts anything, if the service would."""
-        prompt, selector = self._prompt(query), resolve_method(query.method)
-        self._pass_time(now)
-        request = Request(prompt=prompt, recipe=self._recipe(selector, query.salt))
+    def expire(self, event: Expired) -> None:
+        for disk in self.disks:
+            disk.forget(event.owners)
+
+    def serve(self, event: Asked) -> None:
+        prompt, selector = event.prompt, resolve_method(event.method)
+        plain = Prompt(prompt.tokens, roles=prompt.roles) if prompt.found else prompt
+        request = Request(prompt=plain, recipe=self._recipe(selector, event.salt))
         self.counts["requests"] += 1
         self.counts["prompt_tokens"] += len(prompt.tokens)
         cached = self._alone.start_of(request).length
         self.counts["prefix_tokens"] += len(prompt.tokens) - cached * (cached >= LEAST_HIT)
-        self._alone.admit(request.prefix_namespace, prompt, (), self._geometry.token_bytes, now)
-
-        if query.context == "find" and selector:
-            later = partial(self._encode_later, recipe=request.recipe)
-            prompt = self.finder.find(prompt, DEFAULT_TENANT, query.salt, later, wait=False)
+        self._alone.admit(request.prefix_namespace, plain, (), self._geometry.token_bytes, event.seconds)
+        request = replace(request, prompt=prompt)
         self._fuse(
-            decide(
-                replace(request, prompt=prompt), selector, self._profile, self._prompts.speller, query.ratio
-            )
+            decide(request, selector, self._profile, self._prompts.speller, event.ratio), event.seconds
         )
-
-    def settle(self) -> None:
-        """Encode what has been learned, as the service does between requests."""
-        self.finder.finish(DEFAULT_TENANT)
-        while self._learned:
-            learned = self._learned.pop(0)
-            for disk in self.disks:
-                disk.encode(*learned)
-
-    def _encode_later(self, chunks: list[Chunk], recipe: Recipe) -> None:
-        self._learned.append((chunks, recipe))
 
     def _recipe(self, selector: Selector | None, salt: str) -> Recipe:
         return Recipe.of(selector or Reuse(), self._prompts, DEFAULT_TENANT, salt)
 
-    def _prompt(self, query: Query) -> Prompt:
-        if query.template or (query.context == "retrieve" and query.passages is None):
-            raise RequestError("It retrieves or has a template, which an estimate cannot follow.")
-        given = [query.messages, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
-        self._window.check_characters(count_characters(given), "The request")
-        if query.raw is None:
-            chunks = self._prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else ()
-            prompt = self._prompts.build(query.messages, chunks, query.chat_template_kwargs)
-        else:
-            prompt = self._prompts.build_raw(query.raw)
-        self._window.room_after(len(prompt.tokens), "The prompt", "")
-        return prompt
-
-    def _pass_time(self, now: float) -> None:
-        self.settle()
-        self.forgetter.time = now
-        if now - self._swept > self._ttl / _SWEEPS_A_LIFE:
-            self._swept = now
-            self.forgetter.expire()
-            self.finder.sweep()
-
-    def _forget(self, owners: Sequence[str]) -> int:
-        for disk in self.disks:
-            disk.forget(set(owners))
-        return 0
-
-    def _fuse(self, request: Request) -> None:
+    def _fuse(self, request: Request, now: float) -> None:
         _, cached, exact = self._beside.start_of(request)
         rest, counts = request.prompt.beyond(cached), self.counts
         spans = rest.spans if request.selector else ()
@@ -198,7 +136,7 @@ class Replay:
             request.prompt,
             (),
             self._geometry.token_bytes,
-            self.forgetter.time,
+            now,
             exact=exact_end,
             lineage=request.lineage,
         )

@@ -7,14 +7,14 @@ POLICIES = ("saecache", "lru", "lfu", "lpc")
 
 
 def check_policy(name: str) -> None:
-    if name not in POLICIES:
-        raise RequestError(f"There is no eviction policy {name!r}. Choose one of {', '.join(POLICIES)}.")
+    if name not in ("auto", *POLICIES):
+        raise RequestError(f"There is no eviction policy {name!r}. Choose auto, {', '.join(POLICIES)}.")
 
 
 def make_policy(name: str, *, of_passages: bool = False) -> Policy:
     """A cache `of_passages` has no conversations, whose next turn would be worth the time to predict."""
     check_policy(name)
-    if name == "saecache":
+    if name == "saecache" or (name == "auto" and not of_passages):
         from qcfuse.kv.eviction.saecache import SAECache  # The others need no torch.
 
         return SAECache(without=["predictor"] if of_passages else [])

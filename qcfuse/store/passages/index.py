@@ -78,6 +78,10 @@ class PassageIndex:
 
         return self.read(work) or []
 
+    def version(self) -> tuple[int, int] | None:
+        """Changes whenever a passage comes or goes."""
+        return self.read(lambda rows: (rows.counter(b"passages"), removals.since(rows, None).end))
+
     def indexed(self, scope: bytes) -> int:
         """The number of the first chunk of the catalogue that has not been added."""
         return self.read(lambda rows: rows.counter(scope)) or 0

@@ -53,7 +53,7 @@ def _seconds(saved: bytes | None) -> float:
 
 def mark_keys(scope: bytes, text: Text) -> Iterator[bytes]:
     salt = int.from_bytes(scope, "big")
-    return (_number(mark ^ salt) for mark in text.marks)
+    return ((mark ^ salt).to_bytes(8, "big") for mark in text.marks)
 
 
 class Rows:
