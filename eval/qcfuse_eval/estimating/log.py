@@ -77,7 +77,7 @@ def _object(line: str, number: int, bad: BadLines) -> dict[str, Any] | None:
     except UnicodeError:
         bad.add(number, "it is not UTF-8")
     except (ValueError, RecursionError):
-        bad.add(number, "it is not a whole JSON value in UTF-8")
+        bad.add(number, "it is not JSON (each request needs one line, in UTF-8)")
     return None
 
 
