@@ -110,7 +110,7 @@ def plot_estimate(result: Mapping[str, Any], path: Path) -> None:
         result["disk_budgets"],
     )
     warming.plot([step["requests"] for step in steps], [step["gain"] for step in steps], marker="o")
-    warming.set(xlabel="requests", ylabel="times fewer tokens than with a prefix cache alone")
+    warming.set(xlabel="requests", ylabel="gain over a prefix cache alone")
     sizes = [own["disk_budget"] / 1e9 for own in budgets]
     for name, label, marker in (("gain", "in requests", "o"), ("gain_with_encoding", "with encoding", "s")):
         sizing.plot(sizes, [own[name] for own in budgets], marker=marker, label=label)

@@ -29,7 +29,8 @@ _TABLES = {
     "web_search": ("5_web_search.jsonl", "web_search_id"),
 }
 _LONGEST_PART = 100_000
-_SENTENCE_TOKENS = 20
+_SENTENCE_TOKENS, _TURN_TOKENS = 20, 12
+_MOST_TURNS = 16
 
 
 class _Request(BaseModel):
@@ -85,30 +86,31 @@ class RagPulse:
         return [Passage(self._text("passages_ids", part)) for part in self._lengths["passages_ids"]]
 
     def requests(self, defaults: Defaults, bad: BadLines) -> Iterator[Logged]:
-        last_asked: dict[str | int, Sequence[int]] = {}
+        asked: dict[str | int, list[int]] = {}
         for number, record in lines_of(self._folder / _TRACE, bad):
             try:
                 request = _Request.model_validate(record)
-                messages = self._messages(request.hash_ids, last_asked.get(request.session_id, ()))
+                messages = self._messages(request.hash_ids, asked.get(request.session_id, ()))
             except (ValidationError, KeyError):
                 bad.add(number, "it needs a `timestamp`, and `hash_ids` that the other files list")
                 continue
             if request.session_id:
-                last_asked[request.session_id] = request.hash_ids.get("user_input", ())
+                asked.setdefault(request.session_id, []).extend(request.hash_ids.get("user_input", ()))
             query = Query(messages=messages, context="find", method=defaults.method, ratio=defaults.ratio)
             yield Logged(number, request.timestamp, query)
 
     def _messages(self, parts: dict[str, list[int]], asked: Sequence[int]) -> list[dict[str, str]]:
-        """The history opens with what its session `asked` last, so that the two are one conversation."""
+        """The history has what its session has `asked`, so that they count as one conversation."""
 
         def joined(*kinds: str) -> str:
             return "\n".join(self._text(kind, part) for kind in kinds for part in parts.get(kind, ()))
 
         turns = [("system", joined("sys_prompt", "passages_ids"))]
         if history := parts.get("history"):
-            fewer = sum(self._lengths["user_input"][part] for part in asked)
+            earlier = [self._text("user_input", part) for part in asked[-_MOST_TURNS:]] or ["Hello."]
+            fewer = sum(self._lengths["user_input"][part] + _TURN_TOKENS for part in asked[-_MOST_TURNS:])
             replies = [self._text("history", part, fewer * (not at)) for at, part in enumerate(history)]
-            earlier = "\n".join(self._text("user_input", part) for part in asked)
-            turns += [("user", earlier or "Hello."), ("assistant", "\n".join(replies))]
+            turns += [turn for question in earlier for turn in (("user", question), ("assistant", "So."))]
+            turns[-1] = "assistant", "\n".join(replies)
         turns.append(("user", joined("web_search", "user_input")))
         return [{"role": role, "content": content} for role, content in turns]
