@@ -17,7 +17,7 @@ from helpers import (
     stock_tokens,
 )
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion import probe, recompute
+from qcfuse.fusion import probe
 from qcfuse.fusion.seam import KV
 from qcfuse.kv.entry import StoredEntry
 
@@ -156,12 +156,13 @@ def test_the_whole_pipeline_runs_through_the_triton_kernel(open_rag, tmp_path, m
 
     expected = open_rag().ask(QUESTION, ratio=0.3, **ASK)
     launches = []
-    for module in (probe, recompute):
-        monkeypatch.setattr(
-            module, "sparse_attention", lambda *a, by=module: launches.append(by) or triton_attention(*a)
-        )
+    monkeypatch.setattr(
+        "qcfuse.fusion.attention.sparse_attention",
+        lambda *a: launches.append(len(a[0])) or triton_attention(*a),
+    )
     answer = open_rag(store=tmp_path / "other").ask(QUESTION, ratio=0.3, **ASK)
-    assert set(launches) == {probe, recompute}
+    probed = {rows - answer.stats.recomputed_tokens for rows in launches}
+    assert probed.intersection(launches), "the question ran alone, and then with the selected tokens"
     assert answer.recomputed_positions == expected.recomputed_positions
     assert_same_distribution(answer, expected)
 

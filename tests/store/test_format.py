@@ -81,7 +81,9 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     spec = ModelSpec.find(SMALL_MODEL)
     prompts, model = (
         PromptBuilder(spec),
-        SimpleNamespace(geometry=spec.geometry(torch.float32), device=torch.device("cpu"), rank=0, ranks=1),
+        SimpleNamespace(
+            geometry=spec.geometry(torch.float32), device=torch.device("cpu"), rank=0, ranks=1, levels=None
+        ),
     )
     recipe = Recipe(prompts.primer(None), "high-norm", 0.1, digest("default", ""))
     chunk = prompts.chunk(Passage(A, "Tern"), "default")

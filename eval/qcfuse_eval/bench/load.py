@@ -120,7 +120,7 @@ def _tiers(
     prompt = Prompt.around((0,), chunks, (0,))
     # The store asks no more than this of a model, as long as nothing has to be encoded.
     model: Any = SimpleNamespace(
-        geometry=geometry, device=device, rank=0, ranks=1, levels=None, mean_over_ranks=lambda t: t
+        geometry=geometry, device=device, rank=0, ranks=1, levels=None, blank=(), mean_over_ranks=lambda t: t
     )
     room, stored = 2 * tokens * geometry.token_bytes + (1 << 20), choose_kv_dtype(kv_dtype, config.dtype)
 
