@@ -81,6 +81,17 @@ def test_learned_text_expires_by_the_logs_own_times(run):
     assert gain(25) == 1 < gain(1)
 
 
+def test_a_clock_that_starts_again_goes_on_expiring_and_a_log_that_runs_backwards_is_refused(run):
+    def at(hours):
+        return run([{"timestamp": 3600 * h, **b} for h, b in zip(hours, traffic(12), strict=True)], "--json")
+
+    restarted = at([0, 1000, *range(0, 250, 25)])
+    assert restarted["warm_up"]["steps"][-1]["seconds"] == 3600 * (1000 + 225)
+    assert restarted["fused"]["requests"] == 0
+    assert at([n / 2 + 0.6 * (n % 2) for n in range(12)])["warm_up"]["steps"][-1]["seconds"] == 3600 * 6.1
+    assert "goes back by over an hour at line 3 of" in at(range(12, 0, -1))
+
+
 def test_a_stores_passages_count_and_it_is_left_as_it_was(run, open_rag, store):
     with open_rag() as rag:
         rag.precompute(TEXTS[:20])

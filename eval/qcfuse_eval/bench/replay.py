@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import product
-from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -124,7 +123,7 @@ def measure(
     if trace == "generated":
         label, visits = "Generated RAG, chat and agent traffic", generate_traffic(sessions, seed)
     elif Path(trace).is_dir():  # Each passage is a block, which serves in any place.
-        asked = sorted(passages_asked(Path(trace)), key=itemgetter(0))
+        asked = passages_asked(Path(trace))
         label, visits = "RAGPulse's passages", [Visit(time, [part], ["passage"], 1) for time, part in asked]
     else:
         label, visits = Path(trace).name, read_trace(Path(trace), block_tokens)

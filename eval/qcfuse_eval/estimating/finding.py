@@ -22,6 +22,7 @@ from qcfuse.rag.catalogue import Catalogue
 from qcfuse.server.service import Defaults
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.passages.index import PassageIndex
+from qcfuse_eval.estimating.clock import Clock
 from qcfuse_eval.estimating.log import BadLines, cause_of, read_log
 from qcfuse_eval.estimating.memory import Imagined
 from qcfuse_eval.estimating.ragpulse import RagPulse
@@ -113,15 +114,15 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
     yield Encoded(known, defaults.method, beforehand=True)
     with closing(finder := Finder(folder, prompts, store := Imagined(folder, forget))):
         finder.add(known, DEFAULT_TENANT, "")
-        store.time, origin, swept = _START_S, None, 0.0
+        clock, swept = Clock(log), 0.0
         for line, time, query in (
             pulse.requests(defaults, bad) if pulse else read_log(log, defaults, prompts, bad)
         ):
             if time is None:
-                store.time += 1 / traffic.rate
+                clock.seconds += 1 / traffic.rate
             else:
-                origin = time - store.time if origin is None else origin
-                store.time = max(store.time, time - origin)
+                clock.read(line, time)
+            store.time = _START_S + clock.seconds
             if store.time - swept > folder.settings.learned_ttl / _SWEEPS_A_LIFE:
                 swept = store.time
                 store.expire()
@@ -135,7 +136,7 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
                 prompt = finder.find(prompt, DEFAULT_TENANT, query.salt, partial(encode, query), wait=False)
                 finder.finish(DEFAULT_TENANT)
             yield from (event for event in due if isinstance(event, Expired))
-            yield Asked(store.time - _START_S, prompt, str(query.method), query.salt, query.ratio)
+            yield Asked(clock.seconds, prompt, str(query.method), query.salt, query.ratio)
             yield from (event for event in due if isinstance(event, Encoded))
             due.clear()
     yield bad

@@ -18,6 +18,7 @@ from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.query import Query
 from qcfuse.server.service import Defaults
 from qcfuse.types import Passage
+from qcfuse_eval.estimating.clock import Clock
 from qcfuse_eval.estimating.log import BadLines, Logged, lines_of
 
 _TRACE = "0_trace.jsonl"
@@ -53,10 +54,12 @@ def _lengths(path: Path, name: str) -> dict[int, int]:
 
 def passages_asked(folder: Path) -> Iterator[tuple[float, int]]:
     """The time and the id of each passage of each request."""
+    clock = Clock(folder)
     for number, record in lines_of(folder / _TRACE, bad := BadLines()):
         try:
             request = _Request.model_validate(record)
-            yield from ((request.timestamp, part) for part in request.hash_ids.get("passages_ids", ()))
+            seconds = clock.read(number, request.timestamp)
+            yield from ((seconds, part) for part in request.hash_ids.get("passages_ids", ()))
         except ValidationError:
             bad.add(number, "it needs a `timestamp` and `hash_ids`")
     bad.refuse(folder / _TRACE)
