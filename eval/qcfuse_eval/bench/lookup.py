@@ -63,7 +63,7 @@ def measure(
     keep: Annotated[
         Path | None, Option(metavar="FOLDER", help="Keep the model here, or use the one that is.")
     ] = None,
-    minutes: Annotated[float, Option(min=0, help="The most processor time to train for.")] = 10,
+    minutes: Annotated[float, Option(min=0, help="The most processor time to train for.")] = 45,
     limit: options.Limit = 200,
     tokens: Annotated[int, Option(min=200, max=4800, help="Of the prompt that is timed.")] = 4000,
     repeats: Annotated[int, Option(min=1)] = 9,

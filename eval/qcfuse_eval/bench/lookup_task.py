@@ -28,13 +28,8 @@ _BATCH_TOKENS, _LEARNING_RATE = 1536, 2e-3
 
 _COMMON = {"vocab_size": len(_WORDS), "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 _COMMON |= {"num_key_value_heads": 4, "max_position_embeddings": 8192, "eos_token_id": 1, "bos_token_id": 1}
-# In the proportions of Qwen3.5. A narrower one spends most of its time on calls, not on arithmetic.
-_HYBRID = {
-    "hidden_size": 192,
-    "intermediate_size": 672,
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-}
+# Their MLPs are in the proportion of Qwen3.5's. A narrower hybrid spends its time on calls, not arithmetic.
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "latent": (
         "deepseek_v3",
@@ -43,14 +38,16 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "delta-rule": (
         "qwen3_5_text",
-        {**_HYBRID, "head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
-        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "initializer_range": 0.05},
+        {**_HYBRID, "hidden_size": 512, "intermediate_size": 1792}
+        | {"head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "initializer_range": 0.03},
     ),
     "mamba": (
         "granitemoehybrid",
-        {**_HYBRID, "num_local_experts": 0, "shared_intermediate_size": 672, "attention_multiplier": 0.18}
+        {**_HYBRID, "hidden_size": 384, "intermediate_size": 1344, "shared_intermediate_size": 1344}
+        | {"num_local_experts": 0, "attention_multiplier": 0.18, "mamba_expand": 1}
         | {"mamba_n_heads": 12, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
-        | {"initializer_range": 0.05},
+        | {"initializer_range": 0.035},
     ),
 }
 
