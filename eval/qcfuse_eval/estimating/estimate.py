@@ -6,6 +6,7 @@ from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
 from rich.filesize import decimal
 
 from qcfuse.errors import DocumentError, QCFuseError
@@ -41,6 +42,7 @@ def _send_events(traffic: Traffic, pipe: Connection) -> None:
 
 def _from_another_process(traffic: Traffic) -> Iterator[Event]:
     """The two halves take about as long, so a second core halves the time."""
+    torch.set_num_threads(1)  # Its tensors are tiny, and more threads would only spin on the other's core.
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     with theirs:
