@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
 from qcfuse_kernels.layout import Pairing, Placement, RowLayout, Shift
+from qcfuse_kernels.native import native_attention, native_place, serves
 
 __all__ = ["Pairing", "Placement", "RowLayout", "Shift", "place", "rotate", "sparse_attention", "through"]
 
@@ -16,7 +17,7 @@ _triton: ContextVar[bool] = ContextVar("triton")
 
 @contextmanager
 def through(*, triton: bool) -> Iterator[None]:
-    """Take the Triton path or the PyTorch one whatever the device, to check one against the other."""
+    """Take the Triton path or keep off it, whatever the device, to check one against the other."""
     before = _triton.set(triton)
     try:
         yield
@@ -47,7 +48,8 @@ def sparse_attention(
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
         return triton_attention(queries, keys, values, layout, scale, window, cap, sinks)
-    return cpu_attention(queries, keys, values, layout, scale, window, cap, sinks)
+    attend = native_attention if serves(keys) else cpu_attention
+    return attend(queries, keys, values, layout, scale, window, cap, sinks)
 
 
 def place(
@@ -66,4 +68,4 @@ def place(
         from qcfuse_kernels.triton_place import triton_place
 
         return triton_place(stored, pool, placement, shift, levels)
-    return cpu_place(stored, pool, placement, shift, levels)
+    return (native_place if all(map(serves, pool)) else cpu_place)(stored, pool, placement, shift, levels)

@@ -1,4 +1,5 @@
 import json
+import platform
 import random
 from itertools import product
 
@@ -6,8 +7,10 @@ import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu
+from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, sparse_attention
+from qcfuse_kernels.compiler import library
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
+from qcfuse_kernels.native import native_attention, native_place, serves
 from qcfuse_kernels.quantise import INT4, pack, unpack
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -28,9 +31,28 @@ def triton_place(*arguments):
     return triton_place(*arguments)
 
 
+def compiled(kernel, pool_of):
+    def run(*arguments):
+        if not serves(keys := pool_of(arguments)):
+            assert keys.dtype != torch.float32
+            pytest.skip("PyTorch's operations serve this type here")
+        return kernel(*arguments)
+
+    return run
+
+
+compiled_attention = compiled(native_attention, lambda arguments: arguments[1])
+PLACE = {
+    cpu_attention: cpu_place,
+    compiled_attention: compiled(native_place, lambda arguments: arguments[1][0]),
+    triton_attention: triton_place,
+}
+
+
 @pytest.fixture(
     params=[
         pytest.param((cpu_attention, "cpu"), id="cpu"),
+        pytest.param((compiled_attention, "cpu"), id="compiled"),
         pytest.param(
             (triton_attention, "cpu"), id="interpreter", marks=pytest.mark.skipif(CUDA, reason="GPU")
         ),
@@ -171,6 +193,48 @@ def test_the_cpu_path_allocates_for_one_block_and_no_head_axis():
     assert 0 < max(event.self_cpu_memory_usage for event in run.events()) < cpu.BLOCK_ROWS * keys * heads * 4
 
 
+def test_the_compiled_kernels_refuse_a_slot_outside_the_pool():
+    queries, pool, slots = torch.randn(2, 2, 8), torch.zeros(2, 4, 1, 8), torch.tensor([0, 4])
+    with pytest.raises(IndexError, match="not in the pool"):
+        native_attention(queries, *pool, RowLayout([torch.arange(2)], [slots]), 0.1)
+    with pytest.raises(IndexError, match="not in the pool"):
+        native_place(torch.ones(2, 2, 1, 8), pool, Placement(slots, *torch.ones(2, 2, 1, 4)))
+    assert not pool.any()
+
+
+@pytest.fixture
+def build_with(monkeypatch):
+    def build(command):
+        monkeypatch.setenv("CXX", command)
+        library.cache_clear()
+
+    yield build
+    library.cache_clear()
+
+
+@pytest.mark.parametrize("command", ["no-such-compiler", "g++ --no-such-flag"])
+def test_with_no_compiler_pytorch_serves_after_one_warning(build_with, caplog, command):
+    build_with(command)
+    *tensors, positions, slots = random_case(1, 64, 2, torch.float32, "cpu")
+    for _ in range(2):
+        result = sparse_attention(*tensors, RowLayout(positions, slots), 0.1)
+    torch.testing.assert_close(result.double(), reference(*tensors, positions, slots, 0.1), atol=2e-5, rtol=0)
+    (warning,) = caplog.messages
+    assert "could not be built" in warning and "no-such" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are for x86")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+def test_the_kernels_for_narrower_vectors_match_float64(build_with, flag):
+    build_with(f"g++ {flag}")
+    assert library().width() == 16 and not library().has_bfloat()
+    backend = compiled_attention, "cpu"
+    test_matches_float64(backend, torch.float32, 128, 7)
+    test_a_soft_cap_and_sinks_match_float64(backend, torch.float32, 32, 17, 2.0, True)
+    test_placing_shifts_before_it_turns(backend, torch.int8, torch.float32, 80)
+
+
 @pytest.mark.parametrize(("positions", "message"), [([3, 1], "ascend"), ([1, 4], "beyond")])
 def test_a_bad_layout_is_refused(positions, message):
     with pytest.raises(ValueError, match=message):
@@ -189,7 +253,7 @@ def test_a_bad_layout_is_refused(positions, message):
 )
 def test_placing_converts_turns_and_scatters(backend, stored_dtype, dtype, head_size, shuffled):
     attention, device = backend
-    place = cpu_place if attention is cpu_attention else triton_place
+    place = PLACE[attention]
     torch.manual_seed(0)
     stored = pack(torch.randn(2, 70, 3, head_size), stored_dtype)
     angles, slots = (
@@ -214,7 +278,7 @@ def test_placing_converts_turns_and_scatters(backend, stored_dtype, dtype, head_
 )
 def test_placing_shifts_before_it_turns(backend, stored_dtype, dtype, head_size):
     attention, device = backend
-    place = cpu_place if attention is cpu_attention else triton_place
+    place = PLACE[attention]
     torch.manual_seed(0)
     stored, angles = (
         pack(torch.randn(2, 70, 3, head_size), stored_dtype),
@@ -247,7 +311,7 @@ def test_placing_turns_only_the_pairs_that_the_model_turns(
     backend, stored_dtype, firsts, seconds, pairing, heads
 ):
     attention, device = backend
-    place = cpu_place if attention is cpu_attention else triton_place
+    place = PLACE[attention]
     torch.manual_seed(0)
     levels = torch.rand(2, 2, 1, 3, 48, device=device) + 0.5 if stored_dtype == INT4 else None
     stored = pack(torch.randn(2, 40, 3, 48, device=device), stored_dtype, levels)

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
 from qcfuse.engines.embedded.mixers import Mixer, find_mixers
-from qcfuse.engines.packed import pack_linears, packing_pays
+from qcfuse.engines.packed import pack_linears
 from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import ModelError
 from qcfuse.fusion.check import (
@@ -171,8 +171,7 @@ class TransformersModel:
         """And check that fusion can serve it. `module` stands in for the model's own weights."""
         module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
         with checking(spec.name):
-            if packing_pays(module.device, dtype):
-                pack_linears(module.get_decoder())
+            pack_linears(module.get_decoder())
             model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
             expected = model._own_logits(check_tokens(vocabulary, model.device))
             model._take_over()

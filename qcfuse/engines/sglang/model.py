@@ -12,7 +12,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from qcfuse.engines.packed import packing_pays
 from qcfuse.engines.sglang.attention import Backend
 from qcfuse.engines.sglang.internals import (
     CaptureHiddenMode,
@@ -162,7 +161,7 @@ class SGLangModel:
         self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
         depth = self.geometry.layers  # Between layers, ranks may put off adding up what their MLPs give.
         self._layers = Layers.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
-        self._packed = PackedCopies(modules if packing_pays(self.device, runner.dtype) else [])
+        self._packed = PackedCopies(modules)
 
     def check(self) -> None:
         """Every rank must call it."""

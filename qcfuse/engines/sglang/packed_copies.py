@@ -25,6 +25,7 @@ class PackedCopies:
             (module, module.quant_method, _PackedMethod(packed))
             for module in modules
             if type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
+            and not getattr(module, "use_intel_amx_backend", False)  # SGLang has packed those itself.
             and (packed := pack(module.weight.data))
         ]
 

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from helpers import QUESTION, A, B, assert_same_distribution, output_of, python, stock_model
-from qcfuse.engines.packed import PackedLinear, pack_linears
+from qcfuse.engines import packed as packing
+from qcfuse.engines.packed import PackedLinear, blocked, halved
 from qcfuse.fusion.seam import Stopped
+from qcfuse.processor import multiplies_bfloat16
 
 pytestmark = pytest.mark.skipif(
     torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="FBGEMM needs an x86 processor"
@@ -17,14 +19,13 @@ pytestmark = pytest.mark.skipif(
 
 def layer(size=1.0, dtype=torch.bfloat16):
     torch.manual_seed(0)
-    linear = nn.Linear(40, 24).requires_grad_(False)
+    linear = nn.Linear(400, 240).requires_grad_(False)
     linear.weight.copy_((linear.weight * size).to(dtype))
     return linear
 
 
-def packed(linear):
-    pack_linears(holder := nn.Sequential(linear))
-    return holder[0]
+def packed(linear, way=halved):
+    return way(linear.weight, linear.bias) or linear
 
 
 @pytest.mark.parametrize(
@@ -34,8 +35,17 @@ def test_no_bit_of_a_weight_changes(size, dtype):
     ours = packed(linear := layer(size, dtype))
     assert isinstance(ours, PackedLinear)
     assert torch.equal(ours.weight, linear.weight)
-    rows = torch.randn(1, 40, 7).mT / (size or 1)
+    rows = torch.randn(1, 400, 7).mT / (size or 1)
     torch.testing.assert_close(ours(rows), linear(rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * multiplies_bfloat16()])
+def test_no_bit_changes_in_blocks_either(dtype):
+    ours = packed(linear := layer(1, torch.float32).to(dtype), blocked)
+    assert isinstance(ours, PackedLinear)
+    assert torch.equal(ours.weight, linear.weight)
+    for rows in torch.randn(1, 400, 7).mT.to(dtype), torch.zeros(0, 400, dtype=dtype):
+        torch.testing.assert_close(ours(rows), linear(rows), atol=8 * torch.finfo(dtype).eps, rtol=0)
 
 
 @pytest.mark.parametrize("weight", [1 + 2**-12, 2**-60, torch.inf, torch.nan])
@@ -45,20 +55,23 @@ def test_one_weight_that_float16_cannot_hold_keeps_its_layer_as_it_is(weight):
     assert packed(linear) is linear
 
 
-def test_gradients_pass_through_as_calibration_needs():
-    ours, rows = packed(linear := layer()), torch.randn(7, 40, requires_grad=True)
+@pytest.mark.parametrize("way", [halved, blocked])
+def test_gradients_pass_through_as_calibration_needs(way):
+    ours, rows = packed(linear := layer(), way), torch.randn(7, 400, requires_grad=True)
     with torch.inference_mode():
         assert ours.weight.dtype == torch.float32, "as a model may ask during a request"
     torch.testing.assert_close(*(torch.autograd.grad(f(rows).square().sum(), rows) for f in (ours, linear)))
 
 
+@pytest.mark.parametrize("way", [halved, blocked])
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "gemma3"])
-def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_path, monkeypatch, family):
+def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_path, monkeypatch, family, way):
     folder = shutil.copytree(tiny(family), tmp_path / "rounded")
     stock_model(tiny(family), torch.bfloat16).save_pretrained(folder)
     answers = []
+    monkeypatch.setattr(packing, "_LEAST_WEIGHTS", 0)
     for pays in (False, True):
-        monkeypatch.setattr("qcfuse.engines.embedded.model.packing_pays", lambda *_, pays=pays: pays)
+        monkeypatch.setattr(packing, "pack", way if pays else lambda *_: None)
         rag = open_rag(folder)
         modules = rag._runtime.engine.model.module.modules()
         assert any(isinstance(module, PackedLinear) for module in modules) == pays
@@ -73,7 +86,7 @@ def check_sglangs_layer():
 
     from qcfuse.engines.sglang.packed_copies import PackedCopies
 
-    linear, theirs, rows = layer(), ReplicatedLinear(40, 24).requires_grad_(False), torch.randn(7, 40)
+    linear, theirs, rows = layer(), ReplicatedLinear(400, 240).requires_grad_(False), torch.randn(7, 400)
     theirs.load_state_dict(linear.state_dict())
     copies = PackedCopies([theirs, nn.SiLU()])
     theirs.weight.zero_()

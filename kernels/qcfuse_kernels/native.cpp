@@ -1,0 +1,246 @@
+// Attention and placing on a CPU. native.py compiles this for the processor at hand, and describes the arguments.
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr int LANES = 16, MOST_VECTORS = 4;
+#elif defined(__AVX__)
+constexpr int LANES = 8, MOST_VECTORS = 2;
+#else
+constexpr int LANES = 4, MOST_VECTORS = 4;
+#endif
+constexpr int WIDTH = MOST_VECTORS * LANES;
+constexpr int STEP = 4;   // So many sums of each vector stay in registers.
+constexpr int TILE = 64;  // So many keys' scores stay in the first cache.
+constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f, NONE = -1e30f;
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t __attribute__((may_alias)) Word;  // A float, or two neighbouring bfloat16s.
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+struct BFloat {
+    uint16_t bits;
+    BFloat(float number) {
+        uint32_t whole;
+        memcpy(&whole, &number, 4);
+        bits = number == number ? (whole + 0x7fff + (whole >> 16 & 1)) >> 16 : 0x7fc0;
+    }
+    operator float() const {
+        uint32_t whole = uint32_t(bits) << 16;
+        float number;
+        memcpy(&number, &whole, 4);
+        return number;
+    }
+};
+
+// A tensor of [rows, heads, head size].
+struct View {
+    void *data;
+    int64_t rows, heads, size, row_stride, head_stride, is_bfloat;
+    template <class T> T *at(int64_t row, int64_t head) const {
+        return (T *)data + row * row_stride + head * head_stride;
+    }
+    bool holds(const int64_t *slots, int64_t count) const {
+        bool all = true;
+        for (int64_t i = 0; i < count; i++) all &= uint64_t(slots[i]) < uint64_t(rows);
+        return all;
+    }
+};
+
+// For powers of at most 0, by so many terms of the series.
+template <int TERMS> static inline Floats two_to(Floats power) {
+    constexpr float ROUNDER = 3 << 22;
+    Floats shifted = power + ROUNDER, rest = power - (shifted - ROUNDER), sum = Floats{} + 1;
+    float factors[TERMS] = {1};
+    for (int i = 1; i < TERMS; i++) factors[i] = factors[i - 1] * LN_2 / i;
+    sum *= factors[TERMS - 1];
+    for (int i = TERMS - 2; i >= 0; i--) sum = sum * rest + factors[i];
+    return power < -100 ? Floats{} : sum * (Floats)(((Words)shifted + 127) << 23);
+}
+
+static inline Floats squeezed(Floats scores, float cap) {
+    Floats decay = two_to<7>((scores < 0 ? scores : -scores) * (2 * LOG2_E / cap));
+    Floats size = cap * (1 - decay) / (1 + decay);
+    return scores < 0 ? -size : size;
+}
+
+// The one matrix product: sums[i] += the sum over k of vectors[k] times word k * stride of words[i].
+template <class T, int N>
+static inline void multiply(Floats (&sums)[STEP][N], const Words (*vectors)[N], const Word *const *words,
+                            int64_t stride, int depth) {
+    for (int k = 0; k < depth; k++)
+#pragma GCC unroll 4
+        for (int i = 0; i < STEP; i++) {
+            Words word = Words{} + words[i][k * stride];
+#pragma GCC unroll 4
+            for (int n = 0; n < N; n++)
+                if constexpr (sizeof(T) == 4) sums[i][n] += (Floats)vectors[k][n] * (Floats)word;
+#ifdef __AVX512BF16__
+                else sums[i][n] = _mm512_dpbf16_ps(sums[i][n], (__m512bh)vectors[k][n], (__m512bh)word);
+#endif
+        }
+}
+
+struct Attention {
+    View queries, keys, values, result;
+    const int64_t *positions, *slots;
+    const float *sinks;
+    int64_t window;
+    float scale, cap;
+
+    // Each lane has one query: a row and one of the heads that share this KV head. So keys are read where they
+    // lie, and the softmax, which runs over the tiles, never adds across a vector.
+    template <class T, int N> void block(int64_t head, int64_t first, int count) const {
+        if constexpr (N > 1)
+            if (count <= (N - 1) * LANES) return block<T, N - 1>(head, first, count);
+        constexpr int PACKED = 4 / sizeof(T), TERMS = PACKED == 1 ? 7 : 5;
+        const int size = queries.size, depth = size / PACKED, group = queries.heads / keys.heads;
+        Words asked[depth][N], weights[TILE / PACKED][N];
+        Floats attended[size][N], scores[TILE][N], top[N], total[N];
+        Word tile_values[TILE / PACKED][size];
+        Ints own[N];
+        memset(attended, 0, sizeof attended);
+        for (int lane = 0; lane < N * LANES; lane++) {
+            int64_t query = first + (lane < count ? lane : count - 1), n = lane / LANES, l = lane % LANES;
+            int64_t row = query / group, query_head = head * group + query % group;
+            for (int k = 0; k < depth; k++) asked[k][n][l] = ((Word *)queries.at<T>(row, query_head))[k];
+            own[n][l] = positions[row], total[n][l] = sinks != nullptr;
+            top[n][l] = sinks ? sinks[query_head] * LOG2_E : NONE;
+        }
+        const int earliest = own[0][0], end = own[N - 1][LANES - 1] + 1, reach = window && window < end ? window : end;
+        for (int start = earliest < reach ? 0 : earliest - reach + 1; start < end; start += TILE) {
+            const int length = end - start < TILE ? (end - start + STEP - 1) / STEP * STEP : TILE;
+            const bool all_seen = start + length <= earliest + 1 && start >= end - reach;
+            auto slot = [&](int key) { return slots[start + key < end ? start + key : end - 1]; };
+            for (int key = 0; key < length; key += STEP) {
+                Floats sums[STEP][N] = {};
+                const Word *words[STEP];
+                for (int i = 0; i < STEP; i++) words[i] = (Word *)keys.at<T>(slot(key + i), head);
+                multiply<T, N>(sums, asked, words, 1, depth);
+                for (int i = 0; i < STEP; i++)
+                    for (int n = 0; n < N; n++) scores[key + i][n] = sums[i][n] * (scale * LOG2_E);
+            }
+            if (cap || !all_seen)
+                for (int key = 0; key < length; key++)
+                    for (int n = 0; n < N; n++) {
+                        Floats score = cap ? squeezed(scores[key][n], cap * LOG2_E) : scores[key][n];
+                        scores[key][n] = (Words)(own[n] - (start + key)) < uint32_t(reach) ? score : 2 * NONE;
+                    }
+            Floats fading[N];
+            for (int n = 0; n < N; n++) fading[n] = top[n];
+            for (int key = 0; key < length; key++)
+                for (int n = 0; n < N; n++) top[n] = scores[key][n] > top[n] ? scores[key][n] : top[n];
+            for (int n = 0; n < N; n++) fading[n] = two_to<7>(fading[n] - top[n]), total[n] *= fading[n];
+            for (int key = 0; key < length; key += PACKED) {
+                const T *value = values.at<T>(slot(key), head), *next = values.at<T>(slot(key + PACKED - 1), head);
+                if constexpr (PACKED == 1) memcpy(tile_values[key], value, 4 * size);
+                else for (int j = 0; j < size; j++) tile_values[key / 2][j] = value[j].bits | Word(next[j].bits) << 16;
+                for (int n = 0; n < N; n++) {
+                    Floats weight = two_to<TERMS>(scores[key][n] - top[n]);
+                    Words packed = (Words)weight;
+                    if constexpr (PACKED == 2) {
+                        Floats second = two_to<TERMS>(scores[key + 1][n] - top[n]);
+                        packed = (packed + 0x8000) >> 16 | (((Words)second + 0x8000) & 0xffff0000), weight += second;
+                    }
+                    weights[key / PACKED][n] = packed, total[n] += weight;
+                }
+            }
+            for (int j = 0; j < size; j += STEP) {
+                Floats sums[STEP][N];
+                const Word *words[STEP];
+                for (int i = 0; i < STEP; i++) {
+                    words[i] = &tile_values[0][j + i];
+                    for (int n = 0; n < N; n++) sums[i][n] = attended[j + i][n] * fading[n];
+                }
+                multiply<T, N>(sums, weights, words, size, length / PACKED);
+                for (int i = 0; i < STEP; i++)
+                    for (int n = 0; n < N; n++) attended[j + i][n] = sums[i][n];
+            }
+        }
+        for (int lane = 0; lane < count; lane++) {
+            int64_t query = first + lane, n = lane / LANES, l = lane % LANES;
+            T *out = result.at<T>(query / group, head * group + query % group);
+            const float share = 1 / total[n][l];
+            for (int j = 0; j < size; j++) out[j] = attended[j][n][l] * share;
+        }
+    }
+};
+
+struct Placing {
+    View stored, pool;
+    const int64_t *slots;
+    const Word *features;
+    const Words (*map)[MOST_VECTORS];
+    const float *cos, *sin;
+    int64_t depth, angle_heads, pairs, start, interleaved;
+
+    // STEP of them. `features` is [tokens, depth], and `map` is [runs of WIDTH numbers, depth].
+    template <class Stored, class T> void tokens(int64_t first) const {
+        const int runs = (pool.heads * pool.size + WIDTH - 1) / WIDTH;
+        Floats shifts[STEP][runs][MOST_VECTORS];
+        const Word *words[STEP];
+        for (int i = 0; i < STEP; i++)
+            words[i] = features + (first + i < stored.rows ? first + i : first) * depth;
+        for (int run = 0; run < runs; run++) {
+            Floats sums[STEP][MOST_VECTORS] = {};
+            multiply<T>(sums, map + run * depth, words, 1, depth);
+            for (int i = 0; i < STEP; i++)
+                for (int n = 0; n < MOST_VECTORS; n++) shifts[i][run][n] = sums[i][n];
+        }
+        for (int i = 0; i < STEP && first + i < stored.rows; i++) token<Stored, T>(first + i, (float *)shifts[i]);
+    }
+
+    template <class Stored, class T> void token(int64_t token, float *numbers) const {
+        const int size = pool.size;
+        for (int head = 0; head < pool.heads; head++) {
+            float *own = numbers + head * size, *run = own + start;
+            const Stored *in = stored.at<Stored>(token, head);
+            for (int j = 0; j < size; j++) own[j] += in[j];
+            const int64_t angles = (token * angle_heads + head % angle_heads) * pairs;
+            auto turn = [&](float &low, float &high, int pair) {
+                const float x = low, y = high, c = cos[angles + pair], s = sin[angles + pair];
+                low = x * c - y * s, high = y * c + x * s;
+            };
+            if (interleaved) for (int i = 0; i < pairs; i++) turn(run[2 * i], run[2 * i + 1], i);
+            else for (int i = 0; i < pairs; i++) turn(run[i], run[pairs + i], i);
+            T *out = pool.at<T>(slots[token], head);
+            for (int j = 0; j < size; j++) out[j] = own[j];
+        }
+    }
+};
+
+extern "C" int width() { return WIDTH; }
+
+extern "C" bool has_bfloat() {
+#ifdef __AVX512BF16__
+    return true;
+#endif
+    return false;
+}
+
+// This and the next return whether every slot was in the pool.
+extern "C" bool attend(const Attention *work, int threads) {
+    const int64_t rows = work->queries.rows, heads = work->keys.heads, queries = rows * work->queries.heads / heads;
+    const int64_t blocks = (queries + WIDTH - 1) / WIDTH;
+    if (!work->keys.holds(work->slots, work->positions[rows - 1] + 1)) return false;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < heads * blocks; task++) {
+        const int64_t first = (blocks - 1 - task % blocks) * WIDTH;  // Late blocks see the most keys.
+        const int count = queries - first < WIDTH ? queries - first : WIDTH;
+        if (work->queries.is_bfloat) work->block<BFloat, MOST_VECTORS>(task / blocks, first, count);
+        else work->block<float, MOST_VECTORS>(task / blocks, first, count);
+    }
+    return true;
+}
+
+extern "C" bool place(const Placing *work, int threads) {
+    if (!work->pool.holds(work->slots, work->stored.rows)) return false;
+#pragma omp parallel for num_threads(threads)
+    for (int64_t first = 0; first < work->stored.rows; first += STEP)
+        if (!work->pool.is_bfloat) work->tokens<float, float>(first);
+        else if (work->stored.is_bfloat) work->tokens<BFloat, BFloat>(first);
+        else work->tokens<float, BFloat>(first);
+    return true;
+}

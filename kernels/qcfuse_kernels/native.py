@@ -1,0 +1,125 @@
+"""The compiled CPU path. Each structure has its twin in `native.cpp`, with the same fields in that order."""
+
+from ctypes import CDLL, Structure, byref, c_float, c_int64, c_void_p
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qcfuse_kernels.compiler import library
+from qcfuse_kernels.layout import Placement, RowLayout, Shift
+from qcfuse_kernels.quantise import unpack
+
+_STEP = 4
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _View(Structure):
+    _fields_ = [("data", c_void_p), *_fields(c_int64, "rows heads size row_stride head_stride is_bfloat")]
+
+
+class _Attention(Structure):
+    _fields_ = (
+        _fields(_View, "queries keys values result")
+        + _fields(c_void_p, "positions slots sinks")
+        + _fields(c_int64, "window")
+        + _fields(c_float, "scale cap")
+    )
+
+
+class _Placing(Structure):
+    _fields_ = (
+        _fields(_View, "stored pool")
+        + _fields(c_void_p, "slots features map cos sin")
+        + _fields(c_int64, "depth angle_heads pairs start interleaved")
+    )
+
+
+def _view(tensor: Tensor) -> _View:
+    return _View(tensor.data_ptr(), *tensor.shape, *tensor.stride()[:2], tensor.dtype == torch.bfloat16)
+
+
+def _with_whole_heads(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(2) == 1 else tensor.contiguous()
+
+
+def _in_words(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """With 32 bits of each row to a column: one float32, or two bfloat16s."""
+    return pad(matrix.to(dtype), (0, -matrix.shape[1] % (4 // dtype.itemsize))).contiguous().view(torch.int32)
+
+
+def _in_runs(by_feature: Tensor, dtype: torch.dtype) -> Tensor:
+    """[runs, words, numbers of a run]: a shift's map, as the kernel's product reads it."""
+    width, words = cast(CDLL, library()).width(), _in_words(by_feature.flatten(1).T, dtype)
+    return pad(words, (0, 0, 0, -len(words) % width)).unflatten(0, (-1, width)).mT.contiguous()
+
+
+def _call(function: str, work: Structure) -> None:
+    if not getattr(library(), function)(byref(work), torch.get_num_threads()):
+        raise IndexError("a slot is not in the pool")
+
+
+def serves(half: Tensor) -> bool:
+    """Whether the kernels take a pool with these keys or values."""
+    if not half.is_cpu or half.shape[2] % _STEP or half.stride(2) != 1 or (built := library()) is None:
+        return False
+    return half.dtype == torch.float32 or (half.dtype == torch.bfloat16 and built.has_bfloat())
+
+
+def native_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: RowLayout,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """See `sparse_attention`."""
+    rows, heads, size = queries.shape
+    alike = queries.dtype == keys.dtype == values.dtype and keys.shape == values.shape
+    if not alike or (rows, heads % keys.shape[1], size) != (len(layout.positions), 0, keys.shape[2]):
+        raise ValueError("the queries, keys and values do not fit one another")
+    queries, values, result = (
+        _with_whole_heads(queries),
+        _with_whole_heads(values),
+        queries.new_empty(queries.shape),
+    )
+    sinks = None if sinks is None else sinks.float().view(heads).contiguous()
+    for request, table in enumerate(layout.slots):
+        for own in layout.blocks(request, rows or 1):
+            positions, slots = layout.positions[own].long(), table.long().contiguous()
+            views = map(_view, (queries[own], keys, values, result[own]))
+            pointers = positions.data_ptr(), slots.data_ptr(), None if sinks is None else sinks.data_ptr()
+            _call("attend", _Attention(*views, *pointers, window or 0, scale, cap or 0))
+    return result
+
+
+def native_place(
+    stored: tuple[Tensor, Tensor],
+    pool: tuple[Tensor, Tensor],
+    placement: Placement,
+    shift: Shift | None = None,
+    levels: Tensor | None = None,
+) -> None:
+    """See `place`. Values are placed like keys that have no pairs to turn."""
+    slots, (tokens, angle_heads, pairs) = placement.slots.long().contiguous(), placement.cos.shape
+    features = _in_words(shift.features, pool[0].dtype) if shift else torch.empty(tokens, 0)
+    for at, target in enumerate(pool):
+        half = unpack(stored[at], target.shape[2], None if levels is None else levels[at])
+        half = _with_whole_heads(half if half.dtype == target.dtype else half.float())
+        if not half.shape == (len(slots), *target.shape[1:]) or not len(slots) == len(features) == tokens:
+            raise ValueError("the stored KV, its placement and the pool do not fit one another")
+        by_feature = (
+            _in_runs(shift[1 + at].view(shift.features.shape[1], *half.shape[1:]), target.dtype)
+            if shift
+            else features
+        )
+        pointers = (own.data_ptr() for own in (slots, features, by_feature, placement.cos, placement.sin))
+        sizes = features.shape[1], angle_heads, 0 if at else pairs, *placement.pairing
+        _call("place", _Placing(_view(half), _view(target), *pointers, *sizes))
