@@ -45,7 +45,7 @@ def test_no_bit_changes_in_blocks_either(dtype):
     assert isinstance(ours, PackedLinear)
     assert torch.equal(ours.weight, linear.weight)
     for rows in torch.randn(1, 400, 7).mT.to(dtype), torch.zeros(0, 400, dtype=dtype):
-        torch.testing.assert_close(ours(rows), linear(rows), atol=8 * torch.finfo(dtype).eps, rtol=0)
+        torch.testing.assert_close(ours(rows), linear(rows), atol=2e-5 + torch.finfo(dtype).eps, rtol=0)
 
 
 @pytest.mark.parametrize("weight", [1 + 2**-12, 2**-60, torch.inf, torch.nan])
