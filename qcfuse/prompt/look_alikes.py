@@ -9,7 +9,7 @@ So where the question is about look-alikes, nothing is reused.
 import re
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import log
 from operator import itemgetter
 from typing import NamedTuple
@@ -76,9 +76,11 @@ def _relevance(statements: Sequence[_Statement], text: str, question: str) -> li
     """
     said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
     wanted, asked = _stems(question), _stems(" ".join(own for own in said if own[-1] in QUESTION_MARKS))
-    any_wanted = re.compile("|".join(map(re.escape, wanted)))  # Much quicker than taking a text's stems.
     texts = {s.chars: text[s.chars.start : s.chars.stop] for s in statements}
-    own = {at: wanted & _stems(t) if any_wanted.search(t.lower()) else set() for at, t in texts.items()}
+    own = {  # The search is much quicker than taking a text's stems.
+        at: wanted & _stems(t) if any(map(t.lower().__contains__, wanted)) else set()
+        for at, t in texts.items()
+    }
     whole = {s.sentence: own.get(s.sentence, set()) for s in statements}
     counts = Counter(stem for stems in whole.values() for stem in stems)
 
@@ -96,7 +98,7 @@ def _relevance(statements: Sequence[_Statement], text: str, question: str) -> li
 
 class _Family(NamedTuple):
     members: list[_Statement]
-    """A statement, and those of other passages that are worded like it. Empty if none of them is cached."""
+    """A statement, and those of other passages that are worded like it. Some of them are cached."""
     passages: int
     """How many other passages."""
     twins: int
@@ -121,19 +123,27 @@ class _Comparer:
         ours, theirs = (self._wordings.shape(self.statements[own]) for own in (first, second))
         return len(ours) == len(theirs) >= _FEWEST_IN_A_CLAUSE and 3 * sum(ours == theirs) >= 2 * len(ours)
 
-    def family(self, statement: _Statement) -> _Family:
-        likeness = self._wordings.likeness(self.statements[statement])
+    def families(self, statements: Sequence[_Statement]) -> Iterator[tuple[_Statement, _Family]]:
+        """Of those that have one."""
+        likeness = self._wordings.likeness([self.statements[own] for own in statements])
+        near = likeness >= _LEAST_FOR_A_FORM
+        for row in np.flatnonzero(near.sum(1) > 1).tolist():  # Each is like itself.
+            alike = {at: likeness[row, at] for at in np.flatnonzero(near[row]).tolist()}
+            if family := self._family(statements[row], alike):
+                yield statements[row], family
+
+    def _family(self, statement: _Statement, likeness: Mapping[int, float]) -> _Family | None:
         others = [
-            (other, likeness[at])
-            for at in np.flatnonzero(likeness >= _LEAST_FOR_A_FORM).tolist()
+            (other, like)
+            for at, like in likeness.items()
             if (other := self._long.get(at, statement)).passage != statement.passage
-            and (likeness[at] >= _ALIKE or self._is_one_form(statement, other))
+            and (like >= _ALIKE or self._is_one_form(statement, other))
         ]
         members, passages = [statement, *(other for other, _ in others)], {o.passage for o, _ in others}
         # Two chunks that overlap have the very same sentence, and nothing to confuse.
         texts = {self._text[member.chars.start : member.chars.stop].strip() for member in members}
         if (len(texts) == 1 and len(passages) < 2) or not others or all(m.passage < 0 for m in members):
-            return _Family([], 0, 0, 0)
+            return None
         forms = {other.passage for other, _ in others if self._is_one_form(statement, other)}
         twins = forms | {other.passage for other, like in others if like >= _TWINS}
         return _Family(members, len(passages), len(twins), len(forms))
@@ -161,12 +171,11 @@ def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
     ranked = sorted(
         zip(_relevance(statements, spelled.text, question), statements, strict=True), key=itemgetter(0)
     )
-    for relevance, statement in ranked[-_MOST_COMPARED:]:
-        if relevance >= _RELATED:
-            family = comparer.family(statement)
-            if _is_decisive(statement, relevance, family):
-                return prompt.context
-            marked += family.members * (relevance >= _ASKED)
+    related = {s: relevance for relevance, s in ranked[-_MOST_COMPARED:] if relevance >= _RELATED}
+    for statement, family in comparer.families(list(related)):
+        if _is_decisive(statement, related[statement], family):
+            return prompt.context
+        marked += family.members * (related[statement] >= _ASKED)
 
     if prompt.tokens[-len(prompt.question) :] != prompt.question and ranked[0][0] < _ASKED:
         # The question came first, as it does before a tool's result. In a full prefill the sentence that
@@ -178,11 +187,10 @@ def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
 
     whole = [statement for statement in statements if statement.chars == statement.sentence]
     sample, alike = whole[:: 1 + len(whole) // _MOST_COMPARED], 0
-    for statement in sample:
-        family = comparer.family(statement)
+    for statement, family in comparer.families(sample):
         alike += len(statement.chars) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
     if alike > _MOST_ALIKE * sum(len(statement.chars) for statement in sample):
         return prompt.context
     positions = {at for chars in {statement.chars for statement in marked} for at in spelled.tokens(chars)}
-    return tuple(filter(positions.__contains__, prompt.context))
+    return tuple(filter(positions.__contains__, prompt.context)) if positions else ()

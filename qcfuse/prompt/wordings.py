@@ -53,12 +53,15 @@ class Wordings:
     def shape(self, number: int) -> NDArray[np.int_]:
         return self._shapes[self._shape_starts[number] : self._shape_starts[number + 1]]
 
-    def likeness(self, number: int) -> NDArray[np.float64]:
-        """[texts]: the share of its wording and theirs that they have in common."""
-        own = np.flatnonzero(self._holders == number)
+    def likeness(self, numbers: Sequence[int]) -> NDArray[np.float64]:
+        """[numbers, texts]: the share of two texts' wording that they have in common. No number repeats."""
+        rows = np.full(len(self._sizes), -1)
+        rows[numbers] = np.arange(len(numbers))
+        own = np.flatnonzero((row := rows[self._holders]) >= 0)
         starts, ends = self._runs[:, own]
         lengths = ends - starts
         alike = np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
         common = np.minimum(self._counts[alike], np.repeat(self._counts[own], lengths))
-        shared = np.bincount(self._holders[alike], common, len(self._sizes))
-        return 2 * shared / (self._sizes + self._sizes[number])
+        cells = np.repeat(row[own] * len(rows), lengths) + self._holders[alike]
+        shared = np.bincount(cells, common, len(numbers) * len(rows)).reshape(len(numbers), len(rows))
+        return 2 * shared / (self._sizes + self._sizes[numbers, None])

@@ -228,7 +228,7 @@ def test_lpc_sees_an_embedding_of_the_users_messages_alone(open_rag):
     same, again, other = (
         own[1:] for _, own in rag._runtime.engine.prefixes._blocks._policy._predictor._samples
     )
-    assert torch.dist(same, again) < torch.dist(same, other) / 4
+    assert math.dist(same, again) < math.dist(same, other) / 4
 
 
 def test_the_store_remembers_its_policy_and_refuses_an_unknown_one(open_rag):
@@ -248,4 +248,4 @@ def test_the_engine_tells_the_policy_of_roles_and_of_the_hidden_state(rag):
         "assistant",
     ]
     assert (blocks[0].queue, blocks[-1].queue) == ("chat", "evict-first")
-    assert sae._predictor._samples[0][1][-64:].count_nonzero() > 16
+    assert sum(sae._predictor._samples[0][1][-64:] != 0) > 16

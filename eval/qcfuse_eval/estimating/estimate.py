@@ -1,8 +1,9 @@
 """Running a log through a `Replay`, and saying what came of it."""
 
+import gc
 import multiprocessing
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +20,8 @@ from qcfuse_eval.report import table
 from qcfuse_kernels.quantise import dtype_name
 
 _LONG_BYTES = 2 << 20
+_EVENTS_AT_ONCE = 64
+"""So that a slow request in one half does not hold up the other."""
 _STEPS = 20
 _WORTH_IT, _WARM = 1.1, 0.9
 _REQUESTS_A_NOTICE = 10_000
@@ -33,11 +36,13 @@ _PARTS = {
 
 
 def _send_events(traffic: Traffic, pipe: Connection) -> None:
+    gc.freeze()  # Each full collection would otherwise walk all that has been imported.
+    events = events_of(traffic)
     try:
-        for event in events_of(traffic):
-            pipe.send(event)
+        while batch := list(islice(events, _EVENTS_AT_ONCE)):
+            pipe.send(batch)
     except QCFuseError as error:
-        pipe.send(error)
+        pipe.send([error])
 
 
 def _from_another_process(traffic: Traffic) -> Iterator[Event]:
@@ -47,8 +52,10 @@ def _from_another_process(traffic: Traffic) -> Iterator[Event]:
     ours, theirs = context.Pipe(duplex=False)
     with theirs:
         (process := context.Process(target=_send_events, args=(traffic, theirs), daemon=True)).start()
+    gc.freeze()
     try:
-        while not isinstance(event := ours.recv(), BadLines):
+        events = chain.from_iterable(iter(ours.recv, None))
+        while not isinstance(event := next(events), BadLines):
             if isinstance(event, QCFuseError):
                 raise event
             yield event
@@ -58,6 +65,7 @@ def _from_another_process(traffic: Traffic) -> Iterator[Event]:
             f"The process that read {traffic.log} has died. Memory may have run out."
         ) from None
     finally:
+        gc.unfreeze()
         process.kill()
         process.join()
 

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn, optim
 from torch.nn.functional import binary_cross_entropy, pad
 
 from qcfuse.kv.eviction.estimates import Gaps
+
+Features = NDArray[np.float32]
 
 _FOLDED_STATE = 64
 _STATE_SCALE = 0.08
@@ -46,13 +50,16 @@ def continues(turn: Turn, repeated: int, kind: str) -> bool:
     return repeated >= _SHARE_CONTINUED * turn.length if untyped else kind != "system"
 
 
-def describe(facts: Sequence[float], hidden: Tensor | None) -> Tensor:
+def describe(facts: Sequence[float], hidden: Tensor | None) -> Features:
     """The predictor's input. A state of any size is folded to a fixed size and variance."""
-    state = torch.zeros(_FOLDED_STATE)
+    features = np.zeros(len(facts) + _FOLDED_STATE, np.float32)
+    features[: len(facts)] = facts
     if hidden is not None:
         state = pad(hidden.float(), (0, -len(hidden) % _FOLDED_STATE)).view(-1, _FOLDED_STATE).sum(0)
-        state = (_STATE_SCALE * state / state.square().mean().sqrt()).nan_to_num(0, 0, 0)
-    return torch.cat([torch.tensor(facts), state])
+        features[len(facts) :] = (
+            (_STATE_SCALE * state / state.square().mean().sqrt()).nan_to_num(0, 0, 0).numpy()
+        )
+    return features
 
 
 def usual_chance(number: int) -> float:
@@ -64,7 +71,7 @@ class Predictor:
     """A three-layer perceptron, which learns a correction to `usual_chance`. It is deterministic."""
 
     def __init__(self, facts: int) -> None:
-        self._samples: deque[tuple[Turn, Tensor]] = deque(maxlen=_REMEMBERED)
+        self._samples: deque[tuple[Turn, Features]] = deque(maxlen=_REMEMBERED)
         self._random = random.Random(0)
         draw = torch.Generator().manual_seed(0)
         with torch.inference_mode(False):
@@ -75,13 +82,18 @@ class Predictor:
                 layer.bias.data.zero_()
             last.weight.data.zero_()
         self._net = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
-        self._optimiser = optim.AdamW(self._net.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+        self._views = [(layer.weight.detach().numpy(), layer.bias.detach().numpy()) for layer in layers]
+        self._optimiser = optim.AdamW(
+            self._net.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
+        )
 
-    @torch.no_grad()
-    def chance(self, turn: Turn, features: Tensor) -> float:
+    def chance(self, turn: Turn, features: Features) -> float:
         """It keeps the turn, to learn from what becomes of it."""
         self._samples.append((turn, features))
-        return float(self._chances([turn], [features]))
+        for weight, bias in self._views:  # For one row, NumPy's calls are several times quicker.
+            features = np.maximum(total := weight @ features + bias, 0)
+        usual = usual_chance(turn.number)
+        return (1 + math.tanh((float(total[0]) + math.log(usual / (1 - usual))) / 2)) / 2
 
     def learn(self, now: float) -> None:
         """One step. A turn with no sequel yet counts against itself only as far as one is overdue."""
@@ -93,6 +105,6 @@ class Predictor:
             binary_cross_entropy(self._chances(turns, features) * due, continued).backward()
             self._optimiser.step()
 
-    def _chances(self, turns: Sequence[Turn], features: Sequence[Tensor]) -> Tensor:
+    def _chances(self, turns: Sequence[Turn], features: Sequence[Features]) -> Tensor:
         usual = torch.tensor([usual_chance(turn.number) for turn in turns]).logit()
-        return (self._net(torch.stack(list(features)))[:, 0] + usual).sigmoid()
+        return (self._net(torch.from_numpy(np.array(features)))[:, 0] + usual).sigmoid()
