@@ -1,8 +1,9 @@
 """The backend that has a shared store behind the local disk. What it lacks is read from there, and kept."""
 
 import logging
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, pairwise
 from time import monotonic
 from typing import Any
@@ -13,7 +14,7 @@ from qcfuse.errors import StoreError
 from qcfuse.kv.backend import SHARED, Blob
 from qcfuse.kv.disk.backend import Disk
 from qcfuse.kv.tensor_file import DamagedEntry, TensorFile
-from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of
+from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of, split_url
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ _START_BYTES = 32 << 10
 """Enough for a header."""
 _PATIENCE_S, _LEAST_RATE = 5.0, 5e6
 _FULL_S = 10.0
+_TICKET = b"mooncake"
+"""Opens a value that is only the secret of an entry in Mooncake."""
 
 
 def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
@@ -36,19 +39,26 @@ class _Remote:
 
     place = SHARED
 
-    def __init__(self, connection: Connection, key: str, size: int, start: bytes) -> None:
-        self._connection, self._key, self.size, self._start = connection, key, size, start
+    def __init__(
+        self, connection: Connection, fetch: Callable[[int, int], bytes], size: int, head: bytes
+    ) -> None:
+        self._connection, self._fetch, self.size, self.head = connection, fetch, size, head
         self._patience_s = _PATIENCE_S + size / _LEAST_RATE
 
     def read(self, offset: int, into: Sequence[memoryview]) -> int:
-        if (end := offset + sum(map(len, into))) <= max(len(self._start), offset):
-            return _fill(into, memoryview(self._start)[offset:end])
+        if (end := offset + sum(map(len, into))) <= max(len(self.head), offset):
+            return _fill(into, memoryview(self.head)[offset:end])
         started = monotonic()
-        data = self._connection.run(lambda client: client.getrange(self._key, offset, end - 1))
+        data = self._fetch(offset, min(end, self.size))
         self._patience_s -= monotonic() - started
         if self._patience_s < 0:
             self._connection.give_up("it delivers KV too slowly")
         return _fill(into, data)
+
+    def whole(self) -> "_Remote":
+        """With all of it in `head`."""
+        data = self._fetch(0, self.size)
+        return _Remote(self._connection, lambda start, end: data[start:end], len(data), data)
 
 
 class Shared:
@@ -56,18 +66,17 @@ class Shared:
 
     def __init__(self, local: Disk, url: str, ttl: int) -> None:
         self._local, self._connection, self._ttl = local, Connection(url), ttl
-        self._full_until = 0.0
+        self._full_until, self._mooncake = 0.0, None
+        if mooncake_url := split_url(url)[1]:
+            from qcfuse.kv.mooncake import Mooncake
+
+            self._mooncake = Mooncake(mooncake_url)
 
     def open(self, name: str) -> Blob | None:
         if blob := self._local.open(name):
             return blob
         with suppress(Unavailable):
-            size, start = self._connection.ask(
-                lambda client: (
-                    client.pipeline(False).strlen(KV + name).getrange(KV + name, 0, _START_BYTES).execute()
-                )
-            )
-            return _Remote(self._connection, KV + name, size, start) if size else None
+            return self._remote(KV + name)
         return None
 
     def write(self, contents: Mapping[str, Sequence[memoryview]], in_use: Container[str]) -> None:
@@ -111,22 +120,42 @@ class Shared:
                 self._connection.run(lambda client: client.delete(*(KV + name for name in names)))
         self._local.remove(names)
 
+    def _remote(self, key: str) -> _Remote | None:
+        def fetch(start: int, end: int) -> bytes:
+            return connection.run(lambda client: client.getrange(key, start, end - 1))
+
+        connection, mooncake = self._connection, self._mooncake
+        size, head = connection.ask(
+            lambda client: client.pipeline(False).strlen(key).getrange(key, 0, _START_BYTES).execute()
+        )
+        if not head.startswith(_TICKET):
+            return _Remote(connection, fetch, size, head) if size else None
+        if mooncake is None:
+            log.warning("KV entry %s is in Mooncake, which this replica's shared store does not name.", key)
+        elif size := mooncake.size(secret := head.removeprefix(_TICKET)):
+            hidden = partial(mooncake.fetch, secret)
+            return _Remote(connection, hidden, size, hidden(0, min(size, _START_BYTES)))
+        else:  # So that a replica that has it sends it again.
+            connection.run(lambda client: client.delete(key))
+        return None
+
     def _upload(self, name: str, parts: Sequence[memoryview]) -> None:
         def work(client: Any) -> None:
             try:
-                client.set(KV + name, b"".join(parts), ex=self._ttl, nx=True)
+                client.set(KV + name, value, ex=self._ttl, nx=True)
             except redis.ResponseError as refusal:  # Reads go on.
                 self._full_until = monotonic() + _FULL_S
                 log.warning("The shared store takes no new KV: %s", refusal)
 
         if monotonic() > self._full_until:
+            value = _TICKET + self._mooncake.put(parts) if self._mooncake else b"".join(parts)
             self._connection.run(work, bulky=True)
 
     def _download(self, name: str) -> None:
-        if self._local.files.ledger.writable and (data := self._connection.run(lambda c: c.get(KV + name))):
+        if self._local.files.ledger.writable and (remote := self._remote(KV + name)):
             try:
-                TensorFile(name, _Remote(self._connection, KV + name, len(data), data)).verify()
-                self._local.write({name: [memoryview(data)]}, ())
+                TensorFile(name, whole := remote.whole()).verify()
+                self._local.write({name: [memoryview(whole.head)]}, ())
             except DamagedEntry as damage:
                 log.warning("KV entry %s is damaged in the shared store (%s); removing it.", name, damage)
                 self.remove([name])

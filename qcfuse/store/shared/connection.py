@@ -54,14 +54,24 @@ def entries_of(client: Any, owners: Collection[str]) -> list[str]:
     return [name for name in keys_after(client, KV) if name.partition("-")[0] in owners] if owners else []
 
 
+def split_url(url: str) -> tuple[str, str]:
+    """That of Redis, and that of Mooncake or nothing."""
+    ours, mark, theirs = url.partition(",mooncake://")
+    return ours, mark[1:] + theirs
+
+
 def _client(url: str, timeout_s: float) -> Any:
     try:
         return redis.Redis.from_url(
-            url, socket_timeout=timeout_s, socket_connect_timeout=_READ_S, retry=Retry(NoBackoff(), 0)
+            split_url(url)[0],
+            socket_timeout=timeout_s,
+            socket_connect_timeout=_READ_S,
+            retry=Retry(NoBackoff(), 0),
         )
     except ValueError:  # Its message may quote the password.
         raise RequestError(
-            "The shared store's URL must be like redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH."
+            "The shared store's URL must be like redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH. "
+            "Mooncake's goes after it, as in redis://HOST:PORT,mooncake://HOST:PORT."
         ) from None
 
 
