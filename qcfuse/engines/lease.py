@@ -53,6 +53,12 @@ class Lease:
         ]
         return list(filter(None, map(_body, placed))) if self._store.model.blank else placed
 
+    def to_encode_later(self) -> list[Chunk]:
+        """Ask once for a request, since it counts the misses."""
+        return [
+            chunk for chunk in self.missing if self._store.cache.admits(self._store.spec(chunk, self._recipe))
+        ]
+
     def encode_missing(self) -> None:
         for batch in batches(self.missing):
             entries = self._store.encode(batch, self._recipe)

@@ -35,6 +35,9 @@ class Backend(Protocol):
     def write(self, contents: Mapping[str, Sequence[memoryview]], in_use: Container[str]) -> None:
         """Store each entry wholly or not at all. To make room, evict others sooner than those `in_use`."""
 
+    def room(self) -> float:
+        """The bytes that it can take without evicting."""
+
     def touch(self, names: Collection[str]) -> None:
         """Note that these entries have been used, in this order."""
 

@@ -15,6 +15,7 @@ from cachetools import LRUCache
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
 from qcfuse.fusion.seam import KV, Anchors
+from qcfuse.kv.admission import Admission
 from qcfuse.kv.backend import Backend, owner_in
 from qcfuse.kv.budgets import Budgets, choose_budgets, free_memory
 from qcfuse.kv.buffers import Buffers
@@ -54,6 +55,7 @@ class KVCache:
         self._rising: dict[EntrySpec, None] = {}
         self._open: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.Lock()
+        self._admission, self._room = Admission(), backend.room()
 
     @classmethod
     def on_disk(
@@ -91,6 +93,10 @@ class KVCache:
             self._open.add(entry)
             self._use(spec.name)
         return entry
+
+    def admits(self, spec: EntrySpec) -> bool:
+        """Note a miss, and say whether the entry is worth making now."""
+        return self._admission.admits(spec.name, fits=spec.max_file_bytes <= self._room)
 
     def served(self, specs: Iterable[EntrySpec]) -> None:
         """Note a request's hits, which `flush` then moves up."""
@@ -160,6 +166,7 @@ class KVCache:
             with self._lock:
                 in_use = {entry.spec.name for entry in self._open}
             self._backend.write(contents, in_use)
+            self._room = self._backend.room()
         finally:
             with self._lock:
                 for entry in entries:
@@ -169,6 +176,7 @@ class KVCache:
         with self._lock:
             anchored = list(self._anchors)
         self._backend.remove(stored := self._backend.names(owners))
+        self._room = self._backend.room()
         if owners is None:
             owners = set(map(owner_in, [*anchored, *(self.tiers.names() if self.tiers else ())]))
         self._drop_anchors(name for name in anchored if owner_in(name) in owners)

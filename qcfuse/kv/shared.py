@@ -1,6 +1,7 @@
 """The backend that has a shared store behind the local disk. What it lacks is read from there, and kept."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -86,6 +87,10 @@ class Shared:
             with suppress(Unavailable):
                 for name, parts in contents.items():
                     self._upload(name, parts)
+
+    def room(self) -> float:
+        """What the local disk evicts is still in the shared store."""
+        return math.inf
 
     def touch(self, names: Collection[str]) -> None:
         """Whichever side lacks an entry that is in use gets it, so a store that was emptied fills again."""

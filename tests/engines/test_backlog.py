@@ -46,3 +46,16 @@ def test_an_engine_that_is_never_idle_still_fills_its_cache(monkeypatch):
         [Chunk((1,), "owner")], None
     )
     assert eventually(lambda: done) == [Chunk((1,), "owner")]
+
+
+def test_on_a_full_disk_a_passage_is_encoded_only_when_it_is_missed_again(open_rag, store):
+    with open_rag() as rag:
+        rag.precompute([A, B])
+    rag = open_rag(disk_budget=sum(file.stat().st_size for file in kv_files(store)) + 100)
+    queued = []
+    rag._runtime.engine._backlog.add = lambda chunks, _: queued.append(len(chunks))
+    for passage in (C, "Yes.", C):
+        rag.ask(QUESTION, passages=[A, passage], on_miss="background", max_tokens=1)
+    rag.forget([B])
+    rag.ask(QUESTION, passages=[A, "No."], on_miss="background", max_tokens=1)
+    assert queued == [0, 0, 1, 1]

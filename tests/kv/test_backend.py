@@ -31,6 +31,9 @@ class InMemory(dict):
     def write(self, contents, in_use):
         self.update({name: Bytes(b"".join(parts)) for name, parts in contents.items()})
 
+    def room(self):
+        return 10**9
+
     def touch(self, names):
         pass
 

@@ -14,6 +14,7 @@ from qcfuse.fusion.anchors import anchor_count
 from qcfuse.fusion.recurrence import summarised
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
+from qcfuse.kv.admission import Admission
 from qcfuse.kv.entry import EntrySpec
 from qcfuse.kv.eviction import make_policy
 from qcfuse.methods.baselines import Reuse
@@ -35,19 +36,28 @@ class Disk:
         self.budget, self.bytes, self.most_bytes, self._stored = budget, 0, 0, stored
         self.counts: Counter[str] = Counter()
         self._sizes: OrderedDict[tuple[str, str], int] = OrderedDict()
+        self._admission = Admission()
 
     def use(self, chunk: Chunk, recipe: Recipe) -> bool:
         if is_there := (name := (chunk.owner, recipe.namespace)) in self._sizes:
             self._sizes.move_to_end(name)
         return is_there
 
+    def after_misses(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        missed = [chunk for chunk in dict.fromkeys(chunks) if not self.use(chunk, recipe)]
+        fit = {chunk: self._size(chunk, recipe) <= self.budget - self.bytes for chunk in missed}
+        self.encode(
+            [c for c in missed if self._admission.admits((c.owner, recipe.namespace), fits=fit[c])], recipe
+        )
+
+    def _size(self, chunk: Chunk, recipe: Recipe) -> int:
+        anchors = anchor_count(len(chunk.tokens), recipe.anchor_share)
+        return EntrySpec("", self._stored, len(chunk.tokens), anchors).max_file_bytes
+
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe, counted_as: str = "encoded_tokens") -> None:
         for chunk in (chunk for chunk in chunks if not self.use(chunk, recipe)):
-            self.counts[counted_as] += (tokens := len(chunk.tokens))
-            size = EntrySpec(
-                "", self._stored, tokens, anchor_count(tokens, recipe.anchor_share)
-            ).max_file_bytes
-            if size <= self.budget:
+            self.counts[counted_as] += len(chunk.tokens)
+            if (size := self._size(chunk, recipe)) <= self.budget:
                 self._sizes[chunk.owner, recipe.namespace] = size
                 self.bytes += size
             while self.bytes > self.budget:
@@ -125,7 +135,8 @@ class Replay:
                 counts["look_alike_tokens"] += sum(map(len, usable)) - sum(trusted) * is_safe
                 counts["missed_tokens"] += (sum(trusted) - sum(map(trusted.__getitem__, hits))) * is_safe
                 counts["unknown_tokens"] += len(rest.tokens) - start - sum(map(len, usable))
-            disk.encode([span.chunk for span in spans], request.recipe)
+            if len(hits) < len(spans):
+                disk.after_misses([span.chunk for span in spans], request.recipe)
         if is_fused:
             counts["fused_requests"] += 1
             depth = max(request.critical_layers) / self._geometry.layers

@@ -234,7 +234,7 @@ class EmbeddedEngine:
         if request.selector:
             trace.lap("lookup")
             fused = pipeline.run([self._whole_prompt(task, states)], [task])
-            self._backlog.add(task.lease.missing if task.lease else (), request.recipe)
+            self._backlog.add(task.lease.to_encode_later() if task.lease else (), request.recipe)
         if fused:
             hidden = last_row(fused[1])
             wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.

@@ -47,7 +47,7 @@ def _fuse(
 def _report(runner: Any, req: Any, task: Task) -> None:
     """Its prefill is done."""
     worker, outcome = started(runner), task.outcome()
-    missing = [task.request.prompt.chunks.index(chunk) for chunk in task.lease.missing] if task.lease else []
+    missing = list(map(task.request.prompt.chunks.index, task.lease.to_encode_later() if task.lease else ()))
     phases_ms = task.trace.phases_ms
     off = isinstance(getattr(runner, wire.KEY, None), str)
     jobs.reply(req, wire.Report(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))

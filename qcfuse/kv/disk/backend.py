@@ -42,6 +42,12 @@ class Disk:
             log.warning("KV entry %s is larger than the whole disk budget, so it is not kept.", name)
         self.files.write(fitting, self.budget, in_use)
 
+    def room(self) -> float:
+        try:
+            return self.budget - self.files.ledger.usage()[1]
+        except StoreError:  # A write will say why.
+            return self.budget
+
     def touch(self, names: Collection[str]) -> None:
         ledger = self.files.ledger
         try:
