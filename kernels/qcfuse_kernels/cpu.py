@@ -1,4 +1,4 @@
-"""The CPU path: PyTorch operations on one block of rows at a time."""
+"""The path for whatever no compiled kernel serves: PyTorch operations on one block of rows at a time."""
 
 from collections.abc import Callable
 from functools import partial

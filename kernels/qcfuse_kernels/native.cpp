@@ -1,4 +1,4 @@
-// Attention and placing on a CPU. native.py compiles this for the processor at hand, and describes the arguments.
+// Attention and placing on a CPU. compiler.py builds this for the processor at hand, and native.py calls it.
 #include <stdint.h>
 #include <string.h>
 
@@ -13,6 +13,7 @@ constexpr int LANES = 4, MOST_VECTORS = 4;
 constexpr int WIDTH = MOST_VECTORS * LANES;
 constexpr int STEP = 4;   // So many sums of each vector stay in registers.
 constexpr int TILE = 64;  // So many keys' scores stay in the first cache.
+constexpr int LARGEST_HEAD = 512;
 constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f, NONE = -1e30f;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -89,84 +90,145 @@ struct Attention {
     const float *sinks;
     int64_t window;
     float scale, cap;
+};
 
-    // Each lane has one query: a row and one of the heads that share this KV head. So keys are read where they
-    // lie, and the softmax, which runs over the tiles, never adds across a vector.
-    template <class T, int N> void block(int64_t head, int64_t first, int count) const {
-        if constexpr (N > 1)
-            if (count <= (N - 1) * LANES) return block<T, N - 1>(head, first, count);
-        constexpr int PACKED = 4 / sizeof(T), TERMS = PACKED == 1 ? 7 : 5;
-        const int size = queries.size, depth = size / PACKED, group = queries.heads / keys.heads;
-        Words asked[depth][N], weights[TILE / PACKED][N];
-        Floats attended[size][N], scores[TILE][N], top[N], total[N];
-        Word tile_values[TILE / PACKED][size];
-        Ints own[N];
-        memset(attended, 0, sizeof attended);
+// N vectors of the queries of one KV head. Each lane has a row, and one of the heads that share that one. So
+// keys are read where they lie, and the softmax, which runs over tiles of them, never adds across a vector.
+// Scores are powers of two.
+template <class T, int N> class Block {
+    static constexpr int PACKED = 4 / sizeof(T), TERMS = PACKED == 1 ? 7 : 5;
+    const Attention &work;
+    const int head, first, count, size, group;
+    int end, reach;
+    Ints positions[N];
+    Floats top[N], total[N], scores[TILE][N], attended[LARGEST_HEAD][N];
+    Words asked[LARGEST_HEAD / PACKED][N], weights[TILE / PACKED][N];
+    Word values[TILE / PACKED * LARGEST_HEAD];
+
+    // A tile that runs past the end has the last key again, which no row sees there.
+    int64_t slot(int position) const { return work.slots[position < end ? position : end - 1]; }
+
+    void read_queries() {
         for (int lane = 0; lane < N * LANES; lane++) {
-            int64_t query = first + (lane < count ? lane : count - 1), n = lane / LANES, l = lane % LANES;
-            int64_t row = query / group, query_head = head * group + query % group;
-            for (int k = 0; k < depth; k++) asked[k][n][l] = ((Word *)queries.at<T>(row, query_head))[k];
-            own[n][l] = positions[row], total[n][l] = sinks != nullptr;
-            top[n][l] = sinks ? sinks[query_head] * LOG2_E : NONE;
+            const int query = first + (lane < count ? lane : count - 1), n = lane / LANES, l = lane % LANES;
+            const int row = query / group, own_head = head * group + query % group;
+            const Word *words = (Word *)work.queries.at<T>(row, own_head);
+            for (int k = 0; k < size / PACKED; k++) asked[k][n][l] = words[k];
+            positions[n][l] = work.positions[row];
+            top[n][l] = work.sinks ? work.sinks[own_head] * LOG2_E : NONE;
+            total[n][l] = work.sinks ? 1 : 0;
         }
-        const int earliest = own[0][0], end = own[N - 1][LANES - 1] + 1, reach = window && window < end ? window : end;
-        for (int start = earliest < reach ? 0 : earliest - reach + 1; start < end; start += TILE) {
-            const int length = end - start < TILE ? (end - start + STEP - 1) / STEP * STEP : TILE;
-            const bool all_seen = start + length <= earliest + 1 && start >= end - reach;
-            auto slot = [&](int key) { return slots[start + key < end ? start + key : end - 1]; };
-            for (int key = 0; key < length; key += STEP) {
-                Floats sums[STEP][N] = {};
-                const Word *words[STEP];
-                for (int i = 0; i < STEP; i++) words[i] = (Word *)keys.at<T>(slot(key + i), head);
-                multiply<T, N>(sums, asked, words, 1, depth);
-                for (int i = 0; i < STEP; i++)
-                    for (int n = 0; n < N; n++) scores[key + i][n] = sums[i][n] * (scale * LOG2_E);
-            }
-            if (cap || !all_seen)
-                for (int key = 0; key < length; key++)
-                    for (int n = 0; n < N; n++) {
-                        Floats score = cap ? squeezed(scores[key][n], cap * LOG2_E) : scores[key][n];
-                        scores[key][n] = (Words)(own[n] - (start + key)) < uint32_t(reach) ? score : 2 * NONE;
-                    }
-            Floats fading[N];
-            for (int n = 0; n < N; n++) fading[n] = top[n];
+    }
+
+    void score(int start, int length) {
+        const float scale = work.scale * LOG2_E, cap = work.cap * LOG2_E;
+        for (int key = 0; key < length; key += STEP) {
+            Floats sums[STEP][N] = {};
+            const Word *words[STEP];
+            for (int i = 0; i < STEP; i++) words[i] = (Word *)work.keys.at<T>(slot(start + key + i), head);
+            multiply<T>(sums, asked, words, 1, size / PACKED);
+            for (int i = 0; i < STEP; i++)
+                for (int n = 0; n < N; n++) scores[key + i][n] = sums[i][n] * scale;
+        }
+        const bool all_seen = start + length <= positions[0][0] + 1 && start >= end - reach;
+        if (cap || !all_seen)
             for (int key = 0; key < length; key++)
-                for (int n = 0; n < N; n++) top[n] = scores[key][n] > top[n] ? scores[key][n] : top[n];
-            for (int n = 0; n < N; n++) fading[n] = two_to<7>(fading[n] - top[n]), total[n] *= fading[n];
-            for (int key = 0; key < length; key += PACKED) {
-                const T *value = values.at<T>(slot(key), head), *next = values.at<T>(slot(key + PACKED - 1), head);
-                if constexpr (PACKED == 1) memcpy(tile_values[key], value, 4 * size);
-                else for (int j = 0; j < size; j++) tile_values[key / 2][j] = value[j].bits | Word(next[j].bits) << 16;
                 for (int n = 0; n < N; n++) {
-                    Floats weight = two_to<TERMS>(scores[key][n] - top[n]);
-                    Words packed = (Words)weight;
-                    if constexpr (PACKED == 2) {
-                        Floats second = two_to<TERMS>(scores[key + 1][n] - top[n]);
-                        packed = (packed + 0x8000) >> 16 | (((Words)second + 0x8000) & 0xffff0000), weight += second;
-                    }
-                    weights[key / PACKED][n] = packed, total[n] += weight;
+                    const Ints seen = (Words)(positions[n] - (start + key)) < uint32_t(reach);
+                    scores[key][n] = seen ? (cap ? squeezed(scores[key][n], cap) : scores[key][n]) : 2 * NONE;
+                }
+    }
+
+    // `fading` gets what the earlier tiles' weights shrink by.
+    void weigh(int length, Floats (&fading)[N]) {
+        for (int n = 0; n < N; n++) {
+            Floats highest = top[n];
+            for (int key = 0; key < length; key++)
+                highest = scores[key][n] > highest ? scores[key][n] : highest;
+            fading[n] = two_to<7>(top[n] - highest);
+            Floats sum = total[n] * fading[n];
+            for (int key = 0; key < length; key += PACKED) {
+                const Floats weight = two_to<TERMS>(scores[key][n] - highest);
+                sum += weight;
+                if constexpr (PACKED == 1) weights[key][n] = (Words)weight;
+                else {
+                    const Floats next = two_to<TERMS>(scores[key + 1][n] - highest);
+                    sum += next;
+                    weights[key / 2][n] =
+                        ((Words)weight + 0x8000) >> 16 | (((Words)next + 0x8000) & 0xffff0000);
                 }
             }
-            for (int j = 0; j < size; j += STEP) {
-                Floats sums[STEP][N];
-                const Word *words[STEP];
-                for (int i = 0; i < STEP; i++) {
-                    words[i] = &tile_values[0][j + i];
-                    for (int n = 0; n < N; n++) sums[i][n] = attended[j + i][n] * fading[n];
-                }
-                multiply<T, N>(sums, weights, words, size, length / PACKED);
-                for (int i = 0; i < STEP; i++)
-                    for (int n = 0; n < N; n++) attended[j + i][n] = sums[i][n];
+            top[n] = highest;
+            total[n] = sum;
+        }
+    }
+
+    void read_values(int start, int length) {
+        const int numbers = size;
+        for (int key = 0; key < length; key += PACKED) {
+            const T *value = work.values.at<T>(slot(start + key), head);
+            if constexpr (PACKED == 1) memcpy(values + key * numbers, value, 4 * numbers);
+            else {
+                const T *next = work.values.at<T>(slot(start + key + 1), head);
+                Word *pairs = values + key / 2 * numbers;
+                for (int j = 0; j < numbers; j++) pairs[j] = value[j].bits | Word(next[j].bits) << 16;
             }
         }
+    }
+
+    void add_values(int length, const Floats (&fading)[N]) {
+        for (int j = 0; j < size; j += STEP) {
+            Floats sums[STEP][N];
+            const Word *words[STEP];
+            for (int i = 0; i < STEP; i++) {
+                words[i] = values + j + i;
+                for (int n = 0; n < N; n++) sums[i][n] = attended[j + i][n] * fading[n];
+            }
+            multiply<T>(sums, weights, words, size, length / PACKED);
+            for (int i = 0; i < STEP; i++)
+                for (int n = 0; n < N; n++) attended[j + i][n] = sums[i][n];
+        }
+    }
+
+    void write_result() const {
         for (int lane = 0; lane < count; lane++) {
-            int64_t query = first + lane, n = lane / LANES, l = lane % LANES;
-            T *out = result.at<T>(query / group, head * group + query % group);
+            const int query = first + lane, n = lane / LANES, l = lane % LANES;
+            T *out = work.result.at<T>(query / group, head * group + query % group);
             const float share = 1 / total[n][l];
             for (int j = 0; j < size; j++) out[j] = attended[j][n][l] * share;
         }
     }
+
+  public:
+    Block(const Attention &work, int head, int first, int count)
+        : work(work), head(head), first(first), count(count), size(work.keys.size),
+          group(work.queries.heads / work.keys.heads) {}
+
+    __attribute__((noinline)) void run() {
+        read_queries();
+        memset(attended, 0, size * sizeof attended[0]);
+        end = positions[N - 1][LANES - 1] + 1;
+        reach = work.window && work.window < end ? work.window : end;
+        for (int start = positions[0][0] < reach ? 0 : positions[0][0] - reach + 1; start < end;
+             start += TILE) {
+            const int length = end - start < TILE ? (end - start + STEP - 1) / STEP * STEP : TILE;
+            Floats fading[N];
+            score(start, length);
+            weigh(length, fading);
+            read_values(start, length);
+            add_values(length, fading);
+        }
+        write_result();
+    }
 };
+
+// In as few vectors as hold them.
+template <class T, int N = MOST_VECTORS>
+void attend_to(const Attention &work, int head, int first, int count) {
+    if constexpr (N > 1)
+        if (count <= (N - 1) * LANES) return attend_to<T, N - 1>(work, head, first, count);
+    Block<T, N>(work, head, first, count).run();
+}
 
 struct Placing {
     View stored, pool;
@@ -189,7 +251,8 @@ struct Placing {
             for (int i = 0; i < STEP; i++)
                 for (int n = 0; n < MOST_VECTORS; n++) shifts[i][run][n] = sums[i][n];
         }
-        for (int i = 0; i < STEP && first + i < stored.rows; i++) token<Stored, T>(first + i, (float *)shifts[i]);
+        for (int i = 0; i < STEP && first + i < stored.rows; i++)
+            token<Stored, T>(first + i, (float *)shifts[i]);
     }
 
     template <class Stored, class T> void token(int64_t token, float *numbers) const {
@@ -203,8 +266,10 @@ struct Placing {
                 const float x = low, y = high, c = cos[angles + pair], s = sin[angles + pair];
                 low = x * c - y * s, high = y * c + x * s;
             };
-            if (interleaved) for (int i = 0; i < pairs; i++) turn(run[2 * i], run[2 * i + 1], i);
-            else for (int i = 0; i < pairs; i++) turn(run[i], run[pairs + i], i);
+            if (interleaved)
+                for (int i = 0; i < pairs; i++) turn(run[2 * i], run[2 * i + 1], i);
+            else
+                for (int i = 0; i < pairs; i++) turn(run[i], run[pairs + i], i);
             T *out = pool.at<T>(slots[token], head);
             for (int j = 0; j < size; j++) out[j] = own[j];
         }
@@ -222,15 +287,16 @@ extern "C" bool has_bfloat() {
 
 // This and the next return whether every slot was in the pool.
 extern "C" bool attend(const Attention *work, int threads) {
-    const int64_t rows = work->queries.rows, heads = work->keys.heads, queries = rows * work->queries.heads / heads;
+    const int64_t rows = work->queries.rows, heads = work->keys.heads,
+                  queries = rows * work->queries.heads / heads;
     const int64_t blocks = (queries + WIDTH - 1) / WIDTH;
     if (!work->keys.holds(work->slots, work->positions[rows - 1] + 1)) return false;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t task = 0; task < heads * blocks; task++) {
         const int64_t first = (blocks - 1 - task % blocks) * WIDTH;  // Late blocks see the most keys.
         const int count = queries - first < WIDTH ? queries - first : WIDTH;
-        if (work->queries.is_bfloat) work->block<BFloat, MOST_VECTORS>(task / blocks, first, count);
-        else work->block<float, MOST_VECTORS>(task / blocks, first, count);
+        if (work->queries.is_bfloat) attend_to<BFloat>(*work, task / blocks, first, count);
+        else attend_to<float>(*work, task / blocks, first, count);
     }
     return true;
 }

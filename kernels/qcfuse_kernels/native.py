@@ -11,7 +11,7 @@ from qcfuse_kernels.compiler import library
 from qcfuse_kernels.layout import Placement, RowLayout, Shift
 from qcfuse_kernels.quantise import unpack
 
-_STEP = 4
+_STEP, _LARGEST_HEAD = 4, 512
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -65,7 +65,8 @@ def _call(function: str, work: Structure) -> None:
 
 def serves(half: Tensor) -> bool:
     """Whether the kernels take a pool with these keys or values."""
-    if not half.is_cpu or half.shape[2] % _STEP or half.stride(2) != 1 or (built := library()) is None:
+    fits = half.shape[2] % _STEP == 0 and half.shape[2] <= _LARGEST_HEAD and half.stride(2) == 1
+    if not half.is_cpu or not fits or (built := library()) is None:
         return False
     return half.dtype == torch.float32 or (half.dtype == torch.bfloat16 and built.has_bfloat())
 

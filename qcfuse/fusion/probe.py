@@ -154,6 +154,7 @@ def attention_peaks(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     columns = keys.float().permute(1, 2, 0)
     squares = torch.zeros(kv_heads, heads // kv_heads, tokens, device=keys.device)
     for part in grouped.split(max(1, _SCORES_AT_ONCE // (heads * tokens + 1)), dim=1):
-        weights = (part.flatten(1, 2) @ columns).softmax(-1).unflatten(1, part.shape[1:3])
-        squares += weights.square().sum(1)
-    return torch.stack([(squares / rows).sqrt(), weights[:, -1]]).flatten(1, 2)
+        scores = part.flatten(1, 2) @ columns
+        weights = torch.softmax(scores, -1, out=scores).square_().unflatten(1, part.shape[1:3])
+        squares += weights.sum(1)
+    return torch.stack([squares / rows, weights[:, -1]]).sqrt_().flatten(1, 2)
