@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from qcfuse.fusion.seam import KV, Model, Traits
 from qcfuse_kernels import RowLayout, sparse_attention
@@ -26,11 +25,11 @@ def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor 
 
 
 def dense_attention(traits: Traits, scale: float, queries: Tensor, kv: KV, seen: Tensor) -> Tensor:
-    """In operations that have gradients. `seen` is [rows, keys]."""
-    q, k, v = (part.transpose(0, 1) for part in (queries, *traits.expand(kv)))
-    if not traits.cap and traits.sinks is None:
-        attended = scaled_dot_product_attention(q[None], k[None], v[None], seen, scale=scale, enable_gqa=True)
-        return attended[0].transpose(0, 1)
-    k, v = (half.repeat_interleave(len(q) // len(k), dim=0) for half in (k, v))
+    """In operations that have gradients. `seen` is [rows, keys]. On a CPU, SDPA's are several times slower."""
+    keys, values = (half.transpose(0, 1) for half in traits.expand(kv))
+    rows, heads, size = queries.shape
+    grouped = (queries * scale).transpose(0, 1).reshape(len(keys), -1, size)
+    scores = (grouped @ keys.mT).view(heads, rows, -1).float()
     sinks = None if traits.sinks is None else traits.sinks[:, None, None]
-    return (weights_of((q @ k.mT).float() * scale, ~seen, traits.cap, sinks).to(v.dtype) @ v).transpose(0, 1)
+    weights = weights_of(scores, ~seen, traits.cap, sinks).to(values.dtype)
+    return (weights.view(*grouped.shape[:2], -1) @ values).view(heads, rows, -1).transpose(0, 1)
