@@ -25,7 +25,7 @@ def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor 
 
 
 def dense_attention(traits: Traits, scale: float, queries: Tensor, kv: KV, seen: Tensor) -> Tensor:
-    """In operations that have gradients. `seen` is [rows, keys]. On a CPU, SDPA's are several times slower."""
+    """In operations that have gradients. `seen` is [rows, keys]. On a CPU, SDPA's are far slower."""
     keys, values = (half.transpose(0, 1) for half in traits.expand(kv))
     rows, heads, size = queries.shape
     grouped = (queries * scale).transpose(0, 1).reshape(len(keys), -1, size)
