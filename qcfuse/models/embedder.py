@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ def _load(name: str, device: str | None) -> Any:
     from sentence_transformers import SentenceTransformer
 
     with suppress(Exception):  # Not a hub name, or half downloaded.
-        if isinstance(try_to_load_from_cache(name, "modules.json"), str):
-            return SentenceTransformer(name, device=device, local_files_only=True)
+        if isinstance(cached := try_to_load_from_cache(name, "modules.json"), str):
+            # By its name, Transformers would still ask the Hub whether it has an adapter.
+            return SentenceTransformer(str(Path(cached).parent), device=device, local_files_only=True)
     return SentenceTransformer(name, device=device)
 
 

@@ -144,6 +144,7 @@ def test_downloaded_models_load_with_no_network():
             f"import os; os.environ['HF_ENDPOINT'] = 'http://127.0.0.1:{closed.getsockname()[1]}'\n"
             "from qcfuse.models.spec import ModelSpec; from qcfuse.models.embedder import *\n"
             f"files = ModelSpec.find({SMALL_MODEL!r}).weight_files()\n"
+            "import sys; sys.addaudithook(lambda event, _: event == 'socket.connect' and print(event))\n"
             "print(len(files), Embedder(DEFAULT_EMBEDDER, 'cpu').max_tokens)"
         )
         assert output_of(python(code), timeout=120).split() == ["1", "254"]
