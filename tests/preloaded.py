@@ -41,11 +41,19 @@ _SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 _Popen = subprocess.Popen
 
 
-def fewer_imports():
+def _fewer_imports():
     """For the environment. SGLang would otherwise import the code of hundreds of models."""
     folder = Path(find_spec("sglang").origin).parent / "srt" / "models"
     unused = {model.name for model in iter_modules([folder])} - _FAMILIES
     return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)}
+
+
+def _run_forking(module, arguments):
+    """SGLang's own children are forks too, although it asks for new processes."""
+    sys.argv[1:] = arguments
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def _run(module, arguments, environment, stdin):
@@ -55,18 +63,14 @@ def _run(module, arguments, environment, stdin):
         os.dup2(os.open(environment["SERVER_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.dup2(2, 1)
     os.environ.clear()
-    os.environ.update(environment, **fewer_imports(), **_SETTINGS)
-    sys.argv[1:] = arguments
+    os.environ.update(environment, **_fewer_imports(), **_SETTINGS)
     if setup := environment.get("SERVER_SETUP"):
         resolve_name(f"setups:{setup}")()
-    # SGLang's own children are forks too, although it asks for new processes.
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *_, **__: None
     # It read these when it was imported.
     scheduler = sys.modules["sglang.srt.managers.scheduler"]
     scheduler.TEST_RETRACT = scheduler.envs.SGLANG_TEST_RETRACT.get()
     scheduler.TEST_RETRACT_INTERVAL = scheduler.envs.SGLANG_TEST_RETRACT_INTERVAL.get()
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    _run_forking(module, arguments)
 
 
 class _Fork:
@@ -104,12 +108,32 @@ class _Fork:
         self.communicate()
 
 
+def _is_ours(command):
+    return command[:2] == [sys.executable, "-m"] and command[2].startswith("qcfuse")
+
+
 def preloaded():
     """Within it, `python -m qcfuse...` starts as a fork. It needs SGLang to be installed."""
 
     def start(command, *args, **options):
-        if command[:2] == [sys.executable, "-m"] and command[2].startswith("qcfuse"):
+        if _is_ours(command):
             return _Fork(command[2], command[3:], dict(options.get("env") or os.environ))
         return _Popen(command, *args, **options)
 
     return mock.patch("subprocess.Popen", start)
+
+
+def interpreted():
+    """Within it, SGLang's kernels run under Triton's interpreter, which is chosen as they are imported."""
+
+    def start(command, *args, **options):
+        if _is_ours(command):
+            command = [sys.executable, __file__, *command[2:]]
+            options["env"] |= {"TRITON_INTERPRET": "1", **_fewer_imports(), **_SETTINGS}
+        return _Popen(command, *args, **options)
+
+    return mock.patch("subprocess.Popen", start)
+
+
+if __name__ == "__main__":
+    _run_forking(sys.argv[1], sys.argv[2:])

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts
-from preloaded import fewer_imports
+from preloaded import interpreted
 from qcfuse import QueryAttention, RequestError
 from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
@@ -51,20 +51,15 @@ EXACT = {"method": QueryAttention(encoding="bare"), "ratio": 1}
 """The primer would take longer under the interpreter than all the rest."""
 
 
-def interpret_kernels(monkeypatch):
-    for name, value in {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", **fewer_imports()}.items():
-        monkeypatch.setenv(name, value)
-
-
-def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatch):
+def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path):
     """SGLang's FP8 kernels run under Triton's interpreter, which is slow, so all is very small."""
     model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
     options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
     with open_rag(model, dtype="float16") as embedded:
         unquantised = embedded.ask(QUESTION, **EXACT, **options)
-    interpret_kernels(monkeypatch)
     arguments = ["--quantization", "fp8", "--skip-server-warmup"]
-    rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=arguments)
+    with interpreted():
+        rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=arguments)
     fused, full = (rag.ask(QUESTION, **options, **way) for way in (EXACT, {"method": "full"}))
     assert (fused.stats.method_used, counts(fused)) == ("qcfuse", (0, 2))
 
@@ -73,7 +68,7 @@ def test_fp8_weights_fuse_and_get_kv_of_their_own(open_rag, tmp_path, monkeypatc
     assert distance(fused, full) < 1.5 * distance(unquantised, full)
 
 
-def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, monkeypatch):
+def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.05)
     options = {"passages": ["The tern.", "A ferry."], "max_tokens": 1, "top_logprobs": 1024}
     with open_rag(model, store=tmp_path / "embedded", dtype="float16") as embedded:
@@ -87,8 +82,8 @@ def test_a_static_fp8_checkpoint_that_asks_for_fp8_kv_fuses(open_rag, tmp_path, 
     scheme = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_quant_algo": "FP8"}
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
-    interpret_kernels(monkeypatch)
-    rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=["--skip-server-warmup"])
+    with interpreted():
+        rag = open_rag(model, engine="sglang", dtype="float16", sglang_args=["--skip-server-warmup"])
     fused, full = (rag.ask(QUESTION, **options, **way) for way in (EXACT, {"method": "full"}))
     assert (fused.stats.method_used, fused.stats.fallback_reason) == ("qcfuse", None)
     assert distance(fused, full) < 1.5 * distance(unquantised, full)
