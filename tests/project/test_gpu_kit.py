@@ -60,11 +60,12 @@ def test_it_passes_with_the_collected_wheels(tmp_path):
     subprocess.run([ROOT / "scripts" / "gpu-wheels", wheels, version], env=environment, check=True)
     assert sum(wheel.stat().st_size for wheel in wheels.iterdir()) < 40e6
 
-    steps = "check tests kernel load disk device sglang"  # The others only name another tier.
-    done = run_kit(tmp_path / "out", QCFUSE_VENV=str(bare), WHEELS=str(wheels), STEPS=steps)
+    done = run_kit(tmp_path / "out", QCFUSE_VENV=str(bare), WHEELS=str(wheels))
     assert done.returncode == 0, done.stdout + done.stderr
     assert (tmp_path / "out" / "check.txt").read_text().count("\nok ") >= 3
-    assert all("Median TTFT" in (tmp_path / "out" / f"{n}.txt").read_text() for n in ("disk", "device"))
+    assert all(
+        "Median TTFT" in (tmp_path / "out" / f"{n}.txt").read_text() for n in ("disk", "cpu", "device")
+    )
 
 
 def test_a_step_that_fails_does_not_stop_the_next(tmp_path):
