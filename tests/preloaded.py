@@ -48,9 +48,8 @@ def _fewer_imports():
     return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)}
 
 
-def _run_forking(module, arguments):
+def _run_forking(module):
     """SGLang's own children are forks too, although it asks for new processes."""
-    sys.argv[1:] = arguments
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     runpy.run_module(module, run_name="__main__", alter_sys=True)
@@ -64,13 +63,14 @@ def _run(module, arguments, environment, stdin):
     os.dup2(2, 1)
     os.environ.clear()
     os.environ.update(environment, **_fewer_imports(), **_SETTINGS)
+    sys.argv[1:] = arguments
     if setup := environment.get("SERVER_SETUP"):
         resolve_name(f"setups:{setup}")()
     # It read these when it was imported.
     scheduler = sys.modules["sglang.srt.managers.scheduler"]
     scheduler.TEST_RETRACT = scheduler.envs.SGLANG_TEST_RETRACT.get()
     scheduler.TEST_RETRACT_INTERVAL = scheduler.envs.SGLANG_TEST_RETRACT_INTERVAL.get()
-    _run_forking(module, arguments)
+    _run_forking(module)
 
 
 class _Fork:
@@ -136,4 +136,4 @@ def interpreted():
 
 
 if __name__ == "__main__":
-    _run_forking(sys.argv[1], sys.argv[2:])
+    _run_forking(sys.argv.pop(1))
