@@ -45,10 +45,11 @@ class Disk:
 
     def after_misses(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         missed = [chunk for chunk in dict.fromkeys(chunks) if not self.use(chunk, recipe)]
-        fit = {chunk: self._size(chunk, recipe) <= self.budget - self.bytes for chunk in missed}
-        self.encode(
-            [c for c in missed if self._admission.admits((c.owner, recipe.namespace), fits=fit[c])], recipe
-        )
+        self.encode([chunk for chunk in missed if self._admits(chunk, recipe)], recipe)
+
+    def _admits(self, chunk: Chunk, recipe: Recipe) -> bool:
+        fits = self._size(chunk, recipe) <= self.budget - self.bytes
+        return self._admission.admits((chunk.owner, recipe.namespace), fits=fits)
 
     def _size(self, chunk: Chunk, recipe: Recipe) -> int:
         anchors = anchor_count(len(chunk.tokens), recipe.anchor_share)
