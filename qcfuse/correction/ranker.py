@@ -14,7 +14,7 @@ from qcfuse.correction.features import quoting, rarity
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.probe import Probe, attention_peaks, out_of_sight, queries_and_keys
 from qcfuse.fusion.rotary import fetch_keys
-from qcfuse.fusion.seam import CachedPrompt, all_heads, join
+from qcfuse.fusion.seam import CachedPrompt, all_heads, join, sent
 
 SINK_LAYER = 3
 """Where the keys of attention sinks are short."""
@@ -49,11 +49,11 @@ def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tenso
     norms = key_norms(model, fetch_keys(model, sink_layer, join(early.result())))
     places = (norms.argsort(stable=True).argsort() + 1) / len(norms)
     asked = [quoting(tokens, prompt.question).float(), torch.isin(tokens, prompt.question) * rarity(tokens)]
-    return torch.cat([attention.flatten(0, 1), places.log()[None], torch.stack(asked).to(model.device)]).T
+    return torch.cat([attention.flatten(0, 1), places.log()[None], sent(model, torch.stack(asked))]).T
 
 
 def evidence(observed: Tensor, features: Tensor, drift: Tensor) -> Tensor:
     """[tokens, columns]: what was observed, with a correction's `features` and its map to their `drift`."""
     expected = features @ drift
     known = torch.cat([features, (expected - expected.mean())[:, None]], 1)
-    return torch.cat([observed, known.to(observed.device)], 1)
+    return torch.cat([observed, known], 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcfuse.correction.features import describe
 from qcfuse.correction.ranker import Ranker
-from qcfuse.fusion.seam import KV, Model
+from qcfuse.fusion.seam import KV, Model, sent
 from qcfuse_kernels import Shift
 
 
@@ -49,6 +49,6 @@ class PromptCorrection(NamedTuple):
 
     def shifts(self, model: Model, positions: Tensor) -> list[Shift]:
         """For each layer: what is added to the stored KV of the tokens at `positions`."""
-        features = self.features[torch.searchsorted(self.positions, positions)]
-        features = features.to(model.device, model.geometry.dtype)
+        features = self.features[sent(model, torch.searchsorted(self.positions, positions))]
+        features = features.to(model.geometry.dtype)
         return [Shift(features, *layer) for layer in zip(*self.fitted.shifts, strict=True)]

@@ -1,6 +1,7 @@
 """What a method can find out about a prompt."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,8 +36,6 @@ class Context:
     """The model's depth."""
     critical_layers: tuple[int, ...]
     """Those of the model's profile."""
-    expected_drift: Tensor
-    """[tokens]: how wrong their cached KV is likely to be, up to a factor. All 1 with no correction."""
     has_ranker: bool
     """Whether `expected_harm` gives scores."""
     is_hybrid: bool
@@ -56,11 +55,15 @@ class Context:
         self.offsets = source.offsets
         self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
-        self.expected_drift = correction.expected_drift if correction else torch.ones(len(self.tokens))
         self.has_ranker = bool(correction and correction.fitted.ranker)
         self.is_hybrid = bool(prompt.model.blank)
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
+
+    @cached_property
+    def expected_drift(self) -> Tensor:
+        """[tokens]: how wrong their cached KV is likely to be, up to a factor. All 1 with no correction."""
+        return self._correction.expected_drift if self._correction else torch.ones(len(self.tokens))
 
     def attention(self, layers: Sequence[int]) -> Tensor:
         """[layers, tokens]: the question's attention to each token, averaged over heads and question tokens.

@@ -9,7 +9,7 @@ from qcfuse.fusion.attention import attention
 from qcfuse.fusion.probe import check_layers
 from qcfuse.fusion.recurrence import carrying
 from qcfuse.fusion.rotary import fetch
-from qcfuse.fusion.seam import KV, CachedPrompt, Tailoring
+from qcfuse.fusion.seam import KV, CachedPrompt, Tailoring, sent
 from qcfuse_kernels import RowLayout
 
 
@@ -28,7 +28,7 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
     model, start = prompt.model, len(prompt.prefix_slots)
     check_layers(model, [layer])
     reading, everything = prompt.source.layer(layer), torch.arange(len(prompt.tokens))
-    layout = RowLayout([everything[start:]], [everything.to(model.device)])
+    layout = RowLayout([everything[start:]], [sent(model, everything)])
     found: list[KV] = []
 
     def attend(at: int, queries: Tensor, fresh: KV) -> Tensor | None:
@@ -37,9 +37,9 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
         return attention(model, at, queries, found[-1], layout) if at < layer else None
 
     recur = carrying({start: dict(prompt.state)}, start, everything[start:]) if model.blank else None
-    model.run(prompt.tokens[start:].to(model.device), layout.positions, attend, Tailoring(recur=recur))
+    model.run(sent(model, prompt.tokens[start:]), layout.positions, attend, Tailoring(recur=recur))
     exact = KV(*map(torch.stack, zip(*found, strict=True)))
-    values = exact.values[layer, prompt.source.positions.to(model.device)]
+    values = exact.values[layer, sent(model, prompt.source.positions)]
     difference = values.float() - fetch(model, layer, KV.join(reading.result())).values
     distances = model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
     prompt.trace.lap("drift")

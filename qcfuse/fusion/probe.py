@@ -10,7 +10,7 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.recurrence import carrying
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Recur, Tailoring, join
+from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Recur, Tailoring, join, sent
 from qcfuse_kernels import RowLayout
 
 _SCORES_AT_ONCE = 1 << 24
@@ -104,7 +104,7 @@ def run_question(
     # The keys carry their true positions, so the mask needs only their order. A window then has as many
     # keys as the last row really sees.
     order = torch.arange(len(positions))
-    layout = RowLayout([order[-len(question) :]], [order.to(model.device, non_blocking=True)])
+    layout = RowLayout([order[-len(question) :]], [sent(model, order)])
     seen = {window: window and int((positions >= end - window).sum()) for window in set(model.windows)}
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
@@ -114,12 +114,7 @@ def run_question(
         kv = KV.join([*before(layer), fresh])
         return attention(model, layer, queries, kv, layout, seen[model.windows[layer]])
 
-    model.run(
-        question.to(model.device),
-        positions[-len(question) :].to(model.device),
-        attend,
-        Tailoring(recur=recur),
-    )
+    model.run(sent(model, question), sent(model, positions[-len(question) :]), attend, Tailoring(recur=recur))
     return found
 
 

@@ -11,7 +11,7 @@ from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.recurrence import States, carrying
 from qcfuse.fusion.rotary import Repositioner, levels_of
-from qcfuse.fusion.seam import KV, Adapter, KVSource, Mix, Model, Pool, Recur, Tailoring
+from qcfuse.fusion.seam import KV, Adapter, KVSource, Mix, Model, Pool, Recur, Tailoring, sent
 from qcfuse_kernels import RowLayout, place
 
 Watch = Callable[[int, Tensor], object]
@@ -62,7 +62,7 @@ class _Loader:
         if window.exact is None:
             source.read_ahead()
         self._source, self._model = source, model
-        positions = source.positions.to(model.device)
+        positions = sent(model, source.positions)
         self._exact = window.exact.rows(positions) if window.exact else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
         self._shifts = window.correction.shifts(model, source.positions) if window.correction else None
@@ -75,7 +75,7 @@ class _Loader:
         shift = self._shifts[layer] if self._shifts else None
         for keys, values in [KV.join(pieces)] if shift else pieces:
             placement = self._placements[layer].part(start, start := start + len(keys))
-            stored = keys.to(self._model.device), values.to(self._model.device)
+            stored = sent(self._model, keys), sent(self._model, values)
             place(stored, pool, placement, shift, levels_of(self._model, layer))
 
 
@@ -96,14 +96,14 @@ def _narrowing(
         depths = [torch.full_like(own, last + 1) if w.depths is None else w.depths[own] for w, own in pairs]
         joined = torch.cat(depths)
         for layer in range(last + 1):
-            kept[layer] = (joined > layer).nonzero().flatten().to(model.device)
+            kept[layer] = sent(model, (joined > layer).nonzero().flatten())
             deeper = [
                 (depth > layer + 1) | (own == own[-1:]) for depth, own in zip(depths, rows, strict=True)
             ]
             needs.setdefault(layer, deeper)
     needed = {
         layer: _Subset(
-            flat.nonzero().flatten().to(model.device),
+            sent(model, flat.nonzero().flatten()),
             RowLayout([own[need] for own, need in zip(rows, masks, strict=True)], [w.slots for w in windows]),
         )
         for layer, masks in needs.items()
@@ -122,7 +122,7 @@ def _adapters(
             w.adapted if w.adapter and w.adapter.weights is adapter.weights else range(0) for w in windows
         ]
         on = torch.cat([(own >= run.start) & (own < run.stop) for own, run in zip(rows, runs, strict=True)])
-        gates.append((adapter, on[:, None].to(model.device, model.geometry.dtype)))
+        gates.append((adapter, sent(model, on[:, None].to(model.geometry.dtype))))
     return gates
 
 
@@ -163,7 +163,7 @@ def recompute(
     rows = [window.rows for window in windows]
     layout = RowLayout(rows, [window.slots for window in windows])
     tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
-    slots = torch.cat([window.slots[own.to(model.device)] for window, own in zip(windows, rows, strict=True)])
+    slots = torch.cat([window.slots[sent(model, own)] for window, own in zip(windows, rows, strict=True)])
     # A recurrent layer needs every row's output, also after the last attention.
     needed, kept = ({}, {}) if model.blank else _narrowing(model, windows, rows)
 
@@ -194,7 +194,7 @@ def recompute(
             _adapters(model, windows, rows),
             _recurrence(windows, rows) if model.blank else None,
         )
-        return model.run(tokens.to(model.device), layout.positions, attend, tailoring)
+        return model.run(sent(model, tokens), layout.positions, attend, tailoring)
     for layer in range(model.geometry.layers):
         load(layer)
     return None

@@ -1,9 +1,8 @@
 """Moving cached keys to their place in a prompt."""
 
-import torch
 from torch import Tensor
 
-from qcfuse.fusion.seam import KV, Model
+from qcfuse.fusion.seam import KV, Model, sent
 from qcfuse_kernels import Placement, rotate
 from qcfuse_kernels.quantise import unpack
 
@@ -13,8 +12,7 @@ def levels_of(model: Model, *index: int | slice) -> Tensor | None:
 
 
 def _fetch(model: Model, stored: Tensor, layer: int | slice, half: int) -> Tensor:
-    on_device = stored.to(model.device, non_blocking=True)
-    return unpack(on_device, model.geometry.head_size, levels_of(model, layer, half))
+    return unpack(sent(model, stored), model.geometry.head_size, levels_of(model, layer, half))
 
 
 def fetch_keys(model: Model, layer: int, stored: Tensor) -> Tensor:
@@ -36,8 +34,7 @@ class Repositioner:
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._model, self._dtype = model, model.geometry.dtype
         frequencies, self._kinds, pairing = model.rotations
-        steps = shifts.to(model.device, torch.float32, non_blocking=True)
-        angles = steps[:, None, None] * frequencies[:, None]
+        angles = sent(model, shifts.float())[:, None, None] * frequencies[:, None]
         self._turns = [(cos, sin, pairing) for cos, sin in zip(angles.cos(), angles.sin(), strict=True)]
 
     def to(self, slots: Tensor) -> list[Placement]:

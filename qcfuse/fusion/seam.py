@@ -217,6 +217,11 @@ class Model(Protocol):
         """An error within it on one rank is raised on all, so that none is left waiting for the others."""
 
 
+def sent(model: Model, tensor: Tensor) -> Tensor:
+    """On the model's device. A plain copy would make the host wait for all the work that is queued there."""
+    return tensor.to(model.device, non_blocking=True)
+
+
 def all_heads(model: Model, own: Tensor, axis: int) -> Tensor:
     """In float32, with every rank's heads along `axis`."""
     ranks = own.new_zeros((model.ranks, *own.shape), dtype=torch.float32)

@@ -14,6 +14,7 @@ from qcfuse.correction.calibration.lessons import Lesson
 from qcfuse.correction.calibration.ranking import fit_ranker, layers_to_read
 from qcfuse.correction.features import describe
 from qcfuse.correction.shift import Correction
+from qcfuse.engines.pipeline import Pipeline
 from qcfuse.example import Example
 from qcfuse.fusion import probe
 from qcfuse.fusion.seam import KV
@@ -261,3 +262,26 @@ def test_a_ranker_is_fitted_and_used_with_windows_experts_and_small_dtypes(open_
         fit_correction(rag._runtime, [[A, B, C]], ratio=0.2)
     rag = open_rag(tiny(family), **options)
     assert chosen(rag) != chosen(rag, quote_boost=20.01)
+
+
+def test_a_warm_request_asks_its_device_only_for_the_scores_before_the_layers_run(fitted, monkeypatch):
+    """On a GPU, each of these calls would make the host wait. test_gpu.py has the layers themselves."""
+    waits = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            moves = function is torch.Tensor.to and any(isinstance(own, torch.device) for own in args)
+            if function is torch.Tensor.cpu or (moves and not (kwargs or {}).get("non_blocking")):
+                waits.append(args[0])
+            return function(*args, **kwargs or {})
+
+    def watched(*args, run=Pipeline.run):
+        with Watch():
+            return run(*args)
+
+    rag = fitted()
+    tokens = rag.ask(QUESTION, **ASK).stats.context_tokens
+    monkeypatch.setattr(Pipeline, "run", watched)
+    rag.ask(QUESTION, **ASK)
+    (scores,) = {*waits}
+    assert (len(scores), float(scores.sum())) == (tokens, pytest.approx(1))

@@ -19,7 +19,7 @@ from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.packing import Latent
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.recurrence import States, carrying
-from qcfuse.fusion.seam import KV, Tailoring, as_ids
+from qcfuse.fusion.seam import KV, Tailoring, as_ids, sent
 from qcfuse.request import Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -73,7 +73,7 @@ def extend(
     if model.blank and states:
         states.setdefault(end, {})
         tailoring = Tailoring(recur=carrying(states, start, torch.arange(start, end)))
-    return last_row(model.run(as_ids(tokens).to(model.device), positions, attend, tailoring))
+    return last_row(model.run(sent(model, as_ids(tokens)), positions, attend, tailoring))
 
 
 @torch.inference_mode()
