@@ -1,6 +1,6 @@
 """Asking questions of a context, to see what its cached KV gets wrong and what that does to the answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from qcfuse.engines.embedded.decode import extend
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.fusion.probe import Probe
 from qcfuse.fusion.rotary import Repositioner, fetch
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.select import Scored
 from qcfuse.methods.query_attention import QueryAttention
 from qcfuse.request import Request
@@ -38,23 +38,25 @@ def _observed(scored: Scored, layers: Sequence[int]) -> Tensor:
     return observe(scored.prompt, probed, layers).cpu()
 
 
+def _cached_and_exact(prompt: CachedPrompt, exact: KV) -> Iterator[tuple[KV, KV]]:
+    model, source = prompt.model, prompt.source
+    back = Repositioner(model, -source.shifts)
+    for layer in range(model.geometry.layers):
+        cached = fetch(model, layer, KV.join(source.layer(layer).result()))
+        yield cached, back.kv(layer, exact.layer(layer).rows(source.positions))
+
+
 def study(
     engine: EmbeddedEngine, requests: Sequence[Request], layers: Sequence[int], regression: Regression
 ) -> list[Lesson]:
     """Adds the context that the requests share to `regression`, and returns a lesson from each."""
     model, seen = engine.model, list(map(engine.inspect, requests))
     prompt, context, *_ = seen[0]
-    stored = (KV.join(prompt.source.layer(layer).result()) for layer in range(model.geometry.layers))
-    cached = [KV(*map(torch.clone, fetch(model, *own))) for own in enumerate(stored)]
     features = describe(prompt.tokens, context.positions, context.offsets)
     exact = model.geometry.pool(prompt.question_start, model.device)
     states = {0: dict(enumerate(model.blank))}
     extend(model, exact, prompt.tokens[: prompt.question_start].tolist(), 0, states)
-    errors = regression.add(
-        features,
-        KV(*map(torch.stack, zip(*cached, strict=True))),
-        Repositioner(model, -prompt.source.shifts).stacked(exact.rows(context.positions)),
-    )
+    errors = regression.add(features, _cached_and_exact(prompt, exact))
     lessons = []
     for request, scored in zip(requests, seen, strict=True):
         recomputed = context.positions[
