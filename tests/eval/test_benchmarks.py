@@ -7,9 +7,11 @@ import pytest
 
 from helpers import QUESTION, A, B, counts
 from qcfuse import Stats
+from qcfuse.engines.embedded import engine
 from qcfuse.models.spec import ModelSpec
 from qcfuse_eval.bench.shapes import SHAPES, save_random_model
 from qcfuse_eval.bench.stock import Stock
+from qcfuse_eval.bench.ttft_report import describe
 
 ONCE = ["--limit", 1, "--repeats", 1, "--dtype", "float32", "--ratio", 0.2]
 
@@ -42,6 +44,20 @@ def test_ttft_times_both_sides_on_the_same_prompts_and_on_stored_kv(cli, tiny, t
     # Every token's KV once, and the keys of one of the 4 layers again.
     assert result["bytes_read"] == pytest.approx(result["bytes_needed"] / 0.8 * (1 + 1 / 8), rel=0.01)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_ttft_tells_fusions_gain_from_the_kernels(cli, tiny, monkeypatch):
+    prefilled, extend = [], engine.extend
+
+    def noted(model, kv, tokens, *others):
+        prefilled.append(len(tokens))
+        return extend(model, kv, tokens, *others)
+
+    monkeypatch.setattr(engine, "extend", noted)
+    result = cli("bench", "ttft", "--model", tiny(), *ONCE, "--limit", 1, "--peers", "--json")[1]
+    assert prefilled[-1] == result["prompt_tokens"], "no prefix cache helps the full prefill"
+    assert min(result["own_ms"], result["products_ms"]) > 0
+    assert f"same kernels, takes {result['own_ms']:,.0f} ms" in describe(result)
 
 
 @pytest.mark.usefixtures("_fusion_reports_250_ms")
@@ -123,6 +139,7 @@ def test_scale_keeps_anchors_within_their_budget(cli, tmp_path):
         (["ttft", "--tier", "tape"], "no tier 'tape'"),
         (["ttft", "--engine", "sglang", "--memory"], "only on the transformers engine"),
         (["ttft", "--trace", "nowhere/t.json"], "Cannot write nowhere"),
+        (["ttft", "--shape", "tiny", "--gguf", "absent.gguf"], "llama.cpp"),
         (["kernel", "--heads", 5], "cannot share 8 KV heads"),
         (["kernel", "--peers", "flash"], "no peer 'flash'"),
     ],

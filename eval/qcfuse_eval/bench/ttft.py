@@ -3,11 +3,13 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from qcfuse.config import DEFAULT_TENANT
+from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
 from qcfuse.kv.readers import Readers
@@ -16,6 +18,7 @@ from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.trace import Interval, Trace
+from qcfuse_eval.bench.peers import LlamaCpp, products_ms
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.bench.stock import Stock
 
@@ -33,6 +36,8 @@ class Setup:
     read_rate: float | str | None
     """In bytes a second. A word makes loading alone take as long as computing alone."""
     on_miss: str
+    peers: bool = False
+    """Whether to time our own full prefill too, and on a CPU the matrix products."""
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Timer:
     encoded_tokens: int = 0
     encoding_s: float = 0.0
     stock: Stock | None = None
+    llama_cpp: LlamaCpp | None = None
     _warm: bool = False
 
     @property
@@ -67,11 +73,15 @@ class Timer:
         rounds = []
         for _ in range(setup.repeats):
             fused = [self._capped(example, ratio) for ratio in setup.ratios]
-            rounds.append((self._unfused_ms(example, fused[0]["prompt"]), fused))
-        stock_ms = median(ms for ms, _ in rounds)
+            rounds.append((self._others_ms(example, fused[0]["prompt"]), fused))
+        others = {side: median(times[side] for times, _ in rounds) for side in rounds[0][0]}
         by_ratio = zip(*(fused for _, fused in rounds), strict=True)
         middle = [sorted(turns, key=lambda turn: turn["fused_ms"])[setup.repeats // 2] for turns in by_ratio]
-        return [{k: v for k, v in turn.items() if k != "prompt"} | {"stock_ms": stock_ms} for turn in middle]
+        if setup.peers and self.runtime.device.type == "cpu":
+            module = cast(EmbeddedEngine, self.runtime.engine).model.module
+            for turn, ratio in zip(middle, setup.ratios, strict=True):
+                turn["products_ms"] = products_ms(module, partial(self._ask, example, setup.method, ratio))
+        return [{k: v for k, v in turn.items() if k != "prompt"} | others for turn in middle]
 
     def _prepare(self, example: Example) -> None:
         """The offline step, and before the first question one untimed run of each side."""
@@ -91,13 +101,19 @@ class Timer:
         if not self._warm and self._meter:
             self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
         if not self._warm or on_gpu:  # There, cuDNN makes a plan for each new length.
-            self._unfused_ms(example, prompt)
+            self._others_ms(example, prompt)
         self._warm = True
 
-    def _unfused_ms(self, example: Example, prompt: Sequence[int]) -> float:
-        if self.stock:
-            return self.stock.ttft_ms(prompt)
-        salt = uuid.uuid4().hex  # It foils the radix cache.
+    def _others_ms(self, example: Example, prompt: Sequence[int]) -> dict[str, float]:
+        times = {"stock_ms": self.stock.ttft_ms(prompt) if self.stock else self._own_ms(example)}
+        if self.setup.peers:
+            times["own_ms"] = self._own_ms(example)
+        if self.llama_cpp:
+            times["llama_cpp_ms"] = self.llama_cpp.ttft_ms(prompt)
+        return times
+
+    def _own_ms(self, example: Example) -> float:
+        salt = uuid.uuid4().hex  # It foils the prefix cache.
         return self._ask(example, "full", 1, salt)["fused_ms"]
 
     def _capped(self, example: Example, ratio: float | None) -> Turn:

@@ -7,6 +7,10 @@ from typing import Any
 from qcfuse.trace import Interval
 from qcfuse_eval.report import table
 
+_PEERS = {
+    "own_ms": "Our own full prefill, with the same kernels,",
+    "llama_cpp_ms": "llama.cpp",
+}
 _THREADS = ("phases", "layers", "reads")
 
 
@@ -22,6 +26,11 @@ def _describe_case(case: dict[str, Any], result: dict[str, Any]) -> list[str]:
         indent(table({"phase": "{}", "ms": "{:.1f}", "floor, ms": "{:.1f}", "rows": "{:.0f}"}, phases), "  "),
         f"  Probe and selection take {case['selection_share']:.1%}.",
     ]
+    for side, name in _PEERS.items():
+        if ms := case.get(side):
+            lines.append(f"  {name} takes {ms:,.0f} ms: fusion is {ms / case['fused_ms']:.2f}x sooner.")
+    if ms := case.get("products_ms"):
+        lines.append(f"  Fusion's linear layers alone take {ms:,.0f} ms, for {case['stock_ms'] / ms:.2f}x.")
     if "bytes_read" in case:
         read, needed = case["bytes_read"] / 1e6, case["bytes_needed"] / 1e6
         lines.append(

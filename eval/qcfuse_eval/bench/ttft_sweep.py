@@ -17,6 +17,7 @@ from qcfuse.methods.registry import resolve_method
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse_eval.bench.harness import AnyEngine, Report
 from qcfuse_eval.bench.memory import measure_peaks
+from qcfuse_eval.bench.peers import LlamaCpp
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.bench.ttft import Setup, Timer
 from qcfuse_eval.bench.ttft_report import chrome_trace, describe
@@ -86,6 +87,13 @@ def measure(
     ] = None,
     planner: Annotated[bool, Option("--planner", help="Let the planner choose what to load.")] = False,
     memory: Annotated[bool, Option("--memory", help="Take each side's peak memory too.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Time our own full prefill too, and on a CPU the linear layers alone.")
+    ] = False,
+    gguf: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Time llama.cpp too, on the CPU, with this copy of the model."),
+    ] = None,
     plot: options.Plot = None,
     trace: Annotated[
         Path | None,
@@ -104,8 +112,8 @@ def measure(
         raise RequestError("The store would remember this run's --shape or --tier. Leave --store out.")
     if layers and not shape:
         raise RequestError("--layers cuts a shape. Give --shape too.")
-    if not target.choice.in_process and (memory or rate or trace):
-        raise RequestError("--memory, --read-rate and --trace work only on the transformers engine.")
+    if not target.choice.in_process and (memory or peers or rate or trace):
+        raise RequestError("--memory, --peers, --read-rate and --trace work only on the transformers engine.")
     examples = options.examples(data)[:limit]
     resolve_method(method)  # A wrong name is refused before the model loads.
     label, budgets = target.model, {}
@@ -116,9 +124,8 @@ def measure(
         budgets = {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
     store = store or scratch / "store"
     with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
-        timer = Timer(
-            runtime, Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline")
-        )
+        setup = Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers)
+        timer = Timer(runtime, setup, llama_cpp=LlamaCpp(gguf, runtime.spec.context_window) if gguf else None)
         sweep = [at_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
         cases = [case for own in sweep for case in timer.cases(own)]
     result, events = _result(label, timer, cases), json.dumps(chrome_trace(timer.spans))
