@@ -21,6 +21,7 @@ from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.recurrence import States, carrying
 from qcfuse.fusion.seam import KV, Tailoring, as_ids, sent
 from qcfuse.request import Sampling
+from qcfuse_kernels.native import serves
 
 _GREEDY_BELOW = 1e-5
 
@@ -40,7 +41,8 @@ def extend(
     """
     end = start + len(tokens)
     needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
-    if needs_mask or any(traits.cap or traits.sinks is not None for traits in model.traits):
+    quicker = len(tokens) > 1 and serves(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
+    if needs_mask or quicker or any(traits.cap or traits.sinks is not None for traits in model.traits):
         slots = torch.arange(end, device=model.device)
         window = PrefillWindow(
             pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end, states=states
