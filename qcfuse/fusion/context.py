@@ -47,9 +47,13 @@ class Context:
         critical_layers: tuple[int, ...],
         anchor_rule: str,
         passes: list[Probe | Drift],
+        foreseen: Sequence[int],
         correction: PromptCorrection | None,
     ) -> None:
-        """`passes` has the passes through the model so far, and gets those that the selector asks for."""
+        """`passes` gets those through the model that the selector asks for.
+
+        A probe also covers the `foreseen` layers, so that asking for them later costs no other.
+        """
         source = prompt.source
         self.tokens, self.positions = prompt.tokens[source.positions], source.positions
         self.offsets = source.offsets
@@ -59,6 +63,7 @@ class Context:
         self.is_hybrid = bool(prompt.model.blank)
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
+        self._foreseen = foreseen
 
     @cached_property
     def expected_drift(self) -> Tensor:
@@ -117,7 +122,7 @@ class Context:
         deepest = max(check_layers(self._model, layers))
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
         if probed is None:
-            self._passes.append(probed := probe(self._prompt, layers, self._anchor_rule))
+            self._passes.append(probed := probe(self._prompt, [*layers, *self._foreseen], self._anchor_rule))
         return probed
 
     def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from qcfuse.correction.shift import PromptCorrection
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.drift import Drift
-from qcfuse.fusion.probe import Probe, probe
+from qcfuse.fusion.probe import Probe
 from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.selector import Selector
 
@@ -90,11 +90,11 @@ def score(
     critical_layers: tuple[int, ...],
     correction: PromptCorrection | None,
 ) -> Scored:
-    """Probe as deep as the method says that it will look, and have it score the cached tokens."""
+    """Have the method score the cached tokens."""
     passes: list[Probe | Drift] = []
-    context = Context(prompt, critical_layers, selector.anchor_rule, passes, correction)
-    if layers := _checked_layers(selector, context):
-        passes.append(probe(prompt, layers, selector.anchor_rule))
+    foreseen: list[int] = []
+    context = Context(prompt, critical_layers, selector.anchor_rule, passes, foreseen, correction)
+    foreseen += _checked_layers(selector, context)
     return Scored(
         prompt, context, checked_scores(selector, selector.score(context), len(context.tokens)), passes
     )
