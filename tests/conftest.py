@@ -148,4 +148,4 @@ def cli(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _brief_training(monkeypatch):
     """A tiny model's ranker has little to learn."""
-    monkeypatch.setattr("qcfuse.correction.calibration.ranking._STEPS", 100)
+    monkeypatch.setattr("qcfuse.correction.calibration.ranking._LEAST_STEPS", 100)

@@ -1,5 +1,6 @@
 """`qcfuse calibrate`."""
 
+import random
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +20,7 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.store.modes import make_folder
 
 if TYPE_CHECKING:
+    from qcfuse.example import Example
     from qcfuse.runtime import Runtime
     from qcfuse.types import Source
 
@@ -43,13 +45,26 @@ def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list
     return sampling.from_files(roots or [CORPUS], lambda part: len(runtime.prompts.text_tokens(part)))
 
 
+def _to_fit_on(path: Path, most: int, checked: list["Example"]) -> list["Example"]:
+    apart = {example.question for example in checked}
+    found = [
+        own for own in options.examples(path, answered=True) if own.passages and own.question not in apart
+    ]
+    if not found:
+        raise RequestError(f"{path} has no question with passages, apart from those that --data checks on.")
+    return random.Random(0).sample(found, min(most, len(found)))
+
+
 def calibrate(
     store: options.Store = options.STORE,
     text: Annotated[
         list[Path] | None, Option(metavar="PATH", help="Documents to fit on.  [default: the store's]")
     ] = None,
     tenant: Annotated[str | None, Option(help="Fit on this tenant's documents.")] = None,
-    prompts: Annotated[int, Option(min=1, help="Prompts to fit on.")] = 24,
+    questions: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Real questions, with their answers, to fit on too.")
+    ] = None,
+    prompts: Annotated[int, Option(min=1, help="Prompts to fit on, from the text and from each file.")] = 24,
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Questions and answers to check on.  [default: made up]")
     ] = None,
@@ -81,6 +96,7 @@ def calibrate(
     )
     folder = StoreFolder(store)
     examples = options.examples(data, answered=True)[:limit] if data else []
+    real = [own for path in questions or () for own in _to_fit_on(path, prompts, examples)]
     from qcfuse.correction.calibration.calibrator import Calibrator
     from qcfuse.correction.calibration.text import hold_out
     from qcfuse.correction.profile import is_known, remove_unused_corrections, save_profile
@@ -116,7 +132,7 @@ def calibrate(
         if choose_layer:
             calibrator.choose_layer(examples, shares)
         plot_layers(shares, calibrator.profile.critical_layers, runtime.spec.name, out / "layers.png")
-        calibrator.fit(to_fit, prompts)
+        calibrator.fit(to_fit, prompts, real)
         divergences = calibrator.keep_the_best(examples)
         if tolerance is None and data is None and metric == "kl":
             metric, most = "typical_kl", divergences["none"]

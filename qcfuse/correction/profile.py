@@ -53,7 +53,7 @@ class Profile:
 # By family, depth, width and vocabulary, so that a local copy or a fine-tune finds its model's.
 _SHIPPED = {
     ("llama", 30, 576, 49152): Profile((20,), correction=Fitted("smollm2-135m", 0.125)),
-    ("llama", 32, 960, 49152): Profile((20,), correction=Fitted("smollm2-360m", 0.125)),
+    ("llama", 32, 960, 49152): Profile((20,), correction=Fitted("smollm2-360m", 0.1)),
     ("granitemoehybrid", 28, 1024, 100352): Profile((16,), correction=Fitted("granite-4-350m", 0.15)),
     ("llama", 32, 4096, 128256): Profile((14,)),  # Llama-3.1-8B; this and the rest are as published
     ("mistral", 32, 4096, 32768): Profile((16,)),  # Mistral-7B-v0.3

@@ -3,6 +3,7 @@
 import json
 import random
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from qcfuse.correction.calibration.lessons import Lesson
 from qcfuse.correction.calibration.questions import make_up
 from qcfuse.correction.calibration.ranking import fit_ranker
 from qcfuse.correction.calibration.sensitivity import sensitivity
+from qcfuse.correction.calibration.text import pooled
 from qcfuse.correction.profile import load_profile
 from qcfuse.engines.embedded.decode import extend
+from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.data.sample import CORPUS
@@ -47,9 +50,9 @@ def seen(monkeypatch):
     for step, own in texts.items():
         original = getattr(calibrator.Calibrator, step)
 
-        def watched(self, passages, count, own=own, original=original):
+        def watched(self, passages, *others, own=own, original=original):
             own.update(passage.text for passage in passages)
-            return original(self, passages, count)
+            return original(self, passages, *others)
 
         monkeypatch.setattr(calibrator.Calibrator, step, watched)
     return texts
@@ -89,6 +92,32 @@ def test_a_score_on_made_up_questions_is_against_full_prefills_answer(run, monke
     monkeypatch.setattr("qcfuse_eval.quality.examiner._ANSWER_TOKENS", ANSWER_TOKENS)
     full, *_ = run("--metric", "f1", "--ratios", 1, "--prompts", 1, "--limit", 1)["lines"]
     assert full["f1"] == 1
+
+
+def test_it_fits_on_real_questions_too_but_never_on_those_that_check_it(run, data, monkeypatch):
+    asked, fit = [], calibrator.fit
+
+    def noted(engine, groups):
+        asked.extend(request for group in groups[1:] for request in group)
+        return fit(engine, groups)
+
+    monkeypatch.setattr(calibrator, "fit", noted)
+    rows = [{"question": f"Who is {n}?", "answer": "Ann " * n, "passages": [A, B]} for n in (1, 9)]
+    data.write_text("\n".join(map(json.dumps, rows)))
+    both = ("--questions", data, "--data", data, "--prompts", 1, "--ratios", 1)
+    run(*both, "--limit", 1)
+    assert [len(request.scored) >= 9 for request in asked] == [True, True], "the second, short and free"
+    assert "apart from those that --data checks on" in run(*both, expect=2)
+
+
+def test_pooled_questions_share_a_long_context_and_each_is_asked_once():
+    examples = [Example(str(n), [Source(f"Own {n}."), Source("Shared.")]) for n in range(7)]
+    groups = list(pooled(examples, cycle((0, 6)), lambda _: 1))
+    assert [len(group) for group in groups] == [1, 3, 1, 2]
+    assert sorted(own.question for group in groups for own in group) == list("0123456")
+    for group in groups:
+        wanted = sorted(["Shared.", *(f"Own {own.question}." for own in group)])
+        assert all(sorted(passage.text for passage in own.passages) == wanted for own in group)
 
 
 def test_made_up_questions_share_their_passages_in_other_orders(rag):

@@ -220,7 +220,7 @@ def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
         with safe_open(path, "pt") as file:
             identity = file.metadata()["for"]
         correction = files.read_correction(name, path.parent, identity)
-        layers = layers_to_read(*shipped[name].critical_layers)
+        layers = layers_to_read(*shipped[name].critical_layers, len(correction.shifts.keys))
         assert (len(correction.drift), correction.ranker.layers.tolist()) == (features, layers)
         assert all(part.isfinite().all() and part.any() for part in (*correction.shifts, *correction.ranker))
 

@@ -2,8 +2,9 @@
 
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice
 from math import ceil
 
@@ -13,7 +14,7 @@ from qcfuse.correction.calibration.fitting import fit
 from qcfuse.correction.calibration.layers import PROFILED_RATIO, layer_shares, shortlist
 from qcfuse.correction.calibration.lessons import LOOKING
 from qcfuse.correction.calibration.questions import make_up
-from qcfuse.correction.calibration.text import contexts
+from qcfuse.correction.calibration.text import contexts, pooled
 from qcfuse.correction.files import file_name, fitted_for, serialise
 from qcfuse.correction.profile import Fitted, Profile
 from qcfuse.engines.embedded.engine import EmbeddedEngine
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 _FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
 _SHORT_ANSWERS = (True, False, True, False, True)
 """For each of the questions that are asked of one prompt's passages."""
+_POOLED_TOKENS = (0,) * 7 + (4500,)
+"""Most real questions keep their own passages. A ranker that saw no long prompt chooses badly in one."""
 _CHECKED_TOKENS = (1300,)
 """A shorter context gets more than the default ratio, so it would choose one that is too high."""
 _ORDERS = 3
@@ -74,14 +77,16 @@ class Calibrator:
         layer = min(zip((line["kl"].value for line in lines), best, strict=True))[1]
         self.profile = replace(self.profile, critical_layers=(layer,))
 
-    def fit(self, passages: Sequence[Source], prompts: int) -> None:
-        draw, request = random.Random(0), self.examiner.request
+    def fit(self, passages: Sequence[Source], prompts: int, real: Sequence[Example] = ()) -> None:
+        """On so many prompts of these passages, with made-up questions, and on the `real` questions."""
+        draw, request = random.Random(0), partial(self.examiner.request, self.profile, method=LOOKING)
         groups = [
-            [
-                request(self.profile, make_up(context, draw, short=short), LOOKING, short=short)
-                for short in _SHORT_ANSWERS
-            ]
+            [request(make_up(context, draw, short=short), short=short) for short in _SHORT_ANSWERS]
             for context in self._contexts(passages, _FITTED_TOKENS, prompts)
+        ]
+        groups += [
+            [request(example, short=short) for example in group for short in (True, False)]
+            for group in pooled(real, self._fitting(_POOLED_TOKENS), self._count)
         ]
         identity = fitted_for(self.engine.chunks.fingerprint, self.prompts.primer(None))
         content = serialise(fit(self.engine, groups), identity)
@@ -127,5 +132,10 @@ class Calibrator:
         return self.examiner.compare(self.profile, examples, methods)
 
     def _contexts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[list[Source]]:
-        fitting = [min(length, self.engine.window.tokens // 2) for length in islice(cycle(lengths), count)]
-        return contexts(passages, fitting, lambda text: len(self.prompts.text_tokens(text)))
+        return contexts(passages, list(islice(self._fitting(lengths), count)), self._count)
+
+    def _fitting(self, lengths: Sequence[int]) -> Iterator[int]:
+        return cycle(min(length, self.engine.window.tokens // 2) for length in lengths)
+
+    def _count(self, text: str) -> int:
+        return len(self.prompts.text_tokens(text))

@@ -14,7 +14,8 @@ from qcfuse.request import Request
 
 def fit(engine: EmbeddedEngine, groups: Sequence[Sequence[Request]]) -> Correction:
     """A group's requests share their passages. Each has the method `LOOKING`, and an answer as `scored`."""
-    regression, layers, lessons = Regression(), layers_to_read(max(groups[0][0].critical_layers)), []
+    layers = layers_to_read(max(groups[0][0].critical_layers), engine.model.geometry.layers)
+    regression, lessons = Regression(), []
     for requests in track(groups, "Fitting the correction", enabled=True):
         try:
             lessons += study(engine, requests, layers, regression)

@@ -12,7 +12,7 @@ from qcfuse.correction.features import describe
 from qcfuse.correction.ranker import evidence, observe
 from qcfuse.engines.embedded.decode import extend
 from qcfuse.engines.embedded.engine import EmbeddedEngine
-from qcfuse.fusion.probe import Probe
+from qcfuse.fusion.probe import probe
 from qcfuse.fusion.rotary import Repositioner, fetch
 from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.select import Scored
@@ -34,8 +34,7 @@ class Lesson(NamedTuple):
 
 @torch.inference_mode()
 def _observed(scored: Scored, layers: Sequence[int]) -> Tensor:
-    (probed,) = (done for done in scored.passes if isinstance(done, Probe))
-    return observe(scored.prompt, probed, layers).cpu()
+    return observe(scored.prompt, probe(scored.prompt, layers, LOOKING.anchor_rule), layers).cpu()
 
 
 def _cached_and_exact(prompt: CachedPrompt, exact: KV) -> Iterator[tuple[KV, KV]]:

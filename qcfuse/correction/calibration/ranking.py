@@ -11,26 +11,27 @@ from qcfuse.correction.ranker import Ranker
 
 log = logging.getLogger(__name__)
 
-_LAYERS = 5
+_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
+"""Of the layers that are read, as multiples of the critical layer's."""
 _MEMBERS, _UNITS = 4, 32
-_STEPS = 1000
+_LEAST_STEPS, _STEPS_A_LESSON = 1000, 4
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.1
 
 
-def layers_to_read(deepest: int) -> list[int]:
-    """Evenly spread. Early layers show the sinks, and later ones what the question is after."""
-    return sorted({round(deepest * step / _LAYERS) for step in range(1, _LAYERS + 1)})
+def layers_to_read(critical: int, depth: int) -> list[int]:
+    """Early layers show the sinks, and later ones what the question is after. Deeper ones slow the probe."""
+    return sorted({min(round(critical * share), depth - 1) for share in _DEPTHS})
 
 
 @torch.enable_grad()
 def _member(lessons: Sequence[Lesson], mean: Tensor, layers: Tensor, seed: int) -> Ranker:
-    draw = torch.Generator().manual_seed(seed)
+    draw, steps = torch.Generator().manual_seed(seed), max(_LEAST_STEPS, _STEPS_A_LESSON * len(lessons))
     weights = torch.randn(len(mean), _UNITS, generator=draw) / (3 * len(mean)) ** 0.5
     output = torch.randn(_UNITS, generator=draw) / (3 * _UNITS) ** 0.5
     learnt = [tensor.requires_grad_() for tensor in (weights, torch.zeros(_UNITS), output)]
     optimiser = torch.optim.AdamW(learnt, weight_decay=_WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, _LEARNING_RATE, total_steps=_STEPS)
-    for at in torch.randint(len(lessons), (_STEPS,), generator=draw).tolist():
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, _LEARNING_RATE, total_steps=steps)
+    for at in torch.randint(len(lessons), (steps,), generator=draw).tolist():
         evidence, harm = lessons[at]
         wanted = harm.sqrt()  # A few tokens do nearly all the harm, and would teach nothing about the rest.
         scores = Ranker(layers, *learnt)(evidence - mean)

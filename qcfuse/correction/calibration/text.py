@@ -1,10 +1,12 @@
-"""From unlabelled text to contexts like those of retrieval."""
+"""From text and questions to contexts like those of retrieval."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 
 from qcfuse.errors import DocumentError
+from qcfuse.example import Example
 from qcfuse.prompt.passages import render
 from qcfuse.types import Source
 
@@ -37,3 +39,20 @@ def contexts(passages: Sequence[Source], lengths: Sequence[int], count: Counter)
             own.append(passage)
         found.append(draw.sample(own, len(own)))
     return found
+
+
+def pooled(examples: Sequence[Example], lengths: Iterable[int], count: Counter) -> Iterator[list[Example]]:
+    """In groups that share all their passages: for each length, as many as fit in it, and at least one."""
+    draw = random.Random(0)
+    waiting = [
+        (own, sum(count(render(p)) for p in own.passages)) for own in draw.sample(examples, len(examples))
+    ]
+    for room in lengths:
+        group: list[Example] = []
+        while waiting and ((room := room - waiting[-1][1]) >= 0 or not group):
+            group.append(waiting.pop()[0])
+        if not group:
+            return
+        passages = list({render(p): p for own in group for p in own.passages}.values())
+        draw.shuffle(passages)
+        yield [replace(own, passages=passages) for own in group]
