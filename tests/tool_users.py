@@ -22,7 +22,7 @@ Query = Literal["captain", "fares"]
 """A random model would never end a string."""
 
 
-class Captain(BaseModel):
+class Captain(BaseModel, extra="forbid"):  # Or a random model may begin another key, and never end it.
     """The captain who was asked about."""
 
     captain: Literal["Corwin Ashgrove", "Ysolde Brackwater", "Maud Pellerin"]
