@@ -10,7 +10,17 @@ from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
 from qcfuse_kernels.layout import Pairing, Placement, RowLayout, Shift
 from qcfuse_kernels.native import native_attention, native_place, serves
 
-__all__ = ["Pairing", "Placement", "RowLayout", "Shift", "place", "rotate", "sparse_attention", "through"]
+__all__ = [
+    "Pairing",
+    "Placement",
+    "RowLayout",
+    "Shift",
+    "place",
+    "rotate",
+    "serves",
+    "sparse_attention",
+    "through",
+]
 
 _triton: ContextVar[bool] = ContextVar("triton")
 

@@ -68,8 +68,9 @@ def plan(
     where, spec = choose_device(device), ModelSpec.find(settings.model)
     compute_dtype = choose_dtype(settings.dtype, where, spec)
     sizes = Sizes.of(spec, compute_dtype, choose_kv_dtype(settings.kv_dtype, compute_dtype))
-    layer = max(load_profile(folder, spec).critical_layers)
-    work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, layer)
+    profile = load_profile(folder, spec)
+    layers = max(profile.critical_layers), profile.probe_depth(spec.layers)
+    work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, *layers)
 
     compute = Compute(tflops * 1e12) if tflops else rates.measure_random_layers(spec, sizes, where)
     one_read = sizes.stored_token_bytes * chunk_tokens // sizes.geometry.layers

@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.correction.files import file_name
+from qcfuse.correction.ranker import layers_to_read
 from qcfuse.errors import StoreError
 from qcfuse.fusion.selector import Selector
 from qcfuse.models.spec import ModelSpec
@@ -48,6 +49,11 @@ class Profile:
 
     def ratio_for(self, method: Selector | None) -> float:
         return (self.correction_for(method) or self).ratio
+
+    def probe_depth(self, layers: int) -> int:
+        """How many of the model's `layers` the default method's probe runs, and keeps anchors for."""
+        critical = max(self.critical_layers)
+        return max(layers_to_read(critical, layers)) if self.correction else critical
 
 
 # By family, depth, width and vocabulary, so that a local copy or a fine-tune finds its model's.

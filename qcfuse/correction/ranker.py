@@ -18,6 +18,8 @@ from qcfuse.fusion.seam import CachedPrompt, all_heads, join, sent
 
 SINK_LAYER = 3
 """Where the keys of attention sinks are short."""
+_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
+"""Of the layers that are read, as multiples of the critical layer's."""
 _LEAST_ATTENTION = 0.01
 """As a multiple of even attention. Less than this is noise."""
 
@@ -35,6 +37,11 @@ class Ranker(NamedTuple):
     def __call__(self, evidence: Tensor) -> Tensor:
         """[tokens]: the log of the square root of each one's harm, up to a constant."""
         return gelu(torch.addmm(self.bias, evidence, self.weights)) @ self.output
+
+
+def layers_to_read(critical: int, depth: int) -> list[int]:
+    """Early layers show the sinks, and later ones what the question is after. Deeper ones slow the probe."""
+    return sorted({min(round(critical * share), depth - 1) for share in _DEPTHS})
 
 
 def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:

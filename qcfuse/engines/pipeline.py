@@ -101,7 +101,9 @@ class Pipeline:
         elif request.on_miss == "inline" or not self.planner.enabled:
             task.loaded = lease.placed
         else:
-            depth, share = max(request.critical_layers, default=0), min(task.ratio + doubted, 1)
+            ranker = task.correction and task.correction.ranker
+            depth = max(ranker.layers.tolist() if ranker else request.critical_layers, default=0)
+            share = min(task.ratio + doubted, 1)
             work = Work(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
             task.decision = self.planner.decide(lease.placed, work)
             task.loaded = task.decision.loaded

@@ -11,8 +11,9 @@ from helpers import QUESTION, SMALL_MODEL, A, B, C, assert_same_distribution, fi
 from qcfuse import QueryAttention
 from qcfuse.correction import files, profile
 from qcfuse.correction.calibration.lessons import Lesson
-from qcfuse.correction.calibration.ranking import fit_ranker, layers_to_read
+from qcfuse.correction.calibration.ranking import fit_ranker
 from qcfuse.correction.features import describe
+from qcfuse.correction.ranker import layers_to_read
 from qcfuse.correction.shift import Correction
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.example import Example

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from helpers import QUESTION, A, B, C, kv_files, stock_model
+from helpers import QUESTION, A, B, C, fit_correction, kv_files, stock_model
+from tiny import save_model
 
 GIVEN = ["--tflops", 150, "--read-rate", "2GB/s", "--copy-rate", "20GB", "--json"]
 
@@ -69,6 +70,19 @@ def test_its_bytes_match_a_real_store(cli, open_rag, tiny, store, family, kv_dty
     )
     assert plan["anchor_bytes"] == pytest.approx(rag._runtime.engine.chunks.cache.anchor_bytes, rel=0.05)
     assert plan["weight_bytes"] == pytest.approx(4 * stock_model(tiny(family)).num_parameters(), rel=0.01)
+
+
+def test_it_counts_the_anchors_of_a_ranker_that_reads_past_the_critical_layer(cli, open_rag, tmp_path, store):
+    rag = open_rag(model := save_model(tmp_path / "deep", num_hidden_layers=14))
+    fit_correction(rag._runtime, [[A, B], [B, C]], ratio=0.125)
+    rag.close()
+    rag, passages = open_rag(model), [text * 5 for text in (A, B, C)]
+    tokens = rag.ask(QUESTION, passages=passages, max_tokens=1).stats.context_tokens
+    _, plan, _ = cli(
+        "plan", "--store", store, "--corpus-tokens", tokens, "--chunk-tokens", tokens // 3, *GIVEN
+    )
+    assert (plan["critical_layer"], plan["probe_depth"]) == (7, 8)
+    assert plan["anchor_bytes"] == pytest.approx(rag._runtime.engine.chunks.cache.anchor_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "gemma3"])

@@ -140,7 +140,7 @@ class Replay:
                 disk.after_misses([span.chunk for span in spans], request.recipe)
         if is_fused:
             counts["fused_requests"] += 1
-            depth = max(request.critical_layers) / self._geometry.layers
+            depth = self._profile.probe_depth(self._geometry.layers) / self._geometry.layers
             counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
         exact_end = exact if cached > exact else rest.extent.start if is_fused else None
         self._beside.admit(

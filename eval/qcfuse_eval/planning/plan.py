@@ -19,6 +19,7 @@ class Workload:
     corpus_tokens: int | None
     memory: int | None
     critical_layer: int
+    probe_depth: int
 
 
 def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
@@ -32,7 +33,7 @@ def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
         + geometry.summary_bytes,
     }
     chunks = (work.corpus_tokens or work.context_tokens) / work.chunk_tokens
-    anchor_bytes = sizes.stored_token_bytes * work.critical_layer / geometry.layers + 8
+    anchor_bytes = sizes.stored_token_bytes * work.probe_depth / geometry.layers + 8
     planned["store_bytes"] = round(chunks * chunk.max_file_bytes)
     planned["anchor_bytes"] = round(chunks * chunk.anchors * anchor_bytes)
     if work.memory is not None:
@@ -57,7 +58,7 @@ def plan_times(
 ) -> dict[str, Any]:
     """A tier whose rate is None needs no read."""
     costs, context, question = Costs(sizes, compute), work.context_tokens, work.question_tokens
-    whole = Work(0, context + question, question, context, 1.0, work.critical_layer)
+    whole = Work(0, context + question, question, context, 1.0, work.probe_depth)
     full_s, fused = costs.full(whole), []
     for ratio in ratios:
         probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))

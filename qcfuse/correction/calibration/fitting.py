@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qcfuse.correction.calibration.lessons import study
-from qcfuse.correction.calibration.ranking import fit_ranker, layers_to_read
+from qcfuse.correction.calibration.ranking import fit_ranker
 from qcfuse.correction.calibration.regression import Regression
+from qcfuse.correction.ranker import layers_to_read
 from qcfuse.correction.shift import Correction
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.progress import track

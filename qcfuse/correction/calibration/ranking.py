@@ -11,16 +11,9 @@ from qcfuse.correction.ranker import Ranker
 
 log = logging.getLogger(__name__)
 
-_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
-"""Of the layers that are read, as multiples of the critical layer's."""
 _MEMBERS, _UNITS = 4, 32
 _LEAST_STEPS, _STEPS_A_LESSON = 1000, 4
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.1
-
-
-def layers_to_read(critical: int, depth: int) -> list[int]:
-    """Early layers show the sinks, and later ones what the question is after. Deeper ones slow the probe."""
-    return sorted({min(round(critical * share), depth - 1) for share in _DEPTHS})
 
 
 @torch.enable_grad()

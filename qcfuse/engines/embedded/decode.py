@@ -21,7 +21,7 @@ from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.recurrence import States, carrying
 from qcfuse.fusion.seam import KV, Tailoring, as_ids, sent
 from qcfuse.request import Sampling
-from qcfuse_kernels.native import serves
+from qcfuse_kernels import serves
 
 _GREEDY_BELOW = 1e-5
 
