@@ -11,8 +11,9 @@ constexpr int LANES = 8, MOST_VECTORS = 2;
 constexpr int LANES = 4, MOST_VECTORS = 4;
 #endif
 constexpr int WIDTH = MOST_VECTORS * LANES;
-constexpr int STEP = 4;   // So many sums of each vector stay in registers.
-constexpr int TILE = 64;  // So many keys' scores stay in the first cache.
+constexpr int STEP = 4;    // So many sums of each vector stay in registers.
+constexpr int TILE = 64;   // So many keys' scores stay in the first cache.
+constexpr int AHEAD = 16;  // A key is fetched so many before its turn, as the processor cannot foresee slots.
 constexpr int LARGEST_HEAD = 512;
 constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f, NONE = -1e30f;
 
@@ -71,17 +72,26 @@ static inline Floats squeezed(Floats scores, float cap) {
 template <class T, int N>
 static inline void multiply(Floats (&sums)[STEP][N], const Words (*vectors)[N], const Word *const *words,
                             int64_t stride, int depth) {
-    for (int k = 0; k < depth; k++)
+    for (int k = 0; k < depth; k++) {
+        Words held[N];
+#pragma GCC unroll 4
+        for (int n = 0; n < N; n++) {
+            held[n] = vectors[k][n];
+#ifdef __AVX512F__
+            asm("" : "+v"(held[n]));  // Or the compiler loads it again for each product.
+#endif
+        }
 #pragma GCC unroll 4
         for (int i = 0; i < STEP; i++) {
             Words word = Words{} + words[i][k * stride];
 #pragma GCC unroll 4
             for (int n = 0; n < N; n++)
-                if constexpr (sizeof(T) == 4) sums[i][n] += (Floats)vectors[k][n] * (Floats)word;
+                if constexpr (sizeof(T) == 4) sums[i][n] += (Floats)held[n] * (Floats)word;
 #ifdef __AVX512BF16__
-                else sums[i][n] = _mm512_dpbf16_ps(sums[i][n], (__m512bh)vectors[k][n], (__m512bh)word);
+                else sums[i][n] = _mm512_dpbf16_ps(sums[i][n], (__m512bh)held[n], (__m512bh)word);
 #endif
         }
+    }
 }
 
 struct Attention {
@@ -126,6 +136,11 @@ template <class T, int N> class Block {
             Floats sums[STEP][N] = {};
             const Word *words[STEP];
             for (int i = 0; i < STEP; i++) words[i] = (Word *)work.keys.at<T>(slot(start + key + i), head);
+            for (int i = 0; i < STEP && LANES == 16; i++)  // With narrower vectors it does not pay.
+                for (int j = 0; j < size; j += 64 / sizeof(T)) {
+                    __builtin_prefetch(work.keys.at<T>(slot(start + key + i + AHEAD), head) + j);
+                    __builtin_prefetch(work.values.at<T>(slot(start + key + i), head) + j);
+                }
             multiply<T>(sums, asked, words, 1, size / PACKED);
             for (int i = 0; i < STEP; i++)
                 for (int n = 0; n < N; n++) scores[key + i][n] = sums[i][n] * scale;
