@@ -35,6 +35,10 @@ def through(*, triton: bool) -> Iterator[None]:
         _triton.reset(before)
 
 
+def uses_triton(tensor: Tensor) -> bool:
+    return _triton.get(tensor.is_cuda)
+
+
 def sparse_attention(
     queries: Tensor,
     keys: Tensor,
@@ -54,7 +58,7 @@ def sparse_attention(
     `keys` and `values` are [slots, KV heads, head size]; those before or after all that a request's
     rows see may hold anything.
     """
-    if _triton.get(queries.is_cuda):
+    if uses_triton(queries):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
         return triton_attention(queries, keys, values, layout, scale, window, cap, sinks)
@@ -74,7 +78,7 @@ def place(
     `stored` is on the pool's device, in any floating-point type, in INT8, or in INT4 with `levels`:
     those of `quantise.pack` for the keys and for the values, stacked, contiguous and in float32.
     """
-    if _triton.get(pool[0].is_cuda):
+    if uses_triton(pool[0]):
         from qcfuse_kernels.triton_place import triton_place
 
         return triton_place(stored, pool, placement, shift, levels)

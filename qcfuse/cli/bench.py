@@ -27,6 +27,7 @@ CASES = {
         "load",
         "Time the host's share of a request from each tier, beside plain reads of the same bytes.",
     ),
+    "host": ("host", "Time what a fused request costs the host, on a model with depth and no width."),
     "cache": ("replay", "Replay traffic through the eviction policies, and compare their hit rates."),
     "audit": ("auditing", "Time the service's first token with audits and without."),
     "upload": ("upload", "Time one tenant's short chats while another uploads a large document."),

@@ -13,6 +13,8 @@ from typer import Option
 
 from qcfuse import QCFuse
 from qcfuse.config import check_number, parse_size
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.types import Source
 from qcfuse_eval.bench.harness import (
     Report,
     in_own_process,
@@ -38,6 +40,15 @@ def prose(words: Sequence[str], draw: random.Random, length: int) -> str:
         sentence = " ".join(draw.choices(words, k=draw.randint(6, 24))).capitalize()
         text += sentence + draw.choice([". ", ". ", ". ", ".\n\n"])
     return text[:length]
+
+
+def unique_passages(prompts: PromptBuilder, seed: int, tokens: int, characters: int) -> list[Source]:
+    """The generated tasks will not do: their passages share sentences, and so seem edits of each other."""
+    words, draw, passages = corpus_words(), random.Random(f"passages {seed}"), []
+    while tokens > 0:
+        passages.append(Source(text := prose(words, draw, characters)))
+        tokens -= len(prompts.text_tokens(text))
+    return passages
 
 
 def _write_text(folder: Path, size: int, seed: int) -> Path:

@@ -23,12 +23,11 @@ from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import render
-from qcfuse.types import Source
 from qcfuse_eval.bench.harness import (
     Report,
     Target,
 )
-from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.bench.indexing import corpus_words, prose, unique_passages
 from qcfuse_eval.bench.ttft_sweep import at_length
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
@@ -42,15 +41,6 @@ _FIGURES = {
     "new_requests_per_s": "requests a second, nothing to find",
     "new_requests_per_1000_products": "the same, in the time of 1,000 matrix products",
 }
-
-
-def unique_prose(prompts: PromptBuilder, seed: int, tokens: int) -> Example:
-    """The generated tasks will not do: their passages share sentences, and so seem edits of each other."""
-    words, draw, passages = corpus_words(), random.Random(f"passages {seed}"), []
-    while tokens > 0:
-        passages.append(Source(text := prose(words, draw, _PASSAGE_CHARACTERS)))
-        tokens -= len(prompts.text_tokens(text))
-    return Example("What is this about?", passages)
 
 
 def _prompt(example: Example, order: int) -> str:
@@ -143,7 +133,10 @@ def measure(
     elif data:
         examples = at_length(prompts, data, limit + 1, context_tokens)
     else:
-        examples = [unique_prose(prompts, seed, context_tokens) for seed in range(limit + 1)]
+        contexts = (
+            unique_passages(prompts, n, context_tokens, _PASSAGE_CHARACTERS) for n in range(limit + 1)
+        )
+        examples = [Example("What is this about?", passages) for passages in contexts]
     if len(examples) < 2:
         raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}

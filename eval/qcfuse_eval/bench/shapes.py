@@ -9,7 +9,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from qcfuse.correction.features import describe
+from qcfuse.correction.files import file_name, fitted_for, serialise
+from qcfuse.correction.profile import Fitted, Profile, save_profile
+from qcfuse.correction.ranker import Ranker, layers_to_read
+from qcfuse.correction.shift import Correction
 from qcfuse.errors import RequestError
+from qcfuse.fusion.seam import KV
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.data.sample import CORPUS
 
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
@@ -23,9 +32,12 @@ SHAPES = {
     "Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 151936),
     "SmolLM2-360M": ("llama", 32, 960, 2560, 15, 5, 49152),
     "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 49152),
+    "thin": ("llama", 32, 16, 32, 2, 1, 2000),
     "tiny": ("llama", 2, 16, 32, 2, 1, 2000),
 }
-"""In the tiny one, the time goes to QCFuse's own work. It serves as an embedder too."""
+"""In the last two, the time goes to the host's work. The tiny one serves as an embedder too."""
+_CALIBRATED_RATIO, _CRITICAL_SHARE, _RANKER_UNITS = 0.1, 0.625, 128
+"""As calibration found or made them for SmolLM2-360M."""
 
 
 def _save_tokenizer(folder: Path, vocabulary: int) -> None:
@@ -70,7 +82,7 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
         raise RequestError(f"There is no shape {shape!r}. Choose one of {', '.join(SHAPES)}.")
     fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
     fields |= {"num_hidden_layers": layers or fields["num_hidden_layers"], "sliding_window": None}
-    dtype = torch.float32 if shape == "tiny" else torch.bfloat16
+    dtype = torch.float32 if shape in ("thin", "tiny") else torch.bfloat16
     config = AutoConfig.for_model(**fields, max_position_embeddings=1 << 16, eos_token_id=0, dtype=dtype)
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
     return config
@@ -83,3 +95,23 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
     _save_tokenizer(folder, config.vocab_size)
     _save_weights(folder, config)
     return folder
+
+
+def save_random_calibration(folder: StoreFolder, spec: ModelSpec) -> None:
+    """A shift and a ranker of random numbers, which cost a request what fitted ones do."""
+    geometry, draw = spec.geometry(torch.float32), torch.Generator().manual_seed(0)
+    layers = layers_to_read(critical := round(_CRITICAL_SHARE * geometry.layers), geometry.layers)
+    features = describe(*[torch.arange(8)] * 3).shape[1]
+    columns = 2 * len(layers) * spec.config.num_attention_heads + 3 + features + 1  # See `evidence`.
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=draw) / 100
+
+    shifts = KV(*noise(2, geometry.layers, features, geometry.kv_heads, geometry.head_size))
+    ranker = Ranker(torch.tensor(layers), noise(columns, _RANKER_UNITS), *map(noise, [_RANKER_UNITS] * 2))
+    identity = fitted_for(spec.fingerprint(), PromptBuilder(spec).primer(None))
+    folder.save(folder.settings.overridden(model=spec.name))
+    folder.write(
+        folder.path / file_name("random"), serialise(Correction(shifts, noise(features), ranker), identity)
+    )
+    save_profile(folder, spec, Profile((critical,), correction=Fitted("random", _CALIBRATED_RATIO)), {})

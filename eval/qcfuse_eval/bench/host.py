@@ -1,0 +1,218 @@
+"""The host's floor: what a fused request costs when the device's arithmetic costs nothing.
+
+The model has the depth of Llama-3.1-8B and almost no width. Each prompt has known passages in a new order,
+which are found in it. The unit is one eager pass of stock Transformers over one token of that model.
+"""
+
+import json
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from time import perf_counter, sleep
+from typing import Annotated, Any
+
+import httpx
+import torch
+from typer import Option
+
+from qcfuse import QCFuse
+from qcfuse.cli import options
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, PLUGINS_VARIABLE, Settings
+from qcfuse.engines.choice import EngineChoice
+from qcfuse.engines.sglang.launch import launch
+from qcfuse.errors import RequestError
+from qcfuse.models.spec import ModelSpec, choose_device
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.passages import render
+from qcfuse.query import Query
+from qcfuse.store.folder import StoreFolder
+from qcfuse.types import Passage
+from qcfuse_eval.bench.harness import Report, Target, user
+from qcfuse_eval.bench.indexing import corpus_words, prose, unique_passages
+from qcfuse_eval.bench.meter import Meter, Phases
+from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
+from qcfuse_eval.bench.stock import Stock
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.report import table
+
+Ask = Callable[[Sequence[str], bool], Phases]
+"""Sends these prompts together, and says whether to count operations."""
+
+_TIERS = ("device", "cpu")
+_TIER_BYTES = 10**9
+_WARM_UPS = 3
+_PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 1000, 60
+_QUEUEING_S = 0.5
+_PLUGIN = """
+from pathlib import Path
+from qcfuse.methods.query_attention import QueryAttention
+from qcfuse_eval.bench.meter import watch_sglang
+
+watch_sglang(Path({log!r}), Path({counting!r}))
+METHOD = QueryAttention(name="unused")
+"""
+
+
+@dataclass(frozen=True)
+class _Setup:
+    spec: ModelSpec
+    prompts: PromptBuilder
+    store: Path
+    device: torch.device
+    budgets: dict[str, Any]
+    ratio: float | None
+    passages: Sequence[Passage]
+
+
+@contextmanager
+def _embedded(setup: _Setup) -> Iterator[Ask]:
+    def ask(texts: Sequence[str], counting: bool) -> Phases:
+        (text,) = texts
+        query = Query.of(text, context="find", ratio=setup.ratio, max_tokens=1, on_miss="background")
+        with meter.running("first_token", counting=counting) as phases:
+            generation = runtime.generate(query)
+        assert generation.prefill.fused, generation.prefill.fallback_reason
+        measured = {name: Counter(own) for name, own in phases.items()}
+        generation.finish()
+        runtime.finder.finish(DEFAULT_TENANT)
+        runtime.engine.chunks.cache.flush().result()
+        started = perf_counter()
+        assert setup.prompts.tokenizer.encode(text).ids
+        measured["prompt"]["ms"] -= 1000 * (perf_counter() - started)  # type: ignore[assignment]
+        return measured
+
+    runtime: Any
+    target, meter = Target(str(setup.spec.folder), str(setup.device), "float32"), Meter()
+    with target.runtime(setup.store, **setup.budgets) as runtime, meter.install():
+        runtime.engine.planner.enabled = False  # So little arithmetic is never worth saving.
+        runtime.precompute(setup.passages, lambda passage: passage, DEFAULT_METHOD, DEFAULT_TENANT)
+        yield ask
+
+
+@contextmanager
+def _sglang(setup: _Setup) -> Iterator[Ask]:
+    """It counts the time within QCFuse's hooks, the model's passes among it, and not SGLang's own."""
+    log, counting, plugin = (setup.store.with_name(name) for name in ("phases.jsonl", "counting", "meter.py"))
+    plugin.write_text(_PLUGIN.format(log=str(log), counting=str(counting)))
+
+    def ask(texts: Sequence[str], counts: bool) -> Phases:
+        ids = [setup.prompts.build([user(text)], (), {}).tokens for text in texts]
+        counting.touch() if counts else counting.unlink(missing_ok=True)
+        log.write_text("")
+        with ThreadPoolExecutor(1) as thread:  # While SGLang is paused, the requests gather into one batch.
+            http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
+            body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
+            reply = thread.submit(http.post, "/generate", json=body)
+            sleep(_QUEUEING_S)
+            http.post("/continue_generation", json={}).raise_for_status()
+            assert all(own["meta_info"]["cached_tokens"] for own in reply.result().raise_for_status().json())
+        phases: Phases = defaultdict(Counter)
+        for line in map(json.loads, log.read_text().splitlines()):
+            for name, own in line["phases"].items():
+                phases[name].update(own)
+        return phases
+
+    variables = {"QCFUSE_FIND": "1", "QCFUSE_PLANNER": "off", PLUGINS_VARIABLE: str(plugin)}
+    variables |= {} if setup.ratio is None else {"QCFUSE_RATIO": str(setup.ratio)}
+    arguments = ["--max-total-tokens", "400000"]
+    server = launch(
+        setup.spec, setup.store, Settings(**setup.budgets), setup.device, torch.float32, arguments, variables
+    )
+    with ExitStack() as stack:
+        stack.callback(server.stop)
+        http = stack.enter_context(closing(httpx.Client(base_url=server.url, trust_env=False, timeout=600)))
+        with QCFuse(
+            setup.spec.folder, setup.store, engine="sglang", sglang_url=server.url, device="cpu"
+        ) as rag:
+            rag.precompute(setup.passages)
+        yield ask
+
+
+def _case(ask: Ask, stock: Stock, passages: Sequence[Passage], batch: int, repeats: int) -> dict[str, Any]:
+    words, draw = corpus_words(), random.Random(f"{len(passages)} {batch}")
+
+    def run(counting: bool = False) -> Phases:
+        contexts = ("".join(map(render, draw.sample(passages, len(passages)))) for _ in range(batch))
+        questions = (prose(words, draw, _QUESTION_CHARACTERS).replace(".", "") for _ in range(batch))
+        return ask(
+            [f"Context:\n{c}Question: {q}?" for c, q in zip(contexts, questions, strict=True)], counting
+        )
+
+    rounds = [(run(), min(stock.ttft_ms([1]) for _ in range(2))) for _ in range(_WARM_UPS + repeats)]
+    runs, passes_ms = zip(*rounds[_WARM_UPS:], strict=True)
+    phases = {
+        name: {"ms": median(own.get(name, Counter())["ms"] for own in runs)}
+        | {count: counted[count] for count in ("operations", "waits")}
+        for name, counted in run(counting=True).items()
+    }
+    host_ms = median(sum(phase["ms"] for phase in own.values()) for own in runs)
+    return {
+        "host_ms": host_ms,
+        "pass_ms": median(passes_ms),
+        "passes": host_ms / median(passes_ms),
+        "phases": phases,
+    }
+
+
+def _describe(cases: Sequence[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for case in cases for name in case["phases"]))
+    columns = {"tier": "{}", "tokens": "{:,}", "batch": "{:d}", "host, ms": "{:.1f}", "passes": "{:.2f}"}
+    rows = [
+        [case[name] for name in ("tier", "tokens", "batch", "host_ms", "passes")]
+        + [
+            (own := case["phases"].get(name)) and "{ms:.1f} / {operations} / {waits}".format(**own)
+            for name in names
+        ]
+        for case in cases
+    ]
+    return table(columns | dict.fromkeys(names, "{:s}"), rows)
+
+
+def measure(
+    scratch: Path,
+    context_tokens: Annotated[str, Option(help="Lengths of the context.")] = "1000,3000,10000,30000",
+    tier: Annotated[str, Option(help="Where the KV is: device, cpu or both.")] = "device,cpu",
+    batch: Annotated[str, Option(help="Requests in one batch, on SGLang.")] = "1",
+    ratio: Annotated[float | None, Option(min=0, max=1, help="0 needs no probe.  [default: 0.1]")] = None,
+    repeats: Annotated[int, Option(min=1, help="Timed requests of each kind.")] = 9,
+    engine: options.Engine = "transformers",
+    device: options.Device = "auto",
+) -> Report:
+    lengths, batches = (
+        options.whole_numbers(context_tokens, "--context-tokens"),
+        options.whole_numbers(batch, "--batch"),
+    )
+    tiers = [options.one_of(_TIERS, name, "tier") for name in tier.split(",")]
+    if (in_process := EngineChoice(engine).in_process) and batches != [1]:
+        raise RequestError(
+            "Only SGLang runs requests in batches. Give --engine sglang, or leave --batch out."
+        )
+    where, cases = choose_device(device), []
+    spec = ModelSpec.find(str(save_random_model(scratch.resolve() / "model", "thin")))
+    prompts, stock = PromptBuilder(spec), Stock(spec.folder, where, torch.float32)
+    contexts = [
+        unique_passages(prompts, seed, tokens, _PASSAGE_CHARACTERS) for seed, tokens in enumerate(lengths)
+    ]
+    for name in tiers:
+        save_random_calibration(folder := StoreFolder(scratch.resolve() / name), spec)
+        budgets = {f"{own}_budget": _TIER_BYTES * (own == name) for own in _TIERS}
+        setup = _Setup(
+            spec, prompts, folder.path, where, budgets, ratio, [p for own in contexts for p in own]
+        )
+        with (_embedded if in_process else _sglang)(setup) as ask:
+            cases += [
+                {"tier": name, "tokens": tokens, "batch": size} | _case(ask, stock, passages, size, repeats)
+                for tokens, passages in zip(lengths, contexts, strict=True)
+                for size in batches
+            ]
+    pass_ms = median(case["pass_ms"] for case in cases)
+    return Report(
+        {"engine": engine, "hardware": hardware(where), "cases": cases},
+        f"The host's floor on {hardware(where)}, with the {engine} engine. One pass takes {pass_ms:.1f} ms.\n"
+        f"Each phase has its ms / operations / waits for the device.\n\n{_describe(cases)}",
+    )
