@@ -30,16 +30,8 @@ def attention(arch, dtype, head_size, sliding, cap=0.0, sinks=False):
 
 
 def place(arch, dtype, head_size, stored, features, angles=None, pairing=()):
-    types = dict.fromkeys(["stored_keys", "stored_values"], f"*{stored}")
-    types |= {
-        "keys": f"*{dtype}",
-        "values": f"*{dtype}",
-        "slots": "*i64",
-        "cosines": "*fp32",
-        "sines": "*fp32",
-        "key_levels": "*fp32",
-        "value_levels": "*fp32",
-    }
+    types = {"table": "*i64", "like_stored": f"*{stored}", "like_pool": f"*{dtype}"}
+    types |= {"slots": "*i64", "levels": "*fp32"}
     types |= dict.fromkeys(["features", "key_shifts", "value_shifts"], f"*{dtype}")
     settings = triton_place.launch_settings(
         head_size,
@@ -48,7 +40,9 @@ def place(arch, dtype, head_size, stored, features, angles=None, pairing=()):
         angles or (1, head_size // 2),
         Pairing(*pairing),
     )
-    return build(triton_place.place_kernel, arch, types, settings)
+    return build(
+        triton_place.place_kernel, arch, types, settings | {"STORED_ALIGNED": 16, "POOL_ALIGNED": 16}
+    )
 
 
 def build(function, arch, given, constants):
@@ -58,7 +52,7 @@ def build(function, arch, given, constants):
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(names)
-        if types[name] not in ("constexpr", "fp32") and name not in ("count", "window")
+        if types[name] not in ("constexpr", "fp32") and name not in ("slots", "window")
     }
     source = ASTSource(function, types, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
@@ -68,7 +62,7 @@ def build(function, arch, given, constants):
     return {
         "arch": arch,
         "kernel": function.__name__,
-        "dtype": given["keys"],
+        "dtype": given.get("keys") or given["like_pool"],
         "cubin_bytes": len(kernel.asm["cubin"]),
         "shared": kernel.metadata.shared,
         **{name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)},

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,10 +104,14 @@ class GivenSource:
         self._whole = kv
         self.kv, self.positions, self.shifts = kv.rows(positions), positions, torch.zeros_like(positions)
 
-    def layer(self, layer):
-        future = Future()
-        future.set_result([self.kv.layer(layer)])
-        return future
+    def stage(self, layer):
+        return range(layer, layer + 1), [self.kv.layer(slice(layer, layer + 1))]
+
+    def keys(self, layer):
+        pass
+
+    def anchors(self, depth):
+        return torch.arange(len(self.positions)), [self.kv.layer(slice(depth))]
 
     def read_ahead(self):
         pass

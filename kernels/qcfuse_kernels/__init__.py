@@ -1,9 +1,10 @@
 """Attention for rows scattered through their prompts, and placing stored KV. Internal to QCFuse."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
@@ -20,6 +21,7 @@ __all__ = [
     "serves",
     "sparse_attention",
     "through",
+    "uses_triton",
 ]
 
 _triton: ContextVar[bool] = ContextVar("triton")
@@ -35,8 +37,8 @@ def through(*, triton: bool) -> Iterator[None]:
         _triton.reset(before)
 
 
-def uses_triton(tensor: Tensor) -> bool:
-    return _triton.get(tensor.is_cuda)
+def uses_triton(device: torch.device) -> bool:
+    return _triton.get(device.type == "cuda")
 
 
 def sparse_attention(
@@ -58,7 +60,7 @@ def sparse_attention(
     `keys` and `values` are [slots, KV heads, head size]; those before or after all that a request's
     rows see may hold anything.
     """
-    if uses_triton(queries):
+    if uses_triton(queries.device):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
         return triton_attention(queries, keys, values, layout, scale, window, cap, sinks)
@@ -67,19 +69,33 @@ def sparse_attention(
 
 
 def place(
-    stored: tuple[Tensor, Tensor],
-    pool: tuple[Tensor, Tensor],
-    placement: Placement,
+    pieces: Sequence[tuple[Tensor, Tensor]],
+    pools: Sequence[tuple[Tensor, Tensor]],
+    placements: Sequence[Placement],
     shift: Shift | None = None,
     levels: Tensor | None = None,
 ) -> None:
-    """Convert and shift a layer's stored keys and values, turn the keys, and write both to their slots.
+    """Convert and shift some layers' stored keys and values, turn the keys, and write both to their slots.
 
-    `stored` is on the pool's device, in any floating-point type, in INT8, or in INT4 with `levels`:
-    those of `quantise.pack` for the keys and for the values, stacked, contiguous and in float32.
+    Each layer has one of the `pools` and `placements`. The others have a leading axis for the layers.
+    The `pieces` hold the tokens end to end, on the pools' device: in any floating-point type, in INT8, or in
+    INT4 with `levels`. Those are `quantise.pack`'s for the keys and the values, contiguous and in float32.
     """
-    if uses_triton(pool[0]):
+    if uses_triton(pools[0][0].device):
         from qcfuse_kernels.triton_place import triton_place
 
-        return triton_place(stored, pool, placement, shift, levels)
-    return (native_place if all(map(serves, pool)) else cpu_place)(stored, pool, placement, shift, levels)
+        return triton_place(pieces, pools, placements, shift, levels)
+    if shift and len(pieces) > 1:  # One product for all tokens is quicker than one for each piece.
+        keys, values = (torch.cat(halves, dim=1) for halves in zip(*pieces, strict=True))
+        pieces = [(keys, values)]
+    for layer, (pool, placement) in enumerate(zip(pools, placements, strict=True)):
+        start, kernel = 0, native_place if all(map(serves, pool)) else cpu_place
+        fitted = shift and shift.layers(layer), None if levels is None else levels[layer]
+        for keys, values in pieces:
+            kernel(
+                (keys[layer], values[layer]),
+                pool,
+                placement.part(start, start := start + keys.shape[1]),
+                *fitted,
+            )
+    return None

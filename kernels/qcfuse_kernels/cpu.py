@@ -113,7 +113,7 @@ def cpu_place(
     shift: Shift | None = None,
     levels: Tensor | None = None,
 ) -> None:
-    """See `place`. Where the slots are a run of float32, keys are turned straight into them."""
+    """`place` for one piece of one layer. Keys are turned straight into a run of float32 slots."""
     keys, values = (
         unpack(half, pool[0].shape[-1], None if levels is None else levels[at])
         for at, half in enumerate(stored)

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,9 @@ class RowLayout:
     def __init__(self, positions: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
         self.slots: list[Tensor] = []
         for rows, table in zip(positions, slots, strict=True):
-            if bool((rows.diff() <= 0).any()):
+            if (np.diff(own := rows.numpy()) <= 0).any():
                 raise ValueError("a request's positions must ascend")
-            seen = int(rows[-1]) + 1 if len(rows) else 0
+            seen = int(own[-1]) + 1 if len(own) else 0
             if seen > len(table):
                 raise ValueError(f"position {seen - 1} is beyond a slot table of {len(table)}")
             self.slots.append(table[:seen])
@@ -73,8 +74,11 @@ class Shift(NamedTuple):
     features: Tensor
     """[tokens, features]."""
     keys: Tensor
-    """[features, KV heads, head size], like `values`."""
+    """[features, KV heads, head size], like `values`. Both may have a leading axis of layers."""
     values: Tensor
+
+    def layers(self, index: int | slice) -> "Shift":
+        return Shift(self.features, self.keys[index], self.values[index])
 
 
 class Pairing(NamedTuple):
@@ -99,8 +103,11 @@ class Placement:
     def __init__(self, slots: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing = HALVES) -> None:
         """`slots` is [tokens]. The angles are [tokens, KV heads or 1, pairs], contiguous and in float32."""
         self.slots, self.cos, self.sin, self.pairing = slots, cos, sin, pairing
-        self.run = None if slots.is_cuda else as_slice(slots)
         self._parts: dict[tuple[int, int], Placement] = {}
+
+    @cached_property
+    def run(self) -> slice | None:
+        return None if self.slots.is_cuda else as_slice(self.slots)
 
     def part(self, start: int, end: int) -> "Placement":
         """Of these tokens only."""

@@ -108,7 +108,7 @@ def native_place(
     shift: Shift | None = None,
     levels: Tensor | None = None,
 ) -> None:
-    """See `place`. Values are placed like keys that have no pairs to turn."""
+    """`place` for one piece of one layer. Values are placed like keys that have no pairs to turn."""
     slots, (tokens, angle_heads, pairs) = placement.slots.long().contiguous(), placement.cos.shape
     features = _in_words(shift.features, pool[0].dtype) if shift else torch.empty(tokens, 0)
     for at, target in enumerate(pool):

@@ -1,8 +1,13 @@
-"""The Triton path of `place`: one program for each block of tokens and each KV head."""
+"""The Triton path of `place`: one program for each block of tokens, each KV head and each layer.
 
+Pieces of stored KV and the layers' pools lie anywhere in memory, so the kernel gets their addresses.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -61,23 +66,26 @@ def _shifted(numbers: tl.tensor, features: tl.tensor, shifts: tl.tensor, real: t
     return tl.dot(features, tl.load(shifts, mask=real, other=0.0), numbers, input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["count"])  # Else a prompt of another length could compile it again.
+@triton.jit
+def _pointer(address: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(like.dtype), ALIGNED)
+
+
+# Else a prompt with other passages could compile it again.
+@triton.jit(do_not_specialize_on_alignment=["like_stored", "like_pool", "slots"])
 def place_kernel(
-    stored_keys: tl.tensor,
-    stored_values: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    table: tl.tensor,
+    like_stored: tl.tensor,
+    like_pool: tl.tensor,
     slots: tl.tensor,
-    cosines: tl.tensor,
-    sines: tl.tensor,
     features: tl.tensor,
     key_shifts: tl.tensor,
     value_shifts: tl.tensor,
-    key_levels: tl.tensor,
-    value_levels: tl.tensor,
-    count: tl.tensor,
+    levels: tl.tensor,
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
+    STORED_ALIGNED: tl.constexpr,
+    POOL_ALIGNED: tl.constexpr,
     HALF: tl.constexpr,
     TURNING: tl.constexpr,
     START: tl.constexpr,
@@ -92,13 +100,28 @@ def place_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1).to(tl.int64)
-    tokens = (tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)[:, None]
+    """`table` has five numbers for each layer and then for each block. `triton_place` says which."""
+    head, heads, layer = tl.program_id(1).to(tl.int64), tl.num_programs(1), tl.program_id(2).to(tl.int64)
+    of_layer, of_block = table + 5 * layer, table + 5 * (tl.num_programs(2) + tl.program_id(0))
+    keys = _pointer(tl.load(of_layer), like_pool, POOL_ALIGNED)
+    values = _pointer(tl.load(of_layer + 1), like_pool, POOL_ALIGNED)
+    cosines = tl.multiple_of(tl.load(of_layer + 2).to(tl.pointer_type(tl.float32)), POOL_ALIGNED)
+    sines = tl.multiple_of(tl.load(of_layer + 3).to(tl.pointer_type(tl.float32)), POOL_ALIGNED)
+    earlier_layers = layer * tl.load(of_block + 2)
+    stored_keys = _pointer(tl.load(of_block) + earlier_layers, like_stored, STORED_ALIGNED)
+    stored_values = _pointer(tl.load(of_block + 1) + earlier_layers, like_stored, STORED_ALIGNED)
+    key_levels, value_levels = levels, levels
+    if FOUR_BITS:
+        key_levels = levels + layer * heads * 8 * HALF
+        value_levels = key_levels + heads * 4 * HALF
+
+    rows = tl.arange(0, BLOCK_TOKENS)[:, None]
+    tokens, count = tl.load(of_block + 3) + rows, tl.load(of_block + 4)
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     real = (tokens < count) & (pairs < HALF)
-    source = (tokens * tl.num_programs(1) + head) * STORED_SIZE
+    source = (rows * heads + head) * STORED_SIZE
     target = tl.load(slots + tokens, mask=tokens < count) * slot_stride + head * kv_head_stride
-    angles = (tokens * tl.num_programs(1) + head if ANGLES_BY_HEAD else tokens) * TURNING + pairs
+    angles = (tokens * heads + head if ANGLES_BY_HEAD else tokens) * TURNING + pairs
     cos = tl.load(cosines + angles, mask=real & (pairs < TURNING), other=1.0)
     sin = tl.load(sines + angles, mask=real & (pairs < TURNING), other=0.0)
 
@@ -111,7 +134,7 @@ def place_kernel(
         known = (tokens < count) & (numbers < FEATURES)[None, :]
         own = tl.load(features + tokens * FEATURES + numbers[None, :], mask=known, other=0.0)
         fitted = (numbers < FEATURES)[:, None] & (pairs < HALF)
-        at = (numbers[:, None] * tl.num_programs(1) + head) * (2 * HALF)
+        at = ((layer * FEATURES + numbers[:, None]) * heads + head) * (2 * HALF)
         low = _shifted(low, own, key_shifts + at + first, fitted)
         high = _shifted(high, own, key_shifts + at + second, fitted)
     tl.store(keys + target + first, low * cos - high * sin, mask=real)
@@ -154,37 +177,57 @@ def launch_settings(
     }
 
 
+def _blocks(pieces: Sequence[tuple[Tensor, Tensor]], size: int, row_bytes: int) -> np.ndarray:
+    """[blocks, 5]: the addresses of their keys and values, the bytes to the next layer's, their first token,
+    and the end of their piece.
+    """
+    inner, itemsize = pieces[0][0].shape[2:], pieces[0][0].itemsize
+    described = []
+    for keys, values in pieces:
+        if (strides := keys.stride()) != values.stride() or (inner[0] > 1 and strides[2] != inner[1]):
+            raise ValueError("stored keys and values must share their strides, and a layer's be contiguous")
+        described.append((keys.data_ptr(), values.data_ptr(), strides[0] * itemsize, keys.shape[1]))
+    addresses, layer_bytes, lengths = np.split(np.array(described), [2, 3], axis=1)
+    counts, ends = -(-lengths[:, 0] // size), lengths.cumsum(0)
+    table = np.hstack([addresses, layer_bytes, ends - lengths, ends]).repeat(counts, axis=0)
+    skipped = size * (np.arange(len(table)) - (counts.cumsum() - counts).repeat(counts))
+    return table + skipped[:, None] * [row_bytes, row_bytes, 0, 1, 0]
+
+
 def triton_place(
-    stored: tuple[Tensor, Tensor],
-    pool: tuple[Tensor, Tensor],
-    placement: Placement,
+    pieces: Sequence[tuple[Tensor, Tensor]],
+    pools: Sequence[tuple[Tensor, Tensor]],
+    placements: Sequence[Placement],
     shift: Shift | None = None,
     levels: Tensor | None = None,
 ) -> None:
-    """See `place`."""
-    keys, values = pool
-    if keys.stride() != values.stride() or keys.stride(2) != 1:
+    """See `place`. One launch serves every piece and every layer."""
+    stored, keys, placement = pieces[0][0], pools[0][0], placements[0]
+    strides, (_, kv_heads, head_size) = keys.stride(), keys.shape
+    if strides[2] != 1 or any(half.stride() != strides for pool in pools for half in pool):
         raise ValueError("keys and values must share their strides, and each head must be contiguous")
-    count, kv_heads, _ = stored[0].shape
-    settings = launch_settings(
-        keys.shape[2],
-        stored[0].dtype,
-        len(shift.keys) if shift else 0,
-        placement.cos.shape[1:],
-        placement.pairing,
-    )
+    features = shift.features.shape[1] if shift else 0
+    settings = launch_settings(head_size, stored.dtype, features, placement.cos.shape[1:], placement.pairing)
+    row_bytes = kv_heads * stored.shape[3] * stored.itemsize
+    blocks = _blocks(pieces, settings["BLOCK_TOKENS"], row_bytes)
+    layers = [
+        (pool[0].data_ptr(), pool[1].data_ptr(), own.cos.data_ptr(), own.sin.data_ptr(), 0)
+        for pool, own in zip(pools, placements, strict=True)
+    ]
+    table = torch.from_numpy(np.vstack([layers, blocks])).to(keys.device, non_blocking=True)
     if shift and not keys.is_cuda:  # Triton's interpreter multiplies bfloat16 matrices wrongly.
         shift = Shift(*(part.float() for part in shift))
     with torch.cuda.device_of(keys):
-        place_kernel[triton.cdiv(count, settings["BLOCK_TOKENS"]), kv_heads](
-            *(half.contiguous() for half in stored),
-            *pool,
+        place_kernel[len(blocks), kv_heads, len(layers)](
+            table,
+            stored,
+            keys,
             placement.slots,
-            placement.cos,
-            placement.sin,
             *shift or (None,) * 3,
-            *(None, None) if levels is None else levels,
-            count,
-            *keys.stride()[:2],
+            levels,
+            *strides[:2],
+            # Each tensor starts a whole number of tokens or heads into its allocation.
+            STORED_ALIGNED=math.gcd(16, row_bytes),
+            POOL_ALIGNED=math.gcd(16, head_size * keys.itemsize, 4 * settings["TURNING"]),
             **settings,
         )

@@ -47,8 +47,9 @@ class PromptCorrection(NamedTuple):
         """[tokens]: how far each token's cached KV is likely to be from the exact, up to a factor."""
         return (self.features @ self.fitted.drift / 2).exp().cpu()
 
-    def shifts(self, model: Model, positions: Tensor) -> list[Shift]:
-        """For each layer: what is added to the stored KV of the tokens at `positions`."""
-        features = self.features[sent(model, torch.searchsorted(self.positions, positions))]
-        features = features.to(model.geometry.dtype)
-        return [Shift(features, *layer) for layer in zip(*self.fitted.shifts, strict=True)]
+    def shift(self, model: Model, positions: Tensor) -> Shift:
+        """What is added to the stored KV of the tokens at `positions`, at every layer."""
+        features = self.features
+        if len(positions) < len(self.positions):
+            features = features[sent(model, torch.searchsorted(self.positions, positions))]
+        return Shift(features.to(model.geometry.dtype), *self.fitted.shifts)

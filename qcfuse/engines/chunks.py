@@ -106,7 +106,7 @@ class ChunkStore:
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
-        watch = (lambda _, own: queries.append(own)) if recipe.anchor_rule in NEED_QUERIES else None
+        watch = (lambda _, own: queries.append(own.clone())) if recipe.anchor_rule in NEED_QUERIES else None
         method, adapter = recipe.method, None
         if method and method.encode_adapter:
             adapter = read_adapter(method.encode_adapter, method.name, self.model)

@@ -5,9 +5,10 @@ embedded engine has one window, with the whole prompt. SGLang has a batch, in wh
 take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,14 +19,17 @@ from qcfuse.engines.lease import Lease
 from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
 from qcfuse.fusion.adapter import read_adapter
+from qcfuse.fusion.probe import SharedProbe, can_share_a_probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.recurrence import whole_bodies
 from qcfuse.fusion.seam import CachedPrompt, Pool, as_ids
 from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
+from qcfuse.fusion.selector import Selector
 from qcfuse.kv.entry import DamagedEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.costs import Work
 from qcfuse.kv.planning.planner import Planner
+from qcfuse_kernels import uses_triton
 
 T = TypeVar("T")
 Fused = tuple[list[PrefillWindow], Tensor | None]
@@ -34,6 +38,24 @@ Fused = tuple[list[PrefillWindow], Tensor | None]
 LOOK_ALIKES = "the passages look too much alike to be fused safely"
 MOST_DISTRUSTED = 0.6
 """With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
+_MOST_LEAD_ON_A_CPU, _MOST_LEAD_ON_A_GPU = 32, 256
+"""Running so many rows of a prefix through the probe's layers costs about as much as one more pass."""
+
+
+def _probers(prompts: Mapping[Task, CachedPrompt]) -> dict[Task, SharedProbe]:
+    """Requests share a probe if they will ask for the same layers, as far as can be told beforehand."""
+    kinds: list[object] = []
+    groups: dict[int, list[Task]] = defaultdict(list)
+    for task, prompt in prompts.items():
+        request, end = task.request, prompt.question_start + len(prompt.question)
+        alike = request.selector, request.critical_layers, request.correction
+        kinds.append(kind := alike if can_share_a_probe(prompt.model, end) else task)
+        groups[kinds.index(kind)].append(task)
+    probers = {}
+    for group in groups.values():
+        selector = cast(Selector, group[0].request.selector)
+        probers |= dict.fromkeys(group, SharedProbe([prompts[task] for task in group], selector.anchor_rule))
+    return probers
 
 
 @dataclass(frozen=True)
@@ -63,11 +85,14 @@ class Pipeline:
                 self._look_up(task, may_encode=True)
         if not due or not all(task.loaded for task in due.values()):
             return None
+        prompts: dict[Task, CachedPrompt] = {}
         for at, task in due.items():
-            task.trace.skip()
             if task.selection is None:
-                windows[at] = self._begin(task, windows[at])
-                task.selection = self._select(task, windows[at])
+                windows[at], prompts[task] = self._begin(task, windows[at])
+        probers = _probers({task: prompt for task, prompt in prompts.items() if task.selection is None})
+        for task, prober in probers.items():
+            task.selection = self._select(task, prompts[task], prober)
+        for at, task in due.items():
             windows[at] = self._narrow(task, windows[at])
         if self._failed():
             return None
@@ -112,52 +137,63 @@ class Pipeline:
                 lease.sample_reads()
         task.trace.lap("lookup")
 
-    def _begin(self, task: Task, window: PrefillWindow) -> PrefillWindow:
-        """Open the cached KV, and compute the prefix, which the probe attends to. Returns the rest."""
-        assert task.lease and task.loaded
-        source = task.source = task.lease.source(task.loaded, task.trace)
-        start, end = window.positions.start, task.prompt.extent.start
-        if start < end:
-            recompute(
-                self.store.model, self.pool, [replace(window, positions=range(start, end))], kv_only=True
-            )
-        task.trace.lap("prefix")
-        if task.correction:
-            tokens = as_ids(task.prompt.tokens)
-            task.features = task.correction.of_prompt(tokens, source.positions, source.offsets)
-        return replace(window, positions=range(max(start, end), window.positions.stop))
+    def _begin(self, task: Task, window: PrefillWindow) -> tuple[PrefillWindow, CachedPrompt]:
+        """Open the cached KV, and select nothing if that is the ratio. Returns what is left of the window.
 
-    def _select(self, task: Task, window: PrefillWindow) -> Selection:
-        assert task.source and task.request.selector
-        if round(task.ratio * len(task.source.positions)) == 0:
-            return Selection(task.source.positions[:0], task.ratio)
-        scored, trace = self._score(task, window), task.trace
+        A probe attends to the prefix. A short one runs within the probe and then again with the other rows,
+        which costs less than a pass of its own.
+        """
+        assert task.lease and task.loaded
+        task.trace.skip()
+        model, prompt, tokens = self.store.model, task.prompt, as_ids(task.prompt.tokens)
+        source = task.source = task.lease.source(task.loaded, task.trace)
+        if round(task.ratio * len(source.positions)) == 0:
+            task.selection = Selection(source.positions[:0], task.ratio)
+        lead = range(window.positions.start, prompt.extent.start)
+        shares = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))
+        is_short = len(lead) <= (_MOST_LEAD_ON_A_GPU if uses_triton(model.device) else _MOST_LEAD_ON_A_CPU)
+        if lead and (model.blank or not (task.selection or (shares and is_short))):
+            recompute(model, self.pool, [replace(window, positions=lead)], kv_only=True)
+            window = replace(window, positions=range(lead.stop, window.positions.stop))
+            task.trace.lap("prefix")
+        if task.correction:
+            task.features = task.correction.of_prompt(tokens, source.positions, source.offsets)
+        task.trace.lap("select")
+        # It is the whole prompt: under chunked prefill, the question is in a later window.
+        return window, CachedPrompt(
+            model,
+            self.pool,
+            prefix_slots=window.slots[: min(window.positions.start, lead.stop)],
+            prefix_length=lead.stop,
+            tokens=tokens,
+            question=as_ids(prompt.question),
+            question_start=prompt.extent.stop,
+            source=source,
+            trace=task.trace,
+            state=(window.states or {}).get(window.positions.start, {}),
+        )
+
+    def _select(self, task: Task, prompt: CachedPrompt, prober: SharedProbe) -> Selection:
+        assert task.request.selector
+        scored, trace = self._score(task, prompt, prober), task.trace
         if trace.observe and not self.guard.failure:
             trace.lap("select")
             trace.observe(scored)
             trace.skip()
-        return select(task.request.selector, scored, task.ratio)
+        selection = select(task.request.selector, scored, task.ratio)
+        trace.lap("select")
+        return selection
 
-    def _score(self, task: Task, window: PrefillWindow) -> Scored:
-        """Over the whole prompt: under chunked prefill, the question is in a later window."""
-        assert task.source and task.request.selector
-        prompt = CachedPrompt(
-            self.store.model,
-            self.pool,
-            prefix_slots=window.slots[: task.prompt.extent.start],
-            tokens=as_ids(task.prompt.tokens),
-            question=torch.tensor(task.prompt.question),
-            question_start=task.prompt.extent.stop,
-            source=task.source,
-            trace=task.trace,
-            state=(window.states or {}).get(window.positions.start, {}),
-        )
-        return score(task.request.selector, prompt, task.request.critical_layers, task.features)
+    def _score(self, task: Task, prompt: CachedPrompt, prober: SharedProbe) -> Scored:
+        assert task.request.selector
+        task.trace.skip()
+        return score(task.request.selector, prompt, task.request.critical_layers, task.features, prober)
 
     def _narrow(self, task: Task, window: PrefillWindow) -> PrefillWindow:
         """The window, less the rows whose KV the store supplies."""
         model, selection, selector = self.store.model, task.selection, task.request.selector
         assert task.source and selection and selector
+        task.trace.skip()
         # After a retraction the window runs on past the prompt, into the answer so far.
         length, distrusted = (
             max(window.positions.stop, len(task.prompt.tokens)),
@@ -201,7 +237,9 @@ class Pipeline:
             self._look_up(task, may_encode=True)
             if not task.loaded:
                 raise RequestError(f"The request has no scores, since {task.fallback_reason}.")
-            return self._score(task, self._begin(task, window))
+            task.ratio = 1.0  # With none to select, it would not prepare for a probe.
+            _, prompt = self._begin(task, window)
+            return self._score(task, prompt, _probers({task: prompt})[task])
 
         return self._until_sound(work, [task])
 

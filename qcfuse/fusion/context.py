@@ -11,7 +11,14 @@ from qcfuse.correction.ranker import evidence, observe
 from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.anchors import key_norms
 from qcfuse.fusion.drift import Drift, measure_drift
-from qcfuse.fusion.probe import Probe, attention_received, check_layers, out_of_sight, probe, queries_and_keys
+from qcfuse.fusion.probe import (
+    Probe,
+    SharedProbe,
+    attention_received,
+    check_layers,
+    out_of_sight,
+    queries_and_keys,
+)
 from qcfuse.fusion.rotary import Repositioner, fetch_keys
 from qcfuse.fusion.seam import KV, CachedPrompt, all_heads, join
 
@@ -45,7 +52,7 @@ class Context:
         self,
         prompt: CachedPrompt,
         critical_layers: tuple[int, ...],
-        anchor_rule: str,
+        prober: SharedProbe,
         passes: list[Probe | Drift],
         foreseen: Sequence[int],
         correction: PromptCorrection | None,
@@ -57,12 +64,12 @@ class Context:
         source = prompt.source
         self.tokens, self.positions = prompt.tokens[source.positions], source.positions
         self.offsets = source.offsets
-        self.question, self.prefix_length = prompt.question, len(prompt.prefix_slots)
+        self.question, self.prefix_length = prompt.question, prompt.prefix_length
         self.layers, self.critical_layers = prompt.model.geometry.layers, critical_layers
         self.has_ranker = bool(correction and correction.fitted.ranker)
         self.is_hybrid = bool(prompt.model.blank)
         self._prompt, self._model, self._source = prompt, prompt.model, source
-        self._anchor_rule, self._passes, self._correction = anchor_rule, passes, correction
+        self._prober, self._passes, self._correction = prober, passes, correction
         self._foreseen = foreseen
 
     @cached_property
@@ -121,8 +128,8 @@ class Context:
     def _probe(self, layers: Sequence[int]) -> Probe:
         deepest = max(check_layers(self._model, layers))
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
-        if probed is None:
-            self._passes.append(probed := probe(self._prompt, [*layers, *self._foreseen], self._anchor_rule))
+        while probed is None or deepest >= len(probed.queries):
+            self._passes.append(probed := self._prober(self._prompt, [*layers, *self._foreseen]))
         return probed
 
     def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:

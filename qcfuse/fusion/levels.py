@@ -25,7 +25,12 @@ def _bounded(units: Tensor) -> Tensor:
 def find_levels(model: Model, sample: Sequence[int]) -> Levels:
     """Every rank must call it. A key's channel gets finer steps the larger the queries that it meets."""
     queries, skipped = list[Tensor](), len(sample) // 6  # The first tokens are sinks, and unlike a chunk's.
-    ((kv, _),) = encode(model, [sample], prime(model), lambda _, own: queries.append(own[skipped:].float()))
+    ((kv, _),) = encode(
+        model,
+        [sample],
+        prime(model),
+        lambda _, own: queries.append(own[skipped:].to(torch.float32, copy=True)),
+    )
     behind_it = torch.full((len(sample) - skipped,), len(sample) - skipped)
     moved = Repositioner(model, behind_it).stacked(kv.rows(slice(skipped, None)))
     spreads, means = torch.std_mean(torch.stack(moved, 1).float(), 2, keepdim=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.attention import attention
 from qcfuse.fusion.recurrence import carrying
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Recur, Tailoring, join, sent
+from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Tailoring, join, sent
 from qcfuse_kernels import RowLayout
 
 _SCORES_AT_ONCE = 1 << 24
@@ -26,26 +27,107 @@ class Probe:
     """The cost, in rows run through the whole model."""
 
 
-def probe(prompt: CachedPrompt, layers: Sequence[int], anchor_rule: str) -> Probe:
-    """Run the question over the prefix and the anchors, as far as the deepest of `layers`."""
-    model, depth = prompt.model, max(check_layers(prompt.model, layers))
-    keys = {layer: prompt.source.keys(layer) for layer in dict.fromkeys(layers)}
-    positions, anchors = _stand_ins(prompt, anchor_rule, depth)
-    prompt.source.read_ahead()
+def can_share_a_probe(model: Model, question_end: int) -> bool:
+    """Whether other rows may run beside a question: those of its prefix, or of other requests.
 
-    def before(layer: int) -> list[KV]:
-        prompt.trace.mark_layer(layer)
-        return [prompt.prefix(layer), anchors(layer)]
+    A recurrent state is one question's own, and so is the number of anchors within a sliding window.
+    """
+    return not model.blank and all(not window or window >= question_end for window in model.windows)
 
-    earlier = torch.cat([torch.arange(len(prompt.prefix_slots)), positions])
-    start, recur = prompt.question_start, None
-    if model.blank:  # The question's state stands for the prefix and every body.
-        recur = carrying(
-            {0: dict(prompt.state)}, 0, start + torch.arange(len(prompt.question)), prompt.source.bodies()
+
+class SharedProbe:
+    """When the first of these prompts is probed, the others are too, in the same pass."""
+
+    def __init__(self, prompts: Sequence[CachedPrompt], anchor_rule: str) -> None:
+        self._waiting, self._anchor_rule = list(prompts), anchor_rule
+        self._done: dict[CachedPrompt, Probe] = {}
+
+    def __call__(self, prompt: CachedPrompt, layers: Sequence[int]) -> Probe:
+        """It may be another prompt's that chose the layers, and then it may be too shallow."""
+        if prompt not in self._done:
+            prompts, self._waiting = self._waiting if prompt in self._waiting else [prompt], []
+            self._done.update(zip(prompts, probe(prompts, layers, self._anchor_rule), strict=True))
+        return self._done.pop(prompt)
+
+
+def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: str) -> list[Probe]:
+    """Run each question over its prefix and its anchors, as far as the deepest of `layers`.
+
+    What the pool lacks of a prefix runs too. For that, or for several prompts, see `can_share_a_probe`.
+    """
+    first, model = prompts[0], prompts[0].model
+    depth = max(check_layers(model, layers))
+    keys = [{layer: prompt.source.keys(layer) for layer in dict.fromkeys(layers)} for prompt in prompts]
+    stand_ins, anchors = _stand_ins(prompts, anchor_rule, depth)
+    for prompt in prompts:
+        prompt.source.read_ahead()
+    prefix_slots = torch.cat([prompt.prefix_slots for prompt in prompts])
+    tokens, positions, layout = _rows(prompts, list(map(len, stand_ins)))
+    # The keys carry their true positions, so the mask needs only their order. A window then has as many
+    # keys as the last row really sees.
+    end, seen = first.question_start + len(first.question), dict[int | None, int]()
+    if not can_share_a_probe(model, end):
+        visible = torch.cat([torch.arange(len(prefix_slots)), stand_ins[0], positions])
+        seen = {window: int((visible >= end - window).sum()) for window in set(model.windows) if window}
+    found: list[Tensor] = []
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
+        found.append(queries.clone())
+        if layer == depth:
+            return None
+        first.trace.mark_layer(layer)
+        kv = KV.join([first.pool(layer).take(prefix_slots), anchors(layer), fresh])
+        return attention(model, layer, queries, kv, layout, seen.get(model.windows[layer]))
+
+    # In a hybrid, the question's state stands for the prefix and every body.
+    recur = carrying({0: dict(first.state)}, 0, positions, first.source.bodies()) if model.blank else None
+    model.run(sent(model, tokens), sent(model, positions), attend, Tailoring(recur=recur))
+    probes, end = [], 0
+    for prompt, own_keys in zip(prompts, keys, strict=True):
+        end += (rows := prompt.prefix_length - len(prompt.prefix_slots) + len(prompt.question))
+        question = slice(end - len(prompt.question), end)
+        queries = found if len(tokens) == len(prompt.question) else [own[question] for own in found]
+        probes.append(Probe(queries, own_keys, rows * depth / model.geometry.layers))
+        prompt.trace.lap("probe")
+    return probes
+
+
+def _rows(prompts: Sequence[CachedPrompt], anchors: Sequence[int]) -> tuple[Tensor, Tensor, RowLayout]:
+    """The tokens, their positions, and their layout over all prefixes, then all anchors, then all rows."""
+    tokens, positions, ranks, slots = [], [], [], []
+    prefix_at = 0
+    anchor_at = sum(len(prompt.prefix_slots) for prompt in prompts)
+    row_at = anchor_at + sum(anchors)
+    for prompt, count in zip(prompts, anchors, strict=True):
+        cached, length = len(prompt.prefix_slots), prompt.prefix_length
+        lead, question = np.arange(cached, length), np.arange(len(prompt.question))
+        tokens += [prompt.tokens[cached:length], prompt.question]
+        positions += [lead, prompt.question_start + question]
+        ranks.append(torch.from_numpy(np.concatenate([lead, length + count + question])))
+        own = [prefix_at + np.arange(cached), row_at + lead - cached, anchor_at + np.arange(count)]
+        table = np.concatenate([*own, row_at + len(lead) + question])
+        slots.append(sent(prompt.model, torch.from_numpy(table)))
+        prefix_at, anchor_at, row_at = prefix_at + cached, anchor_at + count, row_at + len(ranks[-1])
+    return torch.cat(tokens), torch.from_numpy(np.concatenate(positions)), RowLayout(ranks, slots)
+
+
+def _stand_ins(
+    prompts: Sequence[CachedPrompt], anchor_rule: str, depth: int
+) -> tuple[list[Tensor], Callable[[int], KV]]:
+    """Where each prompt has the tokens that stand in for its passages, and the KV of all at a layer."""
+    model, sources = prompts[0].model, [prompt.source for prompt in prompts]
+    if anchor_rule == "none":
+        return [source.positions[:0] for source in sources], model.geometry.empty(0, model.device).layer
+    if anchor_rule == "all":
+        moved = Repositioner(model, torch.cat([source.shifts for source in sources]))
+        reads = [list(map(source.layer, range(depth))) for source in sources]
+        return [source.positions for source in sources], lambda layer: moved.kv(
+            layer, KV.join([piece for own in reads for piece in own[layer].result()])
         )
-    queries = run_question(model, prompt.question, start, earlier, before, depth, recur)
-    prompt.trace.lap("probe")
-    return Probe(queries, keys, len(prompt.question) * depth / model.geometry.layers)
+    held = [(source, *source.anchors(depth)) for source in sources]
+    moved = Repositioner(model, torch.cat([source.shifts[rows] for source, rows, _ in held]))
+    layers = moved.stacked(KV.join([piece for *_, pieces in held for piece in pieces])).layers()
+    return [source.positions[rows] for source, rows, _ in held], layers.__getitem__
 
 
 def queries_and_keys(
@@ -72,50 +154,6 @@ def check_layers(model: Model, layers: Sequence[int]) -> Sequence[int]:
     if not layers or not all(0 <= layer < model.geometry.layers for layer in layers):
         raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {model.geometry.layers - 1}.")
     return layers
-
-
-def _stand_ins(prompt: CachedPrompt, anchor_rule: str, depth: int) -> tuple[Tensor, Callable[[int], KV]]:
-    """Where the tokens are that stand in for the passages, and their KV at each layer below `depth`."""
-    model, source = prompt.model, prompt.source
-    if anchor_rule == "none":
-        return source.positions[:0], model.geometry.empty(0, model.device).layer
-    if anchor_rule == "all":
-        repositioner, reads = Repositioner(model, source.shifts), list(map(source.layer, range(depth)))
-        return source.positions, lambda layer: repositioner.kv(layer, KV.join(reads[layer].result()))
-    rows, pieces = source.anchors(depth)
-    return source.positions[rows], Repositioner(model, source.shifts[rows]).stacked(KV.join(pieces)).layer
-
-
-def run_question(
-    model: Model,
-    question: Tensor,
-    start: int,
-    earlier: Tensor,
-    before: Callable[[int], Sequence[KV]],
-    depth: int,
-    recur: Recur | None = None,
-) -> list[Tensor]:
-    """The rotated queries of `question` [rows], which stands at position `start`, up to layer `depth`.
-
-    `before` gives what it may attend to at a layer, rotated to its true positions, which are `earlier`.
-    """
-    found: list[Tensor] = []
-    positions = torch.cat([earlier, torch.arange(start, end := start + len(question))])
-    # The keys carry their true positions, so the mask needs only their order. A window then has as many
-    # keys as the last row really sees.
-    order = torch.arange(len(positions))
-    layout = RowLayout([order[-len(question) :]], [sent(model, order)])
-    seen = {window: window and int((positions >= end - window).sum()) for window in set(model.windows)}
-
-    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
-        found.append(queries)
-        if layer == depth:
-            return None
-        kv = KV.join([*before(layer), fresh])
-        return attention(model, layer, queries, kv, layout, seen[model.windows[layer]])
-
-    model.run(sent(model, question), sent(model, positions[-len(question) :]), attend, Tailoring(recur=recur))
-    return found
 
 
 def attention_received(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -46,37 +47,48 @@ class PrefillWindow:
     """Of a hybrid. It has the window's first position, and gets the one after its last."""
     recur: Recur | None = None
     """Takes the place of `states`."""
+    layer_by_layer: bool = False
+    """Whether the pool holds only one layer at a time."""
 
-    @property
+    @cached_property
     def rows(self) -> Tensor:
         """The positions to compute now."""
         if self.plan is None:
             return torch.arange(self.positions.start, self.positions.stop)
-        return self.plan[(self.plan >= self.positions.start) & (self.plan < self.positions.stop)]
+        start, end = self.plan.numpy().searchsorted([self.positions.start, self.positions.stop])
+        return self.plan[start:end]
 
 
 class _Loader:
     """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
-    def __init__(self, model: Model, window: PrefillWindow, source: KVSource) -> None:
+    def __init__(self, model: Model, pool: Pool, window: PrefillWindow, source: KVSource) -> None:
         if window.exact is None:
             source.read_ahead()
-        self._source, self._model = source, model
+        self._source, self._model, self._pool = source, model, pool
         positions = sent(model, source.positions)
         self._exact = window.exact.rows(positions) if window.exact else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
-        self._shifts = window.correction.shifts(model, source.positions) if window.correction else None
+        self._shift = window.correction.shift(model, source.positions) if window.correction else None
+        self._most = 1 if window.layer_by_layer else model.geometry.layers
+        self._placed = 0
+        self._stage: tuple[range, Sequence[KV]] = range(0), ()
 
-    def load(self, layer: int, pool: KV) -> None:
-        if self._exact and layer < len(self._exact.keys):
-            pool.write(self._placements[layer].slots, self._exact.layer(layer))
+    def load(self, layer: int) -> None:
+        """This layer, and with it as many of the next as have arrived."""
+        if layer < self._placed:
             return
-        start, pieces = 0, self._source.layer(layer).result()
-        shift = self._shifts[layer] if self._shifts else None
-        for keys, values in [KV.join(pieces)] if shift else pieces:
-            placement = self._placements[layer].part(start, start := start + len(keys))
-            stored = sent(self._model, keys), sent(self._model, values)
-            place(stored, pool, placement, shift, levels_of(self._model, layer))
+        if self._exact and layer < len(self._exact.keys):
+            self._pool(layer).write(self._placements[layer].slots, self._exact.layer(layer))
+            return
+        arrived, pieces = self._stage if layer in self._stage[0] else self._source.stage(layer)
+        self._placed = end = min(arrived.stop, layer + self._most)
+        self._stage = (arrived, pieces) if end < arrived.stop else (range(0), ())
+        if range(layer, end) != arrived:
+            pieces = [piece.layer(slice(layer - arrived.start, end - arrived.start)) for piece in pieces]
+        layers, pools = slice(layer, end), list(map(self._pool, range(layer, end)))
+        shift = self._shift and self._shift.layers(layers)
+        place(pieces, pools, self._placements[layers], shift, levels_of(self._model, layers))
 
 
 class _Subset(NamedTuple):
@@ -159,7 +171,7 @@ def recompute(
     as the last layer's KV is written.
     """
     sources = [(window, window.source.touching(window.positions)) for window in windows if window.source]
-    loaders = [_Loader(model, window, source) for window, source in sources if len(source.positions)]
+    loaders = [_Loader(model, pool, window, source) for window, source in sources if len(source.positions)]
     rows = [window.rows for window in windows]
     layout = RowLayout(rows, [window.slots for window in windows])
     tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
@@ -168,10 +180,9 @@ def recompute(
     needed, kept = ({}, {}) if model.blank else _narrowing(model, windows, rows)
 
     def load(layer: int) -> KV:
-        stored = pool(layer)
         for loader in loaders:
-            loader.load(layer, stored)
-        return stored
+            loader.load(layer)
+        return pool(layer)
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
         if watch:

@@ -26,11 +26,18 @@ class KV(NamedTuple):
     keys: Tensor
     values: Tensor
 
-    def layer(self, index: int) -> "KV":
+    def layer(self, index: int | slice) -> "KV":
         return KV(self.keys[index], self.values[index])
+
+    def layers(self) -> list["KV"]:
+        return list(map(KV, self.keys.unbind(), self.values.unbind()))
 
     def rows(self, index: Tensor | slice) -> "KV":
         return KV(self.keys[..., index, :, :], self.values[..., index, :, :])
+
+    def take(self, slots: Tensor) -> "KV":
+        """Like `rows`, in less of the host's time."""
+        return KV(self.keys.index_select(-3, slots), self.values.index_select(-3, slots))
 
     def write(self, slots: Tensor, source: "KV") -> None:
         self.keys.index_copy_(-3, slots, source.keys)
@@ -38,7 +45,8 @@ class KV(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["KV"]) -> "KV":
-        return KV(*map(join, zip(*parts, strict=True)))
+        keys, values = zip(*parts, strict=True)
+        return KV(join(keys), join(values))
 
 
 def join(pieces: Sequence[Tensor]) -> Tensor:
@@ -101,7 +109,8 @@ class Geometry:
 Attend = Callable[[int, Tensor, KV], Tensor | None]
 """Attention for one layer: (layer, rotated queries [rows, heads, head size], the rows' fresh KV).
 
-Returns a tensor shaped like the queries, or None to stop the model there.
+Returns a tensor shaped like the queries, or None to stop the model there. The engine may overwrite the
+arguments afterwards, so what is kept of them must be a copy.
 """
 
 
@@ -269,23 +278,28 @@ class KVSource(Protocol):
 
     def layer(self, layer: int) -> Pending[Sequence[KV]]: ...
 
+    def stage(self, layer: int) -> tuple[range, Sequence[KV]]:
+        """The layers that arrive together with this one, and their stacked KV. It then reads on."""
+
     def bodies(self) -> Sequence[Body]:
         """Of a hybrid: each span, with its summary on the model's device."""
 
     def read_ahead(self) -> None:
-        """Start on the first layers, after whatever has been asked for. Each `layer` then reads on."""
+        """Start on the first layers, after whatever has been asked for. `stage` takes them."""
 
     def touching(self, window: range) -> "KVSource":
         """The part of the spans that lies in `window`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CachedPrompt:
-    """A prompt whose prefix is in the pool, and whose cached spans are still to be fused."""
+    """A prompt whose cached spans are still to be fused."""
 
     model: Model
     pool: Pool
     prefix_slots: Tensor
+    """Of as much of the prefix as is in the pool. Any pass over the prompt must run the rest."""
+    prefix_length: int
     tokens: Tensor
     """[positions], on the CPU."""
     question: Tensor
@@ -297,4 +311,4 @@ class CachedPrompt:
     """Of a hybrid: each recurrent layer's, after the prefix."""
 
     def prefix(self, layer: int) -> KV:
-        return self.pool(layer).rows(self.prefix_slots)
+        return self.pool(layer).take(self.prefix_slots)

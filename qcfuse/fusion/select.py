@@ -12,7 +12,7 @@ from qcfuse.correction.shift import PromptCorrection
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.drift import Drift
-from qcfuse.fusion.probe import Probe
+from qcfuse.fusion.probe import Probe, SharedProbe
 from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.selector import Selector
 
@@ -89,15 +89,23 @@ def score(
     prompt: CachedPrompt,
     critical_layers: tuple[int, ...],
     correction: PromptCorrection | None,
+    prober: SharedProbe,
 ) -> Scored:
     """Have the method score the cached tokens."""
     passes: list[Probe | Drift] = []
     foreseen: list[int] = []
-    context = Context(prompt, critical_layers, selector.anchor_rule, passes, foreseen, correction)
+    context = Context(prompt, critical_layers, prober, passes, foreseen, correction)
     foreseen += _checked_layers(selector, context)
     return Scored(
         prompt, context, checked_scores(selector, selector.score(context), len(context.tokens)), passes
     )
+
+
+def _highest(scores: Tensor, count: int) -> Tensor:
+    """The start of a stable sort from high to low, without sorting the rest."""
+    least = scores.double().topk(count, sorted=False).values.min() if count else torch.inf
+    enough = (scores.double() >= least).nonzero().flatten()
+    return enough[scores[enough].argsort(descending=True, stable=True)[:count]]
 
 
 def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
@@ -107,7 +115,7 @@ def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
     if ratio < 1:
         ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
         budget = selector.layer_budget(context)
-    best = scores.argsort(descending=True, stable=True)[: round(ratio * len(scores))]
+    best = _highest(scores, round(ratio * len(scores)))
     if budget is not None:
         counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
         depths = (torch.arange(len(best))[:, None] < counts).sum(1)

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
@@ -46,7 +46,6 @@ class KVCache:
         self._backend, self.budgets, self.device = backend, budgets, device
         self.tiers = Tiers(device, budgets.device, budgets.cpu, eviction) or None
         self.readers, self.buffers = Readers(device), Buffers(device)
-        self.uploader = None if device.type == "cpu" else Uploader(device)
         self._keeper = device_threads(1, "keep", device)
         self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
         self._unwritten: dict[str, MemoryEntry] = {}
@@ -69,6 +68,10 @@ class KVCache:
 
         shared = Shared(disk, settings.shared_store, settings.learned_ttl or Settings.learned_ttl)
         return cls(shared, budgets, settings.eviction, device)
+
+    @cached_property
+    def uploader(self) -> Uploader | None:
+        return None if self.device.type == "cpu" else Uploader(self.device)
 
     @property
     def anchor_bytes(self) -> int:

@@ -70,13 +70,8 @@ class MemoryEntry:
     anchors: Anchors
     summary: Tensor | None = None
     """Of a hybrid."""
-    layers: Sequence[KV] = ()
-    """Views of `kv`, made once: making a view costs as much as queuing its copy."""
     tier: str = "disk"
     """It is "disk" while it waits to be written."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", self.layers or [KV(*pair) for pair in zip(*self.kv, strict=True)])
 
     @property
     def place(self) -> str:
@@ -95,7 +90,7 @@ class MemoryEntry:
         stacked = {"anchors.keys": self.anchors.kv.keys, "anchors.values": self.anchors.kv.values}
         tensors = {"anchors.rows": self.anchors.rows, **stacked}
         tensors |= {} if self.summary is None else {"summary": self.summary}
-        for layer, halves in enumerate(self.layers):
+        for layer, halves in enumerate(self.kv.layers()):
             tensors.update(zip(_layer_names(layer), halves, strict=True))
         data = {key: as_bytes(tensor) for key, tensor in tensors.items()}
         sums = {key: checksum(name, key, own) for key, own in data.items()}

@@ -1,30 +1,33 @@
-"""Reading a prompt's cached spans layer by layer, in the background."""
+"""Bringing a prompt's cached spans to the device in the background, in stages of one or more layers."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from itertools import accumulate, islice
+from typing import Generic, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qcfuse.fusion.seam import KV, Body
-from qcfuse.kv.backend import DISK, PAGE_CACHE
+from qcfuse.kv.backend import DISK
 from qcfuse.kv.buffers import Bytes
 from qcfuse.kv.cache import KVCache
-from qcfuse.kv.entry import Entry, StoredEntry
+from qcfuse.kv.entry import Entry, MemoryEntry, StoredEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.readers import THREADS, when_all
 from qcfuse.kv.upload import Arriving
 from qcfuse.trace import Trace
 
 T = TypeVar("T")
-_Read = Future[Any]
-"""A layer on its way to the GPU, or else the buffer into which its files were read, if it has any."""
+_Read = Future[Arriving]
+"""What is not on the model's device yet: the files' buffer, if there are any, and then the entries' KV."""
 
-LAYERS_AHEAD = 4
+STAGES_AHEAD = 4
+_STAGE_LAYERS, _STAGE_BYTES = 8, 128 << 20
+"""The most that goes from CPU memory to a GPU at once. A stage costs the host two copies an entry."""
 _LEAST_SHARE_BYTES = 2 << 20
 """A thread gets at least this much of a layer: for less, waking it costs more than it saves."""
 
@@ -64,16 +67,22 @@ class ChunkSource:
     trace: Trace
 
     def __post_init__(self) -> None:
-        self._ahead: dict[int, _Read] = {}
-        self._files = list(dict.fromkeys(s.entry for s in self.spans if isinstance(s.entry, StoredEntry)))
+        self._ahead: dict[range, _Read] = {}
+        entries = dict.fromkeys(span.entry for span in self.spans)
+        self._files = [entry for entry in entries if isinstance(entry, StoredEntry)]
+        self._to_upload = [
+            own
+            for own in entries
+            if isinstance(own, MemoryEntry) and own.place == "cpu" and self.cache.uploader
+        ]
         self._bounds = [0, *accumulate(entry.spec.tokens for entry in self._files)]
         """Each file's rows in the keys, or the values, of a layer that has been read."""
         table = [(span.start, len(span.rows), span.rows.start) for span in self.spans]
-        starts, lengths, firsts = torch.tensor(table, dtype=torch.int64).view(-1, 3).T
-        gaps = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
-        self.positions = torch.arange(len(gaps)) + gaps
-        self.shifts = (starts - firsts - self.origin).repeat_interleave(lengths)
-        self.offsets = self.positions - self.shifts - self.origin
+        starts, lengths, firsts = np.array(table, np.int64).reshape(-1, 3).T
+        positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
+        offsets = positions - (starts - firsts).repeat(lengths)
+        tables = positions, offsets, positions - offsets - self.origin
+        self.positions, self.offsets, self.shifts = map(torch.from_numpy, tables)
 
     def anchors(self, depth: int) -> tuple[Tensor, list[KV]]:
         cache, entries = self.cache, dict.fromkeys(span.entry for span in self.spans)
@@ -83,7 +92,8 @@ class ChunkSource:
             for entry in entries
             if held[entry] is None
         }
-        self.read_ahead()  # Behind the anchors, and without waiting for them.
+        if reads:
+            self.read_ahead()  # Behind the anchors, and without waiting for them.
         for entry, read in reads.items():
             if anchors := self.guard.wait(read):
                 held[entry] = cache.keep_anchors(entry.spec.name, anchors)
@@ -92,14 +102,13 @@ class ChunkSource:
         for entry, span, _ in self.spans:
             if (anchors := held[entry]) is None:
                 return self.positions[:0], [entry.spec.geometry.empty(0, cache.device)]
-            own, kv = anchors
-            if len(span) < entry.spec.tokens:
-                within = slice(*torch.searchsorted(own, torch.tensor([span.start, span.stop])).tolist())
+            own, kv = anchors.rows.numpy(), anchors.kv
+            if (within := slice(*own.searchsorted([span.start, span.stop]).tolist())) != slice(0, len(own)):
                 own, kv = own[within], kv.rows(within)
             rows.append(own + (done - span.start))
             pieces.append(kv)
             done += len(span)
-        return torch.cat(rows), pieces
+        return torch.from_numpy(np.concatenate(rows)), pieces
 
     def bodies(self) -> list[Body]:
         return self._bodies
@@ -115,14 +124,17 @@ class ChunkSource:
         return bodies
 
     def keys(self, layer: int) -> _Reading[list[Tensor]]:
-        halves = 2 if layer in self._ahead else 1
-        read = self._ahead.get(layer) or self._read(layer, 1)
-        return _Reading(lambda: [piece[0] for piece in self._finish(read, layer, halves)])
+        halves = 2 if (layers := range(layer, layer + 1)) in self._ahead else 1
+        read = self._ahead.get(layers) or self._read(layers, 1)
+        return _Reading(lambda: [piece[0] for piece in self._finish(read, layers, halves, stacked=False)])
 
     def layer(self, layer: int) -> _Reading[list[KV]]:
-        read = self._ahead.pop(layer, None) or self._read(layer, 2)
-        self._read_from(layer + 1)
-        return _Reading(lambda: [KV(*piece) for piece in self._finish(read, layer, 2)])
+        read = self._take(layers := range(layer, layer + 1))
+        return _Reading(lambda: [KV(*piece) for piece in self._finish(read, layers, 2, stacked=False)])
+
+    def stage(self, layer: int) -> tuple[range, list[KV]]:
+        layers = self._stages[layer // len(self._stages[0])]
+        return layers, [KV(*piece) for piece in self._finish(self._take(layers), layers, 2, stacked=True)]
 
     def read_ahead(self) -> None:
         self._read_from(0)
@@ -134,34 +146,45 @@ class ChunkSource:
         self._ahead = {}  # Each part reads for itself.
         return replace(self, spans=spans)
 
-    def _read_from(self, first: int) -> None:
+    @cached_property
+    def _stages(self) -> list[range]:
+        """Files are read a layer at a time. A CPU attends to each while it is in the processor's cache."""
         layers = range(self.spans[0].entry.spec.geometry.layers)
-        self._ahead = {
-            layer: self._ahead.get(layer) or self._read(layer, 2)
-            for layer in layers[first : first + LAYERS_AHEAD]
-        }
+        if self._files or not self.cache.uploader:
+            size = 1
+        elif layer_bytes := sum(entry.spec.layer_bytes for entry in self._to_upload):
+            size = max(1, min(_STAGE_LAYERS, _STAGE_BYTES // layer_bytes))
+        else:
+            size = len(layers)
+        return [layers[first : first + size] for first in layers[::size]]
 
-    def _read(self, layer: int, halves: int) -> _Read:
-        """Start on a layer's keys, or on its keys and then its values. Several threads share the files."""
-        geometry, readers = self.spans[0].entry.spec.geometry, self.cache.readers
-        row_bytes = geometry.token_bytes // geometry.layers // 2
+    def _take(self, layers: range) -> _Read:
+        read = self._ahead.pop(layers, None) or self._read(layers, 2)
+        if layers in self._stages:
+            self._read_from(self._stages.index(layers) + 1)
+        return read
+
+    def _read_from(self, stage: int) -> None:
+        stages = self._stages[stage : stage + STAGES_AHEAD]
+        self._ahead = {layers: self._ahead.get(layers) or self._read(layers, 2) for layers in stages}
+
+    def _read(self, layers: range, halves: int) -> _Read:
+        """Start on some layers' keys, or on their keys and values. Several threads share the files."""
         reads: list[Future[None]] = []
-        buffer = None
+        parts = [half[layers.start : layers.stop] for own in self._to_upload for half in own.kv[:halves]]
         if self._files:
+            geometry = self.spans[0].entry.spec.geometry
+            row_bytes = geometry.token_bytes // geometry.layers // 2
             # As large for keys alone, so that any buffer will do for any read.
             size = self._bounds[-1] * row_bytes
             data = self.cache.buffers.take(2 * size)[: halves * size]
-            buffer = (
-                torch.from_numpy(data).view(geometry.dtype).view(-1, geometry.kv_heads, geometry.head_size)
-            )
+            shape = halves, 1, -1, geometry.kv_heads, geometry.head_size
+            parts.insert(0, torch.from_numpy(data).view(geometry.dtype).view(shape))
             for place, share, tokens in self._shares:
-                work = partial(self._fill, share, layer, data.reshape(halves, -1), row_bytes)
-                reads.append(readers.read(place, halves * tokens * row_bytes, work))
-        if uploader := self.cache.uploader:
-            by_half = zip(*self._pieces(buffer, layer, halves), strict=True)
-            upload = partial(uploader.join, [piece for half in by_half for piece in half])
-            return when_all(reads, upload) if reads else readers.threads[PAGE_CACHE].submit(upload)
-        return when_all(reads, lambda: buffer)
+                work = partial(self._fill, share, layers[0], data.reshape(halves, -1), row_bytes)
+                reads.append(self.cache.readers.read(place, halves * tokens * row_bytes, work))
+        uploader = self.cache.uploader
+        return when_all(reads, partial(uploader.upload if uploader and parts else Arriving, parts))
 
     @cached_property
     def _shares(self) -> list[tuple[str, list[int], int]]:
@@ -182,28 +205,26 @@ class ChunkSource:
                 start, end = (row * row_bytes for row in self._bounds[index : index + 2])
                 self._files[index].read(layer, [view[start:end] for view in views])
 
-    def _finish(self, read: _Read, layer: int, halves: int) -> list[Sequence[Tensor]]:
-        result = self.guard.wait(read)
-        if self.guard.failure:
-            geometry = replace(self.spans[0].entry.spec.geometry, layers=1)
-            return [[half[0].zero_() for half in geometry.empty(len(self.positions), self.cache.device)]]
-        if isinstance(result, Arriving):
-            return [result.claim().chunk(halves)]
-        return self._pieces(result, layer, halves)
-
-    def _pieces(self, buffer: Tensor | None, layer: int, halves: int) -> list[Sequence[Tensor]]:
-        """Each span's keys, and perhaps values: from `buffer` if it has a file, or else where they lie."""
-        read: dict[Entry, Sequence[Tensor]] = {}
-        if buffer is not None:
+    def _finish(self, read: _Read, layers: range, halves: int, *, stacked: bool) -> list[Sequence[Tensor]]:
+        """Each span's keys, and perhaps values. Unless they are `stacked`, they are of one layer."""
+        arriving, geometry = self.guard.wait(read), self.spans[0].entry.spec.geometry
+        if self.guard.failure or arriving is None:
+            blank = replace(geometry, layers=len(layers)).empty(len(self.positions), self.cache.device)
+            return [[(half if stacked else half[0]).zero_() for half in blank]]
+        parts, arrived = iter(arriving.claim()), dict[Entry, Sequence[Tensor]]()
+        if self._files:
+            buffer = next(parts).unbind()
             if len(self._files) == len(self.spans) and self._bounds[-1] == len(self.positions):
-                return [buffer.chunk(halves)]
+                return [buffer if stacked else [half[0] for half in buffer]]
             sizes = [entry.spec.tokens for entry in self._files]
-            by_file = zip(*(half.split(sizes) for half in buffer.chunk(halves)), strict=True)
-            read = dict(zip(self._files, by_file, strict=True))
+            by_file = zip(*(half.split(sizes, dim=1) for half in buffer), strict=True)
+            arrived.update(zip(self._files, by_file, strict=True))
+        arrived.update((entry, list(islice(parts, halves))) for entry in self._to_upload)
         pieces: list[Sequence[Tensor]] = []
         for entry, rows, _ in self.spans:
-            whole = read[entry] if isinstance(entry, StoredEntry) else entry.layers[layer][:halves]
-            pieces.append(
-                whole if len(rows) == entry.spec.tokens else [h[rows.start : rows.stop] for h in whole]
+            whole, first = (
+                (arrived[entry], 0) if entry in arrived else (cast(MemoryEntry, entry).kv, layers[0])
             )
+            own = slice(first, first + len(layers)) if stacked else first
+            pieces.append([half[own, rows.start : rows.stop] for half in whole[:halves]])
         return pieces

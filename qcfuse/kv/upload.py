@@ -9,17 +9,17 @@ from torch import Tensor
 
 
 class Arriving(NamedTuple):
-    tensor: Tensor
+    tensors: Sequence[Tensor]
     event: Any = None
-    """Marks the end of the copies that fill it, if they may still be running."""
+    """Marks the end of the copies that fill them, if there are any. They are then parts of one tensor."""
 
-    def claim(self) -> Tensor:
-        """The tensor, for use on this thread's stream, which is made to wait for it."""
-        if self.event is not None and self.tensor.is_cuda:
-            stream = torch.cuda.current_stream(self.tensor.device)
+    def claim(self) -> Sequence[Tensor]:
+        """The tensors, for use on this thread's stream, which is made to wait for them."""
+        if self.event is not None and (first := self.tensors[0]).is_cuda:
+            stream = torch.cuda.current_stream(first.device)
             stream.wait_event(self.event)
-            self.tensor.record_stream(stream)  # Else the next copy could take its memory too soon.
-        return self.tensor
+            first.record_stream(stream)  # Else the next copy could take their memory too soon.
+        return self.tensors
 
 
 class Uploader:
@@ -33,14 +33,15 @@ class Uploader:
         self._lock = threading.Lock()
 
     @torch.inference_mode()
-    def join(self, parts: Sequence[Tensor]) -> Arriving:
-        """`parts` end to end. Each is in pinned memory, or on the device already."""
-        sizes = [len(part) for part in parts]
+    def upload(self, parts: Sequence[Tensor]) -> Arriving:
+        """Each of the `parts` is contiguous, and in pinned memory unless it is new."""
+        sizes = [part.numel() for part in parts]
         with self._lock, self._backend.stream(self._stream):
             self._copying = [pair for pair in self._copying if not pair[0].query()]
-            joined = torch.empty((sum(sizes), *parts[0].shape[1:]), dtype=parts[0].dtype, device=self._device)
-            torch._foreach_copy_(joined.split(sizes), list(parts), non_blocking=True)
+            joined = torch.empty(sum(sizes), dtype=parts[0].dtype, device=self._device)
+            copies = list(map(Tensor.view_as, joined.split(sizes), parts))
+            torch._foreach_copy_(copies, list(parts), non_blocking=True)
             event = self._backend.Event()
             event.record(self._stream)
             self._copying.append((event, parts))
-        return Arriving(joined, event)
+        return Arriving(copies, event)

@@ -9,12 +9,13 @@ from helpers import GivenSource, stock_model, stock_prefill
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.anchors import choose_anchors, high_norm
 from qcfuse.fusion.encode import encode, prime
-from qcfuse.fusion.probe import attention_received, run_question
+from qcfuse.fusion.probe import SharedProbe, attention_received, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.select import make_plan
 from qcfuse.models.spec import ModelSpec
+from qcfuse.trace import Trace
 
 LENGTH = 150
 CONTEXT = torch.arange(10, 140)
@@ -127,6 +128,30 @@ def test_chunks_encoded_together_see_the_primer_and_not_each_other(tiny):
         close(kv, stock_prefill(stock, torch.tensor(primer + chunk))[1].rows(slice(20, None)))
 
 
+def cached_prompt(model, tokens, exact, cached, prefix, question_start):
+    """All that stands between its prefix and its question is an anchor."""
+    source, question = GivenSource(exact, torch.arange(prefix, question_start)), tokens[question_start:]
+    slots = torch.arange(cached)
+    return CachedPrompt(model, exact.layer, slots, prefix, tokens, question, question_start, source, Trace())
+
+
+def test_prompts_that_share_a_probe_get_the_queries_of_a_full_prefill(tiny):
+    model, tokens = load(tiny()), random_tokens()
+    _, exact = stock_prefill(stock_model(tiny()), tokens)
+    expected, passes, cuts = [], [], [(0, 30, 140), (20, 20, 100), (7, 9, 148)]
+    window = PrefillWindow(tokens, torch.arange(len(tokens)), range(len(tokens)))
+    pool = model.geometry.empty(len(tokens), model.device)
+    recompute(model, pool.layer, [window], watch=lambda _, queries: expected.append(queries))
+    model.module.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
+    prober = SharedProbe(prompts := [cached_prompt(model, tokens, exact, *own) for own in cuts], "high-norm")
+    for prompt, (cached, prefix, start) in zip(prompts, cuts, strict=True):
+        probed = prober(prompt, [2])
+        close(probed.queries, [own[start:] for own in expected[:3]])
+        assert probed.rows == (prefix - cached + len(tokens) - start) * 2 / model.geometry.layers
+    assert len(passes) == 1
+    assert (len(prober(prompts[1], [3]).queries), len(passes)) == (4, 2)
+
+
 def test_a_probe_over_exact_kv_gives_stock_attention_and_stops_at_its_layer(family_folder):
     model, stock, tokens = load(family_folder), stock_model(family_folder), random_tokens()
     _, exact = stock_prefill(stock, tokens)
@@ -135,8 +160,7 @@ def test_a_probe_over_exact_kv_gives_stock_attention_and_stops_at_its_layer(fami
     ran = []
     for index, layer in enumerate(model.module.model.layers):
         layer.mlp.register_forward_hook(lambda *_, index=index: ran.append(index))
-    before = exact.rows(slice(140))
-    queries = run_question(model, tokens[140:], 140, torch.arange(140), lambda at: [before.layer(at)], 2)
+    queries = probe([cached_prompt(model, tokens, exact, 20, 20, 140)], [2], "high-norm")[0].queries
     scores = attention_received(queries[2], exact.keys[2], model.scale, causal=True, window=model.windows[2])
     torch.testing.assert_close(scores, weights.mean((0, 1)))
     assert ran == [0, 1]

@@ -64,7 +64,7 @@ def test_kv_is_placed_from_where_a_memory_tier_holds_it(open_rag, monkeypatch):
         rag.ask(QUESTION, **ASK)
 
     def noting(stored, *arguments):
-        placed.add(stored[0].untyped_storage().data_ptr())
+        placed.update(keys.untyped_storage().data_ptr() for keys, _ in stored)
         place(stored, *arguments)
 
     monkeypatch.setattr(recompute, "place", noting)

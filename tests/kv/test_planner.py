@@ -15,7 +15,7 @@ ASK = {"passages": PASSAGES, "max_tokens": 1, "top_logprobs": 3, "ratio": 0.2}
 @pytest.fixture
 def ask(open_rag, monkeypatch):
     """Asks with reads that take `slowdown` times as long as a full prefill, on a slow imagined machine."""
-    monkeypatch.setattr("qcfuse.kv.planning.costs.LAYERS_AHEAD", 0)  # Else no read of so few layers overlaps.
+    monkeypatch.setattr("qcfuse.kv.planning.costs.STAGES_AHEAD", 0)  # Else no read of so few layers overlaps.
     rag = open_rag(cpu_budget="10MB")
     engine = rag._runtime.engine
     planner, cache = engine.planner, engine.chunks.cache

@@ -18,7 +18,6 @@ from helpers import (
 )
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.fusion import probe
-from qcfuse.fusion.seam import KV
 from qcfuse.kv.entry import StoredEntry
 
 ASK = {"passages": [A, B, C], "max_tokens": 12, "top_logprobs": 5}
@@ -105,7 +104,7 @@ def test_layers_are_read_during_the_probe_which_does_not_wait_for_them(rag, monk
 
 
 def test_the_papers_selection_reads_only_the_critical_layers_keys(open_rag, monkeypatch):
-    monkeypatch.setattr("qcfuse.kv.source.LAYERS_AHEAD", 0)
+    monkeypatch.setattr("qcfuse.kv.source.STAGES_AHEAD", 0)
     open_rag().precompute([A, B, C], method="qcfuse-paper")
     tensors, read, score = [], StoredEntry._read, QueryAttention.score
     monkeypatch.setattr(
@@ -140,12 +139,11 @@ def test_at_layer_0_the_selection_is_that_of_stock_attention(rag, tiny):
 
 
 def test_the_probe_sees_the_prefix_and_the_anchors_at_their_true_positions(rag, tiny, monkeypatch):
-    seen, run = [], probe.run_question
-    monkeypatch.setattr(probe, "run_question", lambda *a: seen.append(KV.join(a[4](0))) or run(*a))
+    seen, attend = [], probe.attention
+    monkeypatch.setattr(probe, "attention", lambda *a: seen.append(a[3].rows(a[4].flat_slots)) or attend(*a))
     answer = rag.ask(QUESTION, method=QueryAttention(anchor_share=1), **ASK)
     _, exact = stock_prefill(stock_model(tiny()), torch.tensor(answer.prompt_token_ids))
-    question_start = rag.ask(QUESTION, method="full", **ASK).recomputed_positions[-1] + 1
-    torch.testing.assert_close(seen[0], exact.layer(0).rows(slice(question_start)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(seen[0], exact.layer(0), atol=1e-3, rtol=0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs the compiled kernel")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, sparse_attention
+from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, place, sparse_attention, through
 from qcfuse_kernels.compiler import library
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
 from qcfuse_kernels.native import native_attention, native_place, serves
@@ -24,11 +24,11 @@ def triton_attention(*arguments):
     return triton_attention(*arguments)
 
 
-def triton_place(*arguments):
+def triton_place(stored, pool, placement, shift=None, levels=None):
     pytest.importorskip("triton")
-    from qcfuse_kernels.triton_place import triton_place
-
-    return triton_place(*arguments)
+    with through(triton=True):
+        layers = shift and shift.layers(None), None if levels is None else levels[None]
+        place([[half[None] for half in stored]], [pool], [placement], *layers)
 
 
 def compiled(kernel, pool_of):
@@ -327,6 +327,38 @@ def test_placing_turns_only_the_pairs_that_the_model_turns(
     turned = torch.complex(expected[0][..., firsts], expected[0][..., seconds]) * torch.exp(1j * angles)
     expected[0][..., firsts], expected[0][..., seconds] = turned.real, turned.imag
     torch.testing.assert_close(pool.cpu(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stored_dtype", [torch.float32, torch.int8, INT4], ids=str)
+@pytest.mark.parametrize("head_size", [6, 48])
+def test_many_pieces_and_layers_are_placed_as_each_would_be_alone(backend, stored_dtype, head_size):
+    attention, device = backend
+    torch.manual_seed(0)
+    levels = torch.rand(3, 2, 2, 1, 3, head_size, device=device) + 0.5 if stored_dtype == INT4 else None
+    entries = [
+        pack(torch.randn(3, 2, n, 3, head_size, device=device), stored_dtype, levels) for n in (70, 5, 33)
+    ]
+    pieces = [
+        own[:, :, rows].unbind(1)
+        for own, rows in zip(entries, (slice(3, 68), slice(1), slice(33)), strict=True)
+    ]
+    slots, angles = (
+        torch.randperm(120, device=device)[:99],
+        9 * torch.rand(2, 99, 1, head_size // 2, device=device),
+    )
+    placements = [Placement(slots, angles[kind].cos(), angles[kind].sin()) for kind in (1, 0, 1)]
+    shift = Shift(torch.rand(99, 55, device=device), *torch.randn(2, 3, 55, 3, head_size, device=device) / 8)
+    pools, expected = (
+        [torch.full((2, 120, 3, head_size), 7.0, device=device) for _ in range(3)] for _ in "ab"
+    )
+    with through(triton=attention is triton_attention):
+        place(pieces, [pool.unbind() for pool in pools], placements, shift, levels)
+    for layer, pool in enumerate(expected):
+        stored = [torch.cat([piece[half][layer] for piece in pieces]) for half in (0, 1)]
+        cpu_place(
+            stored, pool, placements[layer], shift.layers(layer), None if levels is None else levels[layer]
+        )
+    torch.testing.assert_close(pools, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

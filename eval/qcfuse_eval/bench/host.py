@@ -8,7 +8,6 @@ import json
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +46,8 @@ _TIERS = ("device", "cpu")
 _TIER_BYTES = 10**9
 _WARM_UPS = 3
 _PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 1000, 60
-_QUEUEING_S = 0.5
+_SETTLING_S = 0.3
+"""In which SGLang's server learns from the prompts."""
 _PLUGIN = """
 from pathlib import Path
 from qcfuse.methods.query_attention import QueryAttention
@@ -104,13 +104,10 @@ def _sglang(setup: _Setup) -> Iterator[Ask]:
         ids = [setup.prompts.build([user(text)], (), {}).tokens for text in texts]
         counting.touch() if counts else counting.unlink(missing_ok=True)
         log.write_text("")
-        with ThreadPoolExecutor(1) as thread:  # While SGLang is paused, the requests gather into one batch.
-            http.post("/pause_generation", json={"mode": "in_place"}).raise_for_status()
-            body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
-            reply = thread.submit(http.post, "/generate", json=body)
-            sleep(_QUEUEING_S)
-            http.post("/continue_generation", json={}).raise_for_status()
-            assert all(own["meta_info"]["cached_tokens"] for own in reply.result().raise_for_status().json())
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}  # They are queued together.
+        replies = http.post("/generate", json=body).raise_for_status().json()
+        assert all(reply["meta_info"]["cached_tokens"] for reply in replies)
+        sleep(_SETTLING_S)
         phases: Phases = defaultdict(Counter)
         for line in map(json.loads, log.read_text().splitlines()):
             for name, own in line["phases"].items():

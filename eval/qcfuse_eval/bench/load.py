@@ -30,7 +30,7 @@ from qcfuse.kv.buffers import host_bytes
 from qcfuse.kv.cache import KVCache
 from qcfuse.kv.entry import MemoryEntry
 from qcfuse.kv.guard import Guard
-from qcfuse.kv.source import LAYERS_AHEAD
+from qcfuse.kv.source import STAGES_AHEAD
 from qcfuse.models.spec import ModelSpec, choose_device, choose_kv_dtype
 from qcfuse.prompt.passages import owner_of
 from qcfuse.prompt.tokens import Chunk, Prompt
@@ -71,8 +71,9 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
     keys.result()
     del keys
     source.keys(min(_SINK_LAYER, layers[-1])).result()
-    for layer in layers:
-        source.layer(layer).result()
+    done = 0
+    while done in layers:
+        done = source.stage(done)[0].stop
     wait_for(store.cache.device)
     store.check(guard)
     return 1000 * (perf_counter() - started), lease.found[0]
@@ -81,7 +82,7 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
 def _raw_reader(paths: Sequence[Path], steps: Sequence[int], layers: int) -> Callable[[int], float]:
     """Plain reads of the files' layers, `steps` bytes each, into as many buffers as a request has."""
     starts = [path.stat().st_size - layers * step for path, step in zip(paths, steps, strict=True)]
-    ring = [[host_bytes(step, torch.device("cpu")) for step in steps] for _ in range(LAYERS_AHEAD + 1)]
+    ring = [[host_bytes(step, torch.device("cpu")) for step in steps] for _ in range(STAGES_AHEAD + 1)]
 
     def share(first: int, threads: int) -> None:
         files = {index: os.open(paths[index], os.O_RDONLY) for index in range(first, len(paths), threads)}

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcfuse_kernels
+from qcfuse.kv.cache import KVCache
+from qcfuse.kv.upload import Uploader
 from qcfuse.trace import Trace
 from qcfuse_kernels import triton_attention, triton_place
 
@@ -80,14 +83,19 @@ class Meter:
             lap(trace, phase, *others)
 
         patches.enter_context(patch.object(Trace, "lap", charged_lap))
-        patches.enter_context(patch.object(qcfuse_kernels, "uses_triton", lambda _: True))
+        if not torch.cuda.is_initialized():
+            uploader = Uploader(torch.device("cpu"))
+            patches.enter_context(patch.object(KVCache, "uploader", property(lambda _: uploader)))
+            patches.enter_context(
+                patch.object(qcfuse_kernels, "_triton", SimpleNamespace(get=lambda _: True))
+            )
         for module, name in ((triton_attention, "attention_kernel"), (triton_place, "place_kernel")):
             patches.enter_context(patch.object(module, name, _Launcher(getattr(module, name), self._counts)))
         return patches
 
     @contextmanager
     def running(self, rest: str, *, counting: bool) -> Iterator[Phases]:
-        """What follows the last lap is charged to `rest`. Counting slows everything, so it spoils the times."""
+        """What follows the last lap is charged to `rest`. Counting spoils the times."""
         self._phases = defaultdict(Counter)
         with ExitStack() as modes:
             for mode in (_Operations, _Waits) if counting else ():

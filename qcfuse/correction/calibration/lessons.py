@@ -34,7 +34,7 @@ class Lesson(NamedTuple):
 
 @torch.inference_mode()
 def _observed(scored: Scored, layers: Sequence[int]) -> Tensor:
-    return observe(scored.prompt, probe(scored.prompt, layers, LOOKING.anchor_rule), layers).cpu()
+    return observe(scored.prompt, probe([scored.prompt], layers, LOOKING.anchor_rule)[0], layers).cpu()
 
 
 def _cached_and_exact(prompt: CachedPrompt, exact: KV) -> Iterator[tuple[KV, KV]]:

@@ -274,7 +274,7 @@ class EmbeddedEngine:
         self.prefixes.publish(namespace, prompt, answer, kv, hidden, exact, lineage, request.era, states)
 
     def _pipeline(self, kv: KV) -> Pipeline:
-        return Pipeline(self.chunks, self._corrections, kv.layer, self.planner, Guard())
+        return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, Guard())
 
     def _whole_prompt(self, task: Task, states: States) -> PrefillWindow:
         tokens = as_ids(task.request.prompt.tokens)

@@ -28,7 +28,7 @@ class StagedPool:
         device = windows[0].slots.device
         bounds = list(pairwise(accumulate((len(window.slots) for window in windows), initial=0)))
         self.windows = [
-            replace(window, slots=torch.arange(*own, device=device))
+            replace(window, slots=torch.arange(*own, device=device), layer_by_layer=True)
             for window, own in zip(windows, bounds, strict=True)
         ]
         """Those to run, in place of the ones given."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcfuse.kv.planning.sizes import Sizes
-from qcfuse.kv.source import LAYERS_AHEAD
+from qcfuse.kv.source import STAGES_AHEAD
 from qcfuse_kernels.cpu import BLOCK_ROWS
 
 _ANCHOR_SHARE = 0.1
@@ -61,7 +61,7 @@ class Costs:
     def fused(self, probe_s: float, recompute_s: float, read_s: float) -> float:
         """`read_s` is for all layers. The selection waits for the first few, and the rest overlap."""
         depth = self.sizes.geometry.layers
-        first_s = read_s * min(LAYERS_AHEAD + 0.5, depth) / depth
+        first_s = read_s * min(STAGES_AHEAD + 0.5, depth) / depth
         return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
 
     def _whole_pass(self, rows: float, keys: float) -> float:

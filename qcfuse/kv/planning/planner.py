@@ -12,11 +12,12 @@ import torch
 from qcfuse.fusion.seam import Model
 from qcfuse.kv.planning.costs import Costs, Work
 from qcfuse.kv.planning.experience import Belief, Experience
-from qcfuse.kv.planning.rates import measure_compute, measure_copy
+from qcfuse.kv.planning.rates import compile_kernels, measure_compute, measure_copy
 from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.kv.readers import THREADS, Readers
 from qcfuse.kv.source import Placed
 from qcfuse.types import Plan
+from qcfuse_kernels import uses_triton
 
 _LEAST_GAIN = 0.05
 """A plan that loads only some of the chunks must save this share of the time, as it is the least sure."""
@@ -50,7 +51,9 @@ class Planner:
         return math.inf if self._model.device.type == "cpu" else measure_copy(self._model.device)
 
     def warm_up(self) -> None:
-        """Measure now, and not within the first request."""
+        """Compile and measure now, and not within the first request."""
+        if uses_triton(self._model.device):
+            compile_kernels(self._model, self._sizes.kv_dtype)
         assert self.costs and self._copy_rate
 
     def decide(self, spans: Sequence[Placed], work: Work) -> Decision:
