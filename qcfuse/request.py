@@ -125,7 +125,7 @@ class Request:
     critical_layers: tuple[int, ...] = ()
     correction: CorrectionName | None = None
     distrusted: tuple[int, ...] = ()
-    """Positions in the spans that are computed whatever the ratio."""
+    """Positions in the spans, in order, that are computed whatever the ratio."""
     lineage: str = ""
     """Names the fused KV that it leaves in the prefix cache, and that its history may start from."""
 
@@ -148,6 +148,7 @@ def decide(
         return request
     fitted = profile.correction_for(selector)
     callers_own = ratio if steered_from is None or ratio == 1 else None
+    is_cautious = selector.cautious and callers_own is None
     # Fused KV goes only to a later turn with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
     return replace(
@@ -156,6 +157,6 @@ def decide(
         ratio=Ratio.of(profile, selector, ratio, steered_from),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
-        distrusted=distrusted(prompt, speller) if selector.cautious and callers_own is None else (),
+        distrusted=distrusted(prompt, speller, request.prefix_namespace) if is_cautious else (),
         lineage=digest(*method, request.era) if prompt.found and callers_own != 1 else "",
     )

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, Settings
 from qcfuse.correction.profile import Profile, load_profile, warn_if_uncalibrated
 from qcfuse.correction.sharing import share_calibration
-from qcfuse.engines.base import Engine, Step
+from qcfuse.engines.base import Engine, Step, Steps
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
@@ -72,7 +73,7 @@ class Runtime:
         """Returns once the first token is known, so that a slow reader does not lengthen the TTFT."""
         trace, logged = trace or Trace(), self.forgetter.index.removed(None).end
         request, sources = self.request(query, trace)
-        prompt, steps = request.prompt, self.engine.generate(request, trace)
+        prompt, steps = request.prompt, self._steps(request, trace)
         text = self._detokenizer(query, prompt)
         first = next(steps)
         trace.lap("first_token")
@@ -84,6 +85,14 @@ class Runtime:
             owners = {chunk.owner for chunk in prompt.chunks}
             self.forgetter.remove(owners.intersection(self.forgetter.index.removed(logged).owners))
         return generation
+
+    def _steps(self, request: Request, trace: Trace) -> Steps:
+        with closing(self.engine.generate(request, trace)) as steps:
+            try:
+                yield next(steps)
+            finally:
+                self.finder.learn()
+            yield from steps
 
     def _detokenizer(self, query: Query, prompt: Prompt) -> Detokenizer:
         reader, ending = None, prompt.tokens[prompt.extent.stop :]

@@ -110,6 +110,7 @@ def attention_kernel(
     tl.store(target, (weighted / total[:, None]).to(result.dtype.element_ty), mask=real)
 
 
+@cache
 def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture: int) -> dict[str, Any]:
     """The kernel's constants and launch options, sized to fit registers and shared memory."""
     dims = max(16, triton.next_power_of_2(head_size))

@@ -16,6 +16,8 @@ VERSION = 1
 _PLACES = (24, 100, 300, 800, 2000, 5000)
 _OFFSETS = (0, 1, 3, 8, 20, 60, 200)
 _RUNS = (1, 2, 3, 5)
+_ECHOES = ((0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1), (1, 2))
+"""Each asks whether a run repeats one from before the chunk: which of `_RUNS`, and how far back it ends."""
 _QUOTE_TOKENS = 4
 _AFTER_QUOTE = 12
 _COMMON_IDS = 400
@@ -32,15 +34,14 @@ def _ramps(counts: Tensor, knots: tuple[int, ...]) -> Tensor:
     return pad(rises.clamp(0, 1), (1, 0), value=1.0)
 
 
-def _last_seen(tokens: Tensor, length: int) -> Tensor:
-    """[positions]: where the run of `length` tokens that ends at each position last ended before, or -1."""
-    hashes = tokens
-    for back in range(1, length):
-        hashes = hashes * 1_000_003 + pad(tokens, (back, 0), value=-1)[: len(tokens)]
-    ordered, order = hashes.sort(stable=True)
-    seen = torch.full_like(tokens, -1)
-    seen[order[1:]] = order[:-1].where(ordered[1:] == ordered[:-1], -1)
-    return seen
+def _last_seen(tokens: Tensor) -> Tensor:
+    """[runs, positions]: where the run of that length that ends at each position last ended before, or -1."""
+    hashes, padded = [tokens], pad(tokens, (most := max(_RUNS), 0), value=-1)
+    for back in range(1, most):
+        hashes.append(torch.add(padded[most - back : -back], hashes[-1], alpha=1_000_003))
+    ordered, order = torch.stack([hashes[length - 1] for length in _RUNS]).sort(stable=True)
+    earlier = order[:, :-1].masked_fill(ordered[:, 1:] != ordered[:, :-1], -1)
+    return torch.full_like(order, -1).scatter_(1, order[:, 1:], earlier)
 
 
 def quoting(tokens: Tensor, question: Tensor) -> Tensor:
@@ -65,16 +66,9 @@ def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
     """
     starts = positions - offsets
     where = _ramps(starts, _PLACES)[:, :, None] * _ramps(offsets, _OFFSETS)[:, None]
-    seen = [_last_seen(prompt, length) for length in _RUNS]
-    rare = rarity(prompt)
-
-    def echoes(run: int, back: int = 0) -> Tensor:
-        """Whether the run that ends `back` tokens earlier repeats one from before the chunk."""
-        last = seen[run][positions - back]
-        return ((last >= 0) & (last < starts) & (offsets >= back)).float()
-
-    repeats = [echoes(run) for run in range(len(_RUNS))]
-    repeats += [echoes(0) * rare[positions], echoes(1) * rare[positions], rare[positions]]
-    repeats += [echoes(0, 1) * rare[positions - 1], echoes(1, 1), echoes(2, 1), echoes(1, 2)]
-    repeats += [(own[positions] >= starts.clamp(min=0)).float() for own in seen[:2]]
-    return torch.cat([where.flatten(1), torch.stack(repeats, 1)], 1)
+    runs, backs = torch.tensor(_ECHOES).T[..., None].to(prompt.device, non_blocking=True)
+    last = _last_seen(prompt)[runs, before := positions - backs]
+    echoes, rare = ((last >= 0) & (last < starts) & (offsets >= backs)).float(), rarity(prompt)[before[3:5]]
+    within = last[:2] >= starts.clamp(min=0)
+    repeats = [echoes[:4], echoes[:2] * rare[0], rare[:1], echoes[4:5] * rare[1], echoes[5:], within]
+    return torch.cat([where.flatten(1), torch.cat(repeats).T], 1)

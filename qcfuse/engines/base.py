@@ -1,8 +1,10 @@
 """What an engine offers, and what it answers."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -25,7 +27,7 @@ class Prefill:
     """How a prompt's KV came about."""
 
     recomputed: Sequence[int]
-    """The context positions that ran through the model."""
+    """The context positions that ran through the model, in order."""
     fused: bool = False
     ratio: float | None = None
     """The share of the cached tokens that was chosen for recomputing, if any were fused."""
@@ -42,8 +44,9 @@ class Prefill:
     def loaded(self, prompt: Prompt) -> int:
         """How many tokens had their KV from the store. A passage that was missed has just been encoded."""
         hits = (span for span, tier in zip(prompt.spans[::-1], self.found[::-1], strict=False) if tier)
-        stored = {at for span in hits for at in range(max(span.start, self.cached_prefix), span.end)}
-        return len(stored.difference(self.recomputed))
+        stored = [range(max(span.start, self.cached_prefix), span.end) for span in hits]
+        before = partial(bisect_left, self.recomputed)
+        return sum(len(own) - before(own.stop) + before(own.start) for own in stored if own)
 
     def stats(self, request: Request, phases_ms: dict[str, float], decode_tokens_per_s: float) -> Stats:
         prompt, tiers = request.prompt, Counter(filter(None, self.found))

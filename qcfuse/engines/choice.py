@@ -45,13 +45,13 @@ class EngineChoice:
     ) -> "Engine":
         """Without `tiers`, KV is kept in no memory tier, whatever the settings say."""
         from qcfuse.engines.embedded.engine import EmbeddedEngine
-        from qcfuse.engines.embedded.graphs import load_model
+        from qcfuse.engines.embedded.model import TransformersModel
         from qcfuse.engines.sglang.client import SGLangEngine
         from qcfuse.engines.sglang.launch import launch
 
         in_force = settings if tiers else settings.overridden(cpu_budget=0, device_budget=0)
         if self.in_process:
-            model = load_model(spec, device, dtype)
+            model = TransformersModel.load(spec, device, dtype)
             folder.save(settings)  # Its KV needs a store to go into.
             return EmbeddedEngine.open(spec, model, folder, in_force, tokenizer)
         if self.url:

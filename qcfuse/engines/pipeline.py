@@ -5,6 +5,7 @@ embedded engine has one window, with the whole prompt. SGLang has a batch, in wh
 take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +52,7 @@ def _probers(prompts: Mapping[Task, CachedPrompt]) -> dict[Task, SharedProbe]:
         alike = request.selector, request.critical_layers, request.correction
         kinds.append(kind := alike if can_share_a_probe(prompt.model, end) else task)
         groups[kinds.index(kind)].append(task)
-    probers = {}
+    probers: dict[Task, SharedProbe] = {}
     for group in groups.values():
         selector = cast(Selector, group[0].request.selector)
         probers |= dict.fromkeys(group, SharedProbe([prompts[task] for task in group], selector.anchor_rule))
@@ -118,7 +119,9 @@ class Pipeline:
                 return
             lease.encode_missing()
             task.trace.lap("encode")
-        doubted = len({*request.distrusted}.intersection(prompt.context)) / len(prompt.context)
+        doubted = (len(request.distrusted) - bisect_left(request.distrusted, task.cached_prefix)) / len(
+            prompt.context
+        )
         if doubted > MOST_DISTRUSTED:
             task.fall_back(LOOK_ALIKES)
         elif not lease.placed:

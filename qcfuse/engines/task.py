@@ -10,7 +10,7 @@ from qcfuse.correction.shift import Correction, PromptCorrection
 from qcfuse.engines.base import Prefill
 from qcfuse.engines.lease import Lease
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KVSource
+from qcfuse.fusion.seam import KVSource, as_ids
 from qcfuse.fusion.select import Selection
 from qcfuse.kv.planning.planner import Decision
 from qcfuse.kv.source import Placed
@@ -92,9 +92,9 @@ class Task:
     def outcome(self) -> Prefill:
         if not self.fused and not self.resumed:
             self.fall_back("the prefix cache held the passages' exact KV")
-        reused = self._reused.tolist()
+        context = as_ids(self.prompt.context)
         return Prefill(
-            recomputed=[at for at in self.prompt.context if not reused[at]],
+            recomputed=context[~self._reused[context]].tolist(),
             fused=self.fused or self.resumed,
             ratio=self.selection.ratio if self.fused and self.selection else None,
             resumed=self.resumed,

@@ -43,7 +43,7 @@ class _Candidate:
 
     @cached_property
     def spelled(self) -> Spelled:
-        return self._speller(self.known.text.tokens.tolist())
+        return self._speller(self.known.text.tokens)
 
     def chain(self, seed: Run) -> list[Run]:
         """With the runs before and after it that only escapes or spaces part from it."""

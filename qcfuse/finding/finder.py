@@ -23,6 +23,7 @@ from qcfuse.prompt.matching import Text
 from qcfuse.prompt.passages import owner_of
 from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
+from qcfuse.prompt.wordings import forget_sentences
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.passages.index import SHORT_TOKENS
@@ -123,7 +124,7 @@ class Finder:
         wait: bool,
         learns: bool = True,
     ) -> Prompt:
-        """The same tokens, with spans. What the prompt teaches is learned later, and given to `encode_later`.
+        """The same tokens, with spans. What they teach is given to `encode_later`, after `learn` or `finish`.
 
         With `wait`, all that was indexed or seen before is taken into account, however long that takes.
         Unless it `learns`, it neither teaches anything nor gets what others have taught.
@@ -165,6 +166,10 @@ class Finder:
             self._learner.later(lambda: self._catch_up(tenant))
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
+
+    def learn(self) -> None:
+        """Start learning from the prompts so far. It takes the GIL, so call it after the first token."""
+        self._learner.wake()
 
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
         """Make passages known."""
@@ -223,6 +228,7 @@ class Finder:
             self._learner.drop(lambda sent: sent.era != era(sent.tenant))
             self._traffic.forget(lambda seen: seen.era != era(seen.tenant) or seen.time < oldest)
 
+        forget_sentences()
         self._learner.run(work)
 
     def close(self) -> None:

@@ -20,17 +20,23 @@ class Learner(Generic[T]):
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "qcfuse-learn")
         self._waiting: dict[str, deque[tuple[str, T, Callable[[T], object]]]] = defaultdict(deque)
+        self._asleep: list[str] = []
         self._lock = threading.Lock()
 
     def add(self, tenant: str, salt: str, prompt: T, learn: Callable[[T], object]) -> None:
-        """If too many wait, the salt with the most of them loses its oldest."""
+        """It waits for `wake`. If too many wait, the salt with the most of them loses its oldest."""
         with self._lock:
             if tenant not in self._waiting:
-                self._thread.submit(self._take_turn, tenant)
+                self._asleep.append(tenant)
             (own := self._waiting[tenant]).append((salt, prompt, learn))
             if len(own) > _MOST_WAITING:
                 ((busiest, _),) = Counter(salts := [salt for salt, *_ in own]).most_common(1)
                 del own[salts.index(busiest)]
+
+    def wake(self) -> None:
+        with self._lock:
+            while self._asleep:
+                self._thread.submit(self._take_turn, self._asleep.pop(0))
 
     def run(self, work: Callable[[], R]) -> R:
         return self._thread.submit(work).result()
@@ -54,6 +60,7 @@ class Learner(Generic[T]):
 
     def close(self) -> None:
         with suppress(RuntimeError):  # It is closed already.
+            self.wake()
             for tenant in list(self._waiting):
                 self.finish(tenant)
         self._thread.shutdown()

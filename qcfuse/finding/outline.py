@@ -75,7 +75,7 @@ class Outliner:
         self._headers = {role: header for role, own in openings.items() if (header := self._header(own))}
 
     def __call__(self, tokens: Sequence[int]) -> Outline:
-        text, spelled = Text(tokens), self._speller(tokens)
+        spelled = self._speller((text := Text(tokens)).tokens)
         markup, turns = np.isin(text.tokens, self._markup), self._turns(text.tokens)
         fusable = ~markup
         fusable[-_LAST_TOKENS:] = False

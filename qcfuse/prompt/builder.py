@@ -7,6 +7,7 @@ from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import dropwhile, pairwise, takewhile
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -248,7 +249,7 @@ class PromptBuilder:
             piece = marked[start:end].replace(marker, "")
             encoded = tokenizer.encode(piece, add_special_tokens=False)
             tokens += encoded.ids
-            ends += [len(text) + stop for _, stop in encoded.offsets]
+            ends += map(len(text).__add__, map(itemgetter(1), encoded.offsets))
             text += piece
         return _Encoded(text, tuple(tokens), ends)
 

@@ -6,23 +6,17 @@ most of the error, but the choice between such values is so close that what is l
 So where the question is about look-alikes, nothing is reused.
 """
 
-import re
 from bisect import bisect
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from math import log
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from qcfuse.prompt.spelling import QUESTION_MARKS, WORD, Spelled, Speller, sentences
+from qcfuse.prompt.spelling import QUESTION_MARKS, Spelled, Speller, sentences
 from qcfuse.prompt.tokens import Prompt
-from qcfuse.prompt.wordings import Wordings
-
-_CLAUSE = re.compile(r"(?:[^,;|()\uff0c\uff1b]++|,(?! ))+")
-_FEWEST_ATOMS, _FEWEST_IN_A_CLAUSE = 3, 5
-_STEM = 5
+from qcfuse.prompt.wordings import FEWEST_IN_A_CLAUSE, Sets, Wording, hashes, statements_of, stems_of
 
 # Two statements are compared by the share of their words and marks that they have in common.
 _LEAST_FOR_A_FORM, _ALIKE, _TWINS = 0.6, 0.7, 0.8
@@ -37,67 +31,8 @@ _MOST_COMPARED = 64
 """So many statements are compared with all others for the question, and as many for the text as a whole."""
 
 
-class _Statement(NamedTuple):
-    """A sentence, a line or a clause."""
-
-    chars: range
-    sentence: range
-    passage: int
-    """Negative for text that is not cached."""
-
-
-def _statements(prompt: Prompt, spelled: Spelled, question: str) -> Iterator[_Statement]:
-    """Of the spans and, in a caller's own prompt, of the passages beside them that were not found."""
-    text, numbers = spelled.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
-    edges = [spelled.starts[at] for span in prompt.spans for at in (span.start, span.end)]
-    whole = range(len(text)) if prompt.found else spelled.chars(prompt.extent)
-    for number, sentence in enumerate(sentences(text, whole), 1):
-        own = text[sentence.start : sentence.stop]
-        span, inside = divmod(bisect(edges, sentence[len(sentence) // 2]), 2)
-        if not inside and (sentence.start < spelled.starts[prompt.history] or own in question):
-            continue
-        passage = numbers[prompt.spans[span].chunk] if inside else -number
-        clauses = [range(*clause.span()) for clause in _CLAUSE.finditer(text, sentence.start, sentence.stop)]
-        yield from (_Statement(chars, sentence, passage) for chars in dict.fromkeys([sentence, *clauses]))
-
-
-def _stems(text: str) -> set[str]:
-    """Short words in small letters are left out, since they say nothing of what is asked."""
-    words = re.findall(WORD, re.sub(r"(?:^|(?<=[.:?!] ))[A-Z][a-z]", lambda first: first[0].lower(), text))
-    return {
-        word.lower()[:_STEM] for word in words if len(word) > 3 or not (word.isascii() and word.islower())
-    }
-
-
-def _relevance(statements: Sequence[_Statement], text: str, question: str) -> list[float]:
-    """By the rare words that a statement's sentence shares with the question. A clause must have one too.
-
-    Instructions may stand beside the question, so the sentences that have a question mark also count alone.
-    """
-    said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
-    wanted, asked = _stems(question), _stems(" ".join(own for own in said if own[-1] in QUESTION_MARKS))
-    texts = {s.chars: text[s.chars.start : s.chars.stop] for s in statements}
-    own = {  # The search is much quicker than taking a text's stems.
-        at: wanted & _stems(t) if any(map(t.lower().__contains__, wanted)) else set()
-        for at, t in texts.items()
-    }
-    whole = {s.sentence: own.get(s.sentence, set()) for s in statements}
-    counts = Counter(stem for stems in whole.values() for stem in stems)
-
-    def shares(stems: set[str]) -> list[float]:
-        weights = {stem: log(1 + len(whole) / count) * (stem in stems) for stem, count in counts.items()}
-        matches = [
-            sum(map(weights.__getitem__, whole[s.sentence])) if own[s.chars] & stems else 0
-            for s in statements
-        ]
-        best = max((match for match, s in zip(matches, statements, strict=True) if s.passage >= 0), default=0)
-        return [match / best if best else 1.0 for match in matches]
-
-    return list(map(max, shares(wanted), shares(asked or wanted)))
-
-
 class _Family(NamedTuple):
-    members: list[_Statement]
+    members: list[int]
     """A statement, and those of other passages that are worded like it. Some of them are cached."""
     passages: int
     """How many other passages."""
@@ -107,90 +42,129 @@ class _Family(NamedTuple):
     """How many of those are the same form, word for word, with its few blanks filled in otherwise."""
 
 
-class _Comparer:
-    def __init__(self, statements: Sequence[_Statement], text: str) -> None:
-        self._text, self._wordings = text, Wordings([text[s.chars.start : s.chars.stop] for s in statements])
-        self._long = {
-            at: s
-            for at, s in enumerate(statements)
-            if len(self._wordings.shape(at))
-            >= (_FEWEST_ATOMS if s.chars == s.sentence else _FEWEST_IN_A_CLAUSE)
-        }
-        self.statements = {statement: at for at, statement in self._long.items()}
-        """Those that are long enough to compare, with their numbers."""
+def _is_one_form(first: Wording, second: Wording) -> bool:
+    ours, theirs = hashes(first.shape), hashes(second.shape)
+    return len(ours) == len(theirs) >= FEWEST_IN_A_CLAUSE and 3 * (ours == theirs).sum() >= 2 * len(ours)
 
-    def _is_one_form(self, first: _Statement, second: _Statement) -> bool:
-        ours, theirs = (self._wordings.shape(self.statements[own]) for own in (first, second))
-        return len(ours) == len(theirs) >= _FEWEST_IN_A_CLAUSE and 3 * sum(ours == theirs) >= 2 * len(ours)
 
-    def families(self, statements: Sequence[_Statement]) -> Iterator[tuple[_Statement, _Family]]:
+class _Statements:
+    """Those of the spans and, in a caller's own prompt, of the passages beside them that were not found.
+
+    Each is known by its number.
+    """
+
+    def __init__(self, prompt: Prompt, spelled: Spelled, question: str, namespace: str) -> None:
+        text, numbers = spelled.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
+        edges = [spelled.starts[at] for span in prompt.spans for at in (span.start, span.end)]
+        of_spans, history = list(map(numbers.get, prompt.chunks)), spelled.starts[prompt.history]
+        self.wordings: list[Wording] = []
+        table = []
+        whole = range(len(text)) if prompt.found else spelled.chars(prompt.extent)
+        for number, sentence in enumerate(sentences(text, whole), 1):
+            own = text[sentence.start : sentence.stop]
+            span, inside = divmod(bisect(edges, sentence[len(sentence) // 2]), 2)
+            if (inside or (sentence.start >= history and own not in question)) and (
+                found := statements_of(own, namespace if inside else None)
+            ):
+                table.append((sentence.start, of_spans[span] if inside else -number, len(found)))
+                self.wordings += found
+        starts, passages, counts = np.array(table, int).reshape(-1, 3).T
+        self._text, self._firsts = text, counts.cumsum() - counts
+        self._sentences = np.arange(len(counts)).repeat(counts)
+        self._starts: list[int] = starts.repeat(counts).tolist()
+        self.passages: list[int] = passages.repeat(counts).tolist()
+        """Negative for text that is not cached."""
+        self.is_whole = [wording.is_whole for wording in self.wordings]
+        self._features = Sets([wording.features for wording in self.wordings])
+
+    def chars(self, number: int) -> range:
+        own, start = self.wordings[number].chars, self._starts[number]
+        return range(start + own.start, start + own.stop)
+
+    def relevance(self, question: str) -> NDArray[np.float64]:
+        """By the rare words that a statement's sentence shares with the question. A clause must have one too.
+
+        Instructions may stand beside the question, so its sentences with a question mark also count alone.
+        """
+        said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
+        asked = hashes(stems_of(" ".join(own for own in said if own[-1] in QUESTION_MARKS)))
+        wanted = np.sort(hashes(stems_of(question)))
+        has = Sets([wording.stems for wording in self.wordings]).having(wanted)
+        whole = has[self._firsts] & np.array(self.is_whole)[self._firsts, None]
+        weights = np.log(1 + len(whole) / whole.sum(0).clip(min=1))
+
+        def shares(stems: NDArray[np.bool_]) -> NDArray[np.float64]:
+            matches = (whole * weights * stems).sum(1)[self._sentences] * (has & stems).any(1)
+            best = matches[np.array(self.passages) >= 0].max(initial=0)
+            return matches / best if best else np.ones(len(matches))
+
+        every = np.ones(len(wanted), bool)
+        return np.maximum(shares(every), shares(np.isin(wanted, asked) if len(asked) else every))
+
+    def families(self, numbers: Sequence[int]) -> Iterator[tuple[int, _Family]]:
         """Of those that have one."""
-        likeness = self._wordings.likeness([self.statements[own] for own in statements])
+        likeness = self._features.likeness([self.wordings[number].features for number in numbers])
         near = likeness >= _LEAST_FOR_A_FORM
         for row in np.flatnonzero(near.sum(1) > 1).tolist():  # Each is like itself.
-            alike = {at: likeness[row, at] for at in np.flatnonzero(near[row]).tolist()}
-            if family := self._family(statements[row], alike):
-                yield statements[row], family
+            alike = zip(np.flatnonzero(near[row]).tolist(), likeness[row, near[row]].tolist(), strict=True)
+            if family := self._family(numbers[row], dict(alike)):
+                yield numbers[row], family
 
-    def _family(self, statement: _Statement, likeness: Mapping[int, float]) -> _Family | None:
-        others = [
-            (other, like)
-            for at, like in likeness.items()
-            if (other := self._long.get(at, statement)).passage != statement.passage
-            and (like >= _ALIKE or self._is_one_form(statement, other))
-        ]
-        members, passages = [statement, *(other for other, _ in others)], {o.passage for o, _ in others}
+    def _family(self, number: int, likeness: dict[int, float]) -> _Family | None:
+        passage = self.passages
+        is_form = {
+            at: _is_one_form(self.wordings[number], self.wordings[at])
+            for at in likeness
+            if passage[at] != passage[number]
+        }
+        others = [at for at in is_form if is_form[at] or likeness[at] >= _ALIKE]
+        members, passages = [number, *others], {passage[at] for at in others}
         # Two chunks that overlap have the very same sentence, and nothing to confuse.
-        texts = {self._text[member.chars.start : member.chars.stop].strip() for member in members}
-        if (len(texts) == 1 and len(passages) < 2) or not others or all(m.passage < 0 for m in members):
+        texts = {self._text[own.start : own.stop].strip() for own in map(self.chars, members)}
+        if (len(texts) == 1 and len(passages) < 2) or not others or all(passage[at] < 0 for at in members):
             return None
-        forms = {other.passage for other, _ in others if self._is_one_form(statement, other)}
-        twins = forms | {other.passage for other, like in others if like >= _TWINS}
+        forms = {passage[at] for at in others if is_form[at]}
+        twins = forms | {passage[at] for at in others if likeness[at] >= _TWINS}
         return _Family(members, len(passages), len(twins), len(forms))
 
 
-def _is_decisive(statement: _Statement, relevance: float, family: _Family) -> bool:
+def _is_decisive(is_whole: bool, relevance: float, family: _Family) -> bool:
     """Whether the answer may be a choice among this family. Clauses are often alike by chance."""
-    if statement.chars != statement.sentence:
+    if not is_whole:
         return relevance >= _ASKED and family.forms >= _MANY
     if relevance >= _ASKED:
         return bool(family.twins) or family.passages >= _MANY
     return family.forms >= _MANY
 
 
-def distrusted(prompt: Prompt, speller: Speller) -> tuple[int, ...]:
+def distrusted(prompt: Prompt, speller: Speller, namespace: str = "") -> tuple[int, ...]:
     """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
-    comparer, marked = (
-        _Comparer(list(_statements(prompt, spelled, question)), spelled.text),
-        list[_Statement](),
-    )
-    if not (statements := list(comparer.statements)):
+    statements, marked = _Statements(prompt, spelled, question, namespace), list[int]()
+    if not (is_whole := statements.is_whole):
         return ()
 
-    ranked = sorted(
-        zip(_relevance(statements, spelled.text, question), statements, strict=True), key=itemgetter(0)
-    )
-    related = {s: relevance for relevance, s in ranked[-_MOST_COMPARED:] if relevance >= _RELATED}
-    for statement, family in comparer.families(list(related)):
-        if _is_decisive(statement, related[statement], family):
+    ranked = (relevances := statements.relevance(question)).argsort(kind="stable").tolist()
+    relevance: list[float] = relevances.tolist()
+    for at, family in statements.families([n for n in ranked[-_MOST_COMPARED:] if relevance[n] >= _RELATED]):
+        if _is_decisive(is_whole[at], relevance[at], family):
             return prompt.context
-        marked += family.members * (related[statement] >= _ASKED)
+        marked += family.members * (relevance[at] >= _ASKED)
 
-    if prompt.tokens[-len(prompt.question) :] != prompt.question and ranked[0][0] < _ASKED:
+    if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED:
         # The question came first, as it does before a tool's result. In a full prefill the sentence that
         # repeats its words has seen it, and the answer is drawn to that sentence.
         cached = [
-            s for relevance, s in ranked if relevance >= _ASKED and s.passage >= 0 and s.chars == s.sentence
+            at for at in ranked if relevance[at] >= _ASKED and statements.passages[at] >= 0 and is_whole[at]
         ]
         marked += cached[-_MOST_ANSWERING:]
 
-    whole = [statement for statement in statements if statement.chars == statement.sentence]
+    whole = list(compress(range(len(is_whole)), is_whole))
     sample, alike = whole[:: 1 + len(whole) // _MOST_COMPARED], 0
-    for statement, family in comparer.families(sample):
-        alike += len(statement.chars) * bool(family.twins)
+    for at, family in statements.families(sample):
+        alike += len(statements.chars(at)) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
-    if alike > _MOST_ALIKE * sum(len(statement.chars) for statement in sample):
+    if alike > _MOST_ALIKE * sum(len(statements.chars(at)) for at in sample):
         return prompt.context
-    positions = {at for chars in {statement.chars for statement in marked} for at in spelled.tokens(chars)}
+    positions = set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked))))
     return tuple(filter(positions.__contains__, prompt.context)) if positions else ()

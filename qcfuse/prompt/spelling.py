@@ -4,9 +4,10 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -44,29 +45,41 @@ class Speller:
     """Safe to share between threads."""
 
     def __init__(self, tokenizer: Tokenizer, markup: frozenset[int]) -> None:
-        self._tokenizer, self._markup = tokenizer, markup
+        self._tokenizer, self._markup = tokenizer, list(markup)
         # A tokenizer may drop the space that opens a text, so each token is decoded behind another.
         lead = tokenizer.encode("a", add_special_tokens=False).ids
         size = len(tokenizer.decode(lead))
         self.token = lru_cache(1 << 17)(
             lambda token: tokenizer.decode([*lead, token], skip_special_tokens=False)[size:]
         )
+        # Tables by token, which are filled as tokens come. Their last row is for any id that has no text.
+        rows = max([tokenizer.get_vocab_size(), *tokenizer.get_added_tokens_decoder()]) + 2
+        self._pieces, self._lengths = np.empty(rows, object), np.full(rows, -1)
+        self._is_partial = np.zeros(rows, bool)
 
-    def __call__(self, tokens: Sequence[int]) -> Spelled:
+    def __call__(self, tokens: ArrayLike) -> Spelled:
         """Where several tokens share a character, the last has it."""
-        pieces, last = list(map(self.token, tokens)), -2
-        for at in [at for at, piece in enumerate(pieces) if _PART_OF_A_CHARACTER in piece]:
+        return self._spell(np.asarray(tokens, int), hidden=())
+
+    def without_markup(self, tokens: ArrayLike) -> Spelled:
+        """With line ends in place of the chat template's special tokens."""
+        ids = np.asarray(tokens, int)
+        return self._spell(ids, hidden=np.flatnonzero(np.isin(ids, self._markup)).tolist())
+
+    def _spell(self, tokens: NDArray[np.int_], hidden: Sequence[int]) -> Spelled:
+        rows = np.minimum(tokens, len(self._pieces) - 1)
+        for row in set(rows[self._lengths[rows] < 0].tolist()):
+            piece = self._pieces[row] = self.token(row)
+            self._is_partial[row], self._lengths[row] = _PART_OF_A_CHARACTER in piece, len(piece)
+        pieces, lengths, last = self._pieces[rows].tolist(), self._lengths[rows], -2
+        for at in np.flatnonzero(self._is_partial[rows]).tolist():
             if at > last + 1:
                 stream = DecodeStream(skip_special_tokens=False)
-            pieces[at], last = stream.step(self._tokenizer, tokens[at]) or "", at
-        return Spelled("".join(pieces), list(accumulate(map(len, pieces), initial=0)))
-
-    def without_markup(self, tokens: Sequence[int]) -> Spelled:
-        """With line ends in place of the chat template's special tokens."""
-        (text, starts), pieces, done = self(tokens), [], 0
-        for at in (at for at, token in enumerate(tokens) if token in self._markup):
-            pieces += [text[done : starts[at]], "\n" * ((done := starts[at + 1]) - starts[at])]
-        return Spelled("".join(pieces) + text[done:], starts)
+            pieces[at], last = stream.step(self._tokenizer, int(tokens[at])) or "", at
+            lengths[at] = len(pieces[at])
+        for at in hidden:
+            pieces[at] = "\n" * len(pieces[at])
+        return Spelled("".join(pieces), [0, *lengths.cumsum().tolist()])
 
 
 def sentences(text: str, within: range) -> Iterator[range]:

@@ -189,7 +189,7 @@ def measure(
         raise RequestError(
             "Only SGLang runs requests in batches. Give --engine sglang, or leave --batch out."
         )
-    where, cases = choose_device(device), []
+    where, cases = choose_device(device), list[dict[str, Any]]()
     spec = ModelSpec.find(str(save_random_model(scratch.resolve() / "model", "thin")))
     prompts, stock = PromptBuilder(spec), Stock(spec.folder, where, torch.float32)
     contexts = [

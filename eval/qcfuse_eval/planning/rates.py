@@ -10,7 +10,7 @@ from tempfile import TemporaryFile
 import torch
 from transformers import AutoModelForCausalLM
 
-from qcfuse.engines.embedded.graphs import load_model
+from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.errors import RequestError
 from qcfuse.kv.backend import DISK
 from qcfuse.kv.planning.costs import Compute
@@ -33,7 +33,7 @@ def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -
         module = AutoModelForCausalLM.from_config(small, dtype=sizes.geometry.dtype)
     for weight in module.parameters():  # With a checkpoint's few bits, a CPU may multiply more quickly.
         weight.data.copy_(weight.data.to(spec.config.dtype or weight.dtype))
-    model = load_model(replace(spec, config=small), device, sizes.geometry.dtype, module)
+    model = TransformersModel.load(replace(spec, config=small), device, sizes.geometry.dtype, module)
     return measure_compute(model, sizes, spec.context_window)
 
 

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
 from qcfuse.engines.embedded.mixers import Mixer, find_mixers
+from qcfuse.engines.graphs import Graphs, capture
 from qcfuse.engines.packed import pack_linears
 from qcfuse.engines.tailoring import Layers
 from qcfuse.errors import ModelError
@@ -143,6 +144,7 @@ class TransformersModel:
     rank, ranks = 0, 1
     rotations: Rotations
     levels: Levels | None = None
+    graphs: Graphs | None = None
 
     def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.module, self._decoder = module, module.get_decoder()
@@ -180,12 +182,17 @@ class TransformersModel:
             check_logits(model, vocabulary, model.logits, lambda *_: expected)
             if model.blank:
                 check_summaries(model, vocabulary)
+        if not model.blank:  # A hybrid runs each stretch of its rows apart, which no graph can follow.
+            model.graphs = capture(model.run, model.device)
         return model
 
     @torch.inference_mode()
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
+        if self.graphs and self.graphs.serve(len(tokens), tailoring):
+            with self._one_pass, without_cudnn():
+                return self.graphs.replay(tokens, positions, attend)
         return self.run_with_gradients(tokens, positions, attend, tailoring)
 
     def run_with_gradients(

@@ -1,5 +1,6 @@
 """In SGLang's HTTP server, with $QCFUSE_FIND: giving its own requests a job if they hold known passages."""
 
+import asyncio
 import logging
 import math
 import os
@@ -104,6 +105,7 @@ class Finding:
         era, learns = self.forgetter.era(DEFAULT_TENANT), not salt_was_dropped()
         prompt = Prompt(tuple(tokenized.input_ids))
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
+        asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
         ratio, steered_from = self.ratio, None
         if controller := self.audits.auditor.controller:
             ratio, steered_from = controller.ratio, 1.0 if ratio is None else ratio

@@ -12,6 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from qcfuse.engines.graphs import Graphs, capture
 from qcfuse.engines.sglang.attention import Backend
 from qcfuse.engines.sglang.internals import (
     CaptureHiddenMode,
@@ -112,6 +113,7 @@ class SGLangModel:
     rotations: Rotations
     levels: Levels | None = None
     blank: Sequence[State] = ()
+    _graphs: Graphs | None = None
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
@@ -183,6 +185,11 @@ class SGLangModel:
             self.rotations = find_rotations(self, candidates, vocabulary, self._spec.context_window)
             check_logits(self, vocabulary, head, own)
 
+    def capture_graphs(self) -> None:
+        """Not with several ranks, which talk within a pass, or with LoRA, which is set up for each."""
+        if self.ranks == 1 and self._loras is None:
+            self._graphs = capture(self.run, self.device)
+
     def pool(self, layer: int) -> KV:
         keys, values = (pool := self._runner.token_to_kv_pool).get_kv_buffer(layer)
         return Latent.keep(keys) if isinstance(pool, MLATokenToKVPool) else KV(keys, values)
@@ -235,6 +242,8 @@ class SGLangModel:
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
     ) -> Tensor | None:
+        if self._graphs and self._graphs.serve(len(tokens), tailoring):
+            return self._graphs.replay(tokens, positions, attend)
         with (
             self._processor.register_forward_pre_hook(_stop_at_head),
             self._layers.tailored(tailoring),

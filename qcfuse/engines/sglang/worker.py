@@ -88,6 +88,7 @@ class Worker:
     def get_ready(self) -> None:
         self._fingerprint = internals.get_parallel().tp_group.broadcast_object(self._fingerprint)
         self.model.check()
+        self.model.capture_graphs()
         with self.model.in_step():
             if self._kv_dtype == INT4:
                 self.model.levels = find_levels(self.model, PromptBuilder(self.spec).primer(None))

@@ -1,6 +1,6 @@
 """Rows with checksums. LMDB has none, and would hand back a flipped byte as if it were sound."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -68,6 +68,20 @@ class Transaction:
     def scan(self, table: str, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
         """In order, the items whose keys begin with `prefix`, from `prefix + start` on."""
         return ((key, _sound(table, value)) for key, value in self.inspect(table, prefix, start))
+
+    def first_keys(self, table: str, prefixes: Iterable[bytes], most: int) -> list[list[bytes]]:
+        """For each prefix that any key has, the first `most`. It is quicker than a `scan` of each."""
+        cursor, found = self._inner.cursor(db=self._tables[table]), []
+        for prefix in prefixes:
+            keys: list[bytes] = []
+            more = cursor.set_range(prefix)
+            while more and (key := cursor.key()).startswith(prefix):
+                _sound(table, _unsealed(table, key, cursor.value()))
+                keys.append(key)
+                more = len(keys) < most and cursor.next()
+            if keys:
+                found.append(keys)
+        return found
 
     def inspect(
         self, table: str, prefix: bytes = b"", start: bytes = b""

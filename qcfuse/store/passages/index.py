@@ -70,9 +70,9 @@ class PassageIndex:
 
         def work(rows: Rows) -> list[Known]:
             votes: Counter[bytes] = Counter()
-            for key in keys:
-                numbers = rows.numbers("marks", key, _PASSAGES_A_MARK)
-                votes.update(dict.fromkeys(numbers, 1 if len(numbers) > 1 else _PASSAGES_A_MARK))
+            for found in rows.tables.first_keys("marks", keys, _PASSAGES_A_MARK):
+                for key in found:
+                    votes[key[-8:]] += 1 if len(found) > 1 else _PASSAGES_A_MARK
             best = (rows.get(number) for number, _ in votes.most_common(len(keys) // _MARKS_A_CANDIDATE + 1))
             return [known for known in best if (known.scope, known.namespace) == (scope, namespace)]
 

@@ -75,7 +75,7 @@ def test_graphs_give_the_answers_of_eager_passes(open_rag, family_folder, monkey
     graphed = open_rag(family_folder, device="cuda")
     monkeypatch.setenv("QCFUSE_GRAPHS", "off")
     eager = open_rag(family_folder, device="cuda")
-    assert not hasattr(eager._runtime.engine.model, "graphs")
+    assert eager._runtime.engine.model.graphs is None
     answer, expected = (rag.ask(QUESTION, **ASK) for rag in (graphed, eager))
     assert answer.recomputed_positions == expected.recomputed_positions
     assert_same_distribution(answer, expected, tolerance=1e-2)

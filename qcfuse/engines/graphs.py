@@ -1,4 +1,4 @@
-"""Replaying a Transformers model's passes from CUDA graphs.
+"""Replaying a model's passes from CUDA graphs, on either engine.
 
 A GPU computes a few hundred rows sooner than Python can launch their operations. So a pass is captured in
 segments, each from one layer's attention to the next, for a few sizes to which the rows are padded. Attention
@@ -10,18 +10,19 @@ import logging
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcfuse.engines.embedded.model import TransformersModel, without_cudnn
 from qcfuse.fusion.seam import KV, Attend, Tailoring
-from qcfuse.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
+
+Run = Callable[[Tensor, Tensor, Attend], Tensor | None]
+"""An eager pass, as in `Model.run`."""
 
 BUCKETS = (1, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 2049, 128))
 """The numbers of rows that are captured. With more rows than these, the device is slower than the host."""
@@ -57,22 +58,21 @@ def _refusing_waits() -> Iterator[None]:
 class Graphs:
     """All sizes share their inputs, outputs and memory, so only one pass may run at a time."""
 
-    def __init__(self, model: TransformersModel) -> None:
-        self._tokens, self._positions = torch.zeros(2, BUCKETS[-1], dtype=torch.int64, device=model.device)
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self._tokens, self._positions = torch.zeros(2, BUCKETS[-1], dtype=torch.int64, device=device)
         self._buffers: list[_Buffers] = []
         self._shapes: list[int] = []
         """Which of the buffers each layer has."""
-        self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(model.device)
+        self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         gc.collect()  # Freeing another model's graphs would end a capture.
-        stream.wait_stream(torch.cuda.current_stream(model.device))
+        stream.wait_stream(torch.cuda.current_stream(device))
         try:
             with torch.cuda.stream(stream):
-                with _refusing_waits():
-                    hidden = model.run(self._tokens[:2], self._positions[:2], self._allocate)
+                hidden = run(self._tokens[:2], self._positions[:2], self._allocate)
                 assert hidden is not None
                 self._hidden = hidden.new_zeros(BUCKETS[-1], hidden.shape[1])
                 # The largest comes first, so that the others fit into its memory.
-                self._segments = {rows: self._capture(model, rows) for rows in reversed(BUCKETS)}
+                self._segments = {rows: self._capture(run, rows) for rows in reversed(BUCKETS)}
         finally:
             stream.synchronize()
 
@@ -88,7 +88,7 @@ class Graphs:
         views = [_Buffers(*(whole[:rows] for whole in own)) for own in self._buffers]
         return [views[shape] for shape in self._shapes]
 
-    def _capture(self, model: TransformersModel, rows: int) -> list[torch.cuda.CUDAGraph]:
+    def _capture(self, run: Run, rows: int) -> list[torch.cuda.CUDAGraph]:
         segments, views, inputs = [], self._views(rows), (self._tokens[:rows], self._positions[:rows])
 
         def begin() -> None:
@@ -102,16 +102,21 @@ class Graphs:
             begin()
             return views[layer].attended
 
-        # Libraries choose their kernels for a size outside of a capture, for which one layer is enough.
-        model.run(*inputs, lambda layer, queries, _: None if layer else queries)
+        with _refusing_waits():  # Libraries choose and compile their kernels for a size at its first pass.
+            run(*inputs, _stand_in)
         begin()
         try:
-            hidden = model.run(*inputs, attend)
+            hidden = run(*inputs, attend)
             assert hidden is not None
             self._hidden[:rows] = hidden
         finally:
             segments[-1].capture_end()
         return segments
+
+    @staticmethod
+    def serve(rows: int, tailoring: Tailoring | None) -> bool:
+        """Whether such a pass can be replayed. It then spares no row a layer's MLP."""
+        return rows <= BUCKETS[-1] and not (tailoring and tailoring.adapters)
 
     def replay(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
         """As in `Model.run`."""
@@ -130,44 +135,19 @@ class Graphs:
         return self._hidden[:rows].clone()
 
 
-class GraphedModel(TransformersModel):
-    """It runs eagerly until `capture` has succeeded, and whenever a pass has adapters or very many rows."""
-
-    graphs: Graphs | None = None
-
-    @torch.inference_mode()
-    def capture(self) -> None:
-        try:
-            graphs, rows = Graphs(self), torch.arange(_CHECKED_ROWS, device=self.device)
-            eager, replayed = (run(rows, 3 * rows, _stand_in) for run in (self.run, graphs.replay))
-            assert eager is not None and replayed is not None
-            if not (error := float((replayed - eager).float().norm() / eager.float().norm())) <= _TOLERANCE:
-                raise RuntimeError(f"their result differs from the eager pass's by {error:.0%}")
-            self.graphs = graphs
-        except Exception as error:  # The code of a model that we do not know can fail in any way.
-            log.warning("This model runs without CUDA graphs, so short passes are slower: %.200s", error)
-
-    @torch.inference_mode()
-    def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
-    ) -> Tensor | None:
-        if not self.graphs or len(tokens) > BUCKETS[-1] or (tailoring and tailoring.adapters):
-            return super().run(tokens, positions, attend, tailoring)
-        with self._one_pass, without_cudnn(), torch.cuda.device(self.device):
-            return self.graphs.replay(tokens, positions, attend)
-
-
-def load_model(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, module: Any = None
-) -> TransformersModel:
-    """As `TransformersModel.load`. A hybrid gets no graphs, since it runs each stretch of its rows apart."""
-    if (
-        device.type != "cuda"
-        or spec.geometry(dtype).summary_bytes
-        or os.environ.get("QCFUSE_GRAPHS") == "off"
-    ):
-        return TransformersModel.load(spec, device, dtype, module)
-    model = cast(GraphedModel, GraphedModel.load(spec, device, dtype, module))
-    with torch.cuda.device(device):
-        model.capture()
-    return model
+@torch.inference_mode()
+def capture(run: Run, device: torch.device) -> Graphs | None:
+    """None without a GPU, or with a warning if a replay fails to give what the eager pass does."""
+    if device.type != "cuda" or os.environ.get("QCFUSE_GRAPHS") == "off":
+        return None
+    try:
+        with torch.cuda.device(device):
+            graphs, rows = Graphs(run, device), torch.arange(_CHECKED_ROWS, device=device)
+            eager, replayed = (own(rows, 3 * rows, _stand_in) for own in (run, graphs.replay))
+        assert eager is not None and replayed is not None
+        if not (share := float((replayed - eager).float().norm() / eager.float().norm())) <= _TOLERANCE:
+            raise RuntimeError(f"their result differs from the eager pass's by {share:.0%}")
+    except Exception as error:  # The code of a model that we do not know can fail in any way.
+        log.warning("QCFuse runs this model without CUDA graphs, so short passes are slower: %.200s", error)
+        return None
+    return graphs
