@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -46,6 +46,10 @@ class _Tables:
         return (
             (key, b"") for key in self._keys[table].get(prefix[:_HEAD_BYTES], ()) if key.startswith(prefix)
         )
+
+    def first_keys(self, table: str, prefixes: Iterable[bytes], most: int) -> list[list[bytes]]:
+        """Each prefix is a whole head."""
+        return [keys[:most] for keys in map(self._keys[table].get, prefixes) if keys]
 
 
 class _Index(PassageIndex):
