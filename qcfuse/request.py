@@ -14,7 +14,7 @@ from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.portable import Method, files_of, own_code
 from qcfuse.methods.registry import settings_of
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.prompt.look_alikes import Doubt, doubt
 from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.tokens import Prompt
 
@@ -127,7 +127,9 @@ class Request:
     distrusted: tuple[int, ...] = ()
     """Positions in the spans, in order, that are computed whatever the ratio."""
     lineage: str = ""
-    """Names the fused KV that it leaves in the prefix cache, and that its history may start from."""
+    """Names the fused KV that it leaves in the prefix cache, and that it may start from."""
+    resumes_before: int | None = None
+    """Look-alikes from here on decide the answer. If fused KV reaches them, only earlier turns resume."""
 
     @property
     def prefix_namespace(self) -> str:
@@ -142,14 +144,18 @@ def decide(
     ratio: float | None = None,
     steered_from: float | None = None,
 ) -> Request:
-    """How the request is to be fused, if it has passages and a method. The last two are as in `Ratio.of`."""
+    """How the request is to be fused, if it has a method. The last two are as in `Ratio.of`.
+
+    A caller's own prompt with no passages may still start from the fused KV that an earlier one left.
+    """
     prompt = request.prompt
-    if selector is None or not prompt.spans:
+    if selector is None or not (prompt.spans or prompt.found):
         return request
     fitted = profile.correction_for(selector)
     callers_own = ratio if steered_from is None or ratio == 1 else None
-    is_cautious = selector.cautious and callers_own is None
-    # Fused KV goes only to a later turn with the same method and ratio, and never to an exact request.
+    is_cautious = prompt.spans and selector.cautious and callers_own is None
+    doubted = doubt(prompt, speller, request.prefix_namespace) if is_cautious else Doubt()
+    # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
     return replace(
         request,
@@ -157,6 +163,7 @@ def decide(
         ratio=Ratio.of(profile, selector, ratio, steered_from),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
-        distrusted=distrusted(prompt, speller, request.prefix_namespace) if is_cautious else (),
+        distrusted=doubted.positions,
+        resumes_before=doubted.choice_from,
         lineage=digest(*method, request.era) if prompt.found and callers_own != 1 else "",
     )

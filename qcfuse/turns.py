@@ -38,6 +38,10 @@ class Turns:
             else:
                 del self._waiting[ticket]
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._waiting)
+
     def idle_for(self, seconds: float) -> bool:
         return not self._held.total() and monotonic() - self._freed_at >= seconds
 

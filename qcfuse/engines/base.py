@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -116,6 +117,9 @@ class Engine(Protocol):
 
     def score(self, request: Request) -> tuple[Prefill | None, Tensor]:
         """The `Scores` alone. A token that is not among the likeliest may have minus infinity."""
+
+    def swap_out(self, request: Request, folder: Path) -> bool:
+        """Free a request's memory until its next step, with a file in `folder`. False if it cannot."""
 
     def inspect(self, request: Request) -> Scored:
         """Run a request only until its method has scored the cached tokens."""

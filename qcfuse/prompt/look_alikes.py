@@ -137,27 +137,35 @@ def _is_decisive(is_whole: bool, relevance: float, family: _Family) -> bool:
     return family.forms >= _MANY
 
 
-def distrusted(prompt: Prompt, speller: Speller, namespace: str = "") -> tuple[int, ...]:
-    """The positions of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
+class Doubt(NamedTuple):
+    positions: tuple[int, ...] = ()
+    """Of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
+    choice_from: int | None = None
+    """If the answer may be a choice among look-alikes: where the first stands, after any earlier turns."""
+
+
+def doubt(prompt: Prompt, speller: Speller, namespace: str = "") -> Doubt:
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
     statements, marked = _Statements(prompt, spelled, question, namespace), list[int]()
     if not (is_whole := statements.is_whole):
-        return ()
+        return Doubt()
 
     ranked = (relevances := statements.relevance(question)).argsort(kind="stable").tolist()
     relevance: list[float] = relevances.tolist()
     for at, family in statements.families([n for n in ranked[-_MOST_COMPARED:] if relevance[n] >= _RELATED]):
         if _is_decisive(is_whole[at], relevance[at], family):
-            return prompt.context
+            cached = [statements.chars(own) for own in family.members if statements.passages[own] >= 0]
+            starts = [spelled.tokens(chars).start for chars in cached]
+            return Doubt(prompt.context, min((own for own in starts if own >= prompt.history), default=None))
         marked += family.members * (relevance[at] >= _ASKED)
 
     if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED:
         # The question came first, as it does before a tool's result. In a full prefill the sentence that
         # repeats its words has seen it, and the answer is drawn to that sentence.
-        cached = [
+        answering = [
             at for at in ranked if relevance[at] >= _ASKED and statements.passages[at] >= 0 and is_whole[at]
         ]
-        marked += cached[-_MOST_ANSWERING:]
+        marked += answering[-_MOST_ANSWERING:]
 
     whole = list(compress(range(len(is_whole)), is_whole))
     sample, alike = whole[:: 1 + len(whole) // _MOST_COMPARED], 0
@@ -165,6 +173,6 @@ def distrusted(prompt: Prompt, speller: Speller, namespace: str = "") -> tuple[i
         alike += len(statements.chars(at)) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
     if alike > _MOST_ALIKE * sum(len(statements.chars(at)) for at in sample):
-        return prompt.context
+        return Doubt(prompt.context)
     positions = set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked))))
-    return tuple(filter(positions.__contains__, prompt.context)) if positions else ()
+    return Doubt(tuple(filter(positions.__contains__, prompt.context)) if positions else ())

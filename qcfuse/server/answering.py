@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -22,7 +23,7 @@ from qcfuse.trace import Trace
 async def generate(
     service: Service, query: Query, request: Request, trace: Trace
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
-    """Holds a running place from the prefill to the last token. It is cancelled if the client leaves."""
+    """A long answer takes turns in its running place. It is cancelled if the client leaves."""
     runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
     steered = query.ratio is None and query.method == service.defaults.method
 
@@ -36,17 +37,26 @@ async def generate(
         asked = replace(query, passages=passages, ratio=ratio, steered_from=start)
         return runtime.generate(asked, trace)
 
-    stream = None
+    stream, event, swap_out = None, None, partial(runtime.engine.swap_out, folder=runtime.folder.path)
     try:
-        async with workers.running(tenant):
-            stream = await workers.call(tenant, start)
-            if steered and stream.prefill.ratio is not None:
-                service.note_served(stream.prefill.ratio)
-            # The first token is in hand, and must not queue behind another request's prefill.
-            event = stream.advance()
-            while event and not stream.answer:
-                yield stream, event
-                event = await workers.call(tenant, stream.advance)
+        while not (stream and stream.answer):
+            async with workers.running(tenant):
+                if stream is None:
+                    stream = await workers.call(tenant, start)
+                    if steered and stream.prefill.ratio is not None:
+                        service.note_served(stream.prefill.ratio)
+                    # The first token is in hand, and must not queue behind another request's prefill.
+                    event = stream.advance()
+                else:
+                    event = await workers.call(tenant, stream.advance)
+                since = monotonic()
+                while event and not stream.answer:
+                    yield stream, event
+                    if workers.is_overdue(since):
+                        if await workers.call(tenant, swap_out, stream.request):
+                            break
+                        since = monotonic()
+                    event = await workers.call(tenant, stream.advance)
     except (anyio.get_cancelled_exc_class(), GeneratorExit):
         service.metrics.cancelled.inc()
         if stream:
@@ -56,7 +66,7 @@ async def generate(
     finally:
         if stream:
             request.state.logged |= answer_fields(stream)
-    assert event and stream.answer
+    assert event and stream and stream.answer
     service.metrics.record(stream.answer.stats)
     compare, steered = partial(service.compare, tenant), steered and auditor.controller is not None
     auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=steered)

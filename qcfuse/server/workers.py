@@ -4,6 +4,7 @@ from asyncio import wrap_future
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
+from time import monotonic
 from typing import Any, TypeVar
 
 import anyio
@@ -11,6 +12,8 @@ import anyio
 from qcfuse.turns import Background, Turns, for_audits
 
 T = TypeVar("T")
+
+_TIME_SLICE_S = 3.0
 
 
 class Workers:
@@ -39,6 +42,10 @@ class Workers:
     def running(self, tenant: str) -> AbstractAsyncContextManager[None]:
         """A place for a request that somebody is waiting for. It makes its `call`s within."""
         return self._running.place(tenant)
+
+    def is_overdue(self, since: float) -> bool:
+        """Whether a request that has run since that time should let one that waits have its place."""
+        return self._running.is_wanted and monotonic() - since >= _TIME_SLICE_S
 
     async def call(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
         """Once begun, it runs to its end even if the client leaves, since a thread cannot be stopped."""

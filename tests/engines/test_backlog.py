@@ -2,8 +2,11 @@ import threading
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse.engines import backlog
-from qcfuse.engines.base import Chunk
+from qcfuse.prompt.tokens import Chunk, Span
+from qcfuse.request import Recipe
 from servers import eventually
+
+RECIPE = Recipe((), "high-norm", 0.1, "tenant")
 
 
 def test_a_miss_is_prefilled_in_place_and_stored_later(rag, store):
@@ -22,30 +25,50 @@ def test_with_no_hits_the_answer_is_full_prefills(rag):
     assert_same_distribution(answer, rag.ask(QUESTION, method="full", **options), tolerance=0)
 
 
-def test_the_queue_is_bounded_waits_while_busy_and_drops_what_is_forgotten(monkeypatch, caplog):
+def test_the_queue_is_bounded_waits_while_busy_and_drops_what_is_forgotten(monkeypatch):
     monkeypatch.setattr(backlog, "_MOST_CHUNKS", 3)
-    monkeypatch.setattr(backlog, "_PATIENCE_S", 600)
     done, idle, asked = [], threading.Event(), threading.Semaphore(0)
     queue = backlog.Backlog(
         lambda chunks, _: done.extend(chunks), busy=lambda: asked.release() or not idle.is_set()
     )
     chunks = [Chunk((number,), f"owner-{number}") for number in range(5)]
-    queue.add(chunks, None)
-    assert "2 were left out" in caplog.text
+    queue.add(chunks, RECIPE)
     assert all(asked.acquire(timeout=10) for _ in range(10))
     assert done == []
-    queue.cancel(["owner-1"])
+    queue.cancel(["owner-3"])
     idle.set()
-    eventually(lambda: done == [chunks[0], chunks[2]])
+    eventually(lambda: done == [chunks[2], chunks[4]])
 
 
-def test_an_engine_that_is_never_idle_still_fills_its_cache(monkeypatch):
-    monkeypatch.setattr(backlog, "_PATIENCE_S", 0.1)
-    done = []
-    backlog.Backlog(lambda chunks, _: done.extend(chunks), busy=lambda: True).add(
-        [Chunk((1,), "owner")], None
-    )
-    assert eventually(lambda: done) == [Chunk((1,), "owner")]
+def send(queue, numbers, done):
+    """A request with these passages, of which it misses those that are not `done`."""
+    spans = [Span(Chunk((n,) * 200, f"owner-{n}"), 200 * at, 0, 200) for at, n in enumerate(numbers)]
+    queue.add([span.chunk for span in spans if span.chunk not in done], RECIPE, spans)
+    return [span.chunk for span in spans]
+
+
+def test_an_engine_that_is_never_idle_encodes_what_comes_again_and_the_commonest_first():
+    done, go = [], threading.Event()
+    queue = backlog.Backlog(lambda chunks, _: done.extend(chunks), busy=go.wait)
+    for numbers in (*[[1, 2, 3]] * 4, [2, 3], [3]):
+        send(queue, numbers, done)
+    go.set()
+    assert eventually(lambda: len(done) == 3) and [chunk.tokens[0] for chunk in done] == [3, 2, 1]
+    (new,) = send(queue, [4], done)
+    assert eventually(lambda: new in done), "passages have come again, so a new one is expected to"
+    queue.close()
+
+
+def test_an_engine_that_is_never_idle_spends_nothing_on_passages_that_seldom_return():
+    done, asked = [], threading.Semaphore(0)
+    queue = backlog.Backlog(lambda chunks, _: done.extend(chunks), busy=lambda: asked.release() or True)
+    for number in range(40):
+        send(queue, [number, number + 1], done)
+    for _ in range(9):
+        send(queue, [100], done)
+    assert eventually(lambda: done) and all(asked.acquire(timeout=10) for _ in range(6))
+    assert [chunk.tokens[0] for chunk in done] == [100]
+    queue.close()
 
 
 def test_on_a_full_disk_a_passage_is_encoded_only_when_it_is_missed_again(open_rag, store):
@@ -53,7 +76,7 @@ def test_on_a_full_disk_a_passage_is_encoded_only_when_it_is_missed_again(open_r
         rag.precompute([A, B])
     rag = open_rag(disk_budget=sum(file.stat().st_size for file in kv_files(store)) + 100)
     queued = []
-    rag._runtime.engine._backlog.add = lambda chunks, _: queued.append(len(chunks))
+    rag._runtime.engine._backlog.add = lambda chunks, *_: queued.append(len(chunks))
     for passage in (C, "Yes.", C):
         rag.ask(QUESTION, passages=[A, passage], on_miss="background", max_tokens=1)
     rag.forget([B])

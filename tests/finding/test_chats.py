@@ -1,6 +1,9 @@
-"""A chat goes on from its last turn's KV, even if that was fused, and nothing else does."""
+"""A request starts from the longest KV that an earlier one of its kind left, even if that was fused."""
 
+import random
 import uuid
+from functools import partial
+from itertools import product
 
 import pytest
 
@@ -10,6 +13,7 @@ from qcfuse.query import Query
 from servers import ENGINES, connected
 
 PASSAGES = [text[:150].rpartition(" ")[0] for text in TEXTS[:24]]
+PRICES = [("Amber", 14), ("Birch", 19)]
 REPLY = {"role": "assistant", "content": "I see."}
 
 
@@ -24,10 +28,14 @@ def ask(request, open_rag, tmp_path):
         for tenant in (own := uuid.uuid4().hex, f"{own}-other"):
             rag.precompute(PASSAGES, tenant=tenant)
 
-        def ask(messages, tenant="", **options):
+        def generate(messages, tenant="", **options):
             defaults = {"context": "find", "max_tokens": 2, "top_logprobs": 3, "tenant": own + tenant}
-            return rag._runtime.generate(Query.of(messages, **defaults | options)).finish()
+            return rag._runtime.generate(Query.of(messages, **defaults | options))
 
+        def ask(messages, **options):
+            return generate(messages, **options).finish()
+
+        ask.generate, ask.precompute = generate, partial(rag.precompute, tenant=own)
         yield ask
 
 
@@ -91,10 +99,72 @@ def test_fused_kv_serves_no_exact_request_and_no_other_ratio_tenant_or_salt(ask,
         assert_same_distribution(answer, exact, tolerance=5e-3)
 
 
-def test_a_new_question_on_the_same_passages_chooses_its_own_tokens(ask):
-    for question in (QUESTION, "What are the fares?"):
-        stats = ask(numbered(PASSAGES[:3], question), ratio=0.3).stats
-        assert (stats.resumed, stats.recomputed_tokens > 20) == (False, True)
+def test_a_new_question_on_the_same_passages_resumes(ask):
+    first, second = (
+        ask(numbered(PASSAGES[:3], own), ratio=0.3).stats for own in (QUESTION, "What are the fares?")
+    )
+    assert (first.resumed, first.recomputed_tokens > 20) == (False, True)
+    assert (second.resumed, second.recomputed_tokens < 16) == (True, True)
+
+
+def test_fused_kv_does_not_answer_a_later_choice_among_look_alikes(ask):
+    prices = [f"The day ticket of the {name} line costs {n} crowns at the kiosk." for name, n in PRICES]
+    passages = [
+        *PASSAGES[:4],
+        *(f"{price} {text}" for text, price in zip(PASSAGES[4:], prices, strict=False)),
+    ]
+    ask.precompute(passages)
+    assert ask(numbered(passages, QUESTION)).stats.method_used == "qcfuse"
+    choice = numbered(passages, "How many crowns is the day ticket of the Amber line at the kiosk?")
+    answer = ask(choice)
+    assert (answer.stats.resumed, answer.stats.method_used) == (False, "full")
+    assert_same_distribution(answer, ask(choice, context="none", salt="apart"), tolerance=5e-3)
+
+
+def changed(parts, draw):
+    """The prompt grows, loses its start or its end, or has a part replaced or cut short."""
+    new, at = draw.choice([*PASSAGES, f"Step {draw.random()}: go on."]), draw.randrange(len(parts))
+    return draw.choice(
+        [
+            [*parts, new],
+            [*parts, new, draw.choice(PASSAGES)],
+            parts[at:],
+            parts[: at + 1],
+            [*parts[:at], new, *parts[at + 1 :]],
+            [*parts[:at], parts[at][: draw.randrange(1, 90)]],
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_prompt_of_a_random_sequence_runs_more_tokens_than_with_finding_off(ask, seed):
+    draw, ran = random.Random(seed), {"find": [], "none": []}
+    prompts = [draw.sample(PASSAGES, 4)]
+    for _ in range(14):
+        prompts.append(changed(draw.choice(prompts[-3:]), draw))
+    for parts, context in product(prompts, ran):
+        text = "\n\n".join(["Plan a day from these notes.", *parts, "What next?"])
+        options = {"raw": text if seed % 2 else None, "tenant": "-other" * (context == "none")}
+        generation = ask.generate(text, context=context, **options)
+        ran[context].append(generation.finish().stats.prompt_tokens - generation.cached_tokens)
+    assert [(ours, theirs) for ours, theirs in zip(*ran.values(), strict=True) if ours > theirs] == []
+    assert sum(ran["find"]) < sum(ran["none"])
+
+
+def test_a_hybrid_resumes_its_fused_chat(open_rag, tiny):
+    rag, options = (
+        open_rag(tiny("qwen3.5")),
+        {"context": "find", "max_tokens": 1, "ratio": 0, "top_logprobs": 3},
+    )
+    rag.precompute(PASSAGES)
+    *_, before, last = (rag.ask(own, **options) for own in turns("history", 3))
+    assert (last.stats.resumed, last.stats.cached_prefix_tokens > before.stats.cached_prefix_tokens) == (
+        True,
+        True,
+    )
+    fresh = open_rag(tiny("qwen3.5")).ask(list(turns("history", 3))[-1], **options)
+    assert not fresh.stats.resumed
+    assert_same_distribution(last, fresh, tolerance=5e-3)
 
 
 def test_a_chat_that_began_exactly_keeps_that_start(ask):

@@ -9,7 +9,7 @@ from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse.models.spec import ModelSpec
 from qcfuse.monitoring.controller import Target
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.look_alikes import distrusted
+from qcfuse.prompt.look_alikes import doubt
 from qcfuse.types import Passage
 from qcfuse_eval.data.datasets import written_examples
 from qcfuse_eval.data.look_alikes import look_alikes
@@ -33,7 +33,7 @@ def share(tiny):
     def measure(question, passages):
         chunks = [prompts.chunk(Passage(text), "") for text in passages]
         prompt = prompts.build([{"role": "user", "content": question}], chunks, {})
-        return len(distrusted(prompt, prompts.speller)) / len(prompt.context)
+        return len(doubt(prompt, prompts.speller).positions) / len(prompt.context)
 
     return measure
 

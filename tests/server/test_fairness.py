@@ -3,14 +3,16 @@
 import re
 import threading
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import anyio
 import pytest
 
-from helpers import QUESTION, kv_files
+from helpers import QUESTION, A, B, assert_same_distribution, kv_files
 from qcfuse import Passage
+from qcfuse.query import Query
 from qcfuse.rag.chunker import split_lazily
 from qcfuse.turns import Background, Turns
 from servers import eventually
@@ -143,6 +145,42 @@ def test_a_tenant_that_fills_the_queue_and_the_running_places_keeps_nobody_out(s
         assert served.total("ttft_seconds_count") == 1, "it did not wait for an endless answer to end"
     eventually(lambda: served.total("requests_in_flight") == 0)
     assert served.total("cancelled_total") == 2
+
+
+@pytest.mark.parametrize("tenant", ["one", "two"])
+def test_long_answers_let_a_new_request_have_its_turn(serve, monkeypatch, tenant):
+    monkeypatch.setattr("qcfuse.server.workers._TIME_SLICE_S", 0.05)
+    served = serve(running=2, places=8)
+    with ExitStack() as connections:
+        for _ in range(3):
+            connections.enter_context(served.send(CHAT, ENDLESS))
+        eventually(lambda: served.total("requests_in_flight") == 3)
+        assert served.chat(tenant, cache_salt=CHAT).status_code == 200
+        assert served.total("ttft_seconds_count") == 1, "it did not wait for an endless answer to end"
+    eventually(lambda: served.total("requests_in_flight") == 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_an_answer_that_is_swapped_out_frees_its_kv_and_goes_on_unchanged(
+    open_rag, tiny, store, family, caplog
+):
+    runtime = open_rag(tiny(family), prefix_budget=0)._runtime
+    query = Query.of(QUESTION, passages=[A, B], max_tokens=6, top_logprobs=3)
+    expected, generation, files = (
+        runtime.generate(query).finish(),
+        runtime.generate(query),
+        {*store.iterdir()},
+    )
+    (sequence,) = runtime.engine._sequences.values()
+    assert (
+        not runtime.engine.swap_out(generation.request, store / "absent") and "keeps its place" in caplog.text
+    )
+    for _ in range(5):
+        generation.advance()
+        keys = weakref.ref(sequence.kv.keys)
+        assert runtime.engine.swap_out(generation.request, store)
+        assert (keys(), {*store.iterdir()}) == (None, files)
+    assert_same_distribution(generation.finish(), expected, tolerance=0)
 
 
 def test_every_wait_on_a_client_ends(serve):

@@ -25,6 +25,7 @@ _EVENTS_AT_ONCE = 64
 _STEPS = 20
 _WORTH_IT, _WARM = 1.1, 0.9
 _REQUESTS_A_NOTICE = 10_000
+_WORK = ("computed_tokens", "encoded_tokens", "probe_tokens")
 _PARTS = {
     "cached_prefix_tokens": "came from the prefix cache",
     "reused_tokens": "came from cached passages",
@@ -120,7 +121,9 @@ def _warm_up(course: list[tuple[float, ...]]) -> dict[str, Any]:
 
 def _verdict(result: Mapping[str, Any]) -> str:
     fused, best = result["fused"], result["disk_budgets"][-1]
-    if result["gain"] < _WORTH_IT:
+    if result["gain"] < 1:
+        verdict = "Fusion does harm on this traffic: it computes more tokens than a prefix cache alone."
+    elif result["gain"] < _WORTH_IT:
         part = max(("unknown_tokens", "missed_tokens", "look_alike_tokens"), key=fused.get)
         verdict = f"Fusion will not pay on this traffic: most of the tokens that it computes {_PARTS[part]}."
         if result["warm_up"]["gain_in_second_half"] >= _WORTH_IT:
@@ -152,10 +155,12 @@ def estimate(traffic: Traffic, device: str) -> dict[str, Any]:
             "disk_bytes": disk.most_bytes,
             "computed_tokens": (computed := disk.counts["computed_tokens"]),
             "encoded_tokens": disk.counts["encoded_tokens"],
+            "probe_tokens": disk.counts["probe_tokens"],
             "gain": alone / computed,
-            "gain_with_encoding": alone / (computed + disk.counts["encoded_tokens"] + counts["probe_tokens"]),
+            "busy": (work := {name: busy.counts[name] for name in _WORK}),
+            "gain_with_encoding": alone / sum(work.values()),
         }
-        for disk in replay.disks
+        for disk, busy in zip(replay.disks, replay.busy_disks, strict=True)
     ]
     fused = dict(budgets[replay.disks.index(replay.disk)])
     counts["recomputed_tokens"] = counts["prompt_tokens"] - sum(counts[part] for part in _PARTS)
@@ -168,7 +173,7 @@ def estimate(traffic: Traffic, device: str) -> dict[str, Any]:
         "prefix": {"computed_tokens": alone},
         **{name: fused.pop(name) for name in ("gain", "gain_with_encoding")},
         "fused": fused
-        | {name: counts[name] for name in (*_PARTS, "probe_tokens")}
+        | {name: counts[name] for name in _PARTS}
         | {"requests": counts["fused_requests"], "indexed_tokens": replay.disk.counts["indexed_tokens"]},
         "warm_up": _warm_up(course),
         "disk_budgets": budgets,
@@ -190,11 +195,12 @@ def describe(result: Mapping[str, Any]) -> str:
     lines = [
         f"{result['requests']:,} requests have {whole:,} prompt tokens for {result['model']}.",
         f"With a prefix cache alone, {alone:,} are computed ({alone / whole:.0%}).",
-        f"With fusion, {computed:,} are ({computed / whole:.0%}), which is {result['gain']:.2f}x fewer.",
+        f"With fusion, {computed:,} are ({computed / whole:.0%}), for a gain of {result['gain']:.2f}x.",
         "Of all tokens,",
         *(f"  {fused[part] / whole:6.1%} {wording}" for part, wording in _PARTS.items()),
-        f"Encoding takes {fused['encoded_tokens']:,} more and probing {fused['probe_tokens']:,}, "
-        f"which leaves {result['gain_with_encoding']:.2f}x.",
+        f"Probing takes {fused['probe_tokens']:,} more, and encoding {fused['encoded_tokens']:,} when idle.",
+        f"A server that is never idle encodes only {fused['busy']['encoded_tokens']:,}. "
+        f"With all its work counted, it gains {result['gain_with_encoding']:.2f}x.",
         f"It is warm within {warm['requests']:,} requests, and gains {warm['gain_in_second_half']:.2f}x "
         "in the log's second half.",
         f"Its {result['kv_dtype']} KV takes up to {decimal(fused['disk_bytes'])}.",

@@ -8,6 +8,7 @@ import torch
 
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.correction.profile import load_profile
+from qcfuse.engines.backlog import name_of, sightings
 from qcfuse.engines.embedded.chains import LEAST_HIT, Chains
 from qcfuse.engines.pipeline import MOST_DISTRUSTED
 from qcfuse.fusion.anchors import anchor_count
@@ -15,6 +16,7 @@ from qcfuse.fusion.recurrence import summarised
 from qcfuse.fusion.seam import Geometry
 from qcfuse.fusion.selector import Selector
 from qcfuse.kv.admission import Admission
+from qcfuse.kv.demand import Demand
 from qcfuse.kv.entry import EntrySpec
 from qcfuse.kv.eviction import make_policy
 from qcfuse.methods.baselines import Reuse
@@ -32,24 +34,31 @@ _BUDGET_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 class Disk:
     """KV files by their owners and namespaces. As on the real disk, the least recently used goes."""
 
-    def __init__(self, budget: int, stored: Geometry) -> None:
+    def __init__(self, budget: int, stored: Geometry, demand: Demand | None = None) -> None:
+        """With a `demand` it is that of a server that is never idle, which encodes only what will pay."""
+        self._demand = demand
         self.budget, self.bytes, self.most_bytes, self._stored = budget, 0, 0, stored
         self.counts: Counter[str] = Counter()
         self._sizes: OrderedDict[tuple[str, str], int] = OrderedDict()
         self._admission = Admission()
 
     def use(self, chunk: Chunk, recipe: Recipe) -> bool:
-        if is_there := (name := (chunk.owner, recipe.namespace)) in self._sizes:
+        if is_there := (name := name_of(chunk, recipe)) in self._sizes:
             self._sizes.move_to_end(name)
         return is_there
 
     def after_misses(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
         missed = [chunk for chunk in dict.fromkeys(chunks) if not self.use(chunk, recipe)]
-        self.encode([chunk for chunk in missed if self._admits(chunk, recipe)], recipe)
+        self.encode_later([chunk for chunk in missed if self._admits(chunk, recipe)], recipe)
+
+    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
+        if demand := self._demand:
+            chunks = [own for own in chunks if demand.sightings(name_of(own, recipe)) >= demand.paying_from]
+        self.encode(chunks, recipe)
 
     def _admits(self, chunk: Chunk, recipe: Recipe) -> bool:
         fits = self._size(chunk, recipe) <= self.budget - self.bytes
-        return self._admission.admits((chunk.owner, recipe.namespace), fits=fits)
+        return self._admission.admits(name_of(chunk, recipe), fits=fits)
 
     def _size(self, chunk: Chunk, recipe: Recipe) -> int:
         anchors = anchor_count(len(chunk.tokens), recipe.anchor_share)
@@ -59,7 +68,7 @@ class Disk:
         for chunk in (chunk for chunk in chunks if not self.use(chunk, recipe)):
             self.counts[counted_as] += len(chunk.tokens)
             if (size := self._size(chunk, recipe)) <= self.budget:
-                self._sizes[chunk.owner, recipe.namespace] = size
+                self._sizes[name_of(chunk, recipe)] = size
                 self.bytes += size
             while self.bytes > self.budget:
                 self.bytes -= self._sizes.popitem(last=False)[1]
@@ -82,6 +91,8 @@ class Replay:
             geometry,
         )
         self.disks = [Disk(round(share * settings.disk_budget), stored) for share in _BUDGET_SHARES]
+        self._demand = Demand()
+        self.busy_disks = [Disk(disk.budget, stored, self._demand) for disk in self.disks]
         self.disk = self.disks[_BUDGET_SHARES.index(1)]
         self._alone, self._beside = (
             Chains(settings.prefix_budget, make_policy(settings.eviction)) for _ in range(2)
@@ -90,11 +101,16 @@ class Replay:
 
     def encode(self, event: Encoded) -> None:
         recipe = self._recipe(resolve_method(event.method), event.salt)
-        for disk in self.disks:
-            disk.encode(event.chunks, recipe, "indexed_tokens" if event.beforehand else "encoded_tokens")
+        if not event.beforehand:
+            self._demand.see(sightings(event.chunks, recipe, ()))
+        for disk in (*self.disks, *self.busy_disks):
+            if event.beforehand:
+                disk.encode(event.chunks, recipe, "indexed_tokens")
+            else:
+                disk.encode_later(event.chunks, recipe)
 
     def expire(self, event: Expired) -> None:
-        for disk in self.disks:
+        for disk in (*self.disks, *self.busy_disks):
             disk.forget(event.owners)
 
     def serve(self, event: Asked) -> None:
@@ -124,11 +140,16 @@ class Replay:
         ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
         usable = [self._usable(span) for span in spans]
         trusted = [len(own) - len(doubted.intersection(own) if doubted else ()) for own in usable]
-        for disk in self.disks:
+        depth = self._profile.probe_depth(self._geometry.layers) / self._geometry.layers
+        if spans:
+            self._demand.see(sightings((), request.recipe, spans))
+        for disk in (*self.disks, *self.busy_disks):
             hits = [at for at, span in enumerate(spans) if disk.use(span.chunk, request.recipe)]
             reused = round((1 - ratio) * sum(map(trusted.__getitem__, hits))) * is_safe
             start = cached if (hits and is_safe) or cached >= LEAST_HIT else 0
             disk.counts["computed_tokens"] += len(rest.tokens) - start - reused
+            if hits and is_safe:
+                disk.counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
             if disk is self.disk:
                 is_fused = bool(hits) and is_safe
                 counts["cached_prefix_tokens"] += start
@@ -138,10 +159,7 @@ class Replay:
                 counts["unknown_tokens"] += len(rest.tokens) - start - sum(map(len, usable))
             if len(hits) < len(spans):
                 disk.after_misses([span.chunk for span in spans], request.recipe)
-        if is_fused:
-            counts["fused_requests"] += 1
-            depth = self._profile.probe_depth(self._geometry.layers) / self._geometry.layers
-            counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
+        counts["fused_requests"] += is_fused
         exact_end = exact if cached > exact else rest.extent.start if is_fused else None
         self._beside.admit(
             request.prefix_namespace,

@@ -1,4 +1,4 @@
-"""Which blocks of tokens the prefix cache holds: exact ones, and apart from them those of fused chats."""
+"""Which blocks of tokens the prefix cache holds: exact ones, and apart from them those of fused requests."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -60,27 +60,29 @@ class Chains:
         prompt = request.prompt
         # The last token must run, for its logits.
         reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
+        start = self.find(request.prefix_namespace, reusable, request.lineage)
+        if request.resumes_before is not None and start.exact <= request.resumes_before < start.length:
+            exact = self.find(request.prefix_namespace, reusable)
+            start = exact if exact.length >= prompt.history else start._replace(length=prompt.history)
         if needs_state:
-            blocks = self.find(request.prefix_namespace, reusable).blocks
-            while blocks and not blocks[-1].state:
-                blocks.pop()
-            return Start(blocks, _end(blocks), _end(blocks))
-        start = self.find(request.prefix_namespace, reusable, request.lineage, prompt.history)
+            while start.blocks and (_end(start.blocks) > start.length or not start.blocks[-1].state):
+                start.blocks.pop()
+            return Start(start.blocks, _end(start.blocks), min(start.exact, _end(start.blocks)))
         return (
             start
             if start.length >= LEAST_HIT
             else start._replace(length=min(start.exact, len(prompt.prefix)))
         )
 
-    def find(self, namespace: str, tokens: Sequence[int], lineage: str = "", history: int = 0) -> Start:
-        """The longest cached start of `tokens`. Of the first `history`, it may have a lineage's fused KV."""
+    def find(self, namespace: str, tokens: Sequence[int], lineage: str = "") -> Start:
+        """The longest cached start of `tokens`: exact KV, and after that the fused KV of a `lineage`."""
         with self._lock:
             exact = self._chain(namespace, tokens, 0)
             whole = _end(exact) // BLOCK_TOKENS
-            fused = self._chain(digest(namespace, lineage), tokens, whole) if lineage and history else []
-        if min(_end(fused), history) <= _end(exact):
+            fused = self._chain(digest(namespace, lineage), tokens, whole) if lineage else []
+        if _end(fused) <= _end(exact):
             return Start(exact, _end(exact), _end(exact))
-        return Start(exact[:whole] + fused, min(_end(fused), history), whole * BLOCK_TOKENS)
+        return Start(exact[:whole] + fused, _end(fused), whole * BLOCK_TOKENS)
 
     def keep_only(self, eras: Collection[str]) -> None:
         with self._lock:

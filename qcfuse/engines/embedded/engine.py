@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter
 
 import torch
@@ -20,6 +21,7 @@ from qcfuse.engines.embedded.grammars import Grammars
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
+from qcfuse.engines.embedded.sequence import SPARE_TOKENS, SequenceKV
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
@@ -45,7 +47,6 @@ from qcfuse.store.passages.removals import Removed
 from qcfuse.trace import Trace
 from qcfuse_kernels.quantise import INT4
 
-_SPARE_TOKENS = 512
 _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
 
 
@@ -67,6 +68,8 @@ class EmbeddedEngine:
         self.planner, self.prefixes, self.window = planner, prefixes, window
         self.stored_geometry, self.memory = chunks.geometry, chunks.cache.budgets.description
         self._spare: KV | None = None
+        self._sequences: dict[int, SequenceKV] = {}
+        """By the identity of their requests."""
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
         self._lock = threading.Lock()
@@ -117,6 +120,10 @@ class EmbeddedEngine:
         assert isinstance(first, Step) and isinstance(last, Scores)
         return first.prefill, last.logprobs
 
+    def swap_out(self, request: Request, folder: Path) -> bool:
+        sequence = self._sequences.get(id(request))  # One with a `kv_budget` has little to free.
+        return sequence is None or sequence.swap_out(folder)
+
     def inspect(self, request: Request) -> Scored:
         """The result keeps the request's KV, so that is not used again."""
         kv, states = self._allocate(length := len(request.prompt.tokens)), self._states(request)
@@ -156,32 +163,24 @@ class EmbeddedEngine:
     def _answer(self, request: Request, trace: Trace) -> Steps:
         model, prompt, scored = self.model, request.prompt, request.scored
         sampler, length, states = self._sampler(request), len(prompt.tokens), self._states(request)
-        kv = self._allocate(length + max(min(request.sampling.max_tokens, _SPARE_TOKENS), len(scored)))
-
-        def advance(token: int, position: int) -> Tensor:
-            nonlocal kv
-            if position == kv.keys.shape[1]:  # Few answers come near `max_tokens`, so room is made as needed.
-                full, kv = kv, model.geometry.pool(2 * position - length, model.device)
-                kv.write(torch.arange(position, device=model.device), full)
-            hidden = extend(model, kv, [token], position, states)
-            if position > length:
-                states.pop(position, None)
-            return hidden
-
+        room = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
+        sequence = self._sequences[id(request)] = SequenceKV(model, self._allocate(room), length, states)
         try:
-            hidden, prefill, exact = self._prefill(request, kv, states, trace)
-            steps = decode(model, advance, length, hidden, sampler)
+            hidden, prefill, exact = self._prefill(request, sequence.kv, states, trace)
+            steps = decode(model, sequence.advance, length, hidden, sampler)
             answer: list[int] = []
             try:
                 for step in steps:
                     answer.append(step.token)
                     yield replace(step, prefill=prefill) if len(answer) == 1 else step
             finally:
-                self._publish(request, answer[:-1], kv, hidden, exact, states)
+                self._publish(request, answer[:-1], sequence.kv, hidden, exact, states)
             if scored:
-                yield Scores(score(model, kv, prompt.tokens, model.next_logits(hidden), scored, states))
+                logits = model.next_logits(hidden)
+                yield Scores(score(model, sequence.kv, prompt.tokens, logits, scored, states))
         finally:
-            self._spare = kv
+            self._sequences.pop(id(request), None)
+            self._spare = sequence.kv
 
     def _answer_within_budget(self, request: Request, trace: Trace) -> Steps:
         """The prompt's whole KV is freed after the first token."""
@@ -203,13 +202,16 @@ class EmbeddedEngine:
             yield from steps
 
     def _states(self, request: Request) -> States:
-        """A hybrid keeps its state before the passages or the question, where a later prompt may differ."""
+        """A hybrid keeps its state before the passages and the question, where a later prompt may differ."""
         if not self.model.blank:
             return {}
         prompt = request.prompt
         asked = max((at for at, role in prompt.roles if role == "user"), default=0)
-        shared = prompt.extent.start if prompt.spans else asked
-        return {shared - shared % BLOCK_TOKENS: dict[int, State](), 0: dict(enumerate(self.model.blank))}
+        shared = [asked] if prompt.found or not prompt.spans else []
+        shared += [prompt.extent.start] if prompt.spans else []
+        return {at - at % BLOCK_TOKENS: dict[int, State]() for at in shared} | {
+            0: dict(enumerate(self.model.blank))
+        }
 
     def _sampler(self, request: Request) -> Sampler:
         return Sampler(request.sampling, self._grammars.matcher(request.sampling), self.model.device)
@@ -221,7 +223,7 @@ class EmbeddedEngine:
         if kv is not None and kv.keys.shape[1] >= tokens:
             return kv
         del kv
-        return self.model.geometry.pool(tokens + _SPARE_TOKENS, self.model.device)
+        return self.model.geometry.pool(tokens + SPARE_TOKENS, self.model.device)
 
     def _prefill(
         self, request: Request, kv: KV, states: States, trace: Trace
@@ -234,7 +236,8 @@ class EmbeddedEngine:
         if request.selector:
             trace.lap("lookup")
             fused = pipeline.run([self._whole_prompt(task, states)], [task])
-            self._backlog.add(task.lease.to_encode_later() if task.lease else (), request.recipe)
+            if task.lease:
+                self._backlog.add(task.lease.to_encode_later(), request.recipe, task.prompt.spans)
         if fused:
             hidden = last_row(fused[1])
             wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.
@@ -270,8 +273,9 @@ class EmbeddedEngine:
         states: States,
     ) -> None:
         namespace, prompt = request.prefix_namespace, request.prompt
-        lineage = "" if self.model.blank else request.lineage
-        self.prefixes.publish(namespace, prompt, answer, kv, hidden, exact, lineage, request.era, states)
+        self.prefixes.publish(
+            namespace, prompt, answer, kv, hidden, exact, request.lineage, request.era, states
+        )
 
     def _pipeline(self, kv: KV) -> Pipeline:
         return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, Guard())

@@ -1,4 +1,4 @@
-"""Keeping a chat's fused KV in SGLang's radix cache, where only that chat's later turns can reach it.
+"""Keeping a request's fused KV in SGLang's radix cache, where only requests of its lineage can reach it.
 
 The KV goes into the tree under its tokens, but with the first one that is not exact replaced by an id that no
 vocabulary has. The path *forks* there from the exact one, and no ordinary request can take the fork.
@@ -14,7 +14,7 @@ from qcfuse.hashing import digest
 from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_names
 
 CHAT = "qcfuse_chat"
-"""In a request's `custom_params`: its lineage, and the length of its history."""
+"""In a request's `custom_params`: our `Request`'s `lineage` and `resumes_before`, and its `history`."""
 
 _NO_TOKEN = 1 << 30
 _MOST_FORKS = 1 << 16
@@ -46,16 +46,19 @@ def _forked(tokens: Sequence[int], fork: int, lineage: str) -> "array[int]":
 def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] | None) -> Any:
     """Give `req` its longest prefix, exact or fused. `adopt` is SGLang's own way to match a key."""
     result, req.qcfuse_fork = adopt(tokens), None
-    lineage, history = req.sampling_params.custom_params.get(CHAT) or ("", 0)
-    if (exact := req.prefix_len) >= history:
+    lineage, before, history = req.sampling_params.custom_params.get(CHAT) or ("", None, 0)
+    if not lineage:
         return result
-    past = req.origin_input_ids[:history]
+    exact, past = req.prefix_len, req.origin_input_ids[:-1]  # Its last token must run, for its logits.
     places = {at for name in _names(req, lineage, past[:exact]) for at in _forks(tree).get(name, ())}
     lengths = {}
-    for fork in sorted(at for at in places if at < history):
+    for fork in sorted(at for at in places if at < len(past)):
         adopt(_forked(past, fork, lineage))
         lengths[fork] = req.prefix_len
-    if max(lengths.values(), default=0) <= exact:
+    longest = max(lengths.values(), default=0)
+    if before is not None and exact <= before < longest:
+        longest, past = history, past[:history]
+    if longest <= exact:
         return adopt(tokens) if lengths else result
     req.qcfuse_fork, req.skip_radix_cache_insert = max(lengths, key=lengths.__getitem__), True
     return adopt(_forked(past, req.qcfuse_fork, lineage))

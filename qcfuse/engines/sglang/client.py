@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import torch
@@ -102,6 +103,10 @@ class SGLangEngine:
     ) -> tuple[Prefill | None, torch.Tensor]:
         *_, last = self._run(wire.Generate(request=request, likeliest=likeliest))
         return last.scores(request)
+
+    def swap_out(self, request: Request, folder: Path) -> bool:
+        """SGLang goes on decoding whether or not its tokens are taken."""
+        return False
 
     def inspect(self, request: Request) -> Scored:
         raise RequestError("A method's scores can be looked at only on the transformers engine.")

@@ -94,7 +94,11 @@ class Endpoint:
         return bool(self._manager.rid_to_state)
 
     def queue_misses(self, request: Request, report: wire.Report) -> None:
-        self.backlog.add([request.prompt.spans[index].chunk for index in report.missing], request.recipe)
+        if report.prefill and report.prefill.found:
+            missed = [request.prompt.spans[index].chunk for index in report.missing]
+            self.backlog.add(
+                missed, request.recipe, request.prompt.beyond(report.prefill.cached_prefix).spans
+            )
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
         try:

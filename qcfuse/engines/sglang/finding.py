@@ -139,7 +139,7 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
         finding = getattr(manager, _ATTRIBUTE)
         if not (finding and finding.is_on and _can_fuse(tokenized)):
             return
-        if (request := finding.request(tokenized, asked.lora_path or "")).selector:
+        if (request := finding.request(tokenized, asked.lora_path or "")).prompt.spans:
             params, job = tokenized.sampling_params, wire.Generate(request=request)
             params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
             asked.qcfuse_watched = finding.watch(request, tokenized)

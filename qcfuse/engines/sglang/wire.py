@@ -91,12 +91,9 @@ JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 
 def as_parameters(job: Work) -> dict[str, Any]:
     """For SGLang's scheduler, which looks into its radix cache before any job is read."""
-    chat = (
-        isinstance(job, Generate)
-        and job.request.lineage
-        and [job.request.lineage, job.request.prompt.history]
-    )
-    return {KEY: job.model_dump_json(), CHAT: chat or None}
+    request = job.request if isinstance(job, Generate) and job.request.lineage else None
+    chat = request and [request.lineage, request.resumes_before, request.prompt.history]
+    return {KEY: job.model_dump_json(), CHAT: chat}
 
 
 class Greeting(BaseModel):
