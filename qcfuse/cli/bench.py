@@ -28,6 +28,7 @@ CASES = {
         "Time the host's share of a request from each tier, beside plain reads of the same bytes.",
     ),
     "host": ("host", "Time what a fused request costs the host, on a model with depth and no width."),
+    "drift": ("drift", "Compare a busy server's hit rate with an idle one's, as passages come and go."),
     "cache": ("replay", "Replay traffic through the eviction policies, and compare their hit rates."),
     "audit": ("auditing", "Time the service's first token with audits and without."),
     "upload": ("upload", "Time one tenant's short chats while another uploads a large document."),

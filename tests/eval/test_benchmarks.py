@@ -1,6 +1,7 @@
 """That the speed benchmarks run and count rightly. No test here judges a time."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,25 @@ def test_every_shape_is_accepted_at_its_full_size(shape, tmp_path, monkeypatch):
     monkeypatch.setattr("qcfuse_eval.bench.shapes._save_weights", lambda *_: None)  # Up to 16 GB.
     spec = ModelSpec.find(str(save_random_model(tmp_path, shape)))
     assert (spec.config.num_hidden_layers, spec.context_window) == (SHAPES[shape][1], 65536)
+
+
+def test_host_counts_one_probe_one_recompute_and_no_work_for_each_passage(cli):
+    options = ["bench", "host", "--context-tokens", "600,2400", "--repeats", 1, "--device", "cpu", "--json"]
+    cases = cli(*options)[1]["cases"]
+    assert [(case["tier"], case["tokens"]) for case in cases] == list(product(("device", "cpu"), (600, 2400)))
+    short, long = ({name: own["operations"] for name, own in case["phases"].items()} for case in cases[:2])
+    assert short == long and "prefix" not in short and 0 < short["probe"] < short["recompute"]
+    assert all(sum(own["waits"] for own in case["phases"].values()) == 1 for case in cases)
+
+
+def test_drift_counts_the_hits_of_both_sides_that_find(cli, tiny):
+    sides = cli("bench", "drift", "--model", tiny(), "--requests", 20, "--pause", 0, "--json")[1]
+    assert [sides[side]["hit_rate"] is None for side in ("with pauses", "back to back", "finding off")] == [
+        False,
+        False,
+        True,
+    ]
+    assert sides["back to back"]["requests_per_s"] > 0
 
 
 def test_kernel_is_checked_against_its_peer(cli):

@@ -42,6 +42,13 @@ def test_all_experts_take_memory_and_only_a_rows_own_take_time(cli, llama_8b, tm
     assert saved_ms == pytest.approx(32 * 4096 * 2048 * 4 * 4096 / 150e9, rel=0.03)
 
 
+def test_no_device_is_quick_enough_to_beat_the_hosts_floor(cli, llama_8b):
+    plan = cli(*llama_8b, *GIVEN, "--tflops", 1e9)[1]
+    on_device = [row for row in plan["fused"] if row["tier"] == "device"]
+    assert [row["ttft_ms"] for row in on_device] == [pytest.approx(plan["host_ms"], rel=0.01)] * 3
+    assert not any(row["pays"] for row in on_device)
+
+
 def test_it_says_when_a_slow_tier_or_a_high_ratio_does_not_pay(cli, llama_8b):
     options = [*llama_8b, "--ratios", "0.2,1", *GIVEN[:-1], "--read-rate", "500MB"]
     rows = {(row["ratio"], row["tier"]): row for row in cli(*options, "--json")[1]["fused"]}

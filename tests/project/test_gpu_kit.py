@@ -66,6 +66,8 @@ def test_it_passes_with_the_collected_wheels(tmp_path):
     assert all(
         "Median TTFT" in (tmp_path / "out" / f"{n}.txt").read_text() for n in ("disk", "cpu", "device")
     )
+    assert done.stdout.splitlines()[2].startswith("Median TTFT")
+    assert "operations" in (tmp_path / "out" / "host.txt").read_text()
 
 
 def test_a_step_that_fails_does_not_stop_the_next(tmp_path):

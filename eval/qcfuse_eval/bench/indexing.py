@@ -42,7 +42,7 @@ def prose(words: Sequence[str], draw: random.Random, length: int) -> str:
     return text[:length]
 
 
-def unique_passages(prompts: PromptBuilder, seed: int, tokens: int, characters: int) -> list[Source]:
+def unique_passages(prompts: PromptBuilder, seed: int | str, tokens: int, characters: int) -> list[Source]:
     """The generated tasks will not do: their passages share sentences, and so seem edits of each other."""
     words, draw, passages = corpus_words(), random.Random(f"passages {seed}"), []
     while tokens > 0:

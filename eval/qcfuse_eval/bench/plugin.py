@@ -27,13 +27,13 @@ from qcfuse_eval.bench.harness import (
     Report,
     Target,
 )
-from qcfuse_eval.bench.indexing import corpus_words, prose, unique_passages
+from qcfuse_eval.bench.indexing import corpus_words, prose
 from qcfuse_eval.bench.ttft_sweep import at_length
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
 
 _SIDES = {"off": {"SGLANG_PLUGINS": "qcfuse-cpu"}, "on": {"QCFUSE_FIND": "1"}}
-_NEW_CHARACTERS, _PASSAGE_CHARACTERS = 1200, 600
+_NEW_CHARACTERS = 1200
 _PRODUCTS = 50
 _FIGURES = {
     "ttft_ms": "median TTFT, cached passages, ms",
@@ -128,15 +128,10 @@ def measure(
 ) -> Report:
     """One SGLang runs at a time: off, on, on, off, and so on. The first example only warms it up."""
     prompts = PromptBuilder(ModelSpec.find(target.model))
-    if not context_tokens:
-        examples = options.examples(data)[: limit + 1]
-    elif data:
+    if context_tokens:
         examples = at_length(prompts, data, limit + 1, context_tokens)
     else:
-        contexts = (
-            unique_passages(prompts, n, context_tokens, _PASSAGE_CHARACTERS) for n in range(limit + 1)
-        )
-        examples = [Example("What is this about?", passages) for passages in contexts]
+        examples = options.examples(data)[: limit + 1]
     if len(examples) < 2:
         raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}

@@ -14,11 +14,14 @@ from qcfuse.config import DEFAULT_METHOD, parse_size
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
 from qcfuse.methods.registry import resolve_method
+from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.bench.harness import AnyEngine, Report
+from qcfuse_eval.bench.indexing import unique_passages
 from qcfuse_eval.bench.memory import measure_peaks
 from qcfuse_eval.bench.peers import LlamaCpp
-from qcfuse_eval.bench.shapes import save_random_model
+from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
 from qcfuse_eval.bench.ttft import Setup, Timer
 from qcfuse_eval.bench.ttft_report import chrome_trace, describe
 from qcfuse_eval.data.tasks import Shape, load_task
@@ -28,19 +31,17 @@ from qcfuse_kernels.quantise import dtype_name
 
 _BALANCED = "balanced"
 _TIERS = ("disk", "cpu", "device")
+_PASSAGE_CHARACTERS = 1000
 _TIER_BYTES = 8 * 10**9
 
 
 def at_length(prompts: PromptBuilder, data: Path | None, limit: int, tokens: int) -> list[Example]:
-    name, shape = str(data.resolve()) if data else "multi-key", Shape(limit, tokens)
-    examples = load_task(name, shape, lambda text: len(prompts.text_tokens(text)))
     if data:
-        return examples
-    # Generated passages repeat, and two that are alike would be one file.
-    return [
-        replace(e, passages=[replace(p, title=f"{tokens}.{i}.{j}") for j, p in enumerate(e.passages)])
-        for i, e in enumerate(examples)
-    ]
+        return load_task(
+            str(data.resolve()), Shape(limit, tokens), lambda text: len(prompts.text_tokens(text))
+        )
+    contexts = (unique_passages(prompts, f"{tokens} {n}", tokens, _PASSAGE_CHARACTERS) for n in range(limit))
+    return [Example("What do these passages say about the harbour and its ferries?", own) for own in contexts]
 
 
 def _result(model: str, timer: Timer, cases: list[dict[str, Any]]) -> dict[str, Any]:
@@ -74,6 +75,9 @@ def measure(
     repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
     shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
     layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
+    calibrated: Annotated[
+        bool, Option("--calibrated", help="Give it a random correction and ranker, at ratio 0.1.")
+    ] = False,
     method: options.Method = DEFAULT_METHOD,
     ratio: Annotated[
         str | None, Option(help="Shares of passage tokens to recompute.  [default: the model's]")
@@ -108,8 +112,10 @@ def measure(
     lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
     options.one_of(_TIERS, tier, "tier")
-    if store and (shape or tier != "disk"):
-        raise RequestError("The store would remember this run's --shape or --tier. Leave --store out.")
+    if store and (shape or calibrated or tier != "disk"):
+        raise RequestError(
+            "The store would remember this run's --shape, --calibrated or --tier. Leave --store out."
+        )
     if layers and not shape:
         raise RequestError("--layers cuts a shape. Give --shape too.")
     if not target.choice.in_process and (memory or peers or rate or trace):
@@ -123,6 +129,8 @@ def measure(
     if tier != "disk":
         budgets = {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
     store = store or scratch / "store"
+    if calibrated:
+        save_random_calibration(StoreFolder(store), ModelSpec.find(target.model))
     with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
         setup = Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers)
         timer = Timer(runtime, setup, llama_cpp=LlamaCpp(gguf, runtime.spec.context_window) if gguf else None)

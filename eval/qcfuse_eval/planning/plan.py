@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from qcfuse.kv.planning.costs import Compute, Costs, Work
+from qcfuse.kv.planning.costs import HOST_FLOOR, Compute, Costs, Work
 from qcfuse.kv.planning.sizes import Sizes
 from qcfuse_eval.report import table
 
@@ -57,14 +57,14 @@ def plan_times(
     read_rates: Mapping[str, float | None],
 ) -> dict[str, Any]:
     """A tier whose rate is None needs no read."""
-    costs, context, question = Costs(sizes, compute), work.context_tokens, work.question_tokens
+    costs, context, question = Costs(sizes, compute, HOST_FLOOR), work.context_tokens, work.question_tokens
     whole = Work(0, context + question, question, context, 1.0, work.probe_depth)
     full_s, fused = costs.full(whole), []
     for ratio in ratios:
         probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))
         for tier, rate in read_rates.items():
             read_s = _context_bytes(sizes, work) / rate if rate else 0.0
-            total_s = costs.fused(probe_s, recompute_s, read_s)
+            total_s = whole.end * HOST_FLOOR.token_s + costs.fused(probe_s, recompute_s, read_s)
             fused.append(
                 {
                     "ratio": ratio,
@@ -75,7 +75,7 @@ def plan_times(
                     "pays": total_s < full_s,
                 }
             )
-    return {"full_ms": 1000 * full_s, "fused": fused}
+    return {"full_ms": 1000 * full_s, "host_ms": 1000 * costs.of_host(whole), "fused": fused}
 
 
 def describe(plan: Mapping[str, Any]) -> str:
@@ -103,6 +103,7 @@ def describe(plan: Mapping[str, Any]) -> str:
     lines += [
         "",
         f"Rates: {plan['flops_per_s'] / 1e12:.3g} TFLOPS, {reads} (measured: {plan['measured'] or 'none'}).",
+        f"The host's share of a fused request is {plan['host_ms']:,.0f} ms, which partly overlaps a GPU's.",
         f"A full prefill takes {plan['full_ms']:,.0f} ms, and fusion:",
         "",
         table(columns, rows),

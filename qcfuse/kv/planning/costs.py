@@ -1,7 +1,7 @@
 """The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qcfuse.kv.planning.sizes import Sizes
@@ -17,6 +17,21 @@ class Compute(NamedTuple):
     """What a layer costs however few its rows: streaming its weights, and launching its operations."""
     place_s: float = 0.0
     """Converting, rotating and placing one token's stored KV, at one layer."""
+
+
+class Host(NamedTuple):
+    """What Python costs beside a GPU, however quick that is."""
+
+    layer_s: float = 0.0
+    """Launching a layer. It overlaps the device's work."""
+    select_s: float = 0.0
+    """Looking up, scoring and selecting. The device waits meanwhile, as it does for the next."""
+    token_s: float = 0.0
+    """Tokenising, finding and checking a token of the prompt."""
+
+
+HOST_FLOOR = Host(layer_s=1.5e-4, select_s=5e-3, token_s=3e-6)
+"""From `qcfuse bench host`."""
 
 
 class Work(NamedTuple):
@@ -38,6 +53,7 @@ class Costs:
 
     sizes: Sizes
     compute: Compute
+    host: Host = field(default_factory=Host)
 
     def full(self, work: Work) -> float:
         return self.ordinary([range(work.start, work.end)])
@@ -49,7 +65,7 @@ class Costs:
 
     def probe(self, work: Work) -> float:
         keys = work.start + work.loaded * _ANCHOR_SHARE
-        return self._layers(work.probe_depth, work.question, keys) if work.ratio else 0.0
+        return self._layers(work.probe_depth, work.question, keys) + self.host.select_s if work.ratio else 0.0
 
     def recompute(self, work: Work) -> float:
         rows = work.end - work.start - (1 - work.ratio) * work.loaded
@@ -64,9 +80,17 @@ class Costs:
         first_s = read_s * min(STAGES_AHEAD + 0.5, depth) / depth
         return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
 
+    def of_host(self, work: Work) -> float:
+        """The host's share of a fused request, from its text on."""
+        layers = self.sizes.geometry.layers + work.probe_depth * bool(work.ratio)
+        return (
+            layers * self.host.layer_s + self.host.select_s * bool(work.ratio) + work.end * self.host.token_s
+        )
+
     def _whole_pass(self, rows: float, keys: float) -> float:
         logits_s = self.compute.layer_s * self.sizes.head_weights / self.sizes.layer_weights
         return self._layers(self.sizes.geometry.layers, rows, keys) + logits_s
 
     def _layers(self, layers: int, rows: float, keys: float) -> float:
-        return layers * (self.compute.layer_s + self.sizes.layer_flops(rows, keys) / self.compute.flops_per_s)
+        device_s = self.compute.layer_s + self.sizes.layer_flops(rows, keys) / self.compute.flops_per_s
+        return layers * max(device_s, self.host.layer_s)

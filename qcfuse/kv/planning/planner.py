@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from qcfuse.fusion.seam import Model
-from qcfuse.kv.planning.costs import Costs, Work
+from qcfuse.kv.planning.costs import HOST_FLOOR, Costs, Host, Work
 from qcfuse.kv.planning.experience import Belief, Experience
 from qcfuse.kv.planning.rates import compile_kernels, measure_compute, measure_copy
 from qcfuse.kv.planning.sizes import Sizes
@@ -44,7 +44,8 @@ class Planner:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self._sizes, measure_compute(self._model, self._sizes, self._window))
+        host = Host() if self._model.device.type == "cpu" else HOST_FLOOR
+        return Costs(self._sizes, measure_compute(self._model, self._sizes, self._window), host)
 
     @cached_property
     def _copy_rate(self) -> float:

@@ -1,0 +1,59 @@
+"""Whether a server that is never idle fills its cache, while its passages come and go."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from time import perf_counter, sleep
+from typing import Annotated
+
+from typer import Option
+
+from qcfuse.prompt.passages import render
+from qcfuse.query import Query
+from qcfuse.types import Passage
+from qcfuse_eval.bench.harness import Json, Report, Target, report
+from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.report import table
+
+_CURRENT, _IN_A_PROMPT, _NEW_EVERY = 12, 5, 4
+_PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 600, 50
+_PAUSE_EVERY = 20
+_SIDES = {"with pauses": "find", "back to back": "find", "finding off": "none"}
+
+
+def _prompts(count: int) -> Iterator[str]:
+    words, draw = corpus_words(), random.Random(0)
+    current = deque((Passage(prose(words, draw, _PASSAGE_CHARACTERS)) for _ in range(_CURRENT)), _CURRENT)
+    for number in range(count):
+        if number % _NEW_EVERY == 0:
+            current.append(Passage(prose(words, draw, _PASSAGE_CHARACTERS)))
+        question = prose(words, draw, _QUESTION_CHARACTERS).replace(".", "")
+        yield f"{''.join(map(render, draw.sample(current, _IN_A_PROMPT)))}Question: {question}?"
+
+
+def measure(
+    target: Target,
+    requests: Annotated[int, Option(min=1, help="On each side.")] = 120,
+    pause: Annotated[float, Option(min=0, help=f"Seconds of quiet after every {_PAUSE_EVERY} requests.")] = 3,
+) -> Report:
+    """Each side starts with an empty store, and learns the passages from the traffic."""
+    sides: Json = {}
+    for side, context in _SIDES.items():
+        with target.runtime() as runtime:
+            runtime.engine.warm_up()
+            started, hits, misses = perf_counter(), 0, 0
+            for number, text in enumerate(_prompts(requests), 1):
+                query = Query.of(text, context=context, max_tokens=1, on_miss="background")
+                stats = runtime.generate(query).finish().stats
+                hits, misses = hits + stats.chunk_hits, misses + stats.chunk_misses
+                sleep(pause * (side == "with pauses" and number % _PAUSE_EVERY == 0))
+            rate = None if side == "with pauses" else requests / (perf_counter() - started)
+            sides[side] = {
+                "hit_rate": hits / (hits + misses) if hits + misses else None,
+                "requests_per_s": rate,
+            }
+    columns = {"": "{}", "chunk hit rate": "{:.2f}", "requests a second": "{:.2f}"}
+    rows = [(side, *own.values()) for side, own in sides.items()]
+    return report(
+        runtime, f"{requests} requests, with a new passage in every fourth", sides, table(columns, rows)
+    )
