@@ -42,7 +42,7 @@ class Scored(NamedTuple):
 
 def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
     try:
-        scores = torch.as_tensor(returned).to("cpu")
+        scores = torch.as_tensor(returned).cpu()
         if scores.shape == (tokens,) and not scores.is_complex() and not scores.isnan().any():
             return scores
         found = f"shape {tuple(scores.shape)} of {scores.dtype}"

@@ -39,7 +39,7 @@ class _Operations(TorchDispatchMode):
 
 
 class _Waits(TorchFunctionMode):
-    """Without a GPU, a wait shows only where the code asks for a tensor's copy on the CPU."""
+    """Without a GPU, each request for a tensor's copy on the CPU counts, even of one that would be there."""
 
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()

@@ -156,7 +156,7 @@ class Endpoint:
             prompt, recipe, sampling = job.request.prompt, job.request.recipe, job.request.sampling
             chunks = prompt.chunks
             runs = [prompt.tokens, prompt.question, job.request.scored, tuple(sampling.end_tokens)]
-            if job.request.selector and not chunks:
+            if job.request.selector and not (chunks or prompt.found):
                 raise ValueError("The prompt has no passages to fuse.")
             if not 0 <= sampling.top_logprobs <= config.vocab_size or sampling.max_tokens < 1:
                 raise ValueError("top_logprobs or max_tokens is out of range.")
