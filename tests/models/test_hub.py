@@ -1,3 +1,4 @@
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,11 +13,16 @@ NAMED, HELD = "a" * 40, "b" * 40
 FILES = {"config.json": b"{}", "merges.txt": b"a b"}
 
 
+def blob_id(body):
+    """Git's hash of a file, which the hub gives as its ETag."""
+    return hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
+
+
 class StaleMirror(BaseHTTPRequestHandler):
     """Has the model `own/model` at one commit, and says that it is at another."""
 
     def do_GET(self):
-        listing = [{"type": "file", "path": n, "oid": n, "size": len(body)} for n, body in FILES.items()]
+        listing = [{"type": "file", "path": n, "oid": blob_id(b), "size": len(b)} for n, b in FILES.items()]
         pages = {
             "/api/models/own/model/revision/main": json.dumps({"id": "own/model", "sha": NAMED}).encode(),
             f"/api/models/own/model/tree/{HELD}": json.dumps(listing).encode(),
@@ -27,7 +33,7 @@ class StaleMirror(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body or b"")))
         if body:
             self.send_header("X-Repo-Commit", HELD)
-            self.send_header("ETag", self.path.rpartition("/")[2])
+            self.send_header("ETag", blob_id(body))
         self.end_headers()
         if body and self.command == "GET":
             self.wfile.write(body)
