@@ -1,7 +1,7 @@
 """Finding a model's files, and choosing its device and dtypes."""
 
+import hashlib
 import json
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,8 +107,8 @@ class ModelSpec:
         """A hash of the weights and the config."""
         weights = xxhash.xxh3_128()
         for path in self.weight_files():
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                weights.update(data)
+            with path.open("rb") as file:  # In pieces: a mapped file would stay in memory beside the model.
+                hashlib.file_digest(file, lambda: weights)
         return digest(weights.digest(), self.signature())
 
 

@@ -16,11 +16,12 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from helpers import QUESTION, A, B, counts, stock_model, stock_tokens
+from helpers import QUESTION, A, B, counts, output_of, python, stock_model, stock_tokens
 from qcfuse import ModelError
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.models.spec import ModelSpec, choose_dtype
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse_eval.machine import memory_in_use, reset_peak_memory
 from tiny import save_model
 
 
@@ -255,6 +256,27 @@ def test_sharded_weights_load(open_rag, tmp_path):
     model.save_pretrained(folder, max_shard_size="300KB")
     (folder / "model.safetensors").unlink(missing_ok=True)
     assert open_rag(folder).ask(QUESTION, passages=[A], max_tokens=4).token_ids == expected
+
+
+def growth_from_loading(warm_up, folder):
+    """Of the process's peak memory, in bytes, once a first model has had everything imported."""
+    cpu = torch.device("cpu")
+    for spec in map(ModelSpec.find, (warm_up, folder)):
+        reset_peak_memory(cpu)
+        before = memory_in_use(cpu)
+        _kept = TransformersModel.load(spec, cpu, torch.float32)
+        spec.fingerprint()
+    return memory_in_use(cpu, peak=True) - before
+
+
+@pytest.mark.slow
+def test_loading_needs_little_more_than_the_weights(tiny, tmp_path):
+    """Had it kept the 16-bit checkpoint in memory too, it would need a half more."""
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
+    model = stock_model(save_model(tmp_path, **shape, initializer_range=0.02), torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    code = "import sys, models.test_models as t; print(t.growth_from_loading(*sys.argv[1:]))"
+    assert 0.9 < int(output_of(python(code, tiny(), tmp_path))) / (4 * model.num_parameters()) < 1.25
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])

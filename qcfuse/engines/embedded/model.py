@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import proxy
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.utils import is_peft_available
 
 from qcfuse.engines.embedded.mixers import Mixer, find_mixers
@@ -115,6 +116,22 @@ def without_cudnn() -> AbstractContextManager[None]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+def _from_pretrained(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
+    options = {"dtype": dtype, "device_map": device, "output_loading_info": True}
+    config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
+    if device.type != "cpu" or spec.has_adapter or getattr(config, "quantization_config", None):
+        return AutoModelForCausalLM.from_pretrained(spec.folder, use_safetensors=True, **options)
+    # Given a folder, the loader maps its files, which then stay in memory beside the weights that are cast
+    # or packed from them. So where it needs no folder, it gets tensors that are read when their turn comes.
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in spec.weight_files()]
+        weights = {name: file.get_slice(name) for file in files for name in file.offset_keys()}
+        return kind.from_pretrained(None, config=config, state_dict=weights, **options)
+
+
 def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     if spec.has_adapter and not is_peft_available():
         raise ModelError(
@@ -122,14 +139,7 @@ def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
         )
     spec.weight_files()
     try:
-        # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
-        module, loading = AutoModelForCausalLM.from_pretrained(
-            spec.folder,
-            dtype=dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-        module.to(device)
+        module, loading = _from_pretrained(spec, device, dtype)
     except Exception as error:  # The loader's errors have no common base.
         raise ModelError(f"Cannot load model {spec.name!r} on {device}: {error}") from error
     if missing := sorted(loading["missing_keys"]):
