@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from qcfuse import QueryAttention
 
@@ -37,6 +37,11 @@ def train(passages: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", st
     def ids(text: str) -> torch.Tensor:
         return torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
 
+    def run(tokens: torch.Tensor, start: int, cache: DynamicCache, logits: int = 1) -> torch.Tensor:
+        """The cache goes by position, since its name differs between releases of Transformers."""
+        positions = start + torch.arange(tokens.shape[1])[None]
+        return lora(tokens, None, positions, cache, logits_to_keep=logits).logits
+
     for step in range(steps):
         chosen = [text[:400] for text in draw.sample(texts, 3)]
         chat = [{"role": "user", "content": "@@Question: What does one of the passages say?"}]
@@ -47,14 +52,13 @@ def train(passages: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", st
         chunks = [ids(text + "\n\n") for text in chosen]
         with torch.no_grad(), lora.disable_adapter():
             exact = lora(torch.cat([prefix, *chunks, rest], 1), logits_to_keep=rest.shape[1]).logits
-            cache = lora(prefix).past_key_values
+            run(prefix, 0, cache := DynamicCache())
         for chunk in chunks:  # Each alone, with the adapter, at its place in the prompt.
-            positions = cache.get_seq_length() + torch.arange(chunk.shape[1])[None]
-            encoded = lora(chunk, position_ids=positions, logits_to_keep=1).past_key_values
+            run(chunk, cache.get_seq_length(), encoded := DynamicCache())
             for number, layer in enumerate(encoded.layers):
                 cache.update(layer.keys, layer.values, number)
         with lora.disable_adapter():
-            fused = lora(rest, past_key_values=cache).logits
+            fused = run(rest, cache.get_seq_length(), cache, rest.shape[1])
         loss = (exact.softmax(-1) * (exact.log_softmax(-1) - fused.log_softmax(-1))).sum(-1).mean()
         optimiser.zero_grad()
         loss.backward()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from qcfuse.correction.calibration.fitting import fit
@@ -31,6 +32,12 @@ C = "Refunds are paid within ten days, at the harbour office, to the person who 
 QUESTION = "Who is the captain of the ferry that sails to Gull Hollow?"
 
 
+def requirements(name):
+    """Those in a file of the folder `requirements`."""
+    lines = (ROOT / "requirements" / f"{name}.txt").read_text().splitlines()
+    return [Requirement(line) for line in lines if not line.startswith("#")]
+
+
 def stock_model(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
 
@@ -43,12 +50,17 @@ def stock_tokens(model, prompt, count, **options):
     return output[0, len(prompt) :].tolist()
 
 
+def stock_pass(model, tokens, cache, positions=None):
+    """The logits. The cache goes by position, since its name differs by release."""
+    return model(tokens, None, positions, cache).logits
+
+
 def stock_prefill(model, tokens):
     """The last token's logits, and the stacked KV."""
-    output = model(tokens[None], past_key_values=(cache := DynamicCache()))  # It keeps KV beyond a window.
+    logits = stock_pass(model, tokens[None], cache := DynamicCache())  # It keeps KV beyond a window.
     keys = torch.stack([layer.keys[0].transpose(0, 1) for layer in cache.layers])
     values = torch.stack([layer.values[0].transpose(0, 1) for layer in cache.layers])
-    return output.logits[0, -1], KV(keys, values)
+    return logits[0, -1], KV(keys, values)
 
 
 def assert_same_distribution(answer, other, tolerance=1e-3):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import DynamicCache
 
-from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, stock_model
+from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, stock_model, stock_pass
 from qcfuse import RequestError
 from qcfuse.methods.registry import resolve_method, without_paths
 from servers import assert_agrees, connected, sglang_worker
@@ -47,16 +48,17 @@ def test_an_adapter_is_on_where_peft_would_be_told_to_have_it(rag, tiny, tmp_pat
     answer = rag.ask(QUESTION, method=method, ratio=0, **ASK)
     prefix, *chunks, question = parts(rag, answer)
 
-    def run(tokens, adapted, **more):
+    def run(tokens, adapted, *more):
         lora.base_model.enable_adapter_layers() if adapted else lora.base_model.disable_adapter_layers()
-        return lora(tokens, **more)
+        return stock_pass(lora, tokens, *more)
 
-    cache = run(prefix, False).past_key_values
+    run(prefix, False, cache := DynamicCache())
     for chunk in chunks:
         positions = cache.get_seq_length() + torch.arange(chunk.shape[1])[None]
-        for number, layer in enumerate(run(chunk, encodes, position_ids=positions).past_key_values.layers):
+        run(chunk, encodes, alone := DynamicCache(), positions)
+        for number, layer in enumerate(alone.layers):
             cache.update(layer.keys, layer.values, number)
-    best = run(question, not encodes, past_key_values=cache).logits[0, -1].log_softmax(-1).topk(5)
+    best = run(question, not encodes, cache)[0, -1].log_softmax(-1).topk(5)
     assert answer.top_logprobs[0] == pytest.approx(
         dict(zip(best.indices.tolist(), best.values.tolist(), strict=True)), abs=1e-3
     )
@@ -137,7 +139,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_the_methods_name(
         without_paths(f"trained:{setting}=elsewhere")
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_sglang_agrees_even_where_the_question_has_a_chunk_to_itself(open_rag, tiny, tmp_path):
     save_adapter(tiny(), adapter := tmp_path / "a")
     settings = [{"encode_adapter": adapter}, {"row_adapter": adapter}, {"deep_share": 0.3}]
