@@ -3,9 +3,9 @@
 FROM lmsysorg/sglang:v1.0.1
 
 COPY . /opt/qcfuse
-# The constraints keep the versions that SGLang's kernels were built for.
-RUN python3 -m pip list --format=freeze | grep -iE '^(sglang|torch|triton|transformers|tokenizers)==' > /tmp/kept.txt \
-    && python3 -m pip install --no-cache-dir --constraint /tmp/kept.txt /opt/qcfuse
+# A worker needs no document readers, embedder or plots, so it gets its own short list of libraries.
+RUN python3 -m pip install --no-cache-dir --requirement /opt/qcfuse/requirements/worker.txt \
+    && python3 -m pip install --no-cache-dir --no-deps /opt/qcfuse
 
 ENV QCFUSE_FIND=1 QCFUSE_STORE=/store/kb
 VOLUME /store

@@ -41,11 +41,11 @@ _SETTINGS = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
 _Popen = subprocess.Popen
 
 
-def _fewer_imports():
+def quick_start():
     """For the environment. SGLang would otherwise import the code of hundreds of models."""
     folder = Path(find_spec("sglang").origin).parent / "srt" / "models"
     unused = {model.name for model in iter_modules([folder])} - _FAMILIES
-    return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)}
+    return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused), **_SETTINGS}
 
 
 def _run_forking(module):
@@ -62,7 +62,7 @@ def _run(module, arguments, environment, stdin):
         os.dup2(os.open(environment["SERVER_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     os.dup2(2, 1)
     os.environ.clear()
-    os.environ.update(environment, **_fewer_imports(), **_SETTINGS)
+    os.environ.update(environment, **quick_start())
     sys.argv[1:] = arguments
     if setup := environment.get("SERVER_SETUP"):
         resolve_name(f"setups:{setup}")()
@@ -129,7 +129,7 @@ def interpreted():
     def start(command, *args, **options):
         if _is_ours(command):
             command = [sys.executable, __file__, *command[2:]]
-            options["env"] |= {"TRITON_INTERPRET": "1", **_fewer_imports(), **_SETTINGS}
+            options["env"] |= {"TRITON_INTERPRET": "1", **quick_start()}
         return _Popen(command, *args, **options)
 
     return mock.patch("subprocess.Popen", start)

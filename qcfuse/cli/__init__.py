@@ -44,6 +44,11 @@ app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 
 
+def _fail(message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -51,5 +56,6 @@ def main() -> None:
     try:
         app(prog_name="qcfuse")
     except QCFuseError as error:
-        print(f"Error: {one_line(error)}", file=sys.stderr)
-        sys.exit(2)
+        _fail(one_line(error))
+    except ModuleNotFoundError as error:  # An SGLang worker may have only the plugin's libraries.
+        _fail(f"{one_line(error)}. Run `pip install .` in QCFuse's checkout, which brings all that it needs.")

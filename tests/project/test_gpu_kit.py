@@ -3,14 +3,10 @@
 import os
 import subprocess
 import sys
-import sysconfig
-import venv
-from importlib.metadata import PackageNotFoundError, distribution
-from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
+from environments import bare_environment
 from helpers import ROOT
 
 pytestmark = pytest.mark.slow
@@ -23,24 +19,6 @@ pytest-xdist hypothesis"""
 ABSENT = {"lmdb", "faiss", "fastapi", "sglang", "pydantic"}
 
 
-def link_with_requirements(name, extras, site, seen):
-    if name in ABSENT:  # Even if a later release of a listed package asks for it.
-        return
-    try:
-        package = distribution(name)
-    except PackageNotFoundError:  # Then the kit must do without it too.
-        return
-    if (key := (package.name, frozenset(extras))) in seen:
-        return
-    seen.add(key)
-    for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-        if not (site / top).exists():
-            (site / top).symlink_to(package.locate_file(top))
-    for needed in map(Requirement, package.requires or ()):
-        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
-            link_with_requirements(needed.name, needed.extras, site, seen)
-
-
 def run_kit(out, **environment):
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "TRITON"))
@@ -50,10 +28,7 @@ def run_kit(out, **environment):
 
 
 def test_it_passes_with_the_collected_wheels(tmp_path):
-    venv.create(bare := tmp_path / "bare", symlinks=True)
-    site, seen = Path(sysconfig.get_path("purelib", vars={"base": bare})), set()
-    for name in LISTED.split():
-        link_with_requirements(name, (), site, seen)
+    site = bare_environment(bare := tmp_path / "bare", LISTED.split(), ABSENT)
     assert not ABSENT & {path.name for path in site.iterdir()}
     wheels, version = tmp_path / "wheels", "{}.{}".format(*sys.version_info)
     environment = {**os.environ, "PYTHON": sys.executable, "ARCH": os.uname().machine}
