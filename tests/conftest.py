@@ -24,6 +24,7 @@ LONGEST = [
     "worker",
     "test_sglang_tiny",
     "test_sglang_families",
+    "test_sglang_install",
     "test_gpu_kit",
     "test_install",
     "test_kernels",
@@ -38,6 +39,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --all")
+    config.addinivalue_line("markers", "sglang: needs SGLang, and so is slow")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
 
 
@@ -54,6 +56,10 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: ranks.get(group_of(item), len(ranks)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if group_of(item) == "worker":
+            item.add_marker(pytest.mark.sglang)
+        if item.get_closest_marker("sglang"):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="needs --all"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -62,6 +68,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Every full collection would otherwise walk all that has been imported.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,7 +33,7 @@ from qcfuse_eval.bench.local_service import local_service
 KEYS = {"key-one": "one", "key-two": "two", "key-three": "three", "key-metrics": None}
 ENGINES = [
     "transformers",
-    pytest.param("sglang", marks=[pytest.mark.slow, pytest.mark.xdist_group("worker")]),
+    pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.xdist_group("worker")]),
 ]
 ALWAYS_FUSE = {"QCFUSE_PLANNER": "off"}
 """A tiny model prefills sooner than it fuses, as the planner would soon find."""

@@ -28,7 +28,7 @@ from qcfuse_eval.bench.local_service import local_service
 from qcfuse_eval.data.sample import CORPUS
 from servers import ALWAYS_FUSE, eventually, metric, router, sglang_worker
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("applications")]
+pytestmark = [pytest.mark.sglang, pytest.mark.xdist_group("applications")]
 
 TEXTS = [path.read_text().split("\n", 2)[2].strip()[:500] for path in sorted(CORPUS.glob("*.md"))]
 MODEL = os.environ.get("QCFUSE_TEST_MODEL")

@@ -255,7 +255,7 @@ class Early(qcfuse.Selector):
 
 
 @pytest.mark.parametrize("engine", ["transformers", "sglang"])
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_the_examples_run_in_eval(cli, tiny, tmp_path, monkeypatch, engine):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     options = ["--model", tiny(), "--dtype", "float32", "--limit", 1, "--context-tokens", 300, *EXAMPLES]

@@ -202,7 +202,7 @@ def test_schemathesis_finds_no_server_error(own, tmp_path):
     assert own.total("requests_total") > 50 and own.total("ttft_seconds_count") > 0
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_the_benchmarks_of_uploads_and_audits_run(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("qcfuse_eval.bench.upload._LONGEST_PAUSE_S", 0.2)

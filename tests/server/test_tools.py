@@ -53,7 +53,7 @@ def embedded(model, tmp_path_factory):
         yield own
 
 
-@pytest.fixture(scope="module", params=["transformers", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["transformers", pytest.param("sglang", marks=pytest.mark.sglang)])
 def service(request, model, embedded, tmp_path_factory):
     if request.param == "transformers":
         yield embedded
@@ -280,6 +280,7 @@ def test_a_responses_items_make_the_prompt_of_the_same_chat(embedded, monkeypatc
     ]
     engine, prompts = embedded.service.runtime.engine, []
     generate = engine.generate
+    eventually(lambda: not embedded.total("audit_waiting"))  # An earlier test's audit would be counted too.
     monkeypatch.setattr(
         engine, "generate", lambda own, trace: prompts.append(own.prompt.tokens) or generate(own, trace)
     )

@@ -238,7 +238,7 @@ def test_a_bad_url_is_refused_without_its_password(open_rag):
     assert "secret" not in str(refusal.value)
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_sglangs_own_server_and_the_service_share_what_each_learned(server, replica, tiny, tmp_path):
     teach(replica("one"))
     wait_until_shared(server)

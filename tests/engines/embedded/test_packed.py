@@ -96,7 +96,7 @@ def check_sglangs_layer():
     assert torch.equal(theirs(rows)[0], linear.bias.expand(7, -1))
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_sglangs_layers_use_the_packed_copy_only_within_our_pass():
     """In a process of its own, because importing SGLang's layers patches Transformers."""
     assert output_of(

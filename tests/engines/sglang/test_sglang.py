@@ -22,7 +22,7 @@ from qcfuse.query import Query, as_messages
 from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, router, service_with_keys, sglang_worker
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("worker")]
+pytestmark = [pytest.mark.sglang, pytest.mark.xdist_group("worker")]
 
 ASK = {"max_tokens": 6, "top_logprobs": 3}
 FUSE = {**ASK, "ratio": 0.3}

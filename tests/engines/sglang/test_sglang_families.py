@@ -12,7 +12,7 @@ from qcfuse import QueryAttention, RequestError
 from servers import assert_agrees, connected, distance, sglang_worker
 from tiny import WINDOW, save_model
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sglang
 
 ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
 

@@ -38,7 +38,7 @@ def test_a_patch_release_or_a_local_build_is_accepted(monkeypatch, found, works)
             internals.check_version()
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 @pytest.mark.parametrize(
     ("path", "replacement"),
     [
@@ -84,7 +84,7 @@ def test_a_staged_pool_applies_each_layers_scales_and_leaves_the_prefix_alone():
     assert pool.keys[0].float().unique().tolist() == [3]
 
 
-@pytest.mark.slow
+@pytest.mark.sglang
 def test_the_device_tier_takes_its_share_of_what_sglangs_pool_would_have(tiny, tmp_path, monkeypatch):
     """With the figures of a card of 80 GB, of which the weights have taken 16."""
     from sglang.srt.server_args import prepare_server_args

@@ -15,7 +15,7 @@ from qcfuse.config import Settings
 from qcfuse.engines.sglang.support import _ALLOWED, why_unfused
 from servers import ALWAYS_FUSE, assert_agrees, connected, distance, eventually, sglang_worker
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sglang
 
 ASK = {"passages": [A, B, C], "max_tokens": 6, "top_logprobs": 3}
 FINDING = {"QCFUSE_FIND": "1", **ALWAYS_FUSE}

@@ -10,7 +10,7 @@ from qcfuse import Selector
 from qcfuse.config import Settings
 from servers import connected, eventually, sglang_worker
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+pytestmark = [pytest.mark.sglang, pytest.mark.xdist_group("ranks")]
 
 PLAIN = list(range(500, 540))
 ASK = {"max_tokens": 4, "top_logprobs": 3}

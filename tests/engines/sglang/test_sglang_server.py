@@ -10,7 +10,7 @@ from finding.test_applications import TEXTS, pasted, until_quiet
 from preloaded import preloaded
 from servers import eventually, metric, sglang_worker
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sglang
 
 FINDING = {"QCFUSE_FIND": "1", "QCFUSE_RATIO": "0.1"}
 

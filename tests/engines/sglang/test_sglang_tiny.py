@@ -29,7 +29,7 @@ from qcfuse.store.folder import Settings
 from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, sglang_worker
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sglang
 
 ASK = {"max_tokens": 6, "top_logprobs": 3}
 
