@@ -118,10 +118,12 @@ def without_cudnn() -> AbstractContextManager[None]:
 
 def _from_pretrained(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     # Cast by the loader: a later `.to(dtype)` would round the rotary frequencies too.
-    options = {"dtype": dtype, "device_map": device, "output_loading_info": True}
+    options = {"dtype": dtype, "output_loading_info": True}
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=False)
     if device.type != "cpu" or spec.has_adapter or getattr(config, "quantization_config", None):
-        return AutoModelForCausalLM.from_pretrained(spec.folder, use_safetensors=True, **options)
+        return AutoModelForCausalLM.from_pretrained(
+            spec.folder, use_safetensors=True, device_map=device, **options
+        )
     # Given a folder, the loader maps its files, which then stay in memory beside the weights that are cast
     # or packed from them. So where it needs no folder, it gets tensors that are read when their turn comes.
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
