@@ -20,14 +20,14 @@ from servers import ALWAYS_FUSE, Worker, eventually
 
 pytestmark = pytest.mark.sglang
 
-HEAVY = {"anydoc", "datasets", "faiss", "matplotlib", "openpyxl", "pypdf", "sentence_transformers", "tantivy"}
+HEAVY = {"anydoc", "faiss", "matplotlib", "openpyxl", "pypdf", "sentence_transformers", "tantivy"}
 
 
 @pytest.fixture(scope="module")
 def light(tmp_path_factory):
-    """The environment's Python. SGLang asks for `datasets` itself, but a worker never loads it."""
+    """The environment's Python."""
     folder = tmp_path_factory.mktemp("light")
-    site = bare_environment(folder, ["sglang", *(own.name for own in requirements("worker"))], HEAVY)
+    site = bare_environment(folder, ["sglang", *(own.name for own in requirements("worker"))])
     python = folder / "bin" / "python"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*install, "--target", site, ROOT], check=True)
