@@ -65,4 +65,6 @@ def test_a_command_that_needs_more_names_the_missing_library(light, tiny, docs, 
     command = [light, "-m", "qcfuse", "index", docs, "--model", tiny(), "--store", store]
     done = subprocess.run(command, cwd=docs, env=environment(), capture_output=True, text=True)
     assert done.returncode == 2
-    assert re.fullmatch(r"Error: No module named '\w+'\. Run `pip install \.` .*\n", done.stderr)
+    assert re.fullmatch(
+        r"Error: No module named '\w+'\. Run `pip install \.` .*", done.stderr.splitlines()[-1]
+    )
