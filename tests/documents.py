@@ -1,6 +1,7 @@
 """Real PDF and Office files, written by the libraries that people write them with."""
 
 import io
+import zipfile
 from pathlib import Path
 
 import docx
@@ -96,3 +97,15 @@ def workbook(rows, change=lambda sheet: None):
         book.active.append(row)
     change(book.active)
     return saved(book)
+
+
+def rewritten(data, *changes):
+    """An Office file with each (old, new) pair of bytes replaced in all of its parts."""
+    file, source = io.BytesIO(), zipfile.ZipFile(io.BytesIO(data))
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in source.namelist():
+            part = source.read(name)
+            for old, new in changes:
+                part = part.replace(old, new)
+            archive.writestr(name, part)
+    return file.getvalue()

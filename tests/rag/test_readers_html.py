@@ -78,3 +78,18 @@ def test_every_value_stays_under_its_column(rows, expected):
 def test_a_table_that_lays_out_a_page_keeps_its_title_and_paragraphs():
     page = "<table><tr><td><h1>Tern</h1><td><p>One.<p>Two.</table>"
     assert read("a.html", page) == [("Tern", "One.\n\nTwo.")]
+
+
+BLOCKS = """address article aside blockquote center dd details dialog dir div dl dt fieldset figcaption figure
+footer form h2 header hgroup legend li listing main menu ol p pre search section summary ul xmp"""
+
+
+@pytest.mark.parametrize("tag", BLOCKS.split())
+def test_every_block_stands_on_lines_of_its_own(tag):
+    text = text_of("a.html", f"Pier 3<{tag}>Dock 4</{tag}><{tag}>12 cranes</{tag}>5 tugs")
+    assert list(filter(None, text.split("\n"))) == ["Pier 3", "Dock 4", "12 cranes", "5 tugs"]
+
+
+@pytest.mark.parametrize("tag", ["button", "marquee", "meter", "progress", "textarea"])
+def test_boxes_within_a_line_stay_apart(tag):
+    assert text_of("a.html", f"<{tag}>Dock 4</{tag}><{tag}>12 cranes</{tag}>") == "Dock 4 12 cranes"

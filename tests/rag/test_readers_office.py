@@ -6,6 +6,10 @@ import docx
 import pptx
 import pytest
 from docx.enum.style import WD_STYLE_TYPE
+from docx.opc.packuri import PackURI
+from docx.opc.part import Part
+from docx.oxml import OxmlElement
+from docx.oxml.ns import qn
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.comments import Comment
@@ -13,7 +17,7 @@ from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 from pptx.util import Inches
 
-from documents import picture, read, saved, sections, text_of, word_table, word_xml, workbook
+from documents import picture, read, rewritten, saved, sections, text_of, word, word_table, word_xml, workbook
 
 FARES = [["Route", "Adult", "Child"], ["North", "8", "4"], ["South", "", "3"]]
 MERGED = "Route | Adult | Child\nNorth | 8 | 4\nSouth | 8 | 3"
@@ -257,3 +261,137 @@ def test_a_workbook_warns_of_what_it_leaves_out(caplog):
 
     assert text_of("a.xlsx", workbook([["a", "b"], [1, "=A2*2"]], change)) == "a | b\n1"
     assert "formulas with no saved result, hidden sheets, comments" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "<w:sdt><w:sdtPr><w:alias w:val='Shift'/></w:sdtPr><w:sdtContent>{}</w:sdtContent></w:sdt>",
+        "<w:sdt><w:sdtContent><w:sdt><w:sdtContent>{}</w:sdtContent></w:sdt></w:sdtContent></w:sdt>",
+        "<w:customXml w:element='shift'>{}</w:customXml>",
+    ],
+    ids=["control", "repeating section", "custom XML"],
+)
+def test_word_keeps_the_rows_and_cells_that_stand_within_a_control(wrapper):
+    day, crew, monday, four, friday, two = (
+        f"<w:tc><w:p>{run(text)}</w:p></w:tc>" for text in ("Day", "Crew", "Monday", "4", "Friday", "2")
+    )
+    rows = f"<w:tr>{day}{crew}</w:tr><w:tr>{wrapper.format(monday)}{four}</w:tr>"
+    rows += wrapper.format(f"<w:tr>{friday}{two}</w:tr>")
+    assert text_of("a.docx", word_xml(f"<w:tbl>{rows}</w:tbl>")) == "Day | Crew\nMonday | 4\nFriday | 2"
+
+
+def importing(name, data):
+    document = docx.Document()
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/aFChunk"
+    link = document.part.relate_to(
+        Part(PackURI(f"/word/{name}"), "text/x", data, document.part.package), kind
+    )
+    document.add_paragraph("Before.")._p.addnext(OxmlElement("w:altChunk", {qn("r:id"): link}))
+    document.add_paragraph("After.")
+    return saved(document)
+
+
+WEB_ARCHIVE = (
+    b'MIME-Version: 1.0\nContent-Type: multipart/related; boundary="b"\n\n--b\n'
+    b"Content-Type: text/html; charset=windows-1252\nContent-Transfer-Encoding: quoted-printable\n\n"
+    b"<h1>Cranes</h1><p>The caf=E9 crane lif=\nts 9 t.\n--b--\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("part.html", "<html><body><h1>Cranes</h1><p>The café crane lifts 9 t.</p></body></html>".encode()),
+        ("part.mht", WEB_ARCHIVE),
+        ("part.rtf", rb"{\rtf1\ansi Cranes\par The caf\'e9 crane lifts 9 t.\par}"),
+        ("part.txt", "Cranes\n\nThe café crane lifts 9 t.".encode()),
+        ("part.docx", word("Cranes", "The café crane lifts 9 t.")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_word_reads_an_imported_part_in_its_place(name, data, caplog):
+    assert (
+        text_of("a.docx", importing(name, data)) == "Before.\n\nCranes\n\nThe café crane lifts 9 t.\n\nAfter."
+    )
+    assert caplog.messages == []
+
+
+def test_word_warns_of_an_imported_part_that_it_cannot_read(caplog):
+    assert text_of("a.docx", importing("part.bin", b"\0\1")) == "Before.\n\nAfter."
+    assert caplog.messages == ["a.docx: these were not read: embedded files."]
+
+
+# Each box's text is its place in the reading. It has its left, top, width and height in inches.
+SLIDES = {
+    "a column": [(1, 1, 2, 4, 0.6), (3, 1, 4, 4, 0.6), (2, 1, 2.7, 4, 0.6), (4, 1, 4.7, 4, 0.6)],
+    "frames that overlap": [(3, 1, 3.6, 4, 1), (1, 1, 2, 4, 1), (2, 1, 2.8, 4, 1)],
+    "two columns between a heading and a footer": [
+        *[(6, 1, 6, 8, 0.5), (2, 1, 3, 3, 0.5), (4, 6, 3, 3, 0.5)],
+        *[(3, 1, 3.6, 3, 2), (5, 6, 3.6, 3, 2), (1, 1, 2, 8, 0.5)],
+    ],
+    "labels beside values": [(4, 3.1, 4, 2, 0.5), (1, 1, 2, 2, 0.5), (3, 1, 4, 2, 0.5), (2, 3.1, 2, 2, 0.5)],
+    "a table of boxes": [(n + 1, 1 + 5 * (n % 2), 2 + 0.6 * (n // 2), 2, 0.5) for n in range(6)],
+}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("layout", SLIDES)
+def test_a_slides_boxes_are_read_in_the_order_in_which_they_are_seen(layout, grouped):
+    deck = pptx.Presentation()
+    slide = deck.slides.add_slide(deck.slide_layouts[5])
+    slide.shapes.title.text = "Rules"
+    shapes = slide.shapes.add_group_shape().shapes if grouped else slide.shapes
+    shapes.add_shape(1, 0, 0, Inches(10), Inches(7.5))
+    for number, *place in SLIDES[layout]:
+        shapes.add_textbox(*map(Inches, place)).text = str(number)
+    assert read("a.pptx", saved(deck)) == [("Rules", "\n\n".join("123456"[: len(SLIDES[layout])]))]
+
+
+@pytest.mark.parametrize("layout", [1, 3], ids=["master", "layout"])
+def test_a_placeholder_stands_where_it_inherits_its_place(layout):
+    deck = pptx.Presentation()
+    slide = deck.slides.add_slide(deck.slide_layouts[layout])
+    slide.placeholders[1].text = "Body"
+    for text, top in (("Below", 7), ("Above", 1.2)):
+        slide.shapes.add_textbox(*map(Inches, (1, top, 3, 0.3))).text = text
+    assert text_of("a.pptx", saved(deck)).split() == ["Above", "Body", "Below"]
+
+
+STRICT = [
+    (b"schemas.openxmlformats.org/%s/2006/" % part, b"purl.oclc.org/ooxml/%s/" % part)
+    for part in (b"spreadsheetml", b"officeDocument", b"drawingml", b"wordprocessingml", b"presentationml")
+]
+
+
+def test_strict_open_xml_is_read_like_any_other(caplog):
+    deck = pptx.Presentation()
+    deck.slides.add_slide(deck.slide_layouts[1]).placeholders[1].text = "Pay"
+    files = {"a.xlsx": workbook(FARES), "a.docx": word("Fares", "Pay", table=FARES), "a.pptx": saved(deck)}
+    for name, data in files.items():
+        assert sections(name, rewritten(data, *STRICT)) == sections(name, data) != []
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        (b"<fill><patternFill/></fill>", b"<fill/>"),
+        (b'<family val="2"/>', b'<family val="34"/>'),
+        (b"<workbookView ", b'<workbookView madeBy="export" '),
+    ],
+    ids=["empty fill", "font family", "unknown attribute"],
+)
+@pytest.mark.parametrize("others", [[], ["Crew & pay"]])
+def test_a_workbook_with_a_flaw_that_excel_lets_pass_gives_its_rows(flaw, others, caplog):
+    def change(sheet):
+        sheet.title, sheet.row_dimensions[2].hidden = "Winter", True
+        sheet.merge_cells("B2:B3")
+        sheet.parent.create_sheet("Secret").sheet_state = "hidden"
+        sheet.parent["Secret"].append(["Do not", "show"])
+        for name in others:
+            sheet.parent.create_sheet(name).append(["Zoë", 30])
+
+    expected = [("Winter", MERGED), *((name, "Zoë | 30") for name in others)]
+    assert read("a.xlsx", rewritten(workbook(FARES, change), flaw)) == expected
+    assert ("departs from Excel's format" in caplog.text, "hidden sheets" in caplog.text) == (True, True)

@@ -1,6 +1,7 @@
 """From a PDF's printed lines back to its words, sentences, tables and fields."""
 
 import io
+import re
 import textwrap
 from itertools import zip_longest
 
@@ -164,3 +165,31 @@ def test_pages_with_a_script_that_runs_from_right_to_left_are_named(text, caplog
 
     assert set(sections("a.pdf", pdf("One.", draw))[1].text) == set(text)
     assert "a.pdf: page 2 has Arabic or Hebrew" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("Die Geb[¨u]hr f[¨u]r [¨O]l", "Die Gebühr für Öl"),
+        ("Le d[´e]p[ˆo]t [`a] N[ˆı]mes", "Le dépôt à Nîmes"),
+        ("Fran[c¸]ois Dvo[ˇr][´a]k, S[˜a]o [˚A]s, Erd[˝o]s", "François Dvořák, São Ås, Erdős"),
+        ("Run `if` on x^i, ~a and l´eau", "Run `if` on x^i, ~a and l´eau"),
+    ],
+)
+def test_an_accent_that_is_drawn_over_a_letter_belongs_to_it(printed, expected):
+    """The glyphs within brackets are centred on each other, as TeX sets them."""
+    pdfmetrics.registerFont(TTFont("Serif", findfont("DejaVu Serif")))
+
+    def draw(canvas):
+        canvas.setFont("Serif", 11)
+        x = 72
+        for glyphs in (found[1] or found[0] for found in re.finditer(r"\[(..)\]|.", printed)):
+            width = canvas.stringWidth(
+                next((own for own in glyphs if own.isascii() and own != "`"), glyphs[-1])
+            )
+            for glyph in glyphs:
+                raised = glyphs[-1].isupper() and glyph != glyphs[-1]
+                canvas.drawCentredString(x + width / 2, 720 + 2.5 * raised, glyph)
+            x += width
+
+    assert text_of("a.pdf", pdf(draw)) == expected

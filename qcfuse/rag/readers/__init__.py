@@ -22,7 +22,7 @@ from qcfuse.rag.readers.xlsx import read_xlsx
 from qcfuse.rag.text import Warn, tidy
 from qcfuse.types import Passage
 
-READERS_VERSION = "3"
+READERS_VERSION = "4"
 """Raise it when a reader or the chunker improves: indexing then reads every file again."""
 
 _DOCUMENTS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {

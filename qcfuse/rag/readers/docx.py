@@ -1,19 +1,26 @@
 """Word documents, by way of Anydoc and HTML. What Anydoc would drop is first written out as text."""
 
+import email.policy
 import re
+from dataclasses import replace
 from functools import cache
 from html import escape
 from typing import Any
 
+from qcfuse.rag.limits import check_unpacked_size
 from qcfuse.rag.readers import marks, office
-from qcfuse.rag.readers.html import parse_html
-from qcfuse.rag.text import Section, Warn
+from qcfuse.rag.readers.html import parse_html, read_html
+from qcfuse.rag.text import Section, Warn, decode
 
 _OFF = ("0", "false", "off")
 _PAGE_NUMBER = re.compile(r"(?:[\W\d]|page|of)*", re.IGNORECASE)
+_WRAPPERS = ("sdt", "sdtContent", "customXml", "smartTag")
+"""Content controls and their kin, which may stand around runs, paragraphs, cells or rows."""
+_IMPORT = re.compile("\ufdd0([0-9]+)\ufdd0")
+"""Stands for an imported part, by its number."""
 
 
-def read_docx(data: bytes, warn: Warn) -> list[Section]:
+def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Section]:
     from lxml import etree
 
     with office.unpacked(data, ".docx", "a Word document") as parts:
@@ -23,8 +30,13 @@ def read_docx(data: bytes, warn: Warn) -> list[Section]:
 
         styles = office.parse(parts.get("word/styles.xml", b"<none/>"))
         roots = {name: office.parse(parts[name]) for name in named("document|footnotes|endnotes")}
+        imported: list[Section] = []
         for name, root in roots.items():
+            etree.strip_elements(root, "{*}sdtPr", "{*}sdtEndPr", "{*}customXmlPr", "{*}smartTagPr")
+            etree.strip_tags(root, *(f"{{*}}{wrapper}" for wrapper in _WRAPPERS))
             _spell_out(root, styles)
+            if not is_import:
+                _mark_imports(root, parts, name, imported, warn)
             parts[name] = etree.tostring(root)
         document = office.converted(parts, "docx")
         markup = office.as_html(document.blocks)
@@ -43,7 +55,43 @@ def read_docx(data: bytes, warn: Warn) -> list[Section]:
             "some charts": office.has_unread_charts(parts),
         }
         office.warn_of(warn, lost)
-    return [parse_html(markup)]
+    own = parse_html(markup)
+    text = _IMPORT.sub(lambda found: imported[int(found[1])].text, own.text) if imported else own.text
+    return [replace(own, text=text, headers=own.headers.union(*(part.headers for part in imported)))]
+
+
+def _mark_imports(root: Any, parts: dict[str, bytes], name: str, imported: list[Section], warn: Warn) -> None:
+    """Report generators leave parts in other formats, which Word converts as it opens the file."""
+    targets, size = office.related(parts, name), 0
+    for chunk in root.findall(".//{*}altChunk"):
+        target = targets.get(office.value(chunk, ".", "id"), "")
+        check_unpacked_size(size := size + len(data := parts.get(target, b"")))
+        if data and (section := _imported(target.rpartition(".")[2].lower(), data, warn)):
+            word = chunk.tag.removesuffix("altChunk")
+            chunk.clear()
+            chunk.tag = f"{word}p"
+            chunk.append(run := chunk.makeelement(f"{word}r"))
+            run.append(text := chunk.makeelement(f"{word}t"))
+            text.text = f"\ufdd0{len(imported)}\ufdd0"
+            imported.append(replace(section, text=f"{section.title or ''}\n\n{section.text}".strip()))
+
+
+def _imported(extension: str, data: bytes, warn: Warn) -> Section | None:
+    import anydoc
+
+    if (kind := anydoc.format_from_bytes(data)) == "docx":
+        return read_docx(data, warn, is_import=True)[0]
+    if kind == "rtf":
+        return parse_html(office.as_html(anydoc.to_document(data, kind).blocks))
+    if extension in ("mht", "mhtml"):
+        page: Any = email.message_from_bytes(data, policy=email.policy.default).get_body(("html",))
+        if page is None:
+            return None
+        data, charset = page.get_payload(decode=True), page.get_content_charset()
+        return read_html(data.decode(charset, "replace").encode("utf-8-sig") if charset else data, warn)[0]
+    if extension in ("htm", "html", "xhtml") or b"<html" in data[:1024].lower():
+        return read_html(data, warn)[0]
+    return Section(decode(data, warn)) if extension == "txt" else None
 
 
 def _margins(parts: list[bytes]) -> str:

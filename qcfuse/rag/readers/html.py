@@ -17,8 +17,12 @@ _NOT_CONTENT = (
 _PARAGRAPHS = {
     *("p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ul", "ol", "dl", "table", "hr"),
     *("article", "aside", "footer", "header", "main", "section", "figure", "form", "details", "address"),
+    *("center", "dialog", "dir", "fieldset", "hgroup", "listing", "menu", "plaintext", "search", "xmp"),
 }
 _LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaption", "summary", "legend"}
+"""With `_PARAGRAPHS`, all that the HTML standard renders as a block."""
+_INLINE_BOXES = {"button", "label", "marquee", "meter", "progress", "select", "textarea"}
+_PREFORMATTED = {"pre", "listing", "plaintext", "xmp"}
 _FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
 _FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
 _ROWS = {"tr", "thead", "tbody", "tfoot"}
@@ -105,7 +109,7 @@ def _gap(node: Any) -> str:
         f"{_style(node.parent)} {node.parent.attributes.get('class')}"
     ):
         return _LINE
-    return " " if node.tag in ("button", "label") or _SPACED.search(style) else ""
+    return " " if node.tag in _INLINE_BOXES or _SPACED.search(style) else ""
 
 
 def _fill(node: Any, text: str) -> None:
@@ -140,7 +144,7 @@ def _shown(node: Any) -> str | None:
         return marks.lowered(node.text(), (node.prev and node.prev.text()) or "")
     if tag in ("del", "s", "strike") or "line-through" in style:
         return "".join(map(marks.struck, re.split("([\u2028\u2029]+)", node.text())))
-    if tag == "pre":
+    if tag in _PREFORMATTED:
         return node.text().replace(_LINE * 2, "\n").translate(_KEEP)
     if tag == "input":
         kind = (attributes.get("type") or "").lower()

@@ -1,11 +1,13 @@
 """What Word, PowerPoint and Excel files share: the archive, and the text that Anydoc finds in it."""
 
 import io
+import posixpath
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from html import escape
 from typing import Any
+from urllib.parse import unquote
 
 from qcfuse.errors import DocumentError
 from qcfuse.rag.limits import check_unpacked_size
@@ -70,6 +72,14 @@ def value(element: Any, path: str = ".", attribute: str = "val") -> Any:
     )
     names = {} if found is None else {name.rpartition("}")[2]: text for name, text in found.attrib.items()}
     return names.get(attribute)
+
+
+def related(parts: dict[str, bytes], name: str) -> dict[str, str]:
+    """The parts that a part refers to, by the ids of its relationships."""
+    folder, file = posixpath.split(name)
+    links = parse(parts.get(f"{folder}/_rels/{file}.rels", b"<none/>"))
+    paths = {link.get("Id"): posixpath.join("/", folder, unquote(link.get("Target", ""))) for link in links}
+    return {key: own for key, path in paths.items() if (own := posixpath.normpath(path)[1:]) in parts}
 
 
 def converted(parts: dict[str, bytes], kind: Any) -> Any:

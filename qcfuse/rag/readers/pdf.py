@@ -12,7 +12,7 @@ import threading
 import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from qcfuse.errors import DocumentError
@@ -30,6 +30,15 @@ _NOT_A_TITLE = re.compile(r"^\(?(untitled|anonymous)\)?$|^microsoft \w+ - |\.[a-
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _UNKNOWN = "\ufffd"
+_ACCENTS = dict(
+    zip(
+        "`\xb4\u02c6^\u02dc~\xaf\u02c9\u02d8\u02d9\xa8\u02da\u02dd\u02c7\xb8\u02db",
+        "\u0300\u0301\u0302\u0302\u0303\u0303\u0304\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328",
+        strict=True,
+    )
+)
+"""Each accent that is a character of its own, with the one that combines with a letter."""
+_DOTTED = str.maketrans("\u0131\u0237", "ij")
 
 
 class _Glyph(NamedTuple):
@@ -124,7 +133,7 @@ def _page(document: Any, number: int) -> tuple[list[Line], bool]:
         rules = [box for image, *box in boxes if not image and min(box[2] - box[0], box[3] - box[1]) < 3]
         areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
         pictured = sum(areas) > math.prod(page.get_size()) / 2
-        return [_line(glyphs, rules) for glyphs in _printed_lines(text)], pictured
+        return [_line(_with_accents(glyphs), rules) for glyphs in _printed_lines(text)], pictured
 
 
 def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
@@ -156,6 +165,27 @@ def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
         gap, ended = "", code == 2
     if line:
         yield line
+
+
+def _with_accents(glyphs: list[_Glyph]) -> list[_Glyph]:
+    """TeX draws an accent and its letter as two glyphs in one place, in either order."""
+    joined = glyphs[:1]
+    for before, glyph in pairwise(glyphs):
+        last = joined[-1]
+        accent, letter = (glyph, last) if glyph.text[-1] in _ACCENTS else (last, glyph)
+        if (
+            (mark := _ACCENTS.get(accent.text[-1]))
+            and letter.text.lstrip()[0].isalpha()
+            and abs(accent.left + accent.right - letter.left - letter.right) < letter.size / 3
+        ):
+            gap = " " * last.text.startswith(" ")
+            joined[-1] = letter._replace(text=gap + letter.text.lstrip().translate(_DOTTED) + mark)
+        elif before.text[-1] in _ACCENTS and last is not before and glyph.left - last.right < last.size / 10:
+            # PDFium measures a gap from the accent, which is narrower than its letter, and sees a space.
+            joined.append(glyph._replace(text=glyph.text.lstrip()))
+        else:
+            joined.append(glyph)
+    return joined
 
 
 def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:

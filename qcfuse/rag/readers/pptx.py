@@ -6,6 +6,7 @@ from typing import Any
 
 from qcfuse.rag.readers import office
 from qcfuse.rag.readers.html import parse_html
+from qcfuse.rag.readers.reading_order import Box, reading_order
 from qcfuse.rag.text import Section, Warn
 
 # Anydoc does not say where a slide ends, so each gets a last shape that names it.
@@ -13,6 +14,10 @@ _END = (
     '<sp xmlns="{}" xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main">'
     "<txBody><a:p><a:r><a:t>\ufdd0{}</a:t></a:r></a:p></txBody></sp>"
 )
+_SHAPES = ("sp", "grpSp", "graphicFrame", "pic", "AlternateContent")
+_TITLES = ("title", "ctrTitle")
+_INSET = 0.15
+"""Of a box's width and height, at each side. Frames often overlap a little where their texts do not."""
 
 
 def read_pptx(data: bytes, warn: Warn) -> list[Section]:
@@ -27,6 +32,7 @@ def read_pptx(data: bytes, warn: Warn) -> list[Section]:
                 baseline = float((office.value(run, "rPr", "baseline") or "0").rstrip("%"))
                 office.mark(run, office.value(run, "rPr/latin", "typeface"), round(baseline))
             if office.name_of(root) == "sld":
+                _sort_shapes(root.find(".//{*}spTree"), _inherited(parts, name))
                 end = _END.format(etree.QName(root).namespace, name)
                 root.find(".//{*}spTree").append(office.parse(end.encode()))
             parts[name] = etree.tostring(root)
@@ -50,3 +56,50 @@ def read_pptx(data: bytes, warn: Warn) -> list[Section]:
         office.warn_of(warn, lost)
     pages = {number: office.as_html(own).replace("h2>", "h1>") for number, (_, own) in shown.items()}
     return [replace(parse_html(page), metadata={"slide": number}) for number, page in pages.items()]
+
+
+def _inherited(parts: dict[str, bytes], slide: str) -> list[Any]:
+    """The placeholders of a slide's layout, and then those of its master."""
+    placeholders, name = [], slide
+    for kind in ("slideLayouts", "slideMasters"):
+        if name := next((own for own in office.related(parts, name).values() if f"/{kind}/" in own), ""):
+            placeholders += office.parse(parts[name]).iterfind(".//{*}ph/../../..")
+    return placeholders
+
+
+def _sort_shapes(tree: Any, inherited: list[Any]) -> None:
+    """A file has them from back to front. This puts the title first, and the rest as they are read."""
+    shapes = [shape for shape in tree if office.name_of(shape) in _SHAPES and _says_something(shape)]
+    leftward = 2 * len(tree.findall(".//{*}pPr[@rtl='1']")) > len(tree.findall(".//{*}p"))
+    boxes, unplaced = [], []
+    for number, shape in enumerate(shapes):
+        if office.name_of(shape) == "grpSp":
+            _sort_shapes(shape, inherited)
+        if _placeholder(shape, "type") in _TITLES:
+            continue
+        if (frame := _frame(shape, inherited)) is None:
+            unplaced.append(shape)
+            continue
+        x, y = (float(office.value(frame, "off", name) or 0) for name in ("x", "y"))
+        width, height = (float(office.value(frame, "ext", name) or 0) for name in ("cx", "cy"))
+        x = -x - width if leftward else x
+        start, end = ((x + share * width, y + share * height) for share in (_INSET, 1 - _INSET))
+        boxes.append(Box(start, end, number))
+    tree.extend([*(shapes[box.number] for box in (reading_order(boxes) if boxes else ())), *unplaced])
+
+
+def _says_something(shape: Any) -> bool:
+    """A backdrop would hide the gaps between the boxes upon it."""
+    return bool("".join(shape.itertext()).strip()) or shape.find(".//{*}graphicData") is not None
+
+
+def _placeholder(shape: Any, attribute: str) -> str | None:
+    return office.value(shape.find("*/{*}nvPr/{*}ph"), ".", attribute)
+
+
+def _frame(shape: Any, inherited: list[Any]) -> Any:
+    """A placeholder that was never moved stands where its layout, or else its master, has it."""
+    index, kind = _placeholder(shape, "idx"), _placeholder(shape, "type") or "body"
+    alike = [own for own in inherited if index and _placeholder(own, "idx") == index][:1]
+    alike += [own for own in inherited if index and _placeholder(own, "type") == kind]
+    return next((frame for own in (shape, *alike) for frame in own.iter("{*}xfrm")), None)

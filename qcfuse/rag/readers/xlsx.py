@@ -12,6 +12,7 @@ from typing import Any
 from qcfuse.rag.limits import check_cells, check_unpacked_size
 from qcfuse.rag.readers import marks, office, table
 from qcfuse.rag.readers.grid import Cell
+from qcfuse.rag.readers.html import parse_html
 from qcfuse.rag.text import Warn
 from qcfuse.types import Passage
 
@@ -19,36 +20,69 @@ _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _NEVER_CALCULATED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')
 _RUN = re.compile(rb"(<rPr>(?:<[^<>]*/>){1,20}</rPr><t(?: [^<>]*)?>)([^<]+)")
 _DEFAULT_NAME = re.compile(r"(sheet|tabelle|feuil|hoja|foglio|planilha|blad|лист) ?\d*", re.IGNORECASE)
+_STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(\w+)/")
+_FILTERED = re.compile(rb'(<(?:\w+:)?(?:row|col)\b[^<>]*?) hidden="\w+"')
+_HIDDEN = re.compile(rb'<(?:\w+:)?sheet [^<>]*state="(?:hidden|veryHidden)"')
 _NUMBERS_AT_ONCE = 50_000
 
 
 def read_xlsx(data: bytes, warn: Warn) -> list[Passage]:
-    from openpyxl.reader.excel import ExcelReader
-
-    sections = []
-    with office.unpacked(data, ".xlsx", "an Excel workbook") as parts, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and validation, which it skips.
-        texts = {name: _RUN.sub(_marked, xml) for name, xml in parts.items() if name.endswith(".xml")}
-        reader = ExcelReader(office.packed(parts | texts), read_only=True, data_only=True)
-        reader.read()
-        xml = {sheet.name: parts.get(link.target, b"") for sheet, link in reader.parser.find_sheets()}
-        shown = [sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
-        for sheet in shown:
-            name = None if _DEFAULT_NAME.fullmatch(sheet.title) else sheet.title
-            sections += [
-                replace(one, title=one.title or name, metadata={"sheet": sheet.title, **one.metadata})
-                for one in table.sections(_rows(sheet, xml[sheet.title]))
-            ]
+    with office.unpacked(data, ".xlsx", "an Excel workbook") as parts:
+        for name in [name for name in parts if name.endswith((".xml", ".rels"))]:
+            parts[name] = _RUN.sub(_marked, _STRICT.sub(_transitional, parts[name]))
+        try:
+            sheets = _sheets(parts)
+        except (TypeError, ValueError, LookupError):  # Openpyxl refuses much that Excel lets pass.
+            sheets = _loose_sheets(parts)
+            warn("it departs from Excel's format, so struck cells are not marked and rows are not numbered")
+        cells = [xml for name, xml in parts.items() if name.startswith("xl/worksheets/")]
         drawings = [parts[name] for name in parts if re.fullmatch(r"xl/drawings/[^/]*\.xml", name)]
         lost = {
-            "formulas with no saved result": any(map(_NEVER_CALCULATED.search, xml.values())),
-            "hidden sheets": len(shown) < len(reader.wb.worksheets),
+            "formulas with no saved result": any(map(_NEVER_CALCULATED.search, cells)),
+            "hidden sheets": _HIDDEN.search(parts.get("xl/workbook.xml", b"")),
             "comments": any("comment" in name.lower() for name in parts),
             "text boxes": any(b"<a:t>" in drawing for drawing in drawings),
             "pictures": any(name.startswith("xl/media/") for name in parts),
         }
         office.warn_of(warn, lost)
-    return sections
+    return [
+        replace(one, title=one.title or name, metadata={"sheet": title, **one.metadata})
+        for title, sections in sheets.items()
+        for name in [None if _DEFAULT_NAME.fullmatch(title) else title]
+        for one in sections
+    ]
+
+
+def _transitional(strict: re.Match[bytes]) -> bytes:
+    """Strict Open XML has other names for the same namespaces."""
+    return b"http://schemas.openxmlformats.org/%s/2006/" % strict[1]
+
+
+def _sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
+    """The tables of each sheet that is not hidden."""
+    from openpyxl.reader.excel import ExcelReader
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and validation, which it skips.
+        reader = ExcelReader(office.packed(parts), read_only=True, data_only=True)
+        reader.read()
+        xml = {sheet.name: parts.get(link.target, b"") for sheet, link in reader.parser.find_sheets()}
+        shown = [sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
+        return {sheet.title: table.sections(_rows(sheet, xml[sheet.title])) for sheet in shown}
+
+
+def _loose_sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
+    """The same by Anydoc, which names the sheets only if there are several, and skips filtered rows."""
+    listed = office.parse(parts["xl/workbook.xml"]).iter("{*}sheet")
+    shown = [sheet.get("name") for sheet in listed if sheet.get("state", "visible") == "visible"]
+    sheets, title = dict[str, list[Passage]]({name: [] for name in shown}), next(iter(shown), "")
+    unfiltered = {name: _FILTERED.sub(rb"\1", xml) for name, xml in parts.items()}
+    for block in office.converted(unfiltered, "xlsx").blocks:
+        if block.table:
+            sheets[title] = [parse_html(office.as_html([block]))]
+        else:
+            title = unescape(office.inline(block.content or ()))
+    return sheets
 
 
 def _rows(sheet: Any, xml: bytes) -> list[tuple[int, list[Cell]]]:
