@@ -1,9 +1,9 @@
 """A log of OpenAI requests, read one line at a time and as the service would read each."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,10 +19,24 @@ from qcfuse.server.items import as_chat
 from qcfuse.server.queries import chat_query, completion_query
 from qcfuse.server.schemas import MAX_BODY_BYTES, Chat, Completion, Respond
 from qcfuse.server.service import Defaults
+from qcfuse_eval.estimating.formats import LeftOut, Requests, parse
 
 _NAMED_LINES = 20
 _MOST_CAUSES = 20
 _TIME = TypeAdapter(datetime)
+_LATEST_S = 2e10
+"""A greater number counts thousandths of a second, or finer parts still."""
+_OF_THE_PROMPT = {
+    *("messages", "prompt", "input", "instructions", "tools", "tool_choice", "chat_template_kwargs"),
+    *("enable_thinking", "thinking", "reasoning", "reasoning_effort", "add_generation_prompt"),
+    *("continue_final_message", "context", "documents", "template", "query", "filter", "min_score"),
+    *("method", "ratio", "cache_salt"),
+    # The service refuses these, and without them the prompt would be another.
+    *("previous_response_id", "conversation", "context_management", "functions", "system", "suffix"),
+    *("chat_template", "truncate_prompt_tokens", "passages", "images", "files", "data_sources"),
+    *("session_params", "lora_path", "tenant"),
+}
+"""The fields that decide a prompt's tokens, or which KV serves them. All others shape only the answer."""
 
 
 class Logged(NamedTuple):
@@ -71,17 +85,27 @@ def lines_of(path: Path, bad: BadLines) -> Iterator[tuple[int, Any]]:
 
 def _object(line: str, number: int, bad: BadLines) -> dict[str, Any] | None:
     try:
-        if isinstance(record := json.loads(line.encode().decode()), dict):
+        if isinstance(record := parse(line.encode().decode()), dict):
             return record
         bad.add(number, "it is not a JSON object")
     except UnicodeError:
         bad.add(number, "it is not UTF-8")
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, RecursionError):
         bad.add(number, "it is not JSON (each request needs one line, in UTF-8)")
     return None
 
 
+def _seconds(given: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        number = float(given)
+        given = next((own for unit in (1, 1e3, 1e6, 1e9) if (own := number / unit) < _LATEST_S), given)
+    when = _TIME.validate_python(given)
+    return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+
+
 def _query(body: Any, defaults: Defaults, prompts: PromptBuilder) -> Query:
+    if isinstance(body, dict):
+        body = {name: value for name, value in body.items() if name in _OF_THE_PROMPT}
     if isinstance(body, dict) and "prompt" in body and "input" not in body:
         return completion_query(Completion.model_validate(body), defaults, DEFAULT_TENANT)
     is_response = isinstance(body, dict) and "input" in body
@@ -90,12 +114,16 @@ def _query(body: Any, defaults: Defaults, prompts: PromptBuilder) -> Query:
 
 
 def read_log(path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLines) -> Iterator[Logged]:
-    """A line is a request's body, or has one under `body`. Either may have a `timestamp`."""
+    requests = Requests()
     for number, record in lines_of(path, bad):
         try:
-            when = None if (given := record.pop("timestamp", None)) is None else _TIME.validate_python(given)
-            time = when.replace(tzinfo=when.tzinfo or UTC).timestamp() if when else None
-            yield Logged(number, time, _query(record.get("body", record), defaults, prompts))
+            bodies, when = requests.bodies(record), record.get("timestamp", record.get("startTime"))
+            time = None if when is None else _seconds(when)
+            yield from [Logged(number, time, _query(body, defaults, prompts)) for body in bodies]
+        except LeftOut as cause:
+            bad.add(number, str(cause))
+        except RecursionError:
+            bad.add(number, "it is nested too deeply")
         except ValidationError as error:
             first = error.errors()[0]
             name = "timestamp" if error.title == "datetime" else str((*first["loc"], "body")[0])[:40]
