@@ -349,3 +349,30 @@ def test_intervals_are_paired():
     assert scores.quotient(values, [0.0] * 100) is None
     # A fair coin's standard error over 100 throws is 0.05.
     assert scores.estimate([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
+
+
+TURNS = [{"role": "user", "content": "Tell me of the Tern."}, {"role": "assistant", "content": "A ferry."}]
+ALONE = {"question": "Who is her captain?", "answers": ["Ysolde"], "passages": ["Ysolde commands the Tern."]}
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"messages": [*TURNS, {"role": "user", "content": ALONE["question"]}]},
+        {"history": [["Tell me of the Tern.", "A ferry."]]},
+        {"chat_history": "User: Tell me of the Tern."},
+        {"verlauf": TURNS},
+        {"question": [TURNS[:1], TURNS[:1]], "function": [{"name": "f"}], "ground_truth": [{"f": {}}]},
+    ],
+    ids=lambda chat: next(iter(chat)),
+)
+def test_a_record_with_other_turns_of_a_chat_is_refused_by_the_fields_name(tmp_path, chat):
+    (path := tmp_path / "chats.jsonl").write_text(f"{json.dumps(ALONE)}\n{json.dumps(ALONE | chat)}")
+    with pytest.raises(DocumentError, match=f"line 2: its `{next(iter(chat))}` holds other turns"):
+        load_examples(path)
+
+
+def test_a_chat_with_no_other_turn_is_a_question_like_any_other(tmp_path):
+    record = ALONE | {"history": [], "messages": [{"role": "user", "content": ALONE["question"]}]}
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
+    assert [example.question for example in load_examples(path)] == [ALONE["question"]]

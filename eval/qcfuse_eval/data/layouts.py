@@ -12,6 +12,10 @@ from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.types import Source
 
 HAN = r"[\u3400-\u9fff]"
+_PASSAGES = ("passages", "ctxs", "context")
+_CHAT = "its `{}` holds other turns of a chat, and only questions that stand alone can be scored"
+_EARLIER_TURNS = {"history", "chat_history", "conversation_history", "previous_turns"}
+_ALL_TURNS = {"messages", "conversation", "conversations", "dialog", "dialogue", "turns"}
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
@@ -34,7 +38,7 @@ def _split(context: str) -> list[Any]:
 def _passages(record: Mapping[str, Any]) -> Any:
     if "paragraphs" in record:  # MuSiQue
         return [{"title": p["title"], "text": p["paragraph_text"]} for p in record["paragraphs"]]
-    key = next((key for key in ("passages", "ctxs", "context") if key in record), "passages")
+    key = next((key for key in _PASSAGES if key in record), "passages")
     given = record[key]
     if isinstance(given, str):
         return _split(given)
@@ -88,6 +92,8 @@ def _as_json_schema(part: Any) -> Any:
 def _tool_call(record: Mapping[str, Any]) -> Example:
     """BFCL's layout, with the `ground_truth` of its file of possible answers."""
     asked = record["question"]
+    if not isinstance(asked, str) and len(asked) > 1:
+        raise ValueError(_CHAT.format("question"))
     turn = [{"content": asked}] if isinstance(asked, str) else [m for turn in asked[:1] for m in turn]
     question = "\n\n".join(check_text(message["content"], "the question") for message in turn)
     tools = tuple({"type": "function", "function": _as_json_schema(tool)} for tool in record["function"])
@@ -100,10 +106,25 @@ def _tool_call(record: Mapping[str, Any]) -> Example:
     return Example(question, [], (gold,), tools=tools, calls=calls)
 
 
+def _holds_turns(name: str, value: Any) -> bool:
+    """By its name, or by the roles in it. A chat of one message holds no more than the question."""
+    turns = value if isinstance(value, list) else [value] * 2 * bool(value)
+    spoken = any(
+        isinstance(turn, Mapping) and not turn.keys().isdisjoint({"role", "speaker"}) for turn in turns
+    )
+    if name in _EARLIER_TURNS:
+        return bool(turns)
+    return len(turns) > 1 and (
+        name in _ALL_TURNS or (spoken and isinstance(value, list) and name not in _PASSAGES)
+    )
+
+
 def from_record(record: Any) -> Example:
     """Raises `KeyError` for a missing field, and `TypeError` or `ValueError` for a wrong one."""
     if not isinstance(record, Mapping):
         raise TypeError(f"it is a {type(record).__name__}, not an object")
+    if chat := next((name for name, value in record.items() if _holds_turns(name, value)), None):
+        raise ValueError(_CHAT.format(chat))
     if "function" in record and "ground_truth" in record:
         return _tool_call(record)
     question = record["input" if "input" in record and "question" not in record else "question"]
