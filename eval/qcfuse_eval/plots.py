@@ -31,7 +31,8 @@ def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, p
         for method, marker in zip(dict.fromkeys(line["method"] for line in fused), cycle(_MARKERS)):
             own = sorted((line for line in fused if line["method"] == method), key=lambda line: line["ratio"])
             across = [line[against] for line in own]
-            values, lows, highs = ([scale * (base + line[field][part]) for line in own] for part in range(3))
+            points = scale * (base + np.array([line[field] for line in own], float))  # None becomes NaN.
+            values, lows, highs = points.clip(0, None if score == "kl" else scale).T
             (curve,) = axes.plot(across, values, marker=marker, label=method)
             axes.vlines(across, lows, highs, color=curve.get_color(), alpha=0.3)
         axes.axhline(scale * base, color="black", linestyle=":", linewidth=1)

@@ -12,14 +12,21 @@ from qcfuse.config import DEFAULT_METHOD
 _SUITE = ("sample", "look-alikes", "edits", "tables", "tools", "german", "chinese")
 _OUT = Path("results/trust")
 _ANSWER_TOKENS = 16
-_MOST_LOST = 0.03
 
 
-def _verdict(line: dict[str, Any]) -> str:
-    """On so few questions, one fact either way is chance."""
-    if line["stale"] or line["lost"] - line["won"] > max(1, _MOST_LOST * line["questions"]):
-        return "loses facts"
-    return "keeps the facts" if line["right"] + line["lost"] - line["won"] else "full prefill fails too"
+def _judged(summary: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """The default's line for each task, with its verdict."""
+    from qcfuse_eval.quality.summary import POOLED, fused_facts
+    from qcfuse_eval.quality.verdict import LOSES
+
+    lines = {
+        task: line | {"verdict": facts.verdict, "most_lost": facts.most_lost}
+        for task, (_, line) in summary.items()
+        for facts in [fused_facts(line)]
+    }
+    if POOLED in lines and any(line["verdict"] == LOSES for line in lines.values()):
+        lines[POOLED]["verdict"] = LOSES  # Wins on one kind of prompt do not make up for another.
+    return lines
 
 
 def trust(
@@ -35,12 +42,13 @@ def trust(
     dtype: options.Dtype = None,
     as_json: options.Json = False,
 ) -> None:
-    """See in a few minutes whether the default keeps a model's answers, on every kind of prompt."""
+    """See in a few minutes whether the default loses a model's answers, on any kind of prompt."""
     from qcfuse_eval.data.tasks import Shape
     from qcfuse_eval.quality.evaluate import Setup, evaluation
     from qcfuse_eval.quality.summary import Tolerance
     from qcfuse_eval.quality.tables import markdown
     from qcfuse_eval.quality.trials import Conditions
+    from qcfuse_eval.quality.verdict import MOST_LOST
 
     summary = evaluation(
         Setup(model, store, engine, device, dtype),
@@ -51,20 +59,23 @@ def trust(
         Tolerance("kl", 0.1),
         out,
     )
-    lines: dict[str, dict[str, Any]] = {
-        task: fused | {"verdict": _verdict(fused)} for task, (_, fused) in summary.items()
-    }
+    lines = _judged(summary)
     grid = [
         {
             "task": Path(task).name,
+            "fused": f"{line['fused_questions']} of {line['questions']}",
             "right": f"{line['right']} of {line['questions']}",
             **{name: str(line[name]) for name in ("lost", "won")},
+            "may lose": f"{max(line['most_lost'], 0):.0%}" if line["fused_questions"] else "",
             "KL": f"{line['kl'].value:.3f}",
-            "not fused": f"{line['unfused']:.0%}",
             "speed-up": f"{line['speedup']:.1f}x",
             "verdict": line["verdict"],
         }
         for task, line in lines.items()
     ]
-    key = "Facts are lost and won against full prefill. These prompts are short, so they gain little speed."
+    key = (
+        "Facts are lost and won against full prefill. These prompts are short, so they gain little speed.\n"
+        '"May lose" is the greatest net loss that fits the fused questions, with 95% confidence.\n'
+        f"To keep the facts it must be at most {MOST_LOST:.0%}. A higher --limit narrows it."
+    )
     show(lines, f"{markdown(grid)}\n\n{key}\nEvery answer is in {out / 'results.jsonl'}.", as_json)

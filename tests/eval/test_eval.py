@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
-from qcfuse.cli import trust
 from qcfuse.methods.registry import methods
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
@@ -67,7 +66,11 @@ def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
     exact, fused, blend, reuse = (
         lines[k] for k in [("qcfuse", 1), ("qcfuse@0.3", 0.3), ("cacheblend", 0.3), ("reuse", 0)]
     )
-    assert (exact["kl"][0] < 1e-4 < fused["kl"][0], exact["same"], exact["f1_change"]) == (True, 1, [0, 0, 0])
+    assert (exact["kl"][0] < 1e-4 < fused["kl"][0], exact["same"], exact["f1_change"]) == (
+        True,
+        1,
+        [0, None, None],
+    )
     assert fused["recomputed_tokens"] == blend["recomputed_tokens"]
     assert (
         reuse["rows"] + fused["recomputed_tokens"] < fused["rows"] < blend["rows"] < lines["full", 1]["rows"]
@@ -112,20 +115,10 @@ def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, da
     fused = dict.fromkeys(["edits", "tables", "german", "chinese", str(data)], 0)
     assert (status, unfused) == (0, {"look-alikes": 1, "tools": 1, **fused})
     assert [lines[task]["kl"][0] < 1e-4 for task in ("look-alikes", "tools", "edits")] == [True, True, False]
-    assert lines["tools"]["verdict"] == "full prefill fails too"
-
-
-@pytest.mark.parametrize(
-    ("lost", "won", "stale", "verdict"),
-    [
-        (1, 0, 0, "keeps the facts"),
-        (3, 2, 0, "keeps the facts"),
-        (2, 0, 0, "loses facts"),
-        (0, 0, 1, "loses facts"),
-    ],
-)
-def test_the_verdict_allows_for_chance_but_for_no_old_value(lost, won, stale, verdict):
-    assert trust._verdict({"questions": 8, "right": 4, "lost": lost, "won": won, "stale": stale}) == verdict
+    assert [lines[task]["verdict"] for task in ("tools", "edits")] == [
+        "never fused",
+        "full prefill fails too",
+    ]
 
 
 def test_a_short_answer_is_asked_for_in_the_datas_language_or_the_users_words(rag):

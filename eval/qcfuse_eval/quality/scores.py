@@ -28,6 +28,9 @@ _ARTICLES = {
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = ("yes", "no", "noanswer")
 _RESAMPLES = 10_000
+_TAIL = 0.025
+LEAST_QUESTIONS = 20
+"""Resampling fewer gives an interval that is far too narrow."""
 _LEAST_KL = 1e-4
 """Below this, rounding would sway a geometric mean."""
 
@@ -94,9 +97,9 @@ def kl(reference: Tensor, other: Tensor) -> float:
 
 class Interval(NamedTuple):
     value: float
-    low: float
-    high: float
-    """With `low`, the 95% bootstrap interval."""
+    low: float | None = None
+    high: float | None = None
+    """With `low`, the 95% bootstrap interval. None if there are too few questions for one."""
 
 
 Statistic = Callable[..., Any]
@@ -109,16 +112,29 @@ def _resampled(values: Sequence[float], statistic: Statistic) -> NDArray[np.floa
     return np.concatenate([statistic(data[batch], axis=1) for batch in batches])
 
 
-def _interval(value: float, resampled: NDArray[np.float64]) -> Interval:
-    return Interval(float(value), *np.quantile(resampled, [0.025, 0.975]).tolist())
+def _interval(value: float, resampled: NDArray[np.float64], count: int) -> Interval:
+    ends = np.quantile(resampled, [_TAIL, 1 - _TAIL]).tolist() if count >= LEAST_QUESTIONS else ()
+    return Interval(float(value), *ends)
 
 
 def estimate(values: Sequence[float], statistic: Statistic = np.mean) -> Interval:
-    return _interval(statistic(values), _resampled(values, statistic))
+    return _interval(statistic(values), _resampled(values, statistic), len(values))
 
 
 def difference(values: Sequence[float], others: Sequence[float]) -> Interval:
     return estimate([value - other for value, other in zip(values, others, strict=True)])
+
+
+def score_change(scores: Sequence[float], others: Sequence[float]) -> Interval:
+    """The difference of scores from 0 to 1, which leaves room for a loss or a win too rare to have come up.
+
+    Resampling knows only of those that did, and gives no width at all where no answer changed.
+    """
+    value, low, high = change = difference(scores, others)
+    if low is None or high is None or scores is others:
+        return change
+    unseen = 1 - _TAIL ** (1 / len(scores))
+    return Interval(value, min(low, value - unseen * (1 + value)), max(high, value + unseen * (1 - value)))
 
 
 def quotient(
@@ -126,7 +142,9 @@ def quotient(
 ) -> Interval | None:
     """Paired. None where some resample would divide by 0."""
     above, below = _resampled(values, statistic), _resampled(others, statistic)
-    return _interval(statistic(values) / statistic(others), above / below) if below.all() else None
+    return (
+        _interval(statistic(values) / statistic(others), above / below, len(values)) if below.all() else None
+    )
 
 
 def geometric_mean(divergences: Any, axis: int | None = None) -> Any:

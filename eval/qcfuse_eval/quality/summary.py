@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcfuse_eval.quality.journal import Row
-from qcfuse_eval.quality.scores import difference, estimate, geometric_mean, quotient
+from qcfuse_eval.quality.scores import Interval, estimate, geometric_mean, quotient, score_change
 from qcfuse_eval.quality.variants import NO_CONTEXT, SHUFFLED
+from qcfuse_eval.quality.verdict import Facts
 
 POOLED = "pooled"
 SCORES = ("f1", "exact_match", "rouge_l", "found", "score")
@@ -26,28 +27,42 @@ class Tolerance(NamedTuple):
     most: float
     """In nats for KL, and in points for a score."""
 
+    def loss(self, line: Line) -> Interval:
+        if self.metric in ("kl", "typical_kl"):
+            return line["kl"] if self.metric == "kl" else Interval(line["typical_kl"])
+        value, low, high = line[f"{self.metric}_change"]
+        return Interval(*(0.0 - 100 * change for change in (value, high, low) if change is not None))
+
     def allows(self, line: Line) -> bool:
-        divergences = {"kl": line["kl"].value, "typical_kl": line["typical_kl"]}
-        if self.metric in divergences:
-            return divergences[self.metric] <= self.most
-        return -100 * line[f"{self.metric}_change"].value <= self.most
+        return self.loss(line).value <= self.most
+
+
+def fused_facts(line: Line) -> Facts:
+    return Facts(*(line[f"fused_{name}"] for name in Facts._fields))
 
 
 def _against_full(own: _Columns, full: _Columns) -> Line:
-    changes = [
-        (ours >= RIGHT) - (theirs >= RIGHT) for ours, theirs in zip(own["score"], full["score"], strict=True)
-    ]
+    right = [score >= RIGHT for score in own["score"]]
+    right_in_full = right if own is full else [score >= RIGHT for score in full["score"]]
+    pairs = list(zip(right, right_in_full, strict=True))
+    fused = [pair for pair, unfused in zip(pairs, own["unfused"], strict=True) if not unfused]
+    outcomes = map(fused.count, [(True, True), (False, True), (True, False)])
+    stale = sum(old for old, unfused in zip(own["stale"], own["unfused"], strict=True) if not unfused)
     return {
-        "right": sum(score >= RIGHT for score in own["score"]),
-        "lost": changes.count(-1),
-        "won": changes.count(1),
-        "net_lost": estimate([-change for change in changes]),
+        "right": sum(right),
+        "lost": pairs.count((False, True)),
+        "won": pairs.count((True, False)),
+        "net_lost": score_change(right_in_full, right),
+        **{
+            f"fused_{name}": n
+            for name, n in zip(Facts._fields, [len(fused), *outcomes, round(stale)], strict=True)
+        },
         "stale": round(sum(own["stale"])),
         "unfused": fmean(own["unfused"]),
         "encoding": own["encoding"][0],
         "questions": len(own["kl"]),
         **{name: fmean(own[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
-        **{f"{name}_change": difference(own[name], full[name]) for name in SCORES},
+        **{f"{name}_change": score_change(own[name], full[name]) for name in SCORES},
         "cut_short": fmean(reason == "length" for reason in own["finish_reason"]),
         "cost": sum(own["rows"]) / sum(full["rows"]),
         "kl": estimate(own["kl"]),
@@ -64,7 +79,7 @@ def _against_full(own: _Columns, full: _Columns) -> Line:
 def _against_shuffled(own: _Columns, shuffled: _Columns) -> Line:
     return {
         "kl_over_shuffled": quotient(own["kl"], shuffled["kl"], geometric_mean),
-        "score_over_shuffled": difference(own["score"], shuffled["score"]),
+        "score_over_shuffled": score_change(own["score"], shuffled["score"]),
     }
 
 
@@ -72,10 +87,10 @@ def _against_no_context(own: _Columns, full: _Columns, blind: _Columns) -> Line:
     needed = [n for n, score in enumerate(full["score"]) if score >= RIGHT > blind["score"][n]]
     ours, fulls = ([columns["score"][n] for n in needed] for columns in (own, full))
     return {
-        "score_over_no_context": difference(own["score"], blind["score"]),
+        "score_over_no_context": score_change(own["score"], blind["score"]),
         "needed_questions": len(needed),
         "needed_score": fmean(ours) if needed else None,
-        "needed_score_change": difference(ours, fulls) if needed else None,
+        "needed_score_change": score_change(ours, fulls) if needed else None,
     }
 
 

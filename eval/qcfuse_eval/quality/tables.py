@@ -20,7 +20,8 @@ _LATEX = str.maketrans(
 def bounded(interval: Interval | None, style: str, scale: float = 1) -> str:
     if interval is None:
         return ""
-    return "{} [{}, {}]".format(*(format(scale * number, style) for number in interval))
+    value, *ends = (format(scale * number, style) for number in interval if number is not None)
+    return f"{value} [{', '.join(ends)}]" if ends else value
 
 
 def _score(line: Line, name: str) -> str:

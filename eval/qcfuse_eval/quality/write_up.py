@@ -11,6 +11,7 @@ from qcfuse.methods.registry import settings_of
 from qcfuse_eval.plots import plot_quality
 from qcfuse_eval.quality import tables
 from qcfuse_eval.quality.journal import Row, method_digest
+from qcfuse_eval.quality.scores import LEAST_QUESTIONS
 from qcfuse_eval.quality.summary import POOLED, Line, Tolerance, fastest_within, summarise
 from qcfuse_eval.quality.variants import Variant
 
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 
 _LEAST_SCORE = 0.2
 _SAMPLES = 3
-_KEY = """\
+_NO_CHOICE = {"speed-up": "no ratio tried is within it", "ratio": "", "loss": "", "on others like them": ""}
+_KEY = f"""\
 KL is from full prefill, in nats, summed over the gold answer's tokens. "First" is the line after it.
 "Geometric" compares paired geometric means, which a few bad questions sway less than they do a mean.
 "Same" is the share of answers identical to full prefill's. "Recomputed" counts passage tokens, and "rows"
@@ -29,24 +31,31 @@ full prefill scores 50 or more on it, and no-context less. TTFT is a median, and
 An answer is right if it scores 50 or more. A fact is lost if full prefill's answer is right and the method's
 is not, and won the other way round. "Old value" counts answers with what a passage said before its edit.
 "Not fused" is the share of the questions that got an ordinary prefill.
-Brackets hold 95% paired bootstrap intervals."""
+Brackets hold 95% paired bootstrap intervals. Fewer than {LEAST_QUESTIONS} questions get none."""
 
 
 def _headline(lines: Sequence[Line], tolerance: Tolerance) -> Iterator[str]:
     unit = "nats of KL" if tolerance.metric == "kl" else f"points of {tolerance.metric}"
+    best = fastest_within(lines, tolerance)
     grid = [
-        {
-            "method": f"`{method}`",
-            "speed-up": tables.bounded(line["speedup_interval"], ".2f")
-            if line
-            else "no ratio tried is within it",
-            "ratio": f"{line['ratio']:g}" if line else "",
-        }
-        for method, line in fastest_within(lines, tolerance).items()
+        {"method": f"`{method}`"} | (_choice(line, tolerance) if line else _NO_CHOICE)
+        for method, line in best.items()
     ]
     if grid:
-        yield f"The best speed-up with a mean loss of at most {tolerance.most:g} {unit}:"
+        yield f"The best speed-up with a mean loss of at most {tolerance.most:g} {unit} on these questions:"
         yield tables.markdown(grid)
+
+
+def _choice(line: Line, tolerance: Tolerance) -> tables.Cells:
+    loss = tolerance.loss(line)
+    return {
+        "speed-up": tables.bounded(line["speedup_interval"], ".2f"),
+        "ratio": f"{line['ratio']:g}",
+        "loss": tables.bounded(loss, ".3g"),
+        "on others like them": "within it"
+        if loss.high is not None and loss.high <= tolerance.most
+        else "too few to tell",
+    }
 
 
 def _quoted(text: str) -> str:
