@@ -220,6 +220,10 @@ class PromptBuilder:
         turns, variables = map_texts(
             [turns, variables], lambda text: self._special.sub(rf"{marker}\g<0>", text)
         )
+        if any("tool_calls" in turn for turn in turns) and self.call_format:
+            turns = self.call_format.shown(
+                turns
+            )  # After the marking, since the tags that it writes are markup.
         try:
             text = self._template.apply_chat_template(
                 turns,

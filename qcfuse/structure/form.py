@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from qcfuse.structure.calls import Markup, Tool
+from qcfuse.structure.calls import PROBE_ID, Markup, Tool
 
 Thought = Literal["none", "possible", "begun"]
 """Whether a reasoning model's thinking comes before its answer."""
@@ -15,6 +15,7 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # With no bound on white space, a small model may never write anything else.
 _SPACE = r" {1,2}|\n[ \t]{0,40}"
+_ID = "/[A-Za-z0-9_-]{1,64}/"
 
 
 class Schema(NamedTuple):
@@ -101,6 +102,9 @@ class _Writer:
         self._tokens = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
 
     def __call__(self, text: str) -> str:
+        return f" {_ID} ".join(map(self._literal, PROBE_ID.split(text)))
+
+    def _literal(self, text: str) -> str:
         pieces = filter(None, re.split(f"({self._tokens})", text))
         return " ".join(
             f"<[{self._added[own]}]>" if own in self._added else json.dumps(own) for own in pieces
