@@ -24,7 +24,7 @@ router = APIRouter()
 @router.post("/v1/chat/completions")
 async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
     query, ignored = chat_query(chat, service.defaults, tenant, service.runtime.prompts)
-    shape = partial(Reply, chat=True, include_usage=chat.stream_options.include_usage)
+    shape = partial(Reply, chat=True, options=chat.stream_options)
     return await _respond(chat, query, request, service, shape, chat.top_logprobs, chat.n, ignored)
 
 
@@ -38,7 +38,7 @@ async def responses(body: Respond, request: Request, service: Shared, tenant: Te
 @router.post("/v1/completions")
 async def completions(body: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
     query = completion_query(body, service.defaults, tenant)
-    shape = partial(Reply, chat=False, include_usage=body.stream_options.include_usage)
+    shape = partial(Reply, chat=False, options=body.stream_options)
     return await _respond(body, query, request, service, shape, body.logprobs or 0, body.n)
 
 

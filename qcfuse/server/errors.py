@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from qcfuse.errors import DocumentError, EngineError, QCFuseError, RequestError, TooLongError
+from qcfuse.errors import CallError, DocumentError, EngineError, QCFuseError, RequestError, TooLongError
 from qcfuse.server.unsupported import refuse_field
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, TooLongError):
         status, code = 400, "context_length_exceeded"
         message = f"{error} {_OVERFLOW.format(error.tokens)}"
+    elif isinstance(error, CallError):  # Clients retry a 500, and the model would write the same again.
+        status, code, message = 422, "malformed_tool_call", str(error)
     elif isinstance(error, RequestError | DocumentError):
         status, message = 400, str(error)
     elif isinstance(error, QCFuseError):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from qcfuse.generation import Generation
 from qcfuse.server.logprobs import Event, Json, Logprobs
+from qcfuse.server.schemas import ChunkOptions
 from qcfuse.structure.calls import Call
 
 
@@ -79,8 +80,8 @@ class _Choice:
 class Reply:
     """To a chat, or else to a completion."""
 
-    def __init__(self, asked: Asked, *, chat: bool, include_usage: bool) -> None:
-        self._asked, self._chat, self._include_usage = asked, chat, include_usage
+    def __init__(self, asked: Asked, *, chat: bool, options: ChunkOptions) -> None:
+        self._asked, self._chat, self._options = asked, chat, options
         self._choices: list[_Choice] = []
         name = new_id("chatcmpl-" if chat else "cmpl-")
         self._head = {"id": name, "created": int(time.time()), "model": asked.model}
@@ -102,7 +103,7 @@ class Reply:
 
     def ending(self, failure: Json | None = None) -> str:
         last = [failure] if failure else []
-        if self._include_usage and not failure:
+        if self._options.include_usage and not failure:
             last.append(self._chunk({}) | {"choices": []} | self._totals())
         return f"{_encode(last)}data: [DONE]\n\n"
 
@@ -134,22 +135,28 @@ class Reply:
             "finish_reason": finish_reason,
         }
         kind = "chat.completion.chunk" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": [choice]}
+        chunk: Json = {**self._head, "object": kind, "choices": [choice]}
+        if self._options.continuous_usage_stats:
+            return chunk | {"usage": self._usage()}
+        return chunk | {"usage": None} if self._options.include_usage else chunk
 
     def _totals(self) -> Json:
-        """The prompt is counted once, and the statistics are the first answer's."""
+        """The statistics are the first answer's."""
+        return {"usage": self._usage(), **self._asked.extra(self._choices[0].stream)}
+
+    def _usage(self) -> Json:
+        """So far. The prompt is counted once."""
         first = self._choices[0].stream
         prompt, completion = (
             len(first.request.prompt.tokens),
             sum(len(own.stream.taken) for own in self._choices),
         )
-        usage = {
+        return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
         }
-        return {"usage": usage, **self._asked.extra(first)}
 
     def _list(self, choice: _Choice, event: Event) -> Json | None:
         if choice.logprobs is None:

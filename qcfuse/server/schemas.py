@@ -176,6 +176,12 @@ class StreamOptions(ClientBody):
     include_usage: bool = False
 
 
+class ChunkOptions(StreamOptions):
+    """A response has no place for its usage before its end, as a chat's or a completion's chunks have."""
+
+    continuous_usage_stats: bool = False
+
+
 class Thinking(BaseModel):
     type: Literal["enabled", "disabled", "auto"]
 
@@ -213,6 +219,7 @@ Format = Annotated[
 
 
 class Completion(Generate):
+    stream_options: ChunkOptions = ChunkOptions()
     n: Choices = 1
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_switch_as_count)] = None
@@ -239,6 +246,7 @@ class Asking(Generate):
 
 
 class Chat(Asking):
+    stream_options: ChunkOptions = ChunkOptions()
     messages: list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]] = Field(
         min_length=1, max_length=MAX_MESSAGES
     )

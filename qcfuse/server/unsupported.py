@@ -9,10 +9,12 @@ SGLANG = "SGLang's own server can do that, and QCFuse runs inside it: see docs/s
 _LABELS = {
     *("cache_prompt", "chat_id", "id", "keep_alive", "metadata", "prediction", "priority", "request_id"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
-    *("service_tier", "session_id", "store", "user", "include_obfuscation", "continuous_usage_stats"),
+    *("service_tier", "session_id", "store", "user"),
     *("max_tool_calls", "summary", "generate_summary"),
 }
 """For the caller's records, or hints. No value changes the answer."""
+_OF_STREAMS = {"include_obfuscation", "continuous_usage_stats"}
+"""Switches that change only how an answer is sent. One that is on, and is not served, is named as ignored."""
 
 # These would change it. Each stands with the value that asks for nothing.
 _IN_SGLANG = {
@@ -66,6 +68,7 @@ _ROUTES = {
 
 def asks_nothing(field: str, value: Any) -> bool:
     idle = (_IN_SGLANG | _NOWHERE).get(field)
+    idle = False if field in _OF_STREAMS else idle
     # An empty `web_search_options` turns searching on.
     return field in _LABELS or value in (idle, "", []) or (value == {} and field != "web_search_options")
 

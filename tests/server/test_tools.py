@@ -365,3 +365,50 @@ def test_applications_finish_their_task_and_what_their_tool_returns_is_fused_whe
             return service.total("chunk_hits_total") > before and cached > 100
 
         assert eventually(reuses), name
+
+
+@pytest.mark.parametrize("route", ["chat", "responses"])
+def test_a_malformed_call_is_not_asked_for_again(embedded, route):
+    sent, asked = [], {"model": "default", "extra_body": {"chat_template_kwargs": {"cue": "broken"}}}
+    http = openai.DefaultHttpxClient(event_hooks={"request": [sent.append]})
+    with (
+        client_of(embedded).with_options(max_retries=2, http_client=http) as client,
+        pytest.raises(openai.UnprocessableEntityError) as caught,
+    ):
+        if route == "chat":
+            client.chat.completions.create(messages=[USER], tools=[SEARCH], **asked)
+        else:
+            client.responses.create(
+                input=QUESTION, tools=[{"type": "function", **SEARCH["function"]}], **asked
+            )
+    assert (len(sent), caught.value.code) == (1, "malformed_tool_call")
+
+
+@pytest.mark.parametrize(
+    ("route", "asked"), [("chat/completions", {"messages": [USER]}), ("completions", {"prompt": A})]
+)
+def test_a_streams_chunks_have_their_usage_as_it_was_asked_for(embedded, route, asked):
+    def usages(**options):
+        reply = embedded.post(f"/v1/{route}", **asked, max_tokens=3, stream=True, stream_options=options)
+        chunks = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+        assert chunks[-1]["qcfuse"]["ignored"] == []
+        return [
+            (own := chunk.get("usage", {"completion_tokens": "absent"})) and own["completion_tokens"]
+            for chunk in chunks
+        ]
+
+    assert set(usages()) == {"absent"}
+    *earlier, last = usages(include_usage=True)
+    assert (set(earlier), last) == ({None}, 3)
+    counts = usages(include_usage=True, continuous_usage_stats=True)
+    assert (counts == sorted(counts), counts[0] < counts[-1] == 3) == (True, True)
+
+
+def test_a_streams_switch_that_is_not_served_is_named(embedded):
+    def ignored(**options):
+        reply = embedded.post("/v1/responses", input=QUESTION, max_output_tokens=1, stream_options=options)
+        return reply.json()["qcfuse"]["ignored"]
+
+    switches = ["continuous_usage_stats", "include_obfuscation"]
+    assert ignored(**dict.fromkeys(switches, True)) == [f"stream_options.{name}" for name in switches]
+    assert ignored(**dict.fromkeys(switches, False)) == []
