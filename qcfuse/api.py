@@ -11,6 +11,7 @@ from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
+from qcfuse.rag.freshness import warn_of_outdated
 from qcfuse.rag.walk import Paths, absolute_paths
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
@@ -93,7 +94,9 @@ class QCFuse:
     ) -> list[Source]:
         """The chunks that `ask` would retrieve, best first."""
         checked = Query.of(query, top_k=top_k, filter=filter, min_score=min_score, tenant=tenant)
-        return self._runtime.search(checked)
+        sources = self._runtime.search(checked)
+        warn_of_outdated(self._runtime.corpus.catalogue, checked.tenant, sources)
+        return sources
 
     def ask(self, question: Question, **options: Any) -> Answer:
         """Answer a question, or the last of a list of chat messages. docs/python.md lists the options."""
@@ -119,7 +122,10 @@ class QCFuse:
         trace = Trace()
         if unknown := options.keys() - OPTIONS:
             raise TypeError(f"There is no option {min(unknown)!r}.")
-        return self._runtime.generate(Query.of(question, **options), trace)
+        generation = self._runtime.generate(query := Query.of(question, **options), trace)
+        if query.passages is None:
+            warn_of_outdated(self._runtime.corpus.catalogue, query.tenant, generation.sources)
+        return generation
 
     @property
     def _runtime(self) -> Runtime:

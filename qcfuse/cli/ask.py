@@ -1,26 +1,46 @@
 """`qcfuse ask`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import qcfuse
 from qcfuse.cli import options
 from qcfuse.cli.index import summarise
-from qcfuse.cli.output import printable, show
-from qcfuse.cli.search import NOTHING_PASSES, Conditions, MinScore, as_filter, source_line
+from qcfuse.cli.output import one_line, printable, show
+from qcfuse.cli.search import NOTHING_PASSES, Conditions, MinScore, as_filter, poor_match, source_line
 from qcfuse.config import DEFAULT_METHOD
 from qcfuse.progress import notice
 from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.walk import absolute_paths
 from qcfuse.store.folder import StoreFolder
-from qcfuse.types import Answer
+from qcfuse.types import Answer, Source
+
+if TYPE_CHECKING:
+    from qcfuse.runtime import Runtime
 
 
-def _describe(answer: Answer, numbered: bool) -> str:
-    lines = ["", "", "Sources"]
+def _fresh_sources(runtime: "Runtime", query: Query) -> list[Source]:
+    """What the question retrieves, once any of those files that were edited have been read again."""
+    from qcfuse.rag.freshness import CHANGED, outdated
+
+    catalogue, tried = runtime.corpus.catalogue, set[str]()
+    while True:
+        sources = runtime.search(query)
+        states = outdated(catalogue, query.tenant, sources)
+        edited = [path for path, state in states.items() if state == CHANGED and path not in tried]
+        if not edited or not catalogue.database.writable:
+            return sources
+        for path in edited:
+            notice(f"{one_line(path)} {CHANGED}, so it is read again.")
+        runtime.add(list(map(Path, edited)), query.tenant)
+        tried.update(edited)
+
+
+def _describe(answer: Answer, numbered: bool, matched: bool) -> str:
+    lines = ["", "", "Sources" if matched else "The nearest chunks, none of which matches well"]
     lines += map(source_line, answer.sources)
     if numbered:
         lines[3:] = [f"  [{number}]{line}" for number, line in enumerate(lines[3:], 1)]
@@ -74,7 +94,7 @@ def ask(
     chosen["template"] = read_template(template)
     chosen["chat_template_kwargs"] = {"enable_thinking": think}
     chosen["filter"] = as_filter(conditions)
-    tenant = Query.of(question, **chosen).tenant
+    tenant = (query := Query.of(question, **chosen)).tenant
     if docs:
         absolute_paths(docs, must_exist=True)
     else:
@@ -86,10 +106,12 @@ def ask(
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
         if docs:
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
+        if doubt := poor_match(query, _fresh_sources(rag._runtime, query)):  # noqa: SLF001
+            (notice if as_json else print)(f"{doubt} This answer may be invented.\n")
         stream = rag.stream(question, **chosen)
         for piece in stream:
             if not as_json:
                 print(printable(piece), end="", flush=True)
     assert stream.answer is not None
     numbered = bool(template and stream.answer.sources)
-    show(stream.answer, _describe(stream.answer, numbered), as_json)
+    show(stream.answer, _describe(stream.answer, numbered, not doubt), as_json)

@@ -1,5 +1,6 @@
 """`qcfuse search`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated
@@ -9,6 +10,8 @@ from typer import Argument, Option
 from qcfuse.cli import options
 from qcfuse.cli.output import one_line, show
 from qcfuse.errors import RequestError
+from qcfuse.progress import notice
+from qcfuse.prompt.messages import question_of
 from qcfuse.prompt.passages import render
 from qcfuse.query import DEFAULT_TOP_K, Query
 from qcfuse.rag.catalogue import Catalogue
@@ -17,6 +20,8 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Source
 
 NOTHING_PASSES = "No chunk passes --filter and --min-score."
+_LEAST_SCORE = 0.2
+"""With the default embedder, a question and a text on unrelated subjects seldom score more."""
 
 Conditions = Annotated[
     list[str] | None,
@@ -45,6 +50,18 @@ def source_line(source: Source) -> str:
     return one_line(f"  {source.score:5.2f}  {shown}{place}")
 
 
+def poor_match(query: Query, sources: Sequence[Source]) -> str | None:
+    """What to say if no source is about the question. A caller who sets `min_score` decides that alone."""
+    from qcfuse.rag.word_index import matches_by_words
+
+    best, asked = max((source.score or 0 for source in sources), default=1), question_of(query.messages)
+    if best >= _LEAST_SCORE or query.min_score is not None:
+        return None
+    if any(matches_by_words(asked, render(source)) for source in sources):
+        return None
+    return f"Nothing in the store matches the question well: the best score is {best:.2f}."
+
+
 def search(
     query: Annotated[str, Argument(metavar="QUERY")],
     store: options.Store = options.STORE,
@@ -60,7 +77,11 @@ def search(
     catalogue.require_documents(checked.tenant)
 
     from qcfuse.rag.corpus import Corpus
+    from qcfuse.rag.freshness import warn_of_outdated
 
     sources = Corpus(catalogue, device="cpu").search(checked)
+    warn_of_outdated(catalogue, checked.tenant, sources)
+    if doubt := poor_match(checked, sources):
+        notice(doubt)
     shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
     show(sources, "\n\n".join(shown) or NOTHING_PASSES, as_json)

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.errors import DocumentError, StoreError
-from qcfuse.hashing import digest
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.progress import track
 from qcfuse.prompt.passages import render
@@ -21,7 +20,8 @@ from qcfuse.rag.catalogue import Catalogue, Document, Release, chunk_id
 from qcfuse.rag.conversation import weighted_texts
 from qcfuse.rag.emptied import refuse_emptied
 from qcfuse.rag.files import is_gone, read_bytes
-from qcfuse.rag.readers import READERS_VERSION, reader_for
+from qcfuse.rag.freshness import fingerprint, is_same_file
+from qcfuse.rag.readers import reader_for
 from qcfuse.rag.walk import walk
 from qcfuse.types import IndexReport, Passage, Source
 
@@ -168,7 +168,7 @@ class Corpus:
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise DocumentError("it is a broken link, or not a regular file that can be reached")
         data = read_bytes(path)
-        document = Document(str(path), str(path), digest(data, READERS_VERSION))
+        document = Document(str(path), str(path), fingerprint(data))
         known = self.catalogue.document(tenant, document.id)
         if known and known.fingerprint == document.fingerprint:
             report.unchanged += 1
@@ -176,7 +176,7 @@ class Corpus:
         chunks = self.chunks(reader(data))
         if known:
             before = {getattr(self.catalogue.source(tenant, number), "id", None) for number in known.chunks}
-            if known.fingerprint == digest(data) and before == set(map(chunk_id, chunks)):
+            if is_same_file(data, known.fingerprint) and before == set(map(chunk_id, chunks)):
                 report.unchanged += 1  # Only the readers have changed.
             else:
                 report.changed += 1

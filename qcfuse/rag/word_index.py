@@ -66,6 +66,17 @@ def _phrases(text: str) -> list[Phrase]:
     return list(dict.fromkeys([*terms, *(word for word in words if len(word) > 1)]))
 
 
+def _is_code(phrase: Phrase) -> bool:
+    return any(term.isdigit() and (len(phrase) > 1 or len(term) > 2) for term in phrase)
+
+
+def matches_by_words(query: str, text: str) -> bool:
+    """Whether a text has all of a query's terms, or one of its codes that is more than a number."""
+    asked, held = _phrases(query), f" {' '.join(_ANALYZER.analyze(_plain(text)))} "
+    found = [phrase for phrase in asked if f" {' '.join(phrase)} " in held]
+    return bool(found) and (found == asked or any(len(phrase) > 1 and _is_code(phrase) for phrase in found))
+
+
 class WordIndex:
     def __init__(self) -> None:
         self._index = Index(_SCHEMA)
@@ -123,8 +134,7 @@ def _containing(phrase: Phrase) -> Query:
         query = Query.term_query(_SCHEMA, "text", phrase[0], index_option="freq")
     else:
         query = Query.phrase_query(_SCHEMA, "text", list(phrase))
-    is_code = any(term.isdigit() and (len(phrase) > 1 or len(term) > 2) for term in phrase)
-    return Query.boost_query(query, _CODE_WEIGHT) if is_code else query
+    return Query.boost_query(query, _CODE_WEIGHT) if _is_code(phrase) else query
 
 
 def _required(wanted: list[set[int]]) -> list[tuple[Occur, Query]]:

@@ -84,3 +84,46 @@ def test_benchmark_data_comes_in_its_authors_layouts(tmp_path, layout):
         "Tern",
         "One. Two.",
     )
+
+
+@pytest.fixture
+def indexed(cli, tiny, docs, store):
+    """Runs a command on a store that has `docs`."""
+    cli("index", docs, "--store", store, "--model", tiny())
+    return lambda *arguments: cli(*arguments, "--store", store)[1:]
+
+
+def test_ask_reads_an_edited_file_again(indexed, docs, caplog):
+    (docs / "refunds.txt").write_text("Refunds are paid within six days at the harbour office.\n")
+    for is_edited in (True, False):
+        answer, errors = indexed("ask", "When are refunds paid?", "--max-tokens", 1, "--json")
+        assert ("six days" in answer["sources"][0]["text"], "ten days" in str(answer)) == (True, False)
+        assert ("refunds.txt has changed" in errors, answer["stats"]["chunk_misses"]) == (is_edited, 0)
+    assert "earlier text" not in caplog.text
+
+
+@pytest.mark.parametrize("command", [["ask", "--max-tokens", 1], ["search"]])
+def test_a_file_that_is_gone_or_has_become_unreadable_is_named(indexed, docs, caplog, command):
+    (docs / "refunds.txt").unlink()
+    (docs / "pets.md").write_bytes(bytes(range(256)) * 4)
+    indexed(*command, "When are refunds paid?")
+    assert "refunds.txt is gone, or cannot be read, so this is from its earlier text" in caplog.text
+    assert "pets.md has changed since it was indexed, so this is from its earlier text" in caplog.text
+    assert "tern.md" not in caplog.text
+
+
+def test_ask_says_first_when_nothing_matches_well(indexed):
+    output, _ = indexed("ask", "What is the capital of Peru?", "--max-tokens", 1)
+    assert (output.startswith("Nothing in the store matches"), "Sources" in output) == (True, False)
+    answer, errors = indexed("ask", "What is the capital of Peru?", "--max-tokens", 1, "--json")
+    assert (len(answer["sources"]), "Nothing in the store matches" in errors) == (3, True)
+    output, _ = indexed("ask", QUESTION, "--max-tokens", 1)
+    assert ("Nothing in the store" in output, "Sources" in output) == (False, True)
+
+
+def test_search_says_so_too_unless_a_code_matches(indexed, docs):
+    (docs / "pets.md").write_text(f"{'Dogs travel free, but they must stay on a lead. ' * 12}See QX-4021.")
+    indexed("index", docs)
+    for code, matches in (("QX4021", True), ("QX-4022", False)):
+        sources, errors = indexed("search", f"Which transistor replaces {code}?", "--json")
+        assert (max(own["score"] for own in sources) < 0.2, "Nothing" not in errors) == (True, matches)

@@ -187,3 +187,19 @@ def test_files_that_were_moved_renamed_or_tidied_away_are_not_taken_for_an_empty
     for path in list((docs / "new").iterdir()):
         path.rename(path.with_suffix(".md"))
     assert rag.add(docs / "new").removed == 3
+
+
+def test_an_answer_from_a_file_that_was_edited_says_so_until_it_is_added_again(rag, docs, caplog):
+    def warnings():
+        caplog.clear()
+        rag.ask("When are refunds paid?", max_tokens=1)
+        rag.search("When are refunds paid?")
+        return caplog.text.count("refunds.txt has changed since it was indexed")
+
+    rag.add(docs)
+    (docs / "refunds.txt").touch()
+    assert warnings() == 0
+    (docs / "refunds.txt").write_text("Refunds are paid within six days at the harbour office.\n")
+    assert warnings() == 2
+    rag.add(docs)
+    assert warnings() == 0

@@ -326,7 +326,8 @@ def test_installed_packages_are_passed_over_unless_named(docs):
     assert list(walk(script.parent, {})) == [script]
 
 
-def test_a_file_that_an_older_reader_indexed_is_read_again(rag, docs):
+@pytest.mark.parametrize("version", [(), ("3",)])
+def test_a_file_that_an_older_reader_indexed_is_read_again(rag, docs, version, caplog):
     rag.add(docs)
     corpus, page = rag._runtime.corpus, docs / "fare.html"
     page.write_text("<p>The fare is $<del>12</del><ins>9</ins>.")
@@ -336,7 +337,11 @@ def test_a_file_that_an_older_reader_indexed_is_read_again(rag, docs):
             if path == page
             else corpus.chunks(sections(path, path.read_bytes()))
         )
-        corpus.put(DEFAULT_TENANT, [(Document(str(path), str(path), digest(path.read_bytes())), chunks)])
+        corpus.put(
+            DEFAULT_TENANT, [(Document(str(path), str(path), digest(path.read_bytes(), *version)), chunks)]
+        )
+    rag.search("fare")
+    assert "has changed" not in caplog.text
     report = rag.add(docs)
     assert (report.changed, report.unchanged, report.encoded) == (1, 3, 1)
     assert rag.ask("fare", top_k=1, max_tokens=1).sources[0].text == "The fare is $9."
