@@ -395,3 +395,12 @@ def test_a_workbook_with_a_flaw_that_excel_lets_pass_gives_its_rows(flaw, others
     expected = [("Winter", MERGED), *((name, "Zoë | 30") for name in others)]
     assert read("a.xlsx", rewritten(workbook(FARES, change), flaw)) == expected
     assert ("departs from Excel's format" in caplog.text, "hidden sheets" in caplog.text) == (True, True)
+
+
+def test_such_a_workbook_keeps_its_caption_and_its_tables_apart():
+    data = workbook([["Winter"], [], *FARES, [], ["Crew"], ["name", "age"], ["Zoë", 30]])
+    loose, sound = (sections("a.xlsx", own) for own in (rewritten(data, (b"<patternFill/>", b"")), data))
+    assert [(one.text, one.headers, ()) for one in sound] == [
+        (one.text, one.headers, one.rows) for one in loose
+    ]
+    assert len(loose) == 2

@@ -12,8 +12,7 @@ from typing import Any
 from qcfuse.rag.limits import check_cells, check_unpacked_size
 from qcfuse.rag.readers import marks, office, table
 from qcfuse.rag.readers.grid import Cell
-from qcfuse.rag.readers.html import parse_html
-from qcfuse.rag.text import Warn
+from qcfuse.rag.text import Section, Warn
 from qcfuse.types import Passage
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
@@ -79,10 +78,33 @@ def _loose_sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
     unfiltered = {name: _FILTERED.sub(rb"\1", xml) for name, xml in parts.items()}
     for block in office.converted(unfiltered, "xlsx").blocks:
         if block.table:
-            sheets[title] = [parse_html(office.as_html([block]))]
+            # Anydoc does not say at which row a sheet begins.
+            sheets[title] = [
+                Section(one.text, one.title, headers=getattr(one, "headers", frozenset()))
+                for one in table.sections(_loose_rows(block.table.grid))
+            ]
         else:
-            title = unescape(office.inline(block.content or ()))
+            title = _plain([block])
     return sheets
+
+
+def _loose_rows(grid: list[list[Any]]) -> list[tuple[int, list[Cell]]]:
+    rows: list[list[Cell]] = []
+    for slots in grid:
+        rows.append([])
+        for slot in slots:
+            own = slot.cell
+            rows[-1].append(
+                Cell(_plain(own.blocks), own.col_span, own.row_span)
+                if own
+                else rows[slot.origin_row][slot.origin_col]
+            )
+    ends = (max((at for at, cell in enumerate(row, 1) if cell.text), default=0) for row in rows)
+    return [(number, rows[number][:end]) for number, end in enumerate(ends) if end]
+
+
+def _plain(blocks: list[Any]) -> str:
+    return "".join(part.text or "" for block in blocks for part in block.content or ())
 
 
 def _rows(sheet: Any, xml: bytes) -> list[tuple[int, list[Cell]]]:
@@ -130,8 +152,7 @@ def _formatted(numbers: set[tuple[Any, str]]) -> dict[tuple[Any, str], str]:
             block.table.grid for block in anydoc.to_document(file.getvalue(), "xlsx").blocks if block.table
         )
         for number, (_, slot, _) in zip(batch, grid, strict=True):
-            blocks = slot.cell.blocks if slot.cell else []
-            texts[number] = "".join(part.text or "" for block in blocks for part in block.content or ())
+            texts[number] = _plain(slot.cell.blocks if slot.cell else [])
     return texts
 
 
