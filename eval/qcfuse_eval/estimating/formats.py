@@ -16,7 +16,7 @@ _PRINTED_CUT = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\])( \.\.\.
 _CUT_AT = 1024
 """By default SGLang logs only so many of a text's first characters or tokens, and as many of its last."""
 _GENERATING = re.compile(r"(completions?|responses|generate)/?(\?.*)?$")
-_NO_GENERATION = "it asks for embeddings, or for something else that is not generated text"
+_NO_GENERATION = "it asks for embeddings, or is otherwise no chat, completion or response"
 _CUT = "SGLang did not log its whole prompt (use --log-requests-level 3)"
 
 
