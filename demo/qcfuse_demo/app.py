@@ -16,6 +16,7 @@ from qcfuse.server.service import Service
 from qcfuse.server.workers import Workers
 from qcfuse.store.folder import StoreFolder
 from qcfuse_demo import CORPUS, asking, finding, library
+from qcfuse_demo.pasted import Pasted
 
 _STATIC = Path(__file__).parent / "static"
 _PLACES = 16
@@ -54,6 +55,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
 
 def create_demo(service: Service) -> FastAPI:
     app = create_app(service, keys={}, places=_PLACES, local=True)
+    app.state.pasted = Pasted(service)
     app.include_router(asking.router)
     app.include_router(finding.router)
     app.include_router(library.router)

@@ -1,9 +1,10 @@
 """The page's routes for one question. They run the real pipeline, and report what it did."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict, replace
 
+import anyio
 import torch
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -16,12 +17,14 @@ from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.query_attention import adjust
 from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query
+from qcfuse.rag.catalogue import chunk_id
 from qcfuse.runtime import Runtime
-from qcfuse.server.answering import generate
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, MethodName, Passages
-from qcfuse.server.service import Shared, Tenant
+from qcfuse.server.service import Service, Shared, Tenant
 from qcfuse.trace import Trace
+from qcfuse.types import Source
 from qcfuse_demo.events import Json, respond
+from qcfuse_demo.interrupting import PrefillTrace, answer, call
 
 router = APIRouter(prefix="/demo")
 
@@ -80,6 +83,27 @@ def _check_question(runtime: Runtime, question: str) -> None:
         raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
 
 
+@asynccontextmanager
+async def _stored(service: Service, query: Query) -> AsyncIterator[list[Source]]:
+    """The page holds copies of its chunks. Running one that was removed would put it back in the store."""
+    runtime, tenant, passages = service.runtime, query.tenant, query.passages or []
+
+    def removed() -> list[Source]:
+        held = runtime.corpus.catalogue.known_vectors(tenant, passages)
+        return [passage for passage in passages if chunk_id(passage) not in held]
+
+    if gone := removed():
+        raise RequestError(
+            f"Passage {passages.index(gone[0]) + 1} is no longer in the store. Drop it, or press Ask."
+        )
+    try:
+        yield passages
+    finally:
+        if gone := removed():  # By another page or process, while this ran.
+            with anyio.CancelScope(shield=True):
+                await service.workers.call(tenant, runtime.forget, gone, tenant)
+
+
 def _timing(trace: Trace) -> Json:
     """From the request's turn on. Its wait for an upload or a preview is no part of a method's time."""
     wait = trace.phases_ms["queue"]
@@ -108,7 +132,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
     query, selector = body.query(tenant), resolve_method(body.method)
     _check_question(service.runtime, body.question)
     seen: Json = {}
-    trace = Trace(lambda scored: selector and seen.update(_describe(selector, scored)))
+    trace = PrefillTrace(lambda scored: selector and seen.update(_describe(selector, scored)))
 
     def prefill(stream: Generation) -> Json:
         first = stream.request.prompt.extent.start
@@ -122,7 +146,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 
     async def events() -> AsyncGenerator[Json, None]:
         begun = False
-        async with aclosing(generate(service, query, request, trace)) as steps:
+        async with _stored(service, query), aclosing(answer(service, query, request, trace)) as steps:
             async for stream, (piece, _) in steps:
                 if not begun:
                     begun = True
@@ -132,6 +156,16 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
                     yield {"stats": asdict(stream.answer.stats), "finish_reason": stream.answer.finish_reason}
 
     return respond(events())
+
+
+@router.post("/precompute")
+async def precompute(body: Ask, service: Shared, tenant: Tenant) -> Json:
+    """The KV that a method needs, so that its time has no misses in it."""
+    async with _stored(service, body.query(tenant)) as passages:
+        await call(
+            service, tenant, service.runtime.precompute, passages, lambda own: own, body.method, tenant
+        )
+    return {}
 
 
 @router.post("/attention")
@@ -147,5 +181,5 @@ async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
         with torch.inference_mode():
             return _describe(selector, service.runtime.engine.inspect(request), every_layer=True)
 
-    async with service.workers.running(tenant):
-        return await service.workers.call(tenant, look)
+    async with _stored(service, body.query(tenant)):
+        return await call(service, tenant, look)

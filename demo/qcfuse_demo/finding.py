@@ -12,12 +12,12 @@ from tokenizers.decoders import DecodeStream
 from qcfuse import RequestError
 from qcfuse.generation import Generation
 from qcfuse.query import Query
-from qcfuse.server.answering import generate
 from qcfuse.server.schemas import Body, MethodName
 from qcfuse.server.service import Shared, Tenant
-from qcfuse.trace import Trace
 from qcfuse_demo.asking import MAX_TOKENS, NO_THINKING
 from qcfuse_demo.events import Json, respond
+from qcfuse_demo.interrupting import PrefillTrace, answer, call
+from qcfuse_demo.pasted import Recent
 
 router = APIRouter(prefix="/demo")
 
@@ -48,8 +48,8 @@ def _describe(stream: Generation, tokenizer: Tokenizer) -> Json:
 
 
 @router.post("/find")
-async def find(body: Find, request: Request, service: Shared, tenant: Tenant) -> Response:
-    """The prefill as it happened, and then the answer's pieces."""
+async def find(body: Find, request: Request, service: Shared, tenant: Tenant, pasted: Recent) -> Response:
+    """The prefill as it happened, then the answer's pieces, and then what the prompt taught."""
     if not body.prompt.strip():
         raise RequestError("The prompt is empty. Paste one, or use the sample.")
     query = Query.of(
@@ -63,13 +63,15 @@ async def find(body: Find, request: Request, service: Shared, tenant: Tenant) ->
     )
 
     async def events() -> AsyncGenerator[Json, None]:
-        begun = False
-        async with aclosing(generate(service, query, request, Trace())) as steps:
+        begun, known = False, await call(service, tenant, pasted.learned)
+        async with aclosing(answer(service, query, request, PrefillTrace())) as steps:
             async for stream, (piece, _) in steps:
                 if not begun:
                     begun = True
                     yield {"prefill": _describe(stream, service.runtime.prompts.tokenizer)}
                 cut = stream.answer and stream.answer.finish_reason == "length"
                 yield {"text": piece.text + ("…" if cut else "")}
+        ran = stream.request
+        yield {"lesson": await call(service, tenant, pasted.lesson, query, ran.prompt, ran.era, known)}
 
     return respond(events())

@@ -1,4 +1,4 @@
-"""The page's routes for the store: what it holds, and adding to it."""
+"""The page's routes for the store: what it holds, adding to it and removing from it."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -13,13 +13,17 @@ from qcfuse.config import DEFAULT_METHOD
 from qcfuse.hashing import digest
 from qcfuse.kv.disk.ledger import Ledger
 from qcfuse.methods.registry import methods, resolve_method
+from qcfuse.prompt.passages import render
 from qcfuse.query import DEFAULT_TOP_K
 from qcfuse.rag.catalogue import Document
 from qcfuse.rag.readers import READERS, reader_for
-from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Name
+from qcfuse.server.documents import remove_document
+from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Label, Name
 from qcfuse.server.service import Shared, Tenant
 from qcfuse_demo import CORPUS, QUESTIONS
 from qcfuse_demo.events import Json, respond
+from qcfuse_demo.interrupting import call
+from qcfuse_demo.pasted import Recent
 
 router = APIRouter(prefix="/demo")
 
@@ -75,10 +79,26 @@ def learned(service: Shared, tenant: Tenant) -> Json:
 
 
 @router.post("/unlearn")
-async def unlearn(body: Unlearn, service: Shared, tenant: Tenant) -> Json:
-    await service.workers.index(tenant, service.runtime.finder.unlearn, body.ids, tenant)
-    await service.workers.index(tenant, service.runtime.catch_up)
+async def unlearn(body: Unlearn, service: Shared, tenant: Tenant, pasted: Recent) -> Json:
+    async with pasted.sparing():
+        await service.workers.index(tenant, service.runtime.finder.unlearn, body.ids, tenant)
+        await service.workers.index(tenant, service.runtime.catch_up)
     return {}
+
+
+class Remove(Body):
+    id: Label
+
+
+@router.post("/remove")
+async def remove(body: Remove, service: Shared, tenant: Tenant, pasted: Recent) -> Json:
+    def texts() -> list[str]:
+        document = (catalogue := service.runtime.corpus.catalogue).document(tenant, body.id)
+        chunks = (catalogue.source(tenant, number) for number in (document.chunks if document else ()))
+        return [text for chunk in chunks if chunk for text in {chunk.text, render(chunk)}]
+
+    async with pasted.sparing(await call(service, tenant, texts)):
+        return await remove_document(body.id, service, tenant)
 
 
 @router.post("/documents")
@@ -103,14 +123,11 @@ async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
         return stored.chunks if stored else []
 
     async def events() -> AsyncGenerator[Json, None]:
-        workers, load = service.workers, partial(runtime.corpus.catalogue.source, tenant)
-        async with workers.running(tenant):
-            chunks = await workers.call(tenant, index)
+        load, chunks = partial(runtime.corpus.catalogue.source, tenant), await call(service, tenant, index)
         yield {"notes": notes}
         for done, chunk in enumerate(chunks):
             yield {"done": done, "total": len(chunks)}
-            async with workers.running(tenant):
-                await workers.call(tenant, runtime.precompute, [chunk], load, DEFAULT_METHOD, tenant)
+            await call(service, tenant, runtime.precompute, [chunk], load, DEFAULT_METHOD, tenant)
         yield {"done": len(chunks), "total": len(chunks)}
 
     return respond(events())

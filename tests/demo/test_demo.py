@@ -223,7 +223,8 @@ def test_on_a_phone_it_fits_and_an_error_stands_by_the_control_used(page):
 def test_a_wait_for_an_upload_is_no_part_of_a_methods_time(page, demo):
     text = " ".join(f"Notice {number} is on the board." for number in range(150))
     upload = {"name": "long.txt", "content": base64.b64encode(text.encode()).decode()}
-    body = {"question": QUESTION, "passages": ["The manager does."], "method": "qcfuse", "ratio": 0.5}
+    passages = [vars(source) for source in demo[1].search(QUESTION, top_k=1)]
+    body = {"question": QUESTION, "passages": passages, "method": "qcfuse", "ratio": 0.5}
     with httpx.stream("POST", f"{demo[0]}/demo/documents", json=upload, timeout=60) as uploading:
         lines = httpx.post(f"{demo[0]}/demo/run", json=body, timeout=60).text.splitlines()
         uploading.read()
@@ -482,3 +483,86 @@ def test_a_pasted_prompt_is_answered_without_thinking(tiny, store):
         reply = httpx.post(f"{url}/demo/find", json={"prompt": "Why?", "method": "qcfuse", "ratio": 0.2})
     runs = json.loads(reply.text.splitlines()[0])["prefill"]["runs"]
     assert "".join(run["text"] for run in runs).rstrip().endswith("</think>")
+
+
+ZORBLAX = (
+    "Zorblax law says that every ferry must carry two lamps, three oars and a bell of brass at all times."
+)
+
+
+def test_a_removed_document_stays_removed_when_the_question_is_asked_again(page):
+    add(page, ("law.txt", ZORBLAX.encode()))
+    ask(page, "What does Zorblax law say?")
+    assert names(page)[0] == "law.txt"
+    page.click("#list summary")
+    page.get_by_role("button", name="Remove law.txt").click()
+    expect(page.locator("#remove-status")).to_have_text("Removed law.txt.")
+    page.click("#again")
+    settle(page)
+    assert (len(names(page)), "Zorblax" in page.text_content("#chunks")) == (4, False)
+    assert find(page, f"Read this.\n{ZORBLAX}\n\nHow many lamps?")["found"] == ""
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_double_click_removes_one_document(page, is_slow):
+    add(page, *((f"{name}.txt", f"Zorblax law {name}.".encode()) for name in "abc"))
+    page.click("#list summary")
+    (button := page.get_by_role("button", name="Remove a.txt")).scroll_into_view_if_needed()
+    box = button.bounding_box()
+    page.mouse.click(box["x"] + 9, box["y"] + 9)
+    if is_slow:  # The second press finds the next row there.
+        expect(page.locator("#remove-status")).to_have_text("Removed a.txt.")
+    for act in (page.mouse.down, page.mouse.up):
+        act(click_count=2)
+    expect(page.locator("#remove-status")).to_have_text("Removed a.txt.")
+    page.reload()
+    settle(page)
+    assert (listed(page)[:2], page.locator(".error:visible").count()) == (["b.txt", "c.txt"], 0)
+
+
+def test_long_learned_passages_keep_their_buttons_in_view_and_go_one_at_a_time_or_after_asking(page, demo):
+    finder, asked = demo[1]._runtime.finder, []
+    finder.unlearn([own.id for own in finder.learned("default")], "default")
+    for name in ("Harrow", "Kestrel"):
+        text = " ".join(f"{name} berth {number} takes {name.lower()} boats." for number in range(40))
+        for start in ("Read this.", "Some notes:"):
+            find(page, f"{start}\n{text}\n\nWhich is first, {start}?")
+    expect(page.locator("#found-lesson")).to_contain_text("was learned, and will be found")
+    page.click("#learned-list summary")
+    page.locator("#unlearn-all").scroll_into_view_if_needed()
+    expect(buttons := page.locator("#learned button")).to_have_count(2)
+    for button in buttons.all():
+        expect(button).to_be_in_viewport(ratio=0.99)
+
+    buttons.first.click()
+    expect(buttons).to_have_count(1)
+    for act in (page.mouse.down, page.mouse.up):
+        act(click_count=2)
+    page.once("dialog", lambda dialog: (asked.append(dialog.message), dialog.dismiss()))
+    page.click("#unlearn-all")
+    assert (asked, len(finder.learned("default"))) == (["Remove all learned text? Passages: 1."], 1)
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click("#unlearn-all")
+    expect(page.locator("#learned")).to_have_text("Nothing has been learned.")
+
+
+def test_every_prompt_that_a_sample_replaced_comes_back(page):
+    for prompt in ("My own prompt.", "The sample, edited."):
+        page.fill("#prompt", prompt)
+        page.click("#find-sample")
+        expect(page.locator("#prompt")).to_have_value(re.compile(QUESTION))
+    for prompt in ("The sample, edited.", "My own prompt."):
+        page.click("#find-undo")
+        expect(page.locator("#prompt")).to_have_value(prompt)
+    expect(page.locator("#find-undo")).to_be_hidden()
+
+
+def test_on_a_phone_the_answers_come_into_view(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    for button in ("#samples button", "#again"):
+        page.click(button)
+        settle(page)
+        expect(page.locator("#verdict")).to_be_in_viewport(ratio=0.99)
+        expect(page.locator(".answer").first).to_be_in_viewport(ratio=0.99)
+    find(page, "".join(f"Orrin buoy {number} is red.\n" for number in range(60)) + "Which?")
+    expect(page.locator("#found-answer")).to_be_in_viewport(ratio=0.99)

@@ -2,7 +2,7 @@
 
 import { Cancelled, call, events } from "./api.js";
 import { drawChunks, keptSources } from "./chunks.js";
-import { $, clearErrors, showError } from "./dom.js";
+import { $, clearErrors, reveal, showError } from "./dom.js";
 import { watchPrompt } from "./finding.js";
 import { drawRace } from "./race.js";
 import { watchLearned } from "./learned.js";
@@ -72,7 +72,7 @@ async function compare(question, sources, idle, signal) {
       drawRace(runs);
       if (run === runs[2]) {
         setStatus(`Caching the KV that ${run.method} needs, untimed…`);
-        await call("/v1/precompute", { documents: passages, method: run.method }, { signal });
+        await call("/demo/precompute", { ...request, method: run.method }, { signal });
       }
       setStatus(`Running ${run.method}…`);
       await settle();
@@ -80,6 +80,7 @@ async function compare(question, sources, idle, signal) {
         Object.assign(run, rest).text += text;
         if (rest.prefill && run === runs[0]) show(request, sources, rest.prefill, idle);
         drawRace(runs);
+        if (rest.prefill && run === runs[0]) reveal($("race-card"));
       }
     }
   } finally {

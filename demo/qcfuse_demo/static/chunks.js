@@ -31,6 +31,11 @@ export function drawChunks(sources, prefill, onChange) {
 export const keptSources = () =>
   [...$("chunks").children].filter((item) => !item.classList.contains("dropped")).map((item) => item.source);
 
+/** Takes a document's passages off the page, so that asking again goes on without them. */
+export function removeChunks(id) {
+  for (const item of [...$("chunks").children]) if (item.source.metadata.document === id) item.remove();
+}
+
 /** `scores` are shares of the attention or, if `ranked`, count down from the number of tokens to 1. */
 export function paint({ scores, ranked, anchors = [], picked = [] }) {
   const [anchored, chosen] = [new Set(anchors), new Set(picked)];

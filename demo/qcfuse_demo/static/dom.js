@@ -33,3 +33,27 @@ export function bytes(size) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(size, 1)) / 3));
   return `${(size / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
+
+const DOUBLE_CLICK_MS = 600;
+let lastPress = { timeStamp: -Infinity };
+
+/** A button for a row of a list. The next row moves under the pointer, so a double click must count once. */
+export function removeButton(name, remove) {
+  const button = element("button", { type: "button", ariaLabel: `Remove ${name}` }, "Remove");
+  button.onclick = async (press) => {
+    const near = Math.hypot(press.clientX - lastPress.clientX, press.clientY - lastPress.clientY) < 16;
+    const repeats = press.detail > 1 || (press.detail && near && press.timeStamp - lastPress.timeStamp < DOUBLE_CLICK_MS);
+    if (repeats || button.ariaDisabled === "true") return;
+    lastPress = press;
+    button.ariaDisabled = "true";
+    await remove();
+    button.ariaDisabled = "false";
+  };
+  return button;
+}
+
+/** Scrolls to it unless it is in view with room to grow, since an answer is about to be written in it. */
+export function reveal(node) {
+  const { top, bottom } = node.getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 3 || bottom > innerHeight) node.scrollIntoView({ block: "start" });
+}

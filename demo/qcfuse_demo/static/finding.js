@@ -1,7 +1,7 @@
 // A whole prompt, pasted as an application would send it, and the known passages that were found in it.
 
 import { Cancelled, call, events } from "./api.js";
-import { $, clearErrors, count, element, say, showError } from "./dom.js";
+import { $, clearErrors, count, element, reveal, say, showError } from "./dom.js";
 import { refreshLearned } from "./learned.js";
 import { refreshStore } from "./store.js";
 import { inTurn } from "./turns.js";
@@ -9,8 +9,8 @@ import { ratio } from "./view.js";
 
 /** The work that is running, which can be aborted. */
 let running;
-/** What the reader had typed before the sample took its place. */
-let replaced = "";
+/** What the reader had typed each time that the sample took its place. The last comes back first. */
+const replaced = [];
 let sample;
 
 async function act(status, work) {
@@ -35,23 +35,23 @@ async function fillSample(signal) {
   const question = $("samples").firstChild?.textContent ?? "What are these documents about?";
   const { sources } = await call("/demo/retrieve", { question, top_k: 3 }, { signal });
   const documents = sources.map(({ text }, index) => `<document number="${index + 1}">\n${text}\n</document>`);
-  if ($("prompt").value.trim() && $("prompt").value !== sample) replaced = $("prompt").value;
+  if ($("prompt").value.trim() && $("prompt").value !== sample) replaced.push($("prompt").value);
   $("prompt").value = ["Answer briefly, from these documents.", ...documents, `Question: ${question}`].join("\n\n");
   sample = $("prompt").value;
-  $("find-undo").hidden = !replaced;
+  $("find-undo").hidden = !replaced.length;
 }
 
 function undoSample() {
-  $("prompt").value = replaced;
-  replaced = "";
-  $("find-undo").hidden = true;
+  $("prompt").value = replaced.pop();
+  $("find-undo").hidden = !replaced.length;
   $("prompt").focus();
 }
 
 async function run(signal) {
   const request = { prompt: $("prompt").value, method: $("method").value, ratio: ratio() };
-  for await (const { prefill, text } of events("/demo/find", request, signal)) {
+  for await (const { prefill, text, lesson } of events("/demo/find", request, signal)) {
     if (prefill) draw(prefill);
+    else if (lesson) say($("found-lesson"), lesson);
     else $("found-answer").append(text);
   }
   await Promise.all([refreshStore(), refreshLearned()]);
@@ -72,12 +72,13 @@ function draw({ runs, tokens, found, picked, prefix, misses }) {
   ];
   $("found-note").textContent = notes.filter(Boolean).join(" ");
   $("found-none").hidden = found > 0 || served;
+  say($("found-lesson"), "");
   $("found-answer").replaceChildren();
   $("found-text").replaceChildren(
     ...runs.map(({ text, marks }) => element("span", { className: ["token", ...marks].join(" ") }, text)),
   );
   $("found").hidden = false;
-  $("found-share").scrollIntoView({ block: "nearest" });
+  reveal($("found-head"));
 }
 
 export function watchPrompt() {

@@ -1,7 +1,8 @@
 // What the store holds.
 
 import { call } from "./api.js";
-import { $, bytes, clearErrors, count, element, fileName, showError } from "./dom.js";
+import { removeChunks } from "./chunks.js";
+import { $, bytes, clearErrors, count, element, fileName, removeButton, showError } from "./dom.js";
 
 const MOST_LISTED = 1000;
 
@@ -35,8 +36,7 @@ function drawDocuments({ data, has_more }) {
   const named = data.map(({ id, path }) => ({ id, path, name: fileName(id, path) }));
   named.sort((a, b) => Boolean(a.path) - Boolean(b.path) || a.name.localeCompare(b.name));
   const items = named.map(({ id, name }) => {
-    const button = element("button", { type: "button", ariaLabel: `Remove ${name}` }, "Remove");
-    button.onclick = () => remove(id, name);
+    const button = removeButton(name, () => remove(id, name));
     return element("li", {}, element("span", { title: id }, name), button);
   });
   if (has_more) items.push(element("li", { className: "hint" }, `Only ${count(MOST_LISTED)} are listed.`));
@@ -47,7 +47,8 @@ async function remove(id, name) {
   clearErrors();
   $("remove-status").textContent = `Removing ${name}…`;
   try {
-    await call(`/v1/documents/${encodeURIComponent(id)}`, null, { method: "DELETE" });
+    await call("/demo/remove", { id });
+    removeChunks(id);
     await refreshStore();
     $("remove-status").textContent = `Removed ${name}.`;
     $("documents").focus({ preventScroll: true });

@@ -62,7 +62,7 @@ async function addAll(limit, signal) {
   }
   await refreshStore().catch((error) => problems.push(error.message));
   const done = added ? `Added ${added} of ${files.length}. Ask away.` : "";
-  const cancelled = "Cancelled. A file that was already being read stays in the store.";
+  const cancelled = "Cancelled. A file that was already waiting for its KV stays in the store.";
   $("add-status").textContent = signal.aborted ? cancelled : done;
   if (problems.length) showError("add-error", [...new Set(problems)].join("\n"));
 }

@@ -1,6 +1,6 @@
 // Which method, layer and ratio the heat map shows: the request as it ran, or what would have been picked.
 
-import { call } from "./api.js";
+import { Cancelled, call } from "./api.js";
 import { paint, pick } from "./chunks.js";
 import { $, count } from "./dom.js";
 
@@ -18,7 +18,7 @@ function describeLayers(layers) {
 export class View {
   /** `request` is what was sent, `prefill` what the engine reported, and `idle` resolves when timing ends. */
   constructor(request, prefill, state, idle) {
-    Object.assign(this, { request, prefill, state, idle, probes: {} });
+    Object.assign(this, { request, prefill, state, idle, probes: {}, probing: new AbortController() });
     this.size = prefill.tokens.flat().length;
     $("view-method").value = request.method;
   }
@@ -64,9 +64,10 @@ export class View {
 
   probe(method) {
     this.probes[method] ??= this.idle
-      .then(() => call("/demo/attention", { ...this.request, method }))
+      .then(() => call("/demo/attention", { ...this.request, method }, { signal: this.probing.signal }))
       .catch((error) => {
         delete this.probes[method];
+        if (error instanceof Cancelled) return null;
         this.note("");
         throw error;
       });
@@ -77,8 +78,9 @@ export class View {
     $("view-note").textContent = text;
   }
 
-  /** A probe that is still on its way must not paint over the next request. */
+  /** A probe that is still on its way must neither delay the next request nor paint over it. */
   retire() {
     this.turn = null;
+    this.probing.abort();
   }
 }

@@ -1,0 +1,86 @@
+"""Stopping a model within its pass once the page has cancelled, since a thread cannot be stopped."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, aclosing
+from functools import partial
+from threading import get_ident
+from typing import Any, TypeVar
+
+import anyio
+from fastapi import Request
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from qcfuse.generation import Generation
+from qcfuse.query import Query
+from qcfuse.server.answering import generate
+from qcfuse.server.logprobs import Event
+from qcfuse.server.service import Service
+from qcfuse.trace import Trace
+
+T = TypeVar("T")
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class PrefillTrace(Trace):
+    """Knows which thread runs its request, from the end of its wait to its first token."""
+
+    thread: int | None = None
+
+    def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
+        self.thread = None if phase == "first_token" else get_ident()
+        super().lap(phase, parts_ms)
+
+
+async def _interruptibly(work: Callable[[], Awaitable[T]], thread: Callable[[], int | None]) -> T:
+    """Once cancelled, it fails the next layer that `thread` runs. Until then no hook slows a timed pass."""
+
+    def interrupt(*_: object) -> None:
+        if get_ident() == thread():
+            raise _Interrupted
+
+    async def watch() -> None:
+        try:
+            await anyio.sleep_forever()
+        finally:
+            hooks.enter_context(register_module_forward_pre_hook(interrupt))
+
+    with ExitStack() as hooks:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            try:
+                return await work()
+            except Exception as error:  # The group would wrap it.
+                failure = error
+            finally:
+                tasks.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint()
+    raise failure
+
+
+async def call(service: Service, tenant: str, work: Callable[..., T], *args: Any) -> T:
+    """On the model's thread, in its turn."""
+    running: int | None = None
+
+    def noted() -> T:
+        nonlocal running
+        running = get_ident()
+        try:
+            return work(*args)
+        finally:
+            running = None
+
+    async with service.workers.running(tenant):
+        return await _interruptibly(partial(service.workers.call, tenant, noted), lambda: running)
+
+
+async def answer(
+    service: Service, query: Query, request: Request, trace: PrefillTrace
+) -> AsyncGenerator[tuple[Generation, Event], None]:
+    """The service's own, which can otherwise be stopped only between tokens."""
+    async with aclosing(generate(service, query, request, trace)) as steps:
+        yield await _interruptibly(steps.__anext__, lambda: trace.thread)
+        async for step in steps:
+            yield step
