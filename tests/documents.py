@@ -102,7 +102,7 @@ def workbook(rows, change=lambda sheet: None):
 def rewritten(data, *changes):
     """An Office file with each (old, new) pair of bytes replaced in all of its parts."""
     file, source = io.BytesIO(), zipfile.ZipFile(io.BytesIO(data))
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in source.namelist():
             part = source.read(name)
             for old, new in changes:

@@ -18,6 +18,7 @@ from pptx.enum.chart import XL_CHART_TYPE
 from pptx.util import Inches
 
 from documents import picture, read, rewritten, saved, sections, text_of, word, word_table, word_xml, workbook
+from qcfuse import DocumentError
 
 FARES = [["Route", "Adult", "Child"], ["North", "8", "4"], ["South", "", "3"]]
 MERGED = "Route | Adult | Child\nNorth | 8 | 4\nSouth | 8 | 3"
@@ -281,13 +282,15 @@ def test_word_keeps_the_rows_and_cells_that_stand_within_a_control(wrapper):
     assert text_of("a.docx", word_xml(f"<w:tbl>{rows}</w:tbl>")) == "Day | Crew\nMonday | 4\nFriday | 2"
 
 
-def importing(name, data):
+def importing(name, data, times=1):
     document = docx.Document()
     kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/aFChunk"
     link = document.part.relate_to(
         Part(PackURI(f"/word/{name}"), "text/x", data, document.part.package), kind
     )
-    document.add_paragraph("Before.")._p.addnext(OxmlElement("w:altChunk", {qn("r:id"): link}))
+    before = document.add_paragraph("Before.")._p
+    for _ in range(times):
+        before.addnext(OxmlElement("w:altChunk", {qn("r:id"): link}))
     document.add_paragraph("After.")
     return saved(document)
 
@@ -315,6 +318,12 @@ def test_word_reads_an_imported_part_in_its_place(name, data, caplog):
         text_of("a.docx", importing(name, data)) == "Before.\n\nCranes\n\nThe café crane lifts 9 t.\n\nAfter."
     )
     assert caplog.messages == []
+
+
+def test_imported_parts_count_towards_the_limit_as_they_unpack():
+    part = rewritten(word("Cranes"), (b"</cp:coreProperties>", b" " * 30_000_000 + b"</cp:coreProperties>"))
+    with pytest.raises(DocumentError, match="unpacks to"):
+        sections("a.docx", importing("part.docx", part, times=4))
 
 
 def test_word_warns_of_an_imported_part_that_it_cannot_read(caplog):

@@ -55,8 +55,8 @@ def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Secti
             "some charts": office.has_unread_charts(parts),
         }
         office.warn_of(warn, lost)
-    own = parse_html(markup)
-    text = _IMPORT.sub(lambda found: imported[int(found[1])].text, own.text) if imported else own.text
+        own = parse_html(markup)
+        text = _IMPORT.sub(lambda found: imported[int(found[1])].text, own.text) if imported else own.text
     return [replace(own, text=text, headers=own.headers.union(*(part.headers for part in imported)))]
 
 
@@ -65,7 +65,7 @@ def _mark_imports(root: Any, parts: dict[str, bytes], name: str, imported: list[
     targets, size = office.related(parts, name), 0
     for chunk in root.findall(".//{*}altChunk"):
         target = targets.get(office.value(chunk, ".", "id"), "")
-        check_unpacked_size(size := size + len(data := parts.get(target, b"")))
+        check_unpacked_size(size := size + office.unpacked_size(data := parts.get(target, b"")))
         if data and (section := _imported(target.rpartition(".")[2].lower(), data, warn)):
             word = chunk.tag.removesuffix("altChunk")
             chunk.clear()

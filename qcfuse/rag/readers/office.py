@@ -43,6 +43,13 @@ def unpacked(data: bytes, extension: str, kind: str) -> Iterator[dict[str, bytes
         ) from error
 
 
+def unpacked_size(part: bytes) -> int:
+    """A part may be an archive itself."""
+    if not zipfile.is_zipfile(file := io.BytesIO(part)):
+        return len(part)
+    return sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+
+
 def packed(parts: dict[str, bytes]) -> io.BytesIO:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
