@@ -66,7 +66,7 @@ def trust(
             "fused": f"{line['fused_questions']} of {line['questions']}",
             "right": f"{line['right']} of {line['questions']}",
             **{name: str(line[name]) for name in ("lost", "won")},
-            "may lose": f"{max(line['most_lost'], 0):.0%}" if line["fused_questions"] else "",
+            "may lose": f"{max(line['most_lost'], 0):.0%}" if line["fused_kept"] + line["fused_lost"] else "",
             "KL": f"{line['kl'].value:.3f}",
             "speed-up": f"{line['speedup']:.1f}x",
             "verdict": line["verdict"],
