@@ -81,8 +81,7 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
     catalogue.release(forgetter.release)
     owners = forgetter.index.owners() if passages else {known.owner for known in forgetter.index.learned()}
     if gone := owners - catalogue.owners():
-        forgetter.index.count_forgetting(None)
-        forgetter.remove(gone)
+        forgetter.finish(forgetter.begin(None), gone, documents=True)
     with files.no_writers():
         records = files.ledger.records()
         kept = catalogue.owners() if passages else None

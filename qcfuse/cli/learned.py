@@ -1,9 +1,10 @@
 """`qcfuse store learned` and `qcfuse store forget`."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -14,9 +15,24 @@ from qcfuse.prompt.passages import as_sources
 from qcfuse.query import check_tenant
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.store.folder import StoreFolder
+from qcfuse.store.janitor import Janitor
 
 if TYPE_CHECKING:
     from qcfuse.finding.finder import Finder
+
+_PASSED_ON_S, _LOOK_S = 2.0, 0.02
+
+
+def show_removal(folder: StoreFolder, facts: dict[str, Any], text: str, as_json: bool) -> None:
+    """A command cannot reach a shared store, so it waits a moment for the service on its store to do so."""
+    from qcfuse.store.forgetting import UNSHARED, Forgetter
+
+    forgetter, deadline = Forgetter(folder), time.monotonic() + _PASSED_ON_S
+    while (is_unshared := forgetter.is_unshared()) and time.monotonic() < deadline:
+        time.sleep(_LOOK_S)
+    if is_unshared:
+        facts, text = facts | {"warning": UNSHARED}, f"{text} {UNSHARED}"
+    show(facts, text, as_json)
 
 
 @contextmanager
@@ -27,10 +43,14 @@ def _finder(store: Path) -> Iterator["Finder"]:
     from qcfuse.models.spec import ModelSpec
     from qcfuse.prompt.builder import PromptBuilder
     from qcfuse.store.forgetting import Forgetter
+    from qcfuse.upkeep import scrub
 
     prompts = PromptBuilder(ModelSpec.find(folder.settings.model))
     with closing(Finder(folder, prompts, Forgetter(folder), Catalogue(folder.catalogue))) as finder:
-        yield finder
+        try:
+            yield finder
+        finally:  # Even a listing removes what has expired.
+            Janitor.attempt(lambda: scrub(folder))
 
 
 def show_learned(
@@ -59,7 +79,7 @@ def forget(
     Catalogue(StoreFolder(store).require().catalogue).database.require_writable()
     with _finder(store) as finder:
         before = {own.id for own in finder.learned(tenant)}
-        finder.unlearn(before if everything else before.intersection(given or ()), tenant)
+        finder.unlearn(None if everything else before.intersection(given or ()), tenant)
         finder.forget(as_sources([text for text in given or () if text not in before]), tenant)
         removed = len(before - {own.id for own in finder.learned(tenant)})
-    show({"removed": removed}, f"Learned passages removed: {removed}.", as_json)
+    show_removal(StoreFolder(store), {"removed": removed}, f"Learned passages removed: {removed}.", as_json)

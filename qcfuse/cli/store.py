@@ -86,7 +86,7 @@ def remove(
         ids += found
     removed = corpus.remove(tenant, ids)
     Janitor.attempt(lambda: scrub(folder))
-    show({"removed": removed}, f"Documents removed: {removed}.", as_json)
+    learned.show_removal(folder, {"removed": removed}, f"Documents removed: {removed}.", as_json)
 
 
 @app.command()
@@ -125,6 +125,6 @@ def gc(
     """Remove other models' KV, what was learned, what killed runs left, and the bytes of removed text."""
     from qcfuse.upkeep import collect
 
-    collected = collect(StoreFolder(store).require(), passages)
+    collected = collect(folder := StoreFolder(store).require(), passages)
     text = f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}."
-    show(asdict(collected), text, as_json)
+    learned.show_removal(folder, asdict(collected), text, as_json)

@@ -174,6 +174,7 @@ class Finder:
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
         """Make passages known."""
         if chunks:
+            self._forgetter.catch_up()  # So that no earlier removal can pass for a later one.
             self._index.add(self._known(chunks, tenant, salt))
 
     def add_documents(self, tenant: str) -> None:
@@ -185,8 +186,12 @@ class Finder:
         self._learner.finish(tenant)
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
-        """Remove these passages, and all learned text that holds any of them. Counts KV entries."""
-        self._forgetter.begin_era(tenant)
+        """Remove these passages, and all learned text that holds any of them. Counts KV entries.
+
+        One that is also in a document can still be found.
+        """
+        self.add_documents(tenant)
+        removal = self._forgetter.begin(tenant)
         scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
         owners = {chunk.owner for chunk in chunks}
         short = [
@@ -197,7 +202,7 @@ class Finder:
             text = _plain(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (known.scope == scope)
             if any(form and form in text for form in forms):
                 owners.add(known.owner)
-        return self._forgetter.forget(owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
+        return self._forgetter.forget(removal, owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
 
     def learned(self, tenant: str) -> list[Learned]:
         """Under every salt, the one that was used last first."""
@@ -214,11 +219,14 @@ class Finder:
             for known in sorted(own, key=lambda known: -known.used)
         ]
 
-    def unlearn(self, ids: Collection[str], tenant: str) -> None:
-        """Remove these of the tenant's learned passages, and any other that repeats a part of them."""
-        self._forgetter.begin_era(tenant)
-        own = {known.owner for known in self._index.learned() if known.scope == self._scope(tenant)}
-        self._forgetter.forget(own.intersection(ids))
+    def unlearn(self, ids: Collection[str] | None, tenant: str) -> None:
+        """Remove these of the tenant's learned passages, and any that repeats a part of them. None is all."""
+        removal, scope = self._forgetter.begin(tenant), self._scope(tenant)
+        own = {known.owner for known in self._index.learned() if known.scope == scope}
+        if ids is None:
+            self._forgetter.finish(removal, own | self._index.learned_outside([scope], tenant))
+        else:
+            self._forgetter.forget(removal, own.intersection(ids))
 
     def sweep(self) -> None:
         """Let go of the prompts in memory that are too old, or may hold text that has been removed."""
@@ -242,8 +250,8 @@ class Finder:
         return scope_of(tenant, self._prompts)
 
     def _known(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Known]:
-        scope, namespace = self._scope(tenant), _name(tenant, salt)
-        return [Known(chunk.owner, scope, namespace, Text(chunk.tokens)) for chunk in chunks]
+        scope, namespace, now = self._scope(tenant), _name(tenant, salt), self._forgetter.now()
+        return [Known(chunk.owner, scope, namespace, Text(chunk.tokens), used=now) for chunk in chunks]
 
     def _catch_up(self, tenant: str) -> None:
         if (documents := self._documents) is None:
@@ -255,7 +263,7 @@ class Finder:
             chunks = self._prompts.chunks(list(passages.values()), tenant)
             self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
             removed_meanwhile = [own for n, own in passages.items() if not documents.source(tenant, n)]
-            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
+            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile], documents=True)
 
     def _learn(self, sent: _Sent) -> None:
         tenant, era, namespace, outline, now, (version, copies), encode_later = sent
@@ -277,11 +285,9 @@ class Finder:
                     Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)
                 )
             if learned:
-                evicted = self._index.add(learned)
+                evicted = self._index.learn(learned, tenant, era)
                 if era == self._forgetter.era(tenant):
                     encode_later(list(map(_chunk, learned)))
-                else:  # A removal may have looked for it a moment ago.
-                    self._index.remove([known.owner for known in learned])
                 if evicted:
                     self._forgetter.follow()
         except Exception as error:  # Nobody waits for this, and the text merely stays unknown.

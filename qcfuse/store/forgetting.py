@@ -1,22 +1,41 @@
 """Removing passages from the index and from every holder of their KV. Needs no model."""
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from qcfuse.errors import QCFuseError
-from qcfuse.hashing import digest
 from qcfuse.kv.disk.files import EntryFiles
 from qcfuse.prompt.matching import Text
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.janitor import Janitor
+from qcfuse.store.passages import forgettings, removals
+from qcfuse.store.passages.forgettings import concerns, tenant_key
 from qcfuse.store.passages.index import PassageIndex
+from qcfuse.store.passages.rows import Rows
+from qcfuse.store.shared import changes
 
 log = logging.getLogger(__name__)
 
 ForgetKV = Callable[[Sequence[str]], int]
 """Removes these owners' KV from an engine, and gives the number of entries."""
+
+UNSHARED = (
+    "The removal has not reached the other replicas, which may still find the text. "
+    "It will once a replica on this store reaches the shared store."
+)
+
+
+class Removal(NamedTuple):
+    """One that has begun."""
+
+    tenant: str | None
+    """None stands for all."""
+    last_number: int
+    """Of the passages that were there then. It may not have looked into later ones."""
 
 
 class Forgetter:
@@ -29,6 +48,7 @@ class Forgetter:
         self._folder, self._forget_in_engine = folder, forget_kv
         self._followed, self._lock = self.index.removed(None), threading.Lock()
         self._exchange = None
+        self._name = secrets.token_bytes(8)  # Not the store's, since a copy of it may be another replica.
         if url := folder.settings.shared_store:
             from qcfuse.store.shared.exchange import Exchange
 
@@ -44,10 +64,9 @@ class Forgetter:
         if self._exchange:
             self._exchange.catch_up()
 
-    def share(self) -> None:
-        """Tell them now what has been removed here."""
-        if self._exchange:
-            self._exchange.run()
+    def is_unshared(self) -> bool:
+        """Whether a removal on this store has yet to reach the shared store."""
+        return bool(self.index.read(changes.has_unshared_removals))
 
     def touch(self, owners: Collection[str], now: float) -> None:
         """Note that these learned passages were found."""
@@ -55,19 +74,16 @@ class Forgetter:
         if self._exchange:
             self._exchange.note_used(owners)
 
-    def begin_era(self, tenant: str | None) -> None:
-        """Before text is removed, so that no prompt from before teaches it again, on any replica."""
-        self.catch_up()
-        self.index.count_forgetting(tenant)
-        self.share()
-
     def close(self) -> None:
         if self._exchange:
             self._exchange.close()
             self.follow()
+            Janitor.attempt(self.scrub)
 
     def _follow_soon(self) -> None:
         """On SGLang's event loop, waiting for the engine would never end."""
+        if self.index.removed(None)[:2] == self._followed[:2]:
+            return
         threading.Thread(
             target=Janitor.attempt, args=[self.follow], name="qcfuse-follow", daemon=True
         ).start()
@@ -77,29 +93,74 @@ class Forgetter:
 
         What a process keeps of whole prompts, in which the text may stand, serves only within its era.
         """
-        return digest(tenant, [self.index.forgettings(tenant)])
+        return self.index.era(tenant)
+
+    def begin(self, tenant: str | None) -> Removal:
+        """Before text is looked for, so that no prompt from before teaches it again."""
+
+        def work(rows: Rows) -> Removal:
+            forgettings.begin_era(rows, tenant_key(tenant))
+            return Removal(tenant, rows.last_number())
+
+        self.catch_up()
+        return self.index.write(work)
+
+    def forget(
+        self,
+        removal: Removal,
+        owners: Collection[str],
+        texts: Sequence[tuple[bytes, Text]] = (),
+        *,
+        documents: bool = False,
+    ) -> int:
+        """Remove these passages, and all that was learned from their text or from `texts`."""
+        texts = [*texts, *self.index.texts(owners)]
+        gone = {*owners, *self.index.learned_from(texts)}
+        if texts and removal.tenant is not None:  # Another tokenizer's ids cannot be looked into.
+            gone |= self.index.learned_outside({scope for scope, _ in texts}, removal.tenant)
+        return self.finish(removal, gone, documents=documents)
+
+    def finish(self, removal: Removal, owners: Collection[str], *, documents: bool = False) -> int:
+        """Remove just these, on every replica. Counts KV entries, which go first as they do in `remove`."""
+        tenant = tenant_key(removal.tenant)
+
+        def work(rows: Rows) -> None:
+            late = map(rows.get, rows.learned_after(removal.last_number))
+            gone = {*owners, *(own.owner for own in late if concerns([tenant], rows.tenant_of(own.scope)))}
+            if self._exchange or changes.is_shared(rows):
+                changes.join(rows)
+                forgettings.record(rows, tenant, self._name, gone)
+            rows.remove_owners(gone, documents=documents)
+            removals.record(rows, gone)
+
+        try:
+            return self._forget_kv(owners)
+        finally:
+            self.index.write(work)
+            if self._exchange:
+                self._exchange.run()
+                if self.is_unshared():
+                    log.warning(UNSHARED)
 
     def release(self, owners: Collection[str], tenant: str | None) -> None:
         """Forget chunks that have left the documents of a tenant, or of any."""
         try:
-            self.begin_era(tenant)
-        finally:
-            self.forget(owners)
+            removal = self.begin(tenant)
+        except QCFuseError:  # Their KV can go even if the index cannot be written.
+            self._forget_kv(owners)
+            raise
+        self.forget(removal, owners, documents=True)
 
-    def forget(self, owners: Collection[str], texts: Sequence[tuple[bytes, Text]] = ()) -> int:
-        """Remove these passages, and all that was learned from their text or from `texts`."""
-        return self.remove({*owners, *self.index.learned_from([*texts, *self.index.texts(owners)])})
-
-    def remove(self, owners: Collection[str]) -> int:
-        """Counts KV entries. Those go first, so that a kill leaves none without its row."""
+    def remove(self, owners: Collection[str]) -> None:
+        """From this store alone. The KV goes first, so that a kill leaves none without its row."""
         try:
-            return self._forget_kv(owners)
+            self._forget_kv(owners)
         finally:
             self.index.remove(owners)
-            if owners:
-                self.share()
 
     def expire(self) -> None:
+        """Each replica does so for itself, since one that was cut off has not heard of the latest uses."""
+        self.catch_up()
         now = self.now()
         self.remove(self.index.unused(now - self._folder.settings.learned_ttl, now))
 

@@ -19,7 +19,7 @@ from qcfuse import RequestError
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import free_port
 from qcfuse.query import Query
-from qcfuse.store.shared import exchange
+from qcfuse.store.shared import board
 from qcfuse_eval.bench.local_service import local_service
 from servers import ALWAYS_FUSE, eventually, sglang_worker
 
@@ -33,7 +33,7 @@ class Server:
     def __init__(self, folder):
         self._folder, self._port = folder, free_port()
         self.url = f"redis://:secret@127.0.0.1:{self._port}"
-        self.client = redis.Redis.from_url(self.url)
+        self.client, self.snapshot = redis.Redis.from_url(self.url, retry=None), folder / "dump.rdb"
 
     def start(self):
         def answers():
@@ -47,6 +47,11 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def restart(self):
+        """Empty, unless it has saved a snapshot."""
+        self.kill()
+        self.start()
 
     def keys(self, kind):
         return self.client.keys(f"qcfuse:1:{kind}:*")
@@ -152,7 +157,7 @@ def test_a_replica_that_the_log_has_left_behind_keeps_only_what_is_still_shared(
     replica("late").close()
     one.forget([P[1]])
     one.forget(["Some other text."])
-    server.client.xtrim(exchange._LOG, 1, approximate=False)
+    server.client.xtrim(board.LOG, 1, approximate=False)
     assert learned(replica("late")) == {P[0], *P[2:4]}
 
 
@@ -212,7 +217,7 @@ def test_damaged_bytes_cost_only_reuse(replica, server, damage):
         teach(one)
     for key in [*server.keys("kv"), *server.keys("known")]:
         server.client.set(key, damage(server.client.get(key)[:-1]))
-    server.client.set(exchange._LOG, "?")
+    server.client.set(board.LOG, "?")
     two = replica("two")
     assert_same_distribution(answer := two.ask(QUESTION, **GIVEN), expected)
     assert (counts(answer), learned(two)) == ((0, 3), set())

@@ -18,9 +18,10 @@ from qcfuse.store.db.environment import DATA
 from qcfuse.store.db.transaction import DamagedDatabase
 from qcfuse.store.locks import locked
 from qcfuse.store.modes import make_folder
-from qcfuse.store.passages import removals
+from qcfuse.store.passages import forgettings, removals
+from qcfuse.store.passages.forgettings import tenant_key
 from qcfuse.store.passages.removals import Removed
-from qcfuse.store.passages.rows import FORGETTINGS, TABLES, Known, Rows, mark_keys
+from qcfuse.store.passages.rows import TABLES, Known, Rows, mark_keys
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,6 +33,7 @@ SHORT_TOKENS = 2 * LEAST_SHARED
 _PASSAGES_A_MARK = 4
 _MARKS_A_CANDIDATE = 2
 _LEAST_INNER_TOKENS = 3
+_INDEXED = b"documents of "
 
 
 def _shares(text: Text, other: Text) -> bool:
@@ -39,8 +41,17 @@ def _shares(text: Text, other: Text) -> bool:
     return sum(run.length for run in text.runs(other) if run.length >= GRAM) >= LEAST_SHARED
 
 
-def _forgettings(tenant: str | None) -> bytes:
-    return FORGETTINGS + (b"" if tenant is None else bytes.fromhex(digest(tenant)))
+def _era(rows: Rows | None, tenant: str) -> str:
+    return digest(tenant, [forgettings.era(rows, tenant) if rows else 0])
+
+
+def trim(rows: Rows) -> list[str]:
+    """Keep the learned passages within their bound. Returns the owners of the oldest, if some had to go."""
+    gone = []
+    while rows.counter(b"learned tokens") > MOST_LEARNED_TOKENS:
+        gone.append(rows.remove(*rows.numbers("learned", b"", 1)))
+    removals.record(rows, gone)
+    return gone
 
 
 class PassageIndex:
@@ -80,25 +91,31 @@ class PassageIndex:
 
     def version(self) -> tuple[int, int] | None:
         """Changes whenever a passage comes or goes."""
-        return self.read(lambda rows: (rows.counter(b"passages"), removals.since(rows, None).end))
+        return self.read(lambda rows: (rows.last_number(), removals.since(rows, None).end))
 
     def indexed(self, scope: bytes) -> int:
         """The number of the first chunk of the catalogue that has not been added."""
-        return self.read(lambda rows: rows.counter(scope)) or 0
+        return self.read(lambda rows: rows.counter(_INDEXED + scope)) or 0
 
-    def add(self, passages: Sequence[Known], indexed: tuple[bytes, int] | None = None) -> list[str]:
-        """Returns the owners of the oldest learned passages, if some had to go."""
+    def add(self, passages: Sequence[Known], indexed: tuple[bytes, int] | None = None) -> None:
+        """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents."""
+
+        def work(rows: Rows) -> None:
+            for known in passages:
+                rows.add(known, document=bool(indexed))
+            if indexed:
+                rows.set_counter(_INDEXED + indexed[0], indexed[1])
+
+        self.write(work)
+
+    def learn(self, passages: Sequence[Known], tenant: str, era: str) -> list[str]:
+        """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
 
         def work(rows: Rows) -> list[str]:
-            for known in passages:
+            for known in passages if era == _era(rows, tenant) else ():
+                rows.set_tenant(known.scope, tenant_key(tenant))
                 rows.add(known)
-            if indexed:
-                rows.set_counter(*indexed)
-            gone = []
-            while rows.counter(b"learned tokens") > MOST_LEARNED_TOKENS:
-                gone.append(rows.remove(*rows.numbers("learned", b"", 1)))
-            removals.record(rows, gone)
-            return gone
+            return trim(rows)
 
         return self.write(work)
 
@@ -149,11 +166,16 @@ class PassageIndex:
                 owners.add(known.owner)
         return owners
 
-    def remove(self, owners: Collection[str]) -> None:
+    def learned_outside(self, scopes: Collection[bytes], tenant: str) -> set[str]:
+        """The owners of what the tenant has taught models with other tokenizers."""
+        others = (self.read(lambda rows: rows.scopes_of(tenant_key(tenant))) or set()).difference(scopes)
+        return {known.owner for known in self.learned() if known.scope in others} if others else set()
+
+    def remove(self, owners: Collection[str], *, documents: bool = False) -> None:
         """Also those that it does not know go into the log."""
 
         def work(rows: Rows) -> None:
-            rows.remove_owners(owners)
+            rows.remove_owners(owners, documents=documents)
             removals.record(rows, owners)
 
         if owners:
@@ -162,12 +184,8 @@ class PassageIndex:
     def removed(self, since: int | None) -> Removed:
         return self.read(lambda rows: removals.since(rows, since)) or Removed()
 
-    def forgettings(self, tenant: str) -> int:
-        return self.read(lambda rows: sum(rows.counter(_forgettings(own)) for own in (tenant, None))) or 0
-
-    def count_forgetting(self, tenant: str | None) -> None:
-        """None counts it for every tenant."""
-        self.write(lambda rows: rows.counter(_forgettings(tenant), 1))
+    def era(self, tenant: str) -> str:
+        return self.read(lambda rows: _era(rows, tenant)) or _era(None, tenant)
 
     def scrub(self, *, always: bool = False) -> None:
         if self.exists():

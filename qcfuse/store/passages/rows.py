@@ -13,8 +13,9 @@ from qcfuse.store.db.transaction import Transaction
 TABLES = ("passages", "marks", "owners", "learned", "counters")
 ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 
-FORGETTINGS = b"forgettings"
+ANY_TENANT = bytes(16)
 
+_DOCUMENT, _PRECOMPUTED, _TENANT = b"in a document ", b"precomputed ", b"tenant of "
 _HEAD = struct.Struct(">16s8s8s?8s")
 
 
@@ -30,7 +31,7 @@ class Known(NamedTuple):
     place: bytes = ANYWHERE
     """Where among a message's passages it may be fused. A value that has no name means `NOT_FIRST`."""
     used: float = 0.0
-    """If it was learned: when it was last found, in seconds since 1970. 0 until that is first noted."""
+    """When it was last found, if it was learned, or else precomputed. In seconds since 1970, or 0."""
 
     def row(self) -> bytes:
         head = _HEAD.pack(bytes.fromhex(self.owner), self.scope, self.namespace, self.learned, self.place)
@@ -90,23 +91,60 @@ class Rows:
         """Every key but those of `counters` ends with a passage's number."""
         return [key[-8:] for key, _ in islice(self.tables.scan(table, prefix), most)]
 
-    def add(self, known: Known) -> None:
-        if not self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace):
-            number = _number(self.counter(b"passages", 1))
+    def last_number(self) -> int:
+        return self.counter(b"passages")
+
+    def learned_after(self, number: int) -> list[bytes]:
+        return [key for key, _ in self.tables.scan("learned", start=_number(number + 1))]
+
+    def is_document(self, number: bytes) -> bool:
+        return bool(self.counter(_DOCUMENT + number))
+
+    def precomputed_at(self, number: bytes) -> int:
+        """In microseconds since 1970."""
+        return self.counter(_PRECOMPUTED + number)
+
+    def tenant_of(self, scope: bytes) -> bytes:
+        """Its key. A store that has never noted it takes the scope for any tenant's."""
+        return self.tables.get("counters", _TENANT + scope) or ANY_TENANT
+
+    def scopes_of(self, tenant: bytes) -> set[bytes]:
+        return {key[-8:] for key, own in self.tables.scan("counters", _TENANT) if own == tenant}
+
+    def set_tenant(self, scope: bytes, tenant: bytes) -> None:
+        if tenant not in (ANY_TENANT, self.tenant_of(scope)):
+            self.tables.put("counters", _TENANT + scope, tenant)
+
+    def add(self, known: Known, *, document: bool = False) -> None:
+        """One that is there already keeps its number."""
+        there = self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace)
+        number = there[0] if there else _number(self.counter(b"passages", 1))
+        if not there:
             self.tables.put("passages", number, known.row())
             for table, key in self._keys(known):
                 self.tables.put(table, key + number, b"")
             if known.learned:
                 self.touch([number], known.used)
             self.counter(b"learned tokens", known.learned * len(known.text.tokens))
+        if document:
+            self.set_counter(_DOCUMENT + number, 1)
+        elif not known.learned:
+            self.set_counter(_PRECOMPUTED + number, round(1e6 * known.used))
 
-    def remove_owners(self, owners: Iterable[str]) -> None:
+    def remove_owners(self, owners: Iterable[str], *, documents: bool = False) -> None:
+        """A passage that is in a document stays, unless the `documents` have let it go."""
         for number in [number for owner in owners for number in self.owned_by(owner)]:
-            self.remove(number)
+            if documents or not self.is_document(number):
+                self.remove(number)
 
     def remove(self, number: bytes) -> str:
         known = self.get(number)
-        for table, key in [("passages", b""), *self._keys(known)]:
+        for table, key in [
+            ("passages", b""),
+            ("counters", _DOCUMENT),
+            ("counters", _PRECOMPUTED),
+            *self._keys(known),
+        ]:
             self.tables.delete(table, key + number)
         self.counter(b"learned tokens", -known.learned * len(known.text.tokens))
         return known.owner
