@@ -68,5 +68,5 @@ async def precompute(body: Precompute, service: Shared, tenant: Tenant) -> Json:
 
 @router.post("/forget")
 async def forget(body: Forget, service: Shared, tenant: Tenant) -> Json:
-    passages = as_sources(body.documents)
-    return {"passages": len(passages), "removed": await Change(service, tenant).forget(passages)}
+    passages, change = as_sources(body.documents), Change(service, tenant)
+    return _reply(change, {"passages": len(passages), "removed": await change.forget(passages)})

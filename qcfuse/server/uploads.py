@@ -14,6 +14,7 @@ from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
 from qcfuse.rag.catalogue import Document
 from qcfuse.server.service import Service
+from qcfuse.store.forgetting import UNSHARED
 from qcfuse.types import Passage, Source
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,12 @@ class Change:
         return await self._step(work)
 
     async def forget(self, passages: Sequence[Passage]) -> int:
-        return await self._step(self.service.runtime.forget, passages, self.tenant)
+        def work() -> int:
+            removed = self.service.runtime.forget(passages, self.tenant)
+            self._check_shared()
+            return removed
+
+        return await self._step(work)
 
     async def precompute(
         self,
@@ -109,9 +115,17 @@ class Change:
                 raise failure
             self._warn(_KV_STAYS, failure)
         self.stored = list(filter(None, found))
+        self._check_shared()
+
+    def _check_shared(self) -> None:
+        if self.service.runtime.forgetter.is_unshared():
+            self._say(UNSHARED)
 
     def _warn(self, consequence: str, error: QCFuseError) -> None:
         log.warning("%s", warning := f"{consequence}: {error}")
+        self._say(warning)
+
+    def _say(self, warning: str) -> None:
         self.warning = f"{self.warning} {warning}" if self.warning else f"The change was made. {warning}"
 
 
