@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # An SSD needs many reads at once. The page cache needs only a thread for each core.
 THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1), SHARED: 8}
+LEAST_SHARED_RATE = 5e6
+"""Bytes a second. A shared store that is slower is left alone."""
 _OVERSLEPT_S = 0.002
 
 
@@ -76,14 +78,17 @@ class Readers:
         return self.threads[place].submit(self._timed, place, size, work)
 
     def rate(self, place: str) -> float | None:
-        """Bytes a second while any read was running, or None before the first."""
+        """Bytes a second while any read was running, or None before the first.
+
+        A shared store counts as slow until it has been timed, since a request would wait for any mistake.
+        """
         with self._lock:
             if self._bytes[place]:
                 new = self._bytes.pop(place) / self._busy_s[place]
                 old, self._busy_s[place] = self._rates.get(place, new), 0.0
                 # Too high a rate makes a request wait, so a small rise counts only by half.
                 self._rates[place] = (old + new) / 2 if old < new < old * 2 else new
-            return self._rates.get(place)
+            return self._rates.get(place, LEAST_SHARED_RATE if place == SHARED else None)
 
     def close(self) -> None:
         for threads in self.threads.values():
@@ -99,8 +104,10 @@ class Readers:
                 behind = started < self._free_at + _OVERSLEPT_S
                 self._free_at = (self._free_at if behind else started) + size / self.cap
             due = self._free_at
+        delivered = 0  # A read that fails at once must not make its place seem fast.
         try:
-            return work()
+            result, delivered = work(), size
+            return result
         finally:
             if (early_s := due - time.perf_counter()) > 0:
                 time.sleep(early_s)
@@ -109,5 +116,5 @@ class Readers:
                 self._busy_s[place] += now - self._counted_to[place]
                 self._counted_to[place] = now
                 self._running[place] -= 1
-                self._bytes[place] += size
-                self.bytes_read += size
+                self._bytes[place] += delivered
+                self.bytes_read += delivered

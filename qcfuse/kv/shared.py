@@ -12,19 +12,22 @@ from typing import Any
 import redis
 
 from qcfuse.errors import StoreError
+from qcfuse.kv import shared_values
 from qcfuse.kv.backend import SHARED, Blob
 from qcfuse.kv.disk.backend import Disk
+from qcfuse.kv.readers import LEAST_SHARED_RATE, Readers
 from qcfuse.kv.tensor_file import DamagedEntry, TensorFile
 from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of, split_url
 
 log = logging.getLogger(__name__)
 
-_START_BYTES = 32 << 10
-"""Enough for a header."""
-_PATIENCE_S, _LEAST_RATE = 5.0, 5e6
+_PATIENCE_S = 5.0
+_TIMED_BYTES = 8 << 20
 _FULL_S = 10.0
 _TICKET = b"mooncake"
 """Opens a value that is only the secret of an entry in Mooncake."""
+
+Fetch = Callable[[int, int], bytes | memoryview]
 
 
 def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
@@ -36,29 +39,34 @@ def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
 
 
 class _Remote:
-    """A `Blob`. If the store drops it meanwhile, a read comes back short."""
+    """A `Blob`. If the store fails or drops it meanwhile, a read raises `Unavailable`."""
 
     place = SHARED
 
-    def __init__(
-        self, connection: Connection, fetch: Callable[[int, int], bytes], size: int, head: bytes
-    ) -> None:
+    def __init__(self, connection: Connection, fetch: Fetch, size: int, head: bytes | memoryview) -> None:
         self._connection, self._fetch, self.size, self.head = connection, fetch, size, head
-        self._patience_s = _PATIENCE_S + size / _LEAST_RATE
+        self._patience_s = _PATIENCE_S + size / LEAST_SHARED_RATE
 
     def read(self, offset: int, into: Sequence[memoryview]) -> int:
         if (end := offset + sum(map(len, into))) <= max(len(self.head), offset):
             return _fill(into, memoryview(self.head)[offset:end])
         started = monotonic()
-        data = self._fetch(offset, min(end, self.size))
+        data = self.fetch(offset, end)
         self._patience_s -= monotonic() - started
         if self._patience_s < 0:
             self._connection.give_up("it delivers KV too slowly")
         return _fill(into, data)
 
+    def fetch(self, start: int, end: int) -> bytes | memoryview:
+        if start >= (end := min(end, self.size)):
+            return b""
+        if len(data := self._fetch(start, end)) < end - start:
+            raise Unavailable("the shared store has dropped it")
+        return data
+
     def whole(self) -> "_Remote":
         """With all of it in `head`."""
-        data = self._fetch(0, self.size)
+        data = self.fetch(0, self.size)
         return _Remote(self._connection, lambda start, end: data[start:end], len(data), data)
 
 
@@ -120,26 +128,40 @@ class Shared:
         return list(dict.fromkeys(names))
 
     def remove(self, names: Collection[str]) -> None:
+        self._delete(names)
+        self._local.remove(names)
+
+    def discard(self, name: str, place: str) -> None:
+        """The other copy may be sound."""
+        self._delete([name]) if place == SHARED else self._local.discard(name, place)
+
+    def time_reads(self, readers: Readers) -> None:
+        """Read a little of any entry, so that no request has to find out how fast the shared store is."""
+        with suppress(Unavailable):
+            key = self._connection.run(lambda client: next(client.scan_iter(f"{KV}*", 1000), None))
+            if key and (remote := self._remote(key.decode(errors="replace"))):
+                size = min(remote.size, _TIMED_BYTES)
+                readers.read(SHARED, size, partial(remote.fetch, 0, size)).result()
+
+    def _delete(self, names: Collection[str]) -> None:
         if names:
             with suppress(Unavailable):
                 self._connection.run(lambda client: client.delete(*(KV + name for name in names)))
-        self._local.remove(names)
 
     def _remote(self, key: str) -> _Remote | None:
-        def fetch(start: int, end: int) -> bytes:
-            return connection.run(lambda client: client.getrange(key, start, end - 1))
+        def fetch(start: int, end: int) -> bytes | memoryview:
+            return connection.run(lambda client: shared_values.fetch(client, key, value, start, end))
 
         connection, mooncake = self._connection, self._mooncake
-        size, head = connection.ask(
-            lambda client: client.pipeline(False).strlen(key).getrange(key, 0, _START_BYTES).execute()
-        )
-        if not head.startswith(_TICKET):
-            return _Remote(connection, fetch, size, head) if size else None
+        if (found := connection.ask(partial(shared_values.look_up, key=key))) is None:
+            return None
+        if not (head := (value := found).head).startswith(_TICKET):
+            return _Remote(connection, fetch, value.size, head)
         if mooncake is None:
             log.warning("KV entry %s is in Mooncake, which this replica's shared store does not name.", key)
         elif size := mooncake.size(secret := head.removeprefix(_TICKET)):
             hidden = partial(mooncake.fetch, secret)
-            return _Remote(connection, hidden, size, hidden(0, min(size, _START_BYTES)))
+            return _Remote(connection, hidden, size, hidden(0, min(size, shared_values.PART_BYTES)))
         else:  # So that a replica that has it sends it again.
             connection.run(lambda client: client.delete(key))
         return None
@@ -147,13 +169,13 @@ class Shared:
     def _upload(self, name: str, parts: Sequence[memoryview]) -> None:
         def work(client: Any) -> None:
             try:
-                client.set(KV + name, value, ex=self._ttl, nx=True)
+                shared_values.store(client, KV + name, value, self._ttl)
             except redis.ResponseError as refusal:  # Reads go on.
                 self._full_until = monotonic() + _FULL_S
                 log.warning("The shared store takes no new KV: %s", refusal)
 
         if monotonic() > self._full_until:
-            value = _TICKET + self._mooncake.put(parts) if self._mooncake else b"".join(parts)
+            value = [memoryview(_TICKET + self._mooncake.put(parts))] if self._mooncake else parts
             self._connection.run(work, bulky=True)
 
     def _download(self, name: str) -> None:
@@ -163,6 +185,6 @@ class Shared:
                 self._local.write({name: [memoryview(whole.head)]}, ())
             except DamagedEntry as damage:
                 log.warning("KV entry %s is damaged in the shared store (%s); removing it.", name, damage)
-                self.remove([name])
+                self._delete([name])
             except StoreError as error:
                 log.warning("KV from the shared store is not kept. %s", error)

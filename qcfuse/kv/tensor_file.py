@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from qcfuse.kv.backend import Blob
+from qcfuse.kv.backend import SHARED, Blob
 
 _MOST_HEADER_BYTES = 1 << 20
 _CHECKSUM_DIGITS = 16
@@ -14,9 +14,11 @@ BY_LAYER = "{}.layers"
 
 
 class DamagedEntry(Exception):
-    def __init__(self, name: str, reason: str) -> None:
+    """Its `place` has the damaged copy. None means that a shared store did not deliver: a mere miss."""
+
+    def __init__(self, name: str, reason: str, place: str | None) -> None:
         super().__init__(reason)
-        self.name = name
+        self.name, self.place = name, place
 
 
 def checksum(entry: str, tensor: str, data: memoryview) -> str:
@@ -46,7 +48,12 @@ class TensorFile:
             if self._data_start + max(t["data_offsets"][1] for t in self._header.values()) != self.size:
                 raise ValueError("its size is wrong")
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DamagedEntry(name, f"bad header: {error}") from error
+            raise self.damage(f"bad header: {error}", error) from error
+
+    def damage(self, reason: str, cause: Exception | None = None) -> DamagedEntry:
+        if (place := self.blob.place) == SHARED and isinstance(cause, OSError):
+            return DamagedEntry(self._name, str(cause), None)
+        return DamagedEntry(self._name, reason, place)
 
     def verify(self) -> None:
         """Read everything, raising `DamagedEntry` at the first fault."""
@@ -55,12 +62,12 @@ class TensorFile:
                 start, end = tensor["data_offsets"]
                 size = min(max(end - start, 0), self.size)
             except (ValueError, LookupError, TypeError) as error:
-                raise DamagedEntry(self._name, f"bad header: {error!r}") from error
+                raise self.damage(f"bad header: {error!r}") from error
             self._read([name], [data := memoryview(bytearray(size))])
             if sums := self._checksums.get(BY_LAYER.format(name)):
                 self._read([name], [data], len(str(sums)) // _CHECKSUM_DIGITS)
         if self._checksums.keys() - self._header.keys() - set(map(BY_LAYER.format, self._header)):
-            raise DamagedEntry(self._name, "bad header: a checksum is for no tensor")
+            raise self.damage("bad header: a checksum is for no tensor")
 
     def _read(self, names: Sequence[str], into: Sequence[memoryview], layers: int = 0) -> None:
         """With one call, read tensors that follow one another, or a stacked one's first `layers`."""
@@ -75,6 +82,6 @@ class TensorFile:
                 else:
                     sound = checksum(self._name, name, buffer) == self._checksums[name]
                 if not (complete and sound):
-                    raise DamagedEntry(self._name, f"{name} fails its checksum")
+                    raise self.damage(f"{name} fails its checksum")
         except (OSError, LookupError, TypeError, OverflowError) as error:
-            raise DamagedEntry(self._name, f"cannot read {names[0]}: {error!r}") from error
+            raise self.damage(f"cannot read {names[0]}: {error!r}", error) from error

@@ -5,6 +5,7 @@
 import signal
 import socket
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -97,6 +98,27 @@ def test_evicted_or_damaged_kv_is_a_miss_and_is_shared_again(replica, server, cl
     assert_same_distribution(answer := replica("two").ask(QUESTION, **GIVEN), expected)
     assert counts(answer) == (1, 2)
     assert counts(replica("three").ask(QUESTION, **GIVEN)) == (3, 0)
+
+
+@pytest.mark.parametrize("late_read", [1, 3], ids=["its header", "a layer"])
+def test_a_timeout_is_a_miss_and_leaves_the_entry_to_the_other_replicas(
+    replica, server, monkeypatch, late_read
+):
+    monkeypatch.setattr(mooncake, "_PIECE_BYTES", 1 << 20)
+    given = GIVEN | {"passages": [A * 9], "on_miss": "background"}
+    replica("one").precompute(given["passages"])
+    two, tickets = replica("two"), objects(server)
+    two._runtime.engine.chunks.cache.flush().result()
+    reads, cipher = iter(range(1, 10**6)), mooncake._cipher
+    with monkeypatch.context() as slow:
+        slow.setattr(mooncake, "_READ_S", 0.3)
+        slow.setattr(
+            mooncake, "_cipher", lambda *a: (time.sleep(0.5 * (next(reads) == late_read)), cipher(*a))[1]
+        )
+        assert counts(two.ask(QUESTION, **given)) == (0, 1)
+        two.close()
+    assert objects(server) == tickets
+    assert replica("three").ask(QUESTION, **given).stats.tier_hits == {"shared": 1}
 
 
 def test_a_replica_that_does_not_name_it_says_so(replica, server, caplog):

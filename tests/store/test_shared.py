@@ -1,5 +1,6 @@
 """Replicas that share a real Redis or Valkey, which comes and goes."""
 
+import random
 import shutil
 import signal
 import subprocess
@@ -18,15 +19,20 @@ from helpers import QUESTION, A, B, C, assert_same_distribution, counts, fit_cor
 from qcfuse import RequestError
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import free_port
+from qcfuse.kv import shared_values
+from qcfuse.kv.readers import LEAST_SHARED_RATE
+from qcfuse.kv.shared import Shared
 from qcfuse.query import Query
 from qcfuse.store.shared import board
 from qcfuse_eval.bench.local_service import local_service
-from servers import ALWAYS_FUSE, eventually, sglang_worker
+from servers import ALWAYS_FUSE, eventually, served, sglang_worker
+from store.test_deletion import SECRET, holders
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs valkey-server or redis-server")
 
 GIVEN = {"passages": [A, B, C], "max_tokens": 2, "top_logprobs": 3, "ratio": 0.3}
+LONG = " ".join(TEXTS[:22])
 
 
 class Server:
@@ -151,6 +157,54 @@ def test_a_removal_during_an_outage_also_takes_what_was_learned_meanwhile(replic
     assert eventually(partial(learned, replica("new"))) == kept
 
 
+def test_the_service_says_that_a_removal_has_not_reached_the_others(server, tiny, store, caplog):
+    with served(tiny(), store, shared_store=server.url) as own:
+        own.post("/v1/documents", documents=[{"id": name, "text": name} for name in "ab"])
+        assert own.post("/v1/forget", documents=[A]).json() == {"passages": 1, "removed": 0}
+        server.kill()
+        assert "has not reached the other replicas" in own.post("/v1/forget", documents=[A]).json()["warning"]
+        assert "has not reached the other replicas" in caplog.text
+        assert "has not reached the other replicas" in own.http.delete("/v1/documents/a").json()["warning"]
+        server.start()
+        eventually(lambda: not own.service.runtime.forgetter.is_unshared())
+        assert "warning" not in own.http.delete("/v1/documents/b").json()
+
+
+def test_the_command_says_so_too_while_the_service_is_stopped(replica, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("qcfuse.cli.learned._PASSED_ON_S", 0.1)
+    with replica("one") as one:
+        teach(one)
+    two = replica("two")
+    assert (
+        "has not reached the other replicas" in cli("store", "forget", P[1], "--store", tmp_path / "one")[1]
+    )
+    assert P[1] in learned(two)
+    replica("one")
+    assert learned(two) == {P[0], *P[2:4]}
+
+
+def test_a_removal_on_one_replica_leaves_anothers_document_to_be_found(replica, tmp_path):
+    (path := tmp_path / "note.txt").write_text(P[0])
+    one, two = replica("one"), replica("two")
+    for rag in (one, two):
+        rag.add(path)
+        rag.precompute(P[1:2])
+    one.remove(path)
+    one.forget(P[1:2])
+    assert [bool(ask(rag, [text]).found_tokens) for rag in (one, two) for text in P[:2]] == [0, 0, 1, 0]
+
+
+def test_a_replica_scrubs_a_removal_that_it_hears_of_as_it_closes(replica, tmp_path, monkeypatch):
+    monkeypatch.setattr("qcfuse.store.shared.exchange._ROUND_S", 3600)
+    one, two = replica("one"), replica("two")
+    for rag in (one, two):
+        rag.precompute([SECRET])
+    assert holders(tmp_path / "two", one._runtime, SECRET)
+    one.forget([SECRET])
+    two.close()
+    assert holders(tmp_path / "two", one._runtime, SECRET) == set()
+
+
 def test_a_replica_that_the_log_has_left_behind_keeps_only_what_is_still_shared(replica, server):
     teach(one := replica("one"))
     wait_until_shared(server)
@@ -222,6 +276,67 @@ def test_damaged_bytes_cost_only_reuse(replica, server, damage):
     assert_same_distribution(answer := two.ask(QUESTION, **GIVEN), expected)
     assert (counts(answer), learned(two)) == ((0, 3), set())
     assert counts(replica("three").ask(QUESTION, **GIVEN)) == (3, 0)
+
+
+def test_a_damaged_file_on_one_replica_leaves_the_shared_copy(replica, server, tmp_path):
+    (one := replica("one", prefix_budget=0)).precompute([A])
+    (path,) = kv_files(tmp_path / "one")
+    path.write_bytes(path.read_bytes()[:-9] + bytes(9))
+    assert one.ask(QUESTION, passages=[A], max_tokens=1, on_miss="background").stats.chunk_hits == 0
+    one.close()
+    assert server.client.info("commandstats")["cmdstat_set"]["calls"] == len(server.keys("kv")) == 1
+
+
+def test_an_entry_beyond_the_servers_limit_is_shared_in_parts(replica, server, tmp_path, caplog):
+    for limit in ("proto-max-bulk-len", "client-query-buffer-limit"):
+        server.client.config_set(limit, "1mb")
+    one, two, given = replica("one"), replica("two"), GIVEN | {"passages": [LONG]}
+    expected = one.ask(QUESTION, **given)
+    eventually(lambda: server.keys("kv"))
+    assert_same_distribution(answer := two.ask(QUESTION, **given), expected, 0)
+    assert answer.stats.tier_hits == {"shared": 1}
+    (ours,), (theirs,) = kv_files(tmp_path / "one"), eventually(lambda: kv_files(tmp_path / "two"))
+    assert ours.read_bytes() == theirs.read_bytes() and ours.stat().st_size > 1 << 20
+    assert server.client.ttl(*server.keys("kv")) > 3600
+    one.forget([LONG])
+    assert (server.keys("kv"), server.keys("draft"), "Nothing is shared" in caplog.text) == ([], [], False)
+
+
+def test_any_range_of_a_value_in_parts_reads_back_and_one_that_does_not_fit_leaves_nothing(server):
+    draw, part = random.Random(0), shared_values.PART_BYTES
+    data = draw.randbytes(140 * part)
+    shared_values.store(server.client, "key", [data[:5], data[5 : 3 * part], b"", data[3 * part :]], 60)
+    value = shared_values.look_up(server.client, "key")
+    ranges = [(0, len(data)), (part, 2 * part), *(sorted(draw.sample(range(len(data)), 2)) for _ in range(9))]
+    assert (value.size, value.head) == (len(data), data[:part])
+    assert all(shared_values.fetch(server.client, "key", value, a, b) == data[a:b] for a, b in ranges)
+    server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] + 10**6)
+    with pytest.raises(redis.OutOfMemoryError):
+        shared_values.store(server.client, "other", [data], 60)
+    assert server.client.keys() == [b"key"]
+
+
+def test_a_new_replica_has_timed_the_shared_store_before_its_first_request(replica):
+    replica("one").precompute([LONG])
+    cache = replica("new")._runtime.engine.chunks.cache
+    cache.flush().result()
+    assert (cache.readers.bytes_read > 10**6, cache.readers.rate("shared") != LEAST_SHARED_RATE) == (
+        True,
+        True,
+    )
+
+
+def test_no_request_waits_for_a_shared_store_that_has_not_been_timed(replica, monkeypatch):
+    monkeypatch.setattr(Shared, "time_reads", lambda *_: None)  # As if it had been empty or down then.
+    replica("one").precompute([LONG])
+    (engine := (new := replica("new"))._runtime.engine).planner.enabled = True
+    readers = engine.chunks.cache.readers
+    with pytest.raises(ZeroDivisionError):
+        readers.read("shared", 10**9, lambda: 1 / 0).result()
+    assert readers.rate("shared") == LEAST_SHARED_RATE, "a read that failed tells no rate"
+    stats = new.ask(QUESTION, passages=[LONG], on_miss="background", max_tokens=1).stats
+    assert (stats.tier_hits, "fusion would lose" in stats.fallback_reason) == ({"shared": 1}, True)
+    eventually(lambda: readers.rate("shared") != LEAST_SHARED_RATE)
 
 
 def test_a_replica_starts_with_the_latest_calibration(replica, open_rag, tmp_path):

@@ -66,3 +66,6 @@ class Disk:
     def remove(self, names: Collection[str]) -> None:
         if names:
             self.files.ledger.remove(names)
+
+    def discard(self, name: str, place: str) -> None:
+        self.remove([name])
