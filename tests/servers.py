@@ -189,14 +189,16 @@ class Served:
 
 
 @contextmanager
-def served(model, store, worker=None, url=None, *, running=4, places=8, timeout_s=60, **options):
+def served(
+    model, store, worker=None, url=None, *, running=4, places=8, timeout_s=60, shared_store=None, **options
+):
     """On `worker` if there is one, which is reached at `url` if that is given."""
     from qcfuse.server.app import create_app
     from qcfuse.server.gate import count_tenants
     from qcfuse.server.service import Service
     from qcfuse.server.workers import Workers
 
-    folder, settings = StoreFolder(store), Settings(str(model), "float32")
+    folder, settings = StoreFolder(store), Settings(str(model), "float32", shared_store=shared_store)
     choice = EngineChoice("sglang", url or worker.url) if worker else EngineChoice()
     with mock.patch.dict(os.environ, ALWAYS_FUSE):
         service = Service.start(

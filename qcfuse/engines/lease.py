@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from qcfuse.engines.chunks import ChunkStore, batches, warn_if_not_kept
 from qcfuse.fusion.recurrence import summarised
-from qcfuse.kv.entry import DamagedEntry, Entry, StoredEntry
+from qcfuse.kv.entry import Entry, StoredEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.source import ChunkSource, Placed
+from qcfuse.kv.tensor_file import DamagedEntry
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.request import Recipe
 from qcfuse.trace import Trace

@@ -26,10 +26,10 @@ from qcfuse.fusion.recurrence import whole_bodies
 from qcfuse.fusion.seam import CachedPrompt, Pool, as_ids
 from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
 from qcfuse.fusion.selector import Selector
-from qcfuse.kv.entry import DamagedEntry
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.costs import Work
 from qcfuse.kv.planning.planner import Planner
+from qcfuse.kv.tensor_file import DamagedEntry
 from qcfuse_kernels import uses_triton
 
 T = TypeVar("T")

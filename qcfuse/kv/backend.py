@@ -45,3 +45,6 @@ class Backend(Protocol):
         """Of the entries of these owners, or of all."""
 
     def remove(self, names: Collection[str]) -> None: ...
+
+    def discard(self, name: str, place: str) -> None:
+        """Remove the copy of an entry that came damaged from that place."""

@@ -20,8 +20,9 @@ from qcfuse.kv.backend import Backend, owner_in
 from qcfuse.kv.budgets import Budgets, choose_budgets, free_memory
 from qcfuse.kv.buffers import Buffers
 from qcfuse.kv.disk.backend import Disk
-from qcfuse.kv.entry import DamagedEntry, Entry, EntrySpec, MemoryEntry, StoredEntry
+from qcfuse.kv.entry import Entry, EntrySpec, MemoryEntry, StoredEntry
 from qcfuse.kv.readers import Readers, device_threads
+from qcfuse.kv.tensor_file import DamagedEntry
 from qcfuse.kv.tiers import Tiers
 from qcfuse.kv.upload import Uploader
 
@@ -67,7 +68,9 @@ class KVCache:
         from qcfuse.kv.shared import Shared
 
         shared = Shared(disk, settings.shared_store, settings.learned_ttl or Settings.learned_ttl)
-        return cls(shared, budgets, settings.eviction, device)
+        cache = cls(shared, budgets, settings.eviction, device)
+        cache.later(partial(shared.time_reads, cache.readers))
+        return cache
 
     @cached_property
     def uploader(self) -> Uploader | None:
@@ -140,9 +143,13 @@ class KVCache:
         return self.later(partial(self._write, entries))
 
     def discard(self, damage: DamagedEntry) -> None:
+        if damage.place is None:
+            log.warning("KV entry %s could not be read (%s); recomputing it.", damage.name, damage)
+            return
         log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
         self._drop_anchors([damage.name])
-        self.later(partial(self._backend.remove, [damage.name]))  # If it fails, the next reader finds it.
+        # If it fails, the next reader finds it.
+        self.later(partial(self._backend.discard, damage.name, damage.place))
 
     def forget(self, owners: Iterable[str] | None) -> Future[int]:
         """Remove every entry of these passages or of all, whatever the model. Gives how many there were."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from qcfuse.fusion.seam import KV, Anchors, Geometry
 from qcfuse.kv.backend import DISK, SHARED, Blob
 from qcfuse.kv.buffers import host_bytes
-from qcfuse.kv.tensor_file import BY_LAYER, DamagedEntry, TensorFile, checksum, layer_checksums
+from qcfuse.kv.tensor_file import BY_LAYER, TensorFile, checksum, layer_checksums
 
 _HEADER_BYTES_PER_TENSOR = 160
 _DTYPE_NAMES = {
@@ -110,7 +110,7 @@ class StoredEntry(TensorFile):
         super().__init__(spec.name, blob)
         self.spec, self.tier = spec, SHARED if blob.place == SHARED else DISK
         if self.size > spec.max_file_bytes:
-            raise DamagedEntry(spec.name, "its size is wrong")
+            raise self.damage("its size is wrong")
 
     def read(self, layer: int, into: Sequence[memoryview]) -> None:
         """Fill one buffer with a layer's keys, or two with its keys and values."""

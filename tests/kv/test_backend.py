@@ -44,6 +44,9 @@ class InMemory(dict):
         for name in names:
             del self[name]
 
+    def discard(self, name, place):
+        del self[name]
+
 
 @pytest.mark.parametrize("cpu_budget", [0, "10MB"])
 def test_another_backend_serves_repairs_and_forgets_as_the_disk_does(

@@ -127,7 +127,7 @@ class Planner:
         return min(options)
 
     def _read_s(self, span: Placed) -> float:
-        """A place from which nothing has been read yet counts as ample."""
+        """A local place from which nothing has been read yet counts as ample."""
         spec, place = span.entry.spec, span.entry.place
         if place == "device" or not span.rows:
             return 0.0
