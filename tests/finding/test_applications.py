@@ -214,6 +214,27 @@ def test_sglangs_own_server_keeps_look_alikes_edits_and_chats_right(model, tmp_p
         assert sum(ours for ours, _ in ran) < 0.9 * sum(theirs for _, theirs in ran)
 
 
+@pytest.fixture(scope="module")
+def forgetful(model, tmp_path_factory):
+    """A server of its own, since the others' passages must stay."""
+    store = tmp_path_factory.mktemp("forgetful")
+    with sglang_worker(store, model=model, QCFUSE_FIND="1", **ENVIRONMENT) as started:
+        yield started
+
+
+@pytest.mark.parametrize("given", ["--all", "cooperative"])
+def test_after_a_removal_the_radix_cache_serves_no_earlier_prompt(forgetful, cli, given):
+    def hits():
+        """Of a plain request, one with a salt, and one that is never fused."""
+        ways = enumerate([{}, SALT, {"return_logprob": True, "logprob_start_len": 50}])
+        replies = (forgetful.generate(None, 1, text=f"{n} {given} {RULE}", **more) for n, more in ways)
+        return [reply["meta_info"]["cached_tokens"] > 30 for reply in replies]
+
+    assert (hits(), hits()) == ([False] * 3, [True] * 3)
+    assert cli("store", "forget", given, "--store", forgetful.store)[0] == 0
+    assert (hits(), hits()) == ([False] * 3, [True] * 3)
+
+
 def test_another_salt_gets_no_hit(stock, known):
     for salt in ({"cache_salt": "two"}, {}, {**SALT, "extra_key": "other"}):
         reply = client(stock.url).completions.create(

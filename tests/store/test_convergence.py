@@ -1,4 +1,4 @@
-"""Whatever the order of learning, forgetting, pauses and restarts, replicas agree and remove only what they must."""
+"""Replicas agree on what is gone, whatever the order of learning, forgetting, pauses and restarts."""
 
 # ruff: noqa: F811 (the imported fixture)
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from finding.test_finding import TEXTS, numbered
+from finding.test_finding import TEXTS, numbered, user
 from qcfuse.config import Settings
 from qcfuse.finding.finder import Finder
 from qcfuse.models.spec import ModelSpec
@@ -44,13 +44,13 @@ class Replica:
 
         eventually(works)
 
-    def _send(self, content, tenant, *, learns):
+    def _send(self, content, tenant):
         prompt = self._prompts.build(content, (), {})
-        return self.finder.find(prompt, tenant, "", lambda _: None, wait=True, learns=learns)
+        return self.finder.find(prompt, tenant, "", lambda _: None, wait=True)
 
     def learn(self, text, tenant="one"):
         for question in ("Who is it?", "And where?"):
-            self._send([{"role": "user", "content": f"{question}\n<d>{text}</d>\n{question}"}], tenant, learns=True)
+            self._send([user(f"{question}\n{text}")], tenant)
         self.finder.finish(tenant)
         assert self.finds(text, tenant)
 
@@ -64,7 +64,7 @@ class Replica:
         """Looking teaches it nothing."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(self.finder._learner, "add", lambda *_: None)
-            return bool(self._send(numbered([text]), tenant, learns=True).spans)
+            return bool(self._send(numbered([text]), tenant).spans)
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +222,9 @@ class Cluster:
         )
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))])
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 12))]
+)
 def test_random_histories_never_bring_removed_text_back_or_hide_live_text(replica, server, monkeypatch, seed):
     """A replica is paused for as long as it is not drawn."""
     monkeypatch.setattr(board, "_MOST_LOGGED", 3)

@@ -96,6 +96,32 @@ def test_a_command_that_removes_text_leaves_none_of_its_bytes(rag, cli, docs, st
     assert holders(store, rag._runtime, SECRET) == set()
 
 
+@pytest.mark.parametrize("command", [["forget", "Quillfeather"], ["forget", "--all"], ["learned"]], ids=str)
+def test_a_command_scrubs_learned_text_while_the_service_is_stopped(
+    open_rag, cli, store, monkeypatch, command
+):
+    with open_rag() as rag:
+        teach(rag, [P[0], SECRET, P[1]])
+        runtime = rag._runtime
+    assert holders(store, runtime, SECRET) == {"passages/data.mdb"}
+    if command == ["learned"]:  # It removes what has expired.
+        monkeypatch.setattr(Forgetter, "now", lambda _: time.time() + 10**6)
+    assert cli("store", *command, "--store", store)[0] == 0
+    assert holders(store, runtime, SECRET) == set()
+
+
+@pytest.mark.parametrize("steps", ["precompute add", "add precompute", "add"])
+@pytest.mark.parametrize("by", ["forget", "store forget"])
+def test_a_forgotten_text_is_found_for_as_long_as_a_document_has_it(rag, cli, store, tmp_path, steps, by):
+    (path := tmp_path / "note.txt").write_text(SECRET)
+    for step in steps.split():
+        rag.add(path) if step == "add" else rag.precompute([SECRET])
+    rag.forget([SECRET]) if by == "forget" else cli("store", "forget", SECRET, "--store", store)
+    assert found(rag, numbered([SECRET]))
+    rag.remove(path)
+    assert (found(rag, numbered([P[0], SECRET])), kv_files(store)) == (0, [])
+
+
 def test_removing_a_document_starts_its_tenants_era_for_a_process_with_no_catalogue(rag, cli, docs, store):
     rag.add(docs)
     worker = Forgetter(StoreFolder(store))

@@ -23,6 +23,7 @@ from qcfuse.engines.sglang.support import why_unfused
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
 from qcfuse.fusion.selector import Selector
+from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
@@ -30,10 +31,12 @@ from qcfuse.prompt.tokens import Prompt
 from qcfuse.request import Ratio, Recipe, Request, decide
 from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.janitor import Janitor
+from qcfuse.store.passages.index import era_after
 
 log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "qcfuse_finding"
+_FIRST_ERA = era_after(0, DEFAULT_TENANT)
 # A request that sets any of these needs every row of its prompt, or has more to it than its tokens.
 _NOT_FOR_FUSION = (
     *("input_embeds", "mm_inputs", "positional_embed_overrides", "session_id", "session_params"),
@@ -43,8 +46,6 @@ _NOT_FOR_FUSION = (
 
 
 def _can_fuse(request: Any) -> bool:
-    if not isinstance(request, TokenizedGenerateReqInput):
-        return False
     scores_prompt = request.return_logprob and request.logprob_start_len not in (None, -1)
     # Several samples share one exact prefill through the radix cache.
     params = request.sampling_params
@@ -94,16 +95,23 @@ class Finding:
         self.forgetter.follow()
         self.finder.sweep()
 
-    def request(self, tokenized: Any, adapter: str) -> Request:
-        """Its sampling is not used: SGLang samples by its own request's parameters."""
+    def enter_era(self, tokenized: Any) -> tuple[str, str]:
+        """Keep a request, fused or not, from all that the radix cache got before the last removal.
+
+        Returns its caller's salt, and the era. Until something is removed, its keys stay as they came.
+        """
         # SGLang keeps callers apart by either field.
         salt, extra = tokenized.cache_salt, tokenized.extra_key
-        salt = repr((salt, extra)) if extra else salt or ""
+        self.forgetter.catch_up()
+        if (era := self.forgetter.era(DEFAULT_TENANT)) != _FIRST_ERA:
+            tokenized.cache_salt = digest(salt or "", era)
+        return repr((salt, extra)) if extra else salt or "", era
+
+    def request(self, tokenized: Any, salt: str, era: str, adapter: str) -> Request:
+        """Its sampling is not used: SGLang samples by its own request's parameters."""
         recipe = replace(Recipe.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter)
         later = partial(self.endpoint.backlog.add, recipe=recipe)
-        self.forgetter.catch_up()
-        era, learns = self.forgetter.era(DEFAULT_TENANT), not salt_was_dropped()
-        prompt = Prompt(tuple(tokenized.input_ids))
+        prompt, learns = Prompt(tuple(tokenized.input_ids)), not salt_was_dropped()
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
         asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
         ratio, steered_from = self.ratio, None
@@ -137,9 +145,12 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
             setattr(manager, _ATTRIBUTE, None)  # If it cannot start, that is said once.
             setattr(manager, _ATTRIBUTE, Finding.start(manager))
         finding = getattr(manager, _ATTRIBUTE)
-        if not (finding and finding.is_on and _can_fuse(tokenized)):
+        if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):
             return
-        if (request := finding.request(tokenized, asked.lora_path or "")).prompt.spans:
+        salt, era = finding.enter_era(tokenized)
+        if not (finding.is_on and _can_fuse(tokenized)):
+            return
+        if (request := finding.request(tokenized, salt, era, asked.lora_path or "")).prompt.spans:
             params, job = tokenized.sampling_params, wire.Generate(request=request)
             params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
             asked.qcfuse_watched = finding.watch(request, tokenized)

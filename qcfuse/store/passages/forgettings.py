@@ -36,7 +36,7 @@ def concerns(tenants: Collection[bytes], tenant: bytes) -> bool:
     return bool(tenants) and (tenant == ANY_TENANT or ANY_TENANT in tenants or tenant in tenants)
 
 
-def era(rows: Rows, tenant: str) -> int:
+def count(rows: Rows, tenant: str) -> int:
     return rows.counter(_ERA) + rows.counter(_ERA + tenant_key(tenant))
 
 

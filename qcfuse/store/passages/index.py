@@ -41,8 +41,9 @@ def _shares(text: Text, other: Text) -> bool:
     return sum(run.length for run in text.runs(other) if run.length >= GRAM) >= LEAST_SHARED
 
 
-def _era(rows: Rows | None, tenant: str) -> str:
-    return digest(tenant, [forgettings.era(rows, tenant) if rows else 0])
+def era_after(count: int, tenant: str) -> str:
+    """Of a tenant whose text has been forgotten so many times."""
+    return digest(tenant, [count])
 
 
 def trim(rows: Rows) -> list[str]:
@@ -112,7 +113,7 @@ class PassageIndex:
         """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
 
         def work(rows: Rows) -> list[str]:
-            for known in passages if era == _era(rows, tenant) else ():
+            for known in passages if era == era_after(forgettings.count(rows, tenant), tenant) else ():
                 rows.set_tenant(known.scope, tenant_key(tenant))
                 rows.add(known)
             return trim(rows)
@@ -185,7 +186,7 @@ class PassageIndex:
         return self.read(lambda rows: removals.since(rows, since)) or Removed()
 
     def era(self, tenant: str) -> str:
-        return self.read(lambda rows: _era(rows, tenant)) or _era(None, tenant)
+        return era_after(self.read(lambda rows: forgettings.count(rows, tenant)) or 0, tenant)
 
     def scrub(self, *, always: bool = False) -> None:
         if self.exists():
