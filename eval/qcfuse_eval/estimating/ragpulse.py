@@ -13,7 +13,6 @@ from pathlib import Path
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
 
 from qcfuse.errors import DocumentError
-from qcfuse.finding.instructions import instructs
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.query import Query
 from qcfuse.server.service import Defaults
@@ -72,7 +71,7 @@ class RagPulse:
         self._folder = folder
         self._lengths = {kind: _lengths(folder / file, name) for kind, (file, name) in _TABLES.items()}
         spelled = map(prompts.speller.token, range(prompts.tokenizer.get_vocab_size()))
-        words = [w for w in spelled if re.fullmatch(" [A-Za-z]{3,}", w) and not instructs([w], surely=True)]
+        words = [w for w in spelled if re.fullmatch(" [A-Za-z]{3,}", w)]
         self._words = [word for word in words if len(prompts.text_tokens(word)) == 1]
         self._openings = [word for word in self._words if word.istitle()] or self._words
         self._text = lru_cache(1 << 14)(self._make_up)
