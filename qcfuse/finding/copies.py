@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from qcfuse.finding.outline import Outline
-from qcfuse.prompt.edits import says_the_same, starts_unchanged
+from qcfuse.prompt.edits import indentation, says_the_same, starts_unchanged
 from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Run, cover
 from qcfuse.prompt.spelling import Spelled, Speller
 from qcfuse.store.passages.rows import Known
@@ -87,8 +87,17 @@ class _Candidate:
             or not -GRAM < min(gaps) <= max(gaps) < _LONGEST_GAP
         ):
             return False
-        shown = self._prompt.spelled.of(range(one.end - GRAM, other.start + GRAM))
-        return says_the_same(shown, self.spelled.of(range(one.first + one.length - GRAM, other.first + GRAM)))
+        prompt, start, first = self._prompt.spelled, one.end - GRAM, one.first + one.length - GRAM
+        shown, known = (
+            prompt.of(range(start, other.start + GRAM)),
+            self.spelled.of(range(first, other.first + GRAM)),
+        )
+        if says_the_same(shown, known):
+            return True
+        ours, theirs = (
+            indentation(own.text, own.starts[at]) for own, at in ((prompt, start), (self.spelled, first))
+        )
+        return ours != theirs and says_the_same(shown, known, ours - theirs)
 
 
 def find_copies(passages: Sequence[Known], prompt: Outline, speller: Speller) -> list[Copy]:

@@ -6,53 +6,86 @@ the old version into the answer, so it may be reused only if that text is the sa
 
 import html
 import re
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile, takewhile
 
 from qcfuse.prompt.spelling import WORD
 
-_ESCAPE = re.compile(r"\\{1,8}(?:u(d[89ab]\w\w)\\{1,8}u(d[c-f]\w\w)|u(\w{4})|([nrt]))", re.IGNORECASE)
-_ATOM = re.compile(rf"{WORD}|\S|\n")
-_UNSAID = frozenset("\\\"'\n")
-"""Escaping and wrapping add and remove these."""
-_CLOSES = frozenset("\n.!?:])>\"'|=*#-\u2026\u3002\uff01\uff1f\uff1a\u2014\u2022")
-"""What a wrapper, or the passage before, may end with."""
-_BRACKETS = frozenset("]>")
-"""These close a number or a tag, which is no part of the passage even if it was learned with it."""
-_STOPS, _WRAPS = frozenset(".!?\u3002\uff01\uff1f"), frozenset('\n]>"')
-_MARGIN = re.compile(r"(?<=\n)[ \t]*(?:>+|\d+(?:\t|[:|] | \| ))")
+_ESCAPE = re.compile(
+    r"\\{1,8}(?:u(d[89ab]\w\w)\\{1,8}u(d[c-f]\w\w)|u(\w{4})|([nrt\"'/]))?|\"\"+", re.IGNORECASE
+)
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+_ATOM = re.compile(rf"{WORD}|\n[ \t]*|\S|\t")
+"""A line's indentation goes with the break before it."""
+_MARGIN = re.compile(r"(?<=\n)[ \t]*(?:>+ ?|\d+(?:\t|[:|] | \| ))")
 """What quoting or numbering puts before each line."""
+_STOPS = frozenset(".!?\u3002\uff01\uff1f\u061f\u0964")
+_BRACKETS = frozenset("]>")
+_COLONS = frozenset(":\uff1a")
+_OPENING = re.compile(r"""(?:>|\.\.\.|\u2026|[:\[,=({]["']|[-=*_#]{3})\Z""")
+"""The last marks of a tag, an ellipsis, the start of a string, or a rule."""
 _LONGEST_LABEL = 12
+_LONGEST_LINE = 2000
 
 
 def _unescaped(found: re.Match[str]) -> str:
+    if found[4]:
+        return _ESCAPED.get(found[4].lower(), found[4])
     try:
-        return "\n" if found[4] else bytes.fromhex("".join(found.groups(""))).decode("utf-16-be")
+        return bytes.fromhex("".join(found.groups(""))).decode("utf-16-be") or found[0][0]
     except ValueError:
         return found[0]
 
 
-def _atoms(text: str) -> list[str]:
-    return _ATOM.findall(html.unescape(_ESCAPE.sub(_unescaped, text)))
-
-
-def _said(atoms: Sequence[str]) -> list[str]:
-    return [atom for atom in atoms if atom not in _UNSAID]
+def _plain(text: str) -> str:
+    return html.unescape(_ESCAPE.sub(_unescaped, text))
 
 
 def _is_word(atom: str) -> bool:
     return atom[0].isalnum()
 
 
-def says_the_same(shown: str, known: str) -> bool:
-    """Whether two texts differ only in spaces, escapes and margins."""
-    wanted = _said(_atoms(known))
-    return any(_said(_atoms(text)) == wanted for text in (shown, _MARGIN.sub("", shown)))
+def _is_break(atom: str) -> bool:
+    return atom[0] == "\n"
 
 
-def _unshared(shown: list[str], known: list[str]) -> tuple[list[str], list[str]]:
-    """Both, up to the first word of the end that they share."""
-    ours, theirs = ([at for at, atom in enumerate(own) if atom not in _UNSAID] for own in (shown, known))
+def _said(atoms: Sequence[str]) -> list[str]:
+    return [atom for atom in atoms if not _is_break(atom)]
+
+
+def _width(line: str) -> int:
+    return len(wide := line.expandtabs()) - len(wide.lstrip(" "))
+
+
+def indentation(text: str, at: int) -> int:
+    """Of the line that has this character, as far as that."""
+    return _width(_plain(text[max(0, at - _LONGEST_LINE) : at]).rpartition("\n")[2])
+
+
+def _indents(atoms: Sequence[str]) -> Iterator[int | None]:
+    """For each that is no break, its indentation if it opens a line."""
+    for before, atom in zip([" ", *atoms], atoms, strict=False):
+        if not _is_break(atom):
+            yield _width(before[1:]) if _is_break(before) else None
+
+
+def _same(shown: Sequence[str], known: Sequence[str], shift: int) -> bool:
+    """Lines may be broken or joined. But indentation says what belongs to what, in code and in lists."""
+    return _said(shown) == _said(known) and all(
+        theirs is None or (not theirs if ours is None else ours - theirs in (0, shift))
+        for ours, theirs in zip(_indents(shown), _indents(known), strict=True)
+    )
+
+
+def says_the_same(shown: str, known: str, shift: int = 0) -> bool:
+    """Whether two texts differ only in spaces, escapes and margins. All lines may be indented by `shift`."""
+    plain, wanted = _plain(shown), _ATOM.findall(_plain(known))
+    return any(_same(_ATOM.findall(text), wanted, shift) for text in (plain, _MARGIN.sub("", plain)))
+
+
+def _shared_end(shown: list[str], known: list[str]) -> tuple[int, int]:
+    """Where in each the first word stands of the end that they share."""
+    ours, theirs = ([at for at, atom in enumerate(own) if not _is_break(atom)] for own in (shown, known))
     cut = len(shown), len(known)
     for a, b in zip(reversed(ours), reversed(theirs), strict=False):
         # A trim may fall within a word, and a wrapper may touch the first.
@@ -62,41 +95,80 @@ def _unshared(shown: list[str], known: list[str]) -> tuple[list[str], list[str]]
         cut = (a, b) if _is_word(shown[a]) else cut
         if shown[a] != known[b]:
             break
-    return shown[: cut[0]], known[: cut[1]]
+    return cut
 
 
-def _marks(atoms: Sequence[str]) -> list[str]:
-    """Those that follow the last word."""
-    return list(takewhile(lambda atom: not _is_word(atom), reversed(atoms)))
+def _marks(atoms: Sequence[str]) -> str:
+    """Those that follow the last word, with the line breaks among them."""
+    return "".join(atom[0] for atom in takewhile(lambda atom: not _is_word(atom), reversed(atoms)))[::-1]
 
 
-def _is_number(atoms: Sequence[str]) -> bool:
-    """Whether they end with a line such as "3.", which numbers a passage."""
-    words = [atom for atom in takewhile(lambda atom: atom != "\n", reversed(atoms)) if _is_word(atom)]
-    return len(words) <= 2 and words[0].isdigit()
+def _last_line(atoms: Sequence[str]) -> list[str]:
+    """That has anything."""
+    return list(takewhile(lambda atom: not _is_break(atom), dropwhile(_is_break, reversed(atoms))))[::-1]
+
+
+def _is_label(line: Sequence[str]) -> bool:
+    """Such as "Context:", "Document 2" or "3."."""
+    numbered = line[:-1] if line[-1] in ".)" else line
+    is_short = len(numbered) <= (2 if numbered is line else 1)
+    return line[-1] in _COLONS or (is_short and bool(numbered) and numbered[-1].isdigit())
+
+
+def _begins_anew(before: Sequence[str], dropped: Sequence[str]) -> bool:
+    """Whether a new text begins after `before`, which may otherwise stand in the place of what is `dropped`.
+
+    An edit leaves the passage's own break behind the new words. A prompt parts passages by a stronger one.
+    """
+    ours, theirs, line = _marks(before), _marks(dropped), _last_line(before)
+    is_number, was_number = (next(filter(_is_word, reversed(own))).isdigit() for own in (before, dropped))
+    # A number in brackets is no part of a passage, even if one was learned with it.
+    is_numbered = is_number and (not _BRACKETS.isdisjoint(ours) or (_is_label(line) and not was_number))
+    if ours == theirs and not is_numbered:
+        return False
+    breaks, their_breaks, own_line = ours.count("\n"), theirs.count("\n"), ours.rpartition("\n")[2]
+    is_bracketed = line[-1] == "]" and (own_line or line[0] == "[")
+    if _OPENING.search(ours.replace("\n", "")) or is_bracketed or (breaks and own_line):
+        return True
+    if _is_label(line):
+        states = not _STOPS.isdisjoint(dropped) or any(atom[0].isdigit() for atom in dropped)
+        is_one_line = their_breaks and len(_last_line(dropped)) == len(_said(dropped))
+        if not (breaks and is_one_line and states):
+            return True
+    if their_breaks or not _STOPS.isdisjoint(theirs):
+        return breaks >= 2 > their_breaks
+    return bool(breaks) or not _STOPS.isdisjoint(ours)
 
 
 def starts_unchanged(shown: str, known: str) -> bool:
     """Given a prompt's text and a passage's start, which end alike: whether that start is whole or trimmed.
 
-    A first line that was replaced by quite another looks like a trim below other text, and passes.
+    Words that may have replaced its first ones make it neither.
     """
-    before, dropped = _unshared(_atoms(shown), _atoms(known))
-    ours, theirs = ([atom for atom in own if _is_word(atom)] for own in (before, dropped))
-    if not ours or not theirs:
-        return True
-    if _CLOSES.isdisjoint(marks := _marks(before)):
-        return False
-    follows_a_sentence = _STOPS.intersection(marks) and _WRAPS.isdisjoint(marks) and not _is_number(before)
-    if follows_a_sentence and _STOPS.intersection(_marks(dropped)):
-        return False
-    relabelled = marks == _marks(dropped) and ours[-1].isdigit() == theirs[-1].isdigit()
-    if relabelled and len(theirs) <= _LONGEST_LABEL and _BRACKETS.isdisjoint(marks):
-        return False
-    near, gone = _said(before)[-len(dropped) - _LONGEST_LABEL :], _said(dropped)
-    return _phrases(near, 2).isdisjoint(_phrases(gone[:2], 2)) and _phrases(near, 4).isdisjoint(
-        _phrases(gone, 4)
+    ours, theirs = (
+        _ATOM.findall(_MARGIN.sub("", _plain(shown))),
+        _ATOM.findall(_MARGIN.sub("", _plain(known))),
     )
+    a, b = _shared_end(ours, theirs)
+    before, dropped = ours[:a], theirs[:b]
+    shift = sum(sign * _width(_last_break(own)) for sign, own in ((1, before), (-1, dropped)))
+    if not _same(theirs[b : b + 1] + ours[a + 1 :], theirs[b:], shift):
+        return False
+    if not any(map(_is_word, dropped)):  # What stands right before a number is its sign or its unit.
+        is_signed = theirs[b:] and theirs[b][0].isdigit() and dropped and not _is_break(dropped[-1])
+        return not is_signed or before[-1:] == dropped[-1:]
+    if not any(map(_is_word, before)):
+        return True
+    near, gone = _said(before)[-len(dropped) - _LONGEST_LABEL :], _said(dropped)
+    return (
+        _begins_anew(before, dropped)
+        and _phrases(near, 2).isdisjoint(_phrases(gone[:2], 2))
+        and _phrases(near, 4).isdisjoint(_phrases(gone, 4))
+    )
+
+
+def _last_break(atoms: Sequence[str]) -> str:
+    return next(filter(_is_break, reversed(atoms)), "\n")[1:]
 
 
 def _phrases(atoms: Sequence[str], length: int) -> set[tuple[str, ...]]:

@@ -4,6 +4,7 @@ import html
 import json
 import random
 import textwrap
+from functools import partial
 
 import pytest
 
@@ -74,6 +75,64 @@ def test_nothing_that_touches_or_follows_a_change_is_reused(knowing, old, new):
 )
 def test_a_change_in_the_first_words_is_not_taken_for_a_trim(knowing, old, new):
     assert reused_of(knowing, f"{old}{RULE}", f"{new}{RULE}") == ""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("The deposit is 150 dollars.\n", "Nobody pays anything before the year 2031!\n"),
+        ("Approved by the board\n", "This was withdrawn in May.\n"),
+        ("The deposit is 150 dollars.\n\n", "Withdrawn (see below)\n\n"),
+        ("The deposit is 150 dollars.\n", "Since May, none of this holds:\n"),
+        ("The deposit is 150 dollars.\n", 'The board said "never".\n'),
+        ("The deposit is 150 dollars.\n", "Nothing is due [2]\n"),
+        ("Alice runs the office. ", "Nobody is in charge.\n"),
+        ("押金是一百五十元。\n", "本规定已经作废\n"),
+        ("[Draft]\n", "[Final]\n"),
+        ("6' rooms only. ", '6" rooms only. '),
+        ("-5 degrees is the limit. ", "5 degrees is the limit. "),
+        ("$150 is the limit. ", "€150 is the limit. "),
+    ],
+)
+@pytest.mark.parametrize("wrap", [str, json.dumps, partial(textwrap.indent, prefix="> ")])
+def test_a_first_line_that_was_replaced_is_not_taken_for_a_trim(knowing, old, new, wrap):
+    assert reused_of(knowing, f"{old}{RULE}", wrap(f"{new}{RULE}")) == ""
+
+
+CODE = """def settle(account, ledger, limit):
+    for entry in ledger.entries_of(account, since=account.opened):
+        account.balance = account.balance + entry.amount
+        notify(account.owner, "Your balance has changed", urgent=False)
+    return Receipt(account.number, account.balance, issued_by=ledger.clerk)"""
+
+
+@pytest.mark.parametrize(
+    ("known", "old", "new"),
+    [
+        (f"{HEAD} A bed must be 6' wide or more. {TAIL}", "6'", '6"'),
+        (f"{HEAD} A bed must be 6' wide or more. {TAIL}", "6'", "6"),
+        (f"{HEAD} Names must match a\\d+ to count. {TAIL}", "\\d", "d"),
+        (f"{HEAD}\nOslo\t\t150\n{TAIL}", "\t\t150", "\t150\t"),
+        (f"{HEAD}\n- hotels\n- trains, which are free\n{TAIL}", "- trains", "  - trains"),
+        (CODE, "        notify", "    notify"),
+        (CODE, "        notify", "notify"),
+        (CODE, "    return", "        return"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [str, json.dumps, html.escape])
+def test_a_changed_quote_backslash_tab_or_indentation_is_an_edit(knowing, known, old, new, wrap):
+    assert known.split()[-1][-7:-2] in reused_of(knowing, known, wrap(known))
+    text = reused_of(knowing, known, wrap(known.replace(old, new)))
+    after = known[known.index(old) + len(old) :]
+    assert known[10:25] in text
+    assert not any(word in text for word in ("Receipt", "repaid", after[3:15]))
+
+
+def test_code_that_is_indented_as_a_whole_is_reused_up_to_a_line_that_is_not(knowing):
+    shown = textwrap.indent(CODE, "  ")
+    assert "issued_by" in reused_of(knowing, CODE, shown)
+    text = reused_of(knowing, CODE, shown.replace("        notify", "    notify"))
+    assert ("entry.amount" in text, "urgent" in text) == (True, False)
 
 
 def test_no_generated_edit_leaves_kv_from_after_the_change(knowing):
