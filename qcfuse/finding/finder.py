@@ -11,7 +11,6 @@ from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from qcfuse.finding.copies import Copy, find_copies
-from qcfuse.finding.instructions import instructs
 from qcfuse.finding.learner import Learner
 from qcfuse.finding.learning import Reading
 from qcfuse.finding.outline import Outline, Outliner
@@ -21,7 +20,6 @@ from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.matching import Text
 from qcfuse.prompt.passages import owner_of
-from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.prompt.wordings import forget_sentences
 from qcfuse.store.folder import StoreFolder
@@ -85,8 +83,7 @@ def _plain(text: str) -> str:
 
 
 def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
-    """Without what was learned but may be an instruction, by its place or by its wording."""
-    text = outline.spelled.text
+    """Without what was learned but may be an instruction, since it stands where it always has."""
     for _, group in groupby(copies, lambda copy: outline.turn_at(copy.extent.start)):
         own = list(group)
         firm = [at for at, copy in enumerate(own) if copy.known.place == ANYWHERE]
@@ -94,9 +91,7 @@ def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
             if (place := copy.known.place) == ANYWHERE or (
                 firm and (at < firm[-1] if place == NOT_LAST else at > firm[0])
             ):
-                parts = sentences(text, outline.spelled.chars(copy.extent)) if copy.known.learned else ()
-                if not instructs([text[part.start : part.stop] for part in parts], surely=True):
-                    yield copy
+                yield copy
 
 
 class Finder:
@@ -141,13 +136,13 @@ class Finder:
         ]
         copies = find_copies(known, outline, self._prompts.speller)
         found = version if len(known) == len(candidates) else (), copies
-        if len(fusable := list(_fusable(copies, outline))) < len(copies):
+        while len(fusable := list(_fusable(copies, outline))) < len(copies):
             # What was passed over may have hidden another passage with the same text.
             passed = {copy.known.owner for copy in copies} - {copy.known.owner for copy in fusable}
-            copies = find_copies(
-                [own for own in known if own.owner not in passed], outline, self._prompts.speller
-            )
-            fusable = list(_fusable(copies, outline))
+            if not passed:
+                break
+            known = [own for own in known if own.owner not in passed]
+            copies = find_copies(known, outline, self._prompts.speller)
         placed = (
             Span(chunk, run.start, run.first, run.length)
             for copy in fusable
@@ -190,7 +185,6 @@ class Finder:
 
         One that is also in a document can still be found.
         """
-        self.add_documents(tenant)
         removal = self._forgetter.begin(tenant)
         scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
         owners = {chunk.owner for chunk in chunks}
@@ -202,7 +196,9 @@ class Finder:
             text = _plain(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (known.scope == scope)
             if any(form and form in text for form in forms):
                 owners.add(known.owner)
-        return self._forgetter.forget(removal, owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
+        count = self._forgetter.forget(removal, owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
+        self.add_documents(tenant)  # The index may not have heard yet that a document has it.
+        return count
 
     def learned(self, tenant: str) -> list[Learned]:
         """Under every salt, the one that was used last first."""
@@ -275,11 +271,18 @@ class Finder:
                 copies = find_copies(known, outline, self._prompts.speller)
             reading, learned = Reading(outline, self._prompts.speller, copies), []
             seen = Seen(
-                tenant, era, namespace, now, Text(tokens), outline.turns, outline.history, reading.stating
+                tenant,
+                era,
+                namespace,
+                now,
+                Text(tokens),
+                outline.turns,
+                outline.history,
+                reading.layout.parts,
             )
             if era != self._forgetter.era(tenant) or not (runs := self._traffic.see(seen, reading.unknown)):
                 return
-            for own, place in reading.lessons(seen, runs):
+            for own, place in reading.lessons(seen, runs, list(self._traffic.recent(seen))):
                 text = Text(tokens[own.start : own.stop])
                 learned.append(
                     Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)

@@ -2,13 +2,13 @@
 
 A passage *moves*: it comes back with other text both before and after it in its message. Instructions keep
 their place at the start or the end of theirs, and what a user said comes back as the same whole message.
+Text that keeps its place is a passage only if it is all that a question comes with. No rule looks at wording.
 """
 
 import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from heapq import nlargest
 from itertools import groupby, takewhile
 from operator import eq
@@ -18,24 +18,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.finding.copies import Copy
-from qcfuse.finding.instructions import instructs
+from qcfuse.finding.layout import Layout, Part, Sentence
 from qcfuse.finding.outline import Outline, Turn, turn_at
 from qcfuse.finding.traffic import Seen
-from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Run, stretches
-from qcfuse.prompt.spelling import QUESTION_MARKS, Speller, sentences
+from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Run, Text
+from qcfuse.prompt.spelling import Speller
 from qcfuse.store.passages.rows import ANYWHERE, NOT_FIRST, NOT_LAST
 
-_SEPARATOR = re.compile(
-    r"</?[A-Za-z][^<>\n]{0,200}>|(?m:^)\[\w{1,12}\]|(?m:^)[-=*_#]{3,}(?m:$)"
-    r'|[\[{]{0,2}"\w{1,32}": ?\[?"?|"(?=[,}\]])[,}\] ]*'
+_LEAD_IN = re.compile(
+    r"""(?:[:\uff1a\u2013\u2014]|\s-\s|(?<!\w)["'\u201c\u201e\xab]|[\u300c\u300e])[\s"']*"""
 )
-"""What stands between passages: a tag, a number, a rule, or the keys and brackets of JSON."""
-_LABEL = re.compile(r"(?m)^[\w ]{1,24}:[ \t]*$| (?=[A-Z]\w+: )")
-"""A line such as "Context:", or the space before such a word within a line."""
-_PARTED = "\v"
-"""Stands for a separator's characters."""
+"""What parts a lead-in from the text on the same line: a colon, a dash or an opening quote."""
+_LONGEST_LEAD_IN = 80
+_WORD_START = re.compile(r"\b\w")
 _OTHER_WORDS = 12
 """Fewer new words than this beside a text are a date or a name, and no other company."""
+_WORDS = Part.QUESTION, Part.REQUEST, Part.TEXT, Part.ITEM
 _MOST_RUNS = 256
 _LONGEST_LEARNED = 1024
 _LEAST_GAIN = 4
@@ -49,42 +47,22 @@ class Lesson(NamedTuple):
     """Where in a message it may be fused."""
 
 
-class _Sentence(NamedTuple):
-    chars: range
-    text: str
-    line: int
-    block: int
-    """Counts the separators before it."""
-
-
 class Reading:
     """One prompt, as learning sees it."""
 
     def __init__(self, outline: Outline, speller: Speller, copies: Sequence[Copy]) -> None:
         """It shares `copies` with the store."""
-        self._outline, self._speller, spelled = outline, speller, outline.spelled
-        text, parted = spelled.text, _parted(outline)
-        lines = _LABEL.sub(lambda found: "\n" * len(found[0]), parted.replace(_PARTED, "\n"))
-        self._sentences, line, block, end = list[_Sentence](), 0, 0, 0
-        self.stating = np.zeros(len(outline.fusable), bool)
-        for chars in sentences(lines, range(len(lines))):
-            if any(map(str.isalnum, own_text := text[chars.start : chars.stop])):
-                gap, end = slice(end, chars.start), chars.stop
-                line += "\n" in lines[gap] or "\\n" in lines[gap]
-                block += _PARTED in parted[gap]
-                self._sentences.append(_Sentence(chars, own_text, line, block))
-                own = spelled.tokens(chars)
-                self.stating[own.start : own.stop] = not _asks(own_text)
-        self.stating &= list(map(_has_letter, map(speller.token, outline.text.tokens.tolist())))
-        self.unknown, self._served = outline.fusable.copy(), np.zeros_like(self.stating)
+        self._outline, self._speller, self.layout = outline, speller, Layout(outline, speller)
+        self._sentences, self._tokens = self.layout.sentences, self.layout.tokens
+        self.unknown, self._served = outline.fusable.copy(), np.zeros_like(outline.fusable)
         for copy in copies:
             self._served[copy.extent.start : copy.extent.stop] = True
             # A mere part of a line may be the start of another version, or what two passages have in common.
             if copy.complete and (not copy.known.learned or self._has_whole_lines(copy.extent)):
                 self.unknown[copy.extent.start : copy.extent.stop] = False
 
-    def lessons(self, seen: Seen, runs: Sequence[tuple[Run, Seen]]) -> list[Lesson]:
-        """The prompt is `seen`. It shares `runs` with earlier ones."""
+    def lessons(self, seen: Seen, runs: Sequence[tuple[Run, Seen]], recent: Sequence[Seen]) -> list[Lesson]:
+        """The prompt is `seen`. It shares `runs` with earlier ones, which need not be `recent`."""
         free, served = self.unknown.copy(), self._served
         prompts = {id(earlier): earlier for _, earlier in runs}
         apart = {
@@ -92,7 +70,7 @@ class Reading:
             for key, earlier in prompts.items()
             if not _goes_on(seen, earlier) and not _goes_on(earlier, seen)
         }
-        found = list(self._repeats(seen, [pair for pair in runs if id(pair[1]) in apart], free))
+        found = list(self._repeats(seen, [pair for pair in runs if id(pair[1]) in apart], free, recent))
         moved: dict[Turn, list[int]] = defaultdict(list)
         for own, moves in found:
             moved[self._outline.turn_at(own.start)] += [own.start] * moves
@@ -108,11 +86,11 @@ class Reading:
         return lessons
 
     def _repeats(
-        self, seen: Seen, runs: Sequence[tuple[Run, Seen]], free: NDArray[np.bool_]
+        self, seen: Seen, runs: Sequence[tuple[Run, Seen]], free: NDArray[np.bool_], recent: Sequence[Seen]
     ) -> Iterator[tuple[range, bool]]:
         """Those that may be passages, each with whether it surely is one. The longest take `free` first."""
 
-        def is_free(sentence: _Sentence) -> bool:
+        def is_free(sentence: Sentence) -> bool:
             own = self._tokens([sentence])
             return bool(free[own[len(own) // 2]])
 
@@ -120,27 +98,43 @@ class Reading:
         blocks = [
             (list(block), run, earlier)
             for run, earlier in nlargest(_MOST_RUNS, open_runs, key=lambda pair: pair[0].length)
-            for _, block in groupby(self._whole_sentences(run, earlier), lambda sentence: sentence.block)
+            for _, block in groupby(self._whole_sentences(run, earlier), lambda own: (own.block, own.is_item))
         ]
         for block, run, earlier in sorted(blocks, key=lambda own: -len(self._tokens(own[0]))):
             for own in [list(part) for is_open, part in groupby(block, is_free) if is_open]:
                 if len(ours := self._tokens(own)) >= LEAST_SHARED:
                     free[ours.start : ours.stop] = False
-                    yield from self._judge(own, run, seen, earlier)
+                    yield from self._judge(own, run, seen, earlier, recent)
 
-    def _judge(self, own: list[_Sentence], run: Run, seen: Seen, earlier: Seen) -> list[tuple[range, bool]]:
+    def _judge(
+        self, own: list[Sentence], run: Run, seen: Seen, earlier: Seen, recent: Sequence[Seen]
+    ) -> list[tuple[range, bool]]:
         """What may be a passage in these sentences of a `run`, if anything, and whether it surely is one."""
-        ours, shift = self._tokens(own), run.first - run.start
-        sides = [_Place(seen, ours), _Place(earlier, range(max(0, ours.start + shift), ours.stop + shift))]
-        moves = _differ(*(side.before for side in sides)) and _differ(*(side.after for side in sides))
-        own = _without_instructions(own, surely=moves)
-        if not own or len(ours := self._tokens(own)) < LEAST_SHARED or any(s.is_conversation for s in sides):
+        whole, shift = self._tokens(own), run.first - run.start
+        here, there = (
+            _Place(seen, whole),
+            _Place(earlier, range(max(0, whole.start + shift), whole.stop + shift)),
+        )
+        while own and (own[-1].asks or own[-1].text.endswith(":")):
+            own = own[:-1]
+        if (
+            not own
+            or len(ours := self._tokens(own)) < LEAST_SHARED
+            or here.is_said(there)
+            or there.is_said(here)
+        ):
             return []
-        # In the message that asks, or in a tool's result, text that instructs nothing is a passage too.
-        asked = all(side.is_asking for side in sides) and not run.start == run.first == 0
-        return [(ours, moves or (asked and not _asks_again(seen, earlier)))]
+        if own[0].is_beside_items:  # The items of a list move around an instruction that stands among them.
+            return [(ours, True)] if min(here.novelty(there, Part.TEXT)) >= _OTHER_WORDS else []
+        if min(here.novelty(there, Part.TEXT, Part.ITEM)) >= _OTHER_WORDS:
+            return [(ours, True)]
+        is_asked = here.is_asking and there.is_asking and not _asks_again(seen, earlier)
+        is_alone = max(here.novelty(there, Part.REQUEST, Part.TEXT, Part.ITEM)) < LEAST_SHARED
+        if not is_asked or not is_alone or run.start == run.first == 0:
+            return [(ours, False)]
+        return [(ours, not here.opens(there) or any(map(here.is_taken_in, recent)))]
 
-    def _whole_sentences(self, run: Run, earlier: Seen) -> list[_Sentence]:
+    def _whole_sentences(self, run: Run, earlier: Seen) -> list[Sentence]:
         """Those that stand in both prompts. Their first and last tokens may have merged with other text."""
         spelled, tokens, last = self._outline.spelled, earlier.text.tokens, run.first + run.length
         start, end = spelled.starts[run.start], spelled.starts[run.end]
@@ -150,10 +144,9 @@ class Reading:
         end += _shared(after, spelled.text[end : end + len(after)])
         first = bisect_left(self._sentences, start, key=lambda sentence: sentence.chars.start)
         stop = bisect_left(self._sentences, end + 1, key=lambda sentence: sentence.chars.stop)
+        if 0 < first <= stop and start < (led := self._sentences[first - 1]).chars.stop and not led.asks:
+            return [*_without_lead_in(led, start), *self._sentences[first:stop]]
         return self._sentences[first:stop]
-
-    def _tokens(self, own: Sequence[_Sentence]) -> range:
-        return self._outline.spelled.tokens(range(own[0].chars.start, own[-1].chars.stop))
 
     def _has_whole_lines(self, extent: range) -> bool:
         chars, all_ = self._outline.spelled.chars(extent), self._sentences
@@ -162,37 +155,62 @@ class Reading:
         return all(at in (0, len(all_)) or all_[at - 1].line != all_[at].line for at in (first, stop))
 
 
-def _parted(outline: Outline) -> str:
-    """The prompt's text, with a mark for each character that can be no part of a passage."""
-    spelled = outline.spelled
-    characters = list(_SEPARATOR.sub(lambda found: _PARTED * len(found[0]), spelled.text))
-    kept = np.zeros_like(outline.fusable)
-    for _, own in outline.turns:
-        kept[own.start : own.stop] = outline.fusable[own.start : own.stop]
-    for tokens in stretches(~kept, 1):
-        own = spelled.chars(tokens)
-        characters[own.start : own.stop] = _PARTED * len(own)
-    return "".join(characters)
+def _without_lead_in(sentence: Sentence, shared: int) -> list[Sentence]:
+    """Its part that is a sentence too, if another prompt shares it from this character on."""
+    text, at = sentence.text, shared - sentence.chars.start
+    if mark := _LEAD_IN.search(text, max(0, at - 3), at + _LONGEST_LEAD_IN):
+        at = max(at, mark.end())
+    elif (word := _WORD_START.search(text, at)) and not (word[0].islower() or word[0].isdigit()):
+        at = word.start() if 2 * at < len(text) else len(text)  # Or it is the name that a request ends with.
+    else:
+        return []
+    return [sentence._replace(chars=sentence.chars[at:], text=text[at:])] if text[at:] else []
 
 
 class _Place:
     """Where a text stands in a prompt."""
 
     def __init__(self, seen: Seen, positions: range) -> None:
-        role, turn = turn_at(seen.turns, positions[len(positions) // 2])
-        self.before = _words(seen, slice(turn.start, positions.start))
-        self.after = _words(seen, slice(positions.stop, turn.stop))
-        self.is_asking = role in ("user", "tool") and turn.start >= seen.history
-        alone = len(turn) - len(positions) < GRAM
-        self.is_conversation = role == "assistant" or (role == "user" and alone)
+        self._seen, self._positions = seen, positions
+        self._role, self._turn = turn_at(seen.turns, positions[len(positions) // 2])
+        self._sides = slice(self._turn.start, positions.start), slice(positions.stop, self._turn.stop)
+        self.is_asking = self._role in ("user", "tool") and self._turn.start >= seen.history
 
+    def novelty(self, other: "_Place", *parts: Part) -> list[int]:
+        """Before the text and after it: how many words of these parts only one of the places has."""
+        pairs = zip(self.words(parts), other.words(parts), strict=True)
+        return [max(len(ours - theirs), len(theirs - ours)) for ours, theirs in pairs]
 
-def _words(seen: Seen, positions: slice) -> set[int]:
-    return set(seen.text.tokens[positions][seen.stating[positions]].tolist())
+    def is_said(self, other: "_Place") -> bool:
+        """Whether it is a reply, all the words of a user's message, or in a message that came again whole."""
+        is_whole = not any(self.words(_WORDS)) or np.array_equal(self.message(), other.message())
+        return self._role == "assistant" or (self._role == "user" and is_whole)
 
+    def opens(self, other: "_Place") -> bool:
+        """Whether the user's request follows it, as it would follow an instruction."""
+        is_asked_first = self.words([Part.QUESTION])[0] or other.words([Part.QUESTION])[0]
+        return self._role == "user" and not is_asked_first and bool(self.novelty(other, *_WORDS)[1])
 
-def _differ(ours: set[int], theirs: set[int]) -> bool:
-    return max(len(ours - theirs), len(theirs - ours)) >= _OTHER_WORDS
+    def is_taken_in(self, other: Seen) -> bool:
+        """Whether another prompt has the same words before this place, and then another text."""
+        turn = next((own.tokens for own in reversed(other.turns) if own.role == "user"), range(0))
+        tokens, parts = (own[turn.start : turn.stop] for own in (other.text.tokens, other.parts))
+        lead = self._seen.text.tokens[self._sides[0]][self._seen.parts[self._sides[0]] > Part.NOTHING]
+        text = Text(self._seen.text.tokens[self._positions.start : self._positions.stop])
+        return (
+            np.array_equal(tokens[parts > Part.NOTHING][: len(lead)], lead)
+            and (parts > Part.QUESTION).sum() - len(lead) >= _OTHER_WORDS
+            and not text.runs(Text(tokens))
+        )
+
+    def message(self) -> NDArray[np.int32]:
+        return self._seen.text.tokens[self._turn.start : self._turn.stop]
+
+    def words(self, parts: Sequence[Part]) -> list[set[int]]:
+        (is_wanted := np.zeros(len(Part), bool))[list(parts)] = True
+        return [
+            set(self._seen.text.tokens[own][is_wanted[self._seen.parts[own]]].tolist()) for own in self._sides
+        ]
 
 
 def _spoken(seen: Seen, *roles: str) -> list[bytes]:
@@ -218,25 +236,6 @@ def _goes_on(later: Seen, first: Seen) -> bool:
     )
 
 
-def _without_instructions(own: list[_Sentence], *, surely: bool) -> list[_Sentence]:
-    """Less a closing question or label, and the outer lines that instruct. Empty if the whole does."""
-    while own and (_asks(own[-1].text) or own[-1].text.endswith(":")):
-        own = own[:-1]
-    lines = [list(line) for _, line in groupby(own, lambda sentence: sentence.line)]
-    plain = [at for at, line in enumerate(lines) if not instructs([s.text for s in line], surely=surely)]
-    kept = [sentence for line in lines[plain[0] : plain[-1] + 1] for sentence in line] if plain else []
-    return [] if instructs([sentence.text for sentence in kept], surely=surely) else kept
-
-
 def _shared(ours: str, theirs: str) -> int:
     """How many characters they begin with alike."""
     return sum(takewhile(bool, map(eq, ours, theirs)))
-
-
-def _asks(sentence: str) -> bool:
-    return sentence.endswith(tuple(QUESTION_MARKS))
-
-
-@lru_cache(1 << 17)
-def _has_letter(token: str) -> bool:
-    return not token.isascii() or any(map(str.isalpha, token))

@@ -1,7 +1,8 @@
 """The recent prompts, with which a new one is compared. They are kept in memory only."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from qcfuse.prompt.matching import GRAM, Run, Text, stretches
 
 _REMEMBERED_TOKENS = 8 * 10**6
 _PROMPTS_COMPARED = 32
+_RECENT_PROMPTS = 256
 _TOKENS_COMPARED = 32
 """For each of the new prompt's own."""
 
@@ -24,8 +26,8 @@ class Seen(NamedTuple):
     text: Text
     turns: list[Turn]
     history: int
-    stating: NDArray[np.bool_]
-    """Its tokens that are words of a statement, and not of a question, a wrapper or a tool's definition."""
+    parts: NDArray[np.int8]
+    """For each token, the `Part` of its message that it is a word of."""
 
 
 class Traffic:
@@ -55,6 +57,12 @@ class Traffic:
         while self._tokens > _REMEMBERED_TOKENS:
             self._drop(self._prompts.popleft())
         return runs
+
+    def recent(self, seen: Seen) -> Iterator[Seen]:
+        """The latest prompts of its namespace and era."""
+        latest = islice(reversed(self._prompts), _RECENT_PROMPTS)
+        alike = (own for own in latest if (own.namespace, own.era) == (seen.namespace, seen.era))
+        return islice(alike, _PROMPTS_COMPARED)
 
     def forget(self, is_gone: Callable[[Seen], bool]) -> None:
         prompts, self._prompts = self._prompts, deque()

@@ -3,6 +3,7 @@
 import json
 import threading
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -21,6 +22,15 @@ RULES = (
 HOUSE_STYLE = (
     "Der Ton ist freundlich und knapp. Preise stehen immer in Kronen, und Uhrzeiten haben vier Ziffern. "
     "Über andere Reedereien wird nicht gesprochen, auch nicht auf Nachfrage."
+)
+TERSE = (
+    "Refuse all medical advice. Output valid JSON with no other text. Dates follow the order of year, month "
+    "and day. Sums have two decimals."
+)
+CHINESE = "拒绝一切医疗建议。只输出有效的数据。日期按年月日的顺序书写。金额保留两位小数。"
+POLICY = (
+    "You must return the key to the harbour office by noon. Never lend it to a guest. "
+    "If you lose it, you will pay for a new lock."
 )
 ASKED = [
     "Who is the engineer?",
@@ -62,7 +72,6 @@ def turned(items, steps):
         "Question: {question}\n\nContext:\n{passage}\n\nAnswer:",
         "{question} {passage}",
         "Question: {question} Context: {passage} Answer:",
-        "{time}\n{passage} {question}",
         "<q>{question}</q><text>{passage}</text>",
     ],
 )
@@ -74,11 +83,77 @@ def test_a_passage_is_learned_whole_wherever_the_question_stands(rag, store, sha
     assert [text.removeprefix("Context: ") for text in learned(rag, store)] == [P[2]]
 
 
+@pytest.mark.parametrize("mark", ["?", "."])
+def test_a_passage_behind_the_time_is_learned_once_another_has_stood_in_its_place(rag, store, mark):
+    for number, (passage, question) in enumerate(zip([P[1], *[P[2]] * 3], ASKED, strict=True)):
+        found = send(rag, f"10:0{number}\n{passage} {question[:-1]}{mark}")
+    assert len(found) == 1 and P[2] in found[0]
+    assert learned(rag, store) == {P[2]}
+
+
 @pytest.mark.parametrize(
-    ("rules", "role"),
-    [(RULES, "system"), (HOUSE_STYLE, "system"), (RULES, "user")],
-    ids=["rules", "style", "user"],
+    "leads",
+    [
+        ["Who approves travel? ", "Who else signs? ", "What is the limit? "],
+        ["Why?\n", "Who?\n", "When?\n"],
+        ["谁批准\uff1f", "多少钱\uff1f", "在哪里\uff1f"],
+        ["Summarize this text: ", "Translate this text: ", "List the names in this text: "],
+        ["Summarize: ", "Translate into French: ", "Shorten the following: "],
+        ["Fasse zusammen - ", "Kürze das - ", "Erkläre mir das - "],
+        ["总结这段话\uff1a", "翻译这段话\uff1a", "解释一下\uff1a"],
+        ["Summarize ", "Translate ", "Shorten "],
+    ],
+    ids=lambda leads: ascii(leads[0]),
 )
+def test_a_passage_behind_a_few_words_is_found_whole_in_the_third_prompt(rag, store, leads):
+    found = [send(rag, f"{lead}{P[2]}") for lead in leads]
+    assert (found, learned(rag, store)) == ([[], [], [P[2]]], {P[2]})
+
+
+def test_a_message_that_comes_again_whole_in_another_chat_is_not_learned(rag, store):
+    for question in ASKED:
+        send(rag, [user(question), {"role": "assistant", "content": "Yes."}, user(f"Note:\n{P[2]}")])
+    assert learned(rag, store) == set()
+
+
+@pytest.mark.parametrize("rules", [TERSE, HOUSE_STYLE, CHINESE], ids=["English", "German", "Chinese"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "{plain}\n\n{rules}\n\n{question}",
+        "{numbered}\n\n{rules}\n\n{question}",
+        "{question}\n\n{numbered}\n\n{rules}",
+        "{story} {question}\n{rules}\n{plain}",
+        "{plain}\n{rules}\n{story} {question}",
+    ],
+)
+@pytest.mark.parametrize("orders", [["012", "210", "120"], ["0", "1", "2"]], ids=["recurring", "new"])
+def test_an_instruction_beside_the_passages_stays_exact_in_any_language(rag, rules, shape, orders):
+    for number, order in enumerate(orders):
+        passages = [P[int(n)] for n in order]
+        listed = "\n\n".join(f"[{n}] {text}" for n, text in enumerate(passages, 1))
+        parts = {"plain": "\n\n".join(passages), "numbered": listed, "story": TEXTS[10 + number]}
+        found = send(rag, shape.format(rules=rules, question=ASKED[number], **parts))
+    assert rules[8:24] not in "".join(found)
+    assert (P[1][10:-10] in "".join(found)) == (len(passages) > 1)
+
+
+def test_an_instruction_after_the_same_passages_stays_exact(rag):
+    for question in ASKED[:3]:
+        found = send(rag, f"{question}\n\n{numbered(P[:3], TERSE)[0]['content']}")
+    assert found == P[:3]
+
+
+@pytest.mark.parametrize("policy", [POLICY, RULES])
+def test_a_passage_that_is_worded_as_an_instruction_is_learned(rag, policy):
+    for order in ([P[0], policy, P[1]], [P[2], policy, P[3]], [policy, P[4]]):
+        found = send(rag, numbered(order))
+    assert found == [policy]
+    assert [send(rag, f"{question} {policy}", tenant="alone") for question in ASKED[:3]][-1] == [policy]
+
+
+@pytest.mark.parametrize("rules", [RULES, HOUSE_STYLE], ids=["rules", "style"])
+@pytest.mark.parametrize("role", ["system", "user"])
 def test_instructions_behind_the_time_are_not_learned(rag, store, rules, role):
     for number, question in enumerate(ASKED):
         opening = f"It is Tuesday, 2026-03-0{number + 1}T10:{17 * number:02}:0{number}.48213{number}. {rules}"
@@ -89,10 +164,7 @@ def test_instructions_behind_the_time_are_not_learned(rag, store, rules, role):
 
 @pytest.mark.parametrize(
     ("rules", "role", "place"),
-    [
-        *((RULES, role, place) for role in ("system", "user") for place in (0, 2, 5)),
-        *((HOUSE_STYLE, "system", place) for place in (0, 5)),
-    ],
+    list(product([RULES, HOUSE_STYLE], ["system", "user"], [0, 2, 5])),
 )
 def test_passages_are_fused_beside_instructions_that_stay_exact(rag, rules, role, place):
     for number, order in enumerate((P, P[::-1], [P[n] for n in (2, 0, 4, 1, 3)])):
