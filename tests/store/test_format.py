@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from finding.test_finding import TEXTS, found, numbered
 from helpers import QUESTION, ROOT, SMALL_MODEL, A, B, C, kv_files
 from qcfuse import Passage
 from qcfuse.config import Settings
@@ -89,6 +90,18 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
     name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
     assert name == "48399071385630d9e131526921c14702-1df5ec5119cb554d2191b49a66593dc9"
+
+
+def test_all_that_commit_514b615_stored_is_still_used(open_rag, cli, store):
+    """It indexed A and precomputed B. It learned C and two other texts, and forgot the second of those."""
+    shutil.copytree(FIXTURES / "store-format-1-shared", store)
+    status, verdict, _ = cli("store", "verify", "--store", store, "--json")
+    assert (status, verdict["chunks"], verdict["kv_entries"]) == (0, 1, 4)
+    rag = open_rag()
+    assert [source.text for source in rag.search(QUESTION)] == [A]
+    assert [bool(found(rag, numbered([text]))) for text in (A, B, C, *TEXTS[1:3])] == [1, 1, 1, 0, 1]
+    assert rag.forget([A, B, C]) >= 3
+    assert [bool(found(rag, numbered([text], "Why?"))) for text in (A, B, C)] == [1, 0, 0]
 
 
 def test_learned_text_and_a_correction_of_commit_6c3ba4a_are_still_used(open_rag, store, caplog):

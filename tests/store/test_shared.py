@@ -23,10 +23,12 @@ from qcfuse.kv import shared_values
 from qcfuse.kv.readers import LEAST_SHARED_RATE
 from qcfuse.kv.shared import Shared
 from qcfuse.query import Query
+from qcfuse.store.passages.index import PassageIndex
 from qcfuse.store.shared import board
 from qcfuse_eval.bench.local_service import local_service
 from servers import ALWAYS_FUSE, eventually, served, sglang_worker
 from store.test_deletion import SECRET, holders
+from store.test_format import FIXTURES
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs valkey-server or redis-server")
@@ -143,7 +145,7 @@ def test_the_command_forgets_everywhere_through_the_service_on_its_store(replica
     eventually(lambda: not learned(one) and not server.keys("known"))
 
 
-def test_a_removal_during_an_outage_also_takes_what_was_learned_meanwhile(replica, server, caplog):
+def test_a_removal_during_an_outage_also_takes_what_was_learned_meanwhile(replica, server, caplog, tmp_path):
     one, two = replica("one"), replica("two")
     teach(one, TEXTS[4:8])
     eventually(lambda: len(learned(two)) == 4)
@@ -155,6 +157,9 @@ def test_a_removal_during_an_outage_also_takes_what_was_learned_meanwhile(replic
     kept = {TEXTS[4], *TEXTS[6:8]}
     eventually(lambda: learned(one) == learned(two) == kept)
     assert eventually(partial(learned, replica("new"))) == kept
+    owners = {known.owner for known in one._runtime.forgetter.index.learned()}
+    eventually(lambda: {path.name[:32] for path in kv_files(tmp_path / "one")} <= owners)
+    eventually(lambda: {key.decode().split(":")[-1][:32] for key in server.keys("kv")} <= owners)
 
 
 def test_the_service_says_that_a_removal_has_not_reached_the_others(server, tiny, store, caplog):
@@ -203,6 +208,18 @@ def test_a_replica_scrubs_a_removal_that_it_hears_of_as_it_closes(replica, tmp_p
     one.forget([SECRET])
     two.close()
     assert holders(tmp_path / "two", one._runtime, SECRET) == set()
+
+
+def test_stores_that_commit_514b615_shared_keep_what_they_all_have(replica, server, tmp_path):
+    """Their earlier log is still on the server."""
+    server.client.xadd(board.LOG, {"changes": "[[], [], [], 0]"}, "3-0")
+    for name in ("one", "two"):
+        shutil.copytree(FIXTURES / "store-format-1-shared", tmp_path / name)
+    one = replica("one")
+    assert learned(one) == learned(replica("new", learned_ttl="11000d")) == {C, TEXTS[2]}
+    index = PassageIndex(tmp_path / "two" / "passages")  # As if that commit had forgotten it in an outage.
+    index.remove([known.owner for known in index.learned()[:1]])
+    assert learned(replica("two")) == learned(one) and len(learned(one)) == 1
 
 
 def test_a_replica_that_the_log_has_left_behind_keeps_only_what_is_still_shared(replica, server):
