@@ -22,7 +22,7 @@ AUTOMATIC = ("cpu_budget", "device_budget")
 OnMiss = Literal["inline", "background"]
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_TIME = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd])?")
+_TIME = re.compile(r"(\d{1,11}(?:\.\d+)?)\s*([smhd])?")
 _LONGEST_S = 1000 * 365 * 86400
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 

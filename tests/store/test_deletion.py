@@ -259,6 +259,11 @@ def test_a_time_to_live_of_0_learns_nothing_and_a_wrong_one_is_refused(open_rag,
             open_rag(learned_ttl=wrong)
 
 
+def test_a_store_opens_again_after_the_longest_time_to_live(open_rag, store):
+    open_rag(learned_ttl="999999d").close()
+    assert StoreFolder(store).settings.learned_ttl == 1000 * 365 * 86400
+
+
 def test_an_operator_lists_and_removes_what_was_learned(open_rag, cli, store):
     def listed(*more):
         return cli("store", "learned", "--store", store, "--json", *more)[1]["learned"]
