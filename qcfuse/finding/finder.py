@@ -11,7 +11,6 @@ from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from qcfuse.finding.copies import Copy, find_copies
-from qcfuse.finding.instructions import instructs
 from qcfuse.finding.learner import Learner
 from qcfuse.finding.learning import Reading
 from qcfuse.finding.outline import Outline, Outliner
@@ -21,7 +20,6 @@ from qcfuse.hashing import digest
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.matching import Text
 from qcfuse.prompt.passages import owner_of
-from qcfuse.prompt.spelling import sentences
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.prompt.wordings import forget_sentences
 from qcfuse.store.folder import StoreFolder
@@ -85,8 +83,7 @@ def _plain(text: str) -> str:
 
 
 def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
-    """Without what was learned but may be an instruction, by its place or by its wording."""
-    text = outline.spelled.text
+    """Without what was learned but may be an instruction, since it stands where it always has."""
     for _, group in groupby(copies, lambda copy: outline.turn_at(copy.extent.start)):
         own = list(group)
         firm = [at for at, copy in enumerate(own) if copy.known.place == ANYWHERE]
@@ -94,9 +91,7 @@ def _fusable(copies: Sequence[Copy], outline: Outline) -> Iterator[Copy]:
             if (place := copy.known.place) == ANYWHERE or (
                 firm and (at < firm[-1] if place == NOT_LAST else at > firm[0])
             ):
-                parts = sentences(text, outline.spelled.chars(copy.extent)) if copy.known.learned else ()
-                if not instructs([text[part.start : part.stop] for part in parts], surely=True):
-                    yield copy
+                yield copy
 
 
 class Finder:
@@ -141,13 +136,13 @@ class Finder:
         ]
         copies = find_copies(known, outline, self._prompts.speller)
         found = version if len(known) == len(candidates) else (), copies
-        if len(fusable := list(_fusable(copies, outline))) < len(copies):
+        while len(fusable := list(_fusable(copies, outline))) < len(copies):
             # What was passed over may have hidden another passage with the same text.
             passed = {copy.known.owner for copy in copies} - {copy.known.owner for copy in fusable}
-            copies = find_copies(
-                [own for own in known if own.owner not in passed], outline, self._prompts.speller
-            )
-            fusable = list(_fusable(copies, outline))
+            if not passed:
+                break
+            known = [own for own in known if own.owner not in passed]
+            copies = find_copies(known, outline, self._prompts.speller)
         placed = (
             Span(chunk, run.start, run.first, run.length)
             for copy in fusable
@@ -174,6 +169,7 @@ class Finder:
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
         """Make passages known."""
         if chunks:
+            self._forgetter.catch_up()  # So that no earlier removal can pass for a later one.
             self._index.add(self._known(chunks, tenant, salt))
 
     def add_documents(self, tenant: str) -> None:
@@ -185,8 +181,11 @@ class Finder:
         self._learner.finish(tenant)
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
-        """Remove these passages, and all learned text that holds any of them. Counts KV entries."""
-        self._forgetter.begin_era(tenant)
+        """Remove these passages, and all learned text that holds any of them. Counts KV entries.
+
+        One that is also in a document can still be found.
+        """
+        removal = self._forgetter.begin(tenant)
         scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
         owners = {chunk.owner for chunk in chunks}
         short = [
@@ -197,7 +196,9 @@ class Finder:
             text = _plain(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (known.scope == scope)
             if any(form and form in text for form in forms):
                 owners.add(known.owner)
-        return self._forgetter.forget(owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
+        count = self._forgetter.forget(removal, owners, [(scope, Text(chunk.tokens)) for chunk in chunks])
+        self.add_documents(tenant)  # The index may not have heard yet that a document has it.
+        return count
 
     def learned(self, tenant: str) -> list[Learned]:
         """Under every salt, the one that was used last first."""
@@ -214,11 +215,14 @@ class Finder:
             for known in sorted(own, key=lambda known: -known.used)
         ]
 
-    def unlearn(self, ids: Collection[str], tenant: str) -> None:
-        """Remove these of the tenant's learned passages, and any other that repeats a part of them."""
-        self._forgetter.begin_era(tenant)
-        own = {known.owner for known in self._index.learned() if known.scope == self._scope(tenant)}
-        self._forgetter.forget(own.intersection(ids))
+    def unlearn(self, ids: Collection[str] | None, tenant: str) -> None:
+        """Remove these of the tenant's learned passages, and any that repeats a part of them. None is all."""
+        removal, scope = self._forgetter.begin(tenant), self._scope(tenant)
+        own = {known.owner for known in self._index.learned() if known.scope == scope}
+        if ids is None:
+            self._forgetter.finish(removal, own | self._index.learned_outside([scope], tenant))
+        else:
+            self._forgetter.forget(removal, own.intersection(ids))
 
     def sweep(self) -> None:
         """Let go of the prompts in memory that are too old, or may hold text that has been removed."""
@@ -242,8 +246,8 @@ class Finder:
         return scope_of(tenant, self._prompts)
 
     def _known(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Known]:
-        scope, namespace = self._scope(tenant), _name(tenant, salt)
-        return [Known(chunk.owner, scope, namespace, Text(chunk.tokens)) for chunk in chunks]
+        scope, namespace, now = self._scope(tenant), _name(tenant, salt), self._forgetter.now()
+        return [Known(chunk.owner, scope, namespace, Text(chunk.tokens), used=now) for chunk in chunks]
 
     def _catch_up(self, tenant: str) -> None:
         if (documents := self._documents) is None:
@@ -255,7 +259,7 @@ class Finder:
             chunks = self._prompts.chunks(list(passages.values()), tenant)
             self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
             removed_meanwhile = [own for n, own in passages.items() if not documents.source(tenant, n)]
-            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile])
+            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile], documents=True)
 
     def _learn(self, sent: _Sent) -> None:
         tenant, era, namespace, outline, now, (version, copies), encode_later = sent
@@ -267,21 +271,26 @@ class Finder:
                 copies = find_copies(known, outline, self._prompts.speller)
             reading, learned = Reading(outline, self._prompts.speller, copies), []
             seen = Seen(
-                tenant, era, namespace, now, Text(tokens), outline.turns, outline.history, reading.stating
+                tenant,
+                era,
+                namespace,
+                now,
+                Text(tokens),
+                outline.turns,
+                outline.history,
+                reading.layout.parts,
             )
             if era != self._forgetter.era(tenant) or not (runs := self._traffic.see(seen, reading.unknown)):
                 return
-            for own, place in reading.lessons(seen, runs):
+            for own, place in reading.lessons(seen, runs, list(self._traffic.recent(seen))):
                 text = Text(tokens[own.start : own.stop])
                 learned.append(
                     Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)
                 )
             if learned:
-                evicted = self._index.add(learned)
+                evicted = self._index.learn(learned, tenant, era)
                 if era == self._forgetter.era(tenant):
                     encode_later(list(map(_chunk, learned)))
-                else:  # A removal may have looked for it a moment ago.
-                    self._index.remove([known.owner for known in learned])
                 if evicted:
                     self._forgetter.follow()
         except Exception as error:  # Nobody waits for this, and the text merely stays unknown.
