@@ -1,4 +1,4 @@
-"""The Triton path: one program for each block of rows and each query head."""
+"""The Triton path: one program for each block of rows and a few query heads that share their keys."""
 
 import math
 from functools import cache
@@ -12,11 +12,12 @@ from torch import Tensor
 from qcfuse_kernels.layout import RowLayout
 
 # Rows, keys, warps and pipeline stages. The A100 and H100 have 163 and 227 KiB of shared memory, and
-# their smaller kin 99.
+# their smaller kin 99. The H100's tile is the best of eight that were timed on one.
 _TILES = {80: (128, 64, 8, 3), 90: (128, 64, 8, 5)}
 _SMALL_TILE = (64, 64, 4, 2)
 _WIDE_VALUES_TILE = (32, 32, 4, 2)
 _WIDEST_TILE = (16, 16, 8, 1)
+_MOST_BLOCK_HEADS = 4
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -39,19 +40,22 @@ def attention_kernel(
     SINKS: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     GROUP: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     block = blocks + 3 * tl.program_id(1)
-    head = tl.program_id(0)
+    first_head = tl.program_id(0) * BLOCK_HEADS
     first_row, end_row = tl.load(block), tl.load(block + 1)
     slots += tl.load(block + 2)
-    keys += (head // GROUP).to(tl.int64) * kv_head_stride
-    values += (head // GROUP).to(tl.int64) * kv_head_stride
+    keys += (first_head // GROUP).to(tl.int64) * kv_head_stride
+    values += (first_head // GROUP).to(tl.int64) * kv_head_stride
 
-    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    # With several heads in it, a tile spans fewer positions, and so fewer of its scores are masked.
+    rows = first_row + tl.arange(0, BLOCK_ROWS) // BLOCK_HEADS
+    heads = first_head + tl.arange(0, BLOCK_ROWS) % BLOCK_HEADS
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
     real = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
     # Padding rows stand where the last one does, so they see a key and their softmax stays finite.
@@ -60,7 +64,9 @@ def attention_kernel(
     key_end = tl.load(positions + end_row - 1).to(tl.int32) + 1
     wide_rows = rows.to(tl.int64)[:, None]
     query = tl.load(
-        queries + wide_rows * query_row_stride + head * query_head_stride + dims, mask=real, other=0.0
+        queries + wide_rows * query_row_stride + heads[:, None] * query_head_stride + dims,
+        mask=real,
+        other=0.0,
     )
 
     # Online softmax: the running maximum, the sum of weights under it, and the weighted values.
@@ -68,7 +74,7 @@ def attention_kernel(
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     if SINKS:  # As if a first key had been seen, whose value is zero.
-        peak = total + tl.load(sinks + head) * 1.4426950408889634
+        peak = total + tl.load(sinks + heads) * 1.4426950408889634
         total += 1.0
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
     # Two loops, unrolled: over the blocks of keys that every row sees whole, and then with masks.
@@ -106,7 +112,7 @@ def attention_kernel(
             total = total * decay + tl.sum(weights, 1)
             peak = new_peak
 
-    target = result + (wide_rows * tl.num_programs(0) + head) * HEAD_SIZE + dims
+    target = result + (wide_rows * tl.num_programs(0) * BLOCK_HEADS + heads[:, None]) * HEAD_SIZE + dims
     tl.store(target, (weighted / total[:, None]).to(result.dtype.element_ty), mask=real)
 
 
@@ -119,6 +125,7 @@ def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture
     rows, keys, warps, stages = _TILES.get(architecture, _SMALL_TILE) if narrow else wide
     return {
         "GROUP": group,
+        "BLOCK_HEADS": math.gcd(group, _MOST_BLOCK_HEADS),
         "HEAD_SIZE": head_size,
         "BLOCK_DIMS": dims,
         "BLOCK_ROWS": rows,
@@ -157,10 +164,10 @@ def triton_attention(
     settings = launch_settings(
         queries.dtype, head_size, heads // keys.shape[1], _architecture(queries.device)
     )
-    blocks = layout.block_table(settings["BLOCK_ROWS"])
+    blocks = layout.block_table(settings["BLOCK_ROWS"] // settings["BLOCK_HEADS"])
     result = queries.new_empty(queries.shape)
     with torch.cuda.device_of(queries):
-        attention_kernel[heads, len(blocks)](
+        attention_kernel[heads // settings["BLOCK_HEADS"], len(blocks)](
             queries,
             keys,
             values,

@@ -106,9 +106,10 @@ def ask(
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
         if docs:
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
-        if doubt := poor_match(query, _fresh_sources(rag._runtime, query)):  # noqa: SLF001
-            (notice if as_json else print)(f"{doubt} This answer may be invented.\n")
+        doubt = poor_match(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
         stream = rag.stream(question, **chosen)
+        if doubt:
+            (notice if as_json else print)(f"{doubt} This answer may be invented.\n")
         for piece in stream:
             if not as_json:
                 print(printable(piece), end="", flush=True)

@@ -33,7 +33,7 @@ class Demo:
         self.post("documents", name=name, content=base64.b64encode(text.encode()).decode())
 
     def paste(self, text, start="Read this."):
-        return self.post("find", prompt=f"{start}\n{text}\n\nWhich is first, {start}?", **METHOD)["lesson"]
+        return self.post("find", prompt=f"Which is first, {start}?\n\n{text}", **METHOD)["lesson"]
 
     def learned(self):
         return {own.id: own.text for own in self.runtime.finder.learned("default")}

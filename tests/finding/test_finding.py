@@ -258,6 +258,7 @@ def test_what_is_learned_is_bounded_and_the_oldest_goes_with_its_kv(rag, store, 
         teach(rag, passages)
         assert found(rag, numbered(third_order(passages)))
     assert found(rag, numbered(third_order()[::-1])) == 0
+    rag._runtime.finder.finish("default")
     known = index.PassageIndex(store / "passages")
     owners = {own.owner for own in known.learned()}
     assert {path.name[:32] for path in kv_files(store)} <= owners

@@ -3,9 +3,8 @@
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse.kv.backend import PAGE_CACHE
+from qcfuse.kv.backend import DISK, PAGE_CACHE
 from qcfuse.kv.planning.costs import Compute, Costs, Work
-from qcfuse.kv.readers import THREADS
 from qcfuse.kv.source import Placed
 
 PASSAGES = [f"{number} {text * 3}" for number, text in enumerate([A, B, C] * 2)]
@@ -96,7 +95,7 @@ def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
 
     readers.cap = 5e5
     assert [loaded(), loaded()] == [6, 0]
-    assert max(readers.rate(place) or 0 for place in THREADS) < 1.2 * readers.cap
+    assert max(readers.rate(place) or 0 for place in (DISK, PAGE_CACHE)) < 1.2 * readers.cap
     readers.cap = None
     assert any(loaded() for _ in range(50)), readers.rate(PAGE_CACHE)
 

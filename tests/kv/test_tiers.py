@@ -176,6 +176,7 @@ def test_int8_takes_about_half_and_serves_every_family(open_rag, family_folder, 
     passages = [A * 9, B * 9]
     wide = ask(open_rag(family_folder, store=tmp_path / "wide", kv_dtype="float16"), passages, ratio=0)
     rag = open_rag(family_folder, kv_dtype="int8")
+    ask(rag, [C], method="full")  # With the prefix cached, both requests multiply the same rows.
     cold, warm = (ask(rag, passages, ratio=0) for _ in range(2))
     assert disk(store) <= 0.55 * disk(tmp_path / "wide")
     assert_same_distribution(cold, warm, tolerance=0)

@@ -15,6 +15,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoCo
 from transformers.utils import is_peft_available
 
 from qcfuse.engines.embedded.mixers import Mixer, find_mixers
+from qcfuse.engines.embedded.norms import fuse_norms
 from qcfuse.engines.graphs import Graphs, capture
 from qcfuse.engines.packed import pack_linears
 from qcfuse.engines.tailoring import Layers
@@ -186,6 +187,8 @@ class TransformersModel:
         module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
         with checking(spec.name):
             pack_linears(module.get_decoder())
+            if device.type == "cuda":
+                fuse_norms(module.get_decoder())
             model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
             expected = model._own_logits(check_tokens(vocabulary, model.device))
             model._take_over()

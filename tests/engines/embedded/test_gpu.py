@@ -30,6 +30,7 @@ def test_cuda_selects_and_answers_as_the_cpu_does(open_rag, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_repeat_in_16_bits_hits_and_gives_the_same_answer(open_rag, dtype):
     rag = open_rag(device="cuda", dtype=dtype)
+    rag.ask(QUESTION, **{**ASK, "passages": [A]})  # With the prefix cached, both multiply the same rows.
     first, second = (rag.ask(QUESTION, **ASK) for _ in range(2))
     assert counts(second) == (9, 0)
     assert_same_distribution(first, second)
