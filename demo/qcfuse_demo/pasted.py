@@ -53,7 +53,8 @@ class Pasted:
         if shared >= LEAST_SHARED:
             cause = (
                 f"the {shared} tokens that it shares with an earlier prompt were taken for instructions or "
-                "for the user's own words. A passage comes back as whole sentences, with other text around it"
+                "for the user's own words. A passage comes back as whole sentences, with other passages "
+                "around it or after another question"
             )
         elif text in earlier:
             cause = "the same prompt counts only once. Send its passages with another question"

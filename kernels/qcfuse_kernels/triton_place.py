@@ -101,7 +101,7 @@ def place_kernel(
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
     """`table` has five numbers for each layer and then for each block. `triton_place` says which."""
-    head, heads, layer = tl.program_id(1).to(tl.int64), tl.num_programs(1), tl.program_id(2).to(tl.int64)
+    head, heads, layer = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
     of_layer, of_block = table + 5 * layer, table + 5 * (tl.num_programs(2) + tl.program_id(0))
     keys = _pointer(tl.load(of_layer), like_pool, POOL_ALIGNED)
     values = _pointer(tl.load(of_layer + 1), like_pool, POOL_ALIGNED)
@@ -116,11 +116,12 @@ def place_kernel(
         value_levels = key_levels + heads * 4 * HALF
 
     rows = tl.arange(0, BLOCK_TOKENS)[:, None]
-    tokens, count = tl.load(of_block + 3) + rows, tl.load(of_block + 4)
+    tokens, count = tl.load(of_block + 3).to(tl.int32) + rows, tl.load(of_block + 4).to(tl.int32)
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     real = (tokens < count) & (pairs < HALF)
     source = (rows * heads + head) * STORED_SIZE
-    target = tl.load(slots + tokens, mask=tokens < count) * slot_stride + head * kv_head_stride
+    # Only the pool needs 64-bit offsets. Elsewhere they would make the kernel spill its registers.
+    target = tl.load(slots + tokens, mask=tokens < count) * slot_stride + head.to(tl.int64) * kv_head_stride
     angles = (tokens * heads + head if ANGLES_BY_HEAD else tokens) * TURNING + pairs
     cos = tl.load(cosines + angles, mask=real & (pairs < TURNING), other=1.0)
     sin = tl.load(sines + angles, mask=real & (pairs < TURNING), other=0.0)

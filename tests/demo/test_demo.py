@@ -347,8 +347,8 @@ def test_unknown_text_stays_text_and_is_served_by_the_prefix_cache_or_learned(pa
     assert (again["found"], first in again["prefix"]) == ("", True)
     expect(page.locator("#found-note")).to_contain_text("from the prefix cache")
 
-    assert find(page, f"Read this.\n{text}\n\nWhich gate is first?")["found"] == ""
-    assert "Quillon gate 5 shuts" in find(page, f"Some notes:\n{text}\n\nHow many are there?")["found"]
+    assert find(page, f"Which gate is first?\n\n{text}")["found"] == ""
+    assert "Quillon gate 5 shuts" in find(page, f"How many are there?\n\n{text}")["found"]
 
     for bad, cause in ((" ", "The prompt is empty"), ("gate " * 40_000, "The prompt has")):
         find(page, bad)
@@ -458,7 +458,7 @@ def test_the_sample_gives_back_the_prompt_that_it_replaced(page):
 def test_learned_text_is_listed_as_text_and_can_be_removed(page):
     text = f"{HOSTILE} " + " ".join(f"Tolliver pier {number} is closed today." for number in range(6))
     for start in ("Read this.", "Some notes:"):
-        find(page, f"{start}\n{text}\n\nWhich is first, {start}?")
+        find(page, f"Which is first, {start}?\n\n{text}")
     page.click("#learned-list summary")
     item = page.locator("#learned li", has_text="Tolliver pier 3")
     expect(item).to_contain_text("Expires")
@@ -526,7 +526,7 @@ def test_long_learned_passages_keep_their_buttons_in_view_and_go_one_at_a_time_o
     for name in ("Harrow", "Kestrel"):
         text = " ".join(f"{name} berth {number} takes {name.lower()} boats." for number in range(40))
         for start in ("Read this.", "Some notes:"):
-            find(page, f"{start}\n{text}\n\nWhich is first, {start}?")
+            find(page, f"Which is first, {start}?\n\n{text}")
     expect(page.locator("#found-lesson")).to_contain_text("was learned, and will be found")
     page.click("#learned-list summary")
     page.locator("#unlearn-all").scroll_into_view_if_needed()

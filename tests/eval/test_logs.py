@@ -1,7 +1,6 @@
 """The requests that `qcfuse estimate` finds in each kind of log."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 
@@ -95,7 +94,7 @@ def test_a_gateways_request_counts_once_and_only_if_it_reached_the_model(read):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
+@pytest.mark.sglang
 @pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_each_request_of_sglangs_own_log_counts_once(read, tmp_path, form, level):
