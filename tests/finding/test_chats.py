@@ -137,17 +137,23 @@ def changed(parts, draw):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_prompt_of_a_random_sequence_runs_more_tokens_than_with_finding_off(ask, seed):
-    draw, ran = random.Random(seed), {"find": [], "none": []}
+@pytest.mark.parametrize("method", ["qcfuse", "qcfuse:cautious=false"])
+def test_no_prompt_of_a_random_sequence_runs_more_tokens_than_with_finding_off(ask, method, seed):
+    """One that chooses among look-alikes may, since resuming from fused KV could give it a wrong fact."""
+    draw, ran, choosing = random.Random(seed), {"find": [], "none": []}, []
     prompts = [draw.sample(PASSAGES, 4)]
     for _ in range(14):
         prompts.append(changed(draw.choice(prompts[-3:]), draw))
     for parts, context in product(prompts, ran):
         text = "\n\n".join(["Plan a day from these notes.", *parts, "What next?"])
         options = {"raw": text if seed % 2 else None, "tenant": "-other" * (context == "none")}
-        generation = ask.generate(text, context=context, **options)
+        generation = ask.generate(text, context=context, method=method, **options)
         ran[context].append(generation.finish().stats.prompt_tokens - generation.cached_tokens)
-    assert [(ours, theirs) for ours, theirs in zip(*ran.values(), strict=True) if ours > theirs] == []
+        if context == "find":
+            choosing.append(generation.request.resumes_before is not None)
+    pairs = zip(*ran.values(), choosing, strict=True)
+    assert [(ours, theirs) for ours, theirs, chooses in pairs if ours > theirs and not chooses] == []
+    assert method == "qcfuse" or not any(choosing)
     assert sum(ran["find"]) < sum(ran["none"])
 
 

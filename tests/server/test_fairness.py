@@ -148,6 +148,7 @@ def test_a_tenant_that_fills_the_queue_and_the_running_places_keeps_nobody_out(s
 
 
 @pytest.mark.parametrize("tenant", ["one", "two"])
+@pytest.mark.parametrize("serve", ["transformers"], indirect=True)  # SGLang batches them with the new one.
 def test_long_answers_let_a_new_request_have_its_turn(serve, monkeypatch, tenant):
     monkeypatch.setattr("qcfuse.server.workers._TIME_SLICE_S", 0.05)
     served = serve(running=2, places=8)

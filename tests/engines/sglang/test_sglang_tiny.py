@@ -109,7 +109,7 @@ def test_eval_gives_the_same_figures_on_both_engines(cli, tiny, tmp_path, monkey
             cli("eval", "multi-value", *options, "--engine", e)[1]["multi-value"]
             for e in ("sglang", "transformers")
         )
-    for name in ("kl", "same", "recomputed_tokens"):
+    for name in ("typical_kl", "median_kl", "same", "recomputed_tokens"):
         assert [line[name] for line in ours] == [pytest.approx(line[name], rel=1e-2) for line in theirs]
 
 
