@@ -1,6 +1,5 @@
 """This machine: its name, and the time and memory that work takes on it."""
 
-import ctypes
 import platform
 import re
 import resource
@@ -12,6 +11,8 @@ from statistics import median
 from time import perf_counter
 
 import torch
+
+from qcfuse.processor import release_freed_memory
 
 
 def hardware(device: torch.device) -> str:
@@ -36,8 +37,7 @@ def memory_in_use(device: torch.device, *, peak: bool = False) -> int:
 
 def live_memory(device: torch.device) -> int:
     """`memory_in_use`, without the freed memory that glibc would keep for later."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
     return memory_in_use(device)
 
 

@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from qcfuse.processor import multiplies_bfloat16
+from qcfuse.processor import multiplies_bfloat16, release_freed_memory
 
 _ops = torch.ops.quantized
 _HIGHEST_EXPONENT = 15
@@ -99,4 +99,6 @@ def pack_linears(module: nn.Module) -> None:
     """Replace each linear layer that can be packed. It goes by name, so that each is freed in its turn."""
     for name in [name for name, own in module.named_modules() if type(own) is nn.Linear]:
         linear = cast(nn.Linear, module.get_submodule(name))
-        module.set_submodule(name, pack(linear.weight, linear.bias) or linear)
+        if packed := pack(linear.weight, linear.bias):
+            module.set_submodule(name, packed)
+            release_freed_memory()

@@ -121,7 +121,6 @@ def test_host_counts_one_probe_one_recompute_and_no_work_for_each_passage(cli):
     cases = cli(*options)[1]["cases"]
     assert [(case["tier"], case["tokens"]) for case in cases] == list(product(("device", "cpu"), (600, 2400)))
     short, long = ({name: own["operations"] for name, own in case["phases"].items()} for case in cases[:2])
-    assert long.pop("lookup") - short.pop("lookup") <= 2  # The prefix cache may have one more piece.
     assert short == long and "prefix" not in short and 0 < short["probe"] < short["recompute"]
     assert all(sum(own["waits"] for own in case["phases"].values()) <= 2 for case in cases)
 

@@ -136,8 +136,10 @@ def _case(ask: Ask, stock: Stock, passages: Sequence[Passage], batch: int, repea
     def run(counting: bool = False) -> Phases:
         contexts = ("".join(map(render, draw.sample(passages, len(passages)))) for _ in range(batch))
         questions = (prose(words, draw, _QUESTION_CHARACTERS).replace(".", "") for _ in range(batch))
+        # With a number of its own, no prompt resumes from an earlier one that had the same first passages.
+        pairs = zip(contexts, questions, strict=True)
         return ask(
-            [f"Context:\n{c}Question: {q}?" for c, q in zip(contexts, questions, strict=True)], counting
+            [f"Context {draw.randrange(10**6, 10**7)}:\n{c}Question: {q}?" for c, q in pairs], counting
         )
 
     rounds = [(run(), min(stock.ttft_ms([1]) for _ in range(2))) for _ in range(_WARM_UPS + repeats)]

@@ -30,8 +30,8 @@ class Host(NamedTuple):
     """Tokenising, finding and checking a token of the prompt."""
 
 
-HOST_FLOOR = Host(layer_s=1.5e-4, select_s=5e-3, token_s=3e-6)
-"""From `qcfuse bench host`."""
+HOST_FLOOR = Host(layer_s=2.4e-4, select_s=1e-2, token_s=2.1e-6)
+"""From the phases of `qcfuse bench ttft` on an H100 with a Xeon, with CUDA graphs."""
 
 
 class Work(NamedTuple):
