@@ -1,6 +1,7 @@
 """An engine's steps as text, and then as an `Answer`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -12,6 +13,18 @@ from qcfuse.request import Request
 from qcfuse.types import Answer, Source, Stats
 
 log = logging.getLogger(__name__)
+
+_LOOP_TOKENS, _LOOP_REPEATS = 256, 4
+
+
+def ends_in_a_loop(tokens: Sequence[int]) -> bool:
+    """Whether the last 256 tokens or more are one run of tokens, four or more times over."""
+    for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
+        length = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
+        may_repeat = length <= len(tokens) and tokens[-1] == tokens[-1 - period]
+        if may_repeat and tokens[-length:-period] == tokens[period - length :]:
+            return True
+    return False
 
 
 @dataclass(eq=False)
@@ -35,6 +48,8 @@ class Generation:
     scored: Tensor | None = None
     """As in `Scores`, once the answer has ended."""
     answer: Answer | None = None
+    cuts_loops: bool = False
+    """Whether to end an answer that only repeats itself, as a small model's can until the window is full."""
 
     def close(self) -> None:
         """Stop generating."""
@@ -57,11 +72,15 @@ class Generation:
         piece = self._detokenizer.flush(cut=not self.taken[-1].ends)
         self.answer = self._answer()
         if self.answer.finish_reason == "length" and self._max_tokens is None:
-            log.warning("An answer was cut after %s tokens, where it filled the window.", len(self.taken))
+            cause = "kept repeating itself" if self._is_looping() else "filled the window"
+            log.warning("An answer was cut after %s tokens, where it %s.", len(self.taken), cause)
         return piece, None
 
+    def _is_looping(self) -> bool:
+        return self.cuts_loops and ends_in_a_loop([step.token for step in self.taken])
+
     def _next_step(self) -> Step | None:
-        for event in () if self._detokenizer.stopped else self._steps:
+        for event in () if self._detokenizer.stopped or self._is_looping() else self._steps:
             if isinstance(event, Step):
                 self._decode_s = perf_counter() - self._first_at
                 return event

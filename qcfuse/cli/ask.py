@@ -58,7 +58,9 @@ def _describe(answer: Answer, numbered: bool, matched: bool) -> str:
     if stats.fallback_reason:
         lines.append(f"Fell back: {stats.fallback_reason}.")
     if answer.finish_reason == "length":
-        lines.append("The answer was cut short by --max-tokens or the model's window.")
+        lines.append(
+            "The answer was cut short by --max-tokens, by the model's window, or for repeating itself."
+        )
     return "\n".join(lines)
 
 
@@ -108,6 +110,7 @@ def ask(
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
         doubt = poor_match(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
         stream = rag.stream(question, **chosen)
+        stream._generation.cuts_loops = max_tokens is None  # noqa: SLF001
         if doubt:
             (notice if as_json else print)(f"{doubt} This answer may be invented.\n")
         for piece in stream:

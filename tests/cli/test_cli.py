@@ -1,8 +1,11 @@
 import json
+import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from helpers import QUESTION, A, B, output_of, python
+from qcfuse.generation import ends_in_a_loop
 from qcfuse_eval.data.datasets import load_examples
 
 
@@ -110,6 +113,28 @@ def test_a_file_that_is_gone_or_has_become_unreadable_is_named(indexed, docs, ca
     assert "refunds.txt is gone, or cannot be read, so this is from its earlier text" in caplog.text
     assert "pets.md has changed since it was indexed, so this is from its earlier text" in caplog.text
     assert "tern.md" not in caplog.text
+
+
+def test_ask_ends_an_answer_that_only_repeats_itself(cli, tiny, docs, store, tmp_path, caplog):
+    weights = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
+    tensors = load_file(weights)
+    for name in tensors:  # Each token then decides the next, whatever came before.
+        tensors[name] *= "o_proj" not in name
+    save_file(tensors, weights, {"format": "pt"})
+    asking = "ask", QUESTION, "--docs", docs, "--store", store, "--model", weights.parent, "--json"
+    answer = cli(*asking)[1]
+    assert (len(answer["token_ids"]) < 1000, answer["finish_reason"]) == (True, "length")
+    assert "kept repeating itself" in caplog.text
+    more = len(answer["token_ids"]) + 5
+    assert len(cli(*asking, "--max-tokens", more)[1]["token_ids"]) == more
+
+
+@pytest.mark.parametrize(
+    ("tokens", "loops"),
+    [([1] * 255, False), ([2, *[1] * 256], True), ([*range(99)] * 3, False), ([7, *[*range(99)] * 4], True)],
+)
+def test_what_counts_as_a_loop(tokens, loops):
+    assert (ends_in_a_loop(tokens), ends_in_a_loop([*tokens, -1])) == (loops, False)
 
 
 def test_ask_says_first_when_nothing_matches_well(indexed):
