@@ -10,6 +10,7 @@ from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.correction.features import quoting
 from qcfuse.fusion.seam import KV
 from qcfuse.kv.entry import StoredEntry
+from qcfuse.kv.readers import THREADS
 from qcfuse.methods import plugins
 from qcfuse.methods.registry import methods, resolve_method
 
@@ -148,7 +149,10 @@ def test_every_method_is_exact_at_ratio_1_and_the_published_ones_share_their_kv(
         assert_same_distribution(answer, full)
 
 
-def test_qcfuse_reads_the_critical_keys_and_then_each_layer_once(rag, monkeypatch):
+def test_qcfuse_reads_the_critical_keys_and_then_each_layer_once(open_rag, monkeypatch):
+    for place in THREADS:  # Several threads may begin their reads in any order.
+        monkeypatch.setitem(THREADS, place, 1)
+    rag = open_rag()
     rag.precompute([A])
     reads, read = [], StoredEntry.read
     monkeypatch.setattr(StoredEntry, "read", lambda *a: reads.append((a[1], len(a[2]))) or read(*a))
