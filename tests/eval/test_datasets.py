@@ -322,7 +322,9 @@ def test_a_call_is_judged_as_bfcl_judges_it(tmp_path, name, arguments, right):
     assert scores.grade(f"<tool_call>\n{call}\n</tool_call>", example)["score"] == right
 
 
-@pytest.mark.parametrize("task", ["look-alikes", "look-alikes-tuning", "edits", "edits-tuning", "tables"])
+@pytest.mark.parametrize(
+    "task", ["look-alikes", "look-alikes-tuning", "edits", "edits-tuning", "tables", "roles", "roles-tuning"]
+)
 def test_a_drawn_task_has_its_answer_in_a_passage_and_not_in_the_question(task):
     for example in load_task(task, Shape(60), words):
         context = " ".join(passage.text for passage in example.passages)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
+from qcfuse.example import Example
 from qcfuse.methods.registry import methods
 from qcfuse.prompt.passages import as_sources
 from qcfuse.query import Query, as_messages
@@ -123,8 +124,13 @@ def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, da
 
 def test_a_short_answer_is_asked_for_in_the_datas_language_or_the_users_words(rag):
     prompts = rag._runtime.prompts
-    assert Wording(prompts, None, short=True).messages("谁？", "zh")[-1]["content"] == '答案是"'
-    own = Wording(prompts, None, short=True, instruction="Kort.", opening="Svar: ").messages("Hvem?", "no")
+    assert (
+        Wording(prompts, None, short=True).messages(Example("谁？", [], ("",), language="zh"))[-1]["content"]
+        == '答案是"'
+    )
+    own = Wording(prompts, None, short=True, instruction="Kort.", opening="Svar: ").messages(
+        Example("Hvem?", [], ("",), language="no")
+    )
     assert [message["content"] for message in own[1:]] == ["Hvem? Kort.", 'Svar: "']
 
 
@@ -148,7 +154,7 @@ def test_controls_and_short_answers_are_reported(evaluate, out, data, caplog):
 def test_a_short_answer_is_begun_for_the_model_and_ends_at_its_quote(rag):
     prompts = rag._runtime.prompts
     wording = Wording(prompts, None, short=True)
-    query = Query.of(wording.messages(QUESTION), passages=[A], max_tokens=1)
+    query = Query.of(wording.messages(Example(QUESTION, [], ("",))), passages=[A], max_tokens=1)
     generation = rag._runtime.generate(query)
     text = prompts.tokenizer.decode(generation.finish().prompt_token_ids)
     assert (f"{QUESTION} Answer in a few words." in text, text.endswith('The answer is "')) == (True, True)

@@ -1,6 +1,7 @@
 """Generated questions on passages that are worded alike, and on passages that have been edited.
 
-The wordings are in forms.toml. Each is crossed with the layouts, and with its two ways to ask.
+Each wording of forms.toml is crossed with the layouts, and with its two ways to ask. In roles.toml, the
+passages fill one role, but need not have one wording.
 """
 
 import calendar
@@ -10,6 +11,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,8 +43,8 @@ class _Form(NamedTuple):
 
 
 @cache
-def _forms() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("forms.toml").read_text("utf-8"))
+def _forms(file: str = "forms.toml") -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(file).read_text("utf-8"))
 
 
 def _value(kind: str, draw: random.Random) -> str:
@@ -56,6 +58,7 @@ def _value(kind: str, draw: random.Random) -> str:
         "price": lambda: f"{number()}.{draw.randrange(11, 100)}",
         "date": lambda: f"{draw.randint(10, 28)} {calendar.month_name[draw.randint(1, 12)]}",
         "name": lambda: f"{draw.choice(words['first name'])} {draw.choice(words['surname'])}",
+        "time": lambda: f"{draw.randint(10, 23)}:{draw.randint(10, 59)}",
         "code": lambda: f"{''.join(draw.sample(string.ascii_uppercase, 2))}-{number()}",
     }
     return str(makers[kind]())
@@ -86,6 +89,27 @@ def look_alikes(group: str, number: int, draw: random.Random) -> Example:
     passages += map(" ".join, filler[count:])
     draw.shuffle(passages)
     return _example(form, keys[0], values[0], rounds % 2 == 0, passages)
+
+
+def _filled(wording: str, key: str, value: str, draw: random.Random) -> str:
+    """Each other blank gets a value of its own."""
+    given = {"key": key, "Key": key.capitalize(), "value": value}
+    return "".join(
+        text + (format(given.get(blank) or _value(blank, draw), spec or "") if blank else "")
+        for text, blank, spec, _ in string.Formatter().parse(wording)
+    )
+
+
+def roles(group: str, number: int, draw: random.Random) -> Example:
+    """The reply is opened with the key's name, since small models otherwise fail most of these anyway."""
+    forms = _forms("roles.toml")[group]
+    form = forms[number % len(forms)]
+    keys, values = (_values(form[kind], _PASSAGES, draw) for kind in ("keys", "value"))
+    wordings = cycle(draw.sample(form["wordings"], len(form["wordings"])))
+    passages = [_filled(next(wordings), key, value, draw) for key, value in zip(keys, values, strict=True)]
+    draw.shuffle(passages)
+    question, opening = (_filled(form[part], keys[0], "", draw) for part in ("question", "opening"))
+    return Example(question, list(map(Source, passages)), (values[0],), (values[0],), opening=opening)
 
 
 def _changed(kind: str, old: str, draw: random.Random) -> str:

@@ -21,7 +21,7 @@ from qcfuse_eval.data.datasets import (
     sample_examples,
     written_examples,
 )
-from qcfuse_eval.data.look_alikes import edits, look_alikes, tables
+from qcfuse_eval.data.look_alikes import edits, look_alikes, roles, tables
 from qcfuse_eval.data.squad import DISTRACTORS
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
     "edits": partial(edits, "report"),
     "look-alikes-tuning": partial(look_alikes, "tuning"),
     "edits-tuning": partial(edits, "tuning"),
+    "roles": partial(roles, "report"),
+    "roles-tuning": partial(roles, "tuning"),
     "tables": tables,
 }
 """Generated tasks of a fixed length."""

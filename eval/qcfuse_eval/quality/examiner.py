@@ -51,7 +51,7 @@ class TrialExaminer:
 
     def _query(self, example: Example, short: bool) -> Query:
         return Query.of(
-            self._wordings[short].messages(example.question, example.language),
+            self._wordings[short].messages(example),
             passages=example.passages,
             method="full",
             max_tokens=_ANSWER_TOKENS,

@@ -129,10 +129,7 @@ class TrialRunner:
             messages, variables = self._wording.with_tools(example.question, example.tools)
             options |= {"max_tokens": max(self._conditions.max_tokens, _CALL_TOKENS)}
         else:
-            messages, variables = (
-                self._wording.messages(example.question, example.language, passages * finds),
-                {},
-            )
+            messages, variables = self._wording.messages(example, passages * finds), {}
             options |= {
                 "max_tokens": self._conditions.max_tokens,
                 "sampling": {"end_tokens": self._wording.end_tokens},
@@ -146,7 +143,7 @@ class TrialRunner:
             tenant=TENANT,
             # A prefix cache must not hand one trial's exact KV to another that is compared with it.
             salt="" if variant.selector else uuid.uuid4().hex,
-            scored=self._runtime.prompts.text_tokens(example.answers[0]),
+            scored=self._runtime.prompts.text_tokens(" " * bool(example.opening) + example.answers[0]),
         )
 
     def _finds(self, example: Example) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from qcfuse.example import Example
 from qcfuse.generation import Generation
 from qcfuse.prompt.builder import DEFAULT_SYSTEM, PromptBuilder
 from qcfuse.prompt.messages import Message
@@ -37,13 +38,16 @@ class Wording:
         # Tokens, and not a stop string, so that the engine ends by itself and goes on to score.
         self.end_tokens = prompts.end_tokens | {n for spelled, n in vocabulary.items() if _CLOSING in spelled}
 
-    def messages(self, question: str, language: str = "en", pasted: Sequence[Passage] = ()) -> list[Message]:
+    def messages(self, example: Example, pasted: Sequence[Passage] = ()) -> list[Message]:
         """Passages that are `pasted` stand in the user's message, as an application would put them."""
-        instruction, opening = _SHORT.get(language, _SHORT["en"])
-        asked = f"{question} {self._instruction or instruction}" if self._short else question
+        instruction, opening = _SHORT.get(example.language, _SHORT["en"])
+        asked, opened = example.question, example.opening
+        if self._short and not opened:
+            asked = f"{asked} {self._instruction or instruction}"
+            opened = (self._opening or opening) + _CLOSING
         if pasted:
             asked = f"{''.join(f'[{n}] {render(p)}' for n, p in enumerate(pasted, 1))}Question: {asked}"
-        begun = [{"role": "assistant", "content": (self._opening or opening) + _CLOSING}] * self._short
+        begun = [{"role": "assistant", "content": opened}] * bool(opened)
         return [{"role": "system", "content": self._system}, {"role": "user", "content": asked}, *begun]
 
     def with_tools(self, question: str, tools: Sequence[Any]) -> tuple[list[Message], dict[str, Any]]:
