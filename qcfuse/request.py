@@ -16,7 +16,7 @@ from qcfuse.methods.registry import settings_of
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.look_alikes import Doubt, doubt
 from qcfuse.prompt.spelling import Speller
-from qcfuse.prompt.tokens import Prompt
+from qcfuse.prompt.tokens import Chunk, Prompt
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -51,6 +51,9 @@ class Ratio(NamedTuple):
             usual if given is None else given, min(profile.ratio, highest), usual * _SHORT_CONTEXT_TOKENS
         )
 
+    def at_most(self, share: float) -> "Ratio":
+        return Ratio(min(self.share, share), min(self.uncorrected, share), self.tokens)
+
     def served(self, cached_tokens: float, *, corrected: bool) -> float:
         """Only the engine knows how many tokens its prefix cache leaves, and if it has the correction."""
         enough = self.tokens / max(cached_tokens, 1) if corrected else 1
@@ -75,15 +78,21 @@ class Recipe:
     """That method."""
     adapter: str = ""
     """SGLang's name for the request's LoRA adapter. It is the adapter's weights that name the KV."""
+    with_company: bool = False
+    """Whether a chunk that has company is encoded behind it."""
 
     @classmethod
     def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "Recipe":
-        primer = prompts.primer(selector.primer_text) if selector.encoding == "primed" else ()
+        primer = prompts.primer(selector.primer_text) if selector.encoding != "bare" else ()
         # A method that needs no anchors shares the entries of those with the usual ones.
         anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
         code = own_code(selector)
         method = selector if code else None
-        return cls(primer, anchoring.anchor_rule, anchoring.anchor_share, digest(tenant, salt), code, method)
+        anchors, with_company = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
+        return cls(primer, *anchors, digest(tenant, salt), code, method, with_company=with_company)
+
+    def company_of(self, chunk: Chunk) -> tuple[int, ...]:
+        return chunk.company if self.with_company else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,13 +163,16 @@ def decide(
     fitted = profile.correction_for(selector)
     callers_own = ratio if steered_from is None or ratio == 1 else None
     is_cautious = prompt.spans and selector.cautious and callers_own is None
-    doubted = doubt(prompt, speller, request.prefix_namespace) if is_cautious else Doubt()
+    doubted = Doubt()
+    if is_cautious:
+        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=request.recipe.with_company)
+    usual = Ratio.of(profile, selector, ratio, steered_from)
     # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
     return replace(
         request,
         selector=selector,
-        ratio=Ratio.of(profile, selector, ratio, steered_from),
+        ratio=usual if steered_from is not None else usual.at_most(doubted.most_ratio),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
         distrusted=doubted.positions,

@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,7 +33,7 @@ from qcfuse.prompt.detokenizer import Detokenizer
 from qcfuse.prompt.messages import count_characters, question_of
 from qcfuse.prompt.passages import render
 from qcfuse.prompt.template import write_turn
-from qcfuse.prompt.tokens import Prompt
+from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.corpus import Corpus
@@ -48,7 +49,11 @@ from qcfuse.upkeep import scrub
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_CHUNKS_A_CALL = 8
+_CHUNKS_A_CALL, _CHUNKS_A_WRITE = 16, 256
+
+
+def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 @dataclass(eq=False)
@@ -156,7 +161,7 @@ class Runtime:
 
     def _worded(self, query: Query, sources: Sequence[Source]) -> Prompt:
         """The messages with passages, in our wording or in the caller's template."""
-        chunks, window = self.prompts.chunks(sources, query.tenant), self.engine.window
+        chunks, window = self.chunks(sources, query.tenant, query.salt), self.engine.window
         if query.template is None:
             return self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
         # A template may show less than a whole passage, but the whole is encoded.
@@ -164,6 +169,9 @@ class Runtime:
         turn = write_turn(query.template, question_of(query.messages), sources)
         window.check_characters(len(turn), "The template's output")
         return self.prompts.build_worded(query.messages, turn, sources, chunks, query.chat_template_kwargs)
+
+    def chunks(self, passages: Sequence[Passage], tenant: str, salt: str) -> list[Chunk]:
+        return self.finder.with_company(self.prompts.chunks(passages, tenant), tenant, salt)
 
     def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
         return Recipe.of(selector, self.prompts, tenant, salt)
@@ -208,15 +216,30 @@ class Runtime:
         recipe = self.recipe(selector, tenant, salt)
         sizes = [self._file_bytes(load(item), recipe, at) for at, item in enumerate(items, numbered_from)]
         first = first_that_fits(sizes, self.folder.settings.disk_budget, progress)
-        encoded = 0
-        for start in track(range(first, len(items), _CHUNKS_A_CALL), "Computing KV", enabled=progress):
-            loaded = [(item, own) for item in items[start : start + _CHUNKS_A_CALL] if (own := load(item))]
-            chunks = [self.prompts.chunk(passage, tenant) for _, passage in loaded]
-            encoded += self.engine.precompute(chunks, recipe)
-            self.finder.add(chunks, tenant, salt)
-            if removed_meanwhile := [passage for item, passage in loaded if not load(item)]:
-                self.forget(removed_meanwhile, tenant)
+        items, encoded, companies = items[first:], 0, list[int]()
+        # All are made known first, since a passage's company depends on which others there are.
+        for some in _batched(items, _CHUNKS_A_WRITE):
+            with self._loaded(some, load, tenant) as passages:
+                self.finder.add(self.prompts.chunks(passages, tenant), tenant, salt)
+        for item in items:
+            chunks = self.chunks(list(filter(None, [load(item)])), tenant, salt)
+            companies.append(hash(chunks[0].company) if chunks else 0)
+        # The passages of a call that have one company share the work of encoding it.
+        order = [item for _, item in sorted(zip(companies, items, strict=True), key=itemgetter(0))]
+        for some in track(_batched(order, _CHUNKS_A_CALL), "Computing KV", enabled=progress):
+            with self._loaded(some, load, tenant) as passages:
+                encoded += self.engine.precompute(self.chunks(passages, tenant, salt), recipe)
         return encoded
+
+    @contextmanager
+    def _loaded(
+        self, items: Sequence[T], load: Callable[[T], Passage | None], tenant: str
+    ) -> Iterator[list[Passage]]:
+        """Whatever is stored of a passage that another process removes meanwhile is removed again."""
+        loaded = [(item, passage) for item in items if (passage := load(item))]
+        yield [passage for _, passage in loaded]
+        if removed := [passage for item, passage in loaded if not load(item)]:
+            self.forget(removed, tenant)
 
     def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
         if passage is None:

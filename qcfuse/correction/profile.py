@@ -40,7 +40,7 @@ class Profile:
 
     def correction_for(self, method: Selector | None) -> Fitted | None:
         """It was fitted to KV behind the built-in primer, and suits no other."""
-        if method is None or not method.corrected or method.encoding != "primed":
+        if method is None or not method.corrected or method.encoding == "bare":
             return None
         transforms = type(method).transform_kv is not Selector.transform_kv
         return (

@@ -12,7 +12,7 @@ from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.adapter import read_adapter
 from qcfuse.fusion.anchors import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
 from qcfuse.fusion.encode import encode, prime, shape_entry
-from qcfuse.fusion.rotary import levels_of
+from qcfuse.fusion.rotary import Repositioner, levels_of
 from qcfuse.fusion.seam import KV, Model
 from qcfuse.hashing import digest
 from qcfuse.kv.backend import DISK
@@ -73,6 +73,7 @@ class ChunkStore:
             chunk.tokens,
             recipe.anchor_rule + recipe.own_code,
             [anchors],
+            *filter(None, [recipe.company_of(chunk)]),
         )
         return EntrySpec(f"{chunk.owner}-{content}", self.geometry, len(chunk.tokens), anchors)
 
@@ -102,21 +103,36 @@ class ChunkStore:
         for entry in self.find(chunks, recipe, Guard()).values():
             self.cache.keep_anchors(entry.spec.name, entry.read_anchors(self.geometry.layers))
 
-    @torch.inference_mode()
     def encode(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
+        entries: dict[Chunk, MemoryEntry] = {}
+        for company in dict.fromkeys(map(recipe.company_of, chunks)):
+            kin = [chunk for chunk in chunks if recipe.company_of(chunk) == company]
+            entries.update(zip(kin, self._encode_kin(kin, recipe), strict=True))
+        return [entries[chunk] for chunk in chunks]
+
+    @torch.inference_mode()
+    def _encode_kin(self, chunks: Sequence[Chunk], recipe: Recipe) -> list[MemoryEntry]:
+        """They have one company. Keys are moved back, so that every entry starts where the primer ends."""
+        primed, company = self._primed(recipe.primer), recipe.company_of(chunks[0])
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
         watch = (lambda _, own: queries.append(own.clone())) if recipe.anchor_rule in NEED_QUERIES else None
         method, adapter = recipe.method, None
         if method and method.encode_adapter:
             adapter = read_adapter(method.encode_adapter, method.name, self.model)
-        encoded = encode(self.model, tokens, self._primed(recipe.primer), watch, adapter)
+        encoded = encode(
+            self.model, tokens, prime(self.model, company, primed) if company else primed, watch, adapter
+        )
         by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
         entries = []
         for index, (chunk, (exact, summary)) in enumerate(zip(chunks, encoded, strict=True)):
             shaped, scores = shape_entry(method, self.model, exact)
             if scores is None:
                 scores = STORED_RULES[recipe.anchor_rule](self.model, shaped, [q[index] for q in by_chunk])
+            if company:
+                shaped = Repositioner(self.model, torch.full([len(chunk.tokens)], -len(company))).moved(
+                    shaped
+                )
             packed = (
                 pack(own, self.geometry.dtype, levels_of(self.model, slice(None), half))
                 for half, own in enumerate(shaped)

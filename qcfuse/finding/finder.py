@@ -143,10 +143,10 @@ class Finder:
                 break
             known = [own for own in known if own.owner not in passed]
             copies = find_copies(known, outline, self._prompts.speller)
+        chunks = self._with_company([_chunk(copy.known) for copy in fusable], tenant, namespace)
         placed = (
             Span(chunk, run.start, run.first, run.length)
-            for copy in fusable
-            for chunk in [_chunk(copy.known)]
+            for copy, chunk in zip(fusable, chunks, strict=True)
             for run in copy.runs
         )
         spans = tuple(sorted(placed, key=lambda span: span.start))  # One copy may stand within another.
@@ -170,7 +170,11 @@ class Finder:
         """Make passages known."""
         if chunks:
             self._forgetter.catch_up()  # So that no earlier removal can pass for a later one.
-            self._index.add(self._known(chunks, tenant, salt))
+            self._index.add(self._known(chunks, tenant, salt), self._prompts.templates)
+
+    def with_company(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Chunk]:
+        """Each passage that is known to be of a kind gets the text that it is encoded behind."""
+        return self._with_company(chunks, tenant, _name(tenant, salt))
 
     def add_documents(self, tenant: str) -> None:
         """Make known whatever the tenant has indexed since the last time."""
@@ -245,6 +249,10 @@ class Finder:
     def _scope(self, tenant: str) -> bytes:
         return scope_of(tenant, self._prompts)
 
+    def _with_company(self, chunks: Sequence[Chunk], tenant: str, namespace: bytes) -> list[Chunk]:
+        companies = self._index.companies([chunk.owner for chunk in chunks], self._scope(tenant), namespace)
+        return [chunk._replace(company=own) for chunk, own in zip(chunks, companies, strict=True)]
+
     def _known(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Known]:
         scope, namespace, now = self._scope(tenant), _name(tenant, salt), self._forgetter.now()
         return [Known(chunk.owner, scope, namespace, Text(chunk.tokens), used=now) for chunk in chunks]
@@ -257,7 +265,7 @@ class Finder:
             numbers = range(first, min(first + 256, added))
             passages = {n: own for n in numbers if (own := documents.source(tenant, n))}
             chunks = self._prompts.chunks(list(passages.values()), tenant)
-            self._index.add(self._known(chunks, tenant, ""), (scope, numbers.stop))
+            self._index.add(self._known(chunks, tenant, ""), self._prompts.templates, (scope, numbers.stop))
             removed_meanwhile = [own for n, own in passages.items() if not documents.source(tenant, n)]
             self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile], documents=True)
 
@@ -288,9 +296,9 @@ class Finder:
                     Known(digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now)
                 )
             if learned:
-                evicted = self._index.learn(learned, tenant, era)
+                evicted = self._index.learn(learned, self._prompts.templates, tenant, era)
                 if era == self._forgetter.era(tenant):
-                    encode_later(list(map(_chunk, learned)))
+                    encode_later(self._with_company(list(map(_chunk, learned)), tenant, namespace))
                 if evicted:
                     self._forgetter.follow()
         except Exception as error:  # Nobody waits for this, and the text merely stays unknown.

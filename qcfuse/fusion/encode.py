@@ -31,13 +31,16 @@ class Encoded(NamedTuple):
 
 
 @torch.inference_mode()
-def prime(model: Model, tokens: Sequence[int] = ()) -> Primed:
+def prime(model: Model, tokens: Sequence[int] = (), behind: Primed | None = None) -> Primed:
+    """With `behind`, the tokens continue that primer."""
+    start, tokens = (len(behind.tokens), (*behind.tokens, *tokens)) if behind else (0, tokens)
     kv, end = model.geometry.empty(len(tokens), model.device), len(tokens)
-    states = {0: dict(enumerate(model.blank))}
-    if tokens:
-        window = PrefillWindow(
-            as_ids(tokens), torch.arange(end, device=model.device), range(end), states=states
-        )
+    slots = torch.arange(end, device=model.device)
+    states = {start: dict(behind.state if behind else enumerate(model.blank))}
+    if behind:
+        kv.write(slots[:start], behind.kv)
+    if end > start:
+        window = PrefillWindow(as_ids(tokens), slots, range(start, end), states=states)
         recompute(model, kv.layer, [window], kv_only=True)
     return Primed(tokens, kv, states.get(end, {}))
 

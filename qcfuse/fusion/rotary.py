@@ -51,7 +51,11 @@ class Repositioner:
 
     def stacked(self, stored: KV) -> KV:
         """Of the first layers, with one rotation for each kind of layer."""
-        keys, values = fetch(self._model, slice(len(stored.keys)), stored)
+        return self.moved(fetch(self._model, slice(len(stored.keys)), stored))
+
+    def moved(self, stacked: KV) -> KV:
+        """Of KV that is on the device already, in floating point."""
+        keys, values = stacked
         moved = rotate(keys, *self._turns[0])
         for kind, turn in enumerate(self._turns[1:], 1):
             layers = [layer for layer in range(len(keys)) if self._kinds[layer] == kind]

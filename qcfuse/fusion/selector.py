@@ -15,7 +15,10 @@ class Selector(ABC):
     name: str = "custom"
     """What the stats call it."""
     encoding: str = "primed"
-    """What stands before a chunk when its KV is computed: "primed" (a fixed chat opening) or "bare"."""
+    """What stands before a chunk when its KV is computed: nothing if "bare", and else a fixed chat opening.
+
+    With "kin", a chunk that shares a template with others also gets made-up passages of that template.
+    """
     primer_text: str | None = None
     """Text to prime with, in place of the built-in passages."""
     corrected: bool = False

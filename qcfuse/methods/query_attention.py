@@ -38,7 +38,7 @@ class QueryAttention(Selector):
     """
 
     name: str = "qcfuse"
-    encoding: str = "primed"
+    encoding: str = "kin"
     anchor_rule: str = "high-norm"
     anchor_share: float = 0.1
     critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None

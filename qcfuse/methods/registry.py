@@ -18,7 +18,7 @@ from qcfuse.methods.baselines import CacheBlend
 from qcfuse.methods.built_in import BUILT_IN
 from qcfuse.methods.query_attention import QueryAttention
 
-ENCODINGS = ("primed", "bare")
+ENCODINGS = ("kin", "primed", "bare")
 MAX_METHOD_CHARACTERS = 1024
 _COMMON = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
 """The settings that every selector inherits."""

@@ -24,6 +24,7 @@ from qcfuse.prompt.messages import Message, asking, map_texts, question_of
 from qcfuse.prompt.passages import check_text, owner_of, render
 from qcfuse.prompt.spelling import Speller
 from qcfuse.prompt.template import locate
+from qcfuse.prompt.templates import Templates
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.structure.calls import CallFormat, find_format, shows_tools
 from qcfuse.structure.form import Form
@@ -122,6 +123,7 @@ class PromptBuilder:
         self._text.encode_special_tokens = True
 
         self.speller = Speller(self.tokenizer, self.markup_tokens)
+        self.templates = Templates(self.speller, self.tokenizer.get_vocab_size(with_added_tokens=False))
         self.end_tokens = end_tokens(spec, self._template)
         self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)

@@ -3,7 +3,8 @@
 Passages that were encoded apart have never seen one another. If they have one wording, their keys are
 nearly the same, and the model copies a value from the wrong one. Recomputing just their sentences removes
 most of the error, but the choice between such values is so close that what is left still turns answers.
-So where the question is about look-alikes, nothing is reused.
+So where the question is about look-alikes, they are reused only if they were encoded behind their own kind
+(`templates.py`) and the question names one of them (`asked.py`).
 """
 
 from bisect import bisect
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qcfuse.prompt.asked import WHOLE_TOKENS, named, with_rivals
 from qcfuse.prompt.spelling import QUESTION_MARKS, Spelled, Speller, sentences
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.prompt.wordings import FEWEST_IN_A_CLAUSE, Sets, Wording, hashes, statements_of, stems_of
@@ -29,6 +31,10 @@ _MOST_ALIKE = 0.4
 _MOST_ANSWERING = 2
 _MOST_COMPARED = 64
 """So many statements are compared with all others for the question, and as many for the text as a whole."""
+_LEAST_OF_A_LIST = 0.6
+"""With so much of the text in short passages, they may each give one fact of a kind, however it is worded."""
+_MOST_FOR_A_CHOICE, _LEAST_RATIO = 0.395, 0.05
+"""The share that is computed for a choice. With less than the second left, a probe does not pay."""
 
 
 class _Family(NamedTuple):
@@ -142,21 +148,55 @@ class Doubt(NamedTuple):
     """Of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
     choice_from: int | None = None
     """If the answer may be a choice among look-alikes: where the first stands, after any earlier turns."""
+    most_ratio: float = 1.0
+    """What may be recomputed besides."""
 
 
-def doubt(prompt: Prompt, speller: Speller, namespace: str = "") -> Doubt:
-    spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question).text
+def doubt(prompt: Prompt, speller: Speller, namespace: str = "", *, with_company: bool = False) -> Doubt:
+    """Passages have their company only if the method encodes them `with_company`."""
+    spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question)
+    marked, rivals = _look_alikes(prompt, spelled, question.text, namespace)
+    asked, spans = named(prompt, spelled, question), prompt.spans
+    suited = [span for span in spans if with_company and span.chunk.company]
+
+    def is_suited(position: int) -> bool:
+        return any(span.start <= position < span.end for span in suited)
+
+    has_kin = bool(asked) and len(suited) > _MANY and is_suited(asked[0].start)
+    if rivals is not None and not (has_kin and all(map(is_suited, rivals or [s.start for s in spans]))):
+        return Doubt(prompt.context, min((at for at in rivals if at >= prompt.history), default=None))
+    short, cached = [span for span in spans if len(span.chunk.tokens) <= WHOLE_TOKENS], len(prompt.context)
+    is_list = len(short) > _MANY and sum(span.length for span in short) > _LEAST_OF_A_LIST * cached
+    if not (has_kin or (asked and is_list)):
+        return Doubt(_cached(marked.union(*asked[:1]), prompt))
+    kin = suited if has_kin else short
+    chosen = with_rivals(asked, kin, prompt, spelled, int(_MOST_FOR_A_CHOICE * cached))
+    choice_from = next((span.start for span in kin if span.start >= prompt.history), None)
+    if not has_kin:
+        return Doubt(_cached(chosen | marked, prompt), choice_from)
+    left = _MOST_FOR_A_CHOICE - len(chosen) / cached
+    return Doubt(tuple(sorted(chosen)), choice_from, left if left >= _LEAST_RATIO else 0.0)
+
+
+def _cached(positions: set[int], prompt: Prompt) -> tuple[int, ...]:
+    return tuple(filter(positions.__contains__, prompt.context)) if positions else ()
+
+
+def _look_alikes(
+    prompt: Prompt, spelled: Spelled, question: str, namespace: str
+) -> tuple[set[int], list[int] | None]:
+    """The positions of sentences that have look-alikes and, if the answer may be a choice among some, where
+    each of those starts."""
     statements, marked = _Statements(prompt, spelled, question, namespace), list[int]()
     if not (is_whole := statements.is_whole):
-        return Doubt()
+        return set(), None
 
     ranked = (relevances := statements.relevance(question)).argsort(kind="stable").tolist()
     relevance: list[float] = relevances.tolist()
     for at, family in statements.families([n for n in ranked[-_MOST_COMPARED:] if relevance[n] >= _RELATED]):
         if _is_decisive(is_whole[at], relevance[at], family):
             cached = [statements.chars(own) for own in family.members if statements.passages[own] >= 0]
-            starts = [spelled.tokens(chars).start for chars in cached]
-            return Doubt(prompt.context, min((own for own in starts if own >= prompt.history), default=None))
+            return set(), [spelled.tokens(chars).start for chars in cached]
         marked += family.members * (relevance[at] >= _ASKED)
 
     if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED:
@@ -173,6 +213,5 @@ def doubt(prompt: Prompt, speller: Speller, namespace: str = "") -> Doubt:
         alike += len(statements.chars(at)) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
     if alike > _MOST_ALIKE * sum(len(statements.chars(at)) for at in sample):
-        return Doubt(prompt.context)
-    positions = set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked))))
-    return Doubt(tuple(filter(positions.__contains__, prompt.context)) if positions else ())
+        return set(), []
+    return set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked)))), None

@@ -15,6 +15,8 @@ class Chunk(NamedTuple):
     tokens: tuple[int, ...]
     owner: str
     """Names the passage and its tenant."""
+    company: tuple[int, ...] = ()
+    """What stands between the primer and the chunk while it is encoded."""
 
 
 class Span(NamedTuple):

@@ -89,7 +89,7 @@ class Timer:
         if selector := resolve_method(setup.method):
             started = perf_counter()
             encoded = runtime.precompute(example.passages, lambda passage: passage, selector, DEFAULT_TENANT)
-            chunks = {runtime.prompts.chunk(passage, DEFAULT_TENANT) for passage in example.passages}
+            chunks = set(runtime.chunks(example.passages, DEFAULT_TENANT, ""))
             if self._warm and encoded == len(chunks):
                 self.encoding_s += perf_counter() - started
                 self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)

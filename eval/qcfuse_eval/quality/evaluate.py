@@ -59,7 +59,8 @@ def evaluation(
         runtime = Runtime.open(folder, settings, EngineChoice(setup.engine), setup.device, tiers=False)
         stack.enter_context(closing(runtime))
         runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, methods)
-        rows = run_all(runner, tasks, compared)
+        with runner.pool([example for examples in tasks.values() for example in examples]):
+            rows = run_all(runner, tasks, compared)
         described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
         return write_up(out, rows, compared, described, tolerance)
 

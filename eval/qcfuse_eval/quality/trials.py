@@ -1,15 +1,17 @@
 """Asking one question with each method, and scoring the answers against the gold one and full prefill's."""
 
 import json
+import random
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.pipeline import LOOK_ALIKES
+from qcfuse.engines.pipeline import LOOK_ALIKES, MOST_DISTRUSTED
 from qcfuse.errors import EngineError
 from qcfuse.example import Example
 from qcfuse.generation import Generation
@@ -87,6 +89,21 @@ class TrialRunner:
             "context": conditions.context,
             "versions": {package: version(package) for package in packages},
         }
+
+    @contextmanager
+    def pool(self, examples: Sequence[Example]) -> Iterator[None]:
+        """Make all their passages known, in a seeded order, so that none gets its company from its prompt."""
+        runtime = self._runtime
+        passages = list(
+            {render(own): own for e in examples if not self._finds(e) for own in e.passages}.values()
+        )
+        random.Random(0).shuffle(passages)
+        runtime.finder.add(runtime.prompts.chunks(passages, TENANT), TENANT, "")
+        try:
+            yield
+        finally:
+            if not self._conditions.keep_kv:
+                runtime.forget(passages, TENANT)
 
     def run(self, example: Example, fused: Sequence[Variant]) -> list[Row]:
         """Full prefill's row and then each variant's, running only what the journal lacks."""
@@ -184,12 +201,12 @@ class TrialRunner:
         assert variant.selector is not None
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
         if engine.chunks:
-            chunks = [runtime.prompts.chunk(passage, TENANT) for passage in example.passages]
+            chunks = runtime.chunks(example.passages, TENANT, "")
             engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
 
     def _may_be_prefilled(self, query: Query) -> bool:
         request, _ = self._runtime.request(query, Trace())
-        return 2 * len(request.distrusted) > len(request.prompt.context)
+        return len(request.distrusted) > MOST_DISTRUSTED * len(request.prompt.context)
 
     def _make_known(self, example: Example, query: Query) -> None:
         """The offline step for a trial that has a salt of its own, since it may leave exact KV behind."""

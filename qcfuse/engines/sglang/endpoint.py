@@ -163,7 +163,7 @@ class Endpoint:
             seeded = sampling.seed is not None and sampling.temperature > 0
             if seeded and not self._arguments.enable_deterministic_inference:
                 raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
-        runs += [recipe.primer, *(chunk.tokens for chunk in chunks)]
+        runs += [recipe.primer, *(chunk.company + chunk.tokens for chunk in chunks)]
         if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
             raise ValueError("A token id is outside the model's vocabulary.")
         if recipe.anchor_rule not in STORED_RULES or not 0 <= recipe.anchor_share <= 1:
@@ -173,7 +173,7 @@ class Endpoint:
         for chunk in chunks:
             if not re.fullmatch("[0-9a-f]{32}", chunk.owner) or not chunk.tokens:
                 raise ValueError("A passage has no tokens, or a malformed owner.")
-            if len(recipe.primer) + len(chunk.tokens) > window:
+            if len(recipe.primer) + len(recipe.company_of(chunk)) + len(chunk.tokens) > window:
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
     def _request(self, job: wire.Work) -> Any:

@@ -19,7 +19,7 @@ from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.request import Recipe, Request
 
-PROTOCOL = 8
+PROTOCOL = 9
 AUDITED_LIKELIEST = 1024
 """An audit scores only so many tokens at each place, since SGLang is slow to list a whole vocabulary."""
 

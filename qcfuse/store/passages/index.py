@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from qcfuse.hashing import digest
 from qcfuse.prompt.matching import GRAM, LEAST_SHARED, Text
+from qcfuse.prompt.templates import Templates
 from qcfuse.scratch import Scratch
 from qcfuse.store.db.database import Database
 from qcfuse.store.db.environment import DATA
@@ -20,6 +21,7 @@ from qcfuse.store.locks import locked
 from qcfuse.store.modes import make_folder
 from qcfuse.store.passages import forgettings, removals
 from qcfuse.store.passages.forgettings import tenant_key
+from qcfuse.store.passages.kinds import sort_into_kinds
 from qcfuse.store.passages.removals import Removed
 from qcfuse.store.passages.rows import TABLES, Known, Rows, mark_keys
 
@@ -98,27 +100,38 @@ class PassageIndex:
         """The number of the first chunk of the catalogue that has not been added."""
         return self.read(lambda rows: rows.counter(_INDEXED + scope)) or 0
 
-    def add(self, passages: Sequence[Known], indexed: tuple[bytes, int] | None = None) -> None:
+    def add(
+        self, passages: Sequence[Known], templates: Templates, indexed: tuple[bytes, int] | None = None
+    ) -> None:
         """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents."""
 
         def work(rows: Rows) -> None:
-            for known in passages:
-                rows.add(known, document=bool(indexed))
+            sort_into_kinds(rows, [rows.add(known, document=bool(indexed)) for known in passages], templates)
             if indexed:
                 rows.set_counter(_INDEXED + indexed[0], indexed[1])
 
         self.write(work)
 
-    def learn(self, passages: Sequence[Known], tenant: str, era: str) -> list[str]:
+    def learn(self, passages: Sequence[Known], templates: Templates, tenant: str, era: str) -> list[str]:
         """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
 
         def work(rows: Rows) -> list[str]:
             for known in passages if era == era_after(forgettings.count(rows, tenant), tenant) else ():
                 rows.set_tenant(known.scope, tenant_key(tenant))
-                rows.add(known)
+                sort_into_kinds(rows, [rows.add(known)], templates)
             return trim(rows)
 
         return self.write(work)
+
+    def companies(self, owners: Sequence[str], scope: bytes, namespace: bytes) -> list[tuple[int, ...]]:
+        """Empty for one that is unknown, or of no kind."""
+
+        def work(rows: Rows) -> list[tuple[int, ...]]:
+            numbers = (rows.number_of(owner, scope, namespace) for owner in owners)
+            kinds = (rows.kind_of(number) if number else None for number in numbers)
+            return [kind.company if kind else () for kind in kinds]
+
+        return self.read(work) or [()] * len(owners)
 
     def touch(self, owners: Collection[str], now: float) -> None:
         """Note that these learned passages were found."""

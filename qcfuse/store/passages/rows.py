@@ -1,13 +1,14 @@
 """The rows of the index of passages. docs/store.md gives the tables."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from qcfuse.prompt.matching import Text
+from qcfuse.prompt.templates import Kind
 from qcfuse.store.db.transaction import Transaction
 
 TABLES = ("passages", "marks", "owners", "learned", "counters")
@@ -16,6 +17,7 @@ ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 ANY_TENANT = bytes(16)
 
 _DOCUMENT, _PRECOMPUTED, _TENANT = b"in a document ", b"precomputed ", b"tenant of "
+_SKETCH, _ALIKE, _KIND = b"sketch ", b"alike ", b"kind "
 _HEAD = struct.Struct(">16s8s8s?8s")
 
 
@@ -88,7 +90,7 @@ class Rows:
         return self.numbers("owners", bytes.fromhex(owner))
 
     def numbers(self, table: str, prefix: bytes, most: int | None = None) -> list[bytes]:
-        """Every key but those of `counters` ends with a passage's number."""
+        """Of keys that end with a passage's number."""
         return [key[-8:] for key, _ in islice(self.tables.scan(table, prefix), most)]
 
     def last_number(self) -> int:
@@ -115,10 +117,39 @@ class Rows:
         if tenant not in (ANY_TENANT, self.tenant_of(scope)):
             self.tables.put("counters", _TENANT + scope, tenant)
 
-    def add(self, known: Known, *, document: bool = False) -> None:
-        """One that is there already keeps its number."""
-        there = self.numbers("owners", bytes.fromhex(known.owner) + known.scope + known.namespace)
-        number = there[0] if there else _number(self.counter(b"passages", 1))
+    def number_of(self, owner: str, scope: bytes, namespace: bytes) -> bytes | None:
+        return next(iter(self.numbers("owners", bytes.fromhex(owner) + scope + namespace)), None)
+
+    def kind_of(self, number: bytes) -> Kind | None:
+        if not (saved := self.tables.get("counters", _KIND + number)):
+            return None
+        length, *tokens = np.frombuffer(saved, "<i4").tolist()
+        return Kind(tuple(tokens[:length]), tuple(tokens[length:]))
+
+    def set_kind(self, number: bytes, kind: Kind) -> None:
+        saved = np.array([len(kind.template), *kind.template, *kind.company], "<i4")
+        self.tables.put("counters", _KIND + number, saved.tobytes())
+
+    def set_sketch(self, number: bytes, hashes: Sequence[int]) -> None:
+        if hashes:
+            self.tables.put("counters", _SKETCH + number, b"".join(map(_number, hashes)))
+            for key in self._alike_keys(number):
+                self.tables.put("counters", key + number, b"")
+
+    def sharing_a_hash(self, number: bytes, most: int) -> list[bytes]:
+        """For each hash in a passage's sketch, at `most` so many of its tenant and salt that have it."""
+        return [other for key in self._alike_keys(number) for other in self.numbers("counters", key, most)]
+
+    def _alike_keys(self, number: bytes) -> list[bytes]:
+        sketch, known = self.tables.get("counters", _SKETCH + number) or b"", self.get(number)
+        return [
+            _ALIKE + known.scope + known.namespace + sketch[at : at + 8] for at in range(0, len(sketch), 8)
+        ]
+
+    def add(self, known: Known, *, document: bool = False) -> bytes:
+        """Returns its number, which one that is there already keeps."""
+        there = self.number_of(known.owner, known.scope, known.namespace)
+        number = there or _number(self.counter(b"passages", 1))
         if not there:
             self.tables.put("passages", number, known.row())
             for table, key in self._keys(known):
@@ -130,6 +161,7 @@ class Rows:
             self.set_counter(_DOCUMENT + number, 1)
         elif not known.learned:
             self.set_counter(_PRECOMPUTED + number, round(1e6 * known.used))
+        return number
 
     def remove_owners(self, owners: Iterable[str], *, documents: bool = False) -> None:
         """A passage that is in a document stays, unless the `documents` have let it go."""
@@ -143,6 +175,7 @@ class Rows:
             ("passages", b""),
             ("counters", _DOCUMENT),
             ("counters", _PRECOMPUTED),
+            *(("counters", key) for key in (_KIND, _SKETCH, *self._alike_keys(number))),
             *self._keys(known),
         ]:
             self.tables.delete(table, key + number)
