@@ -193,10 +193,12 @@ class Runtime:
     ) -> IndexReport:
         report, numbers = self.corpus.add(roots, tenant, progress)
         self.catch_up()
-        self.finder.add_documents(tenant)
-        if precompute:
-            load = partial(self.corpus.catalogue.source, tenant)
-            report.encoded = self.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
+        try:
+            if precompute:
+                load = partial(self.corpus.catalogue.source, tenant)
+                report.encoded = self.precompute(numbers, load, DEFAULT_METHOD, tenant, progress=progress)
+        finally:
+            self.finder.add_documents(tenant)
         return report
 
     def precompute(
@@ -217,10 +219,13 @@ class Runtime:
         sizes = [self._file_bytes(load(item), recipe, at) for at, item in enumerate(items, numbered_from)]
         first = first_that_fits(sizes, self.folder.settings.disk_budget, progress)
         items, encoded, companies = items[first:], 0, list[int]()
+        owners, earlier = set[str](), list[Chunk]()
         # All are made known first, since a passage's company depends on which others there are.
         for some in _batched(items, _CHUNKS_A_WRITE):
             with self._loaded(some, load, tenant) as passages:
-                self.finder.add(self.prompts.chunks(passages, tenant), tenant, salt)
+                chunks = self.prompts.chunks(passages, tenant)
+                earlier += (own for own in self.finder.add(chunks, tenant, salt) if own.owner not in owners)
+                owners.update(chunk.owner for chunk in chunks)
         for item in items:
             chunks = self.chunks(list(filter(None, [load(item)])), tenant, salt)
             companies.append(hash(chunks[0].company) if chunks else 0)
@@ -229,6 +234,9 @@ class Runtime:
         for some in track(_batched(order, _CHUNKS_A_CALL), "Computing KV", enabled=progress):
             with self._loaded(some, load, tenant) as passages:
                 encoded += self.engine.precompute(self.chunks(passages, tenant, salt), recipe)
+        for again in _batched(earlier if recipe.with_company else [], _CHUNKS_A_CALL):
+            self.engine.precompute(again, recipe)
+            self.forgetter.remove(self.forgetter.index.absent([chunk.owner for chunk in again]))
         return encoded
 
     @contextmanager

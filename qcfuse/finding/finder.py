@@ -166,11 +166,13 @@ class Finder:
         """Start learning from the prompts so far. It takes the GIL, so call it after the first token."""
         self._learner.wake()
 
-    def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> None:
-        """Make passages known."""
-        if chunks:
-            self._forgetter.catch_up()  # So that no earlier removal can pass for a later one.
-            self._index.add(self._known(chunks, tenant, salt), self._prompts.templates)
+    def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Chunk]:
+        """Make passages known. Returns the earlier ones that get company through them."""
+        if not chunks:
+            return []
+        self._forgetter.catch_up()  # So that no earlier removal can pass for a later one.
+        earlier = self._index.add(self._known(chunks, tenant, salt), self._prompts.templates)
+        return self.with_company(list(map(_chunk, earlier)), tenant, salt)
 
     def with_company(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Chunk]:
         """Each passage that is known to be of a kind gets the text that it is encoded behind."""

@@ -31,6 +31,8 @@ _MOST_ALIKE = 0.4
 _MOST_ANSWERING = 2
 _MOST_COMPARED = 64
 """So many statements are compared with all others for the question, and as many for the text as a whole."""
+_MOST_NAMED = 0.25
+"""A fact that makes up more of the text than this has few rivals, and is left to the method."""
 _LEAST_OF_A_LIST = 0.6
 """With so much of the text in short passages, they may each give one fact of a kind, however it is worded."""
 _MOST_FOR_A_CHOICE, _LEAST_RATIO = 0.395, 0.05
@@ -168,7 +170,9 @@ def doubt(prompt: Prompt, speller: Speller, namespace: str = "", *, with_company
     short, cached = [span for span in spans if len(span.chunk.tokens) <= WHOLE_TOKENS], len(prompt.context)
     is_list = len(short) > _MANY and sum(span.length for span in short) > _LEAST_OF_A_LIST * cached
     if not (has_kin or (asked and is_list)):
-        return Doubt(_cached(marked.union(*asked[:1]), prompt))
+        return Doubt(
+            _cached(marked.union(*(own for own in asked[:1] if len(own) <= _MOST_NAMED * cached)), prompt)
+        )
     kin = suited if has_kin else short
     chosen = with_rivals(asked, kin, prompt, spelled, int(_MOST_FOR_A_CHOICE * cached))
     choice_from = next((span.start for span in kin if span.start >= prompt.history), None)

@@ -55,8 +55,8 @@ def test_the_company_has_the_template_and_no_passages_facts_or_instructions(rag)
 def test_a_passage_that_was_cached_alone_is_encoded_again_once_its_kin_arrive(rag):
     assert (rag.precompute(STORES[:2]), companies(rag, STORES[:2])) == (2, [(), ()])
     assert rag.precompute(STORES[2:]) == 6
-    first, second = (rag.ask(ASKED, passages=STORES, max_tokens=1).stats for _ in range(2))
-    assert (first.chunk_misses, second.chunk_misses, second.method_used) == (2, 0, "qcfuse")
+    stats = rag.ask(ASKED, passages=STORES, max_tokens=1).stats
+    assert (stats.chunk_misses, stats.method_used, all(companies(rag, STORES))) == (0, "qcfuse", True)
 
 
 def test_company_crosses_neither_a_tenant_nor_a_salt(rag):

@@ -98,7 +98,8 @@ def test_ordinary_passages_are_trusted(share, passages):
 
 def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):
     passages = [
-        f"{text} This page was checked on {day} May." for day, text in enumerate([A, B, C, *PROSE[:3]], 1)
+        f"{text} This page was checked on {day} May."
+        for day, text in enumerate(map(" ".join, zip([A, B, C, *PROSE[:2]], PROSE[2:], strict=False)), 1)
     ]
     answer = rag.ask(QUESTION, passages=passages, max_tokens=1)
     stats, tokenizer = answer.stats, rag._runtime.prompts.tokenizer
@@ -107,7 +108,7 @@ def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):
     assert computed.count("This page was checked on") == len(passages)
 
 
-@pytest.mark.parametrize("known", [STORES, STORES[3:4]], ids=["all are known", "one is known"])
+@pytest.mark.parametrize("known", [STORES[2:4], STORES[3:4]], ids=["too few for a kind", "one is known"])
 @pytest.mark.parametrize("context", ["retrieve", "find"])
 def test_look_alikes_get_full_prefills_answer_and_the_stats_say_why(serve, context, known):
     served, salt = serve(), uuid.uuid4().hex

@@ -81,13 +81,14 @@ def _stored_chunks(folder: StoreFolder, prompts: PromptBuilder) -> Iterator[Chun
                     yield Chunk(tuple(text.tokens.tolist()), owner)
 
 
-def _prompt(query: Query, prompts: PromptBuilder, window: Window) -> Prompt:
+def _prompt(query: Query, prompts: PromptBuilder, window: Window, finder: Finder) -> Prompt:
     if query.template or (query.context == "retrieve" and query.passages is None):
         raise RequestError("An estimate cannot retrieve passages, or follow a template.")
     given = [query.messages, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
     window.check_characters(count_characters(given), "The request")
     if query.raw is None:
-        chunks = prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else ()
+        chunks = prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else []
+        chunks = finder.with_company(chunks, DEFAULT_TENANT, query.salt)
         prompt = prompts.build(query.messages, chunks, query.chat_template_kwargs)
     else:
         prompt = prompts.build_raw(query.raw)
@@ -111,9 +112,9 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
     pulse = RagPulse(log, prompts) if log.is_dir() else None
     known = list(_stored_chunks(folder, prompts))
     known += prompts.chunks(pulse.passages(), DEFAULT_TENANT) if pulse and traffic.indexed else []
-    yield Encoded(known, defaults.method, beforehand=True)
     with closing(finder := Finder(folder, prompts, store := Imagined(folder, forget))):
         finder.add(known, DEFAULT_TENANT, "")
+        yield Encoded(finder.with_company(known, DEFAULT_TENANT, ""), defaults.method, beforehand=True)
         clock, swept = Clock(log), 0.0
         for line, time, query in (
             pulse.requests(defaults, bad) if pulse else read_log(log, defaults, prompts, bad)
@@ -128,7 +129,7 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
                 store.expire()
                 finder.sweep()
             try:
-                prompt = _prompt(query, prompts, window)
+                prompt = _prompt(query, prompts, window, finder)
             except RequestError as error:
                 bad.add(line, cause_of(error))
                 continue

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.forgetting import ForgetKV, Forgetter
 from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.passages.rows import Rows
+from qcfuse.store.passages.rows import ALIKE, Rows
 
 T = TypeVar("T")
 
@@ -17,31 +17,36 @@ _HEAD_BYTES = 16
 """Of a key. A scan names at least so many of them, or none."""
 
 
+def _is_scanned(table: str, key: bytes) -> bool:
+    """Such a row has no value, and is looked for by the start of its key."""
+    return table in ("marks", "owners") or key.startswith(ALIKE)
+
+
 class _Tables:
     """As much of a `Transaction` as the index uses. Its numbers only grow, so rows stay in order."""
 
     def __init__(self) -> None:
         self._values: dict[str, dict[bytes, bytes]] = defaultdict(dict)
-        self._keys: dict[str, dict[bytes, list[bytes]]] = {"marks": {}, "owners": {}}
+        self._keys: dict[str, dict[bytes, list[bytes]]] = {"marks": {}, "owners": {}, "counters": {}}
 
     def get(self, table: str, key: bytes) -> bytes | None:
         return self._values[table].get(key)
 
     def put(self, table: str, key: bytes, value: bytes) -> None:
-        if table in self._keys:
+        if _is_scanned(table, key):
             self._keys[table].setdefault(key[:_HEAD_BYTES], []).append(key)
         else:
             self._values[table][key] = value
 
     def delete(self, table: str, key: bytes) -> None:
         self._values[table].pop(key, None)
-        if own := self._keys.get(table, {}).get(head := key[:_HEAD_BYTES]):
+        if _is_scanned(table, key) and (own := self._keys[table].get(head := key[:_HEAD_BYTES])):
             own.remove(key)
             if not own:
                 del self._keys[table][head]
 
     def scan(self, table: str, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
-        if table not in self._keys:
+        if not _is_scanned(table, prefix):
             return iter(self._values[table].items())
         return (
             (key, b"") for key in self._keys[table].get(prefix[:_HEAD_BYTES], ()) if key.startswith(prefix)

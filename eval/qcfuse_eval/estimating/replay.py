@@ -31,6 +31,10 @@ from qcfuse_eval.estimating.finding import Asked, Encoded, Expired
 _BUDGET_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 
 
+def _entry(chunk: Chunk, recipe: Recipe) -> tuple[str, str, bool]:
+    return *name_of(chunk, recipe), bool(recipe.company_of(chunk))
+
+
 class Disk:
     """KV files by their owners and namespaces. As on the real disk, the least recently used goes."""
 
@@ -39,11 +43,11 @@ class Disk:
         self._demand = demand
         self.budget, self.bytes, self.most_bytes, self._stored = budget, 0, 0, stored
         self.counts: Counter[str] = Counter()
-        self._sizes: OrderedDict[tuple[str, str], int] = OrderedDict()
+        self._sizes: OrderedDict[tuple[str, str, bool], int] = OrderedDict()
         self._admission = Admission()
 
     def use(self, chunk: Chunk, recipe: Recipe) -> bool:
-        if is_there := (name := name_of(chunk, recipe)) in self._sizes:
+        if is_there := (name := _entry(chunk, recipe)) in self._sizes:
             self._sizes.move_to_end(name)
         return is_there
 
@@ -68,7 +72,7 @@ class Disk:
         for chunk in (chunk for chunk in chunks if not self.use(chunk, recipe)):
             self.counts[counted_as] += len(chunk.tokens)
             if (size := self._size(chunk, recipe)) <= self.budget:
-                self._sizes[name_of(chunk, recipe)] = size
+                self._sizes[_entry(chunk, recipe)] = size
                 self.bytes += size
             while self.bytes > self.budget:
                 self.bytes -= self._sizes.popitem(last=False)[1]

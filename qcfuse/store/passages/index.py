@@ -102,15 +102,20 @@ class PassageIndex:
 
     def add(
         self, passages: Sequence[Known], templates: Templates, indexed: tuple[bytes, int] | None = None
-    ) -> None:
-        """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents."""
+    ) -> list[Known]:
+        """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents.
 
-        def work(rows: Rows) -> None:
-            sort_into_kinds(rows, [rows.add(known, document=bool(indexed)) for known in passages], templates)
+        Returns the earlier passages that turn out to be of their kind.
+        """
+
+        def work(rows: Rows) -> list[Known]:
             if indexed:
                 rows.set_counter(_INDEXED + indexed[0], indexed[1])
+            return sort_into_kinds(
+                rows, [rows.add(known, document=bool(indexed)) for known in passages], templates
+            )
 
-        self.write(work)
+        return self.write(work)
 
     def learn(self, passages: Sequence[Known], templates: Templates, tenant: str, era: str) -> list[str]:
         """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
@@ -154,6 +159,9 @@ class PassageIndex:
 
     def owners(self) -> set[str]:
         return self.read(lambda rows: {rows.get(n).owner for n in rows.numbers("passages", b"")}) or set()
+
+    def absent(self, owners: Collection[str]) -> list[str]:
+        return self.read(lambda rows: [owner for owner in owners if not rows.owned_by(owner)]) or []
 
     def texts(self, owners: Iterable[str]) -> list[tuple[bytes, Text]]:
         """With their scopes."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from qcfuse.prompt.templates import Templates, Tokens
-from qcfuse.store.passages.rows import Rows
+from qcfuse.store.passages.rows import Known, Rows
 
 _PASSAGES_A_HASH = 16
 _MOST_COMPARED = 12
@@ -22,8 +22,9 @@ def _neighbours(rows: Rows, number: bytes) -> list[bytes]:
     return [other for other, count in votes.most_common(_MOST_COMPARED) if count >= _LEAST_VOTES]
 
 
-def sort_into_kinds(rows: Rows, numbers: Sequence[bytes], templates: Templates) -> None:
-    """Earlier passages may gain a kind along with these. A passage that has one keeps it."""
+def sort_into_kinds(rows: Rows, numbers: Sequence[bytes], templates: Templates) -> list[Known]:
+    """Returns the earlier passages that gain a kind along with these. A passage that has one keeps it."""
+    gained: list[bytes] = []
     for number in numbers:
         rows.set_sketch(number, templates.sketch(_tokens(rows, number)))
     for number in numbers:
@@ -35,3 +36,5 @@ def sort_into_kinds(rows: Rows, numbers: Sequence[bytes], templates: Templates) 
             for other in (number, *(other for other in near if not kinds[other])):
                 if templates.fits(kind.template, _tokens(rows, other)):
                     rows.set_kind(other, kind)
+                    gained.append(other)
+    return [rows.get(number) for number in gained if number not in numbers]

@@ -17,7 +17,7 @@ ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 ANY_TENANT = bytes(16)
 
 _DOCUMENT, _PRECOMPUTED, _TENANT = b"in a document ", b"precomputed ", b"tenant of "
-_SKETCH, _ALIKE, _KIND = b"sketch ", b"alike ", b"kind "
+_SKETCH, ALIKE, _KIND = b"sketch ", b"alike ", b"kind "
 _HEAD = struct.Struct(">16s8s8s?8s")
 
 
@@ -131,7 +131,7 @@ class Rows:
         self.tables.put("counters", _KIND + number, saved.tobytes())
 
     def set_sketch(self, number: bytes, hashes: Sequence[int]) -> None:
-        if hashes:
+        if hashes and not self.tables.get("counters", _SKETCH + number):
             self.tables.put("counters", _SKETCH + number, b"".join(map(_number, hashes)))
             for key in self._alike_keys(number):
                 self.tables.put("counters", key + number, b"")
@@ -143,7 +143,7 @@ class Rows:
     def _alike_keys(self, number: bytes) -> list[bytes]:
         sketch, known = self.tables.get("counters", _SKETCH + number) or b"", self.get(number)
         return [
-            _ALIKE + known.scope + known.namespace + sketch[at : at + 8] for at in range(0, len(sketch), 8)
+            ALIKE + sketch[at : at + 8] + known.scope + known.namespace for at in range(0, len(sketch), 8)
         ]
 
     def add(self, known: Known, *, document: bool = False) -> bytes:
