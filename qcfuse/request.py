@@ -127,6 +127,8 @@ class Request:
     """Another answer, whose likelihood is wanted too: see `Scores`."""
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
+    is_shadow: bool = False
+    """If so it has a prefix cache apart, since the exact answer left this prompt in the usual one."""
 
     # What `decide` sets. As they stand here, they ask for an ordinary prefill.
     selector: Method | None = None
@@ -142,7 +144,7 @@ class Request:
 
     @property
     def prefix_namespace(self) -> str:
-        return digest(self.recipe.namespace, self.era)
+        return digest(self.recipe.namespace, self.era, *["shadow"] * self.is_shadow)
 
 
 def decide(

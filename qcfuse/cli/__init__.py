@@ -14,6 +14,7 @@ from qcfuse.cli import (
     evaluate,
     index,
     plan,
+    rollout,
     search,
     serve,
     store,
@@ -34,6 +35,7 @@ app.command()(index.precompute)
 app.command()(ask.ask)
 app.command()(search.search)
 app.command(context_settings={"auto_envvar_prefix": "QCFUSE"})(serve.serve)
+app.command()(rollout.rollout)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
 app.command()(trust.trust)

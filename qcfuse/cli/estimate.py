@@ -23,6 +23,10 @@ def estimate(
     indexed: Annotated[bool, Option("--indexed", help="RAGPulse's passages are known beforehand.")] = False,
     method: options.Method = DEFAULT_METHOD,
     ratio: options.Ratio = None,
+    gpu: options.Gpu = None,
+    ttft_bound: Annotated[
+        float, Option(metavar="SECONDS", help="With --gpu: 99% of first tokens must come within this.")
+    ] = 1,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     kv_dtype: options.KVDtype = None,
@@ -36,6 +40,7 @@ def estimate(
     """Work out what fusion would gain on a log of your requests, with no weights."""
     given = Settings.among(locals())
     check_number(rate, "--rate", 1e-6)
+    check_number(ttft_bound, "--ttft-bound", 1e-3)
     Options(ratio=ratio)
     if not log.exists():
         raise RequestError(f"{log} does not exist. Give a file with one request body on each line.")
@@ -51,7 +56,8 @@ def estimate(
     from qcfuse_eval.estimating.finding import Traffic
     from qcfuse_eval.plots import plot_estimate
 
-    result = estimate.estimate(Traffic(log, folder, Defaults("find", method, ratio), rate, indexed), device)
+    traffic = Traffic(log, folder, Defaults("find", method, ratio), rate, indexed)
+    result = estimate.estimate(traffic, device, gpu, ttft_bound)
     show(result, estimate.describe(result), as_json)
     if plot:
         with writing(plot):

@@ -88,6 +88,9 @@ Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="FILE", callback=_add_plugins, help="A Python file of your own selectors."),
 ]
+Gpu = Annotated[
+    str | None, Option(metavar="NAME", help="Forecast times on an h100, h200, a100 or l40s. It needs no GPU.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
 Model = Annotated[str | None, _remembered(_MODEL, Settings.model)]

@@ -8,7 +8,7 @@ from typer import Option
 
 from qcfuse.cli import options
 from qcfuse.cli.output import show
-from qcfuse.config import check_number, parse_size
+from qcfuse.config import DEFAULT_METHOD, check_number, parse_size
 from qcfuse.store.folder import StoreFolder
 
 _CHUNK_TOKENS = 200
@@ -30,7 +30,11 @@ def plan(
     ] = None,
     chunk_tokens: Annotated[int, Option(min=1, help="In a chunk, on average.")] = _CHUNK_TOKENS,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Say how many requests fit in this.")] = None,
-    ratios: Annotated[str, Option(help="Shares of passage tokens to recompute.")] = "0.1,0.2,0.4",
+    gpu: options.Gpu = None,
+    ratios: Annotated[
+        str | None,
+        Option(help="Shares to recompute.  [default: 0.1,0.2,0.4, or with --gpu the model's own]"),
+    ] = None,
     tflops: Annotated[
         float | None, Option(help="The rate that prefill achieves.  [default: measured]")
     ] = None,
@@ -49,7 +53,8 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Work out bytes and times from a model's config, with no weights."""
-    shares, room = options.shares(ratios, "ratio"), None if memory is None else parse_size(memory, "--memory")
+    shares = options.shares("0.1,0.2,0.4" if ratios is None else ratios, "ratio")
+    room = None if memory is None else parse_size(memory, "--memory")
     disk, cpu = _rate(read_rate, "--read-rate"), _rate(copy_rate, "--copy-rate")
     if tflops is not None:
         check_number(tflops, "--tflops", 1e-6)
@@ -60,19 +65,33 @@ def plan(
     from qcfuse.kv.planning.costs import Compute
     from qcfuse.kv.planning.rates import measure_copy
     from qcfuse.kv.planning.sizes import Sizes
-    from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+    from qcfuse.methods.registry import resolve_method
+    from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
+    from qcfuse.request import Ratio
     from qcfuse_eval.planning import rates
+    from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, card_named
     from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
     from qcfuse_kernels.quantise import dtype_name
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
-    compute_dtype = choose_dtype(settings.dtype, where, spec)
+    card = None if gpu is None else card_named(gpu)
+    compute_dtype = gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, where, spec)
     sizes = Sizes.of(spec, compute_dtype, choose_kv_dtype(settings.kv_dtype, compute_dtype))
     profile = load_profile(folder, spec)
     layers = max(profile.critical_layers), profile.probe_depth(spec.layers)
     work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, *layers)
 
-    compute = Compute(tflops * 1e12) if tflops else rates.measure_random_layers(spec, sizes, where)
+    measured = [
+        name for name, given in (("compute", tflops), ("disk", disk), ("cpu", cpu)) if not (given or card)
+    ]
+    if card:
+        compute = card.compute(sizes)
+        compute = compute._replace(flops_per_s=tflops * 1e12) if tflops else compute
+        disk, cpu = disk or DISK_BYTES_PER_S, cpu or round(card.copy_bytes_per_s)
+        usual = Ratio.of(profile, resolve_method(DEFAULT_METHOD), None)
+        shares = shares if ratios else [usual.served(tokens, corrected=bool(profile.correction))]
+    else:
+        compute = Compute(tflops * 1e12) if tflops else rates.measure_random_layers(spec, sizes, where)
     one_read = sizes.stored_token_bytes * chunk_tokens // sizes.geometry.layers
     read_rates = {
         "disk": disk
@@ -88,9 +107,8 @@ def plan(
         **plan_bytes(sizes, work),
         "flops_per_s": compute.flops_per_s,
         "read_rates": read_rates,
-        "measured": ", ".join(
-            n for n, given in (("compute", tflops), ("disk", disk), ("cpu", cpu)) if not given
-        ),
+        "measured": ", ".join(measured),
+        "gpu": gpu and gpu.lower(),
         **plan_times(sizes, work, shares, compute, read_rates),
     }
     show(result, describe(result), as_json)

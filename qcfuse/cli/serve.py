@@ -81,6 +81,9 @@ def serve(
     audit_tolerance: Annotated[
         float | None, Option(metavar="KL", help="Move the default ratio to hold the audited divergence here.")
     ] = None,
+    shadow: Annotated[
+        float, Option(metavar="SHARE", help="Answer exactly, and fuse and audit this share in spare time.")
+    ] = 0,
     min_ratio: Annotated[float, Option(help="The lowest that the audits may move it.")] = 0.05,
     max_ratio: Annotated[float, Option(help="The highest.")] = 0.8,
     log_level: Annotated[str, Option(help="debug, info, warning or error.")] = "info",
@@ -110,6 +113,7 @@ def serve(
     configure_log(level, options.one_of(LOG_FORMATS, log_format, "log format"))
     check_number(client_timeout, "--client-timeout", 0.1, 86400)
     _check_audits(audit_rate, audit_tolerance, min_ratio, max_ratio)
+    check_number(shadow, "--shadow", 0, 1)
     Options(context=context, ratio=ratio)  # type: ignore[arg-type]
     template = read_template(template)
     keys = read_keys(api_keys) if api_keys else {}
@@ -138,6 +142,7 @@ def serve(
             names=served_name or (),
             audit_rate=audit_rate,
             target=Target(audit_tolerance, min_ratio, max_ratio) if audit_tolerance else None,
+            shadow=shadow,
         )
         with closing(service):
             app = create_app(service, keys, running + max_queue, is_loopback(host), client_timeout)

@@ -162,6 +162,11 @@ class Finder:
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
+    def opening(self, tokens: Sequence[int]) -> list[int]:
+        """What a conversation's later prompts start with: all up to the end of the user's first turn."""
+        ends = (own.stop for role, own in self._outliner(tokens).turns if role == "user")
+        return list(tokens[: next(ends, None)])
+
     def learn(self) -> None:
         """Start learning from the prompts so far. It takes the GIL, so call it after the first token."""
         self._learner.wake()

@@ -131,12 +131,18 @@ def named_dtype(name: str) -> torch.dtype:
     return _DTYPES[name]
 
 
+def gpu_dtype(name: str, spec: ModelSpec) -> torch.dtype:
+    """On a GPU that has bfloat16."""
+    if name != "auto":
+        return named_dtype(name)
+    return torch.float16 if spec.config.dtype == torch.float16 else torch.bfloat16
+
+
 def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtype:
     if name != "auto":
         return named_dtype(name)
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-        return torch.bfloat16 if native and spec.config.dtype != torch.float16 else torch.float16
+        return gpu_dtype(name, spec) if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
     return torch.bfloat16 if multiplies_bfloat16() and spec.config.dtype == torch.bfloat16 else torch.float32
 
 

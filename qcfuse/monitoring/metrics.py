@@ -19,9 +19,11 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"qcfuse_{name}", meaning, labels, registry=self.registry)
 
-        def histogram(name: str, meaning: str, first: float, count: int = 13) -> Histogram:
+        def histogram(
+            name: str, meaning: str, first: float, count: int = 13, label: str = "method"
+        ) -> Histogram:
             buckets = [first * 2**step for step in range(count)]
-            return Histogram(f"qcfuse_{name}", meaning, ["method"], registry=self.registry, buckets=buckets)
+            return Histogram(f"qcfuse_{name}", meaning, [label], registry=self.registry, buckets=buckets)
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"qcfuse_{name}", meaning, registry=self.registry, multiprocess_mode="livesum")
@@ -47,6 +49,13 @@ class Metrics:
         self._audited = counter("audit_tokens", "Answer tokens that were audited.", "method")
         self._same_tokens = counter("audit_same_tokens", "Those at which full prefill agrees.", "method")
         self._same_answers = counter("audit_same_answers", "Audits in which it always agrees.", "method")
+        self.rollout_ttft = histogram(
+            "rollout_ttft_seconds", "By the side of the rollout.", 0.01, label="side"
+        )
+        self._shadowed = counter("shadow_requests", "Exact requests that were run again in spare time.")
+        self._shadow_tokens = counter("shadow_prompt_tokens", "Their prompt tokens.")
+        self._shadow_reused = counter("shadow_reused_tokens", "Those of them that fusion would have reused.")
+        self._shadow_seconds = counter("shadow_seconds", "Their time to the first token, either way.", "side")
 
     def total(self, name: str) -> float:
         """Of the samples of `qcfuse_{name}`, whatever their labels."""
@@ -72,6 +81,13 @@ class Metrics:
         self._ttft.labels(method).observe(stats.ttft_ms / 1000)
         if stats.decode_tokens_per_s:
             self._decode.labels(method).observe(stats.decode_tokens_per_s)
+
+    def record_shadow(self, tokens: int, reused: int, fused_s: float, exact_s: float) -> None:
+        self._shadow_tokens.inc(tokens)
+        self._shadow_reused.inc(reused)
+        self._shadow_seconds.labels("fused").inc(fused_s)
+        self._shadow_seconds.labels("exact").inc(exact_s)
+        self._shadowed.inc()
 
     def record_audit(self, method: str, divergence: float, tokens: int, same: int) -> None:
         self._divergence.labels(method).observe(divergence)

@@ -13,10 +13,12 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from qcfuse.generation import Generation
+from qcfuse.monitoring.rollout import opts_out
 from qcfuse.query import Query
 from qcfuse.server.logprobs import Event
 from qcfuse.server.request_log import answer_fields
 from qcfuse.server.service import Service
+from qcfuse.server.shadow import conversation_of, follow_exact
 from qcfuse.trace import Trace
 
 
@@ -26,16 +28,22 @@ async def generate(
     """A long answer takes turns in its running place. It is cancelled if the client leaves."""
     runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
     steered = query.ratio is None and query.method == service.defaults.method
+    takes_part = query.method != "full" and not opts_out(request.headers)
+    side = service.rollout.side(partial(conversation_of, query)) if takes_part else None
 
-    def start() -> Generation:
-        trace.lap("queue")
+    def settled() -> Query:
         empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
         usual = service.ratio if steered and auditor.controller else service.defaults.ratio
         ratio = usual if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
         start = service.defaults.steered_from if steered and auditor.controller else None
-        asked = replace(query, passages=passages, ratio=ratio, steered_from=start)
-        return runtime.generate(asked, trace)
+        return replace(query, passages=passages, ratio=ratio, steered_from=start)
+
+    def start() -> Generation:
+        nonlocal query
+        trace.lap("queue")
+        query = settled()
+        return runtime.generate(query if side == "fused" else replace(query, method="full"), trace)
 
     stream, event, swap_out = None, None, partial(runtime.engine.swap_out, folder=runtime.folder.path)
     try:
@@ -70,6 +78,10 @@ async def generate(
     service.metrics.record(stream.answer.stats)
     compare, steered = partial(service.compare, tenant), steered and auditor.controller is not None
     auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=steered)
+    if side:
+        service.metrics.rollout_ttft.labels(side).observe(stream.answer.stats.ttft_ms / 1000)
+    if side == "exact" and not service.rollout.is_off:
+        follow_exact(service, query, stream)
     yield stream, event
 
 

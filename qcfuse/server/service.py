@@ -14,6 +14,7 @@ from qcfuse.monitoring.auditor import Auditor
 from qcfuse.monitoring.controller import Controller, Target
 from qcfuse.monitoring.divergence import Comparison, compare, require_fused, unfused
 from qcfuse.monitoring.metrics import Metrics
+from qcfuse.monitoring.rollout import Rollout
 from qcfuse.request import Request as EngineRequest
 from qcfuse.runtime import Runtime
 from qcfuse.server.vetting import Vetter
@@ -40,6 +41,7 @@ class Service:
     workers: Workers
     metrics: Metrics
     auditor: Auditor
+    rollout: Rollout
     defaults: Defaults
     names: list[str]
     _first_ratio: float
@@ -56,8 +58,12 @@ class Service:
         names: Sequence[str] = (),
         audit_rate: float = 0.0,
         target: Target | None = None,
+        shadow: float = 0.0,
     ) -> "Service":
-        """`audit_rate` of the fused answers are audited. With a `target`, that moves the default ratio."""
+        """`audit_rate` of the fused answers are audited. With a `target`, that moves the default ratio.
+
+        With a `shadow` share, all answers are exact, and so many of them are fused and audited afterwards.
+        """
         runtime, metrics, defaults = workers.load(load), Metrics(), defaults or Defaults()
         try:
             ratio = workers.pool.submit(_get_ready, runtime, defaults).result()
@@ -68,12 +74,13 @@ class Service:
         if target:  # Below its floor, a ratio would only seem to fall.
             low = runtime.usual_ratio(defaults.method, target.low, defaults.steered_from)
             target = target._replace(low=low, high=max(low, target.high))
-        auditor = Auditor(metrics, audit_rate, Controller(ratio, target) if target else None)
+        auditor = Auditor(metrics, shadow or audit_rate, Controller(ratio, target) if target else None)
         service = cls(
             runtime,
             workers,
             metrics,
             auditor,
+            Rollout(runtime.folder, shadows=shadow > 0),
             defaults,
             [*dict.fromkeys(names)] or [runtime.spec.name],
             ratio,

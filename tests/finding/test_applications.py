@@ -207,7 +207,8 @@ def test_sglangs_own_server_keeps_look_alikes_edits_and_chats_right(model, tmp_p
         api = client(own.url)
         whole, edited = (ask(f"{n}\n{RULE.replace('150', n)}\n{QUESTION}")[1] for n in ("150", "450"))
         assert 10 < edited < 0.6 * whole
-        assert ask("\n".join([*STORES, ASKED]))[1] < 10
+        assert ask("\n".join([*STORES, "Which store has the highest door code?"]))[1] < 10
+        assert ask("\n".join([*STORES[::-1], ASKED]))[1] > 50
         # Under a salt nothing is known, so that side has the radix cache alone.
         ran = [(ask(messages)[0], ask(messages, cache_salt="off")[0]) for messages in turns("history")]
         assert all(ours <= theirs for ours, theirs in ran)

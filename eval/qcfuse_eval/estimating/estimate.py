@@ -11,11 +11,15 @@ import torch
 from rich.filesize import decimal
 
 from qcfuse.errors import DocumentError, QCFuseError
-from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
+from qcfuse.kv.planning.costs import HOST_FLOOR, Costs
+from qcfuse.kv.planning.sizes import Sizes
+from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
 from qcfuse.progress import notice
+from qcfuse_eval.estimating import forecast
 from qcfuse_eval.estimating.finding import Encoded, Event, Expired, Traffic, events_of
 from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.replay import Replay
+from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, card_named
 from qcfuse_eval.report import table
 from qcfuse_kernels.quantise import dtype_name
 
@@ -142,10 +146,15 @@ def _verdict(result: Mapping[str, Any]) -> str:
     return verdict
 
 
-def estimate(traffic: Traffic, device: str) -> dict[str, Any]:
+def estimate(
+    traffic: Traffic, device: str, gpu: str | None = None, ttft_bound_s: float = 1.0
+) -> dict[str, Any]:
     """With its folder's settings, calibration and passages. It writes nothing."""
     spec = ModelSpec.find((settings := traffic.folder.settings).model)
-    dtype = choose_dtype(settings.dtype, choose_device(device), spec)
+    card = None if gpu is None else card_named(gpu)
+    dtype = (
+        gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, choose_device(device), spec)
+    )
     kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
     course, bad = _run(replay := Replay(traffic.folder, spec, spec.geometry(dtype), kv_dtype), traffic)
     counts, alone = replay.counts, replay.counts["prefix_tokens"]
@@ -178,6 +187,11 @@ def estimate(traffic: Traffic, device: str) -> dict[str, Any]:
         "warm_up": _warm_up(course),
         "disk_budgets": budgets,
     }
+    if card:
+        costs = Costs(sizes := Sizes.of(spec, dtype, kv_dtype), card.compute(sizes), HOST_FLOOR)
+        arrivals = [seconds for seconds, *_ in course]
+        times = forecast.forecast(replay.served, arrivals, costs, DISK_BYTES_PER_S, ttft_bound_s)
+        result["forecast"] = {"gpu": str(gpu).lower(), **times}
     result["pays"] = result["gain"] >= _WORTH_IT and result["gain_with_encoding"] >= 1
     return result | {"verdict": _verdict(result)}
 
@@ -206,6 +220,8 @@ def describe(result: Mapping[str, Any]) -> str:
         f"Its {result['kv_dtype']} KV takes up to {decimal(fused['disk_bytes'])}.",
         f"\n{table(columns, rows)}\n",
     ]
+    if "forecast" in result:
+        lines.append(forecast.describe(result["forecast"]))
     for own in result["bad_lines"]["causes"]:
         named = ", ".join([*map(str, own["lines"]), *["..."] * (own["count"] > len(own["lines"]))])
         lines.append(f"Lines left out: {own['count']:,}, since {own['cause']}: {named}")

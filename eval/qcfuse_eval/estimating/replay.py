@@ -19,6 +19,7 @@ from qcfuse.kv.admission import Admission
 from qcfuse.kv.demand import Demand
 from qcfuse.kv.entry import EntrySpec
 from qcfuse.kv.eviction import make_policy
+from qcfuse.kv.planning.costs import Work
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
@@ -27,6 +28,7 @@ from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.request import Recipe, Request, decide
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.estimating.finding import Asked, Encoded, Expired
+from qcfuse_eval.estimating.forecast import Served
 
 _BUDGET_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
 
@@ -102,6 +104,7 @@ class Replay:
             Chains(settings.prefix_budget, make_policy(settings.eviction)) for _ in range(2)
         )
         self.counts: Counter[str] = Counter()
+        self.served: list[Served] = []
 
     def encode(self, event: Encoded) -> None:
         recipe = self._recipe(resolve_method(event.method), event.salt)
@@ -124,17 +127,17 @@ class Replay:
         self.counts["requests"] += 1
         self.counts["prompt_tokens"] += len(prompt.tokens)
         cached = self._alone.start_of(request).length
-        self.counts["prefix_tokens"] += len(prompt.tokens) - cached * (cached >= LEAST_HIT)
+        alone = Work(cached * (cached >= LEAST_HIT), len(prompt.tokens), 0, 0, 1.0, 0)
+        self.counts["prefix_tokens"] += alone.end - alone.start
         self._alone.admit(request.prefix_namespace, plain, (), self._geometry.token_bytes, event.seconds)
         request = replace(request, prompt=prompt)
-        self._fuse(
-            decide(request, selector, self._profile, self._prompts.speller, event.ratio), event.seconds
-        )
+        request = decide(request, selector, self._profile, self._prompts.speller, event.ratio)
+        self.served.append(Served(alone, self._fuse(request, event.seconds)))
 
     def _recipe(self, selector: Selector | None, salt: str) -> Recipe:
         return Recipe.of(selector or Reuse(), self._prompts, DEFAULT_TENANT, salt)
 
-    def _fuse(self, request: Request, now: float) -> None:
+    def _fuse(self, request: Request, now: float) -> Work:
         _, cached, exact = self._beside.start_of(request)
         rest, counts = request.prompt.beyond(cached), self.counts
         spans = rest.spans if request.selector else ()
@@ -144,7 +147,7 @@ class Replay:
         ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
         usable = [self._usable(span) for span in spans]
         trusted = [len(own) - len(doubted.intersection(own) if doubted else ()) for own in usable]
-        depth = self._profile.probe_depth(self._geometry.layers) / self._geometry.layers
+        depth = (probed := self._profile.probe_depth(self._geometry.layers)) / self._geometry.layers
         if spans:
             self._demand.see(sightings((), request.recipe, spans))
         for disk in (*self.disks, *self.busy_disks):
@@ -156,6 +159,8 @@ class Replay:
                 disk.counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
             if disk is self.disk:
                 is_fused = bool(hits) and is_safe
+                loaded = sum(map(trusted.__getitem__, hits)) * is_safe
+                work = Work(start, len(rest.tokens), len(rest.question), loaded, ratio, probed)
                 counts["cached_prefix_tokens"] += start
                 counts["reused_tokens"] += reused
                 counts["look_alike_tokens"] += sum(map(len, usable)) - sum(trusted) * is_safe
@@ -174,6 +179,7 @@ class Replay:
             exact=exact_end,
             lineage=request.lineage,
         )
+        return work
 
     def _usable(self, span: Span) -> range:
         """Its positions that could have their KV from the store."""

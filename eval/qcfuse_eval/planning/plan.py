@@ -100,6 +100,8 @@ def describe(plan: Mapping[str, Any]) -> str:
     for row in plan["fused"]:
         bound = row["bound_by"] + ("" if row["pays"] else ", and does not pay")
         rows.append((row["ratio"], row["tier"], row["ttft_ms"], row["speedup"], bound))
+    if plan["gpu"]:
+        lines += ["", f"The times are a forecast for one {plan['gpu'].upper()}."]
     lines += [
         "",
         f"Rates: {plan['flops_per_s'] / 1e12:.3g} TFLOPS, {reads} (measured: {plan['measured'] or 'none'}).",

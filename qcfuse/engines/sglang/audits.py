@@ -12,7 +12,7 @@ from qcfuse.config import check_number
 from qcfuse.engines.sglang import wire
 from qcfuse.engines.sglang.endpoint import Endpoint
 from qcfuse.errors import RequestError
-from qcfuse.monitoring.auditor import Auditor
+from qcfuse.monitoring.auditor import Auditor, Rehearsal
 from qcfuse.monitoring.controller import Controller, Target
 from qcfuse.monitoring.divergence import Comparison, compare, require_fused, unfused
 from qcfuse.request import Request
@@ -44,7 +44,8 @@ def controller_from_environment(ratio: float, least_ratio: float) -> Controller 
 class Audits:
     def __init__(self, endpoint: Endpoint, controller: Controller | None, era: Callable[[], str]) -> None:
         """`era` gives the store's present one."""
-        self.auditor = Auditor(endpoint.metrics, number("QCFUSE_AUDIT_RATE", 0.0), controller)
+        self.shadow: float = number("QCFUSE_SHADOW", 0.0)
+        self.auditor = Auditor(endpoint.metrics, self.shadow or number("QCFUSE_AUDIT_RATE", 0.0), controller)
         self._endpoint, self._era, self._busy_at = endpoint, era, 0.0
         self._turns = for_audits(self._idle_for)
 
@@ -53,6 +54,16 @@ class Audits:
         self._busy_at = monotonic()
         fused, full = await self._score(request, keys), await self._score(unfused(request), {})
         return None if fused is None or full is None else await asyncio.to_thread(compare, full, fused)
+
+    async def rehearse(self, request: Request) -> Rehearsal | None:
+        self._busy_at = monotonic()
+        async with self._turns.step(""):
+            if self._era() != request.era:
+                return None
+            started = monotonic()
+            first, *_ = [frame async for frame in self._endpoint.run(wire.Generate(request=request))]
+        assert first.report and first.report.prefill
+        return Rehearsal(first.report.prefill, monotonic() - started)
 
     async def _score(self, request: Request, keys: dict[str, Any]) -> Tensor | None:
         async with self._turns.step(""):

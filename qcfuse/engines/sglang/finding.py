@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from qcfuse.fusion.selector import Selector
 from qcfuse.hashing import digest
 from qcfuse.methods.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
+from qcfuse.monitoring.rollout import Rollout
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.request import Ratio, Recipe, Request, decide
@@ -36,6 +38,7 @@ from qcfuse.store.passages.index import era_after
 log = logging.getLogger(__name__)
 
 _ATTRIBUTE = "qcfuse_finding"
+_AFTER_AN_ANSWER_S = 0.01
 _FIRST_ERA = era_after(0, DEFAULT_TENANT)
 # A request that sets any of these needs every row of its prompt, or has more to it than its tokens.
 _NOT_FOR_FUSION = (
@@ -64,6 +67,7 @@ class Finding:
     forgetter: Forgetter
     finder: Finder
     audits: Audits
+    rollout: Rollout
     is_on: bool
     """If not, the scheduler's log has said why. What was learned still expires."""
 
@@ -86,7 +90,8 @@ class Finding:
         controller = controller_from_environment(usual, least)
         audits = Audits(endpoint, controller, partial(forgetter.era, DEFAULT_TENANT))
         finder, is_on = Finder(folder, prompts, forgetter), not why_unfused(arguments)
-        finding = cls(endpoint, prompts, profile, selector, ratio, forgetter, finder, audits, is_on)
+        rollout = Rollout(folder, shadows=audits.shadow > 0)
+        finding = cls(endpoint, prompts, profile, selector, ratio, forgetter, finder, audits, rollout, is_on)
         Janitor(folder.settings.learned_ttl, finding.sweep, forgetter.scrub).start()
         return finding
 
@@ -111,7 +116,8 @@ class Finding:
         """Its sampling is not used: SGLang samples by its own request's parameters."""
         recipe = replace(Recipe.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter)
         later = partial(self.endpoint.backlog.add, recipe=recipe)
-        prompt, learns = Prompt(tuple(tokenized.input_ids)), not salt_was_dropped()
+        prompt = Prompt(tuple(tokenized.input_ids))
+        learns = not salt_was_dropped() and era == self.forgetter.era(DEFAULT_TENANT)
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
         asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
         ratio, steered_from = self.ratio, None
@@ -135,10 +141,27 @@ class Finding:
             compare = partial(self.audits.compare, keys)
             auditor.offer(request, prefill, answer, compare, steered=auditor.controller is not None)
 
-        return Watched(request, endpoint.metrics, on_report, on_answer)
+        return Watched(request, endpoint.metrics, on_report, on_answer, "fused")
+
+    def watch_exact(self, request: Callable[[], Request]) -> Watched:
+        """The `request` is made only once its caller has the answer, so that finding delays no token."""
+        audits, context = self.audits, copy_context()
+
+        def learn(answer: Sequence[int]) -> None:
+            try:
+                learned = request()
+                if self.rollout.shadows:
+                    audits.auditor.shadow(learned, answer, audits.rehearse, partial(audits.compare, {}))
+            except Exception as error:  # Nobody waits for this.
+                log.error("QCFuse learned nothing from a request: %r", error)
+
+        def on_answer(answer: Sequence[int]) -> None:
+            asyncio.get_running_loop().call_later(_AFTER_AN_ANSWER_S, learn, answer, context=context)
+
+        return Watched(None, self.endpoint.metrics, lambda _: None, side="exact", on_exact_answer=on_answer)
 
 
-def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
+def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> None:
     """Whatever goes wrong here, the request runs as it would without us."""
     try:
         if not hasattr(manager, _ATTRIBUTE):
@@ -148,11 +171,16 @@ def attach_job(manager: Any, asked: Any, tokenized: Any) -> None:
         if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):
             return
         salt, era = finding.enter_era(tokenized)
-        if not (finding.is_on and _can_fuse(tokenized)):
+        if opted_out or not (finding.is_on and _can_fuse(tokenized)) or finding.rollout.is_off:
             return
-        if (request := finding.request(tokenized, salt, era, asked.lora_path or "")).prompt.spans:
-            params, job = tokenized.sampling_params, wire.Generate(request=request)
+        side = finding.rollout.side(lambda: digest(salt, finding.finder.opening(tokenized.input_ids)))
+        request = partial(finding.request, tokenized, salt, era, asked.lora_path or "")
+        if side == "exact":
+            asked.qcfuse_watched = finding.watch_exact(request)
+            return
+        if (fused := request()).prompt.spans:
+            params, job = tokenized.sampling_params, wire.Generate(request=fused)
             params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
-            asked.qcfuse_watched = finding.watch(request, tokenized)
+        asked.qcfuse_watched = finding.watch(fused, tokenized)
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)

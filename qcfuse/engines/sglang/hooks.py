@@ -5,6 +5,7 @@ the plugin is imported only once there is work for it.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from qcfuse.engines.sglang import chats, internals, radix, routers
 from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
+
+_opted_out = ContextVar("opted_out", default=False)
 
 
 # In the HTTP server.
@@ -34,7 +37,10 @@ def validate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
 
 def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any) -> Any:
     if finds():
+        from qcfuse.monitoring.rollout import opts_out
+
         routers.note_request(request)
+        _opted_out.set(opts_out(getattr(request, "headers", {})))
     return original(manager, obj, request, **kwargs)
 
 
@@ -43,7 +49,7 @@ def tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwar
     if finds() and not hasattr(request, KEY):
         from qcfuse.engines.sglang.finding import attach_job
 
-        attach_job(manager, request, result)
+        attach_job(manager, request, result, opted_out=_opted_out.get())
     return result
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from qcfuse.engines.base import Prefill
 from qcfuse.engines.sglang import wire
 from qcfuse.monitoring.metrics import Metrics, method_label
+from qcfuse.monitoring.rollout import Side
 from qcfuse.request import Request
 
 log = logging.getLogger(__name__)
@@ -19,10 +20,14 @@ log = logging.getLogger(__name__)
 class Watched:
     """One request. The log line holds nothing that its caller wrote, but for the id."""
 
-    request: Request
+    request: Request | None
+    """None if it is answered exactly."""
     metrics: Metrics
     on_report: Callable[[wire.Report], object]
     on_answer: Callable[[Prefill, Sequence[int]], object] | None = None
+    side: Side | None = None
+    """Of the rollout, on SGLang's own routes."""
+    on_exact_answer: Callable[[Sequence[int]], object] | None = None
     _report: wire.Report | None = None
 
     def take(self, reports: Sequence[str | None]) -> None:
@@ -46,10 +51,15 @@ class Watched:
 
     def _end(self, state: Any, *, complete: bool) -> None:
         self.metrics.cancelled.inc(not complete)
-        if self._report is None or (prefill := self._report.prefill) is None:
-            return
         times, answer = state.time_stats, list(state.output_ids)
         # SGLang holds back the first token of an answer that is not streamed.
+        if complete and self.side and (state.obj.stream or len(answer) == 1):
+            self.metrics.rollout_ttft.labels(self.side).observe(times.first_token_time - times.created_time)
+        if complete and self.on_exact_answer:
+            self.on_exact_answer(answer)
+        prefill = self._report and self._report.prefill
+        if not (self._report and prefill and self.request) or self.request.is_shadow:
+            return
         first_at = times.first_token_time if state.obj.stream else self._report.made_at
         decode_s = perf_counter() - first_at
         rate = (len(answer) - 1) / decode_s if len(answer) > 1 and decode_s > 0 else 0.0

@@ -1,0 +1,71 @@
+"""Deciding which conversations are fused, while a team rolls fusion out or back. Imports no torch."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from qcfuse.config import check_number
+from qcfuse.errors import RequestError
+from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
+
+HEADER = "X-QCFuse"
+Side = Literal["fused", "exact"]
+
+
+def opts_out(headers: Mapping[str, str]) -> bool:
+    """A value that is misspelled must not pass for leave to approximate."""
+    return headers.get(HEADER, "fuse").strip().lower() != "fuse"
+
+
+def _path(folder: StoreFolder) -> Path:
+    return folder.path / "rollout"
+
+
+def set_share(folder: StoreFolder, share: float) -> None:
+    check_number(share, "The share", 0, 1)
+    folder.write(_path(folder), f"{share}\n")
+
+
+def read_share(folder: StoreFolder) -> float:
+    """Of the conversations, those to fuse. A file that cannot be read stops fusion, which is always safe."""
+    try:
+        check_number(share := float(_path(folder).read_text()), "The share", 0, 1)
+    except FileNotFoundError:
+        return 1.0
+    except (OSError, ValueError, RequestError) as error:
+        _warn_once(
+            f"Nothing is fused until you run `qcfuse rollout`, since {_path(folder)} is unusable: {error}"
+        )
+        return 0.0
+    return share
+
+
+@lru_cache(1)
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+class Rollout:
+    """The share is read for each request, so a change needs no restart."""
+
+    def __init__(self, folder: StoreFolder, *, shadows: bool = False) -> None:
+        self._folder, self.shadows = folder, shadows
+
+    @property
+    def share(self) -> float:
+        return 0.0 if self.shadows else read_share(self._folder)
+
+    @property
+    def is_off(self) -> bool:
+        """If so, nothing is looked for or learned either."""
+        return not read_share(self._folder)
+
+    def side(self, conversation: Callable[[], str]) -> Side:
+        """`conversation` gives a hash of how it began. One that is fused stays so when the share rises."""
+        share = self.share
+        is_fused = share == 1 or (share > 0 and int(conversation()[:8], 16) < share * 16**8)
+        return "fused" if is_fused else "exact"

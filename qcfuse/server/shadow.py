@@ -1,0 +1,69 @@
+"""What the service does with a request that it has answered exactly, during a rollout."""
+
+import asyncio
+import json
+import logging
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+from qcfuse.engines.base import Step
+from qcfuse.generation import Generation
+from qcfuse.hashing import digest
+from qcfuse.monitoring.auditor import Rehearsal
+from qcfuse.query import Query
+from qcfuse.request import Request
+from qcfuse.server.service import Service
+from qcfuse.trace import Trace
+
+log = logging.getLogger(__name__)
+
+_following: set[asyncio.Task[None]] = set()
+"""The event loop alone would not keep a task alive."""
+
+
+def conversation_of(query: Query) -> str:
+    """A hash of the messages up to the user's first, which later turns repeat, or of a raw prompt."""
+    first = next((at for at, message in enumerate(query.messages) if message["role"] == "user"), 0)
+    opening = query.messages[: first + 1] if query.raw is None else query.raw
+    return digest(query.tenant, query.salt, json.dumps(opening, sort_keys=True, default=str))
+
+
+def follow_exact(service: Service, query: Query, exact: Generation) -> None:
+    """Let the cache learn from the request, and in shadow mode offer it to be fused in spare time."""
+    _following.add(task := asyncio.create_task(_follow(service, query, exact)))
+    task.add_done_callback(_done)
+
+
+def _done(task: asyncio.Task[None]) -> None:
+    _following.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        log.warning("Nothing was learned from an exact request: %s", error)
+
+
+async def _follow(service: Service, query: Query, exact: Generation) -> None:
+    runtime, tenant = service.runtime, query.tenant
+
+    def learn() -> Request | None:
+        if runtime.forgetter.era(tenant) != exact.request.era:
+            return None
+        passages = exact.sources if query.context == "retrieve" else None
+        request, _ = runtime.request(replace(query, passages=passages, on_miss="background"), Trace())
+        runtime.finder.learn()
+        if request.selector and not request.prompt.found and request.era == exact.request.era:
+            runtime.engine.encode_later(request.prompt.chunks, request.recipe)
+        return request
+
+    def rehearse(request: Request) -> Rehearsal | None:
+        if runtime.forgetter.era(tenant) != request.era:
+            return None
+        started, steps = perf_counter(), runtime.engine.generate(request, Trace())
+        first, seconds = next(steps), perf_counter() - started
+        steps.close()
+        assert isinstance(first, Step) and first.prefill
+        return Rehearsal(first.prefill, seconds)
+
+    if (request := await service.workers.call(tenant, learn)) and service.rollout.shadows:
+        assert exact.answer
+        timed = partial(service.workers.audit, tenant, rehearse)
+        service.auditor.shadow(request, exact.answer.token_ids, timed, partial(service.compare, tenant))
