@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qcfuse.errors import DocumentError, EngineError, ModelError, QCFuseError, RequestError, StoreError
-from qcfuse.types import Answer, IndexReport, Passage, Source, Stats
+from qcfuse.types import Answer, IndexReport, Passage, Score, Source, Stats
 
 if TYPE_CHECKING:
     from qcfuse.api import QCFuse
@@ -28,6 +28,7 @@ __all__ = [
     "QCFuseError",
     "QueryAttention",
     "RequestError",
+    "Score",
     "Selector",
     "Source",
     "Stats",

@@ -9,14 +9,14 @@ from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.fusion.selector import Selector
 from qcfuse.generation import Generation, Stream
-from qcfuse.prompt.passages import as_sources
+from qcfuse.prompt.passages import as_sources, check_text
 from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
 from qcfuse.rag.freshness import warn_of_outdated
 from qcfuse.rag.walk import Paths, absolute_paths
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse.trace import Trace
-from qcfuse.types import Answer, IndexReport, Source
+from qcfuse.types import Answer, IndexReport, Score, Source
 
 
 class QCFuse:
@@ -106,6 +106,16 @@ class QCFuse:
         """Like `ask`, but returns as soon as the first token is known."""
         return Stream(self._generate(question, options))
 
+    def score(self, question: Question, answer: str, **options: Any) -> Score:
+        """The log-probability of each token of `answer`, as a reply to the question, with `ask`'s options."""
+        if not (tokens := self._runtime.prompts.text_tokens(check_text(answer, "The answer"))):
+            raise RequestError("The answer is empty. Give the text to score.")
+        generation = self._generate(question, options | {"max_tokens": 1}, tokens)
+        asked = generation.finish()
+        assert generation.scored is not None
+        logprobs = generation.scored[range(len(tokens)), list(tokens)].tolist()
+        return Score(list(tokens), logprobs, asked.sources, asked.stats)
+
     def close(self) -> None:
         """Release the model and the store."""
         runtime, self._open = self._open, None
@@ -118,11 +128,13 @@ class QCFuse:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, question: Question, options: Mapping[str, Any]) -> Generation:
+    def _generate(
+        self, question: Question, options: Mapping[str, Any], scored: tuple[int, ...] = ()
+    ) -> Generation:
         trace = Trace()
         if unknown := options.keys() - OPTIONS:
             raise TypeError(f"There is no option {min(unknown)!r}.")
-        generation = self._runtime.generate(query := Query.of(question, **options), trace)
+        generation = self._runtime.generate(query := Query.of(question, **options, scored=scored), trace)
         if query.passages is None:
             warn_of_outdated(self._runtime.corpus.catalogue, query.tenant, generation.sources)
         return generation

@@ -27,5 +27,7 @@ class Example:
     calls: tuple[dict[str, Any], ...] = ()
     """The right calls, as BFCL gives them: each tool's name, with the values that each argument may have."""
     language: str = "en"
+    history: tuple[dict[str, str], ...] = ()
+    """The messages of a chat before the question."""
     opening: str = ""
     """If given, the reply is begun with these words, whatever the evaluation's wording."""

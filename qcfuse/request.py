@@ -1,5 +1,7 @@
 """One request in token ids, and all that is decided for it before an engine sees it."""
 
+import operator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
@@ -7,8 +9,9 @@ from pydantic import Field
 
 from qcfuse.config import OnMiss
 from qcfuse.correction.profile import CorrectionName, Profile
+from qcfuse.errors import RequestError
 from qcfuse.fusion.anchors import STORED_RULES
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.selector import Selector, overrides
 from qcfuse.hashing import digest
 from qcfuse.methods.baselines import Reuse
 from qcfuse.methods.portable import Method, files_of, own_code
@@ -92,7 +95,14 @@ class Recipe:
         return cls(primer, *anchors, digest(tenant, salt), code, method, with_company=with_company)
 
     def company_of(self, chunk: Chunk) -> tuple[int, ...]:
-        return chunk.company if self.with_company else ()
+        if self.method is None or (own := self.method.primer_for(chunk.tokens)) is None:
+            return chunk.company if self.with_company else ()
+        with suppress(TypeError):
+            if min(ids := tuple(map(operator.index, own)), default=0) >= 0:
+                return ids
+        raise RequestError(
+            f"`primer_for` of method {self.method.name!r} must return token ids, not {own!r:.80}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +177,8 @@ def decide(
     is_cautious = prompt.spans and selector.cautious and callers_own is None
     doubted = Doubt()
     if is_cautious:
-        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=request.recipe.with_company)
+        with_kin = request.recipe.with_company and not overrides(selector, "primer_for")
+        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=with_kin)
     usual = Ratio.of(profile, selector, ratio, steered_from)
     # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)

@@ -101,3 +101,14 @@ class IndexReport:
     """Chunks whose KV was computed."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The files that could not be read, and why."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a given answer is."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    """Of each of those, after the prompt and the ones before it."""
+    sources: list[Source]
+    stats: Stats

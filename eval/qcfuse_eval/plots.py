@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 _MARKERS = "osD^v<>Ph*X"
+_EMBEDDED_FONTS: Any = {"pdf.fonttype": 42}
+"""As TrueType, since publishers refuse Type 3."""
+_COLUMN_INCHES = 3.3
 _AXES = {
     "ratio": "share of passage tokens recomputed",
     "cost": "share of full prefill's rows",
@@ -19,7 +23,8 @@ _PANELS = {"kl": "mean KL from full prefill, nats", "f1": "F1", "rouge_l": "ROUG
 
 def _save(figure: Figure, title: str, path: Path, kind: str = "png") -> None:
     figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=100, format=kind)
+    with rc_context(_EMBEDDED_FONTS):
+        figure.savefig(path, dpi=100, format=kind)
 
 
 def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, path: Path) -> None:
@@ -46,6 +51,28 @@ def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, p
         figure.legend(*entries, loc="outside right center")
     for kind in ("png", "pdf"):
         _save(figure, title, path.with_suffix(f".{kind}"), kind)
+
+
+def plot_panel(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """KL against TTFT at the width of a paper's column, as PNG and PDF. Each point has its ratio."""
+    fused = sorted((line for line in lines if line["encoding"]), key=lambda line: line["ratio"])
+    with rc_context(_EMBEDDED_FONTS | {"font.size": 8}):
+        figure = Figure(figsize=(_COLUMN_INCHES, 2.5), layout="constrained")
+        axes = figure.subplots()
+        for method, marker in zip(dict.fromkeys(line["method"] for line in fused), cycle(_MARKERS)):
+            own = [line for line in fused if line["method"] == method]
+            points = [(line["ttft_ms"], line["kl"][0]) for line in own]
+            axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=method)
+            for line, point in zip(own, points, strict=True):
+                axes.annotate(f"{line['ratio']:g}", point, (3, 3), textcoords="offset points", fontsize=6)
+        axes.plot(lines[0]["ttft_ms"], 0, "k*", label="full prefill", clip_on=False)
+        axes.margins(0.12)
+        axes.set(
+            xlabel="Median TTFT (ms)", ylabel="KL from full prefill (nats)", xlim=(0, None), ylim=(0, None)
+        )
+        axes.legend(fontsize=6, frameon=False)
+        for kind in ("png", "pdf"):
+            figure.savefig(path.with_suffix(f".{kind}"), dpi=300)
 
 
 def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path: Path) -> None:

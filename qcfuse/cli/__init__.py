@@ -12,6 +12,7 @@ from qcfuse.cli import (
     demo,
     estimate,
     evaluate,
+    explain,
     index,
     plan,
     rollout,
@@ -38,6 +39,7 @@ app.command(context_settings={"auto_envvar_prefix": "QCFUSE"})(serve.serve)
 app.command()(rollout.rollout)
 app.command()(demo.demo)
 app.command("eval")(evaluate.evaluate)
+app.command()(explain.explain)
 app.command()(trust.trust)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)

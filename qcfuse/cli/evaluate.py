@@ -12,6 +12,7 @@ from qcfuse.errors import RequestError
 from qcfuse.progress import notice
 
 ANSWER_TOKENS = 32
+_LONG_TOKENS, _THINKING_TOKENS = 256, 1024
 _OUT = Path("results")
 
 
@@ -45,8 +46,8 @@ def evaluate(
         Argument(
             metavar="DATA...",
             help="Files; hotpotqa, 2wikimqa, musique or hf:PATH[:CONFIG[:SPLIT]]; "
-            "or a task that comes with QCFuse: look-alikes, edits, tables, tools, german, chinese, sample, "
-            "multi-key, multi-value or variable-tracking.",
+            "or a task that comes with QCFuse: look-alikes, roles, edits, tables, tools, german, chinese, "
+            "sample, multi-key, multi-value or variable-tracking.",
         ),
     ],
     model: options.Model = None,
@@ -64,7 +65,7 @@ def evaluate(
         str, Option(help="ratio, or cost to read each ratio as the share of full prefill's rows to spend.")
     ] = "ratio",
     answers: Annotated[
-        str, Option(help="free, or short to ask for a few words and stop after them.")
+        str, Option(help="free; short, to ask for a few words and stop after them; or long.")
     ] = "free",
     instruction: Annotated[
         str | None, Option(help="What asks for a short answer.  [default: in the data's language]")
@@ -90,7 +91,11 @@ def evaluate(
         int | None, Option(min=16, help="Cut the context into chunks of this size.  [default: by passage]")
     ] = None,
     tier: Annotated[str, Option(help="Where KV is read from: disk, or memory (the page cache).")] = "disk",
-    max_tokens: options.MaxTokens = ANSWER_TOKENS,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The longest answer.  [default: 32; 256 if long; 1024 with --think]")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, help="Every method samples with the same seed.")] = 0,
+    think: Annotated[bool, Option("--think", help="Let a reasoning model think before it answers.")] = False,
     system: Annotated[str | None, Option(help="The system prompt. No method is charged for it.")] = None,
     seed: Annotated[int, Option(help="For generated tasks and added passages.")] = 0,
     store: Annotated[
@@ -105,11 +110,19 @@ def evaluate(
     """Compare methods with full prefill, in quality and in time."""
     pairs = _pairs(methods, ratios)
     options.one_of(("disk", "memory"), tier, "tier")
-    options.one_of(("free", "short"), answers, "kind of answers")
+    options.one_of(("free", "short", "long"), answers, "kind of answers")
     options.one_of(("ratio", "cost"), equal, "measure to keep equal")
     options.one_of(("passages", "find"), context, "context")
     if (context, equal) == ("find", "cost"):
         raise RequestError("--equal cost needs passages that are given. Leave out --context find.")
+    if think and answers == "short":
+        raise RequestError(
+            "A short answer is begun for the model, which leaves no room to think. Use free or long."
+        )
+    check_number(temperature, "--temperature", 0)
+    max_tokens = max_tokens or (
+        _THINKING_TOKENS if think else _LONG_TOKENS if answers == "long" else ANSWER_TOKENS
+    )
     most = checked_tolerance(metric, tolerance)
     from qcfuse_eval.data.tasks import Shape
     from qcfuse_eval.quality import summary
@@ -122,7 +135,17 @@ def evaluate(
         Shape(limit, context_tokens, chunk_tokens, seed, distractors),
         pairs,
         Conditions(
-            max_tokens, system, tier, store is not None, answers, equal, context, instruction, opening
+            max_tokens,
+            system,
+            tier,
+            store is not None,
+            answers,
+            equal,
+            context,
+            instruction,
+            opening,
+            temperature,
+            think,
         ),
         summary.Tolerance(metric, most),
         out,

@@ -14,7 +14,7 @@ from qcfuse.config import DEFAULT_RATIO
 from qcfuse.correction.files import file_name
 from qcfuse.correction.ranker import layers_to_read
 from qcfuse.errors import StoreError
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.selector import Selector, overrides
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
 
@@ -42,10 +42,8 @@ class Profile:
         """It was fitted to KV behind the built-in primer, and suits no other."""
         if method is None or not method.corrected or method.encoding == "bare":
             return None
-        transforms = type(method).transform_kv is not Selector.transform_kv
-        return (
-            None if transforms or method.primer_text is not None or method.encode_adapter else self.correction
-        )
+        shapes = any(overrides(method, hook) for hook in ("transform_kv", "primer_for", "correct_kv"))
+        return None if shapes or method.primer_text is not None or method.encode_adapter else self.correction
 
     def ratio_for(self, method: Selector | None) -> float:
         return (self.correction_for(method) or self).ratio

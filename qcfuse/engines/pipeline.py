@@ -25,7 +25,7 @@ from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.recurrence import whole_bodies
 from qcfuse.fusion.seam import CachedPrompt, Pool, as_ids
 from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.selector import Selector, overrides
 from qcfuse.kv.guard import Guard
 from qcfuse.kv.planning.costs import Work
 from qcfuse.kv.planning.planner import Planner
@@ -150,7 +150,9 @@ class Pipeline:
         task.trace.skip()
         model, prompt, tokens = self.store.model, task.prompt, as_ids(task.prompt.tokens)
         source = task.source = task.lease.source(task.loaded, task.trace)
-        if round(task.ratio * len(source.positions)) == 0:
+        if round(task.ratio * len(source.positions)) == 0 and not overrides(
+            task.request.selector, "correct_kv"
+        ):
             task.selection = Selection(source.positions[:0], task.ratio)
         lead = range(window.positions.start, prompt.extent.start)
         shares = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from qcfuse.config import check_number
 from qcfuse.correction.ranker import evidence, observe
 from qcfuse.correction.shift import PromptCorrection
 from qcfuse.fusion.anchors import key_norms
+from qcfuse.fusion.draft import Draft, draft
 from qcfuse.fusion.drift import Drift, measure_drift
 from qcfuse.fusion.probe import (
     Probe,
@@ -53,7 +55,7 @@ class Context:
         prompt: CachedPrompt,
         critical_layers: tuple[int, ...],
         prober: SharedProbe,
-        passes: list[Probe | Drift],
+        passes: list[Probe | Drift | Draft],
         foreseen: Sequence[int],
         correction: PromptCorrection | None,
     ) -> None:
@@ -115,6 +117,16 @@ class Context:
         """
         self._passes.append(drift := measure_drift(self._prompt, layer))
         return drift.distances
+
+    def draft(self, count: int, layers: Sequence[int] | None = None) -> Draft:
+        """Decode `count` tokens greedily over the cached KV, of which all is read and none is corrected.
+
+        Their attention is that at `layers`, or else at the critical ones.
+        """
+        check_number(count, "The length of a draft", 1, whole=True)
+        layers = check_layers(self._model, self.critical_layers if layers is None else layers)
+        self._passes.append(drafted := draft(self._prompt, count, layers))
+        return drafted
 
     def expected_harm(self) -> Tensor | None:
         """[tokens], summing to 1: the fitted ranker's scores. None unless a correction with one is in use."""

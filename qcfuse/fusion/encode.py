@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcfuse.errors import RequestError
 from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
 from qcfuse.fusion.recurrence import summarising
 from qcfuse.fusion.seam import KV, Adapter, Model, State, as_ids
-from qcfuse.fusion.select import checked_scores
+from qcfuse.fusion.select import checked_kv, checked_scores
 from qcfuse.fusion.selector import Selector
 
 
@@ -80,15 +79,7 @@ def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, T
     """A chunk's stacked KV as `method` would store it, and its own scores for the anchors if it has any."""
     if method is None:
         return exact, None
-    returned: Any = method.transform_kv(*exact)
-    halves = list(returned) if isinstance(returned, tuple | list | Tensor) else []
-    if [getattr(half, "shape", None) for half in halves] != [exact.keys.shape] * 2:
-        raise RequestError(
-            f"The transform of method {method.name!r} must return keys and values, and keep the shape."
-        )
-    kv = KV(*map(torch.as_tensor, halves))
-    if not all(half.isfinite().all() for half in kv):
-        raise RequestError(f"The transform of method {method.name!r} returned a number that is not finite.")
+    kv = checked_kv(method, "transform", method.transform_kv(*exact), exact.keys)
     if (scores := method.score_anchors(*kv)) is None:
         return kv, None
     return kv, model.mean_over_ranks(checked_scores(method, scores, kv.keys.shape[1]).float())

@@ -219,6 +219,9 @@ class Model(Protocol):
     ) -> Tensor | None:
         """Run `tokens` [rows] at `positions` [rows]. Returns the final hidden states, or None if stopped."""
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], from final hidden states."""
+
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from qcfuse.correction.shift import PromptCorrection
 from qcfuse.errors import RequestError
 from qcfuse.fusion.context import Context
+from qcfuse.fusion.draft import Draft
 from qcfuse.fusion.drift import Drift
 from qcfuse.fusion.probe import Probe, SharedProbe
-from qcfuse.fusion.seam import KV, CachedPrompt
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.seam import KV, CachedPrompt, sent
+from qcfuse.fusion.selector import Selector, overrides
 
 
 class Selection(NamedTuple):
@@ -25,7 +26,7 @@ class Selection(NamedTuple):
     depths: Tensor | None = None
     """At how many layers each is recomputed, unless all are at every one."""
     exact: KV | None = None
-    """As in `Drift`, if the method measured that."""
+    """As in `Drift`, if the method measured that, or else all layers as the method corrected them."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
 
@@ -36,7 +37,7 @@ class Scored(NamedTuple):
     prompt: CachedPrompt
     context: Context
     scores: Tensor
-    passes: Sequence[Probe | Drift]
+    passes: Sequence[Probe | Drift | Draft]
     """Those through the model that the scores took."""
 
 
@@ -52,6 +53,18 @@ def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
         f"Method {selector.name!r} must return one number, not NaN, for each of {tokens} tokens. "
         f"It returned {found}."
     )
+
+
+def checked_kv(selector: Selector, step: str, returned: Any, like: Tensor) -> KV:
+    halves = list(returned) if isinstance(returned, tuple | list | Tensor) else []
+    if [getattr(half, "shape", None) for half in halves] != [like.shape] * 2:
+        raise RequestError(
+            f"The {step} of method {selector.name!r} must return keys and values, and keep the shape."
+        )
+    kv = KV(*map(torch.as_tensor, halves))
+    if not all(half.isfinite().all() for half in kv):
+        raise RequestError(f"The {step} of method {selector.name!r} returned a number that is not finite.")
+    return kv
 
 
 def _checked_layers(selector: Selector, context: Context) -> list[int]:
@@ -92,7 +105,7 @@ def score(
     prober: SharedProbe,
 ) -> Scored:
     """Have the method score the cached tokens."""
-    passes: list[Probe | Drift] = []
+    passes: list[Probe | Drift | Draft] = []
     foreseen: list[int] = []
     context = Context(prompt, critical_layers, prober, passes, foreseen, correction)
     foreseen += _checked_layers(selector, context)
@@ -108,11 +121,27 @@ def _highest(scores: Tensor, count: int) -> Tensor:
     return enough[scores[enough].argsort(descending=True, stable=True)[:count]]
 
 
+def _corrected(selector: Selector, prompt: CachedPrompt, context: Context) -> KV:
+    """Stacked, with this rank's heads, and a row for each position of the prompt."""
+    model, heads = prompt.model, prompt.model.geometry.kv_heads
+    placed, positions = model.geometry.empty(len(prompt.tokens), model.device), sent(model, context.positions)
+    for layer in range(context.layers):
+        cached = context.kv(layer)
+        first = model.rank * cached[0].shape[1] // model.ranks
+        corrected = checked_kv(
+            selector, "correction", selector.correct_kv(context, layer, *cached), cached[0]
+        )
+        placed.layer(layer).write(
+            positions, KV(*(own[:, first : first + heads].to(placed.keys) for own in corrected))
+        )
+    return placed
+
+
 def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
     """The cached tokens that score highest. A request for ratio 1 gets all of them, at every layer."""
-    _, context, scores, passes = scored
+    prompt, context, scores, passes = scored
     budget = depths = None
-    if ratio < 1:
+    if 0 < ratio < 1:
         ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
         budget = selector.layer_budget(context)
     best = _highest(scores, round(ratio * len(scores)))
@@ -120,6 +149,8 @@ def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
         counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
         depths = (torch.arange(len(best))[:, None] < counts).sum(1)
     exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
+    if overrides(selector, "correct_kv") and len(best) < len(scores):
+        exact = _corrected(selector, prompt, context)
     return Selection(context.positions[best], ratio, depths, exact, sum(done.rows for done in passes))
 
 

@@ -53,6 +53,17 @@ class Selector(ABC):
         """
         return None
 
+    def correct_kv(self, context: Context, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """What to place at a layer, in this prompt, for what `context.kv(layer)` gives."""
+        return keys, values
+
+    def primer_for(self, tokens: Sequence[int]) -> Sequence[int] | None:
+        """Token ids to encode a chunk behind, after the primer. None leaves that to `encoding`.
+
+        The same chunk must always get the same, since they are part of its entry's name.
+        """
+        return None
+
     def transform_kv(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """What to store for a chunk. All four are [layers, tokens, KV heads, head size]."""
         return keys, values
@@ -60,3 +71,7 @@ class Selector(ABC):
     def score_anchors(self, keys: Tensor, values: Tensor) -> Tensor | None:
         """[tokens]: the highest become a chunk's anchors. None leaves the choice to `anchor_rule`."""
         return None
+
+
+def overrides(selector: Selector | None, hook: str) -> bool:
+    return selector is not None and getattr(type(selector), hook) is not getattr(Selector, hook)

@@ -1,9 +1,12 @@
 """The methods that need no probe."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qcfuse.fusion.context import Context
 from qcfuse.fusion.selector import Selector
@@ -59,3 +62,19 @@ class CacheBlend(_Baseline):
 
     def score(self, context: Context) -> Tensor:
         return context.drift(self.layer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftGuided(_Baseline):
+    """Draft a few tokens over the cached KV, and recompute long runs from where their attention lands.
+
+    An answer that is copied moves along its passage, so the runs reach on beyond the draft.
+    """
+
+    name: str = "draft-guided"
+    tokens: Annotated[int, Field(ge=1, le=64)] = 4
+    run: Annotated[int, Field(ge=1, le=1024)] = 32
+
+    def score(self, context: Context) -> Tensor:
+        peaks, before = context.draft(self.tokens).attention.amax(0), self.run // 4
+        return pad(peaks, (self.run - before - 1, before)).unfold(0, self.run, 1).amax(1)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qcfuse.fusion.selector import Selector
-from qcfuse.methods.baselines import CacheBlend, Epic, Random, Reuse
+from qcfuse.methods.baselines import CacheBlend, DraftGuided, Epic, Random, Reuse
 from qcfuse.methods.query_attention import QueryAttention
 
 _PAPER = QueryAttention(
@@ -18,6 +18,7 @@ BUILT_IN: tuple[Selector, ...] = (
     replace(_PAPER, name="prophetkv", anchor_rule="all", critical_layers="all"),
     replace(_PAPER, name="fusionrag", anchor_rule="none", critical_layers="last"),
     CacheBlend(),
+    DraftGuided(),
     Epic(),
     Random(),
     Reuse(),

@@ -12,11 +12,12 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from qcfuse.config import PLUGINS_VARIABLE
 from qcfuse.errors import RequestError
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.selector import Selector, overrides
 from qcfuse.hashing import content_digest, digest
 from qcfuse.methods.plugins import GROUP
 from qcfuse.methods.registry import methods, rebuild, resolve_method, settings_of
 
+_SHAPING = ("transform_kv", "score_anchors", "primer_for")
 _DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
 
 
@@ -74,7 +75,7 @@ def files_of(selector: Selector) -> list[str]:
 
 def own_code(selector: Selector) -> str:
     """A hash of the code, settings and weights with which a selector shapes KV entries, if it has any."""
-    hooks = {getattr(type(selector), name) for name in ("transform_kv", "score_anchors")}
-    own = sorted(map(_source_of, hooks - {Selector.transform_kv, Selector.score_anchors}))
+    hooks = {getattr(type(selector), name) for name in _SHAPING if overrides(selector, name)}
+    own = sorted(map(_source_of, hooks))
     code = digest(_class_name(selector), _described(selector), *own) if own else ""
     return digest(code, content_digest(Path(selector.encode_adapter))) if selector.encode_adapter else code

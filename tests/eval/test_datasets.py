@@ -360,7 +360,6 @@ ALONE = {"question": "Who is her captain?", "answers": ["Ysolde"], "passages": [
 @pytest.mark.parametrize(
     "chat",
     [
-        {"messages": [*TURNS, {"role": "user", "content": ALONE["question"]}]},
         {"history": [["Tell me of the Tern.", "A ferry."]]},
         {"chat_history": "User: Tell me of the Tern."},
         {"verlauf": TURNS},

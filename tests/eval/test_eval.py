@@ -21,7 +21,7 @@ from qcfuse_eval.quality.wording import Wording
 
 FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
 FILES |= {f"quality-by-{axis}.{kind}" for axis in ("ratio", "cost", "ttft") for kind in ("png", "pdf")}
-FILES |= {"summary.csv", "summary.tex"}
+FILES |= {"paper.png", "paper.pdf", "summary.csv", "summary.tex"}
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from qcfuse.rag.readers import reader_for
 from qcfuse.rag.readers.table import read_rows
 from qcfuse.rag.records import read_records
 from qcfuse_eval.data.layouts import from_record, from_row
+from qcfuse_eval.data.mtrag import as_chats
+from qcfuse_eval.data.qmsum import by_query
 from qcfuse_eval.data.sample import CORPUS, QUESTIONS
 from qcfuse_eval.data.squad import DISTRACTORS, flatten, with_distractors
 from qcfuse_eval.data.tatqa import by_question
@@ -33,7 +35,7 @@ HUB_PREFIX = "hf:"
 
 def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
     examples = []
-    for place, record in flatten(origin, by_question(origin, records)):
+    for place, record in flatten(origin, by_question(origin, by_query(origin, as_chats(origin, records)))):
         try:
             examples.append(from_record(record))
             if answered and not examples[-1].answers:
@@ -42,7 +44,8 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise DocumentError(
                 f"{origin}, {place}: {cause}. Give a `question`, its `answers` and its `passages`, or use "
-                "the layout of HotpotQA, 2WikiMQA, MuSiQue, SQuAD, TAT-QA, BFCL, LongBench or CacheBlend."
+                "the layout of HotpotQA, 2WikiMQA, MuSiQue, SQuAD, TAT-QA, BFCL, MTRAG, QMSum, LongBench or "
+                "CacheBlend."
             ) from None
     return examples
 

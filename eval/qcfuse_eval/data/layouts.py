@@ -13,9 +13,12 @@ from qcfuse.types import Source
 
 HAN = r"[\u3400-\u9fff]"
 _PASSAGES = ("passages", "ctxs", "context")
-_CHAT = "its `{}` holds other turns of a chat, and only questions that stand alone can be scored"
+_CHAT = "its `{}` holds other turns of a chat, which can be read only as OpenAI's `messages`"
 _EARLIER_TURNS = {"history", "chat_history", "conversation_history", "previous_turns"}
 _ALL_TURNS = {"messages", "conversation", "conversations", "dialog", "dialogue", "turns"}
+_SUMMARIES = ("gov_report", "gov_report_e", "multi_news", "multi_news_e", "vcsum")
+"""LongBench's data sets that ask for a summary, and so have no question."""
+_SUMMARISE = ("Summarise the passages.", "请总结以上内容。")
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
@@ -119,15 +122,36 @@ def _holds_turns(name: str, value: Any) -> bool:
     )
 
 
+def _without_history(record: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[dict[str, str], ...]]:
+    """Where OpenAI's messages stand for the question: a record that asks the last, and those before it."""
+    key = next((key for key in ("messages", "question") if isinstance(record.get(key), list)), None)
+    if key is None or not record[key] or "function" in record:
+        return record, ()
+    *history, last = (
+        {"role": own["role"], "content": check_text(own["content"], "a message's content")}
+        for own in record[key]
+    )
+    if last["role"] != "user" or any(own["role"] not in ("system", "user", "assistant") for own in history):
+        raise ValueError(
+            f"its `{key}` must end with a user's, and have only the roles system, user and assistant"
+        )
+    if key == "messages" and record.get("question", last["content"]) != last["content"]:
+        raise ValueError("its `question` is not the last of its `messages`")
+    return {**record, "messages": [], "question": last["content"]}, tuple(history)
+
+
 def from_record(record: Any) -> Example:
     """Raises `KeyError` for a missing field, and `TypeError` or `ValueError` for a wrong one."""
     if not isinstance(record, Mapping):
         raise TypeError(f"it is a {type(record).__name__}, not an object")
+    record, history = _without_history(record)
     if chat := next((name for name, value in record.items() if _holds_turns(name, value)), None):
         raise ValueError(_CHAT.format(chat))
     if "function" in record and "ground_truth" in record:
         return _tool_call(record)
     question = record["input" if "input" in record and "question" not in record else "question"]
+    if question == "" and record.get("dataset") in _SUMMARIES:
+        question = _SUMMARISE[str(record.get("language", "en")) == "zh"]
     if not check_text(question, "the question").strip():
         raise ValueError("its question is empty")
     alone = _is_span(record.get("answers")) and isinstance(record.get("context"), str)
@@ -138,7 +162,9 @@ def from_record(record: Any) -> Example:
     supporting = frozenset(_supporting(record, passages, answers))
     language = "zh" if re.search(HAN, question) else str(record.get("language", "en"))
     aliases = tuple(dict.fromkeys(answers))
-    return Example(question, passages, aliases, supporting=supporting, alone=alone, language=language)
+    return Example(
+        question, passages, aliases, supporting=supporting, alone=alone, language=language, history=history
+    )
 
 
 def _cell(text: str) -> Any:

@@ -27,6 +27,8 @@ _ARTICLES = {
 }
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = ("yes", "no", "noanswer")
+_NUMBER, _LIST_MARK = re.compile(r"(?<!\w)\d+(?:[.,]\d+)*"), re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
+_INNER_WORD = re.compile(r"(?<=[\w,;] )\w+")
 _RESAMPLES = 10_000
 _TAIL = 0.025
 LEAST_QUESTIONS = 20
@@ -87,6 +89,16 @@ def grade(text: str, example: Example) -> dict[str, float]:
         "score": found if example.needles else f1,
         "stale": float(bool(example.stale) and _holds(text, example.stale)),
     }
+
+
+def terms_lost(text: str, reference: str) -> dict[str, Any]:
+    """The numbers and names that `reference` has, and those of them that `text` lacks.
+
+    A name is a word with a capital that does not open a sentence or a line.
+    """
+    terms = set(_NUMBER.findall(_LIST_MARK.sub("", reference)))
+    terms |= {word for word in _INNER_WORD.findall(reference) if word[0].isupper() and len(word) > 1}
+    return {"terms": len(terms), "terms_lost": sorted(term for term in terms if not _holds(text, term))}
 
 
 def kl(reference: Tensor, other: Tensor) -> float:

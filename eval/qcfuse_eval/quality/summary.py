@@ -104,6 +104,8 @@ def _lines(rows: Sequence[Row]) -> list[Line]:
     lines = []
     for (method, ratio), own in columns.items():
         line = {"method": method, "ratio": ratio, **_against_full(own, full)}
+        if "terms" in own:
+            line |= {"terms": sum(own["terms"]), "terms_lost": sum(map(len, own["terms_lost"]))}
         compared = own is not full and own is not others[0]
         line["first_kl_share"] = quotient(others[0]["kl"], own["kl"]) if compared else None
         line["first_typical_kl_share"] = (

@@ -85,8 +85,23 @@ def controls(line: Line) -> Cells:
     return cells and _label(line) | cells
 
 
+def side_by_side(line: Line) -> Cells:
+    """Quality and time, as a paper would give them."""
+    return {
+        "Method": f"`{line['method']}`",
+        "Ratio": f"{line['ratio']:g}",
+        "ROUGE-L": _score(line, "rouge_l"),
+        "F1": _score(line, "f1"),
+        "KL": "0" if line["method"] == "full" else bounded(line["kl"], ".3f"),
+        **({"Names and numbers lost": f"{line['terms_lost']} of {line['terms']}"} if "terms" in line else {}),
+        "TTFT (ms)": f"{line['ttft_ms']:,.0f}",
+        "Mean speed-up": f"{line['mean_speedup']:.2f}",
+    }
+
+
 def grids(lines: Sequence[Line]) -> list[list[Cells]]:
-    return [grid for kind in (fidelity, facts, answers, controls) if (grid := list(map(kind, lines)))[0]]
+    kinds = (side_by_side, fidelity, facts, answers, controls)
+    return [grid for kind in kinds if (grid := list(map(kind, lines)))[0]]
 
 
 def markdown(grid: Sequence[Cells]) -> str:

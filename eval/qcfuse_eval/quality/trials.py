@@ -25,7 +25,7 @@ from qcfuse.types import Source
 from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_digest
-from qcfuse_eval.quality.scores import grade, kl
+from qcfuse_eval.quality.scores import grade, kl, terms_lost
 from qcfuse_eval.quality.variants import FULL, Variant
 from qcfuse_eval.quality.wording import Wording
 from qcfuse_kernels.quantise import dtype_name
@@ -35,6 +35,8 @@ TENANT = "qcfuse-eval"
 NO_THINKING = {"enable_thinking": False}
 _OF_STORED_KV = ("kv_dtype", "tier", "equal", "context")
 _CALL_TOKENS = 128
+_MOST_SCORED = 128
+"""Of a long gold answer, since each token takes a row as wide as the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Conditions:
     """With "find", the passages are pasted into the prompt. Edits and tools always are."""
     instruction: str | None = None
     opening: str | None = None
+    temperature: float = 0.0
+    think: bool = False
 
 
 def _rows(generation: Generation) -> float:
@@ -85,6 +89,10 @@ class TrialRunner:
             "system": conditions.system,
             "tier": conditions.tier,
             "answers": conditions.answers,
+            "instruction": conditions.instruction,
+            "opening": conditions.opening,
+            "temperature": conditions.temperature,
+            "think": conditions.think,
             "equal": conditions.equal,
             "context": conditions.context,
             "versions": {package: version(package) for package in packages},
@@ -108,6 +116,7 @@ class TrialRunner:
     def run(self, example: Example, fused: Sequence[Variant]) -> list[Row]:
         """Full prefill's row and then each variant's, running only what the journal lacks."""
         journal, question = self._journal, self._question_key(example)
+        is_long = self._conditions.answers == "long"
         keys = [self._key(question, variant) for variant in fused]
         due = [(key, variant) for key, variant in zip(keys, fused, strict=True) if not journal.get(key)]
         reference = journal.reference(question) if due else None
@@ -121,7 +130,7 @@ class TrialRunner:
         for key, variant in due[turn:] + due[:turn]:
             row, logprobs = self._trial(example, variant)
             assert reference is not None
-            journal.put(key, row | {"kl": kl(reference, logprobs)})
+            journal.put(key, row | {"kl": kl(reference, logprobs) / (len(logprobs) if is_long else 1)})
         if due and not self._conditions.keep_kv:
             self._runtime.forget(self._known(example), TENANT)
             self._prefix_cached = False
@@ -130,37 +139,41 @@ class TrialRunner:
             {
                 "method": variant.name,
                 "ratio": variant.ratio,
+                "by_default": variant.by_default,
                 "unfused": float(not variant.selector),
                 **row,
                 **grade(row["text"], example),
             }
             | {"encoding": variant.selector.encoding if variant.selector else None}
             | {"same": float(row["text"] == rows[0]["text"])}
+            | (terms_lost(row["text"], rows[0]["text"]) if is_long else {})
             for variant, row in zip((FULL, *fused), rows, strict=True)
         ]
 
     def query(self, example: Example, variant: Variant) -> Query:
         passages, finds = variant.passages(example), self._finds(example)
         options: dict[str, Any] = {"context": "find"} if finds else {"passages": passages}
+        sampling: dict[str, Any] = {"seed": 0} if self._conditions.temperature else {}
         if example.tools:
             messages, variables = self._wording.with_tools(example.question, example.tools)
             options |= {"max_tokens": max(self._conditions.max_tokens, _CALL_TOKENS)}
         else:
             messages, variables = self._wording.messages(example, passages * finds), {}
-            options |= {
-                "max_tokens": self._conditions.max_tokens,
-                "sampling": {"end_tokens": self._wording.end_tokens},
-            }
+            options |= {"max_tokens": self._conditions.max_tokens}
+            sampling |= {"end_tokens": self._wording.end_tokens}
+        scored = self._runtime.prompts.text_tokens(" " * bool(example.opening) + example.answers[0])
         return Query.of(
             messages,
             **options,
             method=variant.selector or "full",
             ratio=None if variant.by_default and self._conditions.equal == "ratio" else variant.ratio,
-            chat_template_kwargs=NO_THINKING | variables,
+            chat_template_kwargs={"enable_thinking": self._conditions.think} | variables,
             tenant=TENANT,
             # A prefix cache must not hand one trial's exact KV to another that is compared with it.
             salt="" if variant.selector else uuid.uuid4().hex,
-            scored=self._runtime.prompts.text_tokens(" " * bool(example.opening) + example.answers[0]),
+            scored=scored[:_MOST_SCORED] if self._conditions.answers == "long" else scored,
+            sampling=sampling,
+            temperature=self._conditions.temperature,
         )
 
     def _finds(self, example: Example) -> bool:
@@ -221,7 +234,7 @@ class TrialRunner:
             runtime.finder.find(self._prompt(earlier), TENANT, query.salt, lambda _: None, wait=True)
 
     def _cache_prefix(self, query: Query) -> None:
-        """So that no method pays for the system prompt, as none would in a service."""
+        """So that no method pays for the system prompt or earlier turns, as none would in a service."""
         self._runtime.generate(
             replace(query, passages=[Source("-")], method="full", max_tokens=1, scored=())
         ).finish()
@@ -241,7 +254,14 @@ class TrialRunner:
         excess = rows - share * (len(prompt.tokens) - len(prompt.prefix))
         return replace(query, ratio=min(max(share - excess / slope, 0), 1)) if slope else query
 
-    def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
+    def ask(self, example: Example, variant: Variant, top_logprobs: int) -> Generation:
+        """As a trial does, but for the caller to look into."""
+        if variant.selector and not self._finds(example):
+            self._prepare(example, variant)
+        (generation := self._generate(example, variant, top_logprobs)).finish()
+        return generation
+
+    def _generate(self, example: Example, variant: Variant, top_logprobs: int = 0) -> Generation:
         if not self._warm:
             self._runtime.generate(replace(self.query(example, variant), salt=uuid.uuid4().hex)).close()
             self._warm = True
@@ -251,13 +271,15 @@ class TrialRunner:
             self._make_known(example, query)
         elif variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:
             query = self._within_cost(query)
-        if query.passages and (query.salt or not self._prefix_cached):
+        if query.passages and (query.salt or example.history or not self._prefix_cached):
             self._cache_prefix(query)
-            self._prefix_cached = not query.salt
+            self._prefix_cached = not (query.salt or example.history)
         if variant.selector and self._conditions.tier == "disk":
             drop_pages(self._runtime.folder.kv, self._known(example), TENANT)
-        stream = self._runtime.generate(query)
-        answer = stream.finish()
+        return self._runtime.generate(replace(query, top_logprobs=top_logprobs))
+
+    def _trial(self, example: Example, variant: Variant) -> tuple[Row, Tensor]:
+        answer = (stream := self._generate(example, variant)).finish()
         stats = answer.stats
         # Declining to fuse is a method's own decision. Anything else would put a figure under the wrong name.
         declined = stats.fallback_reason == LOOK_ALIKES or not stream.request.prompt.spans or example.tools

@@ -48,7 +48,9 @@ class Wording:
         if pasted:
             asked = f"{''.join(f'[{n}] {render(p)}' for n, p in enumerate(pasted, 1))}Question: {asked}"
         begun = [{"role": "assistant", "content": opened}] * bool(opened)
-        return [{"role": "system", "content": self._system}, {"role": "user", "content": asked}, *begun]
+        has_system = any(message["role"] == "system" for message in example.history)
+        system = [{"role": "system", "content": self._system}] * (not has_system)
+        return [*system, *example.history, {"role": "user", "content": asked}, *begun]
 
     def with_tools(self, question: str, tools: Sequence[Any]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the template's variables. If it shows no tools, the system prompt lists them."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qcfuse.methods.registry import settings_of
-from qcfuse_eval.plots import plot_quality
+from qcfuse_eval.plots import plot_panel, plot_quality
 from qcfuse_eval.quality import tables
 from qcfuse_eval.quality.journal import Row, method_digest
 from qcfuse_eval.quality.scores import LEAST_QUESTIONS
@@ -21,7 +21,8 @@ _LEAST_SCORE = 0.2
 _SAMPLES = 3
 _NO_CHOICE = {"speed-up": "no ratio tried is within it", "ratio": "", "loss": "", "on others like them": ""}
 _KEY = f"""\
-KL is from full prefill, in nats, summed over the gold answer's tokens. "First" is the line after it.
+KL is from full prefill, in nats, summed over the gold answer's tokens. With long answers it is the mean
+over the first 128 of them. "First" is the line after full prefill's.
 "Geometric" compares paired geometric means, which a few bad questions sway less than they do a mean.
 "Same" is the share of answers identical to full prefill's. "Recomputed" counts passage tokens, and "rows"
 all that ran after the system prompt and before the first token, selection included. Scores are out of 100,
@@ -107,7 +108,7 @@ def write_up(
         "{engine} on {hardware}; {dtype}, with {kv_dtype} KV read from {tier}; {answers} answers; "
         "methods at equal {equal}.".format(**settings),
         *_headline(lines, tolerance),
-        *(part for item in summary.items() for part in _section(*item, rows, settings["answers"] == "short")),
+        *(part for item in summary.items() for part in _section(*item, rows, settings["answers"] != "free")),
     ]
     methods = {
         v.name: {**settings_of(v.selector), "code": method_digest(v.selector)} for v in compared if v.selector
@@ -133,4 +134,5 @@ def write_up(
     title = f"{model}, {Path(name).name}, {lines[0]['questions']} questions"
     for against in ("ratio", "cost", "ttft_ms"):
         plot_quality(lines, against, title, out / f"quality-by-{against.removesuffix('_ms')}")
+    plot_panel(lines, out / "paper")
     return summary

@@ -169,12 +169,6 @@ class SGLangModel:
         """Every rank must call it."""
         vocabulary = self._spec.config.vocab_size
 
-        def head(hidden: Tensor) -> Tensor:
-            rows = torch.arange(len(hidden), device=self.device)
-            return self._process(
-                replace(_batch(rows, rows), forward_mode=ForwardMode.DECODE), hidden
-            ).next_token_logits
-
         def own(tokens: Tensor, attend: Attend) -> Tensor:
             batch = _batch(tokens, torch.arange(len(tokens), device=self.device))
             batch.extend_seq_lens = batch.seq_lens.to(self.device)
@@ -183,7 +177,13 @@ class SGLangModel:
         with self.in_step(), checking(self._spec.name):
             candidates = _frequencies(self._runner.model)
             self.rotations = find_rotations(self, candidates, vocabulary, self._spec.context_window)
-            check_logits(self, vocabulary, head, own)
+            check_logits(self, vocabulary, self.logits, own)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        rows = torch.arange(len(hidden), device=self.device)
+        return self._process(
+            replace(_batch(rows, rows), forward_mode=ForwardMode.DECODE), hidden
+        ).next_token_logits
 
     def capture_graphs(self) -> None:
         """Not with several ranks, which talk within a pass, or with LoRA, which is set up for each."""
