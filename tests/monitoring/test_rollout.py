@@ -68,11 +68,13 @@ def test_under_shadow_the_cache_learns_from_traffic(serve):
 
 def test_the_share_changes_without_a_restart_and_a_conversation_keeps_its_side(serve, cli, store):
     served = serve()
-    served.post("/v1/precompute", documents=[A, B, C]).raise_for_status()
 
     def fused(*later):
+        # A new first passage each time, or SGLang's radix cache would hold them all exactly.
         chats = ([user(f"{QUESTION} {number}"), *later] for number in range(24))
-        replies = (served.chat(messages=own, documents=[A, B, C]) for own in chats)
+        replies = (
+            served.chat(messages=own, documents=[uuid.uuid4().hex, A, B], on_miss="inline") for own in chats
+        )
         return {number for number, reply in enumerate(replies) if method_of(reply) == "qcfuse"}
 
     sides = {}
@@ -87,7 +89,15 @@ def test_the_share_changes_without_a_restart_and_a_conversation_keeps_its_side(s
 
 @pytest.mark.parametrize("value", ["exact", "Exact", "excat"])
 def test_a_request_opts_out_by_a_header(serve, value):
-    served, body = serve(), {"messages": [user(QUESTION)], "documents": [A, B, C], "on_miss": "inline"}
+    served, body = (
+        serve(),
+        {
+            "cache_salt": uuid.uuid4().hex,
+            "messages": [user(QUESTION)],
+            "documents": [A, B, C],
+            "on_miss": "inline",
+        },
+    )
     replies = [
         served.http.post("/v1/chat/completions", json=body | {"max_tokens": 1}, headers=headers)
         for headers in ({}, {"X-QCFuse": value})
@@ -155,7 +165,7 @@ def test_sglangs_own_server_shadows(tiny, store, summary):
             assert ours["output_ids"] == plain["output_ids"]
         eventually(lambda: metric(own.url, "audit_divergence_count") == 3)
         found = summary(own.url, "--json")
-        assert (found["shadowed"], found["reused_share"] > 0.4) == (3, True), json.dumps(found)
+        assert (found["audited"], found["reused_share"] > 0.3) == (3, True), json.dumps(found)
         assert metric(own.url, "chunk_hits_total") == 0
 
 

@@ -171,7 +171,13 @@ def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> 
         if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):
             return
         salt, era = finding.enter_era(tokenized)
-        if opted_out or not (finding.is_on and _can_fuse(tokenized)) or finding.rollout.is_off:
+        is_health_check = str(asked.rid).startswith("HEALTH_CHECK")
+        if (
+            opted_out
+            or is_health_check
+            or not (finding.is_on and _can_fuse(tokenized))
+            or finding.rollout.is_off
+        ):
             return
         side = finding.rollout.side(lambda: digest(salt, finding.finder.opening(tokenized.input_ids)))
         request = partial(finding.request, tokenized, salt, era, asked.lora_path or "")
