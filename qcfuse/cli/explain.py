@@ -1,4 +1,4 @@
-"""`qcfuse explain`."""
+"""`qcfuse report` and `qcfuse explain`, which work on a finished evaluation."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,11 +6,22 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qcfuse.cli import options
-from qcfuse.cli.output import show
+from qcfuse.cli.output import show, writing
+
+Results = Annotated[Path, Argument(help="The folder of a finished `qcfuse eval`.")]
+
+
+def report(results: Results, as_json: options.Json = False) -> None:
+    """Make an evaluation's tables and plots again from its stored answers, with no model."""
+    from qcfuse_eval.quality.write_up import read_results, write_report
+
+    with writing(results):
+        lines = write_report(results, *read_results(results))
+    show(lines, (results / "report.md").read_text("utf-8"), as_json)
 
 
 def explain(
-    results: Annotated[Path, Argument(help="The folder of a finished `qcfuse eval`.")],
+    results: Results,
     question: Annotated[int, Option(min=1, metavar="N", help="Its `number` in results.jsonl.")],
     data: Annotated[str | None, Option(help="As it was given to `eval`.  [default: the first]")] = None,
     method: Annotated[str | None, Option(help="As the report names it.  [default: the first]")] = None,

@@ -118,3 +118,15 @@ def test_explain_shows_where_the_stored_answers_part(evaluate, cli, data, tmp_pa
     assert "do not part" in cli(*command, "--method", "qcfuse")[1]
     assert "has no question 9" in cli("explain", tmp_path / "out", "--question", 9)[2]
     assert "has no finished run" in cli("explain", tmp_path, "--question", 1)[2]
+
+
+def test_the_report_is_made_again_from_the_stored_answers(evaluate, cli, data, tmp_path):
+    evaluate(data, "--methods", "epic")
+    made = {
+        file: file.read_bytes()
+        for file in map((out := tmp_path / "out").joinpath, ("report.md", "summary.tex", "paper.png"))
+    }
+    for file in made:
+        file.unlink()
+    assert cli("report", out)[0] == 0
+    assert made == {file: file.read_bytes() for file in made}

@@ -1,6 +1,5 @@
 """Showing where a method's answer parts from full prefill's, and which cached tokens may have caused that."""
 
-import json
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
@@ -14,20 +13,13 @@ from qcfuse.methods.registry import resolve_method
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.data.tasks import Shape, load_task
-from qcfuse_eval.quality.journal import Row, open_journal
+from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 from qcfuse_eval.quality.variants import FULL, Variant
+from qcfuse_eval.quality.write_up import read_results
 from qcfuse_eval.report import table
 
 _LIKELIEST, _SUSPECTS, _TOKENS_BEFORE = 5, 10, 6
-
-
-def _stored(results: Path) -> tuple[dict[str, Any], list[Row]]:
-    try:
-        settings = json.loads((results / "settings.json").read_bytes())
-        return settings, [json.loads(line) for line in (results / "results.jsonl").read_bytes().splitlines()]
-    except (OSError, ValueError) as error:
-        raise RequestError(f"{results} has no finished run of `qcfuse eval`: {error}") from None
 
 
 def _suspects(runtime: Runtime, ours: Generation, shared: list[int]) -> list[dict[str, Any]]:
@@ -70,7 +62,7 @@ def explain(
     results: Path, number: int, data: str | None, method: str | None, store: Path | None, device: str
 ) -> dict[str, Any]:
     """It asks that question again, greedily and on the embedded engine."""
-    settings, rows = _stored(results)
+    rows, settings = read_results(results)
     data = settings["data"][0] if data is None else data
     asked = [row for row in rows if (row["data"], row["number"]) == (data, number) and row["encoding"]]
     if not (row := next((row for row in asked if method in (None, row["method"])), None)):

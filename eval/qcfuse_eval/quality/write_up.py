@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from qcfuse.errors import RequestError
 from qcfuse.methods.registry import settings_of
 from qcfuse_eval.plots import plot_panel, plot_quality
 from qcfuse_eval.quality import tables
@@ -97,6 +98,30 @@ def write_up(
     tolerance: Tolerance,
 ) -> dict[str, list[Line]]:
     """Write the run's files, and return its summary."""
+    methods = {
+        v.name: {**settings_of(v.selector), "code": method_digest(v.selector)} for v in compared if v.selector
+    }
+    for method in methods.values():
+        if method.get("critical_layers", ()) is None:
+            method["critical_layers"] = settings["profile"]["critical_layers"]
+    described = {**settings, "tolerance": tolerance._asdict(), "methods": methods}
+    (out / "results.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (out / "settings.json").write_text(json.dumps(described, indent=2, default=repr))
+    return write_report(out, rows, described)
+
+
+def read_results(out: Path) -> tuple[list[Row], dict[str, Any]]:
+    """The rows and the settings of a finished run."""
+    try:
+        rows = [json.loads(line) for line in (out / "results.jsonl").read_bytes().splitlines()]
+        return rows, json.loads((out / "settings.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise RequestError(f"{out} has no finished run of `qcfuse eval`: {error}") from None
+
+
+def write_report(out: Path, rows: Sequence[Row], settings: dict[str, Any]) -> dict[str, list[Line]]:
+    """The tables and the plots, which need no model."""
+    tolerance = Tolerance(**settings["tolerance"])
     summary, model = summarise(rows), Path(settings["model"]).name
     for lines in summary.values():
         best = fastest_within(lines, tolerance)
@@ -110,16 +135,7 @@ def write_up(
         *_headline(lines, tolerance),
         *(part for item in summary.items() for part in _section(*item, rows, settings["answers"] != "free")),
     ]
-    methods = {
-        v.name: {**settings_of(v.selector), "code": method_digest(v.selector)} for v in compared if v.selector
-    }
-    for method in methods.values():
-        if method.get("critical_layers", ()) is None:
-            method["critical_layers"] = settings["profile"]["critical_layers"]
-    described = {**settings, "tolerance": tolerance._asdict(), "methods": methods}
     files = {
-        "results.jsonl": "".join(json.dumps(row) + "\n" for row in rows),
-        "settings.json": json.dumps(described, indent=2, default=repr),
         "summary.json": json.dumps(summary, indent=2),
         "summary.csv": tables.as_csv(summary),
         "summary.tex": "".join(
