@@ -122,10 +122,8 @@ def test_explain_shows_where_the_stored_answers_part(evaluate, cli, data, tmp_pa
 
 def test_the_report_is_made_again_from_the_stored_answers(evaluate, cli, data, tmp_path):
     evaluate(data, "--methods", "epic")
-    made = {
-        file: file.read_bytes()
-        for file in map((out := tmp_path / "out").joinpath, ("report.md", "summary.tex", "paper.png"))
-    }
+    out = tmp_path / "out"
+    made = {file: file.read_bytes() for file in map(out.joinpath, ("report.md", "summary.tex", "paper.png"))}
     for file in made:
         file.unlink()
     assert cli("report", out)[0] == 0
