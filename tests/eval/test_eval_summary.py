@@ -70,7 +70,7 @@ def test_facts_are_lost_and_won_against_full_prefill_question_by_question(lines)
 def test_a_name_stays_text_in_a_spreadsheet_and_in_latex(lines):
     _, low, *_ = csv.DictReader(io.StringIO(tables.as_csv({"d": lines})))
     assert (low["method"], float(low["kl"]), float(low["ttft_interval_high"])) == (f"'{NAME}", 0.25, 20)
-    text = tables.latex("a&b", tables.grids(lines)[0])
+    text = tables.latex("a&b", list(map(tables.fidelity, lines)))
     assert (r"=my\_method 50\% & bare & 0.1 &" in text, r"\caption{a\&b}" in text) == (True, True)
 
 

@@ -102,7 +102,7 @@ def test_every_option_of_serve_can_come_from_the_environment(monkeypatch, tmp_pa
     command = typer.main.get_command(app).commands["serve"]
     (plugin := tmp_path / "mine.py").touch()
     numbers = dict.fromkeys(["port", "max_running", "max_queue"], 7)
-    numbers |= dict.fromkeys(["client_timeout", "audit_rate", "audit_tolerance"], 0.5)
+    numbers |= dict.fromkeys(["client_timeout", "audit_rate", "audit_tolerance", "shadow"], 0.5)
     numbers |= dict.fromkeys(["ratio", "min_ratio", "max_ratio"], 0.25)
     for parameter in command.params:
         monkeypatch.setenv(f"QCFUSE_{parameter.name.upper()}", str(numbers.get(parameter.name, plugin)))
