@@ -164,8 +164,10 @@ def decide(
     speller: Speller,
     ratio: float | None = None,
     steered_from: float | None = None,
+    *,
+    is_hybrid: bool = False,
 ) -> Request:
-    """How the request is to be fused, if it has a method. The last two are as in `Ratio.of`.
+    """How the request is fused, if it has a method. `ratio` and `steered_from` are as in `Ratio.of`.
 
     A caller's own prompt with no passages may still start from the fused KV that an earlier one left.
     """
@@ -178,7 +180,7 @@ def decide(
     doubted = Doubt()
     if is_cautious:
         with_kin = request.recipe.with_company and not overrides(selector, "primer_for")
-        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=with_kin)
+        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=with_kin, is_hybrid=is_hybrid)
     usual = Ratio.of(profile, selector, ratio, steered_from)
     # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)

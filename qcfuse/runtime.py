@@ -138,7 +138,13 @@ class Runtime:
             kv_budget=query.kv_budget,
         )
         request = decide(
-            request, selector, self.profile, self.prompts.speller, query.ratio, query.steered_from
+            request,
+            selector,
+            self.profile,
+            self.prompts.speller,
+            query.ratio,
+            query.steered_from,
+            is_hybrid=bool(self.engine.stored_geometry.summary_bytes),
         )
         trace.lap("prompt")
         return request, sources

@@ -154,11 +154,21 @@ class Doubt(NamedTuple):
     """What may be recomputed besides."""
 
 
-def doubt(prompt: Prompt, speller: Speller, namespace: str = "", *, with_company: bool = False) -> Doubt:
-    """Passages have their company only if the method encodes them `with_company`."""
+def doubt(
+    prompt: Prompt,
+    speller: Speller,
+    namespace: str = "",
+    *,
+    with_company: bool = False,
+    is_hybrid: bool = False,
+) -> Doubt:
+    """Passages have their company only if the method encodes them `with_company`.
+
+    A hybrid's own selection already takes whole passages, so no fact is singled out for it.
+    """
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question)
     marked, rivals = _look_alikes(prompt, spelled, question.text, namespace)
-    asked, spans = named(prompt, spelled, question), prompt.spans
+    asked, spans = [] if is_hybrid else named(prompt, spelled, question), prompt.spans
     suited = [span for span in spans if with_company and span.chunk.company]
 
     def is_suited(position: int) -> bool:

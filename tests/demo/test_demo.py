@@ -120,7 +120,7 @@ def test_the_marks_are_the_engines_at_every_ratio_layer_and_method(page, demo):
     rag = demo[1]
     page.get_by_role("button", name=QUESTION).click()
     settle(page)
-    assert marked(page) == recomputed(rag) != []
+    assert marked(page) == recomputed(rag, ratio=0.3) != []
     assert 0.1 <= len(marked(page, "anchor")) / len(marked(page, "token")) < 0.12
     assert page.locator("#chunks .badge").all_inner_texts() == ["hit: KV from disk"] * 5
 
@@ -144,7 +144,9 @@ def test_the_marks_are_the_engines_at_every_ratio_layer_and_method(page, demo):
 
 def test_the_race_the_timeline_and_the_store_show_the_request(page, demo):
     ask(page)
-    answers = [demo[1].ask(QUESTION, method=m, max_tokens=48).text for m in ("qcfuse", "full", "reuse")]
+    answers = [
+        demo[1].ask(QUESTION, method=m, ratio=0.3, max_tokens=48).text for m in ("qcfuse", "full", "reuse")
+    ]
     assert [text.removesuffix("…") for text in page.locator(".answer").all_text_contents()] == answers
     expect(page.locator("#verdict")).to_contain_text("full prefill")
     assert page.locator(".lane .time").all_inner_texts()[0].endswith(" ms")
@@ -167,7 +169,7 @@ def test_reordered_and_dropped_chunks_are_asked_again_by_keyboard_and_stay_hits(
     order = [1, 2, 0, 3]
     assert [name.split(":")[0] for name in names(page)] == [before[index].split(":")[0] for index in order]
     assert page.locator("#chunks .badge.hit").count() == 4
-    assert marked(page) == recomputed(demo[1], passages=[sources[index] for index in order])
+    assert marked(page) == recomputed(demo[1], ratio=0.3, passages=[sources[index] for index in order])
 
 
 def test_an_added_document_is_retrieved_and_its_markup_shows_as_text(page):
@@ -322,7 +324,7 @@ def test_a_pasted_prompt_shows_what_the_engine_found_and_recomputed(page, demo):
     page.click("#find-sample")
     expect(page.locator("#prompt")).to_have_value(re.compile(QUESTION))
     prompt, marks = page.input_value("#prompt"), find(page)
-    stats = demo[1].ask(prompt, context="find", max_tokens=1).stats
+    stats = demo[1].ask(prompt, context="find", ratio=0.3, max_tokens=1).stats
     assert prompt in page.text_content("#found-text")
     assert "Emeric Saltonby, the finance officer, approves travel" in marks["found"]
     assert "document number" not in marks["found"]

@@ -120,7 +120,9 @@ def test_budgets_hold_under_a_random_workload_and_across_restarts(open_rag, stor
                 )
                 system = f"{draw.randrange(5)} {C}"
                 if draw.random() < 0.15:
-                    draw.choice([rag.forget, rag.precompute])(chosen)
+                    change = draw.choice(["forget", "precompute"])
+                    for own in (rag, reference):
+                        getattr(own, change)(chosen)
                 else:
                     answer = ask(rag, chosen, system=system)
                     served.update(answer.stats.tier_hits)

@@ -31,4 +31,4 @@ def test_a_miss_is_prefilled_and_then_the_planner_fuses_it(store):
         fused = ask(-1)
     assert (missed["method_used"], missed["chunk_misses"]) == ("full", len(example.passages))
     assert (fused["method_used"], fused["plan"]["loaded"]) == ("qcfuse", len(example.passages))
-    assert fused["reused_tokens"] > 2 * fused["recomputed_tokens"]
+    assert fused["reused_tokens"] + fused["look_alike_tokens"] > 0.69 * fused["context_tokens"]

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 (the imported fixture)
 
+import random
 import signal
 import socket
 import subprocess
@@ -155,8 +156,8 @@ def test_a_master_that_hangs_or_dies_costs_only_reuse_until_it_is_back(replica, 
         cluster.stop()
         cluster.start()
 
-    def is_shared_again(numbers=iter(range(1000))):  # noqa: B008
-        one.precompute([text := f"{A} {next(numbers)}"])
+    def is_shared_again():
+        one.precompute([text := " ".join(random.sample(A.split(), len(A.split())))])
         return two.ask(QUESTION, passages=[text], max_tokens=1).stats.tier_hits == {"shared": 1}
 
     eventually(is_shared_again)

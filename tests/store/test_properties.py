@@ -132,7 +132,9 @@ class StoreMachine(RuleBasedStateMachine):
             assert corpus.catalogue.totals(tenant).documents == len(documents)
             owners += [owner_of(Passage(row), tenant) for row in rows]
         files = kv_files(self.store)
-        assert sorted(path.name[:32] for path in files) == sorted(owners)
+        assert {path.name[:32] for path in files} == set(
+            owners
+        )  # One that was cached before its kin has two.
         assert Ledger(self.store / "kv").usage() == (len(files), sum(path.stat().st_size for path in files))
         assert corpus.catalogue.database.read(audit) == Audit()
 

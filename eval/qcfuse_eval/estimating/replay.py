@@ -131,7 +131,14 @@ class Replay:
         self.counts["prefix_tokens"] += alone.end - alone.start
         self._alone.admit(request.prefix_namespace, plain, (), self._geometry.token_bytes, event.seconds)
         request = replace(request, prompt=prompt)
-        request = decide(request, selector, self._profile, self._prompts.speller, event.ratio)
+        request = decide(
+            request,
+            selector,
+            self._profile,
+            self._prompts.speller,
+            event.ratio,
+            is_hybrid=bool(self._geometry.summary_bytes),
+        )
         self.served.append(Served(alone, self._fuse(request, event.seconds)))
 
     def _recipe(self, selector: Selector | None, salt: str) -> Recipe:

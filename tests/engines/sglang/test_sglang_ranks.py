@@ -98,7 +98,7 @@ def test_the_ranks_carry_out_one_plan(rag, open_rag):
         True,
         1,
     )
-    reference = open_rag()
+    (reference := open_rag()).precompute(passages)
     for turn in range(4):  # Whatever it decides, ranks that disagreed would hang or answer wrongly.
         options = {"passages": passages[turn:] + passages[:turn], "ratio": 0, **ASK}
         answer = rag.ask(QUESTION, tenant="planning", on_miss="background", **options)
