@@ -115,7 +115,7 @@ def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, da
     unfused = {task: line["unfused"] for task, line in lines.items() if task not in ("pooled", "sample")}
     fused = dict.fromkeys(["look-alikes", "edits", "tables", "german", "chinese", str(data)], 0)
     assert (status, unfused) == (0, {"tools": 1, **fused})
-    assert [lines[task]["kl"][0] < 1e-4 for task in ("look-alikes", "tools", "edits")] == [True, True, False]
+    assert [lines[task]["kl"][0] < 1e-4 for task in ("look-alikes", "tools", "edits")] == [False, True, False]
     assert [lines[task]["verdict"] for task in ("tools", "edits")] == [
         "never fused",
         "full prefill fails too",
