@@ -11,6 +11,8 @@ CASES = {
     "ttft": ("ttft_sweep", "Time the first token against an unfused prefill of the same tokens."),
     "serve": ("serving", "Time the service under concurrent clients, fused against unfused."),
     "plugin": ("plugin", "Time SGLang's own server with the plugin on and off."),
+    "rate": ("rate", "Find the most requests a second that SGLang holds with the plugin on and off."),
+    "shadow": ("shadow", "Compare the answers and TTFT of SGLang in shadow mode with those of plain SGLang."),
     "planner": ("planner", "Time the service with its reads capped: planned, always fused, and never fused."),
     "find": ("finding", "Compare passages that are found in a prompt with the same ones given as documents."),
     "prefix": (

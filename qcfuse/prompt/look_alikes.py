@@ -3,8 +3,8 @@
 Passages that were encoded apart have never seen one another. If they have one wording, their keys are
 nearly the same, and the model copies a value from the wrong one. Recomputing just their sentences removes
 most of the error, but the choice between such values is so close that what is left still turns answers.
-So where the question is about look-alikes, they are reused only if they were encoded behind their own kind
-(`templates.py`) and the question names one of them (`asked.py`).
+So where the question is about look-alikes, their passages are computed whole, unless they were encoded behind
+their own kind (`templates.py`) and the question names one of them (`asked.py`).
 """
 
 from bisect import bisect
@@ -167,7 +167,7 @@ def doubt(
     A hybrid's own selection already takes whole passages, so no fact is singled out for it.
     """
     spelled, question = speller.without_markup(prompt.tokens), speller.without_markup(prompt.question)
-    marked, rivals = _look_alikes(prompt, spelled, question.text, namespace)
+    marked, rivals, is_widespread = _look_alikes(prompt, spelled, question.text, namespace)
     asked, spans = [] if is_hybrid else named(prompt, spelled, question), prompt.spans
     suited = [span for span in spans if with_company and span.chunk.company]
 
@@ -175,8 +175,11 @@ def doubt(
         return any(span.start <= position < span.end for span in suited)
 
     has_kin = bool(asked) and len(suited) > _MANY and is_suited(asked[0].start)
-    if rivals is not None and not (has_kin and all(map(is_suited, rivals or [s.start for s in spans]))):
-        return Doubt(prompt.context, min((at for at in rivals if at >= prompt.history), default=None))
+    holders = [s for s in spans if any(s.start <= own[len(own) // 2] < s.end for own in rivals)]
+    if (rivals or is_widespread) and not (has_kin and all(is_suited(s.start) for s in holders or spans)):
+        whole = marked.union(*asked, *(range(s.start, s.end) for s in (spans if is_widespread else holders)))
+        first = min((own.start for own in rivals if own.start >= prompt.history), default=None)
+        return Doubt(_cached(whole, prompt), first)
     short, cached = [span for span in spans if len(span.chunk.tokens) <= WHOLE_TOKENS], len(prompt.context)
     is_list = len(short) > _MANY and sum(span.length for span in short) > _LEAST_OF_A_LIST * cached
     if not (has_kin or (asked and is_list)):
@@ -196,21 +199,25 @@ def _cached(positions: set[int], prompt: Prompt) -> tuple[int, ...]:
     return tuple(filter(positions.__contains__, prompt.context)) if positions else ()
 
 
-def _look_alikes(
-    prompt: Prompt, spelled: Spelled, question: str, namespace: str
-) -> tuple[set[int], list[int] | None]:
-    """The positions of sentences that have look-alikes and, if the answer may be a choice among some, where
-    each of those starts."""
-    statements, marked = _Statements(prompt, spelled, question, namespace), list[int]()
+class _LookAlikes(NamedTuple):
+    marked: set[int]
+    """The positions of sentences that have look-alikes."""
+    rivals: list[range]
+    """The cached sentences among which the answer may be a choice."""
+    is_widespread: bool
+    """Whether so much of the text is alike that the question is no guide to what it needs."""
+
+
+def _look_alikes(prompt: Prompt, spelled: Spelled, question: str, namespace: str) -> _LookAlikes:
+    statements, marked, rivals = _Statements(prompt, spelled, question, namespace), list[int](), set[int]()
     if not (is_whole := statements.is_whole):
-        return set(), None
+        return _LookAlikes(set(), [], False)
 
     ranked = (relevances := statements.relevance(question)).argsort(kind="stable").tolist()
     relevance: list[float] = relevances.tolist()
     for at, family in statements.families([n for n in ranked[-_MOST_COMPARED:] if relevance[n] >= _RELATED]):
         if _is_decisive(is_whole[at], relevance[at], family):
-            cached = [statements.chars(own) for own in family.members if statements.passages[own] >= 0]
-            return set(), [spelled.tokens(chars).start for chars in cached]
+            rivals.update(own for own in family.members if statements.passages[own] >= 0)
         marked += family.members * (relevance[at] >= _ASKED)
 
     if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED:
@@ -226,6 +233,8 @@ def _look_alikes(
     for at, family in statements.families(sample):
         alike += len(statements.chars(at)) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
-    if alike > _MOST_ALIKE * sum(len(statements.chars(at)) for at in sample):
-        return set(), []
-    return set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked)))), None
+    return _LookAlikes(
+        set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked)))),
+        [spelled.tokens(statements.chars(own)) for own in sorted(rivals)],
+        alike > _MOST_ALIKE * sum(len(statements.chars(at)) for at in sample),
+    )

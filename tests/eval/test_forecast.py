@@ -7,7 +7,7 @@ import pytest
 from transformers import LlamaConfig
 
 from eval.test_estimate import traffic
-from qcfuse_eval.estimating.forecast import most_rate, queued_s
+from qcfuse_eval.estimating.forecast import Queue
 
 
 @pytest.fixture
@@ -38,14 +38,18 @@ def test_a_plan_for_a_card_has_the_ratio_that_would_be_served(cli, llama_8b):
 
 
 def test_a_request_waits_for_those_before_it():
-    assert queued_s(np.array([0.0, 1, 1.5, 10]), np.array([2.0, 1, 1, 1])).tolist() == [2, 2, 2.5, 1]
+    arrivals, seconds, rows = np.array([0.0, 1, 1.5, 10]), np.array([2.0, 1, 1, 1]), np.full(4, 10.0)
+    assert Queue(seconds, rows, batch_rows=10).ttft_s(arrivals).tolist() == [2, 2, 2.5, 1]
+    assert Queue(seconds, rows, batch_rows=20).ttft_s(arrivals).tolist() == [2, 3, 2.5, 1]
+    assert Queue(seconds, rows, batch_rows=15).ttft_s(arrivals).tolist() == [2, 2.5, 2.5, 1]
 
 
 def test_the_highest_rate_is_that_of_queueing_theory():
     """With random service, 99% are done within ln(100) / (capacity - rate)."""
     prefills = np.random.default_rng(1).exponential(0.1, 50_000)
-    assert most_rate(prefills, 0 * prefills, 1.0) == pytest.approx(10 - np.log(100), rel=0.1)
-    assert most_rate(prefills, 0 * prefills, 0.01) == 0
+    queue = Queue(prefills, np.ones(50_000), batch_rows=1)
+    assert queue.most_rate(0 * prefills, 1.0) == pytest.approx(10 - np.log(100), rel=0.1)
+    assert queue.most_rate(0 * prefills, 0.01) == 0
 
 
 def test_an_estimate_forecasts_both_sides(cli, tiny, tmp_path):

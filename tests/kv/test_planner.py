@@ -28,8 +28,10 @@ def ask(open_rag, monkeypatch):
     def ask(slowdown, in_memory=(), **options):
         monkeypatch.setattr(cache.readers, "rate", lambda _: even / slowdown)
         if in_memory:
+            cache.flush().result()  # Else the hits of earlier requests might move up too.
             cache.tiers = tiers
             rag.ask(QUESTION, passages=in_memory, max_tokens=1)
+            cache.flush().result()
         return rag.ask(QUESTION, **{"on_miss": "background", **ASK, **options})
 
     return ask

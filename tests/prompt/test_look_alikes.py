@@ -26,14 +26,15 @@ EXACT = {"max_tokens": 3, "top_logprobs": 3}
 
 
 @pytest.fixture(scope="module")
-def share(tiny):
-    """Of the passages' tokens, those that are distrusted."""
+def shares(tiny):
+    """Of each passage's tokens, those that are distrusted."""
     prompts = PromptBuilder(ModelSpec.find(str(tiny())))
 
     def measure(question, passages):
         chunks = [prompts.chunk(Passage(text), "") for text in passages]
         prompt = prompts.build([{"role": "user", "content": question}], chunks, {})
-        return len(doubt(prompt, prompts.speller).positions) / len(prompt.context)
+        doubted = set(doubt(prompt, prompts.speller).positions)
+        return [len(doubted.intersection(range(s.start, s.end))) / s.length for s in prompt.spans]
 
     return measure
 
@@ -47,8 +48,6 @@ def within_prose(facts):
     [
         (ASKED, STORES),
         ("How do I get at the cordage?", STORES),
-        (ASKED, [STORES[3], *PROSE, STORES[0]]),
-        (ASKED, [STORES[3], *PROSE, STORES[3].replace("3092", "3093")]),
         (
             "Who keeps the rope?",
             within_prose(f"Our {k} is kept by {n}." for k, n in zip(KEYS, "ABCDE", strict=True)),
@@ -73,13 +72,24 @@ def within_prose(facts):
         ),
     ],
 )
-def test_nothing_is_trusted_where_the_question_chooses_among_look_alikes(share, question, passages):
-    assert share(question, passages) == 1
+def test_nothing_is_trusted_where_the_question_chooses_among_look_alikes(shares, question, passages):
+    assert set(shares(question, passages)) == {1}
 
 
-def test_every_wording_and_layout_of_the_tuning_task_is_recognised(share):
-    examples = [look_alikes("tuning", number, random.Random(number)) for number in range(48)]
-    assert {share(e.question, [passage.text for passage in e.passages]) for e in examples} == {1}
+@pytest.mark.parametrize("rival", [STORES[0], STORES[3].replace("3092", "3093")])
+def test_a_few_look_alikes_are_computed_whole_and_the_other_passages_are_fused(shares, rag, rival):
+    passages = [f"{STORES[3]} {A}", *PROSE, f"{B} {rival}"]
+    assert shares(ASKED, passages) == [1, *[0] * len(PROSE), 1]
+    stats = rag.ask(ASKED, passages=passages, max_tokens=1).stats
+    assert (stats.method_used, 0 < stats.look_alike_tokens < stats.reused_tokens) == ("qcfuse", True)
+
+
+def test_every_wording_and_layout_of_the_tuning_task_is_recognised(shares):
+    filler = set(map(" ".join, prose(2)))
+    for example in (look_alikes("tuning", number, random.Random(number)) for number in range(48)):
+        texts = [passage.text for passage in example.passages]
+        found = zip(texts, shares(example.question, texts), strict=True)
+        assert {share for text, share in found if text not in filler} == {1}, texts
 
 
 @pytest.mark.parametrize(
@@ -92,8 +102,8 @@ def test_every_wording_and_layout_of_the_tuning_task_is_recognised(share):
     ],
     ids=["prose", "a copy", "an overlap", "german", "chinese"],
 )
-def test_ordinary_passages_are_trusted(share, passages):
-    assert share(QUESTION, passages) == 0
+def test_ordinary_passages_are_trusted(shares, passages):
+    assert set(shares(QUESTION, passages)) == {0}
 
 
 def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):

@@ -2,25 +2,20 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from operator import eq
 from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated, Any
 
 import httpx
-import torch
-from typer import Argument, Option
+from typer import Option
 
-from qcfuse import QCFuse
 from qcfuse.cli import options
-from qcfuse.config import Settings
-from qcfuse.engines.sglang.launch import launch
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
-from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
+from qcfuse.models.spec import ModelSpec, choose_device
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.passages import render
 from qcfuse_eval.bench.harness import (
@@ -28,13 +23,21 @@ from qcfuse_eval.bench.harness import (
     Target,
 )
 from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.bench.sglang_server import (
+    PLUGIN_OFF,
+    PLUGIN_ON,
+    SGLangArguments,
+    generate,
+    in_turns,
+    product_s,
+    sglang_server,
+)
 from qcfuse_eval.bench.ttft_sweep import at_length
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.report import table
 
-_SIDES = {"off": {"SGLANG_PLUGINS": "qcfuse-cpu"}, "on": {"QCFUSE_FIND": "1"}}
+_SIDES = {"off": PLUGIN_OFF, "on": PLUGIN_ON}
 _NEW_CHARACTERS = 1200
-_PRODUCTS = 50
 _FIGURES = {
     "ttft_ms": "median TTFT, cached passages, ms",
     "cached_requests_per_s": "requests a second, cached passages",
@@ -47,40 +50,11 @@ def _prompt(example: Example, order: int) -> str:
     return "".join(map(render, example.passages[::order])) + example.question
 
 
-@contextmanager
-def _server(
-    target: Target, arguments: Sequence[str], side: str, store: Path, examples: Sequence[Example]
-) -> Iterator[str]:
-    spec, device = ModelSpec.find(target.model), choose_device(target.device)
-    dtype = choose_dtype(target.dtype, device, spec)
-    launched = launch(spec, store, Settings(), device, dtype, arguments, _SIDES[side])
-    try:
-        if side == "on":
-            with QCFuse(target.model, store, engine="sglang", sglang_url=launched.url, device="cpu") as rag:
-                rag.precompute([passage for example in examples for passage in example.passages])
-        yield launched.url
-    finally:
-        launched.stop()
-
-
-def _product_s() -> float:
-    """How fast the processor is just now. On a shared machine that drifts by more than the plugin costs."""
-    matrix, started = torch.ones(1024, 1024), time.perf_counter()
-    for _ in range(_PRODUCTS):
-        matrix @ matrix
-    return (time.perf_counter() - started) / _PRODUCTS
-
-
 def _run(
-    url: str, examples: Sequence[Example], clients: int, requests: int, max_tokens: int, seed: int
+    http: httpx.Client, examples: Sequence[Example], clients: int, requests: int, max_tokens: int, seed: int
 ) -> dict[str, Any]:
     def ask(text: str, tokens: int = max_tokens) -> dict[str, Any]:
-        sampling, started = (
-            {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True},
-            time.perf_counter(),
-        )
-        reply = http.post("/generate", json={"text": text, "sampling_params": sampling}).raise_for_status()
-        return {**reply.json(), "ms": 1000 * (time.perf_counter() - started)}
+        return generate(http, tokens, text=text)
 
     def under_load(texts: Sequence[str]) -> tuple[float, list[dict[str, Any]]]:
         started = time.perf_counter()
@@ -89,15 +63,12 @@ def _run(
 
     words, draw = corpus_words(), random.Random(seed)
     new = [prose(words, draw, _NEW_CHARACTERS) for _ in range(clients + requests)]
-    with (
-        closing(httpx.Client(base_url=url, trust_env=False, timeout=3600)) as http,
-        ThreadPoolExecutor(clients) as pool,
-    ):
+    with ThreadPoolExecutor(clients) as pool:
         under_load(new[:clients])
-        products_s, waves_s, replies = [_product_s()], [], []
+        products_s, waves_s, replies = [product_s()], [], []
         for start in range(clients, len(new), clients):
             rate, wave = under_load(new[start : start + clients])
-            products_s.append(_product_s())
+            products_s.append(product_s())
             waves_s.append(len(wave) / rate)
             replies += wave
         ask(_prompt(examples[0], 1), 1)
@@ -117,7 +88,7 @@ def _run(
 def measure(
     target: Target,
     scratch: Path,
-    sglang_args: Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")] = None,
+    sglang_args: SGLangArguments = None,
     data: options.Data = None,
     limit: options.Limit = 8,
     context_tokens: Annotated[int | None, Option(min=1, help="Make prompts of this length.")] = None,
@@ -126,7 +97,7 @@ def measure(
     rounds: Annotated[int, Option(min=1, help="Starts of SGLang for each side.")] = 2,
     max_tokens: options.MaxTokens = 16,
 ) -> Report:
-    """One SGLang runs at a time: off, on, on, off, and so on. The first example only warms it up."""
+    """The first example only warms SGLang up."""
     prompts = PromptBuilder(ModelSpec.find(target.model))
     if context_tokens:
         examples = at_length(prompts, data, limit + 1, context_tokens)
@@ -135,10 +106,10 @@ def measure(
     if len(examples) < 2:
         raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}
-    for number in range(rounds):
-        for side in list(_SIDES)[:: -1 if number % 2 else 1]:
-            with _server(target, sglang_args or (), side, scratch.resolve() / "store", examples) as url:
-                runs[side].append(_run(url, examples, clients, requests, max_tokens, seed=number))
+    passages = [passage for example in examples for passage in example.passages]
+    for number, side in in_turns(list(_SIDES), rounds):
+        with sglang_server(target, scratch / "store", _SIDES[side], sglang_args, passages) as http:
+            runs[side].append(_run(http, examples, clients, requests, max_tokens, seed=number))
     outputs = [[output for run in own for output in run.pop("outputs")] for own in runs.values()]
     same, machine = sum(map(eq, *outputs)), hardware(choose_device(target.device))
     off, on = ({name: fmean(run[name] for run in own) for name in own[0]} for own in runs.values())

@@ -11,7 +11,6 @@ import torch
 from rich.filesize import decimal
 
 from qcfuse.errors import DocumentError, QCFuseError
-from qcfuse.kv.planning.costs import HOST_FLOOR, Costs
 from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
 from qcfuse.progress import notice
@@ -19,7 +18,7 @@ from qcfuse_eval.estimating import forecast
 from qcfuse_eval.estimating.finding import Encoded, Event, Expired, Traffic, events_of
 from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.replay import Replay
-from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, card_named
+from qcfuse_eval.planning.cards import card_named
 from qcfuse_eval.report import table
 from qcfuse_kernels.quantise import dtype_name
 
@@ -75,7 +74,7 @@ def _from_another_process(traffic: Traffic) -> Iterator[Event]:
         process.join()
 
 
-def _run(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]], BadLines]:
+def replay_log(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]], BadLines]:
     """After each request: the seconds so far, and the tokens computed without fusion and with it."""
     course, log = list[tuple[float, ...]](), traffic.log
     is_long = (
@@ -156,7 +155,7 @@ def estimate(
         gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, choose_device(device), spec)
     )
     kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
-    course, bad = _run(replay := Replay(traffic.folder, spec, spec.geometry(dtype), kv_dtype), traffic)
+    course, bad = replay_log(replay := Replay(traffic.folder, spec, spec.geometry(dtype), kv_dtype), traffic)
     counts, alone = replay.counts, replay.counts["prefix_tokens"]
     budgets = [
         {
@@ -188,9 +187,10 @@ def estimate(
         "disk_budgets": budgets,
     }
     if card:
-        costs = Costs(sizes := Sizes.of(spec, dtype, kv_dtype), card.compute(sizes), HOST_FLOOR)
         arrivals = [seconds for seconds, *_ in course]
-        times = forecast.forecast(replay.served, arrivals, costs, DISK_BYTES_PER_S, ttft_bound_s)
+        times = forecast.forecast(
+            replay.served, arrivals, Sizes.of(spec, dtype, kv_dtype), card, ttft_bound_s
+        )
         result["forecast"] = {"gpu": str(gpu).lower(), **times}
     result["pays"] = result["gain"] >= _WORTH_IT and result["gain_with_encoding"] >= 1
     return result | {"verdict": _verdict(result)}

@@ -1,17 +1,21 @@
 """From the tokens that each request of a log computes, to its time to first token under load."""
 
+import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcfuse.kv.planning.costs import Costs, Work
+from qcfuse.kv.planning.costs import HOST_FLOOR, Costs, Work
+from qcfuse.kv.planning.sizes import Sizes
+from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, Card
 from qcfuse_eval.report import table
 
 _SIMULATED = 20_000
 """A shorter log is repeated, so that a queue has time to build up."""
-_HALVINGS = 20
+_HALVINGS = 12
 _SIDES = {"prefix": "a prefix cache alone", "fused": "fusion"}
 
 Seconds = NDArray[np.float64]
@@ -25,45 +29,75 @@ class Served(NamedTuple):
     fused: Work
 
 
-def _prefill_s(costs: Costs, work: Work, read_bytes_per_s: float) -> float:
-    """The planner loads KV only where that is quicker."""
-    ordinary_s = costs.full(work)
-    if not work.loaded:
-        return ordinary_s
-    read_s = work.loaded * costs.sizes.stored_token_bytes / read_bytes_per_s
-    return min(ordinary_s, costs.fused(costs.probe(work), costs.recompute(work), read_s))
+class Queue(NamedTuple):
+    """Requests before one server that, like SGLang, prefills all that wait in one batch."""
 
+    seconds: Seconds
+    """Each one's prefill."""
+    rows: NDArray[np.float64]
+    """The tokens that each computes."""
+    batch_rows: int
+    """A request that does not fit in a batch goes on in the next."""
 
-def queued_s(arrivals: Seconds, prefills: Seconds) -> Seconds:
-    """Each request's wait and prefill, where they are prefilled one at a time in order of arrival."""
-    before = prefills.cumsum() - prefills
-    return np.asarray(np.maximum.accumulate(arrivals - before) + before + prefills - arrivals)
+    @classmethod
+    def of(
+        cls, works: Sequence[Work], ordinary: Costs, fusing: Costs, read_bytes_per_s: float, batch_rows: int
+    ) -> "Queue":
+        """The planner loads KV only where that is quicker."""
 
+        def prefill(work: Work) -> tuple[float, float]:
+            options = [(ordinary.full(work), work.end - work.start + 0.0)]
+            if work.loaded:
+                read_s = work.loaded * fusing.sizes.stored_token_bytes / read_bytes_per_s
+                options.append((fusing.fused(fusing.probe(work), fusing.recompute(work), read_s), work.rows))
+            return min(options)
 
-def most_rate(prefills: Seconds, host_s: Seconds, bound_s: float) -> float:
-    """In requests a second, arriving at random, of which 99% get their first token within the bound."""
-    count = max(_SIMULATED, len(prefills))
-    prefills, host_s = np.resize(prefills, count), np.resize(host_s, count)
-    arrivals, low, high = np.random.default_rng(0).exponential(size=count).cumsum(), 0.0, 1 / prefills.mean()
-    for _ in range(_HALVINGS):
-        rate = (low + high) / 2
-        is_within = np.percentile(queued_s(arrivals / rate, prefills) + host_s, 99) <= bound_s
-        low, high = (rate, high) if is_within else (low, rate)
-    return float(low)
+        seconds, rows = np.array(list(map(prefill, works))).T
+        return cls(seconds, rows, batch_rows)
+
+    def ttft_s(self, arrivals: Seconds) -> Seconds:
+        """The requests of a batch all get their first token when it ends."""
+        waiting = deque(zip(arrivals.tolist(), self.seconds.tolist(), self.rows.tolist(), strict=True))
+        ends, now = list[float](), -math.inf
+        while waiting:
+            began = now = max(now, waiting[0][0])
+            room: float = self.batch_rows
+            finished = 0
+            while waiting and waiting[0][0] <= began and room > 0:
+                arrival, seconds, rows = waiting.popleft()
+                share = min(1, room / rows)
+                now, room, finished = now + share * seconds, room - rows, finished + (share == 1)
+                if share < 1:
+                    waiting.appendleft((arrival, (1 - share) * seconds, -room))
+            ends += [now] * finished
+        return np.array(ends) - arrivals
+
+    def most_rate(self, host_s: Seconds, bound_s: float) -> float:
+        """In requests a second, arriving at random, of which 99% get their first token within the bound."""
+        count = max(_SIMULATED, len(self.seconds))
+        queue = Queue(np.resize(self.seconds, count), np.resize(self.rows, count), self.batch_rows)
+        arrivals, host_s = np.random.default_rng(0).exponential(size=count).cumsum(), np.resize(host_s, count)
+        low, high = 0.0, 1 / self.seconds.mean()
+        for _ in range(_HALVINGS):
+            rate = (low + high) / 2
+            is_within = np.percentile(queue.ttft_s(arrivals / rate) + host_s, 99) <= bound_s
+            low, high = (rate, high) if is_within else (low, rate)
+        return float(low)
 
 
 def forecast(
-    served: Sequence[Served], arrivals: Sequence[float], costs: Costs, read_bytes_per_s: float, bound_s: float
+    served: Sequence[Served], arrivals: Sequence[float], sizes: Sizes, card: Card, bound_s: float
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"ttft_bound_ms": 1000 * bound_s}
+    costs = Costs(sizes, card.compute(sizes), HOST_FLOOR)
     for side, works in zip(_SIDES, zip(*served, strict=True), strict=True):
-        prefills = np.array([_prefill_s(costs, work, read_bytes_per_s) for work in works])
+        queue = Queue.of(works, costs, costs, DISK_BYTES_PER_S, card.batch_rows)
         host_s = np.array([work.end * costs.host.token_s for work in works])
-        ttft_ms = 1000 * (queued_s(np.array(arrivals, float), prefills) + host_s)
+        ttft_ms = 1000 * (queue.ttft_s(np.array(arrivals, float)) + host_s)
         result[side] = {
             "median_ttft_ms": float(np.median(ttft_ms)),
             "p99_ttft_ms": float(np.percentile(ttft_ms, 99)),
-            "most_requests_per_s": most_rate(prefills, host_s, bound_s),
+            "most_requests_per_s": queue.most_rate(host_s, bound_s),
         }
     return result
 

@@ -20,6 +20,8 @@ class Card(NamedTuple):
     memory_bytes_per_s: float
     pcie_bytes_per_s: float
     """One way."""
+    batch_rows: int = 8192
+    """The most that SGLang prefills at once on it, by default."""
 
     def compute(self, sizes: Sizes) -> Compute:
         geometry, bandwidth = sizes.geometry, _OF_PEAK_BANDWIDTH * self.memory_bytes_per_s
@@ -38,7 +40,7 @@ CARDS = {
     "h100": Card(989, 3.35e12, 64e9),  # SXM
     "h200": Card(989, 4.8e12, 64e9),  # SXM
     "a100": Card(312, 2.039e12, 32e9),  # SXM, 80 GB
-    "l40s": Card(362, 0.864e12, 32e9),
+    "l40s": Card(362, 0.864e12, 32e9, 4096),
 }
 
 

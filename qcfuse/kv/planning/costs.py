@@ -18,6 +18,17 @@ class Compute(NamedTuple):
     place_s: float = 0.0
     """Converting, rotating and placing one token's stored KV, at one layer."""
 
+    @classmethod
+    def between(
+        cls, sizes: Sizes, layers: int, few: tuple[range, float], many: tuple[range, float]
+    ) -> "Compute":
+        """From two prefills through so many layers, each given as its positions and its seconds."""
+        few_flops, many_flops = (
+            layers * sizes.layer_flops(len(own), (own.start + own.stop) / 2) for own, _ in (few, many)
+        )
+        rate = (many_flops - few_flops) / max(many[1] - few[1], many[1] / 10)
+        return cls(rate, max(0.0, few[1] - few_flops / rate) / layers)
+
 
 class Host(NamedTuple):
     """What Python costs beside a GPU, however quick that is."""
@@ -46,6 +57,11 @@ class Work(NamedTuple):
     ratio: float
     probe_depth: int
 
+    @property
+    def rows(self) -> float:
+        """Those that run through the model if it is fused."""
+        return self.end - self.start - (1 - self.ratio) * self.loaded
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -68,7 +84,7 @@ class Costs:
         return self._layers(work.probe_depth, work.question, keys) + self.host.select_s if work.ratio else 0.0
 
     def recompute(self, work: Work) -> float:
-        rows = work.end - work.start - (1 - work.ratio) * work.loaded
+        rows = work.rows
         # The question meets every key. The other rows of a block all meet those that its last one sees.
         spread = (work.end - work.start) * (rows + work.question + BLOCK_ROWS) / 2 / rows
         placing = self.sizes.geometry.layers * work.loaded * self.compute.place_s

@@ -85,9 +85,8 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
     works = partial(rehearsal.run, _FEW_ROWS, layers), partial(rehearsal.run, many, layers), rehearsal.place
     seconds = torch.tensor([_best_seconds(work, device) for work in works], dtype=torch.float64)
     few_s, many_s, place_s = model.mean_over_ranks(seconds).tolist()
-    few_flops, many_flops = (layers * sizes.layer_flops(rows, rows / 2) for rows in (_FEW_ROWS, many))
-    rate = (many_flops - few_flops) / max(many_s - few_s, many_s / 10)
-    return Compute(rate, max(0.0, few_s - few_flops / rate) / layers, place_s / many)
+    compute = Compute.between(sizes, layers, (range(_FEW_ROWS), few_s), (range(many), many_s))
+    return compute._replace(place_s=place_s / many)
 
 
 def measure_copy(device: torch.device) -> float:
