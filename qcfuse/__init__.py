@@ -12,6 +12,7 @@ from qcfuse.types import Answer, IndexReport, Passage, Score, Source, Stats
 if TYPE_CHECKING:
     from qcfuse.api import QCFuse
     from qcfuse.fusion.context import Context
+    from qcfuse.fusion.decode_step import DecodeStep
     from qcfuse.fusion.selector import Selector
     from qcfuse.generation import Stream
     from qcfuse.methods.query_attention import QueryAttention
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Answer",
     "Context",
+    "DecodeStep",
     "DocumentError",
     "EngineError",
     "IndexReport",
@@ -42,6 +44,7 @@ _LAZY = {
     "Stream": "generation",
     "QueryAttention": "methods.query_attention",
     "Context": "fusion.context",
+    "DecodeStep": "fusion.decode_step",
     "Selector": "fusion.selector",
 }
 

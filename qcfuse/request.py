@@ -25,6 +25,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 _SHORT_CONTEXT_TOKENS = 1200
 """The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
+_MOST_DECLINED = 0.6
+"""With more of a prompt than this in the prefix cache, going on from there beats any fusion."""
+
+
+def should_leave_exact_kv(declined: int, prompt_tokens: int) -> bool:
+    """For a request that may not resume the fused KV of its first `declined` tokens: see `resumes_before`.
+
+    If it were fused too, each later question about the same passages would pay for them again.
+    """
+    return declined > _MOST_DECLINED * prompt_tokens
 
 
 class Ratio(NamedTuple):
@@ -151,6 +161,11 @@ class Request:
     """Names the fused KV that it leaves in the prefix cache, and that it may start from."""
     resumes_before: int | None = None
     """Look-alikes from here on decide the answer. If fused KV reaches them, only earlier turns resume."""
+
+    @property
+    def refreshes(self) -> bool:
+        """Whether its method may recompute more while it decodes."""
+        return overrides(self.selector, "recompute_while_decoding")
 
     @property
     def prefix_namespace(self) -> str:

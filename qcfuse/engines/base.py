@@ -82,6 +82,8 @@ class Step:
     top_logprobs: dict[int, float] = field(default_factory=dict)
     prefill: Prefill | None = None
     """Comes with the first token."""
+    refreshed_rows: float = 0.0
+    """What the method ran while decoding, up to this token. Only the embedded engine counts it."""
 
 
 def possible(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:

@@ -39,6 +39,8 @@ Fused = tuple[list[PrefillWindow], Tensor | None]
 LOOK_ALIKES = "the passages look too much alike to be fused safely"
 MOST_DISTRUSTED = 0.6
 """With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
+_NEED_SCORES = ("correct_kv", "recompute_while_decoding")
+"""A method with one of these hooks scores the tokens even at ratio 0."""
 _MOST_LEAD_ON_A_CPU, _MOST_LEAD_ON_A_GPU = 32, 256
 """Running so many rows of a prefix through the probe's layers costs about as much as one more pass."""
 
@@ -150,9 +152,8 @@ class Pipeline:
         task.trace.skip()
         model, prompt, tokens = self.store.model, task.prompt, as_ids(task.prompt.tokens)
         source = task.source = task.lease.source(task.loaded, task.trace)
-        if round(task.ratio * len(source.positions)) == 0 and not overrides(
-            task.request.selector, "correct_kv"
-        ):
+        needs_scores = any(overrides(task.request.selector, hook) for hook in _NEED_SCORES)
+        if round(task.ratio * len(source.positions)) == 0 and not needs_scores:
             task.selection = Selection(source.positions[:0], task.ratio)
         lead = range(window.positions.start, prompt.extent.start)
         shares = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))
@@ -209,6 +210,10 @@ class Pipeline:
             if selection.depths is not None:
                 raise RequestError(
                     f"Method {selector.name!r} has a layer budget, which a hybrid cannot follow."
+                )
+            if task.request.refreshes:
+                raise RequestError(
+                    f"Method {selector.name!r} recomputes while decoding, which a hybrid cannot."
                 )
             computed = whole_bodies(
                 [own.positions for own in task.source.bodies()], selection.positions, distrusted

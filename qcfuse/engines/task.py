@@ -10,6 +10,7 @@ from qcfuse.correction.shift import Correction, PromptCorrection
 from qcfuse.engines.base import Prefill
 from qcfuse.engines.lease import Lease
 from qcfuse.fusion.recompute import PrefillWindow
+from qcfuse.fusion.refresh import Refresher
 from qcfuse.fusion.seam import KVSource, as_ids
 from qcfuse.fusion.select import Selection
 from qcfuse.kv.planning.planner import Decision
@@ -88,6 +89,16 @@ class Task:
         self._reused[rows[rows < len(self._reused)]] = False
         self.fused = True
         self.trace.lap("recompute")
+
+    def refresher(self) -> Refresher | None:
+        """For a prefill that is done, if its method recomputes while decoding."""
+        if not (self.fused and self.request.refreshes):
+            return None
+        assert self.request.selector and self.source and self.selection and self.selection.scores is not None
+        stale, tokens = self._reused[self.source.positions], as_ids(self.prompt.tokens)
+        return Refresher(
+            self.request.selector, tokens, self.source.positions[stale], self.selection.scores[stale]
+        )
 
     def outcome(self) -> Prefill:
         if not self.fused and not self.resumed:

@@ -29,6 +29,8 @@ class Selection(NamedTuple):
     """As in `Drift`, if the method measured that, or else all layers as the method corrected them."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
+    scores: Tensor | None = None
+    """Of all the cached tokens, if the method was asked for them."""
 
 
 class Scored(NamedTuple):
@@ -151,7 +153,7 @@ def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
     exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
     if overrides(selector, "correct_kv") and len(best) < len(scores):
         exact = _corrected(selector, prompt, context)
-    return Selection(context.positions[best], ratio, depths, exact, sum(done.rows for done in passes))
+    return Selection(context.positions[best], ratio, depths, exact, sum(done.rows for done in passes), scores)
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

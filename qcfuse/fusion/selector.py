@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from qcfuse.fusion.context import Context
+from qcfuse.fusion.decode_step import DecodeStep
 
 
 class Selector(ABC):
@@ -56,6 +57,10 @@ class Selector(ABC):
     def correct_kv(self, context: Context, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """What to place at a layer, in this prompt, for what `context.kv(layer)` gives."""
         return keys, values
+
+    def recompute_while_decoding(self, step: DecodeStep) -> Tensor | None:
+        """Which of `step.positions` to recompute before the answer's next step, as indices into them."""
+        return None
 
     def primer_for(self, tokens: Sequence[int]) -> Sequence[int] | None:
         """Token ids to encode a chunk behind, after the primer. None leaves that to `encoding`.

@@ -55,17 +55,12 @@ class Rollout:
     def __init__(self, folder: StoreFolder, *, shadows: bool = False) -> None:
         self._folder, self.shadows = folder, shadows
 
-    @property
-    def share(self) -> float:
-        return 0.0 if self.shadows else read_share(self._folder)
+    def side(self, conversation: Callable[[], str]) -> Side | None:
+        """None if fusion is stopped, so that nothing is looked for or learned either.
 
-    @property
-    def is_off(self) -> bool:
-        """If so, nothing is looked for or learned either."""
-        return not read_share(self._folder)
-
-    def side(self, conversation: Callable[[], str]) -> Side:
-        """`conversation` gives a hash of how it began. One that is fused stays so when the share rises."""
-        share = self.share
-        is_fused = share == 1 or (share > 0 and int(conversation()[:8], 16) < share * 16**8)
+        `conversation` gives a hash of how it began. One that is fused stays so when the share rises.
+        """
+        if not (share := read_share(self._folder)):
+            return None
+        is_fused = not self.shadows and (share == 1 or int(conversation()[:8], 16) < share * 16**8)
         return "fused" if is_fused else "exact"

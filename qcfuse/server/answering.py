@@ -80,7 +80,7 @@ async def generate(
     auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=steered)
     if side:
         service.metrics.rollout_ttft.labels(side).observe(stream.answer.stats.ttft_ms / 1000)
-    if side == "exact" and not service.rollout.is_off:
+    if side == "exact":
         follow_exact(service, query, stream)
     yield stream, event
 

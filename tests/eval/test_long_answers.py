@@ -1,13 +1,16 @@
 """Chats, summaries and long answers in `qcfuse eval`, and `qcfuse explain`."""
 
 import json
+import shutil
 
 import pytest
 
 from helpers import QUESTION, A, B, C
-from qcfuse import DocumentError
+from qcfuse import DocumentError, Passage
 from qcfuse_eval.data.datasets import load_examples
+from qcfuse_eval.quality.neighbours import with_neighbours
 from qcfuse_eval.quality.scores import terms_lost
+from tiny import CHATML
 
 EARLIER = ({"role": "user", "content": "Tell me of the Tern."}, {"role": "assistant", "content": "A ferry."})
 MESSAGES = [*EARLIER, {"role": "user", "content": QUESTION}]
@@ -101,6 +104,32 @@ def test_with_a_temperature_every_method_has_the_same_seed(evaluate, data):
     greedy, *_ = evaluate(data, "--limit", 1, "--methods", "qcfuse@1")
     full, exact = evaluate(data, "--limit", 1, "--methods", "qcfuse@1", "--temperature", 2)
     assert exact["text"] == full["text"] != greedy["text"]
+
+
+def test_think_reaches_the_chat_template(evaluate, cli, data, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "thinker")
+    (folder / "chat_template.jinja").write_text(
+        CHATML + "{% if not enable_thinking %}No thinking.{% endif %}"
+    )
+    plain, thinking = (
+        evaluate(data, "--model", folder, "--limit", 1, "--methods", "epic", *own)
+        for own in ([], ["--think"])
+    )
+    assert all(own["prompt_tokens"] < plain[0]["prompt_tokens"] for own in thinking)
+    assert "no room to think" in cli("eval", data, "--think", "--answers", "short")[2]
+
+
+def test_fusionrag_encodes_a_passage_behind_its_nearest_neighbours(evaluate, saved, rag, tmp_path):
+    twin, prompts = A.replace(".", "!"), rag._runtime.prompts
+    passages = [Passage(text) for text in (A, B, C, twin)]
+    ours, nearest = (prompts.chunk(own, "").tokens for own in passages[::3])
+    primer = with_neighbours(passages, prompts, tmp_path / "primers.json").primer_for(ours)
+    assert tuple(primer[-len(nearest) :]) == nearest
+    assert len(primer) == sum(len(prompts.chunk(own, "").tokens) for own in passages[1:])
+    methods = "fusionrag@0.2,fusionrag-neighbours@0.2,fusionrag-neighbours@1"
+    full, alone, behind, exact = evaluate(saved(MTRAG), "--methods", methods)
+    assert (alone["kl"] != behind["kl"], exact["text"]) == (True, full["text"])
+    assert exact["kl"] == pytest.approx(0, abs=1e-4)
 
 
 def test_explain_shows_where_the_stored_answers_part(evaluate, cli, data, tmp_path):

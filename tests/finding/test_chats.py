@@ -119,6 +119,10 @@ def test_fused_kv_does_not_answer_a_later_choice_among_look_alikes(ask):
     answer = ask(choice)
     assert (answer.stats.resumed, answer.stats.method_used) == (False, "full")
     assert_same_distribution(answer, ask(choice, context="none", salt="apart"), tolerance=5e-3)
+    another = ask.generate(
+        numbered(passages, f"How many crowns is the day ticket of the {PRICES[1][0]} line?")
+    )
+    assert another.finish().stats.prompt_tokens - another.cached_tokens < 64
 
 
 def changed(parts, draw):

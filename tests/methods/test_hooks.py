@@ -1,4 +1,6 @@
-"""Drafting, a primer for each passage, and correcting placed KV."""
+"""Drafting, a primer for each passage, correcting placed KV, and recomputing while decoding."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from methods.test_method_api import ASK, seen_by
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.methods.plugins import from_file
 
-FILES = ["draft_peaks", "read_twice", "centred_values"]
+FILES = ["draft_peaks", "read_twice", "centred_values", "follow_the_answer"]
 
 
 class Plain(Selector):
@@ -61,12 +63,47 @@ def test_kv_that_is_corrected_to_the_exact_gives_full_prefills_answer(rag, tiny)
     assert_same_distribution(answer, full)
 
 
+class AllAtOnce(Plain):
+    def __init__(self):
+        self._steps = []
+
+    def recompute_while_decoding(self, step):
+        self._steps.append((step.number, step.token, step.attention(1), step.positions, step.scores))
+        return torch.arange(len(step.positions))
+
+
+def test_what_is_recomputed_while_decoding_gets_full_prefills_kv_and_is_charged(rag):
+    def kv_after(method):
+        generation = rag._generate(QUESTION, {"method": method, "ratio": 0, **ASK})
+        generation.finish()
+        return generation, rag._runtime.engine._spare.keys[:, generation.request.prompt.context].clone()
+
+    (generation, ours), (_, stale), (_, exact) = map(kv_after, (method := AllAtOnce(), Plain(), "full"))
+    assert (torch.allclose(ours, exact, atol=1e-4), torch.allclose(stale, exact, atol=1e-4)) == (True, False)
+    ((number, token, attention, positions, scores),) = method._steps
+    assert (number, token, float(attention.sum())) == (0, generation.taken[0].token, pytest.approx(1))
+    assert positions.tolist() == scores.tolist()
+    assert len(positions) == len(attention) == generation.stats().reused_tokens
+    assert len(positions) < generation.taken[-1].refreshed_rows < len(positions) + 1
+
+
+def test_a_score_follows_what_is_recomputed_while_decoding(rag):
+    (method,) = from_file(ROOT / "examples" / "follow_the_answer.py")
+    generation = rag._generate(QUESTION, {"method": method, "ratio": 0.1, **ASK})
+    answer = generation.finish()
+    _, logprobs = rag._runtime.engine.score(replace(generation.request, scored=tuple(answer.token_ids)))
+    for scored, decoded in zip(logprobs, answer.top_logprobs, strict=True):
+        assert scored[list(decoded)].tolist() == pytest.approx(list(decoded.values()), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("hook", "returned", "message"),
     [
         ("primer_for", "text", "must return token ids"),
         ("primer_for", [-1], "must return token ids"),
         ("correct_kv", None, "must return keys and values"),
+        ("recompute_while_decoding", [10**6], "must return indices"),
+        ("recompute_while_decoding", 0.5, "must return indices"),
     ],
 )
 def test_a_wrong_result_is_named(rag, hook, returned, message):
@@ -92,7 +129,7 @@ def test_the_examples_agree_on_both_engines(rag, tiny, tmp_path, monkeypatch):
         sglang_worker(tmp_path / "worker", model=tiny(), **ALWAYS_FUSE) as worker,
         connected(worker, tmp_path) as far,
     ):
-        for method in ("draft-peaks", "read-twice", "centred-values", "draft-guided"):
+        for method in ("draft-peaks", "read-twice", "centred-values", "follow-the-answer", "draft-guided"):
             assert_agrees(*(own.ask(QUESTION, method=method, ratio=0.3, **ASK) for own in (far, rag)))
 
 

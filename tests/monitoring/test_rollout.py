@@ -13,7 +13,7 @@ import pytest
 from finding.test_finding import TEXTS, numbered, user
 from helpers import QUESTION, ROOT, A, B, C
 from qcfuse import QCFuse
-from qcfuse.monitoring.rollout import Rollout, set_share
+from qcfuse.monitoring.rollout import read_share, set_share
 from qcfuse.store.folder import StoreFolder
 from servers import ALWAYS_FUSE, eventually, metric, sglang_worker
 
@@ -84,7 +84,7 @@ def test_the_share_changes_without_a_restart_and_a_conversation_keeps_its_side(s
     assert set() == sides[0] < sides[0.3] < sides[0.7] < sides[1] == set(range(24))
     cli("rollout", 0.3, "--store", store)
     assert fused({"role": "assistant", "content": "So."}, user("And then?")) == sides[0.3]
-    assert served.total("rollout_ttft_seconds_count") == 5 * 24
+    assert served.total("rollout_ttft_seconds_count") == 4 * 24  # A share of 0 has no sides.
 
 
 @pytest.mark.parametrize("value", ["exact", "Exact", "excat"])
@@ -108,9 +108,9 @@ def test_a_request_opts_out_by_a_header(serve, value):
 def test_a_bad_share_is_refused_and_a_damaged_one_stops_fusion(cli, rag, store, tmp_path, caplog):
     assert "from 0 to 1" in cli("rollout", 5, "--store", store)[2]
     assert "There is no store" in cli("rollout", 0.5, "--store", tmp_path / "typo")[2]
-    assert Rollout(folder := StoreFolder(store)).share == 1
+    assert read_share(folder := StoreFolder(store)) == 1
     (store / "rollout").write_text("half")
-    assert (Rollout(folder).share, "Nothing is fused" in caplog.text) == (0, True)
+    assert (read_share(folder), "Nothing is fused" in caplog.text) == (0, True)
 
 
 def own_server(tiny, store, **environment):

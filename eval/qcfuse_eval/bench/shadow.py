@@ -72,6 +72,10 @@ def measure(
             replies[side] += _ask_all(http, prompts, max_tokens, pause)
             shadowed += summary.summarise(http.get("/metrics").text)["shadowed"]
     ttft_ms = {side: median(ms for ms, _ in own) for side, own in replies.items()}
+    late_ms = {
+        side: median(ms for at, (ms, _) in enumerate(own) if at % limit >= limit // 2)
+        for side, own in replies.items()
+    }
     result: dict[str, Any] = {
         "model": target.model,
         "hardware": hardware(choose_device(target.device)),
@@ -80,11 +84,13 @@ def measure(
         "shadowed": shadowed,
         "median_ttft_ms": ttft_ms,
         "ratio": ttft_ms["shadow"] / ttft_ms["plain"],
+        "second_half_ratio": late_ms["shadow"] / late_ms["plain"],
     }
     return Report(
         result,
         f"{target.model} on {result['hardware']}\n\n"
         f"In shadow mode, {result['same_answers']} of {result['answers']} answers were those of plain "
         f"SGLang, and {shadowed} requests were shadowed.\nThe median TTFT was {ttft_ms['shadow']:,.0f} ms "
-        f"against {ttft_ms['plain']:,.0f}, which is {result['ratio']:.3f} times as long.",
+        f"against {ttft_ms['plain']:,.0f}, which is {result['ratio']:.3f} times as long. In the second "
+        f"half of each run, when most passages had been learned, it was {result['second_half_ratio']:.3f} times.",
     )

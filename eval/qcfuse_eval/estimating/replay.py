@@ -145,11 +145,11 @@ class Replay:
         return Recipe.of(selector or Reuse(), self._prompts, DEFAULT_TENANT, salt)
 
     def _fuse(self, request: Request, now: float) -> Work:
-        _, cached, exact = self._beside.start_of(request)
+        _, cached, exact, needs_prefill = self._beside.start_of(request)
         rest, counts = request.prompt.beyond(cached), self.counts
         spans = rest.spans if request.selector else ()
         doubted = {*request.distrusted}.intersection(rest.context) if request.distrusted else set[int]()
-        is_safe = len(doubted) <= MOST_DISTRUSTED * sum(span.length for span in spans)
+        is_safe = not needs_prefill and len(doubted) <= MOST_DISTRUSTED * sum(span.length for span in spans)
         corrected = bool(request.correction)
         ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
         usable = [self._usable(span) for span in spans]

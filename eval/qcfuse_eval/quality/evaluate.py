@@ -17,6 +17,7 @@ from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.quality import neighbours
 from qcfuse_eval.quality.journal import Row, open_journal
 from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
@@ -46,7 +47,7 @@ def evaluation(
 ) -> dict[str, list[Line]]:
     """Run what the journal in `out` lacks, write the report there, and return its summary."""
     methods = [(own, r) for name, r in methods for own in (registry.methods() if name == "all" else [name])]
-    for name in dict(methods).keys() - CONTROLS:
+    for name in dict(methods).keys() - {*CONTROLS, neighbours.NAME}:
         registry.resolve_method(name)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
@@ -54,12 +55,19 @@ def evaluation(
         settings = folder.settings.overridden(model=setup.model, dtype=setup.dtype, kv_dtype=setup.kv_dtype)
         prompts = PromptBuilder(ModelSpec.find(settings.model))
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
+        examples, fitted = [example for own in tasks.values() for example in own], []
+        if neighbours.NAME in dict(methods):
+            passages = [passage for example in examples for passage in example.passages]
+            fitted.append(neighbours.with_neighbours(passages, prompts, out / "journal" / "neighbours.json"))
 
         # Memory tiers would favour whichever method goes last.
         runtime = Runtime.open(folder, settings, EngineChoice(setup.engine), setup.device, tiers=False)
         stack.enter_context(closing(runtime))
-        runner, compared = TrialRunner(runtime, journal, conditions), variants(runtime.profile, methods)
-        with runner.pool([example for examples in tasks.values() for example in examples]):
+        runner, compared = (
+            TrialRunner(runtime, journal, conditions),
+            variants(runtime.profile, methods, fitted),
+        )
+        with runner.pool(examples):
             rows = run_all(runner, tasks, compared)
         described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
         return write_up(out, rows, compared, described, tolerance)

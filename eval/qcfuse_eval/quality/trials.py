@@ -58,9 +58,10 @@ class Conditions:
 
 
 def _rows(generation: Generation) -> float:
-    """What ran before the first token, from the first passage on."""
+    """What ran before the first token, from the first passage on, and what the method ran after it."""
     prompt, prefill = generation.request.prompt, generation.prefill
-    return len(prompt.tokens) - len(prompt.prefix) - prefill.loaded(prompt) + prefill.selection_rows
+    method_rows = prefill.selection_rows + generation.taken[-1].refreshed_rows
+    return len(prompt.tokens) - len(prompt.prefix) - prefill.loaded(prompt) + method_rows
 
 
 class TrialRunner:

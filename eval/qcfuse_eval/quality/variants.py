@@ -38,11 +38,13 @@ NO_CONTEXT = Variant("no-context", None, 0.0)
 CONTROLS = {control.name: control for control in (SHUFFLED, NO_CONTEXT)}
 
 
-def variants(profile: Profile, methods: Sequence[tuple[str, float | None]]) -> list[Variant]:
+def variants(
+    profile: Profile, methods: Sequence[tuple[str, float | None]], unregistered: Sequence[Selector] = ()
+) -> list[Variant]:
     """The distinct ones among (name, ratio) pairs, with the controls last. None is the profile's ratio."""
-    found = {}
+    found, by_name = {}, {selector.name: selector for selector in unregistered}
     for name, ratio in methods:
-        if name not in CONTROLS and (selector := resolve_method(name)) is not None:
+        if name not in CONTROLS and (selector := resolve_method(by_name.get(name, name))) is not None:
             share = Ratio.of(profile, selector, ratio).share
             by_default = ratio is None and (selector.cautious or 0 < share < profile.ratio)
             if (

@@ -14,7 +14,7 @@ from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_kinds, block_names
 from qcfuse.kv.eviction.budgeted import Budgeted
 from qcfuse.kv.eviction.policy import Policy, Visit
 from qcfuse.prompt.tokens import Prompt
-from qcfuse.request import Request
+from qcfuse.request import Request, should_leave_exact_kv
 
 LEAST_HIT = 64
 """An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
@@ -38,6 +38,8 @@ class Start(NamedTuple):
     length: int
     exact: int
     """How many of its tokens are exact."""
+    needs_prefill: bool = False
+    """Whether the rest is to be computed in full, so that later requests can go on from it."""
 
 
 def _end(blocks: Sequence[Block]) -> int:
@@ -63,11 +65,14 @@ class Chains:
         start = self.find(request.prefix_namespace, reusable, request.lineage)
         if request.resumes_before is not None and start.exact <= request.resumes_before < start.length:
             exact = self.find(request.prefix_namespace, reusable)
-            start = exact if exact.length >= prompt.history else start._replace(length=prompt.history)
+            if exact.length >= prompt.history:
+                start = exact._replace(needs_prefill=should_leave_exact_kv(start.length, len(prompt.tokens)))
+            else:
+                start = start._replace(length=prompt.history)
         if needs_state:
             while start.blocks and (_end(start.blocks) > start.length or not start.blocks[-1].state):
                 start.blocks.pop()
-            return Start(start.blocks, _end(start.blocks), min(start.exact, _end(start.blocks)))
+            return start._replace(length=_end(start.blocks), exact=min(start.exact, _end(start.blocks)))
         return (
             start
             if start.length >= LEAST_HIT

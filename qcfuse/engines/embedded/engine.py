@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -15,19 +16,20 @@ from qcfuse.correction.files import Corrections, corrections_for
 from qcfuse.engines.backlog import Backlog
 from qcfuse.engines.base import Prefill, Scores, Step, Steps
 from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
-from qcfuse.engines.embedded.chains import LEAST_HIT
+from qcfuse.engines.embedded.chains import LEAST_HIT, Start
 from qcfuse.engines.embedded.decode import Sampler, decode, extend, last_row, score
 from qcfuse.engines.embedded.grammars import Grammars
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.engines.embedded.prefixes import PrefixCache, restore
 from qcfuse.engines.embedded.sequence import SPARE_TOKENS, SequenceKV
-from qcfuse.engines.pipeline import Pipeline
+from qcfuse.engines.pipeline import LOOK_ALIKES, Pipeline
 from qcfuse.engines.task import Task
 from qcfuse.errors import RequestError
 from qcfuse.fusion.levels import find_levels
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.fusion.recurrence import States
+from qcfuse.fusion.refresh import Refresher
 from qcfuse.fusion.seam import KV, State, as_ids, wait_for
 from qcfuse.fusion.select import Scored
 from qcfuse.kv.cache import KVCache
@@ -48,6 +50,15 @@ from qcfuse.trace import Trace
 from qcfuse_kernels.quantise import INT4
 
 _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
+
+
+class _Prefilled(NamedTuple):
+    hidden: Tensor
+    """Of the prompt's last token."""
+    prefill: Prefill
+    exact: int | None = None
+    """If it was fused, where its exact KV ends."""
+    refresher: Refresher | None = None
 
 
 class EmbeddedEngine:
@@ -127,7 +138,7 @@ class EmbeddedEngine:
     def inspect(self, request: Request) -> Scored:
         """The result keeps the request's KV, so that is not used again."""
         kv, states = self._allocate(length := len(request.prompt.tokens)), self._states(request)
-        task = Task(request, Trace(), self._restore_prefix(request, kv, states)[0], length)
+        task = Task(request, Trace(), self._restore_prefix(request, kv, states).length, length)
         return self._pipeline(kv).inspect(self._whole_prompt(task, states), task)
 
     def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
@@ -166,16 +177,21 @@ class EmbeddedEngine:
         room = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
         sequence = self._sequences[id(request)] = SequenceKV(model, self._allocate(room), length, states)
         try:
-            hidden, prefill, exact = self._prefill(request, sequence.kv, states, trace)
+            hidden, prefill, exact, sequence.refresher = self._prefill(request, sequence.kv, states, trace)
+            # Decoding will change the prompt's KV, so another answer is scored first.
+            logprobs = sequence.score_in_steps(hidden, scored) if scored and sequence.refresher else None
             steps = decode(model, sequence.advance, length, hidden, sampler)
             answer: list[int] = []
             try:
                 for step in steps:
                     answer.append(step.token)
-                    yield replace(step, prefill=prefill) if len(answer) == 1 else step
+                    first = prefill if len(answer) == 1 else None
+                    yield replace(step, prefill=first, refreshed_rows=sequence.refreshed_rows)
             finally:
                 self._publish(request, answer[:-1], sequence.kv, hidden, exact, states)
-            if scored:
+            if logprobs is not None:
+                yield Scores(logprobs)
+            elif scored:
                 logits = model.next_logits(hidden)
                 yield Scores(score(model, sequence.kv, prompt.tokens, logits, scored, states))
         finally:
@@ -187,9 +203,13 @@ class EmbeddedEngine:
         assert request.kv_budget
         if self.model.blank or any(traits.packing for traits in self.model.traits):
             raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
+        if request.refreshes:
+            raise RequestError(
+                "kv_budget drops KV that this method would recompute while decoding. Leave it out."
+            )
         prompt, sampling = request.prompt, request.sampling
         sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
-        hidden, prefill, exact = self._prefill(request, kv, {}, trace)
+        hidden, prefill, exact, _ = self._prefill(request, kv, {}, trace)
         steps = decode(
             self.model, lambda token, at: kept.advance(token, at), len(prompt.tokens), hidden, sampler
         )
@@ -225,13 +245,13 @@ class EmbeddedEngine:
         del kv
         return self.model.geometry.pool(tokens + SPARE_TOKENS, self.model.device)
 
-    def _prefill(
-        self, request: Request, kv: KV, states: States, trace: Trace
-    ) -> tuple[Tensor, Prefill, int | None]:
-        """Fill `kv` with the prompt. Returns its last hidden state and, if fused, where its exact KV ends."""
+    def _prefill(self, request: Request, kv: KV, states: States, trace: Trace) -> _Prefilled:
+        """Fill `kv` with the prompt."""
         prompt, length = request.prompt, len(request.prompt.tokens)
-        cached, exact = self._restore_prefix(request, kv, states)
+        _, cached, exact, needs_prefill = self._restore_prefix(request, kv, states)
         task = Task(request, trace, cached, length, resumed=cached > exact)
+        if needs_prefill:
+            task.fall_back(LOOK_ALIKES)
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
             trace.lap("lookup")
@@ -251,17 +271,17 @@ class EmbeddedEngine:
             self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
             trace.lap("prefill")
         if not request.selector:
-            return hidden, Prefill(recomputed=prompt.context, cached_prefix=cached), None
+            return _Prefilled(hidden, Prefill(recomputed=prompt.context, cached_prefix=cached))
         exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
-        return hidden, replace(task.outcome(), cached_prefix=cached), exact_end
+        return _Prefilled(hidden, replace(task.outcome(), cached_prefix=cached), exact_end, task.refresher())
 
-    def _restore_prefix(self, request: Request, kv: KV, states: States) -> tuple[int, int]:
-        """From the prefix cache. Returns how many tokens are to be used of that, and how many are exact."""
-        blocks, length, exact = self.prefixes.start_of(request, needs_state=bool(self.model.blank))
-        if self.model.blank and blocks:
-            states.setdefault(length, {}).update(blocks[-1].state or {})
-        restore(blocks, kv)
-        return length, exact
+    def _restore_prefix(self, request: Request, kv: KV, states: States) -> Start:
+        """Copy what the prefix cache has of the prompt into `kv`."""
+        start = self.prefixes.start_of(request, needs_state=bool(self.model.blank))
+        if self.model.blank and start.blocks:
+            states.setdefault(start.length, {}).update(start.blocks[-1].state or {})
+        restore(start.blocks, kv)
+        return start
 
     def _publish(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 from qcfuse.engines.sglang import jobs, wire
 from qcfuse.engines.sglang.starting import worker_of
+from qcfuse.engines.sglang.support import REFRESHERS
 from qcfuse.engines.sglang.timing import Stopwatch
 from qcfuse.engines.sglang.worker import explain, started
 from qcfuse.engines.task import Task
@@ -52,6 +53,8 @@ def _report(runner: Any, req: Any, task: Task) -> None:
     off = isinstance(getattr(runner, wire.KEY, None), str)
     jobs.reply(req, wire.Report(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
     req.cached_tokens += outcome.loaded(task.prompt)
+    if refresher := task.refresher():
+        REFRESHERS[req] = refresher
     if worker and req.qcfuse_passes:
         worker.lessons.add(req.qcfuse_passes, partial(worker.base.learn, task))
 

@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from qcfuse.hashing import digest
 from qcfuse.kv.eviction.blocks import BLOCK_TOKENS, block_names
+from qcfuse.request import should_leave_exact_kv
 
 CHAT = "qcfuse_chat"
 """In a request's `custom_params`: our `Request`'s `lineage` and `resumes_before`, and its `history`."""
@@ -23,6 +24,11 @@ _MOST_FORKS = 1 << 16
 def fork_of(req: Any) -> int | None:
     """Where the prefix that a request has matched stops being exact."""
     return getattr(req, "qcfuse_fork", None)
+
+
+def needs_prefill(req: Any) -> bool:
+    """Whether the rest of its prompt is to be computed in full, so that later requests can go on from it."""
+    return getattr(req, "qcfuse_needs_prefill", False)
 
 
 def _forks(tree: Any) -> LRUCache[str, set[int]]:
@@ -45,7 +51,7 @@ def _forked(tokens: Sequence[int], fork: int, lineage: str) -> "array[int]":
 
 def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] | None) -> Any:
     """Give `req` its longest prefix, exact or fused. `adopt` is SGLang's own way to match a key."""
-    result, req.qcfuse_fork = adopt(tokens), None
+    result, req.qcfuse_fork, req.qcfuse_needs_prefill = adopt(tokens), None, False
     lineage, before, history = req.sampling_params.custom_params.get(CHAT) or ("", None, 0)
     if not lineage:
         return result
@@ -57,6 +63,7 @@ def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] 
         lengths[fork] = req.prefix_len
     longest = max(lengths.values(), default=0)
     if before is not None and exact <= before < longest:
+        req.qcfuse_needs_prefill = history <= exact and should_leave_exact_kv(longest, len(past) + 1)
         longest, past = history, past[:history]
     if longest <= exact:
         return adopt(tokens) if lengths else result

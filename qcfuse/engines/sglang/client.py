@@ -88,6 +88,10 @@ class SGLangEngine:
     def generate(self, request: Request, trace: Trace) -> Steps:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
+        if request.scored and request.refreshes:
+            raise RequestError(
+                "A method that recomputes while decoding is scored only on the transformers engine."
+            )
         job = wire.Generate(request=replace(request, scored=()))
         with closing(self._run(job)) as frames:
             for frame in frames:

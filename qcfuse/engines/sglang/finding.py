@@ -172,14 +172,11 @@ def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> 
             return
         salt, era = finding.enter_era(tokenized)
         is_health_check = str(asked.rid).startswith("HEALTH_CHECK")
-        if (
-            opted_out
-            or is_health_check
-            or not (finding.is_on and _can_fuse(tokenized))
-            or finding.rollout.is_off
-        ):
+        if opted_out or is_health_check or not (finding.is_on and _can_fuse(tokenized)):
             return
         side = finding.rollout.side(lambda: digest(salt, finding.finder.opening(tokenized.input_ids)))
+        if side is None:
+            return
         request = partial(finding.request, tokenized, salt, era, asked.lora_path or "")
         if side == "exact":
             asked.qcfuse_watched = finding.watch_exact(request)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from qcfuse.engines.sglang import chats, internals, radix, routers
-from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, finds, has_job, is_wanted, job_text
+from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, REFRESHERS, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
 
@@ -155,10 +155,16 @@ def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: An
     forward_batch = original(cls, batch, *args, **kwargs)
     if forward_batch.forward_mode.is_extend() and any(map(has_job, batch.reqs)):
         forward_batch.qcfuse = list(batch.reqs)
+    if REFRESHERS and any(req in REFRESHERS for req in batch.reqs):
+        forward_batch.qcfuse_refreshed = list(batch.reqs)
     return forward_batch
 
 
 def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if reqs := getattr(batch, "qcfuse_refreshed", None):
+        from qcfuse.engines.sglang.refreshing import refresh
+
+        refresh(runner, batch, reqs)
     if not batch.forward_mode.is_extend() or not (hasattr(batch, KEY) or hasattr(runner, KEY)):
         return original(runner, batch, *args, **kwargs)
     from qcfuse.engines.sglang.batch import prefill

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qcfuse.engines.pipeline import LOOK_ALIKES
 from qcfuse.engines.sglang import chats, wire
 from qcfuse.engines.sglang.support import job_text
 from qcfuse.engines.sglang.worker import explain
@@ -38,6 +39,8 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> Task | None:
         undecided = task and task.loaded is None and not task.fallback_reason
         if not task or undecided or (task.cached_prefix, task.resumed) != (start, resumed):
             req.qcfuse = Task(job.request, Trace(), start, job.request.prompt.extent.stop, resumed=resumed)
+        if chats.needs_prefill(req):
+            req.qcfuse.fall_back(LOOK_ALIKES)
         if begins:
             req.qcfuse_passes = []
     return req.qcfuse

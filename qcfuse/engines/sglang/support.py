@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from qcfuse.engines.sglang import internals
 
@@ -10,6 +11,8 @@ KEY = "qcfuse"
 GRAMMAR_MARK = "// qcfuse "
 """Opens the grammar of one of our requests."""
 CPU_POOL_TOKENS = 32768
+REFRESHERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+"""By SGLang's request, if its method recomputes while decoding. Other requests decode as without us."""
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the
 # plugin does not follow, each with the values that it may have.

@@ -25,6 +25,7 @@ from qcfuse.engines.task import Task
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.fusion.levels import find_levels
 from qcfuse.fusion.recompute import PrefillWindow, recompute
+from qcfuse.fusion.refresh import Refresher
 from qcfuse.fusion.seam import as_ids
 from qcfuse.hashing import digest
 from qcfuse.kv.budgets import choose_budgets, free_memory
@@ -188,6 +189,14 @@ class Worker:
         parts = (blank[:0] if hidden is None else hidden).split([len(window.rows) for window in computed])
         # A window with no rows is not its prompt's last, so SGLang throws its logits away.
         return self.model.output(batch, [part if len(part) else blank for part in parts])
+
+    def refresh(self, req: Any, refresher: Refresher, token: int, position: int) -> None:
+        """Before that token of the answer is decoded at that position."""
+        if len(refresher.positions):
+            changed = range(int(refresher.positions.min()), position + 1)
+            window = PrefillWindow(refresher.prompt, self.model.slots(req, changed.stop), changed)
+            with self.model.in_step(), self.model.pool_for([window], [position]) as (pool, (own,)):
+                refresher.before(token, self._pipeline_of(req.lora_id).store.model, pool, own.slots)
 
     def prefill(
         self, batch: Any, reqs: Sequence[Any], windows: Sequence[range], own_pass: Callable[[], Any]

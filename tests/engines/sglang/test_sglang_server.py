@@ -82,3 +82,12 @@ def test_bench_plugin_runs_both_sides(cli, tiny, tmp_path, monkeypatch):
     assert status == 0, errors
     assert (result["same_outputs"], result["outputs"]) == (4, 4)
     assert result["off"]["cached_share"] < 0.1 < result["on"]["cached_share"]
+
+
+def test_bench_shadow_compares_the_answers_of_both_sides(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["--model", tiny(), "--limit", 6, "--share", 1, "--pause", 0.05, "--rounds", 1, "--json"]
+    with preloaded():
+        status, result, errors = cli("bench", "shadow", *options)
+    assert status == 0, errors
+    assert (result["same_answers"], result["answers"]) == (6, 6)

@@ -1,0 +1,55 @@
+"""Recomputing more of a prompt's cached tokens while its answer is decoded."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcfuse.errors import RequestError
+from qcfuse.fusion.decode_step import DecodeStep
+from qcfuse.fusion.recompute import PrefillWindow, recompute
+from qcfuse.fusion.seam import Model, Pool
+from qcfuse.fusion.selector import Selector
+
+
+def _checked_choice(selector: Selector, returned: Any, tokens: int) -> Tensor:
+    """[tokens]: which of them the method chose."""
+    chosen = torch.zeros(tokens, dtype=torch.bool)
+    with suppress(TypeError, ValueError, RuntimeError, IndexError):
+        if returned is not None and len(returned):
+            chosen[torch.as_tensor(returned).cpu()] = True
+        return chosen
+    raise RequestError(
+        f"`recompute_while_decoding` of method {selector.name!r} must return indices of its step's {tokens} "
+        f"tokens, not {returned!r:.80}."
+    )
+
+
+@dataclass
+class Refresher:
+    """Of one request. The KV of the question and of the answer so far stays as it is."""
+
+    selector: Selector
+    prompt: Tensor
+    positions: Tensor
+    """Of the tokens that still have their cached KV."""
+    scores: Tensor
+
+    @torch.inference_mode()
+    def before(self, token: int, model: Model, pool: Pool, slots: Tensor) -> float:
+        """Call it before a token is decoded into the last of the `slots`. Returns its cost in rows."""
+        if not len(self.positions):
+            return 0.0
+        length = len(self.prompt)
+        step = DecodeStep(len(slots) - 1 - length, token, self.positions, self.scores, model, pool, slots)
+        chosen = _checked_choice(
+            self.selector, self.selector.recompute_while_decoding(step), len(self.scores)
+        )
+        if len(plan := self.positions[chosen]):
+            recompute(
+                model, pool, [PrefillWindow(self.prompt, slots[:length], range(length), plan)], kv_only=True
+            )
+        self.positions, self.scores = self.positions[~chosen], self.scores[~chosen]
+        return step.rows + len(plan)
