@@ -92,5 +92,5 @@ def measure(
         f"In shadow mode, {result['same_answers']} of {result['answers']} answers were those of plain "
         f"SGLang, and {shadowed} requests were shadowed.\nThe median TTFT was {ttft_ms['shadow']:,.0f} ms "
         f"against {ttft_ms['plain']:,.0f}, which is {result['ratio']:.3f} times as long. In the second "
-        f"half of each run, when most passages had been learned, it was {result['second_half_ratio']:.3f} times.",
+        f"half of each run, with most passages learned, it was {result['second_half_ratio']:.3f} times.",
     )
