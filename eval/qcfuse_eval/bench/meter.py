@@ -123,9 +123,9 @@ def watch_sglang(log: Path, counting: Path) -> None:
 
     def logged(function: Callable[..., Any], rest: str) -> Callable[..., Any]:
         @wraps(function)
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **named: Any) -> Any:
             with meter.running(rest, counting=counting.exists()) as phases:
-                result = function(*arguments)
+                result = function(*arguments, **named)
             with log.open("a") as file:
                 print(json.dumps({"call": function.__name__, "phases": phases}), file=file)
             return result

@@ -84,6 +84,15 @@ def test_bench_plugin_runs_both_sides(cli, tiny, tmp_path, monkeypatch):
     assert result["off"]["cached_share"] < 0.1 < result["on"]["cached_share"]
 
 
+def test_bench_host_counts_the_operations_of_sglangs_scheduler(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["--engine", "sglang", "--tier", "device", "--context-tokens", 600, "--repeats", 1, "--json"]
+    with preloaded():
+        status, result, errors = cli("bench", "host", *options)
+    assert status == 0, errors
+    assert all(result["cases"][0]["phases"][phase]["operations"] for phase in ("probe", "recompute"))
+
+
 def test_bench_shadow_compares_the_answers_of_both_sides(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = ["--model", tiny(), "--limit", 6, "--share", 1, "--pause", 0.05, "--rounds", 1, "--json"]
