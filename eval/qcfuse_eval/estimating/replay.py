@@ -155,7 +155,8 @@ class Replay:
         usable = [self._usable(span) for span in spans]
         trusted = [len(own) - len(doubted.intersection(own) if doubted else ()) for own in usable]
         depth = (probed := self._profile.probe_depth(self._geometry.layers)) / self._geometry.layers
-        if spans:
+        is_looked_up = bool(spans) and not needs_prefill
+        if is_looked_up:
             self._demand.see(sightings((), request.recipe, spans))
         for disk in (*self.disks, *self.busy_disks):
             hits = [at for at, span in enumerate(spans) if disk.use(span.chunk, request.recipe)]
@@ -173,7 +174,7 @@ class Replay:
                 counts["look_alike_tokens"] += sum(map(len, usable)) - sum(trusted) * is_safe
                 counts["missed_tokens"] += (sum(trusted) - sum(map(trusted.__getitem__, hits))) * is_safe
                 counts["unknown_tokens"] += len(rest.tokens) - start - sum(map(len, usable))
-            if len(hits) < len(spans):
+            if is_looked_up and len(hits) < len(spans):
                 disk.after_misses([span.chunk for span in spans], request.recipe)
         counts["fused_requests"] += is_fused
         exact_end = exact if cached > exact else rest.extent.start if is_fused else None
