@@ -64,7 +64,8 @@ def describe(summary: Mapping[str, Any]) -> str:
         )
     if summary["audited"]:
         lines.append(
-            f"Of {summary['audited']:,} audited answers, {summary['changed_share']:.0%} differ between "
-            f"fusion and full prefill. The mean divergence is {summary['divergence']:.3f} nats a token."
+            f"Of the answers that were audited ({summary['audited']:,}), {summary['changed_share']:.0%} "
+            "differ between fusion and full prefill. "
+            f"The mean divergence is {summary['divergence']:.3f} nats a token."
         )
     return "\n".join(lines) or "The server has timed and audited nothing yet."

@@ -72,3 +72,12 @@ def test_an_estimate_forecasts_both_sides(cli, tiny, tmp_path):
         assert 0 < side["median_ttft_ms"] <= side["p99_ttft_ms"] < found["ttft_bound_ms"]
         assert side["most_requests_per_s"] > 1
     assert "This is a forecast for one A100" in cli(*command)[1]
+
+
+def test_fewer_tokens_do_not_pay_on_a_card_that_is_no_sooner_for_it(cli, tiny, tmp_path):
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, traffic(100))))
+    command = ["estimate", log, "--model", tiny(), "--json"]
+    in_tokens, on_a_card = cli(*command)[1], cli(*command, "--gpu", "h100")[1]
+    assert (in_tokens["pays"], on_a_card["pays"]) == (True, False)
+    assert on_a_card["forecast"]["time_gain"] == pytest.approx(1, abs=0.05)
+    assert on_a_card["verdict"].startswith("Fusion will not pay on one H100")

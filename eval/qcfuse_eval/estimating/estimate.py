@@ -136,6 +136,11 @@ def _verdict(result: Mapping[str, Any]) -> str:
             "Fusion will not pay on a busy server: first tokens come sooner, but encoding costs more than "
             "they save."
         )
+    elif not result["pays"]:
+        verdict = (
+            f"Fusion will not pay on one {result['forecast']['gpu'].upper()}: it computes fewer tokens, but "
+            "that card prefills these prompts about as soon as their KV can be loaded and fused."
+        )
     else:
         verdict = "Fusion pays on this traffic."
     if best["gain"] >= _WORTH_IT * result["gain"]:
@@ -192,7 +197,8 @@ def estimate(
             replay.served, arrivals, Sizes.of(spec, dtype, kv_dtype), card, ttft_bound_s
         )
         result["forecast"] = {"gpu": str(gpu).lower(), **times}
-    result["pays"] = result["gain"] >= _WORTH_IT and result["gain_with_encoding"] >= 1
+    least_gain = min(result["gain"], result["forecast"]["time_gain"]) if card else result["gain"]
+    result["pays"] = least_gain >= _WORTH_IT and result["gain_with_encoding"] >= 1
     return result | {"verdict": _verdict(result)}
 
 

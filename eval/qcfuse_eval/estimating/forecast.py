@@ -89,17 +89,18 @@ def forecast(
     served: Sequence[Served], arrivals: Sequence[float], sizes: Sizes, card: Card, bound_s: float
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"ttft_bound_ms": 1000 * bound_s}
-    costs = Costs(sizes, card.compute(sizes), HOST_FLOOR)
+    costs, total_s = Costs(sizes, card.compute(sizes), HOST_FLOOR), {}
     for side, works in zip(_SIDES, zip(*served, strict=True), strict=True):
         queue = Queue.of(works, costs, costs, DISK_BYTES_PER_S, card.batch_rows)
         host_s = np.array([work.end * costs.host.token_s for work in works])
         ttft_ms = 1000 * (queue.ttft_s(np.array(arrivals, float)) + host_s)
+        total_s[side] = float((queue.seconds + host_s).sum())
         result[side] = {
             "median_ttft_ms": float(np.median(ttft_ms)),
             "p99_ttft_ms": float(np.percentile(ttft_ms, 99)),
             "most_requests_per_s": queue.most_rate(host_s, bound_s),
         }
-    return result
+    return result | {"time_gain": total_s["prefix"] / total_s["fused"]}
 
 
 def describe(result: Mapping[str, Any]) -> str:
