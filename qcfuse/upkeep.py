@@ -17,7 +17,7 @@ from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.catalogue.check import audit, mend
 from qcfuse.store.db.transaction import DamagedDatabase, Transaction
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.forgetting import Forgetter
+from qcfuse.store.forgetting import Forgetter, scrub_cache
 from qcfuse.store.passages.index import PassageIndex
 
 Embed = Callable[[str, Sequence[int]], None]
@@ -110,7 +110,7 @@ def scrub(folder: StoreFolder, *, always: bool = False) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder.calibration / "journal")
     catalogue.database.scrub(always=always)
-    Forgetter(folder).scrub(always=always)
+    scrub_cache(folder, PassageIndex.writable(folder.passages), always=always)
 
 
 def _sizes(files: EntryFiles) -> dict[str, int]:

@@ -38,6 +38,13 @@ class Removal(NamedTuple):
     """Of the passages that were there then. It may not have looked into later ones."""
 
 
+def scrub_cache(folder: StoreFolder, index: PassageIndex, *, always: bool = False) -> None:
+    """Erase the bytes of removed passages from the cache's files. This needs no shared store."""
+    if folder.kv.exists():
+        EntryFiles(folder.kv).sweep_drafts(wait=False)
+    index.scrub(always=always)
+
+
 class Forgetter:
     """Safe to share between threads. Other processes learn of a removal from the store."""
 
@@ -179,11 +186,8 @@ class Forgetter:
             except QCFuseError as error:
                 log.warning("The KV of removed passages is still there, and will be removed later: %s", error)
 
-    def scrub(self, *, always: bool = False) -> None:
-        """Rid the cache's files of the bytes of all that has been removed."""
-        if self._folder.kv.exists():
-            EntryFiles(self._folder.kv).sweep_drafts(wait=False)
-        self.index.scrub(always=always)
+    def scrub(self) -> None:
+        scrub_cache(self._folder, self.index)
 
     def _forget_kv(self, owners: Collection[str]) -> int:
         """A remote engine has a store of its own, and this one may have KV too."""

@@ -1,5 +1,6 @@
 """Replicas that share a real Redis or Valkey, which comes and goes."""
 
+import gc
 import random
 import shutil
 import signal
@@ -24,7 +25,7 @@ from qcfuse.kv.readers import LEAST_SHARED_RATE
 from qcfuse.kv.shared import Shared
 from qcfuse.query import Query
 from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.shared import board
+from qcfuse.store.shared import board, exchange
 from qcfuse_eval.bench.local_service import local_service
 from servers import ALWAYS_FUSE, eventually, served, sglang_worker
 from store.test_deletion import SECRET, holders
@@ -293,6 +294,18 @@ def test_damaged_bytes_cost_only_reuse(replica, server, damage):
     assert_same_distribution(answer := two.ask(QUESTION, **GIVEN), expected)
     assert (counts(answer), learned(two)) == ((0, 3), set())
     assert counts(replica("three").ask(QUESTION, **GIVEN)) == (3, 0)
+
+
+def test_a_closed_replica_no_longer_calls_the_shared_store(replica, server):
+    gc.disable()  # Collecting what was left running would hide it.
+    try:
+        with replica("one") as one:
+            teach(one)
+        server.client.config_resetstat()
+        time.sleep(3 * exchange._ROUND_S)
+        assert server.client.info("commandstats").keys() == {"cmdstat_config|resetstat"}
+    finally:
+        gc.enable()
 
 
 def test_a_damaged_file_on_one_replica_leaves_the_shared_copy(replica, server, tmp_path):

@@ -68,6 +68,7 @@ class Exchange:
         self._connection, self._index, self._ttl = Connection(url), index, ttl
         self._before_removal, self._after_removal = before_removal, after_removal
         self._used, self._closed = set[str](), False
+        self._round_lock = threading.Lock()
         index.write(changes.join)
         arguments = weakref.WeakMethod(self._round), _ROUND_S
         threading.Thread(target=repeat, args=arguments, name="qcfuse-exchange", daemon=True).start()
@@ -90,13 +91,13 @@ class Exchange:
             log.warning("Learned passages and removals were not shared. %s", error)
 
     def close(self) -> None:
-        if not self._closed:
-            self._round()
-        self._closed = True
+        """Exchange once more. When this returns, no round is running and none will start."""
+        self._round(is_last=True)
 
-    def _round(self) -> bool:
-        with suppress(StoreError):  # The next request meets it, and says so.
+    def _round(self, *, is_last: bool = False) -> bool:
+        with self._round_lock, suppress(StoreError):  # The next request meets it, and says so.
             if not self._closed:
+                self._closed = is_last
                 is_due = self._used or not self._index.read(changes.is_all_shared)
                 self.run() if is_due else self.catch_up()
         return self._closed
