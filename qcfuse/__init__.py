@@ -11,11 +11,9 @@ from qcfuse.types import Answer, IndexReport, Passage, Score, Source, Stats
 
 if TYPE_CHECKING:
     from qcfuse.api import QCFuse
-    from qcfuse.fusion.context import Context
-    from qcfuse.fusion.decode_step import DecodeStep
-    from qcfuse.fusion.selector import Selector
+    from qcfuse.fusion.method_api import Context, DecodeStep, Selector
+    from qcfuse.fusion.methods import QueryAttention
     from qcfuse.generation import Stream
-    from qcfuse.methods.query_attention import QueryAttention
 
 __all__ = [
     "Answer",
@@ -42,10 +40,10 @@ __all__ = [
 _LAZY = {
     "QCFuse": "api",
     "Stream": "generation",
-    "QueryAttention": "methods.query_attention",
-    "Context": "fusion.context",
-    "DecodeStep": "fusion.decode_step",
-    "Selector": "fusion.selector",
+    "QueryAttention": "fusion.methods",
+    "Context": "fusion.method_api",
+    "DecodeStep": "fusion.method_api",
+    "Selector": "fusion.method_api",
 }
 
 

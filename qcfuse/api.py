@@ -7,16 +7,16 @@ from typing import Any, Self
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_STORE, Settings
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.method_api import Selector
 from qcfuse.generation import Generation, Stream
-from qcfuse.prompt.passages import as_sources, check_text
+from qcfuse.prompt.messages import as_sources, check_text
 from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query, Question, check_tenant
-from qcfuse.rag.freshness import warn_of_outdated
-from qcfuse.rag.walk import Paths, absolute_paths
+from qcfuse.rag.corpus import warn_of_outdated
+from qcfuse.rag.files import Paths, absolute_paths
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse.trace import Trace
 from qcfuse.types import Answer, IndexReport, Score, Source
+from qcfuse.utils.trace import Trace
 
 
 class QCFuse:

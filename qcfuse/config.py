@@ -8,7 +8,6 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from qcfuse.errors import RequestError
-from qcfuse.kv.eviction import check_policy
 
 DEFAULT_STORE = ".qcfuse"
 DEFAULT_TENANT = "default"
@@ -18,6 +17,8 @@ PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
 """Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
 AUTOMATIC = ("cpu_budget", "device_budget")
 """The budgets that may be left to the device. Callers write "auto" for that."""
+POLICIES = ("saecache", "lru", "lfu", "lpc")
+"""The eviction policies, which `qcfuse.cache.eviction` implements."""
 
 OnMiss = Literal["inline", "background"]
 
@@ -36,6 +37,11 @@ def check_number(value: Any, name: str, low: float, high: float = math.inf, *, w
     ):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise RequestError(f"{name} is {value!r:.80}. Give a {'whole ' if whole else ''}number {bounds}.")
+
+
+def check_policy(name: str) -> None:
+    if name not in ("auto", *POLICIES):
+        raise RequestError(f"There is no eviction policy {name!r}. Choose auto, {', '.join(POLICIES)}.")
 
 
 def parse_size(size: int | float | str, name: str) -> int:

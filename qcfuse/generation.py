@@ -7,7 +7,7 @@ from time import perf_counter
 
 from torch import Tensor
 
-from qcfuse.engines.base import Prefill, Step, Steps
+from qcfuse.outputs import PrefillInfo, TokenOutput, TokenStream
 from qcfuse.prompt.detokenizer import Detokenizer, Piece
 from qcfuse.request import Request
 from qcfuse.types import Answer, Source, Stats
@@ -33,18 +33,18 @@ class Generation:
 
     request: Request
     sources: list[Source]
-    prefill: Prefill
+    prefill: PrefillInfo
     _phases_ms: dict[str, float]
-    _first: Step | None
+    _first: TokenOutput | None
     """Until it is taken."""
-    _steps: Steps
+    _steps: TokenStream
     _detokenizer: Detokenizer
     _max_tokens: int | None
     """The caller's own."""
     _first_at: float = field(default_factory=perf_counter)
     _decode_s: float = 0.0
     _closed: bool = False
-    taken: list[Step] = field(default_factory=list)
+    taken: list[TokenOutput] = field(default_factory=list)
     scored: Tensor | None = None
     """As in `Scores`, once the answer has ended."""
     answer: Answer | None = None
@@ -56,7 +56,7 @@ class Generation:
         self._closed = True
         self._steps.close()
 
-    def advance(self) -> tuple[Piece, Step | None] | None:
+    def advance(self) -> tuple[Piece, TokenOutput | None] | None:
         """One token and its text; at the end, any text held back; and after that None."""
         if self._closed:
             return None
@@ -79,9 +79,9 @@ class Generation:
     def _is_looping(self) -> bool:
         return self.cuts_loops and ends_in_a_loop([step.token for step in self.taken])
 
-    def _next_step(self) -> Step | None:
+    def _next_step(self) -> TokenOutput | None:
         for event in () if self._detokenizer.stopped or self._is_looping() else self._steps:
-            if isinstance(event, Step):
+            if isinstance(event, TokenOutput):
                 self._decode_s = perf_counter() - self._first_at
                 return event
             self.scored = event.logprobs

@@ -8,24 +8,23 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from qcfuse.config import OnMiss
-from qcfuse.correction.profile import CorrectionName, Profile
 from qcfuse.errors import RequestError
-from qcfuse.fusion.anchors import STORED_RULES
-from qcfuse.fusion.selector import Selector, overrides
-from qcfuse.hashing import digest
-from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.portable import Method, files_of, own_code
-from qcfuse.methods.registry import settings_of
+from qcfuse.fusion.method_api import Selector, overrides
+from qcfuse.fusion.methods import Reuse
+from qcfuse.fusion.probe import STORED_RULES
+from qcfuse.fusion.registry import Method, files_of, method_hash, settings_of
+from qcfuse.model_profile import CorrectionName, ModelProfile
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.look_alikes import Doubt, doubt
-from qcfuse.prompt.spelling import Speller
+from qcfuse.prompt.look_alikes import ForcedTokens, find_forced_tokens
+from qcfuse.prompt.offsets import OffsetDecoder
 from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.utils.hashing import digest
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 _SHORT_CONTEXT_TOKENS = 1200
 """The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
-_MOST_DECLINED = 0.6
+_MAX_DECLINED = 0.6
 """With more of a prompt than this in the prefix cache, going on from there beats any fusion."""
 
 
@@ -34,7 +33,7 @@ def should_leave_exact_kv(declined: int, prompt_tokens: int) -> bool:
 
     If it were fused too, each later question about the same passages would pay for them again.
     """
-    return declined > _MOST_DECLINED * prompt_tokens
+    return declined > _MAX_DECLINED * prompt_tokens
 
 
 class Ratio(NamedTuple):
@@ -49,7 +48,7 @@ class Ratio(NamedTuple):
     @classmethod
     def of(
         cls,
-        profile: Profile,
+        profile: ModelProfile,
         selector: Selector | None,
         given: float | None,
         steered_from: float | None = None,
@@ -77,7 +76,7 @@ EVERYTHING = Ratio(1.0)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncodeParams:
     """All that shapes or separates a KV entry, besides the model and the chunk."""
 
     primer: tuple[int, ...]
@@ -85,28 +84,33 @@ class Recipe:
     anchor_share: float
     namespace: str
     """Names the tenant and the salt."""
-    own_code: str = ""
+    method_hash: str = ""
     """A hash of the method, if it shapes the entry with code or weights of its own."""
     method: Method | None = field(default=None, compare=False)
     """That method."""
     adapter: str = ""
     """SGLang's name for the request's LoRA adapter. It is the adapter's weights that name the KV."""
-    with_company: bool = False
+    with_template_primer: bool = False
     """Whether a chunk that has company is encoded behind it."""
 
     @classmethod
-    def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "Recipe":
+    def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "EncodeParams":
         primer = prompts.primer(selector.primer_text) if selector.encoding != "bare" else ()
         # A method that needs no anchors shares the entries of those with the usual ones.
         anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
-        code = own_code(selector)
+        code = method_hash(selector)
         method = selector if code else None
-        anchors, with_company = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
-        return cls(primer, *anchors, digest(tenant, salt), code, method, with_company=with_company)
+        anchors, with_template_primer = (
+            (anchoring.anchor_rule, anchoring.anchor_share),
+            selector.encoding == "kin",
+        )
+        return cls(
+            primer, *anchors, digest(tenant, salt), code, method, with_template_primer=with_template_primer
+        )
 
-    def company_of(self, chunk: Chunk) -> tuple[int, ...]:
+    def chunk_primer(self, chunk: Chunk) -> tuple[int, ...]:
         if self.method is None or (own := self.method.primer_for(chunk.tokens)) is None:
-            return chunk.company if self.with_company else ()
+            return chunk.template_primer if self.with_template_primer else ()
         with suppress(TypeError):
             if min(ids := tuple(map(operator.index, own)), default=0) >= 0:
                 return ids
@@ -116,7 +120,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     end_tokens: frozenset[int] = frozenset()
     temperature: float = 0.0
@@ -138,10 +142,10 @@ class Request:
     """The same object goes to either engine, to the audits and, as JSON, to SGLang's scheduler."""
 
     prompt: Prompt
-    recipe: Recipe
-    sampling: Sampling = Sampling(max_tokens=1)
+    encode_params: EncodeParams
+    sampling: SamplingParams = SamplingParams(max_tokens=1)
     on_miss: OnMiss = "inline"
-    era: str = ""
+    epoch: str = ""
     """Changes when the tenant removes text. The prefix cache serves only within one."""
     scored: tuple[int, ...] = ()
     """Another answer, whose likelihood is wanted too: see `Scores`."""
@@ -150,14 +154,14 @@ class Request:
     is_shadow: bool = False
     """If so it has a prefix cache apart, since the exact answer left this prompt in the usual one."""
 
-    # What `decide` sets. As they stand here, they ask for an ordinary prefill.
+    # What `plan_fusion` sets. As they stand here, they ask for an ordinary prefill.
     selector: Method | None = None
     ratio: Ratio = EVERYTHING
     critical_layers: tuple[int, ...] = ()
     correction: CorrectionName | None = None
-    distrusted: tuple[int, ...] = ()
+    forced_positions: tuple[int, ...] = ()
     """Positions in the spans, in order, that are computed whatever the ratio."""
-    lineage: str = ""
+    fused_namespace: str = ""
     """Names the fused KV that it leaves in the prefix cache, and that it may start from."""
     resumes_before: int | None = None
     """Look-alikes from here on decide the answer. If fused KV reaches them, only earlier turns resume."""
@@ -169,14 +173,14 @@ class Request:
 
     @property
     def prefix_namespace(self) -> str:
-        return digest(self.recipe.namespace, self.era, *["shadow"] * self.is_shadow)
+        return digest(self.encode_params.namespace, self.epoch, *["shadow"] * self.is_shadow)
 
 
-def decide(
+def plan_fusion(
     request: Request,
     selector: Selector | None,
-    profile: Profile,
-    speller: Speller,
+    profile: ModelProfile,
+    offset_decoder: OffsetDecoder,
     ratio: float | None = None,
     steered_from: float | None = None,
     *,
@@ -192,20 +196,26 @@ def decide(
     fitted = profile.correction_for(selector)
     callers_own = ratio if steered_from is None or ratio == 1 else None
     is_cautious = prompt.spans and selector.cautious and callers_own is None
-    doubted = Doubt()
+    doubted = ForcedTokens()
     if is_cautious:
-        with_kin = request.recipe.with_company and not overrides(selector, "primer_for")
-        doubted = doubt(prompt, speller, request.prefix_namespace, with_company=with_kin, is_hybrid=is_hybrid)
+        with_kin = request.encode_params.with_template_primer and not overrides(selector, "primer_for")
+        doubted = find_forced_tokens(
+            prompt,
+            offset_decoder,
+            request.prefix_namespace,
+            with_template_primer=with_kin,
+            is_hybrid=is_hybrid,
+        )
     usual = Ratio.of(profile, selector, ratio, steered_from)
     # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
     method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
     return replace(
         request,
         selector=selector,
-        ratio=usual if steered_from is not None else usual.at_most(doubted.most_ratio),
+        ratio=usual if steered_from is not None else usual.at_most(doubted.max_ratio),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
-        distrusted=doubted.positions,
+        forced_positions=doubted.positions,
         resumes_before=doubted.choice_from,
-        lineage=digest(*method, request.era) if prompt.found and callers_own != 1 else "",
+        fused_namespace=digest(*method, request.epoch) if prompt.found and callers_own != 1 else "",
     )

@@ -12,39 +12,38 @@ from typing import TypeVar
 
 import torch
 
+from qcfuse.cache.entry import EntrySpec
+from qcfuse.cache.kv_cache import first_that_fits
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, Settings
-from qcfuse.correction.profile import Profile, load_profile, warn_if_uncalibrated
-from qcfuse.correction.sharing import share_calibration
-from qcfuse.engines.base import Engine, Step, Steps
+from qcfuse.engines.base import Engine
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
-from qcfuse.fusion.anchors import anchor_count
-from qcfuse.fusion.selector import Selector
+from qcfuse.fusion.method_api import Selector
+from qcfuse.fusion.methods import Reuse
+from qcfuse.fusion.probe import anchor_count
+from qcfuse.fusion.registry import check_depth, resolve_method
 from qcfuse.generation import Generation
-from qcfuse.kv.budgets import first_that_fits
-from qcfuse.kv.entry import EntrySpec
-from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.registry import check_depth, resolve_method
+from qcfuse.maintenance import scrub
+from qcfuse.model_profile import ModelProfile, load_profile, share_calibration, warn_if_uncalibrated
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype
-from qcfuse.progress import track
+from qcfuse.outputs import TokenOutput, TokenStream
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
-from qcfuse.prompt.messages import count_characters, question_of
-from qcfuse.prompt.passages import render
-from qcfuse.prompt.template import write_turn
+from qcfuse.prompt.messages import count_characters, question_of, render
 from qcfuse.prompt.tokens import Chunk, Prompt
+from qcfuse.prompt.tool_calls import CallReader
+from qcfuse.prompt.user_template import write_turn
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.corpus import Corpus
-from qcfuse.request import Ratio, Recipe, Request, Sampling, decide
+from qcfuse.request import EncodeParams, Ratio, Request, SamplingParams, plan_fusion
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.forgetting import Forgetter
 from qcfuse.store.janitor import Janitor
-from qcfuse.structure.calls import CallReader
-from qcfuse.trace import Trace
+from qcfuse.store.removal import PassageRemover
 from qcfuse.types import IndexReport, Passage, Source
-from qcfuse.upkeep import scrub
+from qcfuse.utils.terminal import track
+from qcfuse.utils.trace import Trace
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -63,35 +62,35 @@ class Runtime:
     folder: StoreFolder
     spec: ModelSpec
     prompts: PromptBuilder
-    profile: Profile
+    profile: ModelProfile
     device: torch.device
     dtype: torch.dtype
     choice: EngineChoice
     engine: Engine
-    forgetter: Forgetter
+    remover: PassageRemover
     finder: Finder
     corpus: Corpus
-    _eras: dict[str, str] = field(default_factory=dict)
+    _epochs: dict[str, str] = field(default_factory=dict)
     """By tenant, the era of what this process holds."""
 
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
         """Returns once the first token is known, so that a slow reader does not lengthen the TTFT."""
-        trace, logged = trace or Trace(), self.forgetter.index.removed(None).end
+        trace, logged = trace or Trace(), self.remover.index.removed(None).end
         request, sources = self.request(query, trace)
         prompt, steps = request.prompt, self._steps(request, trace)
         text = self._detokenizer(query, prompt)
         first = next(steps)
         trace.lap("first_token")
-        assert isinstance(first, Step) and first.prefill
+        assert isinstance(first, TokenOutput) and first.prefill
         generation = Generation(
             request, sources, first.prefill, dict(trace.phases_ms), first, steps, text, query.max_tokens
         )
-        if prompt.spans and self.forgetter.era(query.tenant) != request.era:  # It may have brought KV back.
-            owners = {chunk.owner for chunk in prompt.chunks}
-            self.forgetter.remove(owners.intersection(self.forgetter.index.removed(logged).owners))
+        if prompt.spans and self.remover.epoch(query.tenant) != request.epoch:  # It may have brought KV back.
+            passage_ids = {chunk.passage_id for chunk in prompt.chunks}
+            self.remover.remove(passage_ids.intersection(self.remover.index.removed(logged).passage_ids))
         return generation
 
-    def _steps(self, request: Request, trace: Trace) -> Steps:
+    def _steps(self, request: Request, trace: Trace) -> TokenStream:
         with closing(self.engine.generate(request, trace)) as steps:
             try:
                 yield next(steps)
@@ -107,20 +106,20 @@ class Runtime:
 
     def request(self, query: Query, trace: Trace) -> tuple[Request, list[Source]]:
         """From the caller's words to token ids, with the passages that were given or retrieved."""
-        selector, era = resolve_method(query.method), self._era(query.tenant)
+        selector, epoch = resolve_method(query.method), self._epoch(query.tenant)
         check_depth(selector, self.spec.layers)
         sources = self._sources(query, trace)
         prompt = self._worded(query, sources) if sources else self._plain(query)
         room = self.engine.window.room_after(
             len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
         )
-        recipe = self.recipe(selector or Reuse(), query.tenant, query.salt)
+        encode_params = self.encode_params(selector or Reuse(), query.tenant, query.salt)
         if query.context == "find" and selector:
             trace.lap("prompt")
-            later = partial(self.engine.encode_later, recipe=recipe)
+            later = partial(self.engine.encode_later, encode_params=encode_params)
             prompt = self.finder.find(prompt, query.tenant, query.salt, later, wait=query.on_miss == "inline")
             trace.lap("find")
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=min(query.max_tokens or room, room),
             end_tokens=self.prompts.end_tokens,
             temperature=query.temperature,
@@ -130,21 +129,21 @@ class Runtime:
         )
         request = Request(
             prompt=prompt,
-            recipe=recipe,
+            encode_params=encode_params,
             sampling=replace(sampling, **query.sampling),
             on_miss=query.on_miss,
-            era=era,
+            epoch=epoch,
             scored=query.scored,
             kv_budget=query.kv_budget,
         )
-        request = decide(
+        request = plan_fusion(
             request,
             selector,
             self.profile,
-            self.prompts.speller,
+            self.prompts.offset_decoder,
             query.ratio,
             query.steered_from,
-            is_hybrid=bool(self.engine.stored_geometry.summary_bytes),
+            is_hybrid=bool(self.engine.stored_kv_spec.summary_bytes),
         )
         trace.lap("prompt")
         return request, sources
@@ -177,10 +176,10 @@ class Runtime:
         return self.prompts.build_worded(query.messages, turn, sources, chunks, query.chat_template_kwargs)
 
     def chunks(self, passages: Sequence[Passage], tenant: str, salt: str) -> list[Chunk]:
-        return self.finder.with_company(self.prompts.chunks(passages, tenant), tenant, salt)
+        return self.finder.with_template_primer(self.prompts.chunks(passages, tenant), tenant, salt)
 
-    def recipe(self, selector: Selector, tenant: str, salt: str) -> Recipe:
-        return Recipe.of(selector, self.prompts, tenant, salt)
+    def encode_params(self, selector: Selector, tenant: str, salt: str) -> EncodeParams:
+        return EncodeParams.of(selector, self.prompts, tenant, salt)
 
     def usual_ratio(self, method: str, ratio: float | None, steered_from: float | None = None) -> float:
         """At which a long context is served."""
@@ -221,28 +220,32 @@ class Runtime:
         selector = resolve_method(method)
         if selector is None:
             raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
-        recipe = self.recipe(selector, tenant, salt)
-        sizes = [self._file_bytes(load(item), recipe, at) for at, item in enumerate(items, numbered_from)]
+        encode_params = self.encode_params(selector, tenant, salt)
+        sizes = [
+            self._file_bytes(load(item), encode_params, at) for at, item in enumerate(items, numbered_from)
+        ]
         first = first_that_fits(sizes, self.folder.settings.disk_budget, progress)
-        items, encoded, companies = items[first:], 0, list[int]()
-        owners, earlier = set[str](), list[Chunk]()
+        items, encoded, template_primers = items[first:], 0, list[int]()
+        passage_ids, earlier = set[str](), list[Chunk]()
         # All are made known first, since a passage's company depends on which others there are.
         for some in _batched(items, _CHUNKS_A_WRITE):
             with self._loaded(some, load, tenant) as passages:
                 chunks = self.prompts.chunks(passages, tenant)
-                earlier += (own for own in self.finder.add(chunks, tenant, salt) if own.owner not in owners)
-                owners.update(chunk.owner for chunk in chunks)
+                earlier += (
+                    own for own in self.finder.add(chunks, tenant, salt) if own.passage_id not in passage_ids
+                )
+                passage_ids.update(chunk.passage_id for chunk in chunks)
         for item in items:
             chunks = self.chunks(list(filter(None, [load(item)])), tenant, salt)
-            companies.append(hash(chunks[0].company) if chunks else 0)
+            template_primers.append(hash(chunks[0].template_primer) if chunks else 0)
         # The passages of a call that have one company share the work of encoding it.
-        order = [item for _, item in sorted(zip(companies, items, strict=True), key=itemgetter(0))]
+        order = [item for _, item in sorted(zip(template_primers, items, strict=True), key=itemgetter(0))]
         for some in track(_batched(order, _CHUNKS_A_CALL), "Computing KV", enabled=progress):
             with self._loaded(some, load, tenant) as passages:
-                encoded += self.engine.precompute(self.chunks(passages, tenant, salt), recipe)
-        for again in _batched(earlier if recipe.with_company else [], _CHUNKS_A_CALL):
-            self.engine.precompute(again, recipe)
-            self.forgetter.remove(self.forgetter.index.absent([chunk.owner for chunk in again]))
+                encoded += self.engine.precompute(self.chunks(passages, tenant, salt), encode_params)
+        for again in _batched(earlier if encode_params.with_template_primer else [], _CHUNKS_A_CALL):
+            self.engine.precompute(again, encode_params)
+            self.remover.remove(self.remover.index.absent([chunk.passage_id for chunk in again]))
         return encoded
 
     @contextmanager
@@ -255,14 +258,14 @@ class Runtime:
         if removed := [passage for item, passage in loaded if not load(item)]:
             self.forget(removed, tenant)
 
-    def _file_bytes(self, passage: Passage | None, recipe: Recipe, number: int) -> int:
+    def _file_bytes(self, passage: Passage | None, encode_params: EncodeParams, number: int) -> int:
         if passage is None:
             return 0
         self.engine.window.check_characters(len(render(passage)), f"Passage {number}")
         tokens = len(self.prompts.chunk(passage, "").tokens)
         self.engine.window.room_after(tokens, f"Passage {number}", "Split it.")
-        anchors = anchor_count(tokens, recipe.anchor_share)
-        return EntrySpec("", self.engine.stored_geometry, tokens, anchors).max_file_bytes
+        anchors = anchor_count(tokens, encode_params.anchor_share)
+        return EntrySpec("", self.engine.stored_kv_spec, tokens, anchors).max_file_bytes
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
         """Returns the number of KV entries removed."""
@@ -273,25 +276,25 @@ class Runtime:
 
     def catch_up(self) -> None:
         """Let go of all that this process and its engine hold of text that any process has removed."""
-        eras = {tenant: self.forgetter.era(tenant) for tenant in list(self._eras)}
-        self.forgetter.follow()
-        self.engine.catch_up(self.forgetter.index.removed, {*eras.values()})
+        epochs = {tenant: self.remover.epoch(tenant) for tenant in list(self._epochs)}
+        self.remover.follow()
+        self.engine.catch_up(self.remover.index.removed, {*epochs.values()})
         self.finder.sweep()
-        self._eras.update(eras)
+        self._epochs.update(epochs)
 
     def sweep(self) -> None:
         """Also remove what has expired, and finish any removal that was cut short."""
         try:
-            self.forgetter.expire()
+            self.remover.expire()
             self.corpus.remove(DEFAULT_TENANT, [])
         finally:
             self.catch_up()
 
-    def _era(self, tenant: str) -> str:
-        self.forgetter.catch_up()
-        if self._eras.setdefault(tenant, era := self.forgetter.era(tenant)) != era:
+    def _epoch(self, tenant: str) -> str:
+        self.remover.catch_up()
+        if self._epochs.setdefault(tenant, epoch := self.remover.epoch(tenant)) != epoch:
             self.catch_up()
-        return era
+        return epoch
 
     # Opening and closing.
 
@@ -319,16 +322,14 @@ class Runtime:
             log.info(engine.memory)
             if where.type == "cuda":
                 engine.warm_up()
-            forgetter, catalogue = Forgetter(folder, engine.forget), Catalogue(folder.catalogue)
+            remover, catalogue = PassageRemover(folder, engine.forget), Catalogue(folder.catalogue)
             # An engine in another process plans on having its GPU to itself.
-            corpus = Corpus(
-                catalogue, forgetter.release, embedder, str(where) if choice.in_process else "cpu"
-            )
+            corpus = Corpus(catalogue, remover.release, embedder, str(where) if choice.in_process else "cpu")
             if any(tenant.chunks for tenant in catalogue.tenants()):
                 corpus.embedder()  # Now, rather than within the first question's time.
-            finder = Finder(folder, prompts, forgetter, catalogue)
+            finder = Finder(folder, prompts, remover, catalogue)
             runtime = cls(
-                folder, spec, prompts, profile, where, dtype, choice, engine, forgetter, finder, corpus
+                folder, spec, prompts, profile, where, dtype, choice, engine, remover, finder, corpus
             )
             Janitor.attempt(runtime.sweep)
             runtime._janitor.start()
@@ -349,5 +350,5 @@ class Runtime:
     def close(self) -> None:
         self._janitor.close()
         self.finder.close()
-        self.forgetter.close()
+        self.remover.close()
         self.engine.close()

@@ -31,7 +31,7 @@ def attention(arch, dtype, head_size, sliding, cap=0.0, sinks=False):
 
 def place(arch, dtype, head_size, stored, features, angles=None, pairing=()):
     types = {"table": "*i64", "like_stored": f"*{stored}", "like_pool": f"*{dtype}"}
-    types |= {"slots": "*i64", "levels": "*fp32"}
+    types |= {"slots": "*i64", "quant_scales": "*fp32"}
     types |= dict.fromkeys(["features", "key_shifts", "value_shifts"], f"*{dtype}")
     settings = triton_place.launch_settings(
         head_size,

@@ -158,4 +158,4 @@ def cli(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _brief_training(monkeypatch):
     """A tiny model's ranker has little to learn."""
-    monkeypatch.setattr("qcfuse.correction.calibration.ranking._LEAST_STEPS", 100)
+    monkeypatch.setattr("qcfuse.calibration.fit._MIN_STEPS", 100)

@@ -31,8 +31,9 @@ def _watch_lines(kill_at, seen):
                 os.kill(os.getpid(), signal.SIGKILL)
         return on_line
 
-    names = "catalogue/catalogue catalogue/rows db/environment store/folder disk/files disk/ledger"
+    names = "rag/catalogue store/database store/folder store/kv_files store/kv_ledger"
     watched = tuple(f"/{name}.py" for name in names.split())
+    assert all((Path(__file__).parents[1] / f"qcfuse{name}").exists() for name in watched)
     for settrace in (sys.settrace, threading.settrace):  # KV is written by a thread of its own.
         settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(watched) else None)
 

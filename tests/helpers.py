@@ -10,15 +10,14 @@ import torch
 from packaging.requirements import Requirement
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from qcfuse.correction.calibration.fitting import fit
-from qcfuse.correction.calibration.lessons import LOOKING
-from qcfuse.correction.files import file_name, fitted_for, serialise
-from qcfuse.correction.profile import Fitted, save_profile
-from qcfuse.fusion.seam import KV
-from qcfuse.prompt.passages import owner_of
+from qcfuse.calibration.fit import LOOKING, fit
+from qcfuse.fusion.correction import file_name, fitted_for, serialise
+from qcfuse.fusion.interface import KV
+from qcfuse.model_profile import Fitted, save_profile
+from qcfuse.prompt.messages import owner_of
 from qcfuse.query import Query
-from qcfuse.trace import Trace
 from qcfuse.types import Passage
+from qcfuse.utils.trace import Trace
 
 ROOT = Path(__file__).parent.parent
 SOURCE_FOLDERS = (".", "kernels", "eval", "demo", "tests")
@@ -83,8 +82,8 @@ def kv_files(store):
 
 def kv_files_of(store, texts, tenant):
     """For the store of a shared worker, to which an earlier test's misses may be written at any time."""
-    owners = tuple(owner_of(Passage(text), tenant) for text in texts)
-    return [path for path in kv_files(store) if path.name.startswith(owners)]
+    passage_ids = tuple(owner_of(Passage(text), tenant) for text in texts)
+    return [path for path in kv_files(store) if path.name.startswith(passage_ids)]
 
 
 def flip_last_byte(path):

@@ -28,7 +28,7 @@ from qcfuse.engines.sglang.launch import free_port, launch
 from qcfuse.models.spec import ModelSpec
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.bench.local_service import local_service
+from qcfuse_eval.bench.servers import local_service
 
 KEYS = {"key-one": "one", "key-two": "two", "key-three": "three", "key-metrics": None}
 ENGINES = [
@@ -194,9 +194,8 @@ def served(
 ):
     """On `worker` if there is one, which is reached at `url` if that is given."""
     from qcfuse.server.app import create_app
-    from qcfuse.server.gate import count_tenants
-    from qcfuse.server.service import Service
-    from qcfuse.server.workers import Workers
+    from qcfuse.server.middleware import count_tenants
+    from qcfuse.server.service import Service, Workers
 
     folder, settings = StoreFolder(store), Settings(str(model), "float32", shared_store=shared_store)
     choice = EngineChoice("sglang", url or worker.url) if worker else EngineChoice()

@@ -8,13 +8,12 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from qcfuse.config import DEFAULT_TENANT, Settings
-from qcfuse.progress import notice
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
-from qcfuse.server.service import Service
-from qcfuse.server.workers import Workers
+from qcfuse.server.service import Service, Workers
 from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.terminal import notice
 from qcfuse_demo import CORPUS, asking, finding, library
 from qcfuse_demo.pasted import Pasted
 

@@ -10,19 +10,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion.anchors import STORED_RULES
+from qcfuse.fusion.methods import Reuse, adjust
+from qcfuse.fusion.probe import STORED_RULES
+from qcfuse.fusion.registry import resolve_method
 from qcfuse.fusion.select import Scored
 from qcfuse.generation import Generation
-from qcfuse.methods.baselines import Reuse
-from qcfuse.methods.query_attention import adjust
-from qcfuse.methods.registry import resolve_method
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import chunk_id
 from qcfuse.runtime import Runtime
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, MethodName, Passages
 from qcfuse.server.service import Service, Shared, Tenant
-from qcfuse.trace import Trace
 from qcfuse.types import Source
+from qcfuse.utils.trace import Trace
 from qcfuse_demo.events import Json, respond
 from qcfuse_demo.interrupting import PrefillTrace, answer, call
 

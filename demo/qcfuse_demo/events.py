@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from qcfuse.server.answering import EventStream
+from qcfuse.server.chat import EventStream
 from qcfuse.server.errors import describe
 
 Json = dict[str, Any]

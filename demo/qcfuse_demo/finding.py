@@ -72,6 +72,6 @@ async def find(body: Find, request: Request, service: Shared, tenant: Tenant, pa
                 cut = stream.answer and stream.answer.finish_reason == "length"
                 yield {"text": piece.text + ("…" if cut else "")}
         ran = stream.request
-        yield {"lesson": await call(service, tenant, pasted.lesson, query, ran.prompt, ran.era, known)}
+        yield {"lesson": await call(service, tenant, pasted.lesson, query, ran.prompt, ran.epoch, known)}
 
     return respond(events())

@@ -12,10 +12,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from qcfuse.generation import Generation
 from qcfuse.query import Query
-from qcfuse.server.answering import generate
-from qcfuse.server.logprobs import Event
+from qcfuse.server.chat import generate
+from qcfuse.server.chat_reply import Event
 from qcfuse.server.service import Service
-from qcfuse.trace import Trace
+from qcfuse.utils.trace import Trace
 
 T = TypeVar("T")
 

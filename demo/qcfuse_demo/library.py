@@ -10,16 +10,16 @@ from pydantic import Base64Bytes, Field
 
 from qcfuse import DocumentError, QueryAttention
 from qcfuse.config import DEFAULT_METHOD
-from qcfuse.hashing import digest
-from qcfuse.kv.disk.ledger import Ledger
-from qcfuse.methods.registry import methods, resolve_method
-from qcfuse.prompt.passages import render
+from qcfuse.fusion.registry import methods, resolve_method
+from qcfuse.prompt.messages import render
 from qcfuse.query import DEFAULT_TOP_K
 from qcfuse.rag.catalogue import Document
 from qcfuse.rag.readers import READERS, reader_for
 from qcfuse.server.documents import remove_document
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Label, Name
 from qcfuse.server.service import Shared, Tenant
+from qcfuse.store.kv_ledger import Ledger
+from qcfuse.utils.hashing import digest
 from qcfuse_demo import CORPUS, QUESTIONS
 from qcfuse_demo.events import Json, respond
 from qcfuse_demo.interrupting import call
@@ -47,7 +47,7 @@ def state(service: Shared, tenant: Tenant) -> Json:
     return {
         "model": runtime.spec.name,
         "device": str(runtime.device),
-        "layers": runtime.engine.stored_geometry.layers,
+        "layers": runtime.engine.stored_kv_spec.layers,
         "methods": {
             name: {"probes": isinstance(method, QueryAttention)} for name, method in methods().items()
         },

@@ -9,11 +9,11 @@ import numpy as np
 from fastapi import Depends, Request
 
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.prompt.matching import LEAST_SHARED, Text, cover
+from qcfuse.prompt.matching import MIN_SHARED, HashedTokens, cover
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.server.service import Service
-from qcfuse.trace import Trace
+from qcfuse.utils.trace import Trace
 
 _REMEMBERED = 32
 
@@ -21,7 +21,7 @@ _REMEMBERED = 32
 class _Paste(NamedTuple):
     query: Query
     text: str
-    era: str
+    epoch: str
     time: float
 
 
@@ -36,21 +36,21 @@ class Pasted:
         """The texts by their ids, once every prompt so far has been learned from."""
         return {own.id: own.text for own in self._runtime.finder.learned(DEFAULT_TENANT)}
 
-    def lesson(self, query: Query, prompt: Prompt, era: str, known_before: dict[str, str]) -> str:
+    def lesson(self, query: Query, prompt: Prompt, epoch: str, known_before: dict[str, str]) -> str:
         """Remembers a prompt that has run, and says what came of it."""
         if not self._runtime.folder.settings.learned_ttl:
             return "Nothing is learned, since --learned-ttl is 0."
         if not prompt.found:
             return f"Nothing is found or learned with the method {query.method}."
         text, earlier = query.messages[0]["content"], [paste.text for paste in self._current()]
-        self._pastes.append(_Paste(query, text, era, self._runtime.forgetter.now()))
+        self._pastes.append(_Paste(query, text, epoch, self._runtime.remover.now()))
         if self.learned().keys() - known_before:
             return "Text of this prompt was learned, and will be found in the next one that has it."
         unknown = np.ones(len(prompt.tokens), bool)
         unknown[list(prompt.context)] = False
-        whole, others = Text(prompt.tokens), (self._tokens(own) for own in earlier if own != text)
+        whole, others = HashedTokens(prompt.tokens), (self._tokens(own) for own in earlier if own != text)
         shared = max((run.length for own in others for run in cover(whole.runs(own), unknown)), default=0)
-        if shared >= LEAST_SHARED:
+        if shared >= MIN_SHARED:
             cause = (
                 f"the {shared} tokens that it shares with an earlier prompt were taken for instructions or "
                 "for the user's own words. A passage comes back as whole sentences, with other passages "
@@ -60,7 +60,7 @@ class Pasted:
             cause = "the same prompt counts only once. Send its passages with another question"
         else:
             cause = (
-                f"its new text has come only once, and {LEAST_SHARED} tokens in a row must come twice. "
+                f"its new text has come only once, and {MIN_SHARED} tokens in a row must come twice. "
                 "Send it again with another question"
             )
         return f"Nothing was learned from this prompt: {cause}."
@@ -80,29 +80,29 @@ class Pasted:
         self._current()
         gone = [*removed, *(before[name] for name in before.keys() - self.learned())]
         grams = [self._tokens(text).grams for text in gone]
-        era = self._runtime.forgetter.era(DEFAULT_TENANT)
+        epoch = self._runtime.remover.epoch(DEFAULT_TENANT)
         for paste in pastes:
             own = self._tokens(paste.text).grams
             holds = any(text.strip() in paste.text for text in gone) or any(
                 np.isin(own, g).any() for g in grams
             )
-            if paste.era != era and not holds:
+            if paste.epoch != epoch and not holds:
                 self._runtime.request(paste.query, Trace())
-                self._pastes.append(paste._replace(era=era))
+                self._pastes.append(paste._replace(epoch=epoch))
         self._runtime.finder.finish(DEFAULT_TENANT)
 
     def _current(self) -> list[_Paste]:
-        forgetter = self._runtime.forgetter
-        era, oldest = (
-            forgetter.era(DEFAULT_TENANT),
-            forgetter.now() - self._runtime.folder.settings.learned_ttl,
+        remover = self._runtime.remover
+        epoch, oldest = (
+            remover.epoch(DEFAULT_TENANT),
+            remover.now() - self._runtime.folder.settings.learned_ttl,
         )
-        pastes = [paste for paste in self._pastes if paste.era == era and paste.time >= oldest]
+        pastes = [paste for paste in self._pastes if paste.epoch == epoch and paste.time >= oldest]
         self._pastes = deque(pastes, _REMEMBERED)
         return pastes
 
-    def _tokens(self, text: str) -> Text:
-        return Text(self._runtime.prompts.text_tokens(text))
+    def _tokens(self, text: str) -> HashedTokens:
+        return HashedTokens(self._runtime.prompts.text_tokens(text))
 
 
 async def _pasted(request: Request) -> Pasted:

@@ -1,10 +1,11 @@
 """This machine: its name, and the time and memory that work takes on it."""
 
+import os
 import platform
 import re
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -12,7 +13,27 @@ from time import perf_counter
 
 import torch
 
-from qcfuse.processor import release_freed_memory
+from qcfuse.errors import RequestError
+from qcfuse.prompt.messages import owner_of
+from qcfuse.types import Passage
+from qcfuse.utils.processor import release_freed_memory
+
+# Making a benchmark read stored KV from the disk itself.
+
+
+def drop_pages(folder: Path, passages: Iterable[Passage], tenant: str) -> None:
+    """Take these passages' KV files, and nothing else, out of the page cache."""
+    if not hasattr(os, "posix_fadvise"):
+        raise RequestError("This system cannot drop files from its page cache. Time them warm.")
+    for passage in passages:
+        passage_id = owner_of(passage, tenant)
+        for path in (folder / passage_id[:2]).glob(f"{passage_id}-*"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # Unwritten pages would stay.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+# This machine: its name, and the time and memory that work takes on it.
 
 
 def hardware(device: torch.device) -> str:

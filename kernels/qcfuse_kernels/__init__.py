@@ -73,24 +73,24 @@ def place(
     pools: Sequence[tuple[Tensor, Tensor]],
     placements: Sequence[Placement],
     shift: Shift | None = None,
-    levels: Tensor | None = None,
+    quant_scales: Tensor | None = None,
 ) -> None:
     """Convert and shift some layers' stored keys and values, turn the keys, and write both to their slots.
 
     Each layer has one of the `pools` and `placements`. The others have a leading axis for the layers.
     The `pieces` hold the tokens end to end, on the pools' device: in any floating-point type, in INT8, or in
-    INT4 with `levels`. Those are `quantise.pack`'s for the keys and the values, contiguous and in float32.
+    INT4 with `quant_scales`. Those are `quantise.pack`'s for the keys and the values, contiguous and in float32.
     """
     if uses_triton(pools[0][0].device):
         from qcfuse_kernels.triton_place import triton_place
 
-        return triton_place(pieces, pools, placements, shift, levels)
+        return triton_place(pieces, pools, placements, shift, quant_scales)
     if shift and len(pieces) > 1:  # One product for all tokens is quicker than one for each piece.
         keys, values = (torch.cat(halves, dim=1) for halves in zip(*pieces, strict=True))
         pieces = [(keys, values)]
     for layer, (pool, placement) in enumerate(zip(pools, placements, strict=True)):
         start, kernel = 0, native_place if all(map(serves, pool)) else cpu_place
-        fitted = shift and shift.layers(layer), None if levels is None else levels[layer]
+        fitted = shift and shift.layers(layer), None if quant_scales is None else quant_scales[layer]
         for keys, values in pieces:
             kernel(
                 (keys[layer], values[layer]),

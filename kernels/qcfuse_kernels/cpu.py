@@ -111,11 +111,11 @@ def cpu_place(
     pool: tuple[Tensor, Tensor],
     placement: Placement,
     shift: Shift | None = None,
-    levels: Tensor | None = None,
+    quant_scales: Tensor | None = None,
 ) -> None:
     """`place` for one piece of one layer. Keys are turned straight into a run of float32 slots."""
     keys, values = (
-        unpack(half, pool[0].shape[-1], None if levels is None else levels[at])
+        unpack(half, pool[0].shape[-1], None if quant_scales is None else quant_scales[at])
         for at, half in enumerate(stored)
     )
     if shift:

@@ -1,15 +1,71 @@
 """The compiled CPU path. Each structure has its twin in `native.cpp`, with the same fields in that order."""
 
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
 from ctypes import CDLL, Structure, byref, c_float, c_int64, c_void_p
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcfuse_kernels.compiler import library
 from qcfuse_kernels.layout import Placement, RowLayout, Shift
 from qcfuse_kernels.quantise import unpack
+
+log = logging.getLogger(__name__)
+
+
+# Building `native.cpp` for this processor, once, into the user's cache.
+
+
+_SOURCE = Path(__file__).with_name("native.cpp")
+_FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fPIC")
+
+
+def _build() -> Path:
+    command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS]
+
+    def run(*arguments: str | Path) -> bytes:
+        return subprocess.run([*command, *arguments], capture_output=True, check=True).stdout
+
+    # The macros name the compiler and the processor's instructions, so machines may share a home folder.
+    identity = run("-dM", "-E", "-xc++", os.devnull) + shlex.join(command).encode() + _SOURCE.read_bytes()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qcfuse"
+    built = folder / f"kernels-{sha256(identity).hexdigest()[:32]}.so"
+    if not built.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as scratch:
+            run("-shared", _SOURCE, "-o", draft := Path(scratch) / built.name)
+            draft.replace(built)
+    return built
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None, after a warning, if it cannot be built or loaded."""
+    try:
+        loaded = ctypes.CDLL(str(_build()))
+    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", b"").decode(errors="replace").strip()[-300:] or error
+        log.warning(
+            "The CPU kernels could not be built, so PyTorch's slower operations are used: %s. "
+            "They need g++, or a compiler with OpenMP in $CXX, and a writable $XDG_CACHE_HOME or ~/.cache.",
+            cause,
+        )
+        return None
+    for function in (loaded.attend, loaded.place, loaded.has_bfloat):
+        function.restype = ctypes.c_bool
+    return loaded
+
+
+# The compiled CPU path. Each structure has its twin in `native.cpp`, with the same fields in that order.
 
 _STEP, _LARGEST_HEAD = 4, 512
 
@@ -106,13 +162,13 @@ def native_place(
     pool: tuple[Tensor, Tensor],
     placement: Placement,
     shift: Shift | None = None,
-    levels: Tensor | None = None,
+    quant_scales: Tensor | None = None,
 ) -> None:
     """`place` for one piece of one layer. Values are placed like keys that have no pairs to turn."""
     slots, (tokens, angle_heads, pairs) = placement.slots.long().contiguous(), placement.cos.shape
     features = _in_words(shift.features, pool[0].dtype) if shift else torch.empty(tokens, 0)
     for at, target in enumerate(pool):
-        half = unpack(stored[at], target.shape[2], None if levels is None else levels[at])
+        half = unpack(stored[at], target.shape[2], None if quant_scales is None else quant_scales[at])
         half = _with_whole_heads(half if half.dtype == target.dtype else half.float())
         if not half.shape == (len(slots), *target.shape[1:]) or not len(slots) == len(features) == tokens:
             raise ValueError("the stored KV, its placement and the pool do not fit one another")

@@ -46,15 +46,15 @@ def stored_size(head_size: int, dtype: torch.dtype) -> int:
     return head_size // (2 if dtype == INT4 else 1) + _groups(head_size)
 
 
-def pack(half: Tensor, dtype: torch.dtype, levels: Tensor | None = None) -> Tensor:
+def pack(half: Tensor, dtype: torch.dtype, quant_scales: Tensor | None = None) -> Tensor:
     """Keys or values [..., tokens, heads, head size], as they are stored.
 
-    INT4 needs `levels`: [..., 2, 1, heads, head size], the means and then the units.
+    INT4 needs `quant_scales`: [..., 2, 1, heads, head size], the means and then the units.
     """
     if dtype.is_floating_point:
         return half.to(dtype)
-    if levels is not None:
-        half = (half - levels.select(-4, 0)) / levels.select(-4, 1)
+    if quant_scales is not None:
+        half = (half - quant_scales.select(-4, 0)) / quant_scales.select(-4, 1)
     grouped = half.float().unflatten(-1, (2, _groups(half.shape[-1]), -1))
     if dtype == INT4:
         return _in_four_bits(grouped)
@@ -75,7 +75,7 @@ def _in_four_bits(grouped: Tensor) -> Tensor:
     return torch.cat([(low + 16 * high).to(INT4), exponents.to(torch.int8).view(INT4)], dim=-1)
 
 
-def unpack(stored: Tensor, head_size: int, levels: Tensor | None = None) -> Tensor:
+def unpack(stored: Tensor, head_size: int, quant_scales: Tensor | None = None) -> Tensor:
     """Undo `pack`, on the device where `stored` is. Floating-point KV comes back as it is."""
     if stored.is_floating_point():
         return stored
@@ -83,4 +83,8 @@ def unpack(stored: Tensor, head_size: int, levels: Tensor | None = None) -> Tens
     steps = torch.cat([steps & 15, steps >> 4], dim=-1) - _MIDDLE if stored.dtype == INT4 else steps.float()
     numbers = steps.unflatten(-1, (2, exponents.shape[-1], -1)).mul_(_scales(exponents.view(torch.int8)))
     numbers = numbers.flatten(-3)
-    return numbers if levels is None else torch.addcmul(levels.select(-4, 0), numbers, levels.select(-4, 1))
+    return (
+        numbers
+        if quant_scales is None
+        else torch.addcmul(quant_scales.select(-4, 0), numbers, quant_scales.select(-4, 1))
+    )

@@ -17,7 +17,7 @@ _TILES = {80: (128, 64, 8, 3), 90: (128, 64, 8, 5)}
 _SMALL_TILE = (64, 64, 4, 2)
 _WIDE_VALUES_TILE = (32, 32, 4, 2)
 _WIDEST_TILE = (16, 16, 8, 1)
-_MOST_BLOCK_HEADS = 4
+_MAX_BLOCK_HEADS = 4
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -125,7 +125,7 @@ def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture
     rows, keys, warps, stages = _TILES.get(architecture, _SMALL_TILE) if narrow else wide
     return {
         "GROUP": group,
-        "BLOCK_HEADS": math.gcd(group, _MOST_BLOCK_HEADS),
+        "BLOCK_HEADS": math.gcd(group, _MAX_BLOCK_HEADS),
         "HEAD_SIZE": head_size,
         "BLOCK_DIMS": dims,
         "BLOCK_ROWS": rows,

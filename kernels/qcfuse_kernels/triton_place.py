@@ -39,13 +39,13 @@ def _numbers(
     head: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
-    levels: tl.tensor,
+    quant_scales: tl.tensor,
     HALF: tl.constexpr,
     PAIRS_A_SCALE: tl.constexpr,
     OCTAVE: tl.constexpr,
     FOUR_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """These of each stored head, in float32. `levels` points at the first head's means."""
+    """These of each stored head, in float32. `quant_scales` points at the first head's means."""
     if FOUR_BITS:
         both = tl.load(head + columns % HALF, mask=real).to(tl.int32)
         numbers = ((both >> (columns // HALF * 4)) & 15).to(tl.float32) - 7.5
@@ -56,7 +56,7 @@ def _numbers(
         exponents = tl.load(scales + columns % HALF // PAIRS_A_SCALE, mask=real).to(tl.int8, bitcast=True)
         numbers *= tl.exp2(exponents.to(tl.float32) / OCTAVE)
     if FOUR_BITS:
-        means = levels + tl.program_id(1) * 2 * HALF + tl.minimum(columns, 2 * HALF - 1)
+        means = quant_scales + tl.program_id(1) * 2 * HALF + tl.minimum(columns, 2 * HALF - 1)
         numbers = numbers * tl.load(means + tl.num_programs(1) * 2 * HALF) + tl.load(means)
     return numbers
 
@@ -81,7 +81,7 @@ def place_kernel(
     features: tl.tensor,
     key_shifts: tl.tensor,
     value_shifts: tl.tensor,
-    levels: tl.tensor,
+    quant_scales: tl.tensor,
     slot_stride: tl.tensor,
     kv_head_stride: tl.tensor,
     STORED_ALIGNED: tl.constexpr,
@@ -110,10 +110,10 @@ def place_kernel(
     earlier_layers = layer * tl.load(of_block + 2)
     stored_keys = _pointer(tl.load(of_block) + earlier_layers, like_stored, STORED_ALIGNED)
     stored_values = _pointer(tl.load(of_block + 1) + earlier_layers, like_stored, STORED_ALIGNED)
-    key_levels, value_levels = levels, levels
+    key_scales, value_scales = quant_scales, quant_scales
     if FOUR_BITS:
-        key_levels = levels + layer * heads * 8 * HALF
-        value_levels = key_levels + heads * 4 * HALF
+        key_scales = quant_scales + layer * heads * 8 * HALF
+        value_scales = key_scales + heads * 4 * HALF
 
     rows = tl.arange(0, BLOCK_TOKENS)[:, None]
     tokens, count = tl.load(of_block + 3).to(tl.int32) + rows, tl.load(of_block + 4).to(tl.int32)
@@ -128,8 +128,8 @@ def place_kernel(
 
     first = _columns(pairs, 0, HALF, TURNING, START, INTERLEAVED)
     second = _columns(pairs, 1, HALF, TURNING, START, INTERLEAVED)
-    low = _numbers(stored_keys + source, first, real, key_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
-    high = _numbers(stored_keys + source, second, real, key_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
+    low = _numbers(stored_keys + source, first, real, key_scales, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
+    high = _numbers(stored_keys + source, second, real, key_scales, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS)
     if FEATURES:
         numbers = tl.arange(0, BLOCK_FEATURES)
         known = (tokens < count) & (numbers < FEATURES)[None, :]
@@ -143,7 +143,7 @@ def place_kernel(
     for side in tl.static_range(2):
         columns = pairs + side * HALF
         value = _numbers(
-            stored_values + source, columns, real, value_levels, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS
+            stored_values + source, columns, real, value_scales, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS
         )
         if FEATURES:
             value = _shifted(value, own, value_shifts + at + columns, fitted)
@@ -200,7 +200,7 @@ def triton_place(
     pools: Sequence[tuple[Tensor, Tensor]],
     placements: Sequence[Placement],
     shift: Shift | None = None,
-    levels: Tensor | None = None,
+    quant_scales: Tensor | None = None,
 ) -> None:
     """See `place`. One launch serves every piece and every layer."""
     stored, keys, placement = pieces[0][0], pools[0][0], placements[0]
@@ -225,7 +225,7 @@ def triton_place(
             keys,
             placement.slots,
             *shift or (None,) * 3,
-            levels,
+            quant_scales,
             *strides[:2],
             # Each tensor starts a whole number of tokens or heads into its allocation.
             STORED_ALIGNED=math.gcd(16, row_bytes),

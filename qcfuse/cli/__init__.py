@@ -5,24 +5,9 @@ import sys
 
 import typer
 
-from qcfuse.cli import (
-    ask,
-    bench,
-    calibrate,
-    demo,
-    estimate,
-    evaluate,
-    explain,
-    index,
-    plan,
-    rollout,
-    search,
-    serve,
-    store,
-    trust,
-)
-from qcfuse.cli.output import one_line, show_warnings
+from qcfuse.cli import bench, calibrate, documents, evaluate, plan, serve, store
 from qcfuse.errors import QCFuseError
+from qcfuse.utils.terminal import one_line, show_warnings
 
 app = typer.Typer(
     help="Answer questions over documents, with a first token made fast by KV cache fusion.",
@@ -31,20 +16,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(index.index)
-app.command()(index.precompute)
-app.command()(ask.ask)
-app.command()(search.search)
+app.command()(documents.index)
+app.command()(documents.precompute)
+app.command()(documents.ask)
+app.command()(documents.search)
 app.command(context_settings={"auto_envvar_prefix": "QCFUSE"})(serve.serve)
-app.command()(rollout.rollout)
-app.command()(demo.demo)
+app.command()(serve.rollout)
+app.command()(serve.demo)
 app.command("eval")(evaluate.evaluate)
-app.command()(explain.report)
-app.command()(explain.explain)
-app.command()(trust.trust)
+app.command()(evaluate.report)
+app.command()(evaluate.explain)
+app.command()(evaluate.trust)
 app.command()(calibrate.calibrate)
 app.command()(plan.plan)
-app.command()(estimate.estimate)
+app.command()(plan.estimate)
 app.add_typer(store.app, name="store")
 app.add_typer(bench.app, name="bench")
 

@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 
 # Each is the function `measure` of that module of `qcfuse_eval.bench`.
 CASES = {
-    "ttft": ("ttft_sweep", "Time the first token against an unfused prefill of the same tokens."),
+    "ttft": ("ttft", "Time the first token against an unfused prefill of the same tokens."),
     "serve": ("serving", "Time the service under concurrent clients, fused against unfused."),
     "plugin": ("plugin", "Time SGLang's own server with the plugin on and off."),
     "rate": ("rate", "Find the most requests a second that SGLang holds with the plugin on and off."),
@@ -31,7 +31,7 @@ CASES = {
     ),
     "host": ("host", "Time what a fused request costs the host, on a model with depth and no width."),
     "drift": ("drift", "Compare a busy server's hit rate with an idle one's, as passages come and go."),
-    "cache": ("replay", "Replay traffic through the eviction policies, and compare their hit rates."),
+    "cache": ("eviction", "Replay traffic through the eviction policies, and compare their hit rates."),
     "audit": ("auditing", "Time the service's first token with audits and without."),
     "upload": ("upload", "Time one tenant's short chats while another uploads a large document."),
     "index": (

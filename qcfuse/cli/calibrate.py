@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.cli.evaluate import ANSWER_TOKENS, Metric, checked_tolerance
-from qcfuse.cli.output import show
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
-from qcfuse.progress import notice
 from qcfuse.query import check_tenant
-from qcfuse.rag.walk import absolute_paths
+from qcfuse.rag.files import absolute_paths
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.modes import make_folder
+from qcfuse.utils.files import make_folder
+from qcfuse.utils.terminal import notice, show
 
 if TYPE_CHECKING:
     from qcfuse.example import Example
@@ -29,7 +28,7 @@ _PROFILED_QUESTIONS = 4
 
 
 def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list["Source"]:
-    from qcfuse.correction.calibration.text import LEAST_PASSAGES
+    from qcfuse.calibration.data import MIN_PASSAGES
     from qcfuse.rag import sampling
     from qcfuse_eval.data.sample import CORPUS
 
@@ -37,7 +36,7 @@ def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list
         if tenant:
             runtime.corpus.catalogue.require_documents(tenant)
         own = sampling.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
-        if tenant or len({passage.text for passage in own}) >= LEAST_PASSAGES:
+        if tenant or len({passage.text for passage in own}) >= MIN_PASSAGES:
             return own
         notice(
             "The store has too few chunks of its own, so the sample corpus is used. --text names other text."
@@ -46,10 +45,10 @@ def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list
 
 
 def _to_fit_on(path: Path, most: int, checked: list["Example"]) -> list["Example"]:
+    from qcfuse_eval.data.datasets import load_examples
+
     apart = {example.question for example in checked}
-    found = [
-        own for own in options.examples(path, answered=True) if own.passages and own.question not in apart
-    ]
+    found = [own for own in load_examples(path, answered=True) if own.passages and own.question not in apart]
     if not found:
         raise RequestError(f"{path} has no question with passages, apart from those that --data checks on.")
     return random.Random(0).sample(found, min(most, len(found)))
@@ -95,18 +94,20 @@ def calibrate(
         None if tenant is None else check_tenant(tenant),
     )
     folder = StoreFolder(store)
-    examples = options.examples(data, answered=True)[:limit] if data else []
+    from qcfuse_eval.data.datasets import load_examples
+
+    examples = load_examples(data, answered=True)[:limit] if data else []
     real = [own for path in questions or () for own in _to_fit_on(path, prompts, examples)]
-    from qcfuse.correction.calibration.calibrator import Calibrator
-    from qcfuse.correction.calibration.text import hold_out
-    from qcfuse.correction.profile import is_known, remove_unused_corrections, save_profile
+    from qcfuse.calibration.calibrator import Calibrator
+    from qcfuse.calibration.data import hold_out
     from qcfuse.engines.embedded.engine import EmbeddedEngine
+    from qcfuse.model_profile import is_known, remove_unused_corrections, save_profile
     from qcfuse.runtime import Runtime
     from qcfuse_eval.plots import plot_layers
-    from qcfuse_eval.quality.examiner import TrialExaminer
+    from qcfuse_eval.quality.calibration import TrialEvaluator
     from qcfuse_eval.quality.journal import open_journal
+    from qcfuse_eval.quality.report import fidelity, markdown
     from qcfuse_eval.quality.summary import Tolerance
-    from qcfuse_eval.quality.tables import fidelity, markdown
     from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 
     with ExitStack() as stack:
@@ -119,8 +120,8 @@ def calibrate(
             make_folder(out := folder.calibration)
         conditions = Conditions(1 if metric == "kl" else ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
-        engine, examiner = cast(EmbeddedEngine, runtime.engine), TrialExaminer(runtime, runner, system)
-        calibrator = Calibrator(engine, runtime.prompts, folder, examiner, runtime.profile)
+        engine, evaluator = cast(EmbeddedEngine, runtime.engine), TrialEvaluator(runtime, runner, system)
+        calibrator = Calibrator(engine, runtime.prompts, folder, evaluator, runtime.profile)
         stack.callback(remove_unused_corrections, folder, runtime.spec, calibrator.corrections)
 
         if not examples:

@@ -4,12 +4,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from qcfuse.cli import options
-from qcfuse.cli.output import show
-from qcfuse.config import DEFAULT_METHOD, check_number, parse_size
+from qcfuse import cli_options as options
+from qcfuse.config import DEFAULT_METHOD, Settings, check_number, parse_size
+from qcfuse.errors import RequestError
+from qcfuse.query import Options
 from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.terminal import show, writing
+
+# `qcfuse plan`.
 
 _CHUNK_TOKENS = 200
 
@@ -61,16 +65,14 @@ def plan(
     folder = StoreFolder(store)
     settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
 
-    from qcfuse.correction.profile import load_profile
-    from qcfuse.kv.planning.costs import Compute
-    from qcfuse.kv.planning.rates import measure_copy
-    from qcfuse.kv.planning.sizes import Sizes
-    from qcfuse.methods.registry import resolve_method
+    from qcfuse.cache.costs import Compute, Sizes
+    from qcfuse.cache.planner import measure_copy
+    from qcfuse.fusion.registry import resolve_method
+    from qcfuse.model_profile import load_profile
     from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
     from qcfuse.request import Ratio
-    from qcfuse_eval.planning import rates
-    from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, card_named
-    from qcfuse_eval.planning.plan import Workload, describe, plan_bytes, plan_times
+    from qcfuse_eval import planning
+    from qcfuse_eval.planning import DISK_BYTES_PER_S, Workload, card_named, describe, plan_bytes, plan_times
     from qcfuse_kernels.quantise import dtype_name
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
@@ -91,11 +93,11 @@ def plan(
         usual = Ratio.of(profile, resolve_method(DEFAULT_METHOD), None)
         shares = shares if ratios else [usual.served(tokens, corrected=bool(profile.correction))]
     else:
-        compute = Compute(tflops * 1e12) if tflops else rates.measure_random_layers(spec, sizes, where)
-    one_read = sizes.stored_token_bytes * chunk_tokens // sizes.geometry.layers
+        compute = Compute(tflops * 1e12) if tflops else planning.measure_random_layers(spec, sizes, where)
+    one_read = sizes.stored_token_bytes * chunk_tokens // sizes.kv_spec.layers
     read_rates = {
         "disk": disk
-        or rates.measure_disk(folder.path if folder.exists() else Path(), max(one_read, 1 << 16)),
+        or planning.measure_disk(folder.path if folder.exists() else Path(), max(one_read, 1 << 16)),
         "cpu": cpu or measure_copy(where),
         "device": None,
     }
@@ -112,3 +114,57 @@ def plan(
         **plan_times(sizes, work, shares, compute, read_rates),
     }
     show(result, describe(result), as_json)
+
+
+# `qcfuse estimate`.
+
+
+def estimate(
+    log: Annotated[Path, Argument(help="One OpenAI request body on each line, or RAGPulse's folder.")],
+    model: options.Model = None,
+    store: Annotated[
+        Path, Option(metavar="DIR", help="Its settings, calibration and indexed passages count.")
+    ] = options.STORE,
+    rate: Annotated[float, Option(help="Requests a second, where a line has no `timestamp`.")] = 1,
+    indexed: Annotated[bool, Option("--indexed", help="RAGPulse's passages are known beforehand.")] = False,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: options.Ratio = None,
+    gpu: options.Gpu = None,
+    ttft_bound: Annotated[
+        float, Option(metavar="SECONDS", help="With --gpu: 99% of first tokens must come within this.")
+    ] = 1,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    kv_dtype: options.KVDtype = None,
+    disk_budget: options.DiskBudget = None,
+    prefix_budget: options.PrefixBudget = None,
+    eviction: options.Eviction = None,
+    learned_ttl: options.LearnedTtl = None,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Work out what fusion would gain on a log of your requests, with no weights."""
+    given = Settings.among(locals())
+    check_number(rate, "--rate", 1e-6)
+    check_number(ttft_bound, "--ttft-bound", 1e-3)
+    Options(ratio=ratio)
+    if not log.exists():
+        raise RequestError(f"{log} does not exist. Give a file with one request body on each line.")
+    if indexed and not log.is_dir():
+        raise RequestError(
+            "--indexed is for RAGPulse. Index your documents, and name their store with --store."
+        )
+    folder = StoreFolder(store) if store == options.STORE else StoreFolder(store).require()
+    folder.settings = folder.settings.overridden(**given)
+
+    from qcfuse.server.service import Defaults
+    from qcfuse_eval.estimating import estimate
+    from qcfuse_eval.estimating.finding import Traffic
+    from qcfuse_eval.plots import plot_estimate
+
+    traffic = Traffic(log, folder, Defaults("find", method, ratio), rate, indexed)
+    result = estimate.estimate(traffic, device, gpu, ttft_bound)
+    show(result, estimate.describe(result), as_json)
+    if plot:
+        with writing(plot):
+            plot_estimate(result, plot)

@@ -1,23 +1,29 @@
 """`qcfuse serve`."""
 
 import logging
+import os
 import socket
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from qcfuse.cli import options
-from qcfuse.cli.output import LOG_FORMATS, configure_log
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, Settings, check_number
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
-from qcfuse.progress import notice
+from qcfuse.monitoring.rollout import read_share, set_share
 from qcfuse.query import Options
 from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.terminal import LOG_FORMATS, configure_log, notice, show
 
 log = logging.getLogger(__name__)
+
+
+# `qcfuse serve`.
+
 
 _LEVELS = ("debug", "info", "warning", "error")
 
@@ -106,8 +112,8 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API."""
     given = Settings.among(locals())
-    from qcfuse.prompt.template import read_template
-    from qcfuse.server.gate import count_tenants, is_loopback, read_keys
+    from qcfuse.prompt.user_template import read_template
+    from qcfuse.server.middleware import count_tenants, is_loopback, read_keys
 
     level = options.one_of(_LEVELS, log_level.lower(), "log level")
     configure_log(level, options.one_of(LOG_FORMATS, log_format, "log format"))
@@ -126,12 +132,11 @@ def serve(
     )
     running = max_running or (4 if choice.in_process else 64)
     with bind(host, port) as listener:
-        from qcfuse.methods.registry import methods, resolve_method
+        from qcfuse.fusion.registry import methods, resolve_method
         from qcfuse.monitoring.controller import Target
         from qcfuse.runtime import Runtime
         from qcfuse.server.app import create_app, run
-        from qcfuse.server.service import Defaults, Service
-        from qcfuse.server.workers import Workers
+        from qcfuse.server.service import Defaults, Service, Workers
 
         methods()  # A broken plugin is named now, and not at each request.
         resolve_method(method)
@@ -151,3 +156,79 @@ def serve(
             announce = notice if log_format == "text" else log.info
             announce(f"Serving {service.runtime.spec.name} at http://{address}:{listener.getsockname()[1]}")
             run(app, listener)
+
+
+# `qcfuse rollout`.
+
+
+def rollout(
+    share: Annotated[
+        float | None, Argument(metavar="[SHARE]", help="Of the conversations, those to fuse. 0 stops fusion.")
+    ] = None,
+    store: options.Store = options.STORE,
+    url: Annotated[
+        str | None, Option("--url", metavar="URL", help="Say what this server's metrics show of fusion.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Set or show the share of conversations that a store's servers fuse, or show how that is going."""
+    if url is not None:
+        if share is not None:
+            raise RequestError("The share is set in a server's store. Give --store in place of --url.")
+        from qcfuse.monitoring.metrics import describe, read_metrics, summarise
+
+        summary = summarise(read_metrics(url, os.environ.get("OPENAI_API_KEY")))
+        return show(summary, describe(summary), as_json)
+    folder = StoreFolder(store).require()
+    if share is not None:
+        set_share(folder, share)
+    share = read_share(folder)
+    return show(
+        {"share": share}, f"Servers on {folder.path} fuse {100 * share:g}% of conversations.", as_json
+    )
+
+
+# `qcfuse demo`.
+
+_OWN_STORE = ".qcfuse-demo"
+
+
+def demo(
+    store: Annotated[
+        Path | None,
+        Option(metavar="DIR", help=f"Your store. A new one gets the sample corpus.  [default: {_OWN_STORE}]"),
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    model: options.Model = None,
+    _plugins: options.Plugins = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    learned_ttl: options.LearnedTtl = None,
+    no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
+) -> None:
+    """Open a web page that shows fusion happening."""
+    folder = StoreFolder(store or _OWN_STORE)
+    settings = folder.settings.overridden(model=model, dtype=dtype, learned_ttl=learned_ttl)
+    with bind("127.0.0.1", port) as listener:
+        import webbrowser
+
+        from qcfuse.fusion.registry import methods
+        from qcfuse.server.app import run
+        from qcfuse_demo.app import create_demo, start_service
+
+        methods()  # A broken plugin is named now, and not by the page.
+        with closing(
+            start_service(folder, settings, device, samples=store is None or not folder.exists())
+        ) as service:
+            app = create_demo(service)
+            listener.listen()
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            notice(f"The demo is at {url}")
+            if not no_browser and _has_desktop():
+                webbrowser.open(url)
+            run(app, listener)
+
+
+def _has_desktop() -> bool:
+    """Without one, `webbrowser` starts a text browser, which takes over the terminal."""
+    return sys.platform == "darwin" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

@@ -1,37 +1,113 @@
 """`qcfuse store`."""
 
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from qcfuse.cli import learned, options
-from qcfuse.cli.output import one_line, show
-from qcfuse.errors import DocumentError
-from qcfuse.kv.disk.files import EntryFiles
+from qcfuse import cli_options as options
+from qcfuse.errors import DocumentError, RequestError
+from qcfuse.prompt.messages import as_sources
 from qcfuse.query import check_tenant
 from qcfuse.rag.catalogue import Catalogue
-from qcfuse.rag.walk import absolute_paths
+from qcfuse.rag.files import absolute_paths
 from qcfuse.store.folder import FORMAT, LostCatalogue, StoreFolder
 from qcfuse.store.janitor import Janitor
+from qcfuse.store.kv_files import EntryFiles
+from qcfuse.utils.terminal import one_line, show
 
 if TYPE_CHECKING:
+    from qcfuse.finding.finder import Finder
     from qcfuse.rag.corpus import Corpus
+
+
+# `qcfuse store learned` and `qcfuse store forget`.
+
+_PASSED_ON_S, _LOOK_S = 2.0, 0.02
+
+
+def show_removal(folder: StoreFolder, facts: dict[str, Any], text: str, as_json: bool) -> None:
+    """A command cannot reach a shared store, so it waits a moment for the service on its store to do so."""
+    from qcfuse.store.removal import UNSHARED, PassageRemover
+
+    remover, deadline = PassageRemover(folder), time.monotonic() + _PASSED_ON_S
+    while (is_unshared := remover.is_unshared()) and time.monotonic() < deadline:
+        time.sleep(_LOOK_S)
+    if is_unshared:
+        facts, text = facts | {"warning": UNSHARED}, f"{text} {UNSHARED}"
+    show(facts, text, as_json)
+
+
+@contextmanager
+def _finder(store: Path) -> Iterator["Finder"]:
+    """It loads the model's tokenizer, and no weights."""
+    folder = StoreFolder(store).require()
+    from qcfuse.finding.finder import Finder
+    from qcfuse.maintenance import scrub
+    from qcfuse.models.spec import ModelSpec
+    from qcfuse.prompt.builder import PromptBuilder
+    from qcfuse.store.removal import PassageRemover
+
+    prompts = PromptBuilder(ModelSpec.find(folder.settings.model))
+    with closing(Finder(folder, prompts, PassageRemover(folder), Catalogue(folder.catalogue))) as finder:
+        try:
+            yield finder
+        finally:  # Even a listing removes what has expired.
+            Janitor.attempt(lambda: scrub(folder))
+
+
+def show_learned(
+    store: options.Store = options.STORE, tenant: options.Tenant = None, as_json: options.Json = False
+) -> None:
+    """List the text that has been learned from a tenant's prompts."""
+    with _finder(store) as finder:
+        learned = finder.learned(check_tenant(tenant))
+    lines = [f"{own.id}  expires {own.expires}  {one_line(own.text)}" for own in learned]
+    show({"learned": learned}, "\n".join([*lines, f"Learned passages: {len(learned)}."]), as_json)
+
+
+def forget(
+    given: Annotated[
+        list[str] | None, Argument(metavar="[ID_OR_TEXT]...", help="Ids from `store learned`, or any text.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="All that the tenant's prompts have taught.")] = False,
+    store: options.Store = options.STORE,
+    tenant: options.Tenant = None,
+    as_json: options.Json = False,
+) -> None:
+    """Remove learned text and its KV: by its id, or all that holds a text such as a name."""
+    tenant = check_tenant(tenant)
+    if bool(given) == everything:
+        raise RequestError("Give ids or text to forget, or else --all.")
+    Catalogue(StoreFolder(store).require().catalogue).database.require_writable()
+    with _finder(store) as finder:
+        before = {own.id for own in finder.learned(tenant)}
+        finder.unlearn(None if everything else before.intersection(given or ()), tenant)
+        finder.forget(as_sources([text for text in given or () if text not in before]), tenant)
+        removed = len(before - {own.id for own in finder.learned(tenant)})
+    show_removal(StoreFolder(store), {"removed": removed}, f"Learned passages removed: {removed}.", as_json)
+
+
+# `qcfuse store`.
 
 _PROBLEMS_SHOWN = 20
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
-app.command("learned")(learned.show_learned)
-app.command("forget")(learned.forget)
+app.command("learned")(show_learned)
+app.command("forget")(forget)
 
 
 def _corpus(folder: StoreFolder) -> "Corpus":
     from qcfuse.rag.corpus import Corpus  # NumPy and FAISS would slow `--help`.
-    from qcfuse.store.forgetting import Forgetter
+    from qcfuse.store.removal import PassageRemover
 
-    return Corpus(Catalogue(folder.catalogue), Forgetter(folder).release)
+    return Corpus(Catalogue(folder.catalogue), PassageRemover(folder).release)
 
 
 @app.command()
@@ -71,7 +147,7 @@ def remove(
     """Remove documents and their KV from a store. Their files are left alone, and need not exist."""
     tenant = check_tenant(tenant)
     corpus = _corpus(folder := StoreFolder(store).require())
-    from qcfuse.upkeep import scrub
+    from qcfuse.maintenance import scrub
 
     ids = []
     for name in names:
@@ -86,7 +162,7 @@ def remove(
         ids += found
     removed = corpus.remove(tenant, ids)
     Janitor.attempt(lambda: scrub(folder))
-    learned.show_removal(folder, {"removed": removed}, f"Documents removed: {removed}.", as_json)
+    show_removal(folder, {"removed": removed}, f"Documents removed: {removed}.", as_json)
 
 
 @app.command()
@@ -96,13 +172,15 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check all text, vectors and KV. Exits 1 if damage remains."""
-    from qcfuse import upkeep
+    from qcfuse import maintenance
 
     try:
         folder = StoreFolder(store).require()
-        verdict = upkeep.verify(folder, repair, lambda *chunks: _corpus(folder).embed_again(*chunks), True)
+        verdict = maintenance.verify(
+            folder, repair, lambda *chunks: _corpus(folder).embed_again(*chunks), True
+        )
     except LostCatalogue as error:
-        verdict = upkeep.Verdict(problems=[upkeep.Problem("catalogue", str(error), False)])
+        verdict = maintenance.Verdict(problems=[maintenance.Problem("catalogue", str(error), False)])
     lines = [f"{'Repaired' if p.repaired else 'Damage'}: {p.detail}" for p in verdict.problems]
     if more := len(lines[_PROBLEMS_SHOWN:]):
         lines[_PROBLEMS_SHOWN:] = [f"And {more} more; --json lists them all."]
@@ -123,8 +201,8 @@ def gc(
     as_json: options.Json = False,
 ) -> None:
     """Remove other models' KV, what was learned, what killed runs left, and the bytes of removed text."""
-    from qcfuse.upkeep import collect
+    from qcfuse.maintenance import collect
 
     collected = collect(folder := StoreFolder(store).require(), passages)
     text = f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}."
-    learned.show_removal(folder, asdict(collected), text, as_json)
+    show_removal(folder, asdict(collected), text, as_json)

@@ -1,5 +1,6 @@
 """Running the question ahead of the context, to learn what it looks for."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.attention import attention
-from qcfuse.fusion.recurrence import carrying
-from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt, Model, Pending, Tailoring, join, sent
+from qcfuse.fusion.attention import Repositioner, attention
+from qcfuse.fusion.hybrid import carrying
+from qcfuse.fusion.interface import KV, Anchors, CachedPrompt, ForwardOptions, Model, Pending, join, to_device
 from qcfuse_kernels import RowLayout
+
+# Running the question ahead of the context, to learn what it looks for.
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -32,7 +34,7 @@ def can_share_a_probe(model: Model, question_end: int) -> bool:
 
     A recurrent state is one question's own, and so is the number of anchors within a sliding window.
     """
-    return not model.blank and all(not window or window >= question_end for window in model.windows)
+    return not model.is_hybrid and all(not window or window >= question_end for window in model.windows)
 
 
 class SharedProbe:
@@ -80,14 +82,18 @@ def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: s
         return attention(model, layer, queries, kv, layout, seen.get(model.windows[layer]))
 
     # In a hybrid, the question's state stands for the prefix and every body.
-    recur = carrying({0: dict(first.state)}, 0, positions, first.source.bodies()) if model.blank else None
-    model.run(sent(model, tokens), sent(model, positions), attend, Tailoring(recur=recur))
+    recur = (
+        carrying({0: dict(first.state)}, 0, positions, first.source.cached_spans())
+        if model.is_hybrid
+        else None
+    )
+    model.run(to_device(model, tokens), to_device(model, positions), attend, ForwardOptions(recur=recur))
     probes, end = [], 0
     for prompt, own_keys in zip(prompts, keys, strict=True):
         end += (rows := prompt.prefix_length - len(prompt.prefix_slots) + len(prompt.question))
         question = slice(end - len(prompt.question), end)
         queries = found if len(tokens) == len(prompt.question) else [own[question] for own in found]
-        probes.append(Probe(queries, own_keys, rows * depth / model.geometry.layers))
+        probes.append(Probe(queries, own_keys, rows * depth / model.kv_spec.layers))
         prompt.trace.lap("probe")
     return probes
 
@@ -106,7 +112,7 @@ def _rows(prompts: Sequence[CachedPrompt], anchors: Sequence[int]) -> tuple[Tens
         ranks.append(torch.from_numpy(np.concatenate([lead, length + count + question])))
         own = [prefix_at + np.arange(cached), row_at + lead - cached, anchor_at + np.arange(count)]
         table = np.concatenate([*own, row_at + len(lead) + question])
-        slots.append(sent(prompt.model, torch.from_numpy(table)))
+        slots.append(to_device(prompt.model, torch.from_numpy(table)))
         prefix_at, anchor_at, row_at = prefix_at + cached, anchor_at + count, row_at + len(ranks[-1])
     return torch.cat(tokens), torch.from_numpy(np.concatenate(positions)), RowLayout(ranks, slots)
 
@@ -117,7 +123,7 @@ def _stand_ins(
     """Where each prompt has the tokens that stand in for its passages, and the KV of all at a layer."""
     model, sources = prompts[0].model, [prompt.source for prompt in prompts]
     if anchor_rule == "none":
-        return [source.positions[:0] for source in sources], model.geometry.empty(0, model.device).layer
+        return [source.positions[:0] for source in sources], model.kv_spec.empty(0, model.device).layer
     if anchor_rule == "all":
         moved = Repositioner(model, torch.cat([source.shifts for source in sources]))
         reads = [list(map(source.layer, range(depth))) for source in sources]
@@ -137,7 +143,7 @@ def queries_and_keys(
     reads = [probed.keys.get(layer) or prompt.source.keys(layer) for layer in layers]
     repositioner = Repositioner(prompt.model, prompt.source.shifts)
     for layer, keys in zip(layers, reads, strict=True):
-        if packing := prompt.model.traits[layer].packing:
+        if packing := prompt.model.attention_options[layer].packing:
             kept = repositioner.kv(layer, KV.join(prompt.source.layer(layer).result()))
             yield layer, probed.queries[layer], packing.expand(kept).keys
         else:
@@ -151,8 +157,8 @@ def out_of_sight(prompt: CachedPrompt, layer: int) -> int:
 
 
 def check_layers(model: Model, layers: Sequence[int]) -> Sequence[int]:
-    if not layers or not all(0 <= layer < model.geometry.layers for layer in layers):
-        raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {model.geometry.layers - 1}.")
+    if not layers or not all(0 <= layer < model.kv_spec.layers for layer in layers):
+        raise RequestError(f"The layers are {list(layers)}. Choose from 0 to {model.kv_spec.layers - 1}.")
     return layers
 
 
@@ -191,3 +197,56 @@ def attention_peaks(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
         weights = torch.softmax(scores, -1, out=scores).square_().unflatten(1, part.shape[1:3])
         squares += weights.sum(1)
     return torch.stack([squares / rows, weights[:, -1]]).sqrt_().flatten(1, 2)
+
+
+# Choosing the tokens that stand in for a chunk during the probe.
+
+Rule = Callable[[Model, KV, Sequence[Tensor]], Tensor]
+"""Scores a chunk's tokens, from its stacked KV and, if the rule needs them, each layer's queries."""
+
+
+def anchor_count(tokens: int, share: float) -> int:
+    return math.ceil(round(tokens * share, 6))
+
+
+def key_norms(model: Model, keys: Tensor) -> Tensor:
+    """[..., tokens], averaged over every rank's heads."""
+    return model.mean_over_ranks(torch.linalg.vector_norm(keys, dim=-1, dtype=torch.float32).mean(-1))
+
+
+def high_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
+    """Key norm, averaged over heads, and over layers after scaling each by its mean."""
+    norms = key_norms(model, kv.keys)
+    return (norms / norms.mean(dim=1, keepdim=True)).mean(0)
+
+
+def low_norm(model: Model, kv: KV, queries: Sequence[Tensor] = ()) -> Tensor:
+    return -high_norm(model, kv)
+
+
+def most_attended(model: Model, kv: KV, queries: Sequence[Tensor]) -> Tensor:
+    """The attention that a token gets within its chunk, averaged over the rows that can see it."""
+    expanded = (
+        attention_options.expand(kv.layer(layer)).keys
+        for layer, attention_options in enumerate(model.attention_options)
+    )
+    layers = zip(queries, expanded, model.windows, strict=True)
+    received = torch.stack(
+        [
+            attention_received(own, keys, model.scale, causal=True, window=window)
+            for own, keys, window in layers
+        ]
+    ).mean(0)
+    return model.mean_over_ranks(received) / torch.arange(len(received), 0, -1, device=received.device)
+
+
+def choose_anchors(scores: Tensor, kv: KV, share: float) -> Anchors:
+    """The `share` of a chunk's tokens that score highest, from its stacked KV."""
+    rows = scores.topk(anchor_count(len(scores), share)).indices.sort().values.cpu()
+    return Anchors(rows, kv.rows(rows))
+
+
+STORED_RULES: dict[str, Rule] = {"high-norm": high_norm, "low-norm": low_norm, "attention": most_attended}
+NEED_QUERIES = ("attention",)
+# The probe sees no token, or every one. Neither needs anchors of its own in the store.
+ANCHOR_RULES = (*STORED_RULES, "none", "all")

@@ -8,11 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.correction.shift import PromptCorrection
-from qcfuse.fusion.attention import attention
-from qcfuse.fusion.recurrence import States, carrying
-from qcfuse.fusion.rotary import Repositioner, levels_of
-from qcfuse.fusion.seam import KV, Adapter, KVSource, Mix, Model, Pool, Recur, Tailoring, sent
+from qcfuse.fusion.attention import Repositioner, attention, quant_scales_of
+from qcfuse.fusion.correction import PromptCorrection
+from qcfuse.fusion.hybrid import States, carrying
+from qcfuse.fusion.interface import (
+    KV,
+    ForwardOptions,
+    KVPool,
+    KVSource,
+    LoRAAdapter,
+    MixerFn,
+    Model,
+    RecurrentFn,
+    to_device,
+)
 from qcfuse_kernels import RowLayout, place
 
 Watch = Callable[[int, Tensor], object]
@@ -40,12 +49,12 @@ class PrefillWindow:
     correction: PromptCorrection | None = None
     depths: Tensor | None = None
     """[positions], on the CPU: at how many layers a row's fresh KV replaces the source's. None means all."""
-    adapter: Adapter | None = None
+    adapter: LoRAAdapter | None = None
     adapted: range = range(0)
     """The positions for which the adapter is on."""
     states: States | None = None
     """Of a hybrid. It has the window's first position, and gets the one after its last."""
-    recur: Recur | None = None
+    recur: RecurrentFn | None = None
     """Takes the place of `states`."""
     layer_by_layer: bool = False
     """Whether the pool holds only one layer at a time."""
@@ -62,15 +71,15 @@ class PrefillWindow:
 class _Loader:
     """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
-    def __init__(self, model: Model, pool: Pool, window: PrefillWindow, source: KVSource) -> None:
+    def __init__(self, model: Model, pool: KVPool, window: PrefillWindow, source: KVSource) -> None:
         if window.exact is None:
             source.read_ahead()
         self._source, self._model, self._pool = source, model, pool
-        positions = sent(model, source.positions)
+        positions = to_device(model, source.positions)
         self._exact = window.exact.rows(positions) if window.exact else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
         self._shift = window.correction.shift(model, source.positions) if window.correction else None
-        self._most = 1 if window.layer_by_layer else model.geometry.layers
+        self._most = 1 if window.layer_by_layer else model.kv_spec.layers
         self._placed = 0
         self._stage: tuple[range, Sequence[KV]] = range(0), ()
 
@@ -88,7 +97,7 @@ class _Loader:
             pieces = [piece.layer(slice(layer - arrived.start, end - arrived.start)) for piece in pieces]
         layers, pools = slice(layer, end), list(map(self._pool, range(layer, end)))
         shift = self._shift and self._shift.layers(layers)
-        place(pieces, pools, self._placements[layers], shift, levels_of(self._model, layers))
+        place(pieces, pools, self._placements[layers], shift, quant_scales_of(self._model, layers))
 
 
 class _Subset(NamedTuple):
@@ -102,20 +111,20 @@ def _narrowing(
     model: Model, windows: Sequence[PrefillWindow], rows: Sequence[Tensor]
 ) -> tuple[dict[int, _Subset], dict[int, Tensor]]:
     """By layer, unless it is all of them: the rows whose output is needed, and those whose KV is kept."""
-    last, pairs = model.geometry.layers - 1, list(zip(windows, rows, strict=True))
+    last, pairs = model.kv_spec.layers - 1, list(zip(windows, rows, strict=True))
     needs, kept = {last: [own >= own[-1:].clamp(max=window.wanted_from) for window, own in pairs]}, {}
     if any(window.depths is not None for window in windows):
         depths = [torch.full_like(own, last + 1) if w.depths is None else w.depths[own] for w, own in pairs]
         joined = torch.cat(depths)
         for layer in range(last + 1):
-            kept[layer] = sent(model, (joined > layer).nonzero().flatten())
+            kept[layer] = to_device(model, (joined > layer).nonzero().flatten())
             deeper = [
                 (depth > layer + 1) | (own == own[-1:]) for depth, own in zip(depths, rows, strict=True)
             ]
             needs.setdefault(layer, deeper)
     needed = {
         layer: _Subset(
-            sent(model, flat.nonzero().flatten()),
+            to_device(model, flat.nonzero().flatten()),
             RowLayout([own[need] for own, need in zip(rows, masks, strict=True)], [w.slots for w in windows]),
         )
         for layer, masks in needs.items()
@@ -126,29 +135,29 @@ def _narrowing(
 
 def _adapters(
     model: Model, windows: Sequence[PrefillWindow], rows: Sequence[Tensor]
-) -> list[tuple[Adapter, Tensor]]:
-    """As in `Tailoring`."""
+) -> list[tuple[LoRAAdapter, Tensor]]:
+    """As in `ForwardOptions`."""
     gates = []
     for adapter in {id(w.adapter.weights): w.adapter for w in windows if w.adapter}.values():
         runs = [
             w.adapted if w.adapter and w.adapter.weights is adapter.weights else range(0) for w in windows
         ]
         on = torch.cat([(own >= run.start) & (own < run.stop) for own, run in zip(rows, runs, strict=True)])
-        gates.append((adapter, sent(model, on[:, None].to(model.geometry.dtype))))
+        gates.append((adapter, to_device(model, on[:, None].to(model.kv_spec.dtype))))
     return gates
 
 
-def _recurrence(windows: Sequence[PrefillWindow], rows: Sequence[Tensor]) -> Recur:
-    def of(window: PrefillWindow, own: Tensor) -> Recur:
+def _recurrence(windows: Sequence[PrefillWindow], rows: Sequence[Tensor]) -> RecurrentFn:
+    def of(window: PrefillWindow, own: Tensor) -> RecurrentFn:
         assert window.states is not None
         window.states.setdefault(window.positions.stop, {})
         return carrying(
-            window.states, window.positions.start, own, window.source.bodies() if window.source else ()
+            window.states, window.positions.start, own, window.source.cached_spans() if window.source else ()
         )
 
     each = [window.recur or of(window, own) for window, own in zip(windows, rows, strict=True)]
 
-    def recur(layer: int, hidden: Tensor, mix: Mix) -> Tensor:
+    def recur(layer: int, hidden: Tensor, mix: MixerFn) -> Tensor:
         parts = zip(each, hidden.split(list(map(len, rows))), strict=True)
         return torch.cat([own(layer, part, mix) for own, part in parts])
 
@@ -158,7 +167,7 @@ def _recurrence(windows: Sequence[PrefillWindow], rows: Sequence[Tensor]) -> Rec
 @torch.inference_mode()
 def recompute(
     model: Model,
-    pool: Pool,
+    pool: KVPool,
     windows: Sequence[PrefillWindow],
     *,
     kv_only: bool = False,
@@ -175,9 +184,11 @@ def recompute(
     rows = [window.rows for window in windows]
     layout = RowLayout(rows, [window.slots for window in windows])
     tokens = torch.cat([window.tokens[own] for window, own in zip(windows, rows, strict=True)])
-    slots = torch.cat([window.slots[sent(model, own)] for window, own in zip(windows, rows, strict=True)])
+    slots = torch.cat(
+        [window.slots[to_device(model, own)] for window, own in zip(windows, rows, strict=True)]
+    )
     # A recurrent layer needs every row's output, also after the last attention.
-    needed, kept = ({}, {}) if model.blank else _narrowing(model, windows, rows)
+    needed, kept = ({}, {}) if model.is_hybrid else _narrowing(model, windows, rows)
 
     def load(layer: int) -> KV:
         for loader in loaders:
@@ -192,7 +203,7 @@ def recompute(
             stored.write(slots[kept[layer]], fresh.rows(kept[layer]))
         else:
             stored.write(slots, fresh)
-        if kv_only and not model.blank and layer == model.geometry.layers - 1:
+        if kv_only and not model.is_hybrid and layer == model.kv_spec.layers - 1:
             return None
         if some := needed.get(layer):
             attended = attention(model, layer, queries[some.rows], stored, some.layout)
@@ -200,12 +211,12 @@ def recompute(
         return attention(model, layer, queries, stored, layout)
 
     if len(tokens):
-        tailoring = Tailoring(
+        forward_options = ForwardOptions(
             {layer: some.rows for layer, some in needed.items()},
             _adapters(model, windows, rows),
-            _recurrence(windows, rows) if model.blank else None,
+            _recurrence(windows, rows) if model.is_hybrid else None,
         )
-        return model.run(sent(model, tokens), layout.positions, attend, tailoring)
-    for layer in range(model.geometry.layers):
+        return model.run(to_device(model, tokens), layout.positions, attend, forward_options)
+    for layer in range(model.kv_spec.layers):
         load(layer)
     return None

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.decode_step import DecodeStep
+from qcfuse.fusion.interface import KVPool, Model
+from qcfuse.fusion.method_api import DecodeStep, Selector
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.seam import Model, Pool
-from qcfuse.fusion.selector import Selector
 
 
 def _checked_choice(selector: Selector, returned: Any, tokens: int) -> Tensor:
@@ -38,7 +37,7 @@ class Refresher:
     scores: Tensor
 
     @torch.inference_mode()
-    def before(self, token: int, model: Model, pool: Pool, slots: Tensor) -> float:
+    def before(self, token: int, model: Model, pool: KVPool, slots: Tensor) -> float:
         """Call it before a token is decoded into the last of the `slots`. Returns its cost in rows."""
         if not len(self.positions):
             return 0.0

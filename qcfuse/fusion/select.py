@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.correction.shift import PromptCorrection
 from qcfuse.errors import RequestError
-from qcfuse.fusion.context import Context
-from qcfuse.fusion.draft import Draft
-from qcfuse.fusion.drift import Drift
+from qcfuse.fusion.correction import PromptCorrection
+from qcfuse.fusion.interface import KV, CachedPrompt, to_device
+from qcfuse.fusion.lookahead import Draft, Drift
+from qcfuse.fusion.method_api import Context, Selector, overrides
 from qcfuse.fusion.probe import Probe, SharedProbe
-from qcfuse.fusion.seam import KV, CachedPrompt, sent
-from qcfuse.fusion.selector import Selector, overrides
 
 
 class Selection(NamedTuple):
@@ -125,8 +123,11 @@ def _highest(scores: Tensor, count: int) -> Tensor:
 
 def _corrected(selector: Selector, prompt: CachedPrompt, context: Context) -> KV:
     """Stacked, with this rank's heads, and a row for each position of the prompt."""
-    model, heads = prompt.model, prompt.model.geometry.kv_heads
-    placed, positions = model.geometry.empty(len(prompt.tokens), model.device), sent(model, context.positions)
+    model, heads = prompt.model, prompt.model.kv_spec.kv_heads
+    placed, positions = (
+        model.kv_spec.empty(len(prompt.tokens), model.device),
+        to_device(model, context.positions),
+    )
     for layer in range(context.layers):
         cached = context.kv(layer)
         first = model.rank * cached[0].shape[1] // model.ranks

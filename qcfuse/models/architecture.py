@@ -58,7 +58,7 @@ def summary_shape(config: Any) -> tuple[int, int]:
 
 
 def kv_shape(config: Any) -> tuple[int, int]:
-    """The heads and their size, as KV is kept at every layer. `qcfuse.fusion.packing` says how."""
+    """The heads and their size, as KV is kept at every layer. `qcfuse.fusion.attention` says how."""
     if rank := declared(config, "kv_lora_rank"):
         return 1, (rank + config.qk_rope_head_dim) // 2
     shapes = [
@@ -95,7 +95,7 @@ def context_window(config: Any) -> int:
 
 
 def why_unsupported(whole: Any) -> str | None:
-    """A model that passes may still fail `qcfuse.fusion.check` once it is loaded."""
+    """A model that passes may still fail `qcfuse.fusion.compatibility` once it is loaded."""
     config, expected = whole.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(whole.model_type)
     names = whole.architectures or [expected]
     if not expected or not any(name == expected or name.endswith("ForCausalLM") for name in names):

@@ -2,22 +2,65 @@
 
 import hashlib
 import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, GenerationConfig
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from jinja2 import TemplateError
+from tokenizers.decoders import ByteLevel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, TokenizersBackend
 
 from qcfuse.errors import ModelError, RequestError
-from qcfuse.fusion.adapter import ADAPTER_FILES
-from qcfuse.fusion.seam import Geometry
-from qcfuse.hashing import digest
+from qcfuse.fusion.interface import KVSpec
+from qcfuse.fusion.lora import ADAPTER_FILES
 from qcfuse.models import architecture
-from qcfuse.models.hub import download
-from qcfuse.processor import multiplies_bfloat16
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.processor import multiplies_bfloat16
 from qcfuse_kernels.quantise import INT4
+
+log = logging.getLogger(__name__)
+
+
+# Finding a model's files, in a folder or on the Hugging Face Hub.
+
+
+def _snapshot(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
+    fetch = partial(
+        snapshot_download, name, allow_patterns=patterns, ignore_patterns=["*/*"], cache_dir=cache
+    )
+    try:
+        return str(fetch(revision=revision))
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__  # Newer clients wrap it.
+        if not isinstance(refusal, HfHubHTTPError) or refusal.response.status_code != 404:
+            raise
+    # A mirror may name one commit and hold another. Transformers goes by the commit of the config.
+    commit = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent.name
+    log.warning("The hub cannot list the commit that it names for %s. Using commit %s.", name, commit)
+    return str(fetch(revision=commit))
+
+
+def download(name: str, patterns: list[str], revision: str | None = None, cache: str | None = None) -> Path:
+    """The folder that has those of the model's files that match."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.resolve()
+    try:
+        return Path(_snapshot(name, patterns, revision, cache))
+    except Exception as error:  # The hub client's errors have no common base.
+        raise ModelError(
+            f"Model {name!r} is not a folder, and the Hugging Face Hub did not supply it "
+            f"({type(error).__name__}). Check the name, the network, and `hf auth login` for a gated model."
+        ) from error
+
+
+# Finding a model's files, and choosing its device and dtypes.
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -77,8 +120,8 @@ class ModelSpec:
     def has_adapter(self) -> bool:
         return (self.folder / ADAPTER_FILES[0]).exists()
 
-    def geometry(self, dtype: torch.dtype) -> Geometry:
-        return Geometry(
+    def kv_spec(self, dtype: torch.dtype) -> KVSpec:
+        return KVSpec(
             self.layers, *architecture.kv_shape(self.config), dtype, architecture.summary_shape(self.config)
         )
 
@@ -154,3 +197,33 @@ def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:
     if name == "int4":
         return INT4
     raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16, float16, int8 or int4.")
+
+
+# Loading a model's tokenizer, and finding the tokens that end its answers.
+
+_ANSWER = "31415926535"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Mistral's own format has no chat template, and no description of the tokenizer to take apart.
+    loaded = AutoTokenizer.from_pretrained(folder, mistral_format=False, trust_remote_code=False)
+    saved = folder / "tokenizer.json"
+    if saved.exists() and not isinstance(loaded.backend_tokenizer.decoder, ByteLevel):
+        # Some models, such as DeepSeek-R1-Distill-Llama, name a class that cannot read their vocabulary of
+        # bytes. Transformers knows them by their names on the hub, which a folder does not have.
+        decoder = json.loads(saved.read_bytes())["decoder"]
+        if decoder and decoder["type"] == "ByteLevel":
+            return TokenizersBackend.from_pretrained(folder)
+    return loaded
+
+
+def end_tokens(spec: ModelSpec, tokenizer: Any) -> frozenset[int]:
+    """Those of the generation config, and the one with which the chat template closes an answer."""
+    named = tokenizer.eos_token_id if spec.generation.eos_token_id is None else spec.generation.eos_token_id
+    ends = {named} if isinstance(named, int) else set(named or ())
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
+    with suppress(TemplateError):  # A template that takes no answer shows no end of one.
+        after = tokenizer.apply_chat_template(chat, tokenize=False).partition(_ANSWER)[2].lstrip()
+        added = tokenizer.added_tokens_decoder.items()
+        ends |= {number for number, token in added if token.special and after.startswith(token.content)}
+    return frozenset(ends)

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 AUDITS_A_STEP = 8
 _LONGEST_STEP = 0.1
-_FIRST_GAIN, _LEAST_GAIN = 0.2, 0.02
+_FIRST_GAIN, _MIN_GAIN = 0.2, 0.02
 
 
 class Target(NamedTuple):
@@ -50,7 +50,7 @@ class Controller:
         mean, self._seen = fmean(self._seen), []
         before, self._error = self._error, mean / self._tolerance - 1
         self._crossings += before * self._error < 0
-        gain = max(_FIRST_GAIN / (1 + self._crossings), _LEAST_GAIN)
+        gain = max(_FIRST_GAIN / (1 + self._crossings), _MIN_GAIN)
         step = min(max(gain * self._error, -_LONGEST_STEP), _LONGEST_STEP)
         self._exact = self._within_limits(self._exact + step)
         if self.ratio != ratio:

@@ -14,21 +14,18 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from qcfuse.errors import ModelError, RequestError
-from qcfuse.hashing import digest
-from qcfuse.models.spec import ModelSpec
-from qcfuse.models.tokenizer import end_tokens, load_tokenizer
+from qcfuse.models.spec import ModelSpec, end_tokens, load_tokenizer
 from qcfuse.prompt.detokenizer import THINKING, has_channels, thinking_marks, thought_after
-from qcfuse.prompt.edits import starts_unchanged
-from qcfuse.prompt.matching import GRAM
-from qcfuse.prompt.messages import Message, asking, map_texts, question_of
-from qcfuse.prompt.passages import check_text, owner_of, render
-from qcfuse.prompt.spelling import Speller
-from qcfuse.prompt.template import locate
-from qcfuse.prompt.templates import Templates
+from qcfuse.prompt.grammar import OutputFormat
+from qcfuse.prompt.matching import GRAM, starts_unchanged
+from qcfuse.prompt.messages import Message, asking, check_text, map_texts, owner_of, question_of, render
+from qcfuse.prompt.offsets import OffsetDecoder
+from qcfuse.prompt.similarity import Templates
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
-from qcfuse.structure.calls import CallFormat, find_format, shows_tools
-from qcfuse.structure.form import Form
+from qcfuse.prompt.tool_calls import CallFormat, find_format, shows_tools
+from qcfuse.prompt.user_template import locate
 from qcfuse.types import Passage
+from qcfuse.utils.hashing import digest
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
 
@@ -122,8 +119,10 @@ class PromptBuilder:
         self._text = Tokenizer.from_str(json.dumps(description))
         self._text.encode_special_tokens = True
 
-        self.speller = Speller(self.tokenizer, self.markup_tokens)
-        self.templates = Templates(self.speller, self.tokenizer.get_vocab_size(with_added_tokens=False))
+        self.offset_decoder = OffsetDecoder(self.tokenizer, self.markup_tokens)
+        self.templates = Templates(
+            self.offset_decoder, self.tokenizer.get_vocab_size(with_added_tokens=False)
+        )
         self.end_tokens = end_tokens(spec, self._template)
         self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)
@@ -182,7 +181,7 @@ class PromptBuilder:
             if passages[number].text.strip() in turn:
                 return True
             shared = min(span.length, GRAM)
-            known = self.speller(span.chunk.tokens[: span.first + shared]).text
+            known = self.offset_decoder(span.chunk.tokens[: span.first + shared]).text
             return starts_unchanged(whole.text[start : whole.ends[span.start + shared - 1]], known)
 
         turns, at, question = list(messages), asking(messages), question_of(messages).strip()
@@ -268,7 +267,7 @@ class PromptBuilder:
         """None if the model's calls cannot be read."""
         return None if has_channels(self.tokenizer) else find_format(self._template, self.end_tokens)
 
-    def grammar(self, form: Form, prompt: Sequence[int] = ()) -> str | None:
+    def grammar(self, form: OutputFormat, prompt: Sequence[int] = ()) -> str | None:
         """For an answer to `prompt`. A reasoning model may think freely first."""
         markup = self.call_format.markup if (form.tools or form.bars_calls) and self.call_format else None
         marks = thinking_marks(self.tokenizer)

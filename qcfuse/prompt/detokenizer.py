@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from qcfuse.structure.calls import Call, CallReader
-from qcfuse.structure.form import Thought
+from qcfuse.prompt.grammar import Thought
+from qcfuse.prompt.tool_calls import Call, CallReader
 
 THINKING = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
 """The tokens around a thought. The second pair is Gemma 4's."""

@@ -6,16 +6,19 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from qcfuse.kv.eviction.blocks import Roles
+from qcfuse.errors import TooLongError
+from qcfuse.utils.hashing import Roles
+
+# A prompt as the engines see it: token ids, with the spans whose KV may come from the store.
 
 
 class Chunk(NamedTuple):
     """The tokens of one KV entry."""
 
     tokens: tuple[int, ...]
-    owner: str
+    passage_id: str
     """Names the passage and its tenant."""
-    company: tuple[int, ...] = ()
+    template_primer: tuple[int, ...] = ()
     """What stands between the primer and the chunk while it is encoded."""
 
 
@@ -91,3 +94,36 @@ class Prompt:
     def context(self) -> tuple[int, ...]:
         """The positions of the spans' tokens."""
         return tuple(chain.from_iterable(range(span.start, span.end) for span in self.spans))
+
+
+# Refusing a prompt that a model cannot hold. Nothing is ever truncated.
+
+_MAX_CHARACTERS_A_TOKEN = 64
+
+
+class ContextWindow(NamedTuple):
+    tokens: int
+    """The most positions that are served rightly."""
+    name: str
+    """What sets that limit, such as "context window of MODEL"."""
+
+    def check_characters(self, count: int, what: str) -> None:
+        """A quick refusal of what would be slow even to tokenise or embed."""
+        if count > self.tokens * _MAX_CHARACTERS_A_TOKEN:
+            raise self._overflow(
+                f"{what} has {count:,} characters, far more than the {self.name} "
+                f"({self.tokens:,} tokens) can hold. Send less text."
+            )
+
+    def room_after(self, tokens: int, what: str, remedy: str) -> int:
+        if tokens >= self.tokens:
+            raise self._overflow(
+                f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {self.name} "
+                f"({self.tokens:,} tokens). {remedy}"
+            )
+        return self.tokens - tokens
+
+    def _overflow(self, message: str) -> TooLongError:
+        error = TooLongError(message)
+        error.tokens = self.tokens
+        return error

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import shlex
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,22 +16,114 @@ from numpy.typing import NDArray
 
 from qcfuse.errors import DocumentError, StoreError
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
-from qcfuse.progress import track
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import Message, question_of, render
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue, Document, Release, chunk_id
-from qcfuse.rag.conversation import weighted_texts
-from qcfuse.rag.emptied import refuse_emptied
-from qcfuse.rag.files import is_gone, read_bytes
-from qcfuse.rag.freshness import fingerprint, is_same_file
-from qcfuse.rag.readers import reader_for
-from qcfuse.rag.walk import walk
+from qcfuse.rag.files import is_gone, read_bytes, walk
+from qcfuse.rag.readers import READERS_VERSION, reader_for
 from qcfuse.types import IndexReport, Passage, Source
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.terminal import track
 
 if TYPE_CHECKING:
     from qcfuse.rag.retriever import Retriever
 
 log = logging.getLogger(__name__)
+
+
+# Refusing to take an empty folder, such as a share that is not mounted, for the end of its documents.
+
+
+def _by_folder(paths: Iterable[Path]) -> Counter[Path]:
+    return Counter(folder for path in paths for folder in path.parents)
+
+
+def refuse_emptied(
+    roots: Sequence[Path], files: Sequence[Path], indexed: Sequence[Path], gone: Sequence[Path]
+) -> None:
+    """`files` are under `roots` now. `gone` are those of the `indexed` ones that are not."""
+    new_names = {path.name for path in set(files).difference(indexed)}
+    present, kept = _by_folder(files), _by_folder(set(indexed).difference(gone))
+    lost = _by_folder(path for path in gone if path.name not in new_names)  # The others have moved.
+    for folder, count in sorted(lost.items()):
+        is_root = folder in roots
+        # A subfolder that has gone altogether, or has lost its only file, was surely tidied.
+        if not is_root and (
+            count == 1 or not os.path.lexists(folder) or set(roots).isdisjoint(folder.parents)
+        ):
+            continue
+        if present[folder] * (5 if kept[folder] else 2) <= count:
+            raise DocumentError(
+                f"{folder} is empty or nearly so, and {count:,} of its indexed documents are missing. "
+                "Nothing was changed. If it is a share, mount it. To remove its documents on purpose, run "
+                f"`qcfuse store remove {shlex.quote(str(folder))}` with the same --store and --tenant "
+                "(in Python, `remove`)."
+            )
+
+
+# What a question is searched with. A follow-up such as "How do I fix it?" needs the turns before it.
+
+_EXCHANGE_WEIGHTS = (0.5, 0.25)
+"""From the latest exchange back. The question's is 1."""
+_CHARACTERS_A_MESSAGE = 400
+
+
+def weighted_texts(messages: Sequence[Message]) -> list[tuple[str, float]]:
+    """The last user message, and then the starts of the exchanges before it."""
+    asked = [place for place, message in enumerate(messages) if message["role"] == "user"][::-1]
+    texts = [(question_of(messages), 1.0)]
+    for end, start, weight in zip(asked, asked[1:], _EXCHANGE_WEIGHTS, strict=False):
+        spoken = (m for m in messages[start:end] if m["role"] in ("user", "assistant"))
+        said = ((message["content"] or "")[:_CHARACTERS_A_MESSAGE] for message in spoken)
+        if text := "\n".join(said)[: 2 * _CHARACTERS_A_MESSAGE].strip():
+            texts.append((text, weight))
+    return texts
+
+
+# Whether the files that sources came from still hold what was indexed.
+
+
+CHANGED, UNREACHABLE = "has changed since it was indexed", "is gone, or cannot be read"
+
+
+def fingerprint(data: bytes, version: int = int(READERS_VERSION)) -> str:
+    """Of a file, and of the readers that it is read with. The first of those had no number."""
+    return digest(data, str(version)) if version > 1 else digest(data)
+
+
+def is_same_file(data: bytes, indexed: str) -> bool:
+    """Whichever readers made the fingerprint that was `indexed`."""
+    return any(fingerprint(data, version) == indexed for version in range(int(READERS_VERSION), 0, -1))
+
+
+def outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> dict[str, str]:
+    """By path, what has become of those files that no longer hold it."""
+    found = {}
+    for path in dict.fromkeys(source.path for source in sources):
+        if path and (document := catalogue.document(tenant, path)):
+            try:
+                status = Path(path).stat()
+                if not _holds(
+                    path, document.fingerprint, (status.st_ino, status.st_size, status.st_ctime_ns)
+                ):
+                    found[path] = CHANGED
+            except (OSError, DocumentError):
+                found[path] = UNREACHABLE
+    return found
+
+
+def warn_of_outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> None:
+    for path, state in outdated(catalogue, tenant, sources).items():
+        log.warning("%s %s, so this is from its earlier text. Index it again, or remove it.", path, state)
+
+
+@lru_cache(4096)
+def _holds(path: str, indexed: str, _status: tuple[int, ...]) -> bool:
+    """A file is read once for each status that it has."""
+    return Path(path).is_file() and is_same_file(read_bytes(Path(path)), indexed)
+
+
+# Keeping the catalogue in step with the user's files, and searching it.
 
 _CHUNKS_A_COMMIT = 256
 
@@ -63,13 +158,13 @@ class Corpus:
         if not self.catalogue.totals(query.tenant).chunks:
             return []
         # Imported here, so that callers who bring their own passages need neither FAISS nor Tantivy.
-        from qcfuse.rag.retriever import Retriever, Turn
+        from qcfuse.rag.retriever import QueryText, Retriever
 
         with self._lock:
             if query.tenant not in self._retrievers:
                 self._retrievers[query.tenant] = Retriever(self.catalogue, query.tenant)
         texts = [(query.query, 1.0)] if query.query else weighted_texts(query.messages)
-        turns = [Turn(text, self._embed_query(text), weight) for text, weight in texts]
+        turns = [QueryText(text, self._embed_query(text), weight) for text, weight in texts]
         return self._retrievers[query.tenant].search(turns, query.top_k, query.filter, query.min_score)
 
     def add(self, roots: Sequence[Path], tenant: str, progress: bool) -> tuple[IndexReport, list[int]]:

@@ -7,17 +7,16 @@ from itertools import islice
 from pathlib import Path
 
 from qcfuse.errors import DocumentError
-from qcfuse.prompt.passages import as_sources
+from qcfuse.prompt.messages import as_sources
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.chunker import CHUNK_TOKENS, split
-from qcfuse.rag.files import read_bytes
+from qcfuse.rag.files import read_bytes, walk
 from qcfuse.rag.readers import reader_for
-from qcfuse.rag.walk import walk
 from qcfuse.types import Passage, Source
 
 log = logging.getLogger(__name__)
 
-MOST_PASSAGES = 4000
+MAX_PASSAGES = 4000
 _RUN = 20
 """Neighbouring chunks are kept together. Like retrieved ones, they share a subject."""
 
@@ -27,7 +26,7 @@ def from_store(catalogue: Catalogue, tenant: str) -> list[Source]:
     starts = range(0, added := catalogue.added(tenant), _RUN)
     drawn = random.Random(0).sample(starts, len(starts))
     numbers = (number for start in drawn for number in range(start, min(start + _RUN, added)))
-    return list(islice(filter(None, (catalogue.source(tenant, n) for n in numbers)), MOST_PASSAGES))
+    return list(islice(filter(None, (catalogue.source(tenant, n) for n in numbers)), MAX_PASSAGES))
 
 
 def from_files(roots: Sequence[Path], count: Callable[[str], int]) -> list[Source]:
@@ -39,10 +38,10 @@ def from_files(roots: Sequence[Path], count: Callable[[str], int]) -> list[Sourc
                 raise DocumentError("it is not a regular file")
             sections = reader_for(path)(read_bytes(path))
             own = (chunk for section in sections for chunk in split(section, count, CHUNK_TOKENS))
-            chunks += islice(own, MOST_PASSAGES - len(chunks))
+            chunks += islice(own, MAX_PASSAGES - len(chunks))
         except DocumentError as error:
             skipped[str(path)] = str(error)
-        if len(chunks) == MOST_PASSAGES:
+        if len(chunks) == MAX_PASSAGES:
             break
     for name, reason in skipped.items():
         log.warning("Skipped %s: %s.", name, reason)

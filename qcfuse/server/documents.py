@@ -1,15 +1,149 @@
 """`/v1/documents`, `/v1/precompute` and `/v1/forget`. They take text, and never a path."""
 
-from typing import Annotated, Any
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, HTTPException, Query
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from qcfuse.prompt.passages import as_sources
+from qcfuse.config import DEFAULT_METHOD
+from qcfuse.errors import QCFuseError, RequestError
+from qcfuse.fusion.registry import resolve_method
+from qcfuse.prompt.messages import as_sources
 from qcfuse.rag.catalogue import Document
 from qcfuse.server.schemas import MAX_LABEL_CHARACTERS, AddDocuments, Forget, Precompute
-from qcfuse.server.service import Shared, Tenant
-from qcfuse.server.uploads import Change
+from qcfuse.server.service import Service, Shared, Tenant
+from qcfuse.store.removal import UNSHARED
+from qcfuse.types import Passage, Source
+from qcfuse.utils.hashing import digest
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+# Changing the store in short steps, between which chats go first and a client may leave.
+
+
+_EMBEDDED_A_STEP = 4
+_ENCODED_A_STEP = {"cpu": 1, "cuda": 8}
+_KV_STAYS = "The KV of the chunks that left will be removed as soon as that works"
+_KV_LATER = "The missing KV will be computed when it is asked for"
+
+
+@dataclass
+class Change:
+    """One request's change to a tenant's store. Once it has taken effect, a failure is only a `warning`."""
+
+    service: Service
+    tenant: str
+    encoded: int = 0
+    warning: str | None = None
+    stored: list[Document] = field(default_factory=list)
+
+    async def add(self, sources: Sequence[Source]) -> None:
+        """The documents become visible together, once all are embedded. Their KV follows."""
+        corpus = self.service.runtime.corpus
+        documents = [(_document(source), list[Passage]()) for source in sources]
+        vectors: dict[str, bytes] = {}
+
+        def embed_some(chunks: Iterator[Passage]) -> list[Passage]:
+            some = list(islice(chunks, _EMBEDDED_A_STEP))
+            vectors.update(corpus.vectors(self.tenant, some))
+            return some
+
+        for number, (source, (_, chunks)) in enumerate(zip(sources, documents, strict=True), 1):
+            cut = corpus.chunks_lazily([Passage(source.text, source.title, metadata=source.metadata)])
+            while some := await self._step(embed_some, cut):
+                chunks += some
+            if not chunks:
+                raise RequestError(f"Document {number} holds no text.")
+        wanted = {document.id: document.fingerprint for document, _ in documents}
+        await self._step(self._commit, partial(corpus.put, self.tenant, documents, vectors), wanted)
+        by_id = {document.id: document for document in self.stored}
+        self.stored = [by_id[document.id] for document, _ in documents if document.id in by_id]
+        numbers = list(dict.fromkeys(number for document in self.stored for number in document.chunks))
+        try:
+            # By number, so that a chunk that is removed meanwhile is passed over.
+            await self.precompute(numbers, partial(corpus.catalogue.source, self.tenant))
+        except QCFuseError as error:
+            self._warn(_KV_LATER, error)
+
+    async def remove(self, name: str) -> bool:
+        """Whether there was such a document."""
+        corpus = self.service.runtime.corpus
+
+        def work() -> bool:
+            if present := corpus.catalogue.document(self.tenant, name) is not None:
+                self._commit(partial(corpus.remove, self.tenant, [name]), {name: None})
+            return present
+
+        return await self._step(work)
+
+    async def forget(self, passages: Sequence[Passage]) -> int:
+        def work() -> int:
+            removed = self.service.runtime.forget(passages, self.tenant)
+            self._check_shared()
+            return removed
+
+        return await self._step(work)
+
+    async def precompute(
+        self,
+        items: Sequence[T],
+        load: Callable[[T], Passage | None],
+        method: str | None = None,
+        salt: str = "",
+    ) -> None:
+        runtime, default = self.service.runtime, self.service.defaults.method
+        if method is None:
+            method = default if resolve_method(default) else DEFAULT_METHOD
+        size = _ENCODED_A_STEP[runtime.device.type]
+        for start in range(0, len(items), size):
+            encode = partial(runtime.precompute, items[start : start + size], load, numbered_from=start + 1)
+            self.encoded += await self._step(encode, method, self.tenant, salt)
+
+    async def _step(self, work: Callable[..., T], *args: Any) -> T:
+        return await self.service.workers.index(self.tenant, work, *args)
+
+    def _commit(self, change: Callable[[], object], wanted: dict[str, str | None]) -> None:
+        """`wanted` has each document's fingerprint after the change, or None if it is to go."""
+        failure = None
+        try:
+            change()
+        except QCFuseError as error:  # Perhaps only in removing the old KV, which follows the commit.
+            failure = error
+        self.service.runtime.catch_up()
+        found = [self.service.runtime.corpus.catalogue.document(self.tenant, name) for name in wanted]
+        if failure:
+            if [document and document.fingerprint for document in found] != list(wanted.values()):
+                raise failure
+            self._warn(_KV_STAYS, failure)
+        self.stored = list(filter(None, found))
+        self._check_shared()
+
+    def _check_shared(self) -> None:
+        if self.service.runtime.remover.is_unshared():
+            self._say(UNSHARED)
+
+    def _warn(self, consequence: str, error: QCFuseError) -> None:
+        log.warning("%s", warning := f"{consequence}: {error}")
+        self._say(warning)
+
+    def _say(self, warning: str) -> None:
+        self.warning = f"{self.warning} {warning}" if self.warning else f"The change was made. {warning}"
+
+
+def _document(source: Source) -> Document:
+    content = digest(source.title or "", source.text, json.dumps(source.metadata, sort_keys=True))
+    return Document(source.id or f"doc-{content}", None, content)
+
+
+# `/v1/documents`, `/v1/precompute` and `/v1/forget`. They take text, and never a path.
 
 
 class _AnyId(PathConvertor):

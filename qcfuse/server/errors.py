@@ -1,6 +1,8 @@
 """Errors in OpenAI's shape."""
 
 import logging
+from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -8,9 +10,103 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from qcfuse.errors import CallError, DocumentError, EngineError, QCFuseError, RequestError, TooLongError
-from qcfuse.server.unsupported import refuse_field
 
 log = logging.getLogger(__name__)
+
+
+# What clients send that we have no use for: harmless, or needing something that we lack.
+
+SGLANG = "SGLang's own server can do that, and QCFuse runs inside it: see docs/sglang.md."
+
+_LABELS = {
+    *("cache_prompt", "chat_id", "id", "keep_alive", "metadata", "prediction", "priority", "request_id"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
+    *("service_tier", "session_id", "store", "user"),
+    *("max_tool_calls", "summary", "generate_summary"),
+}
+"""For the caller's records, or hints. No value changes the answer."""
+_OF_STREAMS = {"include_obfuscation", "continuous_usage_stats"}
+"""Switches that change only how an answer is sent. One that is on, and is not served, is named as ignored."""
+
+# These would change it. Each stands with the value that asks for nothing.
+_IN_SGLANG = {
+    **dict.fromkeys(["min_p", "min_tokens"], 0),
+    **dict.fromkeys(["echo", "ignore_eos", "no_stop_trim", "return_hidden_states"], False),
+    **dict.fromkeys(["ebnf", "logit_bias", "lora_path", "regex", "stop_regex", "stop_token_ids"], None),
+    **dict.fromkeys(["custom_logit_processor", "custom_params", "session_params"], None),
+    "skip_special_tokens": True,
+}
+_NOWHERE = {
+    **dict.fromkeys(["best_of", "length_penalty", "n", "repeat_penalty", "tfs_z", "typical_p"], 1),
+    **dict.fromkeys(["background", "enable_search", "include_stop_str_in_output", "use_beam_search"], False),
+    **dict.fromkeys(["dry_multiplier", "dynatemp_range", "mirostat", "top_a", "xtc_probability"], 0),
+    **dict.fromkeys(["separate_reasoning", "spaces_between_special_tokens", "stream_reasoning"], True),
+    **dict.fromkeys(["kv_budget", "tenant"]),
+    **{"function_call": "none", "modalities": ["text"], "truncation": "disabled", "verbosity": "medium"},
+    **dict.fromkeys(
+        """allowed_token_ids audio bad_words chat_template context_management conversation data_sources
+        files format functions grammar guided_choice guided_grammar guided_json guided_regex images input
+        instructions json_schema logits_processors max_new_tokens max_output_tokens messages moderation
+        n_predict num_predict options passages previous_response_id prompt prompt_logprobs reasoning
+        response_format search_parameters structural_tag structured_outputs suffix system text think
+        thinking_budget tool_choice tools truncate_prompt_tokens web_search_options""".split()  # noqa: SIM905
+    ),
+}
+_REMEDIES = {
+    **dict.fromkeys(_IN_SGLANG, f"Leave it out. {SGLANG}"),
+    **dict.fromkeys(["functions", "function_call"], "Send `tools` and `tool_choice`."),
+    **dict.fromkeys(
+        ["previous_response_id", "conversation"], "Nothing is stored, so send all earlier items."
+    ),
+    **dict.fromkeys(["guided_json", "json_schema", "structured_outputs"], "Send `response_format`."),
+    "tenant": "The API key fixes the tenant.",
+    "passages": "Send `documents`.",
+}
+
+_ROUTES = {
+    "/v1/responses/": "No response is stored. Keep its `output`, and send that in the next `input`.",
+    "/v1/messages": f"Use /v1/chat/completions. For this route, {SGLANG}",
+    "/generate": f"Use /v1/completions. For this route, {SGLANG}",
+    "/v1/embeddings": "Keep your embedding service, or add text with /v1/documents and retrieve it here.",
+    "/v1/rerank": "Keep your reranker, and send its passages as a chat's `documents`.",
+    "/v1/files": "Add text with /v1/documents.",
+    "/v1/vector_stores": "Add text with /v1/documents.",
+    "/api/": "Set the client to an OpenAI-compatible server, with a base URL that ends in /v1.",
+    **dict.fromkeys(
+        ["/chat/", "/completions", "/models", "/responses", "/v1/v1/"], "End the base URL in one /v1."
+    ),
+}
+
+
+def asks_nothing(field: str, value: Any) -> bool:
+    idle = (_IN_SGLANG | _NOWHERE).get(field)
+    idle = False if field in _OF_STREAMS else idle
+    # An empty `web_search_options` turns searching on.
+    return field in _LABELS or value in (idle, "", []) or (value == {} and field != "web_search_options")
+
+
+def would_change_the_answer(field: str, ours: Collection[str]) -> bool:
+    """We know that it does, or it looks like a slip for one of `ours`."""
+    return field in _IN_SGLANG | _NOWHERE or bool(get_close_matches(field[:80].lower(), ours, 1, cutoff=0.85))
+
+
+def refuse_field(field: str) -> str:
+    name = field.rpartition(".")[2]
+    idle = (_IN_SGLANG | _NOWHERE).get(name)
+    remedy = _REMEDIES.get(
+        name, "Leave it out." if name in _NOWHERE else "Check its spelling, or leave it out."
+    )
+    return f"`{field[:80]}` is not supported{'' if idle is None else ' with this value'}. {remedy}"
+
+
+def refuse_route(path: str) -> str:
+    remedies = (remedy for start, remedy in _ROUTES.items() if path.startswith(start))
+    usual = "Text is generated by /v1/chat/completions, /v1/responses and /v1/completions."
+    return f"There is no route {path[:80]!r}. {next(remedies, usual)}"
+
+
+# Errors in OpenAI's shape.
+
 
 _LONGEST_MESSAGE = 600
 _OVERFLOW = "This model's maximum context length is {} tokens, so the prompt is too long."

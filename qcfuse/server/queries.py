@@ -1,16 +1,205 @@
 """From the body of a chat or a completion, and the service's defaults, to a `Query`."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from qcfuse.errors import RequestError
-from qcfuse.methods.registry import resolve_method
+from qcfuse.fusion.registry import resolve_method
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import as_messages
+from qcfuse.prompt.grammar import OutputFormat, Schema
+from qcfuse.prompt.messages import Message, as_messages, count_characters
+from qcfuse.prompt.tool_calls import Tool
 from qcfuse.query import Query
-from qcfuse.server.forms import read_form
-from qcfuse.server.schemas import MAX_TOKENS, Chat, Completion
+from qcfuse.server.schemas import MAX_SCHEMA_BYTES, MAX_TOKENS, Asking, Chat, Completion, Respond
 from qcfuse.server.service import Defaults
-from qcfuse.structure.calls import Tool
+
+# A chat's `tools`, `tool_choice` and `response_format`, checked and made into a `OutputFormat`.
+
+_MODES = {"auto": False, "required": True, "any": True}
+_LONGEST_NAME = 256
+
+
+def _check_size(value: Any, field: str) -> None:
+    count_characters(value)  # It refuses what is nested too deeply.
+    try:
+        size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+    except ValueError:
+        raise RequestError(f"`{field}` holds a number or a character that JSON cannot have.") from None
+    if size > MAX_SCHEMA_BYTES:
+        raise RequestError(f"`{field}` has {size:,} bytes, and may have {MAX_SCHEMA_BYTES:,}. Send less.")
+
+
+def _name(tool: Any, field: str) -> str:
+    kind = tool.get("type", "function") if isinstance(tool, dict) else None
+    if kind != "function":
+        raise RequestError(f"`{field}` has a tool of type {kind!r:.80}. Only functions are supported.")
+    function = tool.get("function", tool)
+    name = function.get("name") if isinstance(function, dict) else None
+    if (
+        not isinstance(name, str)
+        or not 0 < len(name) <= _LONGEST_NAME
+        or json.dumps(name, ensure_ascii=False)[1:-1] != name
+    ):
+        raise RequestError(
+            f"Each function in `{field}` needs a `name` of up to {_LONGEST_NAME} characters, with no "
+            "quotation mark, backslash or line break."
+        )
+    return name
+
+
+def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+    _check_size(tools, "tools")
+    found: dict[str, Tool] = {}
+    for tool in tools:
+        name = _name(tool, "tools")
+        if "function" not in tool or not isinstance(tool["function"].get("parameters") or {}, dict):
+            raise RequestError(f"Tool {name!r} needs a `function`, whose `parameters` are a JSON schema.")
+        if found.setdefault(name, tool) != tool:
+            raise RequestError(f"`tools` has two functions named {name!r}. Rename one.")
+    return found
+
+
+def _chosen(choice: Any, tools: dict[str, Tool]) -> tuple[list[Tool], bool]:
+    """The tools that may be called, and whether one must be."""
+    _check_size(choice, "tool_choice")
+    mode, named = choice, None
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        mode, named = (
+            (allowed.get("mode"), allowed.get("tools")) if isinstance(allowed, dict) else (None, None)
+        )
+    elif isinstance(choice, dict):
+        mode, named = "required", [choice]
+    if not isinstance(mode, str) or mode not in _MODES or not isinstance(named, list | None):
+        raise RequestError('`tool_choice` must be "none", "auto", "required", a function or `allowed_tools`.')
+    names = list(tools) if named is None else [*dict.fromkeys(_name(own, "tool_choice") for own in named)]
+    if unknown := [name for name in names if name not in tools]:
+        raise RequestError(f"`tool_choice` names {unknown[0]!r}, which is not in `tools`.")
+    if _MODES[mode] and not names:
+        raise RequestError("`tool_choice` requires a call, but there are no `tools`.")
+    return [tools[name] for name in names], _MODES[mode]
+
+
+def _schema(given: dict[str, Any]) -> Schema | None:
+    _check_size(given, "response_format")
+    if (kind := given.get("type")) == "text":
+        return None
+    if kind == "json_object":
+        described = {"schema": given.get("schema") or {"type": "object"}}  # Some servers take one here.
+    elif kind != "json_schema":
+        raise RequestError('The `type` of `response_format` must be "text", "json_object" or "json_schema".')
+    else:
+        described = given.get("json_schema", given)
+    if not isinstance(described, dict) or not isinstance(described.get("schema"), dict):
+        raise RequestError("A `response_format` of type json_schema needs a `schema`, which is an object.")
+    return Schema(described["schema"], described.get("strict") is True)
+
+
+def read_form(
+    chat: Chat, messages: Sequence[Message], prompts: PromptBuilder
+) -> tuple[OutputFormat, list[Tool], list[str]]:
+    """With the tools that the model is to see, and the fields that it cannot honour."""
+    offered, choice = _by_name(chat.tools), chat.tool_choice or "auto"
+    tools, must_call = ([], False) if choice == "none" else _chosen(choice, offered)
+    ignored = []
+    if tools and not prompts.shows_tools and not must_call and messages[-1]["role"] == "tool":
+        tools, ignored = [], ["tools"]  # It can answer from the result, and knows of nothing to call.
+    if tools and not prompts.call_format:
+        cause = (
+            "writes calls in a way that QCFuse cannot read"
+            if prompts.shows_tools
+            else "has no place for tools"
+        )
+        raise RequestError(
+            f'The chat template of this model {cause}. Leave out `tools`, send `tool_choice` "none", or '
+            "serve a model that calls tools, such as ibm-granite/granite-4.0-350m."
+        )
+    one_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+    form = OutputFormat(
+        tools,
+        must_call,
+        several=chat.parallel_tool_calls and not one_named,
+        schema=_schema(chat.response_format),
+        bars_calls=not tools
+        and "tools" not in chat.chat_template_kwargs
+        and any("tool_calls" in own for own in messages),
+    )
+    if messages[-1]["role"] == "assistant" and messages[-1]["content"] and (form.schema or must_call):
+        raise RequestError(
+            "A final assistant message cannot be continued as JSON or as a call. Leave it out."
+        )
+    if form.is_strict and prompts.call_format and prompts.call_format.markup.middle is None:
+        ignored.append("strict")
+    # A model that sees no tool calls none. If one is forced it sees all, so that the prefix cache serves.
+    return form, list(offered.values()) if must_call else tools, ignored
+
+
+# A request to the Responses API, as the chat that it stands for.
+
+_LOGPROBS = "message.output_text.logprobs"
+
+
+def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One turn of the assistant's comes as several items: its reasoning, its text and each call."""
+    messages: list[dict[str, Any]] = []
+
+    def turn(*, has_text: bool = False) -> dict[str, Any]:
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or (has_text and last["content"] is not None):
+            messages.append({"role": "assistant", "content": None, "tool_calls": []})
+        return messages[-1]
+
+    for number, item in enumerate(items, 1):
+        kind = item.get("type") or "message"
+        if kind == "message" and item.get("role") == "assistant":
+            turn(has_text=True)["content"] = item.get("content")
+        elif kind == "message":
+            messages.append(item)
+        elif kind == "function_call":
+            turn()["tool_calls"].append({"id": item.get("call_id"), "function": item})
+        elif kind == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+            )
+        elif kind == "reasoning":
+            parts = item["content"] if isinstance(item.get("content"), list) else []
+            if thought := "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict)):
+                turn(has_text=True)["reasoning_content"] = thought
+        else:
+            raise RequestError(
+                f"Item {number} of `input` has the type {kind!r:.80}, which is not supported. Nothing is "
+                "stored, so send whole messages, function calls and their outputs."
+            )
+    return messages
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if tool.get("type") != "function" or "function" in tool:
+        return tool
+    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type" and v is not None}}
+
+
+def as_chat(body: Respond) -> Chat:
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    messages = _messages(items)
+    if body.instructions:
+        first = messages[0] if messages and messages[0].get("role") in ("system", "developer") else None
+        own = first.get("content") if first else []  # Many chat templates take only one system message.
+        parts = [body.instructions, *(own if isinstance(own, list) else [own or ""])]
+        messages[: bool(first)] = [{"role": "system", "content": parts}]
+    fields: dict[str, Any] = {name: getattr(body, name) for name in Asking.model_fields} | {
+        "messages": messages,
+        "tools": list(map(_tool, body.tools)),
+        "response_format": body.text.format,
+        "max_tokens": body.max_output_tokens or body.max_tokens,
+        "reasoning_effort": body.reasoning.effort or body.reasoning_effort,
+        "logprobs": bool(body.top_logprobs) or _LOGPROBS in body.include,
+    }
+    return Chat.model_construct(**fields)
+
+
+# From the body of a chat or a completion, and the service's defaults, to a `Query`.
 
 _SAMPLING = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
 _FOR_PASSAGES = {"documents", "query", "template", "filter", "min_score"}

@@ -14,11 +14,11 @@ from pydantic import (
     model_validator,
 )
 
-from qcfuse.methods.registry import without_paths
-from qcfuse.prompt.passages import check_text
+from qcfuse.fusion.registry import without_paths
+from qcfuse.prompt.messages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
-from qcfuse.rag.limits import MAX_METADATA_DEPTH, nests_too_deeply
-from qcfuse.server.unsupported import SGLANG, asks_nothing, would_change_the_answer
+from qcfuse.rag.files import MAX_METADATA_DEPTH, nests_too_deeply
+from qcfuse.server.errors import SGLANG, asks_nothing, would_change_the_answer
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 500_000

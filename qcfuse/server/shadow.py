@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from qcfuse.engines.base import Step
 from qcfuse.generation import Generation
-from qcfuse.hashing import digest
-from qcfuse.monitoring.auditor import Rehearsal
+from qcfuse.monitoring.audits import ShadowPrefill
+from qcfuse.outputs import TokenOutput
 from qcfuse.query import Query
 from qcfuse.request import Request
 from qcfuse.server.service import Service
-from qcfuse.trace import Trace
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +45,23 @@ async def _follow(service: Service, query: Query, exact: Generation) -> None:
     runtime, tenant = service.runtime, query.tenant
 
     def learn() -> Request | None:
-        if runtime.forgetter.era(tenant) != exact.request.era:
+        if runtime.remover.epoch(tenant) != exact.request.epoch:
             return None
         passages = exact.sources if query.context == "retrieve" else None
         request, _ = runtime.request(replace(query, passages=passages, on_miss="background"), Trace())
         runtime.finder.learn()
-        if request.selector and not request.prompt.found and request.era == exact.request.era:
-            runtime.engine.encode_later(request.prompt.chunks, request.recipe)
+        if request.selector and not request.prompt.found and request.epoch == exact.request.epoch:
+            runtime.engine.encode_later(request.prompt.chunks, request.encode_params)
         return request
 
-    def rehearse(request: Request) -> Rehearsal | None:
-        if runtime.forgetter.era(tenant) != request.era:
+    def rehearse(request: Request) -> ShadowPrefill | None:
+        if runtime.remover.epoch(tenant) != request.epoch:
             return None
         started, steps = perf_counter(), runtime.engine.generate(request, Trace())
         first, seconds = next(steps), perf_counter() - started
         steps.close()
-        assert isinstance(first, Step) and first.prefill
-        return Rehearsal(first.prefill, seconds)
+        assert isinstance(first, TokenOutput) and first.prefill
+        return ShadowPrefill(first.prefill, seconds)
 
     if (request := await service.workers.call(tenant, learn)) and service.rollout.shadows:
         assert exact.answer

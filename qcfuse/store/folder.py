@@ -9,9 +9,8 @@ from pathlib import Path
 
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
-from qcfuse.store import modes
-from qcfuse.store.db.database import Database
-from qcfuse.store.db.environment import DATA
+from qcfuse.store.database import DATA, Database
+from qcfuse.utils import files
 
 FORMAT = 1
 MANIFEST = "qcfuse-store.json"
@@ -27,7 +26,7 @@ class StoreFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.catalogue = self.path / modes.CATALOGUE
+        self.catalogue = self.path / files.CATALOGUE
         self.kv = self.path / "kv"
         self.passages = self.path / "passages"
         self.calibration = self.path / "calibration"
@@ -58,7 +57,7 @@ class StoreFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
                 self.path.chmod(self.path.stat().st_mode & ~0o077)
-            self.catalogue.mkdir(modes.PRIVATE, exist_ok=True)
+            self.catalogue.mkdir(files.PRIVATE, exist_ok=True)
 
     def save(self, settings: Settings) -> None:
         """Create the store if it is new, and remember `settings` if it is writable."""
@@ -76,7 +75,7 @@ class StoreFolder:
         draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
         with self._writing():
             try:
-                with modes.create(draft) as file:
+                with files.create(draft) as file:
                     file.write(content.encode() if isinstance(content, str) else content)
                     file.flush()
                     os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from weakref import WeakMethod
 
 log = logging.getLogger(__name__)
 
+
 ROUND_S = 60.0
 _SHORTEST_ROUND_S = 1.0
 _SCRUBBING_SHARE = 0.05

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from helpers import QUESTION, kv_files, python
-from qcfuse.cli.output import printable
+from qcfuse.utils.terminal import printable
 from qcfuse_eval.bench.indexing import measure
 
 STEERING = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e"
@@ -69,7 +69,7 @@ def test_names_and_text_cannot_steer_the_terminal(cli, tiny, docs, store):
 
 def test_a_warning_spells_out_what_would_steer_the_terminal():
     code = (
-        "import logging, sys; from qcfuse.cli.output import show_warnings; show_warnings();"
+        "import logging, sys; from qcfuse.utils.terminal import show_warnings; show_warnings();"
         "logging.getLogger('qcfuse.rag').warning('Skipped %s', sys.argv[1])"
     )
     output, _ = python(code, "a\x1b[2J.txt", stderr=subprocess.STDOUT).communicate()

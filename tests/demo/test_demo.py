@@ -17,7 +17,7 @@ from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse_demo import CORPUS
 from qcfuse_demo.app import create_demo, start_service
-from qcfuse_eval.bench.local_service import local_service
+from qcfuse_eval.bench.servers import local_service
 from servers import serving
 
 pytestmark = pytest.mark.slow

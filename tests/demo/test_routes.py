@@ -57,7 +57,7 @@ def test_no_route_puts_back_a_chunk_that_another_page_has_removed(demo, store):
     for route in ("run", "precompute", "attention"):
         reply = demo.post(route, question="Why?", passages=[LAW], **METHOD)
         assert reply["error"]["message"].startswith("Passage 1 is no longer in the store")
-    assert (kv_files(store), demo.runtime.forgetter.index.owners()) == ([], set())
+    assert (kv_files(store), demo.runtime.remover.index.passage_ids()) == ([], set())
 
 
 def test_a_chunk_that_is_removed_while_it_waits_for_its_turn_is_not_put_back(demo, store, monkeypatch):
@@ -69,7 +69,7 @@ def test_a_chunk_that_is_removed_while_it_waits_for_its_turn_is_not_put_back(dem
         lambda *a: (demo.runtime.corpus.remove("default", ["law.txt"]), precompute(*a)),
     )
     demo.post("precompute", question="Why?", passages=[LAW], **METHOD)
-    assert (kv_files(store), demo.runtime.forgetter.index.owners()) == ([], set())
+    assert (kv_files(store), demo.runtime.remover.index.passage_ids()) == ([], set())
 
 
 def test_a_prompt_says_what_it_taught_or_why_it_taught_nothing(demo):

@@ -10,9 +10,9 @@ from helpers import QUESTION, A, B, counts
 from qcfuse import Stats
 from qcfuse.engines.embedded import engine
 from qcfuse.models.spec import ModelSpec
+from qcfuse_eval.bench.baselines import Stock
 from qcfuse_eval.bench.shapes import SHAPES, save_random_model
-from qcfuse_eval.bench.stock import Stock
-from qcfuse_eval.bench.ttft_report import describe
+from qcfuse_eval.bench.ttft import describe
 
 ONCE = ["--limit", 1, "--repeats", 1, "--dtype", "float32", "--ratio", 0.2]
 

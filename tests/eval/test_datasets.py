@@ -10,8 +10,7 @@ import torch
 from qcfuse import DocumentError, Source
 from qcfuse.example import Example
 from qcfuse_eval.data import datasets, generated
-from qcfuse_eval.data.datasets import load_examples
-from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.data.datasets import Shape, load_examples, load_task
 from qcfuse_eval.quality import scores
 
 QUESTION = "Who steers the Tern?"

@@ -46,7 +46,9 @@ def test_its_counts_are_those_of_a_real_service(run, tiny, tmp_path, monkeypatch
         with served(tiny(), tmp_path / context) as service:
             runtime = service.service.runtime
             # As if it were idle between requests.
-            runtime.engine._backlog.add = lambda *given, own=runtime.engine, **_: own.precompute(*given[:2])
+            runtime.engine._background_encoder.add = lambda *given, own=runtime.engine, **_: own.precompute(
+                *given[:2]
+            )
             for body in bodies:
                 usage = service.post("/v1/chat/completions", **body, context=context).json()["usage"]
                 computed[context] += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]

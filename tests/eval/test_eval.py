@@ -12,12 +12,12 @@ import torch
 
 from helpers import PLUGIN, QUESTION, ROOT, A, B, C, kv_files, stock_model
 from qcfuse.example import Example
-from qcfuse.methods.registry import methods
-from qcfuse.prompt.passages import as_sources
+from qcfuse.fusion.registry import methods
+from qcfuse.prompt.messages import as_sources
 from qcfuse.query import Query, as_messages
 from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.trials import TrialRunner
-from qcfuse_eval.quality.wording import Wording
+from qcfuse_eval.quality.variants import Wording
 
 FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
 FILES |= {f"quality-by-{axis}.{kind}" for axis in ("ratio", "cost", "ttft") for kind in ("png", "pdf")}

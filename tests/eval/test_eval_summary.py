@@ -6,11 +6,11 @@ import io
 import numpy as np
 import pytest
 
-from qcfuse.cli import trust
+from qcfuse.cli import evaluate
 from qcfuse_eval import plots
-from qcfuse_eval.quality import tables, write_up
+from qcfuse_eval.quality import report
+from qcfuse_eval.quality.scores import Facts
 from qcfuse_eval.quality.summary import SCORES, Tolerance, fastest_within, summarise
-from qcfuse_eval.quality.verdict import Facts
 
 NAME = "=my_method 50%"
 # For each method and ratio: TTFT, and for each of four questions the KL and the score.
@@ -68,9 +68,9 @@ def test_facts_are_lost_and_won_against_full_prefill_question_by_question(lines)
 
 
 def test_a_name_stays_text_in_a_spreadsheet_and_in_latex(lines):
-    _, low, *_ = csv.DictReader(io.StringIO(tables.as_csv({"d": lines})))
+    _, low, *_ = csv.DictReader(io.StringIO(report.as_csv({"d": lines})))
     assert (low["method"], float(low["kl"]), float(low["ttft_interval_high"])) == (f"'{NAME}", 0.25, 20)
-    text = tables.latex("a&b", list(map(tables.fidelity, lines)))
+    text = report.latex("a&b", list(map(report.fidelity, lines)))
     assert (r"=my\_method 50\% & bare & 0.1 &" in text, r"\caption{a\&b}" in text) == (True, True)
 
 
@@ -89,15 +89,15 @@ def test_a_name_stays_text_in_a_spreadsheet_and_in_latex(lines):
     ],
 )
 def test_a_verdict_is_one_that_the_fused_questions_can_bear(full, ours, unfused, verdict):
-    line = trust._judged({"d": scored(full, ours, unfused=unfused)})["d"]
+    line = evaluate._judged({"d": scored(full, ours, unfused=unfused)})["d"]
     assert (line["verdict"], line["fused_questions"]) == (verdict, len(full) - len(unfused))
 
 
 def test_an_old_value_is_never_chance_and_one_kinds_loss_is_not_averaged_away():
     assert Facts(100, kept=99, lost=1, won=0, stale=1).verdict == "loses facts"
     pooled, kind = scored([1] * 200 + [0] * 4, [0] * 4 + [1] * 200), scored([1] * 4, [0] * 4)
-    assert trust._judged({"d": pooled})["d"]["verdict"] == "keeps the facts"
-    assert trust._judged({"pooled": pooled, "d": kind})["pooled"]["verdict"] == "loses facts"
+    assert evaluate._judged({"d": pooled})["d"]["verdict"] == "keeps the facts"
+    assert evaluate._judged({"pooled": pooled, "d": kind})["pooled"]["verdict"] == "loses facts"
 
 
 @pytest.mark.parametrize("count", [1, 8, 14, 40, 300])
@@ -112,17 +112,17 @@ def test_a_verdict_is_seldom_wrong_at_any_number_of_questions(count, lost, won, 
 @pytest.mark.parametrize("count", [2, 5, 19])
 def test_too_few_questions_get_no_interval_and_no_promise(count):
     own = scored([0.8, 0.6, *[1] * (count - 2)], [1] * count)
-    assert not any("[" in cell for grid in tables.grids(own) for row in grid for cell in row.values())
-    _, row = csv.DictReader(io.StringIO(tables.as_csv({"d": own})))
+    assert not any("[" in cell for grid in report.grids(own) for row in grid for cell in row.values())
+    _, row = csv.DictReader(io.StringIO(report.as_csv({"d": own})))
     assert {value for name, value in row.items() if name.endswith(("_low", "_high"))} == {""}
-    assert "too few to tell" in "".join(write_up._headline(own, Tolerance("kl", 0.1)))
+    assert "too few to tell" in "".join(report._headline(own, Tolerance("kl", 0.1)))
 
 
 def test_questions_on_which_nothing_changed_do_not_show_that_nothing_can():
     few, many = (scored([1] * count, [1] * count) for count in (20, 400))
     assert few[1]["f1_change"] == few[1]["net_lost"] == pytest.approx((0, -0.168, 0.168), abs=1e-3)
     assert few[0]["f1_change"] == (0, 0, 0)
-    headlines = ["".join(write_up._headline(own, Tolerance("f1", 1))) for own in (few, many)]
+    headlines = ["".join(report._headline(own, Tolerance("f1", 1))) for own in (few, many)]
     assert ["too few to tell" in headline for headline in headlines] == [True, False]
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import QUESTION, A, B, C
 from qcfuse import DocumentError, Passage
 from qcfuse_eval.data.datasets import load_examples
-from qcfuse_eval.quality.neighbours import with_neighbours
+from qcfuse_eval.quality.evaluate import with_neighbours
 from qcfuse_eval.quality.scores import terms_lost
 from tiny import CHATML
 

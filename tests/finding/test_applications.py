@@ -23,8 +23,8 @@ from helpers import QUESTION, kv_files
 from prompt.test_edits import RULE
 from prompt.test_look_alikes import ASKED, STORES
 from qcfuse import QCFuse
-from qcfuse.store.passages.index import PassageIndex
-from qcfuse_eval.bench.local_service import local_service
+from qcfuse.store.passage_index import PassageIndex
+from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.data.sample import CORPUS
 from servers import ALWAYS_FUSE, eventually, metric, router, sglang_worker
 

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from helpers import QUESTION, assert_same_distribution, kv_files
 from qcfuse import QCFuse, Selector
-from qcfuse.prompt.matching import LEAST_SHARED, Text
+from qcfuse.prompt.matching import MIN_SHARED, HashedTokens
 from qcfuse.query import Query
-from qcfuse.store.passages import index
+from qcfuse.store import passage_index
 from qcfuse_eval.data.sample import CORPUS
 from servers import eventually
 
@@ -141,10 +141,10 @@ def test_passages_are_found_in_random_surroundings(knowing, placed, cut, role):
 def test_the_runs_of_an_escaped_passage_are_found_and_its_file_is_read_once(rag):
     passage = "\n".join(f'"{sentence}"' for sentence in " ".join(P[:2]).split(". "))
     rag.precompute([passage])
-    readers, geometry = rag._runtime.engine.chunks.cache.readers, rag._runtime.engine.stored_geometry
+    readers, kv_spec = rag._runtime.engine.chunks.cache.readers, rag._runtime.engine.stored_kv_spec
     stats = rag.ask([user(f"{json.dumps(passage)}\n{QUESTION}")], **FIND).stats
     assert (stats.found_tokens > 0.85 * size(rag, [passage]), stats.chunk_hits > 3) == (True, True)
-    assert readers.bytes_read < 1.3 * size(rag, [passage]) * geometry.token_bytes
+    assert readers.bytes_read < 1.3 * size(rag, [passage]) * kv_spec.token_bytes
 
 
 def test_of_look_alike_passages_the_right_ones_are_found(rag):
@@ -155,14 +155,14 @@ def test_of_look_alike_passages_the_right_ones_are_found(rag):
 
 
 def test_a_prompt_of_one_repeated_token_is_matched_in_bounded_work():
-    assert len(Text([7] * 30_000).runs(Text([7] * 900 + [8] + [7] * 900))) < 20
+    assert len(HashedTokens([7] * 30_000).runs(HashedTokens([7] * 900 + [8] + [7] * 900))) < 20
 
 
 def test_any_long_enough_shared_run_shares_a_mark():
     draw = random.Random(0)
     for _ in range(200):
-        run, before, after = (draw.choices(range(50_000), k=k) for k in (LEAST_SHARED, 30, 30))
-        assert set(Text(before + run).marks) & set(Text(run + after).marks)
+        run, before, after = (draw.choices(range(50_000), k=k) for k in (MIN_SHARED, 30, 30))
+        assert set(HashedTokens(before + run).fingerprints) & set(HashedTokens(run + after).fingerprints)
 
 
 def test_documents_are_found_in_a_store_that_has_no_index_of_passages(open_rag, store, tmp_path):
@@ -200,7 +200,7 @@ def test_nothing_is_learned_from_new_text_a_repeated_prompt_or_a_growing_chat(ra
         chat += [user(text), {"role": "assistant", "content": "I see."}]
         assert [found(rag, [*chat, user(QUESTION)]) for _ in range(2)] == [0, 0]
     rag.close()
-    assert index.PassageIndex(store / "passages").owners() == set()
+    assert passage_index.PassageIndex(store / "passages").passage_ids() == set()
 
 
 def test_a_recurring_start_stays_exact_and_an_exact_prefix_comes_before_fusion(rag):
@@ -253,22 +253,22 @@ def test_removing_and_collecting_reach_what_was_learned(open_rag, cli, store, tm
 
 
 def test_what_is_learned_is_bounded_and_the_oldest_goes_with_its_kv(rag, store, monkeypatch):
-    monkeypatch.setattr(index, "MOST_LEARNED_TOKENS", most := int(1.3 * size(rag, P)))
+    monkeypatch.setattr(passage_index, "MAX_LEARNED_TOKENS", most := int(1.3 * size(rag, P)))
     for passages in (P, TEXTS[5:10], TEXTS[10:15]):
         teach(rag, passages)
         assert found(rag, numbered(third_order(passages)))
     assert found(rag, numbered(third_order()[::-1])) == 0
     rag._runtime.finder.finish("default")
-    known = index.PassageIndex(store / "passages")
-    owners = {own.owner for own in known.learned()}
-    assert {path.name[:32] for path in kv_files(store)} <= owners
-    assert sum(len(text.tokens) for _, text in known.texts(owners)) <= most
+    known = passage_index.PassageIndex(store / "passages")
+    passage_ids = {own.passage_id for own in known.learned()}
+    assert {path.name[:32] for path in kv_files(store)} <= passage_ids
+    assert sum(len(text.tokens) for _, text in known.texts(passage_ids)) <= most
 
 
 def test_a_damaged_index_is_reported_and_starts_afresh(open_rag, cli, store, caplog):
     with open_rag() as rag:
         rag.precompute(P[:1])
-        row = Text(rag._runtime.prompts.text_tokens(P[0])[:20]).tokens.tobytes()
+        row = HashedTokens(rag._runtime.prompts.text_tokens(P[0])[:20]).tokens.tobytes()
     data = store / "passages" / "data.mdb"
     data.write_bytes(data.read_bytes().replace(row, bytes(len(row))))
     assert cli("store", "verify", "--store", store)[0] == 1

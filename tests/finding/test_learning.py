@@ -9,10 +9,10 @@ import pytest
 
 from finding.test_finding import CALL, TEXTS, P, numbered, user
 from helpers import QUESTION
-from qcfuse.finding.learner import Learner
-from qcfuse.prompt.matching import GRAM, Text
+from qcfuse.finding.finder import Learner
+from qcfuse.prompt.matching import GRAM, HashedTokens
 from qcfuse.query import Query
-from qcfuse.store.passages.index import PassageIndex
+from qcfuse.store.passage_index import PassageIndex
 from qcfuse_eval.data.datasets import written_examples
 
 RULES = (
@@ -58,7 +58,8 @@ def learned(rag, store):
     rag.close()
     index = PassageIndex(store / "passages")
     return {
-        decode(text.tokens.tolist()).strip() for _, text in index.texts(own.owner for own in index.learned())
+        decode(text.tokens.tolist()).strip()
+        for _, text in index.texts(own.passage_id for own in index.learned())
     }
 
 
@@ -259,7 +260,7 @@ def test_lines_of_one_template_teach_nothing_and_have_few_runs(rag, store):
 
     for number in range(6):
         send(rag, f"{log(number)}\nWhat failed?")
-    ours, theirs = (Text(rag._runtime.prompts.text_tokens(log(number))) for number in (0, 1))
+    ours, theirs = (HashedTokens(rag._runtime.prompts.text_tokens(log(number))) for number in (0, 1))
     assert len(ours.runs(theirs)) <= 16 + len(theirs.tokens) // GRAM
     assert learned(rag, store) == set()
 

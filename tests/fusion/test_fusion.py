@@ -7,15 +7,14 @@ import torch
 
 from helpers import GivenSource, stock_model, stock_prefill
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.anchors import choose_anchors, high_norm
+from qcfuse.fusion.attention import Repositioner
 from qcfuse.fusion.encode import encode, prime
-from qcfuse.fusion.probe import SharedProbe, attention_received, probe
+from qcfuse.fusion.interface import KV, CachedPrompt
+from qcfuse.fusion.probe import SharedProbe, attention_received, choose_anchors, high_norm, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import KV, CachedPrompt
 from qcfuse.fusion.select import make_plan
 from qcfuse.models.spec import ModelSpec
-from qcfuse.trace import Trace
+from qcfuse.utils.trace import Trace
 
 LENGTH = 150
 CONTEXT = torch.arange(10, 140)
@@ -35,7 +34,7 @@ def choose(share, seed=0):
 
 
 def poisoned_pool(model, slots=LENGTH):
-    return KV(*(half.fill_(torch.nan) for half in model.geometry.empty(slots, model.device)))
+    return KV(*(half.fill_(torch.nan) for half in model.kv_spec.empty(slots, model.device)))
 
 
 def spoiled(kv, positions):
@@ -140,14 +139,14 @@ def test_prompts_that_share_a_probe_get_the_queries_of_a_full_prefill(tiny):
     _, exact = stock_prefill(stock_model(tiny()), tokens)
     expected, passes, cuts = [], [], [(0, 30, 140), (20, 20, 100), (7, 9, 148)]
     window = PrefillWindow(tokens, torch.arange(len(tokens)), range(len(tokens)))
-    pool = model.geometry.empty(len(tokens), model.device)
+    pool = model.kv_spec.empty(len(tokens), model.device)
     recompute(model, pool.layer, [window], watch=lambda _, queries: expected.append(queries))
     model.module.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
     prober = SharedProbe(prompts := [cached_prompt(model, tokens, exact, *own) for own in cuts], "high-norm")
     for prompt, (cached, prefix, start) in zip(prompts, cuts, strict=True):
         probed = prober(prompt, [2])
         close(probed.queries, [own[start:] for own in expected[:3]])
-        assert probed.rows == (prefix - cached + len(tokens) - start) * 2 / model.geometry.layers
+        assert probed.rows == (prefix - cached + len(tokens) - start) * 2 / model.kv_spec.layers
     assert len(passes) == 1
     assert (len(prober(prompts[1], [3]).queries), len(passes)) == (4, 2)
 

@@ -8,11 +8,11 @@ import torch
 
 from helpers import QUESTION, A, B, C, stock_model, stock_prefill
 from qcfuse import Passage
-from qcfuse.kv.upload import Uploader
+from qcfuse.cache.transfer import Uploader
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.query import Query
 from qcfuse.request import Ratio
-from qcfuse.trace import Trace
+from qcfuse.utils.trace import Trace
 
 
 def scattered(chunks, seed):

@@ -8,8 +8,8 @@ import torch
 from helpers import QUESTION, A, B, C, kv_files, stock_model, stock_tokens
 from qcfuse import QCFuse, QueryAttention, RequestError
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.rotary import Repositioner
-from qcfuse.fusion.seam import Tailoring
+from qcfuse.fusion.attention import Repositioner
+from qcfuse.fusion.interface import ForwardOptions
 from qcfuse.models.spec import ModelSpec
 from tiny import DESIGNS
 
@@ -82,7 +82,10 @@ def test_moved_keys_are_those_computed_in_place(tiny, design, dtype):
         return queries * 0
 
     model.run(
-        torch.tensor([50, 50]), torch.tensor([5, 700]), attend, Tailoring(recur=lambda _, rows, __: rows * 0)
+        torch.tensor([50, 50]),
+        torch.tensor([5, 700]),
+        attend,
+        ForwardOptions(recur=lambda _, rows, __: rows * 0),
     )
     for layer, (here, there) in enumerate(found):
         moved = Repositioner(model, torch.tensor([695])).keys(layer, here[None])[0].float()

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from qcfuse.errors import ModelError
-from qcfuse.models.hub import download
+from qcfuse.models.spec import download
 
 NAMED, HELD = "a" * 40, "b" * 40
 FILES = {"config.json": b"{}", "merges.txt": b"a b"}

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from helpers import QUESTION, A, B, C, fit_correction, kv_files_of, stock_model
-from qcfuse.correction.profile import save_profile
+from qcfuse.cache.planner import CostEstimate
 from qcfuse.engines.embedded.engine import EmbeddedEngine
-from qcfuse.kv.planning.experience import Belief
-from qcfuse.monitoring import auditor
+from qcfuse.model_profile import save_profile
+from qcfuse.monitoring import audits
+from qcfuse.monitoring.audits import compare
 from qcfuse.monitoring.controller import AUDITS_A_STEP, Controller, Target
-from qcfuse.monitoring.divergence import compare
-from qcfuse.server import answering
+from qcfuse.server import chat
 from qcfuse.server.service import Defaults
 from qcfuse_demo import CORPUS
 from servers import eventually, served
@@ -44,8 +44,8 @@ def audited(served, **fields):
 @pytest.fixture
 def streams(monkeypatch):
     """Every answer that the service gives."""
-    seen, fields = [], answering.answer_fields
-    monkeypatch.setattr(answering, "answer_fields", lambda stream: seen.append(stream) or fields(stream))
+    seen, fields = [], chat.answer_fields
+    monkeypatch.setattr(chat, "answer_fields", lambda stream: seen.append(stream) or fields(stream))
     return seen
 
 
@@ -94,7 +94,7 @@ def test_tokens_that_are_not_listed_count_as_one():
 
 
 def test_audits_wait_within_a_bound_and_bring_back_no_kv_that_was_removed(serve, monkeypatch):
-    monkeypatch.setattr(auditor, "MOST_WAITING", 2)
+    monkeypatch.setattr(audits, "MAX_WAITING", 2)
     served = serve(audit_rate=0.5)
     served.service.workers._audits._quiet_s = served.service.workers._audits._patience_s = 600
     passages = [f"{uuid.uuid4().hex} {text}" for text in (A, B)]
@@ -180,7 +180,7 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
         own.post("/v1/precompute", documents=[A, B])
         own.service.runtime.engine.planner.enabled = True
         experience = own.service.runtime.engine.planner.experience
-        experience.belief = lambda fused, _: Belief(1e6 if fused else 1, True, True)
+        experience.belief = lambda fused, _: CostEstimate(1e6 if fused else 1, True, True)
         for _ in range(AUDITS_A_STEP):
             reply, totals = audited(at_once(own), documents=[A, B], on_miss="background")
             assert (reply["qcfuse"]["stats"]["method_used"], totals) == ("full", [0] * 5)

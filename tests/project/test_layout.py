@@ -37,37 +37,20 @@ def test_no_modules_import_one_another_in_a_circle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph) > 100
 
 
-CACHE = "fusion correction kv engines methods models prompt finding monitoring store structure request"
-ABOVE = "rag runtime query api upkeep server cli"
+# From the bottom up. A package or module imports only those that come before it.
+LAYERS = """
+    qcfuse_kernels errors types config utils example cli_options
+    fusion models prompt store cache model_profile request outputs finding monitoring engines
+    calibration generation query rag maintenance runtime api server
+    qcfuse qcfuse_eval qcfuse_demo cli __main__
+"""
 
 
-def within(name, parts):
-    return any(f"{name}.".startswith(f"qcfuse.{part}.") for part in parts.split())
+def layer(name):
+    return LAYERS.split().index(name.removeprefix("qcfuse.").partition(".")[0])
 
 
-def test_the_caches_side_reaches_nothing_of_the_documents_side_or_above():
+def test_each_package_imports_only_those_below_it():
+    """So the SGLang plugin loads nothing of the documents, and the evaluation nothing of the command."""
     graph = imports()
-    reached = {name for name in graph if within(name, CACHE)}
-    while new := {other for name in reached for other in graph[name]} - reached:
-        reached |= new
-    assert "qcfuse.engines.sglang.hooks" in reached
-    assert [
-        name for name in reached if within(name, ABOVE) or name.startswith(("qcfuse_eval", "qcfuse_demo"))
-    ] == []
-
-
-def test_the_evaluation_does_not_import_the_demo_and_fusion_knows_no_engine():
-    forbidden = {
-        "qcfuse_eval": ("qcfuse_demo",),
-        "qcfuse_kernels": ("qcfuse.", "qcfuse_eval", "qcfuse_demo"),
-        "qcfuse.fusion": ("qcfuse.engines", "qcfuse.kv", "qcfuse.store", "qcfuse.methods"),
-        "qcfuse.kv": ("qcfuse.engines",),
-        "qcfuse.store": ("qcfuse.engines",),
-    }
-    assert [
-        (name, other)
-        for name, used in imports().items()
-        for package, others in forbidden.items()
-        for other in used
-        if name.startswith(package) and other.startswith(others)
-    ] == []
+    assert [(name, other) for name in graph for other in graph[name] if layer(other) > layer(name)] == []

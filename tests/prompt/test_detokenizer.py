@@ -2,11 +2,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from helpers import QUESTION, A
-from qcfuse.engines.base import Step
 from qcfuse.models.spec import ModelSpec
+from qcfuse.outputs import TokenOutput
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
-from qcfuse.server.logprobs import Logprobs
+from qcfuse.server.chat_reply import Logprobs
 from tiny import CHATML, save_model
 
 
@@ -88,7 +88,9 @@ def test_thinking_in_a_channel_is_kept_apart_and_is_not_listed(marks, written):
     )
     tokenizer.add_special_tokens(marks)
     detokenizer = Detokenizer(tokenizer, [])
-    events = [(detokenizer.push(token), Step(token, False, -1.0)) for token in tokenizer.encode(written).ids]
+    events = [
+        (detokenizer.push(token), TokenOutput(token, False, -1.0)) for token in tokenizer.encode(written).ids
+    ]
     listed = Logprobs(tokenizer, 0).for_chat([*events, (detokenizer.flush(), None)])["content"]
     assert (detokenizer.reasoning, detokenizer.text) == ("The tern.", "Ysolde")
     assert "".join(entry["token"] for entry in listed) == "Ysolde"

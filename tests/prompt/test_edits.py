@@ -11,7 +11,7 @@ import pytest
 from helpers import QUESTION, A, B, C
 from qcfuse import QCFuse
 from qcfuse.query import Query
-from qcfuse_eval.data.look_alikes import edits
+from qcfuse_eval.data.generated import edits
 
 HEAD = "Staff who travel for the cooperative must book their rooms through the office."
 FACT = "The hotel limit is 150 dollars a night, and breakfast is not included."

@@ -9,10 +9,10 @@ from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse.models.spec import ModelSpec
 from qcfuse.monitoring.controller import Target
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.look_alikes import doubt
+from qcfuse.prompt.look_alikes import find_forced_tokens
 from qcfuse.types import Passage
 from qcfuse_eval.data.datasets import written_examples
-from qcfuse_eval.data.look_alikes import look_alikes
+from qcfuse_eval.data.generated import look_alikes
 from qcfuse_eval.data.sample import prose
 
 PROSE = [" ".join(run) for run in prose(3)[::5]][:8]
@@ -33,7 +33,7 @@ def shares(tiny):
     def measure(question, passages):
         chunks = [prompts.chunk(Passage(text), "") for text in passages]
         prompt = prompts.build([{"role": "user", "content": question}], chunks, {})
-        doubted = set(doubt(prompt, prompts.speller).positions)
+        doubted = set(find_forced_tokens(prompt, prompts.offset_decoder).positions)
         return [len(doubted.intersection(range(s.start, s.end))) / s.length for s in prompt.spans]
 
     return measure

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse import Passage, QCFuse, RequestError
-from qcfuse.prompt.template import write_turn
+from qcfuse.prompt.user_template import write_turn
 from qcfuse.query import Query
 
 PASSAGES = [Passage(A, "Tern", "a-1", {"page": 3}), Passage(B, None, "b-2"), Passage(C, "Refunds", "c-3")]

@@ -16,11 +16,9 @@ from documents import SCAN, pdf, read, sections, text_of, word, workbook
 from helpers import output_of, python
 from qcfuse import DocumentError, Passage
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.hashing import digest
 from qcfuse.rag.catalogue import Document
-from qcfuse.rag.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES
-from qcfuse.rag.records import read_records
-from qcfuse.rag.walk import walk
+from qcfuse.rag.files import MAX_FILE_BYTES, MAX_UNPACKED_BYTES, read_records, walk
+from qcfuse.utils.hashing import digest
 
 CAFE = "The café opens at nine — “sharp”."
 CSV = f'route,fare,note\nGull Hollow,4,"{CAFE} Dogs, too; cats not."\nOmbry Sands,7,Zoë steers\n'

@@ -112,13 +112,13 @@ def test_word_numbers_a_list_across_an_interruption():
 
 def test_word_numbers_levels_in_their_own_formats_and_restarts():
     formats = [("upperRoman", "Part %1"), ("decimal", "%1.%2"), ("lowerLetter", "(%3)")]
-    levels = "".join(
+    quant_scales = "".join(
         f'<w:lvl w:ilvl="{at}"><w:start w:val="1"/><w:numFmt w:val="{style}"/>'
         f'<w:lvlText w:val="{text}"/></w:lvl>'
         for at, (style, text) in enumerate(formats)
     )
     numbering = (
-        f'<w:abstractNum w:abstractNumId="70">{levels}</w:abstractNum>'
+        f'<w:abstractNum w:abstractNumId="70">{quant_scales}</w:abstractNum>'
         '<w:num w:numId="71"><w:abstractNumId w:val="70"/></w:num>'
         '<w:num w:numId="72"><w:abstractNumId w:val="70"/>'
         '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="9"/></w:lvlOverride></w:num>'

@@ -9,12 +9,13 @@ import pytest
 
 from helpers import A, B, C, output_of, python
 from qcfuse import Passage, RequestError
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse.query import Query
-from qcfuse.rag.catalogue import Catalogue, Document, changes, chunk_id
-from qcfuse.rag.catalogue.check import mend
+from qcfuse.rag import catalogue
+from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
+from qcfuse.rag.catalogue_check import mend
 from qcfuse.rag.corpus import Corpus
-from qcfuse.rag.word_index import WordIndex
+from qcfuse.rag.retriever import WordIndex
 from servers import service_with_keys
 
 DRAW = random.Random(1)
@@ -182,8 +183,8 @@ def indexed(monkeypatch):
 
 
 def test_only_what_another_writer_changed_is_indexed_again(corpus, tmp_path, indexed, monkeypatch):
-    monkeypatch.setattr(changes, "_PAGE", 2)
-    monkeypatch.setattr("qcfuse.rag.vector_index._BLOCK", 2)
+    monkeypatch.setattr(catalogue, "_PAGE", 2)
+    monkeypatch.setattr("qcfuse.rag.retriever._BLOCK", 2)
     writer = open_corpus(tmp_path)
     put(writer, "kept", A, B, "Old news.")
     put(writer, "gone", C, "Dogs ride free.")
@@ -201,9 +202,9 @@ def test_changes_that_the_log_does_not_tell_rebuild_the_indexes(corpus, tmp_path
     for name, text in enumerate([A, B, C]):
         put(writer, str(name), text)
     assert texts(corpus, top_k=1) == [A]
-    monkeypatch.setattr(changes, "_LOG_LENGTH", 1 if gap == "log too short" else 9)
+    monkeypatch.setattr(catalogue, "_LOG_LENGTH", 1 if gap == "log too short" else 9)
     if gap == "log not written":
-        monkeypatch.setattr("qcfuse.rag.catalogue.catalogue.record", lambda *_: None)
+        monkeypatch.setattr("qcfuse.rag.catalogue.record", lambda *_: None)
     for name in "01":
         writer.remove("default", [name])
     if gap == "log damaged":

@@ -13,13 +13,12 @@ from transformers import AutoTokenizer
 from helpers import QUESTION, A, B, C
 from qcfuse import RequestError
 from qcfuse.config import Settings
-from qcfuse.engines.base import Step
+from qcfuse.outputs import TokenOutput
 from qcfuse.prompt.detokenizer import Detokenizer, token_bytes
 from qcfuse.runtime import Runtime
 from qcfuse.server.app import create_app
-from qcfuse.server.logprobs import Logprobs
-from qcfuse.server.service import Defaults, Service
-from qcfuse.server.workers import Workers
+from qcfuse.server.chat_reply import Logprobs
+from qcfuse.server.service import Defaults, Service, Workers
 from qcfuse.store.folder import StoreFolder
 from servers import serving
 from tiny import save_model
@@ -355,7 +354,7 @@ def test_the_bytes_of_the_listed_tokens_join_to_the_text(tokenizer, written, sto
     detokenizer, events = Detokenizer(tokenizer, [], stop), []
     for token in tokenizer.encode(written).ids:
         if not detokenizer.stopped:
-            events.append((detokenizer.push(token), Step(token, False, -1.0)))
+            events.append((detokenizer.push(token), TokenOutput(token, False, -1.0)))
     events.append((detokenizer.flush(), None))
     listed = Logprobs(tokenizer, 0).for_chat(events)["content"]
     assert b"".join(bytes(entry["bytes"]) for entry in listed).decode() == detokenizer.text == text

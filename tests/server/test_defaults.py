@@ -7,7 +7,7 @@ import pytest
 
 from helpers import SMALL_MODEL
 from qcfuse_eval.bench.harness import documents, user
-from qcfuse_eval.bench.local_service import local_service
+from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.data.datasets import sample_examples
 from servers import eventually
 

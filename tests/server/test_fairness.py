@@ -14,7 +14,7 @@ from helpers import QUESTION, A, B, assert_same_distribution, kv_files
 from qcfuse import Passage
 from qcfuse.query import Query
 from qcfuse.rag.chunker import split_lazily
-from qcfuse.turns import Background, Turns
+from qcfuse.utils.fair_queue import FairQueue, IdleQueue
 from servers import eventually
 
 CHAT = "/v1/chat/completions"
@@ -34,16 +34,16 @@ def book(chunks):
 
 
 @contextmanager
-def paused(monkeypatch, owner, name):
+def paused(monkeypatch, passage_id, name):
     """Each call of the method waits until this ends. Yields the list of the calls that have begun."""
-    original, calls, resumed = getattr(owner, name), [], threading.Event()
+    original, calls, resumed = getattr(passage_id, name), [], threading.Event()
 
     def wait(*args, **kwargs):
         calls.append(args)
         assert resumed.wait(60)
         return original(*args, **kwargs)
 
-    monkeypatch.setattr(owner, name, wait)
+    monkeypatch.setattr(passage_id, name, wait)
     try:
         yield calls
     finally:
@@ -59,7 +59,7 @@ def test_tenants_take_turns_and_one_that_leaves_loses_its_place():
                 order.append(tenant)
 
     async def main():
-        turns = Turns(1)
+        turns = FairQueue(1)
         async with anyio.create_task_group() as tasks, turns.place("a"):
             for tenant in "aaabbc":
                 tasks.start_soon(use, turns, tenant)
@@ -79,8 +79,8 @@ def test_background_work_waits_for_quiet_but_gets_its_share():
             steps.append(name)
 
     async def main():
-        running = Turns(1)
-        meek, owed = (Background(running.idle_for, 0, share) for share in (1e-9, 0.5))
+        running = FairQueue(1)
+        meek, owed = (IdleQueue(running.idle_for, 0, share) for share in (1e-9, 0.5))
         async with anyio.create_task_group() as tasks, running.place("b"):
             await step(meek, "first")
             tasks.start_soon(step, meek, "when quiet")
@@ -95,9 +95,9 @@ def test_background_work_waits_for_quiet_but_gets_its_share():
 def test_an_upload_gives_way_to_a_chat_and_ends_when_its_client_leaves(serve, monkeypatch, phase):
     served = serve()
     runtime = served.service.runtime
-    owner = runtime.corpus if phase == "vectors" else runtime
+    passage_id = runtime.corpus if phase == "vectors" else runtime
     with ExitStack() as uploads, ThreadPoolExecutor(1) as thread:
-        with paused(monkeypatch, owner, phase) as steps:
+        with paused(monkeypatch, passage_id, phase) as steps:
             for _ in range(4 if phase == "vectors" else 1):
                 uploads.enter_context(served.send("/v1/documents", book(400 if phase == "vectors" else 16)))
             eventually(lambda: steps)
@@ -120,12 +120,12 @@ def test_a_document_that_is_deleted_during_its_upload_leaves_no_kv(serve, monkey
         with paused(monkeypatch, served.service.runtime.engine, "precompute") as steps:
             added = threads.submit(served.post, "/v1/documents", **book(6))
             eventually(lambda: steps)
-            owners = tuple(served.service.runtime.corpus.catalogue.owners())
-            assert len(owners) == 6
+            passage_ids = tuple(served.service.runtime.corpus.catalogue.passage_ids())
+            assert len(passage_ids) == 6
             deleted = threads.submit(served.http.delete, "/v1/documents/book")
             eventually(lambda: len(served.service.workers._indexing._turns._waiting) == 1)
         assert (deleted.result().json()["deleted"], added.result().json()["encoded"]) == (True, 1)
-    assert [path for path in kv_files(served.kv_store) if path.name.startswith(owners)] == []
+    assert [path for path in kv_files(served.kv_store) if path.name.startswith(passage_ids)] == []
 
 
 def test_files_that_are_removed_while_they_are_indexed_leave_no_kv(rag, docs, store, monkeypatch):
@@ -150,7 +150,7 @@ def test_a_tenant_that_fills_the_queue_and_the_running_places_keeps_nobody_out(s
 @pytest.mark.parametrize("tenant", ["one", "two"])
 @pytest.mark.parametrize("serve", ["transformers"], indirect=True)  # SGLang batches them with the new one.
 def test_long_answers_let_a_new_request_have_its_turn(serve, monkeypatch, tenant):
-    monkeypatch.setattr("qcfuse.server.workers._TIME_SLICE_S", 0.05)
+    monkeypatch.setattr("qcfuse.server.service._TIME_SLICE_S", 0.05)
     served = serve(running=2, places=8)
     with ExitStack() as connections:
         for _ in range(3):

@@ -16,15 +16,17 @@ import typer
 from helpers import QUESTION, ROOT, A, B, kv_files_of, nested, python
 from preloaded import preloaded
 from qcfuse.cli import app
-from qcfuse.cli.output import LOG_FORMATS
 from qcfuse.engines.sglang.launch import free_port
 from qcfuse.rag.catalogue import Document
-from qcfuse.scratch import Scratch
 from qcfuse.server.app import run
 from qcfuse.types import Passage
+from qcfuse.utils.files import Scratch
+from qcfuse.utils.terminal import LOG_FORMATS
 from servers import eventually, served
 
-HOLDS_A_FOLDER = "from qcfuse.scratch import Scratch; kept = Scratch(); print(kept.path, flush=True); input()"
+HOLDS_A_FOLDER = (
+    "from qcfuse.utils.files import Scratch; kept = Scratch(); print(kept.path, flush=True); input()"
+)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from qcfuse.finding.finder import Finder
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.forgetting import Forgetter
-from qcfuse.store.shared import board, connection, exchange
+from qcfuse.store.removal import PassageRemover
+from qcfuse.store.shared import connection, exchange, redis_state
 from qcfuse.types import Passage
 from servers import eventually
 from store.test_shared import pytestmark, server  # noqa: F401
@@ -30,12 +30,12 @@ class Replica:
     def __init__(self, path, url, prompts, stack):
         self.folder, self._prompts = StoreFolder(path), prompts
         self.folder.save(Settings(shared_store=url))
-        self.forgetter = stack.enter_context(closing(Forgetter(self.folder)))
-        self.finder = stack.enter_context(closing(Finder(self.folder, prompts, self.forgetter)))
+        self.remover = stack.enter_context(closing(PassageRemover(self.folder)))
+        self.finder = stack.enter_context(closing(Finder(self.folder, prompts, self.remover)))
 
     def exchange(self):
         """Until it has reached the server, which must be running."""
-        own = self.forgetter._exchange
+        own = self.remover._exchange
 
         def works():
             was_up = own._connection._is_up
@@ -164,10 +164,10 @@ def test_a_replica_that_was_cut_off_expires_nothing_that_the_others_use(replica,
     a.learn(P)
     settle(a, b)
     server.kill()
-    later = a.forgetter.now() + a.folder.settings.learned_ttl + 1
-    b.forgetter.touch(b.forgetter.index.owners(), later)
-    monkeypatch.setattr(a.forgetter, "now", lambda: later)
-    a.forgetter.expire()
+    later = a.remover.now() + a.folder.settings.learned_ttl + 1
+    b.remover.touch(b.remover.index.passage_ids(), later)
+    monkeypatch.setattr(a.remover, "now", lambda: later)
+    a.remover.expire()
     assert not a.finds(P)
     server.start()
     settle(a, b)
@@ -176,10 +176,10 @@ def test_a_replica_that_was_cut_off_expires_nothing_that_the_others_use(replica,
 
 def test_a_passage_that_arrives_during_a_removal_does_not_slip_past_it(replica):
     a, b = replica("a"), replica("b")
-    removal = a.forgetter.begin("one")
+    removal = a.remover.begin("one")
     b.learn(P)
     settle(b, a)
-    a.forgetter.finish(removal, ())
+    a.remover.finish(removal, ())
     b.exchange()
     assert (a.finds(P), b.finds(P)) == (False, False)
 
@@ -227,7 +227,7 @@ class Cluster:
 )
 def test_random_histories_never_bring_removed_text_back_or_hide_live_text(replica, server, monkeypatch, seed):
     """A replica is paused for as long as it is not drawn."""
-    monkeypatch.setattr(board, "_MOST_LOGGED", 3)
+    monkeypatch.setattr(redis_state, "_MAX_LOGGED", 3)
     draw, cluster, replicas = random.Random(seed), Cluster(), list(map(replica, "abc"))
     passages, is_up, saved = [(text, tenant) for text in TEXTS[:4] for tenant in ("one", "two")], True, set()
 
@@ -256,7 +256,7 @@ def test_random_histories_never_bring_removed_text_back_or_hide_live_text(replic
             exchange(at)
             checked = {p for p in passages if p[0] in {k.text for k in own.finder.learned(p[1])}}
             own.forget(*passage)
-            assert own.forgetter.is_unshared() != is_up
+            assert own.remover.is_unshared() != is_up
             cluster.heard[at].add(len(cluster.removals))
             cluster.removals.append((passage, checked))
             exchange(at)
@@ -283,5 +283,5 @@ def test_random_histories_never_bring_removed_text_back_or_hide_live_text(replic
                 found = {p for p in passages if own.finds(*p)}
                 assert {p for p in passages if cluster.must_find(at, p)} <= found, step
                 assert all(cluster.may_find(at, p) for p in found), step
-            held = [{known.owner for known in own.forgetter.index.learned()} for own in replicas]
-            assert held == [board.owners(server.client)] * 3
+            held = [{known.passage_id for known in own.remover.index.learned()} for own in replicas]
+            assert held == [redis_state.passage_ids(server.client)] * 3

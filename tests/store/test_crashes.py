@@ -14,9 +14,9 @@ import pytest
 
 from forker import NO_NAMESPACES
 from helpers import QUESTION, A, counts, kv_files, python
-from qcfuse.kv.disk.ledger import Ledger
 from qcfuse.rag.catalogue import Catalogue
-from qcfuse.store.db import environment
+from qcfuse.store import database
+from qcfuse.store.kv_ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -230,11 +230,9 @@ def test_a_kill_at_any_step_of_a_scrub_loses_nothing_else(scenes, together, cli,
         return {"arguments": ["store", "gc", "--store", tmp_path / name], **kill}
 
     (rehearsal,) = together(gc("rehearsal", kill_at=None))
-    source, times = inspect.getsource(environment).splitlines(), json.loads(rehearsal.lines)
+    source, times = inspect.getsource(database).splitlines(), json.loads(rehearsal.lines)
     steps = [
-        f"environment.py:{at}"
-        for at, text in enumerate(source, 1)
-        if re.search(r"/ name\)$|putm|sync\(", text)
+        f"database.py:{at}" for at, text in enumerate(source, 1) if re.search(r"/ name\)$|putm|sync\(", text)
     ]
     lines = [[step, time] for step in steps if step in times for time in (1, 2)]
     assert len(lines) >= 6

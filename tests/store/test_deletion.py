@@ -13,12 +13,11 @@ from finding.test_finding import FIND, TEXTS, P, found, numbered, teach, third_o
 from helpers import QUESTION, A, B, C, counts, kv_files, kv_files_of, output_of, python
 from qcfuse import RequestError
 from qcfuse.engines.sglang.client import SGLangEngine
-from qcfuse.store import janitor
-from qcfuse.store.db.database import Database
+from qcfuse.store import janitor, passage_tables
+from qcfuse.store.database import Database
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.forgetting import Forgetter
-from qcfuse.store.passages import removals
-from qcfuse.store.passages.index import PassageIndex
+from qcfuse.store.passage_index import PassageIndex
+from qcfuse.store.removal import PassageRemover
 from servers import connected, eventually
 
 SECRET = "The vault code of Perpetua Quillfeather is 7731, and she keeps it behind the barometer in her hall."
@@ -72,7 +71,7 @@ def test_after_gc_no_byte_of_a_store_holds_a_forgotten_passage(rag, cli, store, 
     assert found(rag, numbered(third_order(passages)))
     assert holders(store, rag._runtime, SECRET) == {"passages/data.mdb"}
     assert (rag.forget([given], tenant="other"), rag.forget([given]), len(learned_texts(store))) == (0, 1, 2)
-    rag._runtime.forgetter.index.scrub()
+    rag._runtime.remover.index.scrub()
     assert (holders(store, rag._runtime, SECRET), len(kv_files(store))) == (set(), 2)
     assert found(rag, numbered([TEXTS[9], SECRET, TEXTS[8]])) == 0
     rag.close()
@@ -105,7 +104,7 @@ def test_a_command_scrubs_learned_text_while_the_service_is_stopped(
         runtime = rag._runtime
     assert holders(store, runtime, SECRET) == {"passages/data.mdb"}
     if command == ["learned"]:  # It removes what has expired.
-        monkeypatch.setattr(Forgetter, "now", lambda _: time.time() + 10**6)
+        monkeypatch.setattr(PassageRemover, "now", lambda _: time.time() + 10**6)
     assert cli("store", *command, "--store", store)[0] == 0
     assert holders(store, runtime, SECRET) == set()
 
@@ -124,10 +123,10 @@ def test_a_forgotten_text_is_found_for_as_long_as_a_document_has_it(rag, cli, st
 
 def test_removing_a_document_starts_its_tenants_era_for_a_process_with_no_catalogue(rag, cli, docs, store):
     rag.add(docs)
-    worker = Forgetter(StoreFolder(store))
-    before = [worker.era(tenant) for tenant in ("default", "other")]
+    worker = PassageRemover(StoreFolder(store))
+    before = [worker.epoch(tenant) for tenant in ("default", "other")]
     cli("store", "remove", docs / "pets.md", "--store", store)
-    assert (worker.era("default") != before[0], worker.era("other")) == (True, before[1])
+    assert (worker.epoch("default") != before[0], worker.epoch("other")) == (True, before[1])
 
 
 def test_closing_a_store_that_was_deleted_does_not_bring_its_folder_back(rag, docs, store):
@@ -196,7 +195,7 @@ def test_a_request_that_was_running_does_not_bring_the_kv_back(open_rag, store, 
 def test_a_worker_that_missed_a_removal_drops_the_kv_before_it_serves(
     worker, tmp_path, monkeypatch, most_logged
 ):
-    monkeypatch.setattr(removals, "MOST_LOGGED", most_logged)
+    monkeypatch.setattr(passage_tables, "MAX_LOGGED", most_logged)
     tenant = uuid.uuid4().hex
     with connected(worker, tmp_path) as rag:
         rag.precompute([A, B, C], tenant=tenant)
@@ -209,9 +208,7 @@ def test_a_worker_that_missed_a_removal_drops_the_kv_before_it_serves(
         answer = rag.ask(QUESTION, passages=[B], tenant=tenant, max_tokens=1)
         assert counts(answer) == ((1, 0) if most_logged > 1 else (0, 1))
         assert kv_files_of(worker.store, [A, C], tenant) == []
-        assert (
-            worker.store / f"followed-{rag._runtime.forgetter.index.removed(None).log}"
-        ).read_text() == "3"
+        assert (worker.store / f"followed-{rag._runtime.remover.index.removed(None).log}").read_text() == "3"
 
 
 @pytest.mark.slow
@@ -307,7 +304,7 @@ def test_a_store_that_was_shared_stays_so(open_rag, cli, docs, store):
 
 WRITER = """
 import pathlib, sys
-from qcfuse.store.db.database import Database
+from qcfuse.store.database import Database
 database = Database.open(pathlib.Path(sys.argv[1]), ["t"])
 for number in range(150):
     database.write(lambda t: t.put("t", f"{sys.argv[2]} {number}".encode(), bytes(3000)))

@@ -12,18 +12,18 @@ from safetensors import safe_open
 from finding.test_finding import TEXTS, found, numbered
 from helpers import QUESTION, ROOT, SMALL_MODEL, A, B, C, kv_files
 from qcfuse import Passage
+from qcfuse.cache.entry import EntrySpec, as_bytes
+from qcfuse.cache.kv_cache import KVCache
 from qcfuse.config import Settings
-from qcfuse.correction.files import read_correction
-from qcfuse.engines.chunks import ChunkStore
-from qcfuse.fusion.seam import Geometry
-from qcfuse.hashing import digest
-from qcfuse.kv.cache import KVCache
-from qcfuse.kv.entry import EntrySpec, as_bytes
+from qcfuse.engines.chunk_store import ChunkStore
+from qcfuse.fusion.correction import read_correction
+from qcfuse.fusion.interface import KVSpec
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.passages import owner_of
-from qcfuse.request import Recipe
+from qcfuse.prompt.messages import owner_of
+from qcfuse.request import EncodeParams
 from qcfuse.store.folder import FORMAT, StoreFolder
+from qcfuse.utils.hashing import digest
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -56,13 +56,13 @@ def test_its_text_sources_and_vectors_read(expected, rag):
 
 def test_its_kv_reads(expected, store):
     cache = KVCache.on_disk(store / "kv", Settings(), torch.device("cpu"))
-    geometry = Geometry(*expected["geometry"], torch.float16)
+    kv_spec = KVSpec(*expected["geometry"], torch.float16)
     for name, held in expected["kv"].items():
-        entry = cache.open(EntrySpec(name, geometry, held["tokens"], len(held["anchor_rows"])))
-        kv = geometry.empty(held["tokens"], torch.device("cpu"))
-        for layer in range(geometry.layers):
+        entry = cache.open(EntrySpec(name, kv_spec, held["tokens"], len(held["anchor_rows"])))
+        kv = kv_spec.empty(held["tokens"], torch.device("cpu"))
+        for layer in range(kv_spec.layers):
             entry.read(layer, [as_bytes(half) for half in kv.layer(layer)])
-        anchors = entry.read_anchors(geometry.layers)
+        anchors = entry.read_anchors(kv_spec.layers)
         assert [half[-1, -1].flatten().tolist() for half in kv] == held["last_key_and_value"]
         assert anchors.rows.tolist() == held["anchor_rows"]
         assert all(map(torch.equal, anchors.kv, kv.rows(anchors.rows)))
@@ -83,12 +83,16 @@ def test_entries_keep_their_names_so_that_stored_kv_stays_a_hit():
     prompts, model = (
         PromptBuilder(spec),
         SimpleNamespace(
-            geometry=spec.geometry(torch.float32), device=torch.device("cpu"), rank=0, ranks=1, levels=None
+            kv_spec=spec.kv_spec(torch.float32),
+            device=torch.device("cpu"),
+            rank=0,
+            ranks=1,
+            quant_scales=None,
         ),
     )
-    recipe = Recipe(prompts.primer(None), "high-norm", 0.1, digest("default", ""))
+    encode_params = EncodeParams(prompts.primer(None), "high-norm", 0.1, digest("default", ""))
     chunk = prompts.chunk(Passage(A, "Tern"), "default")
-    name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, recipe).name
+    name = ChunkStore(model, None, spec.fingerprint(), torch.float16).spec(chunk, encode_params).name
     assert name == "48399071385630d9e131526921c14702-1df5ec5119cb554d2191b49a66593dc9"
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse import RequestError
+from qcfuse.cache import mooncake
 from qcfuse.engines.sglang.launch import free_port
-from qcfuse.kv import mooncake
 from servers import eventually
 from store.test_shared import GIVEN, pytestmark, server  # noqa: F401
 

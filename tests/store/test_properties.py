@@ -14,10 +14,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from helpers import kv_files
 from qcfuse import Passage, QCFuse
 from qcfuse.errors import DocumentError
-from qcfuse.kv.disk.ledger import Ledger
-from qcfuse.prompt.passages import owner_of, render
-from qcfuse.rag.catalogue.check import Audit, audit
+from qcfuse.prompt.messages import owner_of, render
+from qcfuse.rag.catalogue_check import Audit, audit
 from qcfuse.rag.chunker import split
+from qcfuse.store.kv_ledger import Ledger
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 
@@ -121,7 +121,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     @invariant()
     def matches_the_model(self):
-        corpus, owners = self.rag._runtime.corpus, []
+        corpus, passage_ids = self.rag._runtime.corpus, []
         for tenant, documents in self.indexed.items():
             rows = {row for own in documents.values() for row in own}
             found = self.rag.search("quay", top_k=99, tenant=tenant)
@@ -130,10 +130,10 @@ class StoreMachine(RuleBasedStateMachine):
                 name = str(Path(source.path).relative_to(self.docs))
                 assert documents[name][source.metadata["row"] - 1] == source.text
             assert corpus.catalogue.totals(tenant).documents == len(documents)
-            owners += [owner_of(Passage(row), tenant) for row in rows]
+            passage_ids += [owner_of(Passage(row), tenant) for row in rows]
         files = kv_files(self.store)
         assert {path.name[:32] for path in files} == set(
-            owners
+            passage_ids
         )  # One that was cached before its kin has two.
         assert Ledger(self.store / "kv").usage() == (len(files), sum(path.stat().st_size for path in files))
         assert corpus.catalogue.database.read(audit) == Audit()

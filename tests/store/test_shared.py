@@ -18,15 +18,15 @@ from finding.test_applications import pasted
 from finding.test_finding import TEXTS, P, numbered
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, fit_correction, kv_files
 from qcfuse import RequestError
+from qcfuse.cache import shared
+from qcfuse.cache.shared import SharedBackend
+from qcfuse.cache.transfer import MIN_SHARED_RATE
 from qcfuse.config import Settings
 from qcfuse.engines.sglang.launch import free_port
-from qcfuse.kv import shared_values
-from qcfuse.kv.readers import LEAST_SHARED_RATE
-from qcfuse.kv.shared import Shared
 from qcfuse.query import Query
-from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.shared import board, exchange
-from qcfuse_eval.bench.local_service import local_service
+from qcfuse.store.passage_index import PassageIndex
+from qcfuse.store.shared import exchange, redis_state
+from qcfuse_eval.bench.servers import local_service
 from servers import ALWAYS_FUSE, eventually, served, sglang_worker
 from store.test_deletion import SECRET, holders
 from store.test_format import FIXTURES
@@ -158,9 +158,9 @@ def test_a_removal_during_an_outage_also_takes_what_was_learned_meanwhile(replic
     kept = {TEXTS[4], *TEXTS[6:8]}
     eventually(lambda: learned(one) == learned(two) == kept)
     assert eventually(partial(learned, replica("new"))) == kept
-    owners = {known.owner for known in one._runtime.forgetter.index.learned()}
-    eventually(lambda: {path.name[:32] for path in kv_files(tmp_path / "one")} <= owners)
-    eventually(lambda: {key.decode().split(":")[-1][:32] for key in server.keys("kv")} <= owners)
+    passage_ids = {known.passage_id for known in one._runtime.remover.index.learned()}
+    eventually(lambda: {path.name[:32] for path in kv_files(tmp_path / "one")} <= passage_ids)
+    eventually(lambda: {key.decode().split(":")[-1][:32] for key in server.keys("kv")} <= passage_ids)
 
 
 def test_the_service_says_that_a_removal_has_not_reached_the_others(server, tiny, store, caplog):
@@ -172,12 +172,12 @@ def test_the_service_says_that_a_removal_has_not_reached_the_others(server, tiny
         assert "has not reached the other replicas" in caplog.text
         assert "has not reached the other replicas" in own.http.delete("/v1/documents/a").json()["warning"]
         server.start()
-        eventually(lambda: not own.service.runtime.forgetter.is_unshared())
+        eventually(lambda: not own.service.runtime.remover.is_unshared())
         assert "warning" not in own.http.delete("/v1/documents/b").json()
 
 
 def test_the_command_says_so_too_while_the_service_is_stopped(replica, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("qcfuse.cli.learned._PASSED_ON_S", 0.1)
+    monkeypatch.setattr("qcfuse.cli.store._PASSED_ON_S", 0.1)
     with replica("one") as one:
         teach(one)
     two = replica("two")
@@ -213,13 +213,13 @@ def test_a_replica_scrubs_a_removal_that_it_hears_of_as_it_closes(replica, tmp_p
 
 def test_stores_that_commit_514b615_shared_keep_what_they_all_have(replica, server, tmp_path):
     """Their earlier log is still on the server."""
-    server.client.xadd(board.LOG, {"changes": "[[], [], [], 0]"}, "3-0")
+    server.client.xadd(redis_state.LOG, {"changes": "[[], [], [], 0]"}, "3-0")
     for name in ("one", "two"):
         shutil.copytree(FIXTURES / "store-format-1-shared", tmp_path / name)
     one = replica("one")
     assert learned(one) == learned(replica("new", learned_ttl="11000d")) == {C, TEXTS[2]}
     index = PassageIndex(tmp_path / "two" / "passages")  # As if that commit had forgotten it in an outage.
-    index.remove([known.owner for known in index.learned()[:1]])
+    index.remove([known.passage_id for known in index.learned()[:1]])
     assert learned(replica("two")) == learned(one) and len(learned(one)) == 1
 
 
@@ -229,7 +229,7 @@ def test_a_replica_that_the_log_has_left_behind_keeps_only_what_is_still_shared(
     replica("late").close()
     one.forget([P[1]])
     one.forget(["Some other text."])
-    server.client.xtrim(board.LOG, 1, approximate=False)
+    server.client.xtrim(redis_state.LOG, 1, approximate=False)
     assert learned(replica("late")) == {P[0], *P[2:4]}
 
 
@@ -289,7 +289,7 @@ def test_damaged_bytes_cost_only_reuse(replica, server, damage):
         teach(one)
     for key in [*server.keys("kv"), *server.keys("known")]:
         server.client.set(key, damage(server.client.get(key)[:-1]))
-    server.client.set(board.LOG, "?")
+    server.client.set(redis_state.LOG, "?")
     two = replica("two")
     assert_same_distribution(answer := two.ask(QUESTION, **GIVEN), expected)
     assert (counts(answer), learned(two)) == ((0, 3), set())
@@ -333,16 +333,16 @@ def test_an_entry_beyond_the_servers_limit_is_shared_in_parts(replica, server, t
 
 
 def test_any_range_of_a_value_in_parts_reads_back_and_one_that_does_not_fit_leaves_nothing(server):
-    draw, part = random.Random(0), shared_values.PART_BYTES
+    draw, part = random.Random(0), shared.PART_BYTES
     data = draw.randbytes(140 * part)
-    shared_values.store(server.client, "key", [data[:5], data[5 : 3 * part], b"", data[3 * part :]], 60)
-    value = shared_values.look_up(server.client, "key")
+    shared.store_value(server.client, "key", [data[:5], data[5 : 3 * part], b"", data[3 * part :]], 60)
+    value = shared.look_up_value(server.client, "key")
     ranges = [(0, len(data)), (part, 2 * part), *(sorted(draw.sample(range(len(data)), 2)) for _ in range(9))]
     assert (value.size, value.head) == (len(data), data[:part])
-    assert all(shared_values.fetch(server.client, "key", value, a, b) == data[a:b] for a, b in ranges)
+    assert all(shared.fetch_value(server.client, "key", value, a, b) == data[a:b] for a, b in ranges)
     server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] + 10**6)
     with pytest.raises(redis.OutOfMemoryError):
-        shared_values.store(server.client, "other", [data], 60)
+        shared.store_value(server.client, "other", [data], 60)
     assert server.client.keys() == [b"key"]
 
 
@@ -350,23 +350,23 @@ def test_a_new_replica_has_timed_the_shared_store_before_its_first_request(repli
     replica("one").precompute([LONG])
     cache = replica("new")._runtime.engine.chunks.cache
     cache.flush().result()
-    assert (cache.readers.bytes_read > 10**6, cache.readers.rate("shared") != LEAST_SHARED_RATE) == (
+    assert (cache.readers.bytes_read > 10**6, cache.readers.rate("shared") != MIN_SHARED_RATE) == (
         True,
         True,
     )
 
 
 def test_no_request_waits_for_a_shared_store_that_has_not_been_timed(replica, monkeypatch):
-    monkeypatch.setattr(Shared, "time_reads", lambda *_: None)  # As if it had been empty or down then.
+    monkeypatch.setattr(SharedBackend, "time_reads", lambda *_: None)  # As if it had been empty or down then.
     replica("one").precompute([LONG])
     (engine := (new := replica("new"))._runtime.engine).planner.enabled = True
     readers = engine.chunks.cache.readers
     with pytest.raises(ZeroDivisionError):
         readers.read("shared", 10**9, lambda: 1 / 0).result()
-    assert readers.rate("shared") == LEAST_SHARED_RATE, "a read that failed tells no rate"
+    assert readers.rate("shared") == MIN_SHARED_RATE, "a read that failed tells no rate"
     stats = new.ask(QUESTION, passages=[LONG], on_miss="background", max_tokens=1).stats
     assert (stats.tier_hits, "fusion would lose" in stats.fallback_reason) == ({"shared": 1}, True)
-    eventually(lambda: readers.rate("shared") != LEAST_SHARED_RATE)
+    eventually(lambda: readers.rate("shared") != MIN_SHARED_RATE)
 
 
 def test_a_replica_starts_with_the_latest_calibration(replica, open_rag, tmp_path):

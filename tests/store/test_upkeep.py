@@ -8,9 +8,9 @@ import pytest
 
 from helpers import QUESTION, A, counts, kv_files, output_of, python
 from qcfuse import Passage, StoreError
-from qcfuse.kv.disk.ledger import Ledger
 from qcfuse.rag.catalogue import Catalogue, Document
 from qcfuse.rag.corpus import Corpus
+from qcfuse.store.kv_ledger import Ledger
 
 
 @pytest.fixture

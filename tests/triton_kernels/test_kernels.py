@@ -8,9 +8,8 @@ import torch
 
 from helpers import output_of, python
 from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, place, sparse_attention, through
-from qcfuse_kernels.compiler import library
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
-from qcfuse_kernels.native import native_attention, native_place, serves
+from qcfuse_kernels.native import library, native_attention, native_place, serves
 from qcfuse_kernels.quantise import INT4, pack, unpack
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -24,10 +23,10 @@ def triton_attention(*arguments):
     return triton_attention(*arguments)
 
 
-def triton_place(stored, pool, placement, shift=None, levels=None):
+def triton_place(stored, pool, placement, shift=None, quant_scales=None):
     pytest.importorskip("triton")
     with through(triton=True):
-        layers = shift and shift.layers(None), None if levels is None else levels[None]
+        layers = shift and shift.layers(None), None if quant_scales is None else quant_scales[None]
         place([[half[None] for half in stored]], [pool], [placement], *layers)
 
 
@@ -313,17 +312,19 @@ def test_placing_turns_only_the_pairs_that_the_model_turns(
     attention, device = backend
     place = PLACE[attention]
     torch.manual_seed(0)
-    levels = torch.rand(2, 2, 1, 3, 48, device=device) + 0.5 if stored_dtype == INT4 else None
-    stored = pack(torch.randn(2, 40, 3, 48, device=device), stored_dtype, levels)
+    quant_scales = torch.rand(2, 2, 1, 3, 48, device=device) + 0.5 if stored_dtype == INT4 else None
+    stored = pack(torch.randn(2, 40, 3, 48, device=device), stored_dtype, quant_scales)
     angles = 9 * torch.rand(40, heads, len(firsts))
     features, maps = torch.rand(40, 55), torch.randn(2, 55, 3, 48) / 8
     pool = torch.full((2, 40, 3, 48), torch.nan, device=device)
     placement = Placement(
         *(part.to(device) for part in (torch.arange(40), angles.cos(), angles.sin())), pairing
     )
-    place(stored.unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)), levels)
+    place(
+        stored.unbind(), pool.unbind(), placement, Shift(features.to(device), *maps.to(device)), quant_scales
+    )
 
-    expected = unpack(stored, 48, levels).cpu() + torch.einsum("tf,kfhd->kthd", features, maps)
+    expected = unpack(stored, 48, quant_scales).cpu() + torch.einsum("tf,kfhd->kthd", features, maps)
     turned = torch.complex(expected[0][..., firsts], expected[0][..., seconds]) * torch.exp(1j * angles)
     expected[0][..., firsts], expected[0][..., seconds] = turned.real, turned.imag
     torch.testing.assert_close(pool.cpu(), expected, atol=1e-4, rtol=0)
@@ -334,9 +335,10 @@ def test_placing_turns_only_the_pairs_that_the_model_turns(
 def test_many_pieces_and_layers_are_placed_as_each_would_be_alone(backend, stored_dtype, head_size):
     attention, device = backend
     torch.manual_seed(0)
-    levels = torch.rand(3, 2, 2, 1, 3, head_size, device=device) + 0.5 if stored_dtype == INT4 else None
+    quant_scales = torch.rand(3, 2, 2, 1, 3, head_size, device=device) + 0.5 if stored_dtype == INT4 else None
     entries = [
-        pack(torch.randn(3, 2, n, 3, head_size, device=device), stored_dtype, levels) for n in (70, 5, 33)
+        pack(torch.randn(3, 2, n, 3, head_size, device=device), stored_dtype, quant_scales)
+        for n in (70, 5, 33)
     ]
     pieces = [
         own[:, :, rows].unbind(1)
@@ -352,11 +354,15 @@ def test_many_pieces_and_layers_are_placed_as_each_would_be_alone(backend, store
         [torch.full((2, 120, 3, head_size), 7.0, device=device) for _ in range(3)] for _ in "ab"
     )
     with through(triton=attention is triton_attention):
-        place(pieces, [pool.unbind() for pool in pools], placements, shift, levels)
+        place(pieces, [pool.unbind() for pool in pools], placements, shift, quant_scales)
     for layer, pool in enumerate(expected):
         stored = [torch.cat([piece[half][layer] for piece in pieces]) for half in (0, 1)]
         cpu_place(
-            stored, pool, placements[layer], shift.layers(layer), None if levels is None else levels[layer]
+            stored,
+            pool,
+            placements[layer],
+            shift.layers(layer),
+            None if quant_scales is None else quant_scales[layer],
         )
     torch.testing.assert_close(pools, expected, atol=1e-4, rtol=0)
 

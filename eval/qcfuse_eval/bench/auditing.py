@@ -7,16 +7,17 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import check_number
 from qcfuse.example import Example
-from qcfuse.progress import track
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     AnyEngine,
     Report,
     report,
 )
-from qcfuse_eval.report import table
+from qcfuse_eval.data.datasets import load_or_sample
+from qcfuse_eval.tables import table
 
 
 def measure(
@@ -33,7 +34,7 @@ def measure(
     check_number(audit_rate, "--audit-rate", 0.001, 1)
     check_number(pause, "--pause", 0)
     check_number(ratio or 0, "ratio", 0, 1)
-    examples, times = options.examples(data)[:limit], {0.0: list[float](), audit_rate: []}
+    examples, times = load_or_sample(data)[:limit], {0.0: list[float](), audit_rate: []}
     with target.service(ratio) as (service, ask):
 
         def ttft_ms(example: Example) -> float:

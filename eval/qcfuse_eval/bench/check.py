@@ -14,9 +14,9 @@ from torch import Tensor
 from qcfuse import Answer, Context, Selector
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse_eval.bench.baselines import Stock
 from qcfuse_eval.bench.harness import Target
-from qcfuse_eval.bench.stock import Stock
-from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.data.datasets import Shape, load_task
 from qcfuse_eval.machine import hardware
 from qcfuse_kernels import through
 

@@ -8,21 +8,22 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
 from qcfuse.example import Example
-from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse.utils.terminal import track
+from qcfuse_eval.bench.baselines import Stock
 from qcfuse_eval.bench.harness import (
     Report,
     Target,
     report,
 )
-from qcfuse_eval.bench.stock import Stock
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import live_memory
 from qcfuse_eval.quality.scores import grade
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 
 def _answer(runtime: Runtime, example: Example, **asked: Any) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def measure(
 ) -> Report:
     """Stock decodes as many tokens, after as long a prompt."""
     shares = options.shares(kv_budgets, "KV budget") if kv_budgets else []
-    examples, asked = options.examples(data)[:limit], {"method": method, "max_tokens": max_tokens}
+    examples, asked = load_or_sample(data)[:limit], {"method": method, "max_tokens": max_tokens}
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
     with target.runtime(store) as runtime:
         baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None

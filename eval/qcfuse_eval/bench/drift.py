@@ -8,12 +8,12 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse.query import Query
 from qcfuse.types import Passage
 from qcfuse_eval.bench.harness import Json, Report, Target, report
 from qcfuse_eval.bench.indexing import corpus_words, prose
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 _CURRENT, _IN_A_PROMPT, _NEW_EVERY = 12, 5, 4
 _PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 600, 50

@@ -10,25 +10,26 @@ from typing import Annotated, Any
 from torch import Tensor
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO, DEFAULT_TENANT
 from qcfuse.example import Example
-from qcfuse.progress import track
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.types import Passage, Stats
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     Report,
     Target,
     report,
 )
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.quality.scores import kl
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 _DOCUMENTS = "documents"
-_LEAST_KL = 1e-4
+_MIN_KL = 1e-4
 _FILLER_TOKENS = 130
 
 
@@ -84,7 +85,7 @@ def measure(
     ratio: options.TimedRatio = DEFAULT_RATIO,
 ) -> Report:
     """Each shape is set against a full prefill of its own prompt, along the gold answer."""
-    examples, unknown = options.examples(data, answered=True)[:limit], []
+    examples, unknown = load_or_sample(data, answered=True)[:limit], []
     rows: dict[str, list[dict[str, float]]] = {shape: [] for shape in (_DOCUMENTS, *SHAPES)}
     with target.runtime() as runtime:
         _add_fillers(runtime, examples, known)
@@ -95,7 +96,7 @@ def measure(
                 fused, logprobs = ask(shape)
                 full, reference = ask(shape, method="full", salt=uuid.uuid4().hex)  # Past the prefix cache.
                 row = {
-                    "kl": max(kl(reference, logprobs), _LEAST_KL),
+                    "kl": max(kl(reference, logprobs), _MIN_KL),
                     "find_ms": fused.phases_ms.get("find", 0.0),
                 }
                 row |= {"ttft_ms": fused.ttft_ms, "full_ms": full.ttft_ms}

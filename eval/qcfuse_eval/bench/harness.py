@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import typer
 
-from qcfuse.cli import options
-from qcfuse.cli.output import show, writing
+from qcfuse import cli_options as options
 from qcfuse.config import Settings
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.example import Example
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.terminal import show, writing
 from qcfuse_eval.machine import hardware
 
 if TYPE_CHECKING:
@@ -84,8 +84,7 @@ class Target:
         from fastapi.testclient import TestClient  # A GPU's machine may have no FastAPI.
 
         from qcfuse.server.app import create_app
-        from qcfuse.server.service import Defaults, Service
-        from qcfuse.server.workers import Workers
+        from qcfuse.server.service import Defaults, Service, Workers
 
         def ask(example: Example, **fields: Any) -> Json:
             body = {"messages": [user(example.question)], "documents": documents(example), **fields}

@@ -22,7 +22,7 @@ from qcfuse_eval.bench.harness import (
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.data.sample import CORPUS
 from qcfuse_eval.machine import hardware, memory_in_use
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 _FILE_BYTES = 20_000
 _TINY = "a tiny random model"

@@ -9,11 +9,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.models.spec import choose_device, named_dtype
-from qcfuse.progress import track
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     Report,
 )

@@ -16,55 +16,52 @@ import torch
 from transformers import GenerationConfig
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
+from qcfuse.cache.entry import MemoryEntry
+from qcfuse.cache.kv_cache import KVCache
+from qcfuse.cache.loader import STAGES_AHEAD
+from qcfuse.cache.transfer import IODeadline, host_bytes
 from qcfuse.config import Settings
-from qcfuse.correction.profile import load_profile
-from qcfuse.engines.chunks import ChunkStore
-from qcfuse.engines.lease import Lease
+from qcfuse.engines.chunk_store import ChunkStore, PinnedEntries
 from qcfuse.errors import RequestError
-from qcfuse.fusion.anchors import choose_anchors
-from qcfuse.fusion.seam import KV, Geometry, wait_for
-from qcfuse.fusion.selector import Selector
-from qcfuse.kv.backend import DISK, PAGE_CACHE
-from qcfuse.kv.buffers import host_bytes
-from qcfuse.kv.cache import KVCache
-from qcfuse.kv.entry import MemoryEntry
-from qcfuse.kv.guard import Guard
-from qcfuse.kv.source import STAGES_AHEAD
+from qcfuse.fusion.interface import KV, KVSpec, wait_for
+from qcfuse.fusion.method_api import Selector
+from qcfuse.fusion.probe import choose_anchors
+from qcfuse.model_profile import load_profile
 from qcfuse.models.spec import ModelSpec, choose_device, choose_kv_dtype
-from qcfuse.prompt.passages import owner_of
+from qcfuse.prompt.messages import owner_of
 from qcfuse.prompt.tokens import Chunk, Prompt
-from qcfuse.request import Recipe
+from qcfuse.request import EncodeParams
 from qcfuse.store.folder import StoreFolder
-from qcfuse.trace import Trace
+from qcfuse.store.kv_files import DISK, PAGE_CACHE
 from qcfuse.types import Passage
+from qcfuse.utils.trace import Trace
 from qcfuse_eval.bench.harness import (
     Report,
     scratch_folder,
 )
-from qcfuse_eval.bench.reads import drop_pages
 from qcfuse_eval.bench.shapes import shape_config
-from qcfuse_eval.machine import hardware
-from qcfuse_eval.report import table
+from qcfuse_eval.machine import drop_pages, hardware
+from qcfuse_eval.tables import table
 
 _CHUNK_TOKENS = 400
 _SINK_LAYER = 3
-_RECIPE = Recipe(tuple(range(200)), Selector.anchor_rule, Selector.anchor_share, "bench")
+_ENCODE_PARAMS = EncodeParams(tuple(range(200)), Selector.anchor_rule, Selector.anchor_share, "bench")
 
 
 def _write_entries(store: ChunkStore, chunks: Sequence[Chunk]) -> None:
     for chunk in chunks:
-        kv = store.geometry.empty(len(chunk.tokens), torch.device("cpu"))
+        kv = store.kv_spec.empty(len(chunk.tokens), torch.device("cpu"))
         kv = KV(*(half.view(torch.uint8).random_().view(half.dtype) for half in kv))
-        anchors = choose_anchors(torch.rand(len(chunk.tokens)), kv, _RECIPE.anchor_share)
-        store.cache.put([MemoryEntry(store.spec(chunk, _RECIPE), kv, anchors)]).result()
+        anchors = choose_anchors(torch.rand(len(chunk.tokens)), kv, _ENCODE_PARAMS.anchor_share)
+        store.cache.put([MemoryEntry(store.spec(chunk, _ENCODE_PARAMS), kv, anchors)]).result()
 
 
 def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, str | None]:
     """Ask the store for what the default method does, in its order. Gives ms, and the first hit's tier."""
-    started, guard = perf_counter(), Guard()
-    lease = Lease.take(store, prompt, _RECIPE, guard)
-    source, layers = lease.source(lease.placed, Trace()), range(store.geometry.layers)
+    started, io_deadline = perf_counter(), IODeadline()
+    pinned_entries = PinnedEntries.take(store, prompt, _ENCODE_PARAMS, io_deadline)
+    source, layers = pinned_entries.source(pinned_entries.placed, Trace()), range(store.kv_spec.layers)
     keys = source.keys(critical)
     source.anchors(critical)
     source.read_ahead()
@@ -75,8 +72,8 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
     while done in layers:
         done = source.stage(done)[0].stop
     wait_for(store.cache.device)
-    store.check(guard)
-    return 1000 * (perf_counter() - started), lease.found[0]
+    store.check(io_deadline)
+    return 1000 * (perf_counter() - started), pinned_entries.found[0]
 
 
 def _raw_reader(paths: Sequence[Path], steps: Sequence[int], layers: int) -> Callable[[int], float]:
@@ -111,7 +108,7 @@ def _tiers(
         )
     config.save_pretrained(folder)
     spec = ModelSpec(shape, folder, config, GenerationConfig())
-    geometry: Geometry = spec.geometry(config.dtype)
+    kv_spec: KVSpec = spec.kv_spec(config.dtype)
     critical = max(load_profile(StoreFolder(folder), spec).critical_layers)
     passages = [Passage(str(start)) for start in range(0, tokens, _CHUNK_TOKENS)]
     chunks = [
@@ -121,9 +118,15 @@ def _tiers(
     prompt = Prompt.around((0,), chunks, (0,))
     # The store asks no more than this of a model, as long as nothing has to be encoded.
     model: Any = SimpleNamespace(
-        geometry=geometry, device=device, rank=0, ranks=1, levels=None, blank=(), mean_over_ranks=lambda t: t
+        kv_spec=kv_spec,
+        device=device,
+        rank=0,
+        ranks=1,
+        quant_scales=None,
+        is_hybrid=False,
+        mean_over_ranks=lambda t: t,
     )
-    room, stored = 2 * tokens * geometry.token_bytes + (1 << 20), choose_kv_dtype(kv_dtype, config.dtype)
+    room, stored = 2 * tokens * kv_spec.token_bytes + (1 << 20), choose_kv_dtype(kv_dtype, config.dtype)
 
     def open_store(**budgets: Any) -> ChunkStore:
         settings = replace(
@@ -133,10 +136,10 @@ def _tiers(
 
     with closing((store := open_store()).cache):
         _write_entries(store, chunks)
-    specs = [store.spec(chunk, _RECIPE) for chunk in chunks]
+    specs = [store.spec(chunk, _ENCODE_PARAMS) for chunk in chunks]
     paths = [next((folder / "kv").glob(f"*/{own.name}.safetensors")) for own in specs]
     steps, cores = [own.layer_bytes for own in specs], os.cpu_count() or 1
-    raw_ms = _raw_reader(paths, steps, geometry.layers)
+    raw_ms = _raw_reader(paths, steps, kv_spec.layers)
     thread_counts = sorted({min(len(paths), count) for count in (cores, 2 * cores, 8, 32)})
     tiers: dict[str, dict[str, float]] = {}
     # From the disk no anchors are kept, so that they are read too.
@@ -160,7 +163,7 @@ def _tiers(
         # Both sides are medians, the raw one with its best number of threads.
         best = min((median(ms for n, ms in raw if n == threads) for threads, _ in raw), default=None)
         tiers[tier] = {
-            "bytes": geometry.layers * sum(steps),
+            "bytes": kv_spec.layers * sum(steps),
             "host_ms": median(host),
             "raw_ms": best or tiers[PAGE_CACHE]["raw_ms"],
         }

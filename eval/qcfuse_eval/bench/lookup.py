@@ -4,17 +4,130 @@ import random
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, median
+from time import process_time
 from typing import Annotated, Any
 
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer import Argument, Option
 
-from qcfuse.cli import options
-from qcfuse.monitoring.divergence import compare
+from qcfuse import cli_options as options
+from qcfuse.monitoring.audits import compare
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse_eval.bench import lookup_task
+from qcfuse.utils.terminal import notice
 from qcfuse_eval.bench.harness import Report, Target, report
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
+
+# A look-up task that a tiny model learns in minutes, and the training of one.
+#
+# Passages are random words with facts among them. A question names a key, whose value follows it in one
+# passage, or asks for the latest value that was set, which depends on the passages' order.
+
+_UNKNOWN, _ASK, _SET, LATEST = "<unk>", "Question:", "set", "latest"
+_FILLERS, _KEYS, _VALUES = ([f"{letter}{number}" for number in range(48)] for letter in "wkv")
+_WORDS = {
+    word: at for at, word in enumerate([_UNKNOWN, "</s>", _ASK, _SET, LATEST, *_FILLERS, *_KEYS, *_VALUES])
+}
+_STAGES = ((2, 6), (4, 12), (6, 40))
+"""Passages, and the words of each. Training moves on once it has learned a stage."""
+PASSAGES, PASSAGE_WORDS = _STAGES[-1]
+_BATCH_TOKENS, _LEARNING_RATE = 1536, 2e-3
+
+_COMMON = {"vocab_size": len(_WORDS), "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+_COMMON |= {"num_key_value_heads": 4, "max_position_embeddings": 8192, "eos_token_id": 1, "bos_token_id": 1}
+# Their MLPs are in the proportion of Qwen3.5's. A narrower hybrid spends its time on calls, not arithmetic.
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+KINDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "latent": (
+        "deepseek_v3",
+        {"num_hidden_layers": 3, "first_k_dense_replace": 3, "q_lora_rank": None, "kv_lora_rank": 64}
+        | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32, "initializer_range": 0.06},
+    ),
+    "delta-rule": (
+        "qwen3_5_text",
+        {**_HYBRID, "hidden_size": 512, "intermediate_size": 1792}
+        | {"head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "initializer_range": 0.03},
+    ),
+    "mamba": (
+        "granitemoehybrid",
+        {**_HYBRID, "hidden_size": 384, "intermediate_size": 1344, "shared_intermediate_size": 1344}
+        | {"num_local_experts": 0, "attention_multiplier": 0.18, "mamba_expand": 1}
+        | {"mamba_n_heads": 12, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+        | {"initializer_range": 0.035},
+    ),
+}
+
+
+def make_up(draw: random.Random, count: int, words: int) -> tuple[list[str], dict[str, str]]:
+    """Passages, and the answer to each question about them."""
+    keys, answers, passages = iter(draw.sample(_KEYS, len(_KEYS))), dict[str, str](), []
+    setting = draw.sample(range(count), min(2, count))
+    for number in range(count):
+        facts = [(next(keys), draw.choice(_VALUES)) for _ in range(2)]
+        facts += [(_SET, draw.choice(_VALUES))] * (number in setting)
+        answers |= {LATEST if key == _SET else key: value for key, value in facts}
+        parts = [
+            *map(" ".join, facts),
+            *draw.choices([*_FILLERS, _UNKNOWN], k=max(0, words - 2 * len(facts))),
+        ]
+        passages.append(" ".join(draw.sample(parts, len(parts))))
+    return passages, answers
+
+
+def _batch(draw: random.Random, count: int, words: int) -> tuple[torch.Tensor, int]:
+    """Prompts that end in every question with its answer, and how many those are."""
+    rows, opening = [], [_UNKNOWN] * draw.randint(1, words)
+    for _ in range(_BATCH_TOKENS // (count * (words + 6))):
+        passages, answers = make_up(draw, count, words)
+        asked = (f"{_ASK} {key} {answers[key]}" for key in draw.sample(list(answers), len(answers)))
+        rows.append([_WORDS[word] for word in " ".join([*opening, *passages, *asked]).split()])
+    return torch.tensor(rows), len(answers)
+
+
+def train(kind: str, folder: Path, minutes: float) -> None:
+    """Saves a model of that kind, once it has learned the task or the time is up."""
+    torch.manual_seed(0)
+    model_type, settings = KINDS[kind]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | settings))
+    for name, rates in model.named_parameters():
+        if name.endswith("A_log"):  # Some heads start with a long memory, as a large model's have.
+            rates.data = torch.linspace(-6, 1, len(rates))
+    optimiser = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.98))
+    blocks = {"chunk_size": 16} if kind == "delta-rule" else {}  # Short prompts are padded to whole ones.
+    draw, deadline = random.Random(0), process_time() + 60 * minutes
+    for number, stage in enumerate(_STAGES):
+        right, learned = torch.zeros(2), 0.93 if stage == _STAGES[-1] else 0.8
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE / (1 + number)
+        while right.min() < learned and process_time() < deadline:
+            tokens, questions = _batch(draw, *stage)
+            keys, values = tokens[:, 1 - 3 * questions :: 3], tokens[:, 2 - 3 * questions :: 3]
+            output = model(tokens, use_cache=False, output_hidden_states=True, **blocks)
+            logits = output.logits[:, 1 - 3 * questions :: 3]
+            loss = cross_entropy(logits.flatten(0, 1), values.flatten())
+            if kind == "latent":  # With no convolution, it would take long to start looking one token back.
+                guessed = model.lm_head(model.model.norm(output.hidden_states[1][:, 1:]))
+                loss = loss + cross_entropy(guessed.flatten(0, 1), tokens[:, :-1].flatten()) * (number == 0)
+            optimiser.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimiser.step()
+            hits, is_latest = (logits.argmax(-1) == values).float(), keys == _WORDS[LATEST]
+            right.lerp_(torch.stack([hits[~is_latest].mean(), hits[is_latest].mean()]), 0.15)
+        notice(f"Stage {number + 1} of {len(_STAGES)}: {right[0]:.0%} of keys, {right[1]:.0%} of the latest.")
+    words = Tokenizer(models.WordLevel(_WORDS, _UNKNOWN))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", chat_template=template).save_pretrained(
+        folder
+    )
+    model.save_pretrained(folder)
+
+
+# Fusion on a tiny model that has been trained to use its context, for designs with no small real model.
 
 _WAYS: dict[str, dict[str, Any]] = {"full": {"method": "full"}, "default": {}, "ratio 0": {"ratio": 0}}
 _TIMED_PASSAGE_WORDS = 200
@@ -24,12 +137,8 @@ def scores(runtime: Runtime, questions: int) -> dict[str, dict[str, float]]:
     """For each way: the share of right answers to each kind of question, and the KL from full prefill."""
     draw, found = random.Random(1), defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
     for number in range(questions):
-        passages, answers = lookup_task.make_up(draw, lookup_task.PASSAGES, lookup_task.PASSAGE_WORDS)
-        key = (
-            lookup_task.LATEST
-            if number % 2
-            else draw.choice([own for own in answers if own != lookup_task.LATEST])
-        )
+        passages, answers = make_up(draw, PASSAGES, PASSAGE_WORDS)
+        key = LATEST if number % 2 else draw.choice([own for own in answers if own != LATEST])
         wanted, logprobs = runtime.prompts.text_tokens(answers[key]), {}
         for way, asked in _WAYS.items():
             stream = runtime.generate(Query.of(key, passages=passages, max_tokens=1, scored=wanted, **asked))
@@ -44,9 +153,7 @@ def scores(runtime: Runtime, questions: int) -> dict[str, dict[str, float]]:
 
 def times(runtime: Runtime, tokens: int, repeats: int) -> dict[str, float]:
     """The median TTFT of each way, which take turns."""
-    passages, answers = lookup_task.make_up(
-        random.Random(2), tokens // _TIMED_PASSAGE_WORDS, _TIMED_PASSAGE_WORDS
-    )
+    passages, answers = make_up(random.Random(2), tokens // _TIMED_PASSAGE_WORDS, _TIMED_PASSAGE_WORDS)
     found = defaultdict(list)
     for _ in range(repeats + 1):
         for way, asked in _WAYS.items():
@@ -70,7 +177,7 @@ def measure(
 ) -> Report:
     folder = keep or scratch / "model"
     if not (folder / "config.json").exists():
-        lookup_task.train(options.one_of(lookup_task.KINDS, kind, "kind"), folder, minutes)
+        train(options.one_of(KINDS, kind, "kind"), folder, minutes)
     with Target(str(folder), "cpu", "float32").runtime() as runtime:
         found, ttft_ms = scores(runtime, limit), times(runtime, tokens, repeats)
     ways = {

@@ -6,16 +6,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.example import Example
-from qcfuse.progress import track
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     Report,
     Target,
     report,
 )
-from qcfuse_eval.report import table
+from qcfuse_eval.data.datasets import load_or_sample
+from qcfuse_eval.tables import table
 
 _SIDES = {"planned": {}, "never": {"method": "full"}, "always": {"on_miss": "inline"}}
 _HOPELESS = 3
@@ -33,7 +34,7 @@ def measure(
 ) -> Report:
     """The planner is told nothing, and at each new rate its request goes first. A slowdown of 0 is no cap."""
     caps = [0, *sorted(percent / 100 for percent in options.whole_numbers(slowdowns, "--slowdowns"))]
-    examples, cases = options.examples(data)[:limit], []
+    examples, cases = load_or_sample(data)[:limit], []
     with target.service(ratio, tiers=False) as (service, stats_of):
 
         def ask(example: Example, side: str) -> tuple[float, dict[str, Any]]:
@@ -47,7 +48,7 @@ def measure(
         full, readers = [ask(example, "never") for example in examples], chunks.cache.readers
         tokens_per_s = median(1000 * stats["context_tokens"] / ms for ms, stats in full)
         for slowdown in track(caps, "Timing", enabled=True):
-            readers.cap = tokens_per_s * chunks.geometry.token_bytes / slowdown if slowdown else None
+            readers.cap = tokens_per_s * chunks.kv_spec.token_bytes / slowdown if slowdown else None
             turns: dict[str, list[float]] = {side: [] for side in _SIDES}
             plans = []
             for example in examples:

@@ -12,18 +12,18 @@ from typing import Annotated, Any
 import httpx
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec, choose_device
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse_eval.bench.harness import (
     Report,
     Target,
 )
 from qcfuse_eval.bench.indexing import corpus_words, prose
-from qcfuse_eval.bench.sglang_server import (
+from qcfuse_eval.bench.servers import (
     PLUGIN_OFF,
     PLUGIN_ON,
     SGLangArguments,
@@ -32,9 +32,10 @@ from qcfuse_eval.bench.sglang_server import (
     product_s,
     sglang_server,
 )
-from qcfuse_eval.bench.ttft_sweep import at_length
+from qcfuse_eval.bench.ttft import at_length
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 _SIDES = {"off": PLUGIN_OFF, "on": PLUGIN_ON}
 _NEW_CHARACTERS = 1200
@@ -102,7 +103,7 @@ def measure(
     if context_tokens:
         examples = at_length(prompts, data, limit + 1, context_tokens)
     else:
-        examples = options.examples(data)[: limit + 1]
+        examples = load_or_sample(data)[: limit + 1]
     if len(examples) < 2:
         raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}

@@ -7,22 +7,22 @@ from typing import Annotated, Any
 from typer import Option
 
 from qcfuse import Source, Stats
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import RequestError
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
-from qcfuse.progress import track
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     AnyEngine,
     Report,
     report,
 )
 from qcfuse_eval.data.generated import generate
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 CASES = ("no cache", "prefix hit", "reordered, prefix cache", "reordered, fusion")
 
@@ -57,7 +57,7 @@ def measure(
     if len(sizes := sorted(options.whole_numbers(lengths, "--lengths"))) < 2:
         raise RequestError(f"--lengths is {lengths!r}. Give two or more whole numbers, such as 512,1024.")
     spec, rows = ModelSpec.find(target.model), list[dict[str, Any]]()
-    token_bytes = spec.geometry(choose_dtype(target.dtype, choose_device(target.device), spec)).token_bytes
+    token_bytes = spec.kv_spec(choose_dtype(target.dtype, choose_device(target.device), spec)).token_bytes
     # Room for both orders of the longest prompt, and some to spare.
     with target.runtime(prefix_budget=token_bytes * (3 * sizes[-1] + 2048)) as runtime:
         _ask(runtime, "Hello.", [])

@@ -19,19 +19,18 @@ import httpx
 import numpy as np
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse.cache.costs import Compute, Costs, Sizes
 from qcfuse.errors import EngineError, RequestError
-from qcfuse.kv.planning.costs import Compute, Costs
-from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
-from qcfuse.progress import notice
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse.server.service import Defaults
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Passage
+from qcfuse.utils.terminal import notice
 from qcfuse_eval.bench.harness import Json, Report, Target, in_own_process, user
-from qcfuse_eval.bench.sglang_server import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, generate, sglang_server
+from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, generate, sglang_server
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.estimating.estimate import replay_log
 from qcfuse_eval.estimating.finding import Traffic
 from qcfuse_eval.estimating.forecast import Queue, Seconds
@@ -39,12 +38,12 @@ from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.ragpulse import RagPulse
 from qcfuse_eval.estimating.replay import Replay
 from qcfuse_eval.machine import hardware
-from qcfuse_eval.planning.rates import measure_random_layers
-from qcfuse_eval.report import table
+from qcfuse_eval.planning import measure_random_layers
+from qcfuse_eval.tables import table
 
 _SEED = 1
 _BOUND_IN_PREFILLS = 5
-_STEP, _MOST_STEPS = 1.3, 6
+_STEP, _MAX_STEPS = 1.3, 6
 _OVERLOAD = 1.5
 """A server that completes so much less than it is offered is at its limit."""
 _FEW_ROWS, _REPEATS = 32, 3
@@ -72,7 +71,7 @@ def highest_rate(run: Callable[[float], Load], offered: float, bound_s: float) -
     loads = [run(offered)]
     is_within = loads[0].p90_s <= bound_s
     while (loads[-1].p90_s <= bound_s) == is_within:
-        if len(loads) > _MOST_STEPS or (is_within and loads[-1].offered > _OVERLOAD * loads[-1].completed):
+        if len(loads) > _MAX_STEPS or (is_within and loads[-1].offered > _OVERLOAD * loads[-1].completed):
             return loads[-1].completed * is_within, loads
         loads.append(run(loads[-1].offered * (_STEP if is_within else 1 / _STEP)))
     low, high = sorted(loads[-2:], key=lambda load: load.p90_s)
@@ -120,7 +119,7 @@ def _sglangs_rates(http: httpx.Client, sizes: Sizes, typical: range) -> Compute:
         replies = [generate(http, 1, input_ids=prefix + draw(k=len(positions))) for _ in range(_REPEATS)]
         return positions, median(reply["ms"] for reply in replies) / 1000
 
-    return Compute.between(sizes, sizes.geometry.layers, timed(range(_FEW_ROWS)), timed(typical))
+    return Compute.between(sizes, sizes.kv_spec.layers, timed(range(_FEW_ROWS)), timed(typical))
 
 
 def _requests(
@@ -132,15 +131,15 @@ def _requests(
         chats = [list(own.query.messages) for own in islice(pulse.requests(Defaults(), BadLines()), limit)]
         text = "\n".join(chat[0]["content"] for chat in chats)
         return chats, [passage for passage in pulse.passages() if passage.text in text]
-    examples = options.examples(data)[:limit]
+    examples = load_or_sample(data)[:limit]
     chats = [[user("".join(map(render, example.passages)) + example.question)] for example in examples]
     return chats, [passage for example in examples for passage in example.passages]
 
 
 def _replayed(log: Path, store: Path, spec: ModelSpec, sizes: Sizes, pool_tokens: int) -> Replay:
     folder = StoreFolder(store)
-    folder.settings = folder.settings.overridden(prefix_budget=pool_tokens * sizes.geometry.token_bytes)
-    replay = Replay(folder, spec, sizes.geometry, sizes.kv_dtype)
+    folder.settings = folder.settings.overridden(prefix_budget=pool_tokens * sizes.kv_spec.token_bytes)
+    replay = Replay(folder, spec, sizes.kv_spec, sizes.kv_dtype)
     replay_log(replay, Traffic(log, folder, Defaults("find"), rate=1, indexed=False))
     return replay
 

@@ -9,19 +9,19 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import DocumentError
-from qcfuse.progress import track
 from qcfuse.query import DEFAULT_TOP_K, Query
 from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
 from qcfuse.rag.corpus import Corpus
 from qcfuse.rag.files import read_bytes
 from qcfuse.types import Passage
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     Report,
 )
-from qcfuse_eval.data.layouts import from_record
+from qcfuse_eval.data.formats import from_record
 
 _PASSAGES_A_COMMIT = 128
 

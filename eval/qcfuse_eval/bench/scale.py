@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime

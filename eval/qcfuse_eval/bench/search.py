@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_TENANT
-from qcfuse.progress import track
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
 from qcfuse.rag.corpus import Corpus
 from qcfuse.types import Passage
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     Report,
     user,

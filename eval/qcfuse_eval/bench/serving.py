@@ -16,11 +16,11 @@ import httpx
 import numpy as np
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.example import Example
-from qcfuse.progress import track
+from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.harness import (
     AnyEngine,
     Json,
@@ -29,8 +29,9 @@ from qcfuse_eval.bench.harness import (
     scratch_folder,
     user,
 )
-from qcfuse_eval.bench.local_service import local_service
-from qcfuse_eval.report import table
+from qcfuse_eval.bench.servers import local_service
+from qcfuse_eval.data.datasets import load_or_sample
+from qcfuse_eval.tables import table
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,7 @@ def measure(
         raise RequestError(f"--hits is {hits!r}. Give whole percentages, such as 0,50,100.")
     if method == "full":
         raise RequestError("Method 'full' is the unfused side. Choose another for the fused one.")
-    examples, rates = options.examples(data), [int(part) / 100 for part in hits.split(",")]
+    examples, rates = load_or_sample(data), [int(part) / 100 for part in hits.split(",")]
     headers = {"Authorization": f"Bearer {key}"} if url and (key := os.environ.get("OPENAI_API_KEY")) else {}
     with ExitStack() as stack:
         if url is None:

@@ -12,12 +12,13 @@ from typing import Annotated, Any
 import httpx
 from typer import Option
 
-from qcfuse.cli import options
+from qcfuse import cli_options as options
 from qcfuse.models.spec import choose_device
-from qcfuse.monitoring import summary
-from qcfuse.prompt.passages import render
+from qcfuse.monitoring import metrics
+from qcfuse.prompt.messages import render
 from qcfuse_eval.bench.harness import Report, Target
-from qcfuse_eval.bench.sglang_server import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, in_turns, sglang_server
+from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, in_turns, sglang_server
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 
 _PASSAGES, _PASSAGES_A_PROMPT = 24, 5
@@ -55,7 +56,7 @@ def measure(
     max_tokens: options.MaxTokens = 8,
 ) -> Report:
     """Each start has an empty store, so its callers also bear the learning and encoding of the passages."""
-    examples, draw = options.examples(data), random.Random(0)
+    examples, draw = load_or_sample(data), random.Random(0)
     passages = list(dict.fromkeys(render(own) for example in examples for own in example.passages))[
         :_PASSAGES
     ]
@@ -70,7 +71,7 @@ def measure(
     for number, side in in_turns(list(sides), rounds):
         with sglang_server(target, scratch / f"{side}-{number}", sides[side], arguments) as http:
             replies[side] += _ask_all(http, prompts, max_tokens, pause)
-            shadowed += summary.summarise(http.get("/metrics").text)["shadowed"]
+            shadowed += metrics.summarise(http.get("/metrics").text)["shadowed"]
     ttft_ms = {side: median(ms for ms, _ in own) for side, own in replies.items()}
     late_ms = {
         side: median(ms for at, (ms, _) in enumerate(own) if at % limit >= limit // 2)

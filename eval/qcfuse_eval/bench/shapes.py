@@ -9,13 +9,18 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from qcfuse.correction.features import describe
-from qcfuse.correction.files import file_name, fitted_for, serialise
-from qcfuse.correction.profile import Fitted, Profile, save_profile
-from qcfuse.correction.ranker import Ranker, layers_to_read
-from qcfuse.correction.shift import Correction
 from qcfuse.errors import RequestError
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.correction import (
+    Correction,
+    Ranker,
+    describe,
+    file_name,
+    fitted_for,
+    layers_to_read,
+    serialise,
+)
+from qcfuse.fusion.interface import KV
+from qcfuse.model_profile import Fitted, ModelProfile, save_profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.store.folder import StoreFolder
@@ -99,19 +104,19 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
 
 def save_random_calibration(folder: StoreFolder, spec: ModelSpec) -> None:
     """A shift and a ranker of random numbers, which cost a request what fitted ones do."""
-    geometry, draw = spec.geometry(torch.float32), torch.Generator().manual_seed(0)
-    layers = layers_to_read(critical := round(_CRITICAL_SHARE * geometry.layers), geometry.layers)
+    kv_spec, draw = spec.kv_spec(torch.float32), torch.Generator().manual_seed(0)
+    layers = layers_to_read(critical := round(_CRITICAL_SHARE * kv_spec.layers), kv_spec.layers)
     features = describe(*[torch.arange(8)] * 3).shape[1]
     columns = 2 * len(layers) * spec.config.num_attention_heads + 3 + features + 1  # See `evidence`.
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=draw) / 100
 
-    shifts = KV(*noise(2, geometry.layers, features, geometry.kv_heads, geometry.head_size))
+    shifts = KV(*noise(2, kv_spec.layers, features, kv_spec.kv_heads, kv_spec.head_size))
     ranker = Ranker(torch.tensor(layers), noise(columns, _RANKER_UNITS), *map(noise, [_RANKER_UNITS] * 2))
     identity = fitted_for(spec.fingerprint(), PromptBuilder(spec).primer(None))
     folder.save(folder.settings.overridden(model=spec.name))
     folder.write(
         folder.path / file_name("random"), serialise(Correction(shifts, noise(features), ranker), identity)
     )
-    save_profile(folder, spec, Profile((critical,), correction=Fitted("random", _CALIBRATED_RATIO)), {})
+    save_profile(folder, spec, ModelProfile((critical,), correction=Fitted("random", _CALIBRATED_RATIO)), {})

@@ -1,182 +1,228 @@
-"""Time to first token, fused against unfused, in one interleaved run."""
+"""Time to first token, over questions, ratios and lengths."""
 
-import uuid
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from functools import partial
-from statistics import median
-from time import perf_counter
-from typing import Any, cast
+from importlib.metadata import version
+from pathlib import Path
+from textwrap import indent
+from typing import Annotated, Any
 
-from qcfuse.config import DEFAULT_TENANT
-from qcfuse.engines.embedded.engine import EmbeddedEngine
+from typer import Option
+
+from qcfuse import cli_options as options
+from qcfuse.config import DEFAULT_METHOD, parse_size
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
-from qcfuse.kv.readers import Readers
-from qcfuse.methods.registry import resolve_method
-from qcfuse.progress import track
-from qcfuse.query import Query
-from qcfuse.runtime import Runtime
-from qcfuse.trace import Interval, Trace
-from qcfuse_eval.bench.peers import LlamaCpp, products_ms
-from qcfuse_eval.bench.reads import drop_pages
-from qcfuse_eval.bench.stock import Stock
+from qcfuse.fusion.registry import resolve_method
+from qcfuse.models.spec import ModelSpec
+from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.trace import Interval
+from qcfuse_eval.bench.baselines import LlamaCpp
+from qcfuse_eval.bench.harness import AnyEngine, Report
+from qcfuse_eval.bench.indexing import unique_passages
+from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
+from qcfuse_eval.bench.ttft_timer import Setup, Timer, measure_peaks
+from qcfuse_eval.data.datasets import Shape, load_or_sample, load_task
+from qcfuse_eval.machine import hardware
+from qcfuse_eval.plots import plot_ttft
+from qcfuse_eval.tables import table
+from qcfuse_kernels.quantise import dtype_name
 
-Turn = dict[str, Any]
+# The results of `ttft`, as text and as a trace.
 
-
-@dataclass(frozen=True)
-class Setup:
-    method: str
-    ratios: Sequence[float | None]
-    """None is the default."""
-    repeats: int
-    cold: bool
-    tier: str
-    read_rate: float | str | None
-    """In bytes a second. A word makes loading alone take as long as computing alone."""
-    on_miss: str
-    peers: bool = False
-    """Whether to time our own full prefill too, and on a CPU the matrix products."""
+_PEERS = {
+    "own_ms": "Our own full prefill, with the same kernels,",
+    "llama_cpp_ms": "llama.cpp",
+}
+_THREADS = ("phases", "layers", "reads")
 
 
-@dataclass
-class Timer:
-    """The unfused side is stock Transformers or, on SGLang, its own prefill."""
-
-    runtime: Runtime
-    setup: Setup
-    spans: list[Interval] = field(default_factory=list)
-    """Of the last fused request."""
-    encoded_tokens: int = 0
-    encoding_s: float = 0.0
-    stock: Stock | None = None
-    llama_cpp: LlamaCpp | None = None
-    _warm: bool = False
-
-    @property
-    def _meter(self) -> Readers | None:
-        return self.runtime.engine.chunks.cache.readers if self.runtime.engine.chunks else None
-
-    def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        """One for each ratio."""
-        questions = [self._question(example) for example in track(examples, "Timing", enabled=True)]
-        usual = self.runtime.profile.ratio_for(resolve_method(self.setup.method))
-        return [
-            _case(usual if ratio is None else ratio, own)
-            for ratio, own in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
-        ]
-
-    def _question(self, example: Example) -> list[Turn]:
-        setup = self.setup
-        self._prepare(example)
-        rounds = []
-        for _ in range(setup.repeats):
-            fused = [self._capped(example, ratio) for ratio in setup.ratios]
-            rounds.append((self._others_ms(example, fused[0]["prompt"]), fused))
-        others = {side: median(times[side] for times, _ in rounds) for side in rounds[0][0]}
-        by_ratio = zip(*(fused for _, fused in rounds), strict=True)
-        middle = [sorted(turns, key=lambda turn: turn["fused_ms"])[setup.repeats // 2] for turns in by_ratio]
-        if setup.peers and self.runtime.device.type == "cpu":
-            module = cast(EmbeddedEngine, self.runtime.engine).model.module
-            for turn, ratio in zip(middle, setup.ratios, strict=True):
-                turn["products_ms"] = products_ms(module, partial(self._ask, example, setup.method, ratio))
-        return [{k: v for k, v in turn.items() if k != "prompt"} | others for turn in middle]
-
-    def _prepare(self, example: Example) -> None:
-        """The offline step, and before the first question one untimed run of each side."""
-        runtime, setup = self.runtime, self.setup
-        if selector := resolve_method(setup.method):
-            started = perf_counter()
-            encoded = runtime.precompute(example.passages, lambda passage: passage, selector, DEFAULT_TENANT)
-            chunks = set(runtime.chunks(example.passages, DEFAULT_TENANT, ""))
-            if self._warm and encoded == len(chunks):
-                self.encoding_s += perf_counter() - started
-                self.encoded_tokens += sum(len(chunk.tokens) for chunk in chunks)
-            if runtime.engine.chunks:
-                runtime.engine.chunks.load_anchors(list(chunks), runtime.recipe(selector, DEFAULT_TENANT, ""))
-        on_gpu = runtime.device.type == "cuda"
-        if not self._warm or setup.tier != "disk" or on_gpu:
-            prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
-        if not self._warm and self._meter:
-            self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
-        if not self._warm or on_gpu:  # There, cuDNN makes a plan for each new length.
-            self._others_ms(example, prompt)
-        self._warm = True
-
-    def _others_ms(self, example: Example, prompt: Sequence[int]) -> dict[str, float]:
-        times = {"stock_ms": self.stock.ttft_ms(prompt) if self.stock else self._own_ms(example)}
-        if self.setup.peers:
-            times["own_ms"] = self._own_ms(example)
-        if self.llama_cpp:
-            times["llama_cpp_ms"] = self.llama_cpp.ttft_ms(prompt)
-        return times
-
-    def _own_ms(self, example: Example) -> float:
-        salt = uuid.uuid4().hex  # It foils the prefix cache.
-        return self._ask(example, "full", 1, salt)["fused_ms"]
-
-    def _capped(self, example: Example, ratio: float | None) -> Turn:
-        rate, meter, alone = self.setup.read_rate, self._meter, {}
-        if meter and rate:
-            meter.cap = None
-            free = self._ask(example, self.setup.method, ratio)
-            if not free["bytes_read"]:
-                raise RequestError("No KV is read from disk in this run, so there are no reads to cap.")
-            meter.cap = rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
-            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / float(rate)}
-        if self.setup.cold:
-            drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
-        return self._ask(example, self.setup.method, ratio) | alone
-
-    def _ask(self, example: Example, method: str, ratio: float | None, salt: str = "") -> Turn:
-        before = self._meter.bytes_read if self._meter else 0
-        options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
-        options["on_miss"] = self.setup.on_miss
-        query = Query.of(example.question, passages=example.passages, **options)
-        stream = self.runtime.generate(query, trace := Trace())
-        answer = stream.finish()
-        if self.runtime.engine.chunks:  # Chunks have moved up before the next timing.
-            self.runtime.engine.chunks.cache.flush().result()
-        stats = answer.stats
-        self.spans = self.spans if salt else trace.intervals
-        return {
-            "prompt": answer.prompt_token_ids,
-            "prompt_tokens": stats.prompt_tokens,
-            "recomputed_tokens": stats.recomputed_tokens,
-            "plan": stats.plan and asdict(stats.plan),
-            "chunk_misses": stats.chunk_misses,
-            "tier_hits": stats.tier_hits,
-            "fused_ms": stats.ttft_ms,
-            "phases_ms": stats.phases_ms,
-            "rows": stats.prompt_tokens - stream.cached_tokens,
-            "probe_rows": stream.prefill.selection_rows,
-            "bytes_needed": stats.reused_tokens * self.runtime.engine.stored_geometry.token_bytes,
-            "bytes_read": self._meter.bytes_read - before if self._meter else None,
-        }
-
-
-def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
-    """Medians. A floor is what the rows would cost at the unfused side's time for a row."""
-    figures = [name for name, value in questions[0].items() if isinstance(value, int | float)]
-    case = {"ratio": ratio, **{name: median(q[name] for q in questions) for name in figures}}
-    phases = dict.fromkeys(phase for question in questions for phase in question["phases_ms"])
-    floors = {
-        phase: median(q["stock_ms"] * q[rows] / q["prompt_tokens"] for q in questions)
-        for phase, rows in (("probe", "probe_rows"), ("recompute", "rows"))
-    }
-    choosing = [
-        sum(q["phases_ms"].get(p, 0) for p in ("probe", "drift", "select")) / q["fused_ms"] for q in questions
+def _describe_case(case: dict[str, Any], result: dict[str, Any]) -> list[str]:
+    floors, rows = case["floors_ms"], {"probe": case["probe_rows"], "recompute": case["rows"]}
+    phases = [(phase, ms, floors.get(phase), rows.get(phase)) for phase, ms in case["phases_ms"].items()]
+    lines = [
+        "",
+        f"Median TTFT of {len(case['questions'])} questions of {case['prompt_tokens']:,.0f} tokens: "
+        f"{result['baseline']} ({result['stock_dtype']}) {case['stock_ms']:,.0f} ms, "
+        f"{result['method']} at ratio {case['ratio']} ({result['kv_dtype']} KV) {case['fused_ms']:,.0f} ms: "
+        f"{case['speedup']:.2f}x, of {case['best_speedup']:.2f}x at the floor.",
+        indent(table({"phase": "{}", "ms": "{:.1f}", "floor, ms": "{:.1f}", "rows": "{:.0f}"}, phases), "  "),
+        f"  Probe and selection take {case['selection_share']:.1%}.",
     ]
-    if "load_ms" in case:
-        case["over_the_larger"] = median(
-            q["fused_ms"] / max(q["load_ms"], q["compute_ms"]) for q in questions
+    for side, name in _PEERS.items():
+        if ms := case.get(side):
+            lines.append(f"  {name} takes {ms:,.0f} ms: fusion is {ms / case['fused_ms']:.2f}x sooner.")
+    if ms := case.get("products_ms"):
+        lines.append(f"  Fusion's linear layers alone take {ms:,.0f} ms, for {case['stock_ms'] / ms:.2f}x.")
+    if "bytes_read" in case:
+        read, needed = case["bytes_read"] / 1e6, case["bytes_needed"] / 1e6
+        lines.append(
+            f"  Read {read:,.1f} MB from files. The floor, the KV that is reused, is {needed:,.1f} MB."
         )
-    return case | {
-        "speedup": case["stock_ms"] / case["fused_ms"],
-        "best_speedup": case["stock_ms"] / sum(floors.values()),
-        "selection_share": median(choosing),
-        "phases_ms": {phase: median(q["phases_ms"].get(phase, 0.0) for q in questions) for phase in phases},
-        "floors_ms": floors,
-        "questions": list(questions),
+    if "load_ms" in case:
+        lines.append(
+            f"  Loading alone: {case['load_ms']:,.0f} ms. Computing: {case['compute_ms']:,.0f} ms. "
+            f"TTFT is {case['over_the_larger']:.2f}x the larger."
+        )
+    if misses := sum(question["chunk_misses"] for question in case["questions"]):
+        lines.append(f"  {misses} chunks were not cached, and their encoding is in the times.")
+    if strays := sum(
+        n for q in case["questions"] for tier, n in q["tier_hits"].items() if tier != result["tier"]
+    ):
+        lines.append(f"  {strays} chunks came from another tier than {result['tier']}.")
+    return lines
+
+
+def describe(result: dict[str, Any]) -> str:
+    where = f"{result['tier']}{', with a cold page cache' if result['cold'] else ''}"
+    lines = [f"{result['model']} on {result['hardware']}. KV from: {where}."]
+    for case in result["cases"]:
+        lines += _describe_case(case, result)
+    if rate := result["encoding_tokens_per_s"]:
+        stock = result["stock_tokens_per_s"]
+        lines += [
+            "",
+            f"KV was computed and stored at {rate:,.0f} tokens/s: {rate / stock:.2f} of the unfused rate.",
+        ]
+    if peaks := result.get("peak_memory_bytes"):
+        fused, stock = peaks["fused"] / 1e6, peaks["stock"] / 1e6
+        lines += ["", f"Peak memory: stock {stock:,.0f} MB, fused {fused:,.0f} MB: {fused / stock:.2f}x."]
+    return "\n".join(lines)
+
+
+def chrome_trace(spans: Sequence[Interval]) -> dict[str, Any]:
+    """For chrome://tracing or Perfetto."""
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": 0, "tid": number, "args": {"name": name}}
+        for number, name in enumerate(_THREADS)
+    ]
+    for name, layer, start_ms, end_ms in spans:
+        thread = "phases" if layer is None else "layers" if name == "layer" else "reads"
+        label = name if layer is None else f"{name} {layer}"
+        times = {"ts": 1000 * start_ms, "dur": 1000 * (end_ms - start_ms)}
+        events.append({"ph": "X", "name": label, "pid": 0, "tid": _THREADS.index(thread), **times})
+    return {"traceEvents": events}
+
+
+# Time to first token, over questions, ratios and lengths.
+
+_BALANCED = "balanced"
+_TIERS = ("disk", "cpu", "device")
+_PASSAGE_CHARACTERS = 1000
+_TIER_BYTES = 8 * 10**9
+
+
+def at_length(prompts: PromptBuilder, data: Path | None, limit: int, tokens: int) -> list[Example]:
+    if data:
+        return load_task(
+            str(data.resolve()), Shape(limit, tokens), lambda text: len(prompts.text_tokens(text))
+        )
+    contexts = (unique_passages(prompts, f"{tokens} {n}", tokens, _PASSAGE_CHARACTERS) for n in range(limit))
+    return [Example("What do these passages say about the harbour and its ferries?", own) for own in contexts]
+
+
+def _result(model: str, timer: Timer, cases: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first case's figures stand at the top level too."""
+    runtime, setup = timer.runtime, timer.setup
+    questions = [q for case in cases if case["ratio"] == cases[0]["ratio"] for q in case["questions"]]
+    return {
+        "model": model,
+        "method": setup.method,
+        "tier": setup.tier,
+        "cold": setup.cold,
+        "hardware": hardware(runtime.device),
+        "versions": {package: version(package) for package in ("torch", "transformers")},
+        "baseline": "stock Transformers" if timer.stock else "SGLang's own prefill",
+        "stock_dtype": str((timer.stock or runtime).dtype).removeprefix("torch."),
+        "kv_dtype": dtype_name(runtime.engine.stored_kv_spec.dtype),
+        "encoding_tokens_per_s": timer.encoded_tokens / timer.encoding_s if timer.encoding_s else None,
+        "stock_tokens_per_s": 1000
+        * sum(q["prompt_tokens"] for q in questions)
+        / sum(q["stock_ms"] for q in questions),
+        **cases[0],
+        "cases": cases,
     }
+
+
+def measure(
+    target: AnyEngine,
+    scratch: Path,
+    data: options.Data = None,
+    limit: options.Limit = 10,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each question, on each side.")] = 3,
+    shape: Annotated[str | None, Option(help="Random weights in this shape, such as Llama-3.1-8B.")] = None,
+    layers: Annotated[int | None, Option(min=1, help="Cut the shape to this depth.")] = None,
+    calibrated: Annotated[
+        bool, Option("--calibrated", help="Give it a random correction and ranker, at ratio 0.1.")
+    ] = False,
+    method: options.Method = DEFAULT_METHOD,
+    ratio: Annotated[
+        str | None, Option(help="Shares of passage tokens to recompute.  [default: the model's]")
+    ] = None,
+    context_tokens: Annotated[str | None, Option(help="Lengths to bring the context to, in turn.")] = None,
+    cold: Annotated[bool, Option("--cold", help="Drop the KV files from the page cache each time.")] = False,
+    tier: Annotated[str, Option(help="Where the KV is: disk, cpu or device.")] = "disk",
+    read_rate: Annotated[
+        str | None,
+        Option(metavar="SIZE", help=f"Cap reads a second. {_BALANCED} makes loading as slow as computing."),
+    ] = None,
+    planner: Annotated[bool, Option("--planner", help="Let the planner choose what to load.")] = False,
+    memory: Annotated[bool, Option("--memory", help="Take each side's peak memory too.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Time our own full prefill too, and on a CPU the linear layers alone.")
+    ] = False,
+    gguf: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Time llama.cpp too, on the CPU, with this copy of the model."),
+    ] = None,
+    plot: options.Plot = None,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", callback=options.new_file, help="Write a Chrome trace of one request."),
+    ] = None,
+    _plugins: options.Plugins = None,
+    kv_dtype: options.KVDtype = None,
+    store: options.KeptStore = None,
+) -> Report:
+    """The target's dtype is fusion's. Stock Transformers takes its own fastest."""
+    ratios = [None] if ratio is None else options.shares(ratio, "ratio")
+    lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
+    rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
+    options.one_of(_TIERS, tier, "tier")
+    if store and (shape or calibrated or tier != "disk"):
+        raise RequestError(
+            "The store would remember this run's --shape, --calibrated or --tier. Leave --store out."
+        )
+    if layers and not shape:
+        raise RequestError("--layers cuts a shape. Give --shape too.")
+    if not target.choice.in_process and (memory or peers or rate or trace):
+        raise RequestError("--memory, --peers, --read-rate and --trace work only on the transformers engine.")
+    examples = load_or_sample(data)[:limit]
+    resolve_method(method)  # A wrong name is refused before the model loads.
+    label, budgets = target.model, {}
+    if shape:
+        label = f"{shape}{f', {layers} layers' if layers else ''}, with random weights,"
+        target = replace(target, model=str(save_random_model(scratch / "model", shape, layers)))
+    if tier != "disk":
+        budgets = {f"{name}_budget": _TIER_BYTES * (name == tier) for name in _TIERS[1:]}
+    store = store or scratch / "store"
+    if calibrated:
+        save_random_calibration(StoreFolder(store), ModelSpec.find(target.model))
+    with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
+        setup = Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers)
+        timer = Timer(runtime, setup, llama_cpp=LlamaCpp(gguf, runtime.spec.context_window) if gguf else None)
+        sweep = [at_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
+        cases = [case for own in sweep for case in timer.cases(own)]
+    result, events = _result(label, timer, cases), json.dumps(chrome_trace(timer.spans))
+    if memory:
+        loaded = runtime.spec.folder, runtime.device, runtime.dtype
+        del runtime, timer  # A GPU may not hold another copy of the model.
+        result["peak_memory_bytes"] = measure_peaks(store, *loaded, sweep[-1][-1], method, ratios[0])
+    return Report(
+        result,
+        describe(result),
+        {trace: lambda path: path.write_text(events), plot: partial(plot_ttft, result)},
+    )

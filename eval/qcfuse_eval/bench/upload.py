@@ -22,8 +22,8 @@ from qcfuse_eval.bench.harness import (
     user,
 )
 from qcfuse_eval.bench.indexing import corpus_words, prose
-from qcfuse_eval.bench.local_service import local_service
-from qcfuse_eval.report import table
+from qcfuse_eval.bench.servers import local_service
+from qcfuse_eval.tables import table
 
 _CHATTING = {"Authorization": "Bearer chatting"}
 _UPLOADING = {"Authorization": "Bearer uploading", "Content-Type": "application/json"}

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
+from qcfuse.cache.costs import Sizes
 from qcfuse.errors import DocumentError, QCFuseError
-from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
-from qcfuse.progress import notice
+from qcfuse.utils.terminal import notice
 from qcfuse_eval.estimating import forecast
 from qcfuse_eval.estimating.finding import Encoded, Event, Expired, Traffic, events_of
 from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.replay import Replay
-from qcfuse_eval.planning.cards import card_named
-from qcfuse_eval.report import table
+from qcfuse_eval.planning import card_named
+from qcfuse_eval.tables import table
 from qcfuse_kernels.quantise import dtype_name
 
 _LONG_BYTES = 2 << 20
@@ -160,7 +160,7 @@ def estimate(
         gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, choose_device(device), spec)
     )
     kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
-    course, bad = replay_log(replay := Replay(traffic.folder, spec, spec.geometry(dtype), kv_dtype), traffic)
+    course, bad = replay_log(replay := Replay(traffic.folder, spec, spec.kv_spec(dtype), kv_dtype), traffic)
     counts, alone = replay.counts, replay.counts["prefix_tokens"]
     budgets = [
         {

@@ -1,31 +1,110 @@
 """The first half of an estimate: a log's prompts through the service's own finder."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder, scope_of
-from qcfuse.methods.registry import resolve_method
+from qcfuse.fusion.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import count_characters
-from qcfuse.prompt.passages import render
-from qcfuse.prompt.tokens import Chunk, Prompt
-from qcfuse.prompt.window import Window
+from qcfuse.prompt.messages import count_characters, render
+from qcfuse.prompt.tokens import Chunk, ContextWindow, Prompt
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.server.service import Defaults
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passages.index import PassageIndex
-from qcfuse_eval.estimating.clock import Clock
-from qcfuse_eval.estimating.log import BadLines, cause_of, read_log
-from qcfuse_eval.estimating.memory import Imagined
+from qcfuse.store.passage_index import PassageIndex
+from qcfuse.store.passage_tables import ALIKE, PassageTables
+from qcfuse.store.removal import ForgetKV, PassageRemover
+from qcfuse_eval.estimating.log import BadLines, Clock, cause_of, read_log
 from qcfuse_eval.estimating.ragpulse import RagPulse
+
+T = TypeVar("T")
+
+
+# A store's index of passages and its forgetting, in memory alone and on the log's clock.
+
+
+_HEAD_BYTES = 16
+"""Of a key. A scan names at least so many of them, or none."""
+
+
+def _is_scanned(table: str, key: bytes) -> bool:
+    """Such a row has no value, and is looked for by the start of its key."""
+    return table in ("marks", "owners") or key.startswith(ALIKE)
+
+
+class _Tables:
+    """As much of a `Transaction` as the index uses. Its numbers only grow, so rows stay in order."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, dict[bytes, bytes]] = defaultdict(dict)
+        self._keys: dict[str, dict[bytes, list[bytes]]] = {"marks": {}, "owners": {}, "counters": {}}
+
+    def get(self, table: str, key: bytes) -> bytes | None:
+        return self._values[table].get(key)
+
+    def put(self, table: str, key: bytes, value: bytes) -> None:
+        if _is_scanned(table, key):
+            self._keys[table].setdefault(key[:_HEAD_BYTES], []).append(key)
+        else:
+            self._values[table][key] = value
+
+    def delete(self, table: str, key: bytes) -> None:
+        self._values[table].pop(key, None)
+        if _is_scanned(table, key) and (own := self._keys[table].get(head := key[:_HEAD_BYTES])):
+            own.remove(key)
+            if not own:
+                del self._keys[table][head]
+
+    def scan(self, table: str, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        if not _is_scanned(table, prefix):
+            return iter(self._values[table].items())
+        return (
+            (key, b"") for key in self._keys[table].get(prefix[:_HEAD_BYTES], ()) if key.startswith(prefix)
+        )
+
+    def first_keys(self, table: str, prefixes: Iterable[bytes], most: int) -> list[list[bytes]]:
+        """Each prefix is a whole head."""
+        return [keys[:most] for keys in map(self._keys[table].get, prefixes) if keys]
+
+
+class _Index(PassageIndex):
+    def __init__(self) -> None:
+        super().__init__(Path())
+        self._rows, self._lock = PassageTables(cast(Any, _Tables())), threading.Lock()
+
+    def exists(self) -> bool:
+        return True
+
+    def _run(self, work: Callable[[PassageTables], T], **_: bool) -> T:
+        with self._lock:
+            return work(self._rows)
+
+
+class Imagined(PassageRemover):
+    """It takes the folder's settings, and touches none of its files."""
+
+    def __init__(self, folder: StoreFolder, forget_kv: ForgetKV) -> None:
+        super().__init__(folder, forget_kv, _Index())
+        self.time = 0.0
+
+    def now(self) -> float:
+        return self.time
+
+    def _forget_files(self, passage_ids: Collection[str]) -> int:
+        return 0
+
+
+# The first half of an estimate: a log's prompts through the service's own finder.
 
 _START_S = 1.0
 """The index takes a time of 0 for none."""
@@ -62,7 +141,7 @@ class Encoded(NamedTuple):
 
 
 class Expired(NamedTuple):
-    owners: set[str]
+    passage_ids: set[str]
 
 
 Event = Asked | Encoded | Expired | BadLines
@@ -75,20 +154,20 @@ def _stored_chunks(folder: StoreFolder, prompts: PromptBuilder) -> Iterator[Chun
         numbers = range(catalogue.added(DEFAULT_TENANT))
         sources = (catalogue.source(DEFAULT_TENANT, number) for number in numbers)
         yield from (prompts.chunk(source, DEFAULT_TENANT) for source in sources if source)
-        for owner in sorted(index.owners() - {known.owner for known in index.learned()}):
-            for scope, text in index.texts([owner]):
+        for passage_id in sorted(index.passage_ids() - {known.passage_id for known in index.learned()}):
+            for scope, text in index.texts([passage_id]):
                 if scope == scope_of(DEFAULT_TENANT, prompts):
-                    yield Chunk(tuple(text.tokens.tolist()), owner)
+                    yield Chunk(tuple(text.tokens.tolist()), passage_id)
 
 
-def _prompt(query: Query, prompts: PromptBuilder, window: Window, finder: Finder) -> Prompt:
+def _prompt(query: Query, prompts: PromptBuilder, window: ContextWindow, finder: Finder) -> Prompt:
     if query.template or (query.context == "retrieve" and query.passages is None):
         raise RequestError("An estimate cannot retrieve passages, or follow a template.")
     given = [query.messages, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
     window.check_characters(count_characters(given), "The request")
     if query.raw is None:
         chunks = prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else []
-        chunks = finder.with_company(chunks, DEFAULT_TENANT, query.salt)
+        chunks = finder.with_template_primer(chunks, DEFAULT_TENANT, query.salt)
         prompt = prompts.build(query.messages, chunks, query.chat_template_kwargs)
     else:
         prompt = prompts.build_raw(query.raw)
@@ -100,10 +179,10 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
     """What a request teaches is encoded before the next one comes. The bad lines come last."""
     log, folder, defaults = traffic.log, traffic.folder, traffic.defaults
     prompts, bad = PromptBuilder(spec := ModelSpec.find(folder.settings.model)), BadLines()
-    window, due = Window(spec.context_window, "context window"), list[Event]()
+    window, due = ContextWindow(spec.context_window, "context window"), list[Event]()
 
-    def forget(owners: Sequence[str]) -> int:
-        due.append(Expired(set(owners)))
+    def forget(passage_ids: Sequence[str]) -> int:
+        due.append(Expired(set(passage_ids)))
         return 0
 
     def encode(query: Query, chunks: list[Chunk]) -> None:
@@ -114,7 +193,9 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
     known += prompts.chunks(pulse.passages(), DEFAULT_TENANT) if pulse and traffic.indexed else []
     with closing(finder := Finder(folder, prompts, store := Imagined(folder, forget))):
         finder.add(known, DEFAULT_TENANT, "")
-        yield Encoded(finder.with_company(known, DEFAULT_TENANT, ""), defaults.method, beforehand=True)
+        yield Encoded(
+            finder.with_template_primer(known, DEFAULT_TENANT, ""), defaults.method, beforehand=True
+        )
         clock, swept = Clock(log), 0.0
         for line, time, query in (
             pulse.requests(defaults, bad) if pulse else read_log(log, defaults, prompts, bad)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qcfuse.kv.planning.costs import HOST_FLOOR, Costs, Work
-from qcfuse.kv.planning.sizes import Sizes
-from qcfuse_eval.planning.cards import DISK_BYTES_PER_S, Card
-from qcfuse_eval.report import table
+from qcfuse.cache.costs import HOST_FLOOR, Costs, Sizes, Work
+from qcfuse_eval.planning import DISK_BYTES_PER_S, Card
+from qcfuse_eval.tables import table
 
 _SIMULATED = 20_000
 """A shorter log is repeated, so that a queue has time to build up."""

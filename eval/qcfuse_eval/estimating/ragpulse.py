@@ -17,8 +17,7 @@ from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.query import Query
 from qcfuse.server.service import Defaults
 from qcfuse.types import Passage
-from qcfuse_eval.estimating.clock import Clock
-from qcfuse_eval.estimating.log import BadLines, Logged, lines_of
+from qcfuse_eval.estimating.log import BadLines, Clock, Logged, lines_of
 
 _TRACE = "0_trace.jsonl"
 _TABLES = {
@@ -30,7 +29,7 @@ _TABLES = {
 }
 _LONGEST_PART = 100_000
 _SENTENCE_TOKENS, _TURN_TOKENS = 20, 12
-_MOST_TURNS = 16
+_MAX_TURNS = 16
 
 
 class _Request(BaseModel):
@@ -70,7 +69,7 @@ class RagPulse:
             raise DocumentError(f"{folder} has no {_TRACE}. Give RAGPulse's folder, or a file of requests.")
         self._folder = folder
         self._lengths = {kind: _lengths(folder / file, name) for kind, (file, name) in _TABLES.items()}
-        spelled = map(prompts.speller.token, range(prompts.tokenizer.get_vocab_size()))
+        spelled = map(prompts.offset_decoder.token, range(prompts.tokenizer.get_vocab_size()))
         words = [w for w in spelled if re.fullmatch(" [A-Za-z]{3,}", w)]
         self._words = [word for word in words if len(prompts.text_tokens(word)) == 1]
         self._openings = [word for word in self._words if word.istitle()] or self._words
@@ -109,8 +108,8 @@ class RagPulse:
 
         turns = [("system", joined("sys_prompt", "passages_ids"))]
         if history := parts.get("history"):
-            earlier = [self._text("user_input", part) for part in asked[-_MOST_TURNS:]] or ["Hello."]
-            fewer = sum(self._lengths["user_input"][part] + _TURN_TOKENS for part in asked[-_MOST_TURNS:])
+            earlier = [self._text("user_input", part) for part in asked[-_MAX_TURNS:]] or ["Hello."]
+            fewer = sum(self._lengths["user_input"][part] + _TURN_TOKENS for part in asked[-_MAX_TURNS:])
             replies = [self._text("history", part, fewer * (not at)) for at, part in enumerate(history)]
             turns += [turn for question in earlier for turn in (("user", question), ("assistant", "So."))]
             turns[-1] = "assistant", "\n".join(replies)

@@ -1,28 +1,74 @@
 """A whole evaluation: every question with every method."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qcfuse.engines.choice import EngineChoice
 from qcfuse.errors import RequestError
 from qcfuse.example import Example
-from qcfuse.methods import registry
+from qcfuse.fusion import registry
+from qcfuse.fusion.methods import QueryAttention
+from qcfuse.fusion.registry import resolve_method, settings_of
+from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.models.spec import ModelSpec
-from qcfuse.progress import track
 from qcfuse.prompt.builder import PromptBuilder
+from qcfuse.prompt.messages import render
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.data.tasks import Shape, load_task
-from qcfuse_eval.quality import neighbours
+from qcfuse.types import Passage
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.terminal import track
+from qcfuse_eval.data.datasets import Shape, load_task
 from qcfuse_eval.quality.journal import Row, open_journal
+from qcfuse_eval.quality.report import write_up
 from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
 from qcfuse_eval.quality.variants import CONTROLS, Variant, variants
-from qcfuse_eval.quality.write_up import write_up
+
+# FusionRAG with its offline step: each passage is encoded behind the passages that are most like it.
+#
+# A passage's KV then holds something of their text, whoever may see them. So only an evaluation offers this.
+
+NAME = "fusionrag-neighbours"
+_NEIGHBOURS, _MAX_TOKENS = 3, 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionRag(QueryAttention):
+    primers: Path
+    """A JSON file with the neighbours' tokens, by a hash of each passage's own."""
+
+    @cached_property
+    def _by_passage(self) -> dict[str, list[int]]:
+        return json.loads(self.primers.read_bytes())
+
+    def primer_for(self, tokens: Sequence[int]) -> Sequence[int]:
+        return self._by_passage.get(digest(tokens), ())
+
+
+def with_neighbours(passages: Sequence[Passage], prompts: PromptBuilder, file: Path) -> FusionRag:
+    """The method for a pool of passages, whose neighbours it keeps in `file`. The nearest stands last."""
+    by_text = {render(own): prompts.chunk(own, "").tokens for own in passages}
+    texts, tokens = list(by_text), list(by_text.values())
+    vectors, primers = Embedder(DEFAULT_EMBEDDER, "cpu").documents(texts), {}
+    for number, own in enumerate(tokens):
+        nearest = [at for at in np.argsort(vectors @ vectors[number]).tolist() if at != number][-_NEIGHBOURS:]
+        primers[digest(own)] = list(chain.from_iterable(tokens[at] for at in nearest))[-_MAX_TOKENS:]
+    file.write_text(json.dumps(primers))
+    settings: dict[str, Any] = {**settings_of(resolve_method("fusionrag")), "name": NAME}
+    return FusionRag(**settings, primers=file)
+
+
+# A whole evaluation: every question with every method.
 
 
 class Setup(NamedTuple):
@@ -47,7 +93,7 @@ def evaluation(
 ) -> dict[str, list[Line]]:
     """Run what the journal in `out` lacks, write the report there, and return its summary."""
     methods = [(own, r) for name, r in methods for own in (registry.methods() if name == "all" else [name])]
-    for name in dict(methods).keys() - {*CONTROLS, neighbours.NAME}:
+    for name in dict(methods).keys() - {*CONTROLS, NAME}:
         registry.resolve_method(name)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
@@ -56,9 +102,9 @@ def evaluation(
         prompts = PromptBuilder(ModelSpec.find(settings.model))
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
         examples, fitted = [example for own in tasks.values() for example in own], []
-        if neighbours.NAME in dict(methods):
+        if NAME in dict(methods):
             passages = [passage for example in examples for passage in example.passages]
-            fitted.append(neighbours.with_neighbours(passages, prompts, out / "journal" / "neighbours.json"))
+            fitted.append(with_neighbours(passages, prompts, out / "journal" / "neighbours.json"))
 
         # Memory tiers would favour whichever method goes last.
         runtime = Runtime.open(folder, settings, EngineChoice(setup.engine), setup.device, tiers=False)

@@ -8,16 +8,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from qcfuse.errors import RequestError
+from qcfuse.fusion.registry import resolve_method
 from qcfuse.generation import Generation
-from qcfuse.methods.registry import resolve_method
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.data.tasks import Shape, load_task
+from qcfuse_eval.data.datasets import Shape, load_task
 from qcfuse_eval.quality.journal import open_journal
+from qcfuse_eval.quality.report import read_results
 from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 from qcfuse_eval.quality.variants import FULL, Variant
-from qcfuse_eval.quality.write_up import read_results
-from qcfuse_eval.report import table
+from qcfuse_eval.tables import table
 
 _LIKELIEST, _SUSPECTS, _TOKENS_BEFORE = 5, 10, 6
 
@@ -26,7 +26,7 @@ def _suspects(runtime: Runtime, ours: Generation, shared: list[int]) -> list[dic
     """The cached tokens whose error, times the attention that they get after the `shared` tokens, is most."""
     prompt = ours.request.prompt
     longer = replace(prompt, tokens=(*prompt.tokens, *shared), question=(*prompt.question, *shared))
-    request = replace(ours.request, prompt=longer, distrusted=(), scored=(), is_shadow=True)
+    request = replace(ours.request, prompt=longer, forced_positions=(), scored=(), is_shadow=True)
     context = runtime.engine.inspect(request).context
     attention, error = context.draft(1).attention[0], context.drift(max(context.critical_layers)).sqrt()
     decode, recomputed = runtime.prompts.tokenizer.decode, set(ours.prefill.recomputed)
@@ -49,7 +49,7 @@ def _compared(runtime: Runtime, full: Generation, ours: Generation) -> dict[str,
     pairs = zip(*(own.token_ids for own in answers.values()), strict=False)
     if (place := next((at for at, (first, second) in enumerate(pairs) if first != second), None)) is None:
         return result
-    shared, spell = answers["full"].token_ids[:place], runtime.prompts.speller.token
+    shared, spell = answers["full"].token_ids[:place], runtime.prompts.offset_decoder.token
     likeliest = {
         side: [[spell(token), logprob] for token, logprob in own.top_logprobs[place].items()]
         for side, own in answers.items()

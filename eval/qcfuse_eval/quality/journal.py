@@ -12,18 +12,16 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-import qcfuse.correction
 import qcfuse.finding
 import qcfuse.fusion
 import qcfuse.prompt
 import qcfuse_kernels
-from qcfuse.correction.files import SHIPPED, file_name
-from qcfuse.correction.profile import Fitted
 from qcfuse.errors import RequestError
-from qcfuse.fusion.selector import Selector
-from qcfuse.hashing import digest
-from qcfuse.methods.portable import files_of
-from qcfuse.methods.registry import settings_of
+from qcfuse.fusion.correction import SHIPPED, file_name
+from qcfuse.fusion.method_api import Selector
+from qcfuse.fusion.registry import files_of, settings_of
+from qcfuse.model_profile import Fitted
+from qcfuse.utils.hashing import digest
 
 Row = dict[str, Any]
 
@@ -33,7 +31,7 @@ def method_digest(selector: Selector | None) -> str:
     if selector is None:
         return "full"
     files = {Path(inspect.getfile(kind)) for kind in type(selector).__mro__ if issubclass(kind, Selector)}
-    for package in (qcfuse.fusion, qcfuse.correction, qcfuse.finding, qcfuse.prompt, qcfuse_kernels):
+    for package in (qcfuse.fusion, qcfuse.finding, qcfuse.prompt, qcfuse_kernels):
         files.update(Path(package.__path__[0]).glob("*.py"))
     code = sorted(digest(file.read_bytes()) for file in files)
     settings = sorted(item for item in settings_of(selector).items() if item[0] != "name")

@@ -1,9 +1,11 @@
 """How good an answer is, and how sure a mean is."""
 
+import json
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import comb, sqrt
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unicodedata import category
@@ -15,8 +17,52 @@ from rouge_score.tokenizers import DefaultTokenizer
 from torch import Tensor
 
 from qcfuse.example import Example
-from qcfuse_eval.data.layouts import HAN
-from qcfuse_eval.quality.calls import calls_rightly
+from qcfuse_eval.data.formats import HAN
+
+# Whether an answer calls the right tools, by BFCL's rules.
+
+_OPTIONAL = ""
+
+
+def _calls(text: str) -> Iterator[tuple[Any, Any]]:
+    """The name and the arguments of each JSON object that has both, whatever tags stand around it."""
+    for opening in re.finditer(r'\{\s*"name"', text):
+        try:
+            call, _ = json.JSONDecoder().raw_decode(text, opening.start())
+        except ValueError:
+            continue
+        if isinstance(arguments := call.get("arguments", call.get("parameters")), Mapping):
+            yield call["name"], arguments
+
+
+def _is_allowed(value: Any, allowed: Any) -> bool:
+    if isinstance(value, Mapping) and isinstance(allowed, Mapping):
+        return _fits(value, allowed)
+    if isinstance(value, list) and isinstance(allowed, list):
+        return len(value) == len(allowed) and all(map(_is_allowed, value, allowed))
+    if isinstance(value, str) and isinstance(allowed, str):
+        return re.sub(r"[ ,./_*^-]", "", value).lower() == re.sub(r"[ ,./_*^-]", "", allowed).lower()
+    return bool(value == allowed)
+
+
+def _fits(arguments: Mapping[str, Any], allowed: Mapping[str, Any]) -> bool:
+    choices = {key: own if isinstance(own, list) else [own] for key, own in allowed.items()}
+    return arguments.keys() <= choices.keys() and all(
+        any(_is_allowed(arguments.get(key, _OPTIONAL), value) for value in own or [_OPTIONAL])
+        for key, own in choices.items()
+    )
+
+
+def calls_rightly(text: str, wanted: Sequence[Mapping[str, Any]]) -> bool:
+    made = list(_calls(text))
+    return len(made) == len(wanted) and all(
+        any(name == tool and _fits(arguments, allowed) for name, arguments in made)
+        for call in wanted
+        for tool, allowed in call.items()
+    )
+
+
+# How good an answer is, and how sure a mean is.
 
 _ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
 _BY_SPACES = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
@@ -31,9 +77,9 @@ _NUMBER, _LIST_MARK = re.compile(r"(?<!\w)\d+(?:[.,]\d+)*"), re.compile(r"^\s*\d
 _INNER_WORD = re.compile(r"(?<=[\w,;] )\w+")
 _RESAMPLES = 10_000
 _TAIL = 0.025
-LEAST_QUESTIONS = 20
+MIN_QUESTIONS = 20
 """Resampling fewer gives an interval that is far too narrow."""
-_LEAST_KL = 1e-4
+_MIN_KL = 1e-4
 """Below this, rounding would sway a geometric mean."""
 
 
@@ -125,7 +171,7 @@ def _resampled(values: Sequence[float], statistic: Statistic) -> NDArray[np.floa
 
 
 def _interval(value: float, resampled: NDArray[np.float64], count: int) -> Interval:
-    ends = np.quantile(resampled, [_TAIL, 1 - _TAIL]).tolist() if count >= LEAST_QUESTIONS else ()
+    ends = np.quantile(resampled, [_TAIL, 1 - _TAIL]).tolist() if count >= MIN_QUESTIONS else ()
     return Interval(float(value), *ends)
 
 
@@ -160,4 +206,56 @@ def quotient(
 
 
 def geometric_mean(divergences: Any, axis: int | None = None) -> Any:
-    return np.exp(np.log(np.maximum(divergences, _LEAST_KL)).mean(axis))
+    return np.exp(np.log(np.maximum(divergences, _MIN_KL)).mean(axis))
+
+
+# What counts of facts lost and won say about a method, allowing for chance.
+
+MAX_LOST = 0.1
+KEEPS, LOSES = "keeps the facts", "loses facts"
+_Z, _CHANCE = 1.96, 0.05
+
+
+class Facts(NamedTuple):
+    """Among the questions that were fused. An ordinary prefill says nothing about fusion."""
+
+    questions: int
+    kept: int
+    lost: int
+    won: int
+    stale: int
+
+    @property
+    def most_lost(self) -> float:
+        """The upper end of a 95% interval for lost less won, as a share of the facts that either side had.
+
+        It is Newcombe's, from the Wilson intervals of the two shares.
+        """
+        if not (facts := self.kept + self.lost + self.won):
+            return 1.0
+        lost, won = self.lost / facts, self.won / facts
+        up, down = _wilson(lost, facts, +1) - lost, won - _wilson(won, facts, -1)
+        opposed = sqrt(lost * won / ((1 - lost) * (1 - won))) if lost and won else 0
+        return min(1.0, lost - won + sqrt(up**2 + down**2 + 2 * opposed * up * down))
+
+    @property
+    def verdict(self) -> str:
+        if not self.questions:
+            return "never fused"
+        if self.stale or _mid_p(self.lost, self.won) < _CHANCE:  # Only a cache can know an old value.
+            return LOSES
+        if not self.kept + self.lost:
+            return "full prefill fails too"
+        return KEEPS if self.most_lost <= MAX_LOST else "too few to tell"
+
+
+def _wilson(share: float, count: int, side: int) -> float:
+    spread = _Z * sqrt(share * (1 - share) / count + (_Z / 2 / count) ** 2)
+    return (share + _Z**2 / 2 / count + side * spread) / (1 + _Z**2 / count)
+
+
+def _mid_p(lost: int, won: int) -> float:
+    """McNemar's test, one-sided: how often chance alone would lose so many of the answers that changed."""
+    changed = lost + won
+    more = sum(comb(changed, count) for count in range(lost + 1, changed + 1))
+    return (2 * more + comb(changed, lost)) / 2 ** (changed + 1)

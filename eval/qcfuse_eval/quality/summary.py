@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcfuse_eval.quality.journal import Row
-from qcfuse_eval.quality.scores import Interval, estimate, geometric_mean, quotient, score_change
+from qcfuse_eval.quality.scores import Facts, Interval, estimate, geometric_mean, quotient, score_change
 from qcfuse_eval.quality.variants import NO_CONTEXT, SHUFFLED
-from qcfuse_eval.quality.verdict import Facts
 
 POOLED = "pooled"
 SCORES = ("f1", "exact_match", "rouge_l", "found", "score")

@@ -11,23 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.pipeline import LOOK_ALIKES, MOST_DISTRUSTED
+from qcfuse.engines.pipeline import LOOK_ALIKES, MAX_FORCED_SHARE
 from qcfuse.errors import EngineError
 from qcfuse.example import Example
 from qcfuse.generation import Generation
-from qcfuse.hashing import digest
-from qcfuse.prompt.passages import render
+from qcfuse.prompt.messages import render
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse.trace import Trace
 from qcfuse.types import Source
-from qcfuse_eval.bench.reads import drop_pages
-from qcfuse_eval.machine import hardware
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.trace import Trace
+from qcfuse_eval.machine import drop_pages, hardware
 from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_digest
 from qcfuse_eval.quality.scores import grade, kl, terms_lost
-from qcfuse_eval.quality.variants import FULL, Variant
-from qcfuse_eval.quality.wording import Wording
+from qcfuse_eval.quality.variants import FULL, Variant, Wording
 from qcfuse_kernels.quantise import dtype_name
 
 TENANT = "qcfuse-eval"
@@ -35,7 +33,7 @@ TENANT = "qcfuse-eval"
 NO_THINKING = {"enable_thinking": False}
 _OF_STORED_KV = ("kv_dtype", "tier", "equal", "context")
 _CALL_TOKENS = 128
-_MOST_SCORED = 128
+_MAX_SCORED = 128
 """Of a long gold answer, since each token takes a row as wide as the vocabulary."""
 
 
@@ -84,7 +82,7 @@ class TrialRunner:
             "weights": runtime.spec.fingerprint(),
             "engine": runtime.choice.name,
             "dtype": str(runtime.dtype).removeprefix("torch."),
-            "kv_dtype": dtype_name(runtime.engine.stored_geometry.dtype),
+            "kv_dtype": dtype_name(runtime.engine.stored_kv_spec.dtype),
             "hardware": hardware(runtime.device),
             "max_tokens": conditions.max_tokens,
             "system": conditions.system,
@@ -172,7 +170,7 @@ class TrialRunner:
             tenant=TENANT,
             # A prefix cache must not hand one trial's exact KV to another that is compared with it.
             salt="" if variant.selector else uuid.uuid4().hex,
-            scored=scored[:_MOST_SCORED] if self._conditions.answers == "long" else scored,
+            scored=scored[:_MAX_SCORED] if self._conditions.answers == "long" else scored,
             sampling=sampling,
             temperature=self._conditions.temperature,
         )
@@ -202,7 +200,7 @@ class TrialRunner:
         return digest(
             question,
             method_digest(variant.selector),
-            self._runtime.recipe(variant.selector, TENANT, "").primer,
+            self._runtime.encode_params(variant.selector, TENANT, "").primer,
             self._runtime.profile.critical_layers,
             correction_digest(self._runtime.profile.correction_for(variant.selector)),
             repr(variant.ratio) + " by default" * variant.by_default,
@@ -216,11 +214,11 @@ class TrialRunner:
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
         if engine.chunks:
             chunks = runtime.chunks(example.passages, TENANT, "")
-            engine.chunks.load_anchors(chunks, runtime.recipe(variant.selector, TENANT, ""))
+            engine.chunks.load_anchors(chunks, runtime.encode_params(variant.selector, TENANT, ""))
 
     def _may_be_prefilled(self, query: Query) -> bool:
         request, _ = self._runtime.request(query, Trace())
-        return len(request.distrusted) > MOST_DISTRUSTED * len(request.prompt.context)
+        return len(request.forced_positions) > MAX_FORCED_SHARE * len(request.prompt.context)
 
     def _make_known(self, example: Example, query: Query) -> None:
         """The offline step for a trial that has a salt of its own, since it may leave exact KV behind."""

@@ -1,8 +1,15 @@
 """Ordinary prefill and decoding, over a request's own contiguous KV."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import (
@@ -13,15 +20,62 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from qcfuse.engines.base import Step, possible
-from qcfuse.engines.embedded.grammars import Matcher
+from qcfuse.engines.base import TOO_COMPLEX
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.packing import Latent
+from qcfuse.errors import RequestError
+from qcfuse.fusion.attention import Latent
+from qcfuse.fusion.hybrid import States, carrying
+from qcfuse.fusion.interface import KV, ForwardOptions, as_ids, to_device
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.recurrence import States, carrying
-from qcfuse.fusion.seam import KV, Tailoring, as_ids, sent
-from qcfuse.request import Sampling
+from qcfuse.fusion.refresh import Refresher
+from qcfuse.outputs import TokenOutput, possible
+from qcfuse.request import SamplingParams
 from qcfuse_kernels import serves
+
+log = logging.getLogger(__name__)
+
+
+# Keeping an answer to a grammar, with llguidance.
+
+
+class Matcher:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+
+    def mask(self, logits: Tensor) -> Tensor:
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        if self._matcher.is_error():
+            raise RequestError(TOO_COMPLEX)
+        return logits.masked_fill(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class Grammars:
+    """llguidance is loaded, and reads the vocabulary, when the first grammar comes."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        @lru_cache(4)
+        def read(ends: frozenset[int]) -> Any:
+            from llguidance import LLTokenizer
+
+            size = max(vocabulary, tokenizer.get_vocab_size())
+            return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(ends))
+
+        self._read = read
+
+    def matcher(self, sampling: SamplingParams) -> Matcher | None:
+        if sampling.grammar is None:
+            return None
+        from llguidance import LLMatcher
+
+        return Matcher(LLMatcher(self._read(sampling.end_tokens), sampling.grammar, log_level=0))
+
+
+# Ordinary prefill and decoding, over a request's own contiguous KV.
 
 _GREEDY_BELOW = 1e-5
 
@@ -42,7 +96,14 @@ def extend(
     end = start + len(tokens)
     needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
     quicker = len(tokens) > 1 and serves(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
-    if needs_mask or quicker or any(traits.cap or traits.sinks is not None for traits in model.traits):
+    if (
+        needs_mask
+        or quicker
+        or any(
+            attention_options.cap or attention_options.sinks is not None
+            for attention_options in model.attention_options
+        )
+    ):
         slots = torch.arange(end, device=model.device)
         window = PrefillWindow(
             pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end, states=states
@@ -53,10 +114,10 @@ def extend(
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
         keys[start:], values[start:] = fresh
         seen = slice(-(model.windows[layer] or end), None)
-        kept, traits = KV(keys[seen], values[seen]), model.traits[layer]
-        if start and isinstance(traits.packing, Latent):
-            return traits.packing.attend_last(queries, kept, model.scale)
-        keys, values = (half.transpose(0, 1)[None] for half in traits.expand(kept))
+        kept, attention_options = KV(keys[seen], values[seen]), model.attention_options[layer]
+        if start and isinstance(attention_options.packing, Latent):
+            return attention_options.packing.attend_last(queries, kept, model.scale)
+        keys, values = (half.transpose(0, 1)[None] for half in attention_options.expand(kept))
         if start == 0:
             return scaled_dot_product_attention(
                 queries.transpose(0, 1)[None],
@@ -71,11 +132,11 @@ def extend(
         return scaled_dot_product_attention(grouped, keys, values, scale=model.scale).flatten(1, 2)
 
     positions = torch.arange(start, end, device=model.device)
-    tailoring = None
-    if model.blank and states:
+    forward_options = None
+    if model.is_hybrid and states:
         states.setdefault(end, {})
-        tailoring = Tailoring(recur=carrying(states, start, torch.arange(start, end)))
-    return last_row(model.run(sent(model, as_ids(tokens)), positions, attend, tailoring))
+        forward_options = ForwardOptions(recur=carrying(states, start, torch.arange(start, end)))
+    return last_row(model.run(to_device(model, as_ids(tokens)), positions, attend, forward_options))
 
 
 @torch.inference_mode()
@@ -103,7 +164,7 @@ class Sampler:
     The penalties count only the answer's tokens, and top-p is taken before top-k narrows the choice.
     """
 
-    def __init__(self, sampling: Sampling, matcher: Matcher | None, device: torch.device) -> None:
+    def __init__(self, sampling: SamplingParams, matcher: Matcher | None, device: torch.device) -> None:
         self.sampling, self._matcher = sampling, matcher
         self._answer = torch.empty((1, 0), dtype=torch.int64, device=device)
         self._warpers = LogitsProcessorList()
@@ -128,7 +189,7 @@ class Sampler:
         return self._matcher.mask(logits) if self._matcher else logits
 
     @torch.inference_mode()
-    def step(self, logits: Tensor) -> Step:
+    def step(self, logits: Tensor) -> TokenOutput:
         sampling, logits = self.sampling, self._adjusted(logits)
         if self._random is None:
             token = logits[None].argmax(-1, keepdim=True)
@@ -141,11 +202,11 @@ class Sampler:
         if self._matcher:
             self._matcher.accept(chosen)
         if not sampling.top_logprobs:
-            return Step(chosen, chosen in sampling.end_tokens)
+            return TokenOutput(chosen, chosen in sampling.end_tokens)
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(min(sampling.top_logprobs, len(logits)))
         likeliest = possible(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        return Step(chosen, chosen in sampling.end_tokens, float(logprobs[chosen]), likeliest)
+        return TokenOutput(chosen, chosen in sampling.end_tokens, float(logprobs[chosen]), likeliest)
 
 
 def decode(
@@ -154,10 +215,74 @@ def decode(
     start: int,
     hidden: Tensor,
     sampler: Sampler,
-) -> Iterator[Step]:
+) -> Iterator[TokenOutput]:
     """From the last hidden state of `start` tokens. `advance` adds a token at a position, and gives its."""
     yield (step := sampler.step(model.next_logits(hidden)))
     for position in range(start, start + sampler.sampling.max_tokens - 1):
         if step.ends:
             return
         yield (step := sampler.step(model.next_logits(advance(step.token, position))))
+
+
+# A running request's KV, which grows with its answer and can wait on the disk.
+
+
+SPARE_TOKENS = 512
+
+
+class SequenceKV:
+    def __init__(self, model: TransformersModel, kv: KV, prompt_tokens: int, states: States) -> None:
+        self._model, self._states, self._prompt_tokens = model, states, prompt_tokens
+        self._kv: KV | IO[bytes] = kv
+        self._length = prompt_tokens
+        self.refresher: Refresher | None = None
+        self.refreshed_rows = 0.0
+
+    @property
+    def kv(self) -> KV:
+        """Stacked, and back on the device if it was swapped out."""
+        if not isinstance(self._kv, KV):
+            with self._kv as file:
+                file.seek(0)
+                self._kv = self._with_room(KV(*torch.load(file, self._model.device, weights_only=True)))
+        return self._kv
+
+    def advance(self, token: int, position: int) -> Tensor:
+        """Add a token, and return its hidden state."""
+        # Few answers come near `max_tokens`, so room is made as needed.
+        if position == self.kv.keys.shape[1]:
+            self._kv = self._with_room(self.kv)
+        if self.refresher:
+            slots = torch.arange(position + 1, device=self._model.device)
+            self.refreshed_rows += self.refresher.before(token, self._model, self.kv.layer, slots)
+        hidden, self._length = extend(self._model, self.kv, [token], position, self._states), position + 1
+        if position > self._prompt_tokens:
+            self._states.pop(position, None)
+        return hidden
+
+    def score_in_steps(self, hidden: Tensor, answer: Sequence[int]) -> Tensor:
+        """[answer, vocabulary]: log-probabilities along an answer, decoded on a copy of the KV."""
+        copy = SequenceKV(self._model, self._with_room(self.kv), self._length, self._states)
+        copy.refresher = self.refresher and replace(self.refresher)
+        later = (copy.advance(token, at) for at, token in enumerate(answer[:-1], self._length))
+        return torch.stack(list(map(self._model.next_logits, (hidden, *later)))).log_softmax(-1).cpu()
+
+    def swap_out(self, folder: Path) -> bool:
+        """Into a file that has no name, and so goes with it. False if the KV must stay in memory."""
+        if isinstance(self._kv, KV):
+            try:
+                file = TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed when it is read, or dropped)
+                torch.save([half.clone() for half in self._kv.rows(slice(self._length))], file)
+                file.flush()
+            except (OSError, RuntimeError) as error:
+                log.warning("A long answer keeps its place, since its KV cannot be put aside: %s", error)
+                return False
+            self._kv = file
+        return True
+
+    @torch.inference_mode()
+    def _with_room(self, full: KV) -> KV:
+        room = max(self._length - self._prompt_tokens, SPARE_TOKENS)
+        kv = self._model.kv_spec.pool(self._length + room, self._model.device)
+        kv.write(torch.arange(self._length, device=self._model.device), full.rows(slice(self._length)))
+        return kv

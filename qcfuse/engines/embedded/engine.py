@@ -11,42 +11,46 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from qcfuse.cache.costs import Sizes
+from qcfuse.cache.eviction import make_policy
+from qcfuse.cache.eviction.lpc import Topic
+from qcfuse.cache.kv_cache import KVCache
+from qcfuse.cache.planner import Planner
+from qcfuse.cache.transfer import IODeadline
 from qcfuse.config import Settings
-from qcfuse.correction.files import Corrections, corrections_for
-from qcfuse.engines.backlog import Backlog
-from qcfuse.engines.base import Prefill, Scores, Step, Steps
-from qcfuse.engines.chunks import ChunkStore, warn_if_not_kept
-from qcfuse.engines.embedded.chains import LEAST_HIT, Start
-from qcfuse.engines.embedded.decode import Sampler, decode, extend, last_row, score
-from qcfuse.engines.embedded.grammars import Grammars
+from qcfuse.engines.background_encoder import BackgroundEncoder
+from qcfuse.engines.chunk_store import ChunkStore, warn_if_not_kept
+from qcfuse.engines.embedded.decode import (
+    SPARE_TOKENS,
+    Grammars,
+    Sampler,
+    SequenceKV,
+    decode,
+    extend,
+    last_row,
+    score,
+)
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.engines.embedded.prefixes import PrefixCache, restore
-from qcfuse.engines.embedded.sequence import SPARE_TOKENS, SequenceKV
-from qcfuse.engines.pipeline import LOOK_ALIKES, Pipeline
-from qcfuse.engines.task import Task
+from qcfuse.engines.embedded.prefix_cache import MIN_HIT, PrefixCache, PrefixMatch, restore
+from qcfuse.engines.pipeline import LOOK_ALIKES, FusionTask, Pipeline
 from qcfuse.errors import RequestError
-from qcfuse.fusion.levels import find_levels
+from qcfuse.fusion.correction import Corrections, corrections_for
+from qcfuse.fusion.encode import find_quant_scales
+from qcfuse.fusion.hybrid import States
+from qcfuse.fusion.interface import KV, RecurrentState, as_ids, wait_for
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.recurrence import States
 from qcfuse.fusion.refresh import Refresher
-from qcfuse.fusion.seam import KV, State, as_ids, wait_for
 from qcfuse.fusion.select import Scored
-from qcfuse.kv.cache import KVCache
-from qcfuse.kv.eviction import make_policy
-from qcfuse.kv.eviction.blocks import BLOCK_TOKENS
-from qcfuse.kv.eviction.topic import Topic
-from qcfuse.kv.guard import Guard
-from qcfuse.kv.planning.planner import Planner
-from qcfuse.kv.planning.sizes import Sizes
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
+from qcfuse.outputs import PrefillInfo, Scores, TokenOutput, TokenStream
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.tokens import Chunk
-from qcfuse.prompt.window import Window
-from qcfuse.request import Recipe, Request
+from qcfuse.prompt.tokens import Chunk, ContextWindow
+from qcfuse.request import EncodeParams, Request
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passages.removals import Removed
-from qcfuse.trace import Trace
+from qcfuse.store.passage_tables import Removed
+from qcfuse.utils.hashing import BLOCK_TOKENS
+from qcfuse.utils.trace import Trace
 from qcfuse_kernels.quantise import INT4
 
 _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
@@ -55,7 +59,7 @@ _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
 class _Prefilled(NamedTuple):
     hidden: Tensor
     """Of the prompt's last token."""
-    prefill: Prefill
+    prefill: PrefillInfo
     exact: int | None = None
     """If it was fused, where its exact KV ends."""
     refresher: Refresher | None = None
@@ -71,21 +75,23 @@ class EmbeddedEngine:
         corrections: Corrections,
         planner: Planner,
         prefixes: PrefixCache,
-        window: Window,
+        window: ContextWindow,
         grammars: Grammars,
     ) -> None:
         self._grammars = grammars
         self.model, self.chunks, self._corrections = model, chunks, corrections
         self.planner, self.prefixes, self.window = planner, prefixes, window
-        self.stored_geometry, self.memory = chunks.geometry, chunks.cache.budgets.description
+        self.stored_kv_spec, self.memory = chunks.kv_spec, chunks.cache.budgets.description
         self._spare: KV | None = None
         self._sequences: dict[int, SequenceKV] = {}
         """By the identity of their requests."""
         running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
         self._running = running
         self._lock = threading.Lock()
-        self._backlog = Backlog(
-            lambda missed, recipe: warn_if_not_kept(chunks.precompute(missed, recipe, Guard())),
+        self._background_encoder = BackgroundEncoder(
+            lambda missed, encode_params: warn_if_not_kept(
+                chunks.precompute(missed, encode_params, IODeadline())
+            ),
             busy=lambda: bool(running),
         )
 
@@ -98,13 +104,13 @@ class EmbeddedEngine:
         settings: Settings,
         tokenizer: Tokenizer,
     ) -> "EmbeddedEngine":
-        fingerprint, dtype = spec.fingerprint(), model.geometry.dtype
+        fingerprint, dtype = spec.fingerprint(), model.kv_spec.dtype
         cache, kv_dtype = (
             KVCache.on_disk(folder.kv, settings, model.device),
             choose_kv_dtype(settings.kv_dtype, dtype),
         )
         if kv_dtype == INT4:
-            model.levels = find_levels(model, PromptBuilder(spec).primer(None))
+            model.quant_scales = find_quant_scales(model, PromptBuilder(spec).primer(None))
         topic = Topic(tokenizer) if settings.eviction == "lpc" else None
         return cls(
             model,
@@ -112,11 +118,11 @@ class EmbeddedEngine:
             corrections_for(model, folder.path, fingerprint),
             Planner(model, Sizes.of(spec, dtype, kv_dtype), spec.context_window, cache.readers),
             PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic),
-            Window(spec.context_window, f"context window of {spec.name}"),
+            ContextWindow(spec.context_window, f"context window of {spec.name}"),
             Grammars(tokenizer, spec.config.vocab_size),
         )
 
-    def generate(self, request: Request, trace: Trace) -> Steps:
+    def generate(self, request: Request, trace: Trace) -> TokenStream:
         self._running.add(ticket := object())
         try:
             yield from (self._answer_within_budget if request.kv_budget else self._answer)(request, trace)
@@ -126,9 +132,9 @@ class EmbeddedEngine:
         if request.on_miss == "inline":  # So that the next request finds the same store in every run.
             moved.result()
 
-    def score(self, request: Request) -> tuple[Prefill | None, Tensor]:
+    def score(self, request: Request) -> tuple[PrefillInfo | None, Tensor]:
         first, *_, last = self.generate(request, Trace())
-        assert isinstance(first, Step) and isinstance(last, Scores)
+        assert isinstance(first, TokenOutput) and isinstance(last, Scores)
         return first.prefill, last.logprobs
 
     def swap_out(self, request: Request, folder: Path) -> bool:
@@ -138,23 +144,23 @@ class EmbeddedEngine:
     def inspect(self, request: Request) -> Scored:
         """The result keeps the request's KV, so that is not used again."""
         kv, states = self._allocate(length := len(request.prompt.tokens)), self._states(request)
-        task = Task(request, Trace(), self._restore_prefix(request, kv, states).length, length)
+        task = FusionTask(request, Trace(), self._restore_prefix(request, kv, states).length, length)
         return self._pipeline(kv).inspect(self._whole_prompt(task, states), task)
 
-    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
-        return self.chunks.precompute(chunks, recipe, Guard()).result()
+    def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
+        return self.chunks.precompute(chunks, encode_params, IODeadline()).result()
 
-    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
-        self._backlog.add(chunks, recipe)
+    def encode_later(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
+        self._background_encoder.add(chunks, encode_params)
 
-    def forget(self, owners: Sequence[str]) -> int:
-        self._backlog.cancel(owners)
+    def forget(self, passage_ids: Sequence[str]) -> int:
+        self._background_encoder.cancel(passage_ids)
         self._spare = None
-        return self.chunks.cache.forget(owners).result()
+        return self.chunks.cache.forget(passage_ids).result()
 
-    def catch_up(self, removed: Callable[[int | None], Removed], eras: Collection[str]) -> None:
+    def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
         """It is never down, so `forget` has told it all that is in the log."""
-        self.prefixes.keep_only(eras)
+        self.prefixes.keep_only(epochs)
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
         return self._corrections(name, primer) is not None
@@ -168,10 +174,10 @@ class EmbeddedEngine:
     require_alive = check
 
     def close(self) -> None:
-        self._backlog.close()
+        self._background_encoder.close()
         self.chunks.cache.close()
 
-    def _answer(self, request: Request, trace: Trace) -> Steps:
+    def _answer(self, request: Request, trace: Trace) -> TokenStream:
         model, prompt, scored = self.model, request.prompt, request.scored
         sampler, length, states = self._sampler(request), len(prompt.tokens), self._states(request)
         room = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
@@ -198,10 +204,12 @@ class EmbeddedEngine:
             self._sequences.pop(id(request), None)
             self._spare = sequence.kv
 
-    def _answer_within_budget(self, request: Request, trace: Trace) -> Steps:
+    def _answer_within_budget(self, request: Request, trace: Trace) -> TokenStream:
         """The prompt's whole KV is freed after the first token."""
         assert request.kv_budget
-        if self.model.blank or any(traits.packing for traits in self.model.traits):
+        if self.model.is_hybrid or any(
+            attention_options.packing for attention_options in self.model.attention_options
+        ):
             raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
         if request.refreshes:
             raise RequestError(
@@ -223,14 +231,14 @@ class EmbeddedEngine:
 
     def _states(self, request: Request) -> States:
         """A hybrid keeps its state before the passages and the question, where a later prompt may differ."""
-        if not self.model.blank:
+        if not self.model.is_hybrid:
             return {}
         prompt = request.prompt
         asked = max((at for at, role in prompt.roles if role == "user"), default=0)
         shared = [asked] if prompt.found or not prompt.spans else []
         shared += [prompt.extent.start] if prompt.spans else []
-        return {at - at % BLOCK_TOKENS: dict[int, State]() for at in shared} | {
-            0: dict(enumerate(self.model.blank))
+        return {at - at % BLOCK_TOKENS: dict[int, RecurrentState]() for at in shared} | {
+            0: dict(enumerate(self.model.initial_states))
         }
 
     def _sampler(self, request: Request) -> Sampler:
@@ -243,42 +251,44 @@ class EmbeddedEngine:
         if kv is not None and kv.keys.shape[1] >= tokens:
             return kv
         del kv
-        return self.model.geometry.pool(tokens + SPARE_TOKENS, self.model.device)
+        return self.model.kv_spec.pool(tokens + SPARE_TOKENS, self.model.device)
 
     def _prefill(self, request: Request, kv: KV, states: States, trace: Trace) -> _Prefilled:
         """Fill `kv` with the prompt."""
         prompt, length = request.prompt, len(request.prompt.tokens)
         _, cached, exact, needs_prefill = self._restore_prefix(request, kv, states)
-        task = Task(request, trace, cached, length, resumed=cached > exact)
+        task = FusionTask(request, trace, cached, length, resumed=cached > exact)
         if needs_prefill:
             task.fall_back(LOOK_ALIKES)
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
             trace.lap("lookup")
             fused = pipeline.run([self._whole_prompt(task, states)], [task])
-            if task.lease:
-                self._backlog.add(task.lease.to_encode_later(), request.recipe, task.prompt.spans)
+            if task.pinned_entries:
+                self._background_encoder.add(
+                    task.pinned_entries.to_encode_later(), request.encode_params, task.prompt.spans
+                )
         if fused:
             hidden = last_row(fused[1])
             wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.
             trace.lap("recompute")
             pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
-            cached = cached if cached >= LEAST_HIT else 0
+            cached = cached if cached >= MIN_HIT else 0
             started = perf_counter()
             hidden = extend(self.model, kv, prompt.tokens[cached:], cached, states)
             wait_for(self.model.device)
             self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
             trace.lap("prefill")
         if not request.selector:
-            return _Prefilled(hidden, Prefill(recomputed=prompt.context, cached_prefix=cached))
+            return _Prefilled(hidden, PrefillInfo(recomputed=prompt.context, cached_prefix=cached))
         exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
         return _Prefilled(hidden, replace(task.outcome(), cached_prefix=cached), exact_end, task.refresher())
 
-    def _restore_prefix(self, request: Request, kv: KV, states: States) -> Start:
+    def _restore_prefix(self, request: Request, kv: KV, states: States) -> PrefixMatch:
         """Copy what the prefix cache has of the prompt into `kv`."""
-        start = self.prefixes.start_of(request, needs_state=bool(self.model.blank))
-        if self.model.blank and start.blocks:
+        start = self.prefixes.start_of(request, needs_state=self.model.is_hybrid)
+        if self.model.is_hybrid and start.blocks:
             states.setdefault(start.length, {}).update(start.blocks[-1].state or {})
         restore(start.blocks, kv)
         return start
@@ -294,13 +304,13 @@ class EmbeddedEngine:
     ) -> None:
         namespace, prompt = request.prefix_namespace, request.prompt
         self.prefixes.publish(
-            namespace, prompt, answer, kv, hidden, exact, request.lineage, request.era, states
+            namespace, prompt, answer, kv, hidden, exact, request.fused_namespace, request.epoch, states
         )
 
     def _pipeline(self, kv: KV) -> Pipeline:
-        return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, Guard())
+        return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, IODeadline())
 
-    def _whole_prompt(self, task: Task, states: States) -> PrefillWindow:
+    def _whole_prompt(self, task: FusionTask, states: States) -> PrefillWindow:
         tokens = as_ids(task.request.prompt.tokens)
         slots = torch.arange(len(tokens), device=self.model.device)
         return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)), states=states)

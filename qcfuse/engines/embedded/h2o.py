@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.attention import weights_of
-from qcfuse.fusion.seam import KV
+from qcfuse.fusion.interface import KV
 
 _OBSERVED_ROWS = 32
 """The prompt's last tokens, whose attention starts the totals. Fusion never runs most of the others."""
@@ -19,7 +19,7 @@ def _weights(model: TransformersModel, layer: int, queries: Tensor, keys: Tensor
     """[KV heads, rows, heads that share it, slots]. `hidden` [KV heads or 1, rows or 1, slots] masks keys."""
     grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1) * model.scale
     scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).unflatten(1, grouped.shape[1:3]).float()
-    cap, sinks, _ = model.traits[layer]
+    cap, sinks, _ = model.attention_options[layer]
     return weights_of(
         scores, hidden[:, :, None], cap, None if sinks is None else sinks.view(len(scores), 1, -1, 1)
     )

@@ -1,5 +1,6 @@
 """The seam, on a Transformers model."""
 
+import inspect
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -9,18 +10,24 @@ from weakref import proxy
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    Cache,
+)
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.utils import is_peft_available
 
-from qcfuse.engines.embedded.mixers import Mixer, find_mixers
-from qcfuse.engines.embedded.norms import fuse_norms
-from qcfuse.engines.graphs import Graphs, capture
-from qcfuse.engines.packed import pack_linears
-from qcfuse.engines.tailoring import Layers
+from qcfuse.engines.cuda_graphs import Graphs, capture
+from qcfuse.engines.forward_hooks import Layers
+from qcfuse.engines.packed_linear import pack_linears
 from qcfuse.errors import ModelError
-from qcfuse.fusion.check import (
+from qcfuse.fusion.attention import Folded, Latent
+from qcfuse.fusion.compatibility import (
     Unsupported,
     check_logits,
     check_summaries,
@@ -29,21 +36,97 @@ from qcfuse.fusion.check import (
     find_rotations,
     stored_frequencies,
 )
-from qcfuse.fusion.packing import Folded, Latent
-from qcfuse.fusion.seam import (
+from qcfuse.fusion.interface import (
     KV,
-    Attend,
-    Geometry,
-    Levels,
-    Recur,
-    Rotations,
-    State,
-    Stopped,
-    Tailoring,
-    Traits,
+    AttentionFn,
+    AttentionOptions,
+    ForwardOptions,
+    ForwardStopped,
+    KVSpec,
+    QuantScales,
+    RecurrentFn,
+    RecurrentState,
+    RopeParams,
 )
 from qcfuse.models.architecture import attention_layers, declared
 from qcfuse.models.spec import ModelSpec
+
+# PyTorch's RMS norm in place of Transformers' own, which takes a GPU eight kernels.
+
+
+def _as_pytorchs(own: nn.Module) -> nn.RMSNorm | None:
+    """None unless it gives the same result. Some norms add one to their weight, or take a gate."""
+    weight, epsilon = getattr(own, "weight", None), getattr(own, "variance_epsilon", None)
+    if weight is None or epsilon is None or len(inspect.signature(own.forward).parameters) != 1:
+        return None
+    norm = nn.RMSNorm(weight.shape, epsilon, device="meta")
+    norm.weight = weight
+    rows = torch.linspace(-1, 3, 2 * weight.numel()).view(2, *weight.shape).to(weight)
+    return norm if torch.allclose(norm(rows), own(rows), rtol=4 * torch.finfo(weight.dtype).eps) else None
+
+
+def fuse_norms(module: nn.Module) -> None:
+    for name, own in list(module.named_modules()):
+        if norm := _as_pytorchs(own):
+            module.set_submodule(name, norm)
+
+
+# The recurrent layers of a Transformers model, as functions from one state to the next.
+
+_MIN_BLOCK, _LONGEST_BLOCK = 8, 64
+
+
+class _CacheLayer(LinearAttentionCacheLayerMixin):
+    """One layer's state, for one call. Transformers' own would overwrite it, and we may still need it."""
+
+    def __init__(self, state: RecurrentState | None) -> None:
+        super().__init__()
+        if state:
+            self.conv_states[0], self.recurrent_states[0] = (part[None] for part in state)
+            self.has_previous_state[0] = True
+
+    def lazy_initialization(self, *_: Any, **__: Any) -> None:
+        """There is nothing to allocate, since each update makes a new tensor."""
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
+        if (before := self.conv_states[0]) is None:
+            before = inputs.new_zeros((*inputs.shape[:2], conv_kernel_size))
+        whole = torch.cat([before, inputs], dim=-1)
+        self.conv_states[0] = whole[..., -conv_kernel_size:].clone()
+        return whole
+
+    def update_recurrent_state(self, memory: Tensor, *_: Any, **__: Any) -> Tensor:
+        self.recurrent_states[0] = memory
+        return memory
+
+
+class Mixer:
+    """A `Mix`. It keeps the module's own `forward`, so that the module can be given another."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self._forward = module, module.forward
+
+    def __call__(self, rows: Tensor, state: RecurrentState | None) -> tuple[Tensor, RecurrentState]:
+        if state and (len(rows) == 1 or torch.is_grad_enabled()):  # The step for one token works in place.
+            state = RecurrentState(state.tail.clone(), state.memory.clone())
+        layer, options = _CacheLayer(state), dict[str, int]()
+        if not rows.is_cuda:  # The scan pads the rows to whole blocks, and a block costs its square.
+            block = min(max(_MIN_BLOCK, len(rows)), _LONGEST_BLOCK)
+            (vars(self.module) if hasattr(self.module, "chunk_size") else options)["chunk_size"] = block
+        cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
+        output = self._forward(rows[None], cache, **options)  # By position: its name differs by release.
+        return output[0], RecurrentState(layer.conv_states[0][0], layer.recurrent_states[0][0])
+
+    def initial_state(self, row: Tensor) -> RecurrentState:
+        return RecurrentState(*map(torch.zeros_like, self(row, None)[1]))
+
+
+def find_mixers(decoder: nn.Module) -> list[Mixer]:
+    """Mamba-2 and the gated delta rule both start with a short convolution, as no other layer does."""
+    return [Mixer(module) for module in decoder.modules() if hasattr(module, "conv1d")]
+
+
+# The seam, on a Transformers model.
 
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position")
 
@@ -55,7 +138,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    qcfuse: tuple["TransformersModel", Attend],
+    qcfuse: tuple["TransformersModel", AttentionFn],
     scaling: float | None = None,
     sliding_window: int | None = None,
     is_causal: bool | None = None,
@@ -74,28 +157,30 @@ def _attention(
         raise Unsupported(f"layer {layer} has not the scale or the sliding window that its config gives")
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
     fresh, latent = KV(keys, values), getattr(module, "qcfuse_latent", None)
-    if layer == len(model.traits):  # The first pass shows what each layer does.
+    if layer == len(model.attention_options):  # The first pass shows what each layer does.
         sinks = None if s_aux is None else s_aux.detach().float()
-        model.traits.append(Traits(softcap, sinks, latent or _folding(fresh, model.geometry)))
-    if isinstance(packing := model.traits[layer].packing, Folded):
-        fresh = packing.keep(fresh, model.geometry)
+        model.attention_options.append(
+            AttentionOptions(softcap, sinks, latent or _folding(fresh, model.kv_spec))
+        )
+    if isinstance(packing := model.attention_options[layer].packing, Folded):
+        fresh = packing.keep(fresh, model.kv_spec)
     if (attended := attend(layer, queries, fresh)) is None:
-        raise Stopped
+        raise ForwardStopped
     return (attended[..., : module.v_head_dim] if latent else attended)[None], None
 
 
 def _mix(model: "TransformersModel", layer: int, mixer: Mixer, hidden_states: Tensor, **_: Any) -> Tensor:
     if model.recur:
         return model.recur(layer, hidden_states[0], mixer)[None]
-    return mixer(hidden_states[0], model.blank[layer])[0][None]
+    return mixer(hidden_states[0], model.initial_states[layer])[0][None]
 
 
-def _folding(fresh: KV, geometry: Geometry) -> Folded | None:
+def _folding(fresh: KV, kv_spec: KVSpec) -> Folded | None:
     _, heads, size = fresh.keys.shape
-    if (heads, size) == (geometry.kv_heads, geometry.head_size):
+    if (heads, size) == (kv_spec.kv_heads, kv_spec.head_size):
         return None
-    cuts, rest = divmod(size, geometry.head_size)
-    if rest or heads * cuts > geometry.kv_heads or fresh.values.shape != fresh.keys.shape:
+    cuts, rest = divmod(size, kv_spec.head_size)
+    if rest or heads * cuts > kv_spec.kv_heads or fresh.values.shape != fresh.keys.shape:
         raise Unsupported("its KV has not the shape that its config gives")
     return Folded(heads, cuts)
 
@@ -155,29 +240,30 @@ class TransformersModel:
     """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
 
     rank, ranks = 0, 1
-    rotations: Rotations
-    levels: Levels | None = None
+    rotations: RopeParams
+    quant_scales: QuantScales | None = None
     graphs: Graphs | None = None
 
     def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.module, self._decoder = module, module.get_decoder()
         self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
-        self.geometry = spec.geometry(dtype)
+        self.kv_spec = spec.kv_spec(dtype)
         self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
-        self.traits: list[Traits] = []
+        self.attention_options: list[AttentionOptions] = []
         self.numbers = {own: number for number, own in enumerate(attention_layers(spec.config))}
         scales = (
             own.scaling
             for own in self._decoder.modules()
             if hasattr(own, "is_causal") and hasattr(own, "scaling")
         )
-        self.scale: float = next(scales, self.geometry.head_size**-0.5)
-        self.blank: Sequence[State] = ()
-        self.recur: Recur | None = None
+        self.scale: float = next(scales, self.kv_spec.head_size**-0.5)
+        self.initial_states: Sequence[RecurrentState] = ()
+        self.is_hybrid = False
+        self.recur: RecurrentFn | None = None
         """That of the pass in hand."""
         depth = spec.config.num_hidden_layers
-        self._layers = Layers.of(self._decoder, depth, range(depth) if depth == self.geometry.layers else ())
+        self._layers = Layers.of(self._decoder, depth, range(depth) if depth == self.kv_spec.layers else ())
 
     @classmethod
     def load(
@@ -195,26 +281,39 @@ class TransformersModel:
             candidates = stored_frequencies(model._decoder)
             model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
             check_logits(model, vocabulary, model.logits, lambda *_: expected)
-            if model.blank:
+            if model.is_hybrid:
                 check_summaries(model, vocabulary)
-        if not model.blank:  # A hybrid runs each stretch of its rows apart, which no graph can follow.
+        if not model.is_hybrid:  # A hybrid runs each stretch of its rows apart, which no graph can follow.
             model.graphs = capture(model.run, model.device)
         return model
 
     @torch.inference_mode()
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: AttentionFn,
+        forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
-        if self.graphs and self.graphs.serve(len(tokens), tailoring):
+        if self.graphs and self.graphs.serve(len(tokens), forward_options):
             with self._one_pass, without_cudnn():
                 return self.graphs.replay(tokens, positions, attend)
-        return self.run_with_gradients(tokens, positions, attend, tailoring)
+        return self.run_with_gradients(tokens, positions, attend, forward_options)
 
     def run_with_gradients(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: AttentionFn,
+        forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
-        with self._one_pass, without_cudnn(), self._layers.tailored(tailoring), suppress(Stopped):
-            self.recur = tailoring.recur if tailoring else None
+        with (
+            self._one_pass,
+            without_cudnn(),
+            self._layers.tailored(forward_options),
+            suppress(ForwardStopped),
+        ):
+            self.recur = forward_options.recur if forward_options else None
             output = self._decoder(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, qcfuse=(self, attend)
             )
@@ -248,10 +347,11 @@ class TransformersModel:
         self._decoder.set_attn_implementation("qcfuse")
         for module in self._decoder.modules():
             if hasattr(module, "expand_kv"):
-                _keep_latent(module, self.device, self.geometry.dtype)
-        row = torch.zeros(1, self._decoder.config.hidden_size, device=self.device, dtype=self.geometry.dtype)
+                _keep_latent(module, self.device, self.kv_spec.dtype)
+        row = torch.zeros(1, self._decoder.config.hidden_size, device=self.device, dtype=self.kv_spec.dtype)
         for layer, mixer in enumerate(mixers := find_mixers(self._decoder)):
             mixer.module.forward = partial(_mix, proxy(self), layer, mixer)
-        self.blank = [mixer.blank(row) for mixer in mixers]
-        if len(self.blank) != self.geometry.summary[0]:
+        self.initial_states = [mixer.initial_state(row) for mixer in mixers]
+        self.is_hybrid = bool(mixers)
+        if len(self.initial_states) != self.kv_spec.summary[0]:
             raise Unsupported("not each of its recurrent layers has a state that we can reach")

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qcfuse.engines.sglang.internals import AttentionType
-from qcfuse.fusion.check import Unsupported
-from qcfuse.fusion.packing import Latent
-from qcfuse.fusion.seam import KV, Attend, Stopped, Traits
+from qcfuse.fusion.attention import Latent
+from qcfuse.fusion.compatibility import Unsupported
+from qcfuse.fusion.interface import KV, AttentionFn, AttentionOptions, ForwardStopped
 from qcfuse_kernels import RowLayout, sparse_attention
 
 
@@ -44,9 +44,11 @@ class Backend:
     # By this name, a layer of latent attention takes the path that offers `prepare_prefill_qkv`.
     prefill_attention_backend_str = decode_attention_backend_str = "triton"
 
-    def __init__(self, runner: Any, attend: Attend, scale: float, traits: list[Traits]) -> None:
+    def __init__(
+        self, runner: Any, attend: AttentionFn, scale: float, attention_options: list[AttentionOptions]
+    ) -> None:
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
-        self._attend, self._scale, self._traits = attend, scale, traits
+        self._attend, self._scale, self._attention_options = attend, scale, attention_options
         self._latent: KV | None = None
 
     def resolve(self, _mode: Any) -> "Backend":
@@ -56,8 +58,8 @@ class Backend:
         self, *, q: Tensor, q_pe: Tensor, kv_a: Tensor, k_pe: Tensor, positions: Tensor, layer: Any, **_: Any
     ) -> tuple[Tensor, None, None]:
         """Takes a latent before it is expanded."""
-        if layer.attn_mha.layer_id == len(self._traits):
-            self._traits.append(Traits(packing=_latent_of(layer, kv_a)))
+        if layer.attn_mha.layer_id == len(self._attention_options):
+            self._attention_options.append(AttentionOptions(packing=_latent_of(layer, kv_a)))
         if layer.rotary_emb is not None:
             q_pe, k_pe = layer.rotary_emb(positions, q_pe, k_pe)
         q[..., layer.qk_nope_head_dim :] = q_pe
@@ -79,13 +81,15 @@ class Backend:
             raise Unsupported(f"its attention takes {features[0]}, which ours lacks")
         if layer.scaling != self._scale:
             raise Unsupported(f"layer {layer.layer_id} scales its attention unlike the first")
-        if layer.layer_id == len(self._traits):  # The first pass shows what each layer does.
-            self._traits.append(Traits(layer.logit_cap or None, None if sinks is None else sinks.float()))
+        if layer.layer_id == len(self._attention_options):  # The first pass shows what each layer does.
+            self._attention_options.append(
+                AttentionOptions(layer.logit_cap or None, None if sinks is None else sinks.float())
+            )
         attended = self._attend(
             layer.layer_id, q.reshape(len(q), -1, layer.qk_head_dim), self._latent or KV(k, v)
         )
         if attended is None:
-            raise Stopped
+            raise ForwardStopped
         return attended[..., : layer.v_head_dim].flatten(1)
 
 

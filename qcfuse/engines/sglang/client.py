@@ -12,19 +12,18 @@ import httpx
 import torch
 from pydantic_core import PydanticSerializationError
 
-from qcfuse.engines.base import Prefill, Scores, Steps
-from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang import protocol
 from qcfuse.engines.sglang.launch import Launched
 from qcfuse.errors import EngineError, RequestError
-from qcfuse.fusion.seam import Geometry
+from qcfuse.fusion.interface import KVSpec
 from qcfuse.fusion.select import Scored
-from qcfuse.hashing import digest
 from qcfuse.models.spec import ModelSpec
-from qcfuse.prompt.tokens import Chunk
-from qcfuse.prompt.window import Window
-from qcfuse.request import Recipe, Request
-from qcfuse.store.passages.removals import Removed
-from qcfuse.trace import Trace
+from qcfuse.outputs import PrefillInfo, Scores, TokenStream
+from qcfuse.prompt.tokens import Chunk, ContextWindow
+from qcfuse.request import EncodeParams, Request
+from qcfuse.store.passage_tables import Removed
+from qcfuse.utils.hashing import digest
+from qcfuse.utils.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +42,16 @@ def _message(reply: str) -> str:
 
 def _affinity(request: Request) -> str:
     """The router sends like text to one worker. This is alike for one chat, and for one set of passages."""
-    owners = sorted(chunk.owner[:8] for chunk in request.prompt.chunks)
-    return digest(request.recipe.namespace, request.prompt.prefix)[:8] + "".join(owners)
+    passage_ids = sorted(chunk.passage_id[:8] for chunk in request.prompt.chunks)
+    return digest(request.encode_params.namespace, request.prompt.prefix)[:8] + "".join(passage_ids)
 
 
 class SGLangEngine:
     """Safe to call from several threads. Closing it stops `launched`."""
 
-    stored_geometry: Geometry
+    stored_kv_spec: KVSpec
     memory: str
-    window: Window
+    window: ContextWindow
     chunks = None
 
     def __init__(self, url: str, launched: Launched | None) -> None:
@@ -81,18 +80,21 @@ class SGLangEngine:
         limits += [(own.sliding_limit, "sliding") for own in greetings if own.sliding_limit]
         limits += [(own.context_length, "context") for own in greetings if own.context_length]
         (tokens, kind), kv_dtype = min(limits), getattr(torch, greetings[0].kv_dtype)
-        engine.window, engine.memory = Window(tokens, f"{kind} window of {spec.name}"), greetings[0].memory
-        engine.stored_geometry = spec.geometry(torch.float32).stored_as(kv_dtype)
+        engine.window, engine.memory = (
+            ContextWindow(tokens, f"{kind} window of {spec.name}"),
+            greetings[0].memory,
+        )
+        engine.stored_kv_spec = spec.kv_spec(torch.float32).stored_as(kv_dtype)
         return engine
 
-    def generate(self, request: Request, trace: Trace) -> Steps:
+    def generate(self, request: Request, trace: Trace) -> TokenStream:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
         if request.scored and request.refreshes:
             raise RequestError(
                 "A method that recomputes while decoding is scored only on the transformers engine."
             )
-        job = wire.Generate(request=replace(request, scored=()))
+        job = protocol.Generate(request=replace(request, scored=()))
         with closing(self._run(job)) as frames:
             for frame in frames:
                 if frame.report:
@@ -103,9 +105,9 @@ class SGLangEngine:
             yield Scores(self.score(request, likeliest=None)[1])
 
     def score(
-        self, request: Request, likeliest: int | None = wire.AUDITED_LIKELIEST
-    ) -> tuple[Prefill | None, torch.Tensor]:
-        *_, last = self._run(wire.Generate(request=request, likeliest=likeliest))
+        self, request: Request, likeliest: int | None = protocol.AUDITED_LIKELIEST
+    ) -> tuple[PrefillInfo | None, torch.Tensor]:
+        *_, last = self._run(protocol.Generate(request=request, likeliest=likeliest))
         return last.scores(request)
 
     def swap_out(self, request: Request, folder: Path) -> bool:
@@ -115,16 +117,16 @@ class SGLangEngine:
     def inspect(self, request: Request) -> Scored:
         raise RequestError("A method's scores can be looked at only on the transformers engine.")
 
-    def precompute(self, chunks: Sequence[Chunk], recipe: Recipe) -> int:
-        return self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe))
+    def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
+        return self._tell_all(protocol.Precompute(chunks=list(chunks), encode_params=encode_params))
 
-    def encode_later(self, chunks: Sequence[Chunk], recipe: Recipe) -> None:
-        self._tell_all(wire.Precompute(chunks=list(chunks), recipe=recipe, later=True))
+    def encode_later(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
+        self._tell_all(protocol.Precompute(chunks=list(chunks), encode_params=encode_params, later=True))
 
-    def forget(self, owners: Sequence[str]) -> int:
-        return self._tell_all(wire.Forget(owners=list(owners)))
+    def forget(self, passage_ids: Sequence[str]) -> int:
+        return self._tell_all(protocol.Forget(passage_ids=list(passage_ids)))
 
-    def catch_up(self, removed: Callable[[int | None], Removed], eras: Collection[str]) -> None:
+    def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
         """SGLang's prefixes of other eras are out of reach, and it evicts them in time."""
         self._removed = removed
         with suppress(EngineError):  # A worker that misses this is told before it serves.
@@ -135,7 +137,8 @@ class SGLangEngine:
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
         if (name, primer) not in self._corrects:
             reports = [
-                self._tell(worker, wire.Hello(correction=(name, primer))) for worker in self._workers()
+                self._tell(worker, protocol.Handshake(correction=(name, primer)))
+                for worker in self._workers()
             ]
             self._corrects[name, primer] = all(own.greeting and own.greeting.corrects for own in reports)
         return self._corrects[name, primer]
@@ -170,9 +173,9 @@ class SGLangEngine:
             raise EngineError(f"The router at {self._url} has no healthy worker. Start one, or wait for it.")
         return workers
 
-    def _greet(self, worker: str, spec: ModelSpec) -> wire.Greeting:
-        greeting = self._tell(worker, wire.Hello()).greeting
-        if greeting is None or greeting.protocol != wire.PROTOCOL:
+    def _greet(self, worker: str, spec: ModelSpec) -> protocol.WorkerInfo:
+        greeting = self._tell(worker, protocol.Handshake()).greeting
+        if greeting is None or greeting.protocol != protocol.PROTOCOL:
             raise EngineError(f"SGLang at {worker} has another version of QCFuse. Install this one there.")
         if greeting.signature != spec.signature():
             raise EngineError(
@@ -183,21 +186,24 @@ class SGLangEngine:
             log.warning("SGLang at %s serves every request unfused: %s.", worker, greeting.unfused)
         return greeting
 
-    def _mark(self) -> wire.Mark:
+    def _mark(self) -> protocol.LogPosition:
         log, end, *_ = self._removed(None)
-        return wire.Mark(log=log, end=end)
+        return protocol.LogPosition(log=log, end=end)
 
     def _bring_up(self, worker: str) -> None:
         """Have it drop the KV of all that was removed since it was last told."""
         mark = self._mark()
         if (
-            since := self._tell(worker, wire.Forget(owners=[], mark=mark, since=mark.end)).behind
+            since := self._tell(worker, protocol.Forget(passage_ids=[], mark=mark, since=mark.end)).behind
         ) is not None:
-            log, end, owners, complete = self._removed(since)
-            mark, lost = wire.Mark(log=log, end=end), bool(since) and not complete
-            self._tell(worker, wire.Forget(owners=list(owners), everything=lost, mark=mark, since=since))
+            log, end, passage_ids, complete = self._removed(since)
+            mark, lost = protocol.LogPosition(log=log, end=end), bool(since) and not complete
+            self._tell(
+                worker,
+                protocol.Forget(passage_ids=list(passage_ids), everything=lost, mark=mark, since=since),
+            )
 
-    def _run(self, job: wire.Generate) -> Generator[wire.Frame, None, None]:
+    def _run(self, job: protocol.Generate) -> Generator[protocol.Frame, None, None]:
         job.mark = self._mark()
         for _ in range(_TRIES):
             with closing(self._send(self._url, job, _affinity(job.request))) as frames:
@@ -210,22 +216,22 @@ class SGLangEngine:
                 self._bring_up(worker)
         raise EngineError("An SGLang worker has not dropped the KV of removed text. Look at its log.")
 
-    def _tell_all(self, job: wire.Job) -> int:
+    def _tell_all(self, job: protocol.Job) -> int:
         return max(self._tell(worker, job).count for worker in self._workers())
 
-    def _tell(self, worker: str, job: wire.Job) -> wire.Report:
+    def _tell(self, worker: str, job: protocol.Job) -> protocol.JobReport:
         first, *_ = self._send(worker, job, job.op)
         assert first.report is not None
         return first.report
 
-    def _send(self, url: str, job: wire.Job, affinity: str) -> Generator[wire.Frame, None, None]:
+    def _send(self, url: str, job: protocol.Job, affinity: str) -> Generator[protocol.Frame, None, None]:
         # A worker without the plugin completes `affinity`, so ask it for one token only.
         body = {"model": "default", "prompt": affinity, "max_tokens": 1, "stream": True}
         try:
             with self._http.stream(
                 "POST",
                 f"{url}/v1/completions",
-                json={**body, "custom_params": {wire.KEY: job.model_dump_json()}},
+                json={**body, "custom_params": {protocol.KEY: job.model_dump_json()}},
                 # A worker that has not yet got ready hashes its weights before it answers.
                 timeout=httpx.Timeout(3600, connect=10) if job.op == "hello" else _TIMEOUT,
             ) as reply:
@@ -254,14 +260,14 @@ class SGLangEngine:
             raise EngineError(f"SGLang at {url} wants its API key. Put that in ${_KEY_VARIABLE}.")
 
     @staticmethod
-    def _parse(url: str, data: str) -> wire.Frame:
+    def _parse(url: str, data: str) -> protocol.Frame:
         event = json.loads(data)
-        if wire.KEY not in event:
+        if protocol.KEY not in event:
             raise EngineError(
                 f"SGLang at {url} runs without the QCFuse plugin. Install QCFuse with its `sglang` extra in "
                 "that environment, add qcfuse to SGLANG_PLUGINS if that is set, and restart SGLang."
             )
-        frame = wire.Frame.model_validate(event[wire.KEY])
+        frame = protocol.Frame.model_validate(event[protocol.KEY])
         if frame.report and frame.report.error:
             raise (RequestError if frame.report.refused else EngineError)(frame.report.error)
         return frame

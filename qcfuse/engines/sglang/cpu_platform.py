@@ -9,7 +9,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
 from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
-from qcfuse.processor import multiplies_bfloat16
+from qcfuse.utils.processor import multiplies_bfloat16
 
 
 def _name_the_device(server_args: Any, previous: Callable[[Any], None]) -> None:

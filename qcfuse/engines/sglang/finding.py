@@ -8,38 +8,109 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
-from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
-from qcfuse.correction.profile import Profile, load_profile, warn_if_uncalibrated
-from qcfuse.engines.base import Prefill
-from qcfuse.engines.sglang import wire
-from qcfuse.engines.sglang.audits import Audits, controller_from_environment, number
+from torch import Tensor
+
+from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, check_number
+from qcfuse.engines.sglang import protocol
 from qcfuse.engines.sglang.endpoint import Endpoint, endpoint_of
 from qcfuse.engines.sglang.internals import TokenizedGenerateReqInput
-from qcfuse.engines.sglang.observer import Watched
-from qcfuse.engines.sglang.routers import salt_was_dropped
-from qcfuse.engines.sglang.store import open_store
-from qcfuse.engines.sglang.support import why_unfused
+from qcfuse.engines.sglang.observer import ObservedRequest
+from qcfuse.engines.sglang.support import open_store, salt_was_dropped, why_unfused
 from qcfuse.errors import RequestError
 from qcfuse.finding.finder import Finder
-from qcfuse.fusion.selector import Selector
-from qcfuse.hashing import digest
-from qcfuse.methods.registry import resolve_method
+from qcfuse.fusion.method_api import Selector
+from qcfuse.fusion.registry import resolve_method
+from qcfuse.model_profile import ModelProfile, load_profile, warn_if_uncalibrated
 from qcfuse.models.spec import ModelSpec
+from qcfuse.monitoring.audits import Auditor, Comparison, ShadowPrefill, compare, require_fused, unfused
+from qcfuse.monitoring.controller import Controller, Target
 from qcfuse.monitoring.rollout import Rollout
+from qcfuse.outputs import PrefillInfo
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Prompt
-from qcfuse.request import Ratio, Recipe, Request, decide
-from qcfuse.store.forgetting import Forgetter
+from qcfuse.request import EncodeParams, Ratio, Request, plan_fusion
 from qcfuse.store.janitor import Janitor
-from qcfuse.store.passages.index import era_after
+from qcfuse.store.passage_index import epoch_after
+from qcfuse.store.removal import PassageRemover
+from qcfuse.utils.fair_queue import for_audits
+from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
+
+# In SGLang's HTTP server: auditing the fused answers of its own routes.
+
+
+def number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
+    """From the environment."""
+    if not (text := os.environ.get(variable)):
+        return default
+    try:
+        value = float(text)
+    except ValueError:
+        raise RequestError(f"${variable} is {text!r}, which is not a number.") from None
+    check_number(value, f"${variable}", low, high)
+    return value
+
+
+def controller_from_environment(ratio: float, min_ratio: float) -> Controller | None:
+    """`ratio` is the default."""
+    if not (tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6)):
+        return None
+    if not number("QCFUSE_AUDIT_RATE", 0.0):
+        raise RequestError("$QCFUSE_AUDIT_TOLERANCE needs audits. Set $QCFUSE_AUDIT_RATE too.")
+    low = max(number("QCFUSE_MIN_RATIO", 0.05), min_ratio)
+    return Controller(ratio, Target(tolerance, low, max(low, number("QCFUSE_MAX_RATIO", 0.8))))
+
+
+class Audits:
+    def __init__(self, endpoint: Endpoint, controller: Controller | None, epoch: Callable[[], str]) -> None:
+        """`epoch` gives the store's present one."""
+        self.shadow: float = number("QCFUSE_SHADOW", 0.0)
+        self.auditor = Auditor(endpoint.metrics, self.shadow or number("QCFUSE_AUDIT_RATE", 0.0), controller)
+        self._endpoint, self._epoch, self._busy_at = endpoint, epoch, 0.0
+        self._turns = for_audits(self._idle_for)
+
+    async def compare(self, keys: dict[str, Any], request: Request) -> Comparison | None:
+        """`keys` lead to the prefix that the request itself was given."""
+        self._busy_at = monotonic()
+        fused, full = await self._score(request, keys), await self._score(unfused(request), {})
+        return None if fused is None or full is None else await asyncio.to_thread(compare, full, fused)
+
+    async def rehearse(self, request: Request) -> ShadowPrefill | None:
+        self._busy_at = monotonic()
+        async with self._turns.step(""):
+            if self._epoch() != request.epoch:
+                return None
+            started = monotonic()
+            first, *_ = [frame async for frame in self._endpoint.run(protocol.Generate(request=request))]
+        assert first.report and first.report.prefill
+        return ShadowPrefill(first.report.prefill, monotonic() - started)
+
+    async def _score(self, request: Request, keys: dict[str, Any]) -> Tensor | None:
+        async with self._turns.step(""):
+            if self._epoch() != request.epoch:
+                return None
+            job = protocol.Generate(request=request, likeliest=protocol.AUDITED_LIKELIEST)
+            prefill, logprobs = [frame async for frame in self._endpoint.run(job, **keys)][-1].scores(request)
+        require_fused(request, prefill)
+        return logprobs
+
+    def _idle_for(self, seconds: float) -> bool:
+        if self._endpoint.is_busy():
+            self._busy_at = monotonic()
+        return monotonic() - self._busy_at >= seconds
+
+
+# In SGLang's HTTP server, with $QCFUSE_FIND: giving its own requests a job if they hold known passages.
+
+
 _ATTRIBUTE = "qcfuse_finding"
 _AFTER_AN_ANSWER_S = 0.01
-_FIRST_ERA = era_after(0, DEFAULT_TENANT)
+_FIRST_EPOCH = epoch_after(0, DEFAULT_TENANT)
 # A request that sets any of these needs every row of its prompt, or has more to it than its tokens.
 _NOT_FOR_FUSION = (
     *("input_embeds", "mm_inputs", "positional_embed_overrides", "session_id", "session_params"),
@@ -61,10 +132,10 @@ def _can_fuse(request: Any) -> bool:
 class Finding:
     endpoint: Endpoint
     prompts: PromptBuilder
-    profile: Profile
+    profile: ModelProfile
     selector: Selector
     ratio: float | None
-    forgetter: Forgetter
+    remover: PassageRemover
     finder: Finder
     audits: Audits
     rollout: Rollout
@@ -86,64 +157,68 @@ class Finding:
             for given in ((ratio, None), (0.0, 1.0 if ratio is None else ratio))
         )
         endpoint.metrics.ratio.set(usual)
-        forgetter = Forgetter(folder, endpoint.forget_from_thread)
+        remover = PassageRemover(folder, endpoint.forget_from_thread)
         controller = controller_from_environment(usual, least)
-        audits = Audits(endpoint, controller, partial(forgetter.era, DEFAULT_TENANT))
-        finder, is_on = Finder(folder, prompts, forgetter), not why_unfused(arguments)
+        audits = Audits(endpoint, controller, partial(remover.epoch, DEFAULT_TENANT))
+        finder, is_on = Finder(folder, prompts, remover), not why_unfused(arguments)
         rollout = Rollout(folder, shadows=audits.shadow > 0)
-        finding = cls(endpoint, prompts, profile, selector, ratio, forgetter, finder, audits, rollout, is_on)
-        Janitor(folder.settings.learned_ttl, finding.sweep, forgetter.scrub).start()
+        finding = cls(endpoint, prompts, profile, selector, ratio, remover, finder, audits, rollout, is_on)
+        Janitor(folder.settings.learned_ttl, finding.sweep, remover.scrub).start()
         return finding
 
     def sweep(self) -> None:
-        self.forgetter.expire()
-        self.forgetter.follow()
+        self.remover.expire()
+        self.remover.follow()
         self.finder.sweep()
 
-    def enter_era(self, tokenized: Any) -> tuple[str, str]:
+    def enter_epoch(self, tokenized: Any) -> tuple[str, str]:
         """Keep a request, fused or not, from all that the radix cache got before the last removal.
 
         Returns its caller's salt, and the era. Until something is removed, its keys stay as they came.
         """
         # SGLang keeps callers apart by either field.
         salt, extra = tokenized.cache_salt, tokenized.extra_key
-        self.forgetter.catch_up()
-        if (era := self.forgetter.era(DEFAULT_TENANT)) != _FIRST_ERA:
-            tokenized.cache_salt = digest(salt or "", era)
-        return repr((salt, extra)) if extra else salt or "", era
+        self.remover.catch_up()
+        if (epoch := self.remover.epoch(DEFAULT_TENANT)) != _FIRST_EPOCH:
+            tokenized.cache_salt = digest(salt or "", epoch)
+        return repr((salt, extra)) if extra else salt or "", epoch
 
-    def request(self, tokenized: Any, salt: str, era: str, adapter: str) -> Request:
+    def request(self, tokenized: Any, salt: str, epoch: str, adapter: str) -> Request:
         """Its sampling is not used: SGLang samples by its own request's parameters."""
-        recipe = replace(Recipe.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter)
-        later = partial(self.endpoint.backlog.add, recipe=recipe)
+        encode_params = replace(
+            EncodeParams.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter
+        )
+        later = partial(self.endpoint.background_encoder.add, encode_params=encode_params)
         prompt = Prompt(tuple(tokenized.input_ids))
-        learns = not salt_was_dropped() and era == self.forgetter.era(DEFAULT_TENANT)
+        learns = not salt_was_dropped() and epoch == self.remover.epoch(DEFAULT_TENANT)
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
         asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
         ratio, steered_from = self.ratio, None
         if controller := self.audits.auditor.controller:
             ratio, steered_from = controller.ratio, 1.0 if ratio is None else ratio
-        request = Request(prompt=prompt, recipe=recipe, on_miss="background", era=era)
-        request = decide(request, self.selector, self.profile, self.prompts.speller, ratio, steered_from)
-        return request if learns else replace(request, lineage="")
+        request = Request(prompt=prompt, encode_params=encode_params, on_miss="background", epoch=epoch)
+        request = plan_fusion(
+            request, self.selector, self.profile, self.prompts.offset_decoder, ratio, steered_from
+        )
+        return request if learns else replace(request, fused_namespace="")
 
-    def watch(self, request: Request, tokenized: Any) -> Watched:
+    def watch(self, request: Request, tokenized: Any) -> ObservedRequest:
         endpoint, auditor = self.endpoint, self.audits.auditor
         keys = {name: getattr(tokenized, name) for name in ("cache_salt", "extra_key", "routed_dp_rank")}
 
-        def on_report(report: wire.Report) -> None:
+        def on_report(report: protocol.JobReport) -> None:
             self.is_on &= not report.off
             endpoint.queue_misses(request, report)
 
-        def on_answer(prefill: Prefill, answer: Sequence[int]) -> None:
+        def on_answer(prefill: PrefillInfo, answer: Sequence[int]) -> None:
             if prefill.ratio is not None:
                 endpoint.metrics.ratio.set(prefill.ratio)
             compare = partial(self.audits.compare, keys)
             auditor.offer(request, prefill, answer, compare, steered=auditor.controller is not None)
 
-        return Watched(request, endpoint.metrics, on_report, on_answer, "fused")
+        return ObservedRequest(request, endpoint.metrics, on_report, on_answer, "fused")
 
-    def watch_exact(self, request: Callable[[], Request]) -> Watched:
+    def watch_exact(self, request: Callable[[], Request]) -> ObservedRequest:
         """The `request` is made only once its caller has the answer, so that finding delays no token."""
         audits, context = self.audits, copy_context()
 
@@ -158,7 +233,9 @@ class Finding:
         def on_answer(answer: Sequence[int]) -> None:
             asyncio.get_running_loop().call_later(_AFTER_AN_ANSWER_S, learn, answer, context=context)
 
-        return Watched(None, self.endpoint.metrics, lambda _: None, side="exact", on_exact_answer=on_answer)
+        return ObservedRequest(
+            None, self.endpoint.metrics, lambda _: None, side="exact", on_exact_answer=on_answer
+        )
 
 
 def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> None:
@@ -170,20 +247,20 @@ def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> 
         finding = getattr(manager, _ATTRIBUTE)
         if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):
             return
-        salt, era = finding.enter_era(tokenized)
+        salt, epoch = finding.enter_epoch(tokenized)
         is_health_check = str(asked.rid).startswith("HEALTH_CHECK")
         if opted_out or is_health_check or not (finding.is_on and _can_fuse(tokenized)):
             return
         side = finding.rollout.side(lambda: digest(salt, finding.finder.opening(tokenized.input_ids)))
         if side is None:
             return
-        request = partial(finding.request, tokenized, salt, era, asked.lora_path or "")
+        request = partial(finding.request, tokenized, salt, epoch, asked.lora_path or "")
         if side == "exact":
             asked.qcfuse_watched = finding.watch_exact(request)
             return
         if (fused := request()).prompt.spans:
-            params, job = tokenized.sampling_params, wire.Generate(request=fused)
-            params.custom_params = {**(params.custom_params or {}), **wire.as_parameters(job)}
+            params, job = tokenized.sampling_params, protocol.Generate(request=fused)
+            params.custom_params = {**(params.custom_params or {}), **protocol.as_parameters(job)}
         asked.qcfuse_watched = finding.watch(fused, tokenized)
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from qcfuse.engines.sglang import chats, internals, radix, routers
+from qcfuse.engines.sglang import internals, radix_cache, support
 from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, REFRESHERS, finds, has_job, is_wanted, job_text
 
 Original = Callable[..., Any]
@@ -39,7 +39,7 @@ def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **k
     if finds():
         from qcfuse.monitoring.rollout import opts_out
 
-        routers.note_request(request)
+        support.note_request(request)
         _opted_out.set(opts_out(getattr(request, "headers", {})))
     return original(manager, obj, request, **kwargs)
 
@@ -79,7 +79,7 @@ def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(scheduler, *args, **kwargs)
     scheduler.tp_worker.model_runner.qcfuse_scheduler = scheduler
     if is_wanted():
-        from qcfuse.engines.sglang.starting import start_early
+        from qcfuse.engines.sglang.scheduler import start_early
 
         start_early(scheduler.tp_worker.model_runner)
     return result
@@ -99,7 +99,7 @@ def grammars(
 
 def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     if is_wanted():
-        from qcfuse.engines.sglang.starting import set_memory_aside
+        from qcfuse.engines.sglang.scheduler import set_memory_aside
 
         set_memory_aside(scheduler.tp_worker.model_runner)
     return original(scheduler, *args, **kwargs)
@@ -109,9 +109,9 @@ def control(original: Original, scheduler: Any, message: Any) -> Any:
     """Of SGLang's control messages, only this one can carry a body of any shape to every rank."""
     if message.method != KEY:
         return original(scheduler, message)
-    from qcfuse.engines.sglang import starting
+    from qcfuse.engines.sglang.scheduler import run_control_job
 
-    report = starting.control(scheduler.tp_worker.model_runner, message.body.get(KEY))
+    report = run_control_job(scheduler.tp_worker.model_runner, message.body.get(KEY))
     reply = internals.DumperControlReqOutput(success=True, response=[{KEY: report.model_dump_json()}])
     return scheduler.send_control_output(reply, message)
 
@@ -131,7 +131,7 @@ def _job_waits(scheduler: Any) -> bool:
 def adder_class(original: Original, scheduler: Any) -> Any:
     if not _job_waits(scheduler):
         return original(scheduler)
-    from qcfuse.engines.sglang.admission import adder_for
+    from qcfuse.engines.sglang.scheduler import adder_for
 
     return adder_for(scheduler, original(scheduler))
 
@@ -162,12 +162,12 @@ def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: An
 
 def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     if reqs := getattr(batch, "qcfuse_refreshed", None):
-        from qcfuse.engines.sglang.refreshing import refresh
+        from qcfuse.engines.sglang.scheduler import refresh
 
         refresh(runner, batch, reqs)
     if not batch.forward_mode.is_extend() or not (hasattr(batch, KEY) or hasattr(runner, KEY)):
         return original(runner, batch, *args, **kwargs)
-    from qcfuse.engines.sglang.batch import prefill
+    from qcfuse.engines.sglang.scheduler import prefill
 
     return prefill(runner, batch, getattr(batch, KEY, ()), partial(original, runner, batch, *args, **kwargs))
 
@@ -201,13 +201,13 @@ plain_decode = plain_extend
 def match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, **kwargs: Any) -> Any:
     if not has_job(req):
         return original(req, tree_cache, token_ids, **kwargs)
-    return chats.match(partial(original, req, tree_cache, **kwargs), req, tree_cache, token_ids)
+    return radix_cache.match(partial(original, req, tree_cache, **kwargs), req, tree_cache, token_ids)
 
 
 def _publish_prefix(req: Any, tree_cache: Any) -> None:
     """A fused request is barred from the radix cache, but what stands before its passages is exact."""
     task = getattr(req, KEY, None)
-    if task and task.fused and req.kv.holds_kv and chats.fork_of(req) is None:
+    if task and task.fused and req.kv.holds_kv and radix_cache.fork_of(req) is None:
         exact = task.prompt.extent.start
         if req.kv.cache_protected_len < exact:
             tree_cache.checkpoint(req, up_to=min(exact, req.extend_end))
@@ -223,20 +223,20 @@ def release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) 
         _publish_prefix(req, tree_cache)
     if checkpoint and req.kv.holds_kv and req.finished():
         task, left = getattr(req, KEY, None), None
-        if task and (task.fused or chats.fork_of(req) is not None):
+        if task and (task.fused or radix_cache.fork_of(req) is not None):
             exact = task.prompt.extent.start
-            left = chats.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
+            left = radix_cache.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
         policy = getattr(getattr(tree_cache, "tree_core", None), "eviction_strategy", None)
-        if isinstance(policy, radix.RadixPolicy):
+        if isinstance(policy, radix_cache.RadixPolicy):
             tokens = [*req.origin_input_ids, *req.output_ids][: req.owned_kv_len()] if left is None else left
             policy.see(req, list(tokens), task.prompt.roles if task else (), tree_cache.tree_core.root_node)
     return original(req, tree_cache, checkpoint=checkpoint)
 
 
 def make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
-    return radix.RadixPolicy() if name == radix.NAME else original(name, *args, **kwargs)
+    return radix_cache.RadixPolicy() if name == radix_cache.NAME else original(name, *args, **kwargs)
 
 
 def choose_tree(original: Original, name: str, params: Any) -> str:
     """The tree that is written in Rust runs only its own policies."""
-    return "python" if params.eviction_policy == radix.NAME else original(name, params)
+    return "python" if params.eviction_policy == radix_cache.NAME else original(name, params)

@@ -22,7 +22,7 @@ from qcfuse.config import Settings
 from qcfuse.engines.sglang.internals import check_version
 from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
 from qcfuse.errors import EngineError
-from qcfuse.scratch import Scratch
+from qcfuse.utils.files import Scratch
 
 if TYPE_CHECKING:
     import torch

@@ -1,7 +1,5 @@
 """The seam, on the model that SGLang has loaded."""
 
-# ruff: noqa: SLF001 (SGLang's own internals)
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -12,7 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from qcfuse.engines.graphs import Graphs, capture
+from qcfuse.engines.cuda_graphs import Graphs, capture
+from qcfuse.engines.forward_hooks import Layers
+from qcfuse.engines.packed_linear import PackedLinear, pack
 from qcfuse.engines.sglang.attention import Backend
 from qcfuse.engines.sglang.internals import (
     CaptureHiddenMode,
@@ -24,31 +24,74 @@ from qcfuse.engines.sglang.internals import (
     MLATokenToKVPool,
     ModelRunnerOutput,
     RadixAttention,
+    UnquantizedLinearMethod,
     forward_context,
     get_forward,
     get_parallel,
 )
 from qcfuse.engines.sglang.internals import batch as residual
-from qcfuse.engines.sglang.packed_copies import PackedCopies
-from qcfuse.engines.sglang.staging import StagedPool
-from qcfuse.engines.tailoring import Layers
+from qcfuse.engines.sglang.staged_pool import StagedPool
 from qcfuse.errors import EngineError
-from qcfuse.fusion.check import Unsupported, check_logits, checking, find_rotations, stored_frequencies
-from qcfuse.fusion.packing import Latent
-from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import (
-    KV,
-    Attend,
-    Geometry,
-    Levels,
-    Pool,
-    Rotations,
-    State,
-    Stopped,
-    Tailoring,
-    Traits,
+from qcfuse.fusion.attention import Latent
+from qcfuse.fusion.compatibility import (
+    Unsupported,
+    check_logits,
+    checking,
+    find_rotations,
+    stored_frequencies,
 )
+from qcfuse.fusion.interface import (
+    KV,
+    AttentionFn,
+    AttentionOptions,
+    ForwardOptions,
+    ForwardStopped,
+    KVPool,
+    KVSpec,
+    QuantScales,
+    RecurrentState,
+    RopeParams,
+)
+from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.models.spec import ModelSpec
+
+# Packed copies of SGLang's weights, for our passes alone. Its own passes keep its own weights.
+
+
+class _PackedMethod(UnquantizedLinearMethod):
+    def __init__(self, packed: PackedLinear) -> None:
+        super().__init__()
+        self._packed = packed
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._packed(x) if bias is None else self._packed(x).add_(bias)
+
+
+class PackedCopies:
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._methods = [
+            (module, module.quant_method, _PackedMethod(packed))
+            for module in modules
+            if type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
+            and not getattr(module, "use_intel_amx_backend", False)  # SGLang has packed those itself.
+            and (packed := pack(module.weight.data))
+        ]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        for module, _, ours in self._methods:
+            module.quant_method = ours
+        try:
+            yield
+        finally:
+            for module, own, _ in self._methods:
+                module.quant_method = own
+
+
+# The seam, on the model that SGLang has loaded.
+
+# ruff: noqa: SLF001 (SGLang's own internals)
+
 
 _SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
 """They store KV divided by the layer's scales. The plain one ignores those."""
@@ -110,14 +153,15 @@ def _batch(tokens: Tensor, positions: Tensor) -> Any:
 class SGLangModel:
     """It is ready once `check` has passed."""
 
-    rotations: Rotations
-    levels: Levels | None = None
-    blank: Sequence[State] = ()
+    rotations: RopeParams
+    quant_scales: QuantScales | None = None
+    is_hybrid = False
+    initial_states: Sequence[RecurrentState] = ()
     _graphs: Graphs | None = None
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
-        if spec.geometry(runner.dtype).summary_bytes:
+        if spec.kv_spec(runner.dtype).summary_bytes:
             raise EngineError(
                 f"Model {spec.name!r} is a hybrid, which only the transformers engine can fuse."
             )
@@ -139,7 +183,7 @@ class SGLangModel:
         self.rank: int = self._ranks.rank_in_group
         self.ranks: int = self._ranks.world_size
         keys, _ = self.pool(0)
-        self.geometry = Geometry(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], runner.dtype)
+        self.kv_spec = KVSpec(spec.config.num_hidden_layers, keys.shape[1], keys.shape[2], runner.dtype)
         self.device: torch.device = keys.device
         modules = list(runner.model.modules())
         # A model that SGLang runs through Transformers keeps its attention apart from its modules.
@@ -148,7 +192,7 @@ class SGLangModel:
             *{own.layer_id: own for own in modules if isinstance(own, RadixAttention)}.values()
         ]
         self.scale: float = layers[0].scaling
-        self.traits: list[Traits] = []
+        self.attention_options: list[AttentionOptions] = []
         # SGLang's window does not count the row's own key.
         self.windows: Sequence[int | None] = [layer.sliding_window_size + 1 or None for layer in layers]
         lacking = [
@@ -161,7 +205,7 @@ class SGLangModel:
         is_staged = keys.dtype != runner.dtype
         self._scales = _kv_scales(layers, runner.prefill_attention_backend_str) if is_staged else None
         self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
-        depth = self.geometry.layers  # Between layers, ranks may put off adding up what their MLPs give.
+        depth = self.kv_spec.layers  # Between layers, ranks may put off adding up what their MLPs give.
         self._layers = Layers.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
         self._packed = PackedCopies(modules)
 
@@ -169,7 +213,7 @@ class SGLangModel:
         """Every rank must call it."""
         vocabulary = self._spec.config.vocab_size
 
-        def own(tokens: Tensor, attend: Attend) -> Tensor:
+        def own(tokens: Tensor, attend: AttentionFn) -> Tensor:
             batch = _batch(tokens, torch.arange(len(tokens), device=self.device))
             batch.extend_seq_lens = batch.seq_lens.to(self.device)
             return self._forward(batch, attend).next_token_logits
@@ -197,13 +241,13 @@ class SGLangModel:
     @contextmanager
     def pool_for(
         self, windows: Sequence[PrefillWindow], read_up_to: Sequence[int]
-    ) -> Iterator[tuple[Pool, Sequence[PrefillWindow]]]:
+    ) -> Iterator[tuple[KVPool, Sequence[PrefillWindow]]]:
         """A pool in the model's type, and the windows as they lie in it. The rest is as in `StagedPool`."""
         if self._scales is None:
             yield self.pool, windows
             return
         with torch.inference_mode():
-            staged = StagedPool(self.pool, self._scales, self.geometry, windows, read_up_to)
+            staged = StagedPool(self.pool, self._scales, self.kv_spec, windows, read_up_to)
             yield staged, staged.windows
             staged.store()
 
@@ -233,39 +277,45 @@ class SGLangModel:
             self._loras.prepare_lora_batch(batch)
 
     def blank_row(self, size: int) -> Tensor:
-        return torch.zeros(1, size, dtype=self.geometry.dtype, device=self.device)
+        return torch.zeros(1, size, dtype=self.kv_spec.dtype, device=self.device)
 
     def slots(self, req: Any, end: int) -> Tensor:
         return self._runner.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
 
     @torch.inference_mode()
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, tailoring: Tailoring | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: AttentionFn,
+        forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
-        if self._graphs and self._graphs.serve(len(tokens), tailoring):
+        if self._graphs and self._graphs.serve(len(tokens), forward_options):
             return self._graphs.replay(tokens, positions, attend)
         with (
             self._processor.register_forward_pre_hook(_stop_at_head),
-            self._layers.tailored(tailoring),
+            self._layers.tailored(forward_options),
             self._packed.in_use(),
         ):
             try:
                 self._forward(_batch(tokens, positions), attend)
-            except Stopped:
+            except ForwardStopped:
                 return None
             except _ReachedHead as reached:
                 hidden, self._head = reached.args
                 return hidden
         raise Unsupported("it makes its logits without SGLang's processor")
 
-    def _forward(self, batch: Any, attend: Attend) -> Any:
+    def _forward(self, batch: Any, attend: AttentionFn) -> Any:
         self._check_in()
         if self._adapter:
             batch.lora_ids, batch.extend_seq_lens = [self._adapter], batch.seq_lens.to(self.device)
             self.adapt(batch)
         elif self._loras is not None:
             self._loras.reset_lora_batch()
-        context = ForwardContext(attn_backend=Backend(self._runner, attend, self.scale, self.traits))
+        context = ForwardContext(
+            attn_backend=Backend(self._runner, attend, self.scale, self.attention_options)
+        )
         try:
             with (
                 self._runner.model_context(),

@@ -7,32 +7,32 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from qcfuse.engines.base import Prefill
-from qcfuse.engines.sglang import wire
+from qcfuse.engines.sglang import protocol
 from qcfuse.monitoring.metrics import Metrics, method_label
 from qcfuse.monitoring.rollout import Side
+from qcfuse.outputs import PrefillInfo
 from qcfuse.request import Request
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Watched:
+class ObservedRequest:
     """One request. The log line holds nothing that its caller wrote, but for the id."""
 
     request: Request | None
     """None if it is answered exactly."""
     metrics: Metrics
-    on_report: Callable[[wire.Report], object]
-    on_answer: Callable[[Prefill, Sequence[int]], object] | None = None
+    on_report: Callable[[protocol.JobReport], object]
+    on_answer: Callable[[PrefillInfo, Sequence[int]], object] | None = None
     side: Side | None = None
     """Of the rollout, on SGLang's own routes."""
     on_exact_answer: Callable[[Sequence[int]], object] | None = None
-    _report: wire.Report | None = None
+    _report: protocol.JobReport | None = None
 
     def take(self, reports: Sequence[str | None]) -> None:
         """The scheduler's report comes with the first token."""
-        for report in map(wire.Report.model_validate_json, filter(None, reports)):
+        for report in map(protocol.JobReport.model_validate_json, filter(None, reports)):
             self._report = report
             self.on_report(report)
 

@@ -18,9 +18,9 @@ def register() -> None:
     except EngineError as error:
         log.warning("The QCFuse plugin is off. %s", error)
         return
-    from qcfuse.engines.sglang import hooks, radix
+    from qcfuse.engines.sglang import hooks, radix_cache
 
-    internals.add_radix_eviction_policy_choices([radix.NAME])
+    internals.add_radix_eviction_policy_choices([radix_cache.NAME])
     internals.register(vars(hooks))
 
 

@@ -1,10 +1,20 @@
 """How SGLang must be set up for fusion to run in it."""
 
+import logging
 import os
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from qcfuse.config import DEFAULT_STORE
 from qcfuse.engines.sglang import internals
+from qcfuse.store.folder import StoreFolder
+
+log = logging.getLogger(__name__)
+
+
+# How SGLang must be set up for fusion to run in it.
 
 KEY = "qcfuse"
 """Names our field in SGLang's requests, and our attribute on its objects."""
@@ -75,3 +85,53 @@ def job_text(custom_params: Any) -> Any:
 
 def has_job(req: Any) -> bool:
     return bool(job_text(req.sampling_params.custom_params))
+
+
+# Telling whether a request has come through a router that drops `cache_salt`.
+#
+# sglang-router 0.3 reads a request into fields of its own, and writes them all out again. So the salt is gone
+# without a trace, but the request has a set of fields that no client sends.
+
+
+_ALWAYS_WRITTEN = (
+    "no_stop_trim ignore_eos continue_final_message separate_reasoning stream_reasoning return_hidden_states",
+    "return_text_in_logprobs log_metrics return_hidden_states background no_logs return_bytes return_entropy",
+    "input store stream temperature top_p priority top_k min_p repetition_penalty",
+)
+"""For a chat, `/generate` and `/v1/responses`. A completion keeps its salt."""
+
+_dropped = ContextVar("salt_was_dropped", default=False)
+
+
+def note_request(raw_request: Any) -> None:
+    """For the task that serves it."""
+    body = getattr(raw_request, "_body", b"")
+    rewritten = any(all(f'"{name}":'.encode() in body for name in own.split()) for own in _ALWAYS_WRITTEN)
+    _dropped.set(rewritten and b'"cache_salt":' not in body)
+
+
+def salt_was_dropped() -> bool:
+    if _dropped.get():
+        _warn_once()
+    return _dropped.get()
+
+
+@cache
+def _warn_once() -> None:
+    log.warning(
+        "QCFuse: requests come through a router that drops cache_salt, so nothing is learned from them or "
+        "shared between them. Use `smg launch` in place of sglang-router."
+    )
+
+
+# The store of an SGLang worker, which each of its processes opens.
+
+
+def open_store(model: str | None = None) -> StoreFolder:
+    """With the environment's settings in place of its own. Given a `model`, it is made if it is not there."""
+    folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
+    settings = folder.settings.with_environment(os.environ)
+    if model and not folder.exists():
+        folder.save(settings.overridden(model=model))
+    folder.settings = folder.settings.with_environment(os.environ)
+    return folder

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.files import warner
+from qcfuse.rag.files import Warn, tidy, warner
 from qcfuse.rag.readers.docx import read_docx
 from qcfuse.rag.readers.html import read_html
 from qcfuse.rag.readers.jsonl import read_json, read_jsonl
@@ -19,7 +19,6 @@ from qcfuse.rag.readers.plain import read_log, read_markdown, read_rst, read_tex
 from qcfuse.rag.readers.pptx import read_pptx
 from qcfuse.rag.readers.table import read_table
 from qcfuse.rag.readers.xlsx import read_xlsx
-from qcfuse.rag.text import Warn, tidy
 from qcfuse.types import Passage
 
 READERS_VERSION = "4"

@@ -7,10 +7,9 @@ from functools import cache
 from html import escape
 from typing import Any
 
-from qcfuse.rag.limits import check_unpacked_size
-from qcfuse.rag.readers import marks, office
+from qcfuse.rag.files import Section, Warn, check_unpacked_size, decode
+from qcfuse.rag.readers import formatting, office
 from qcfuse.rag.readers.html import parse_html, read_html
-from qcfuse.rag.text import Section, Warn, decode
 
 _OFF = ("0", "false", "off")
 _PAGE_NUMBER = re.compile(r"(?:[\W\d]|page|of)*", re.IGNORECASE)
@@ -139,13 +138,13 @@ def _spell_out(root: Any, styles: Any) -> None:
 def _text_of(element: Any) -> str:
     """Of a symbol, a word with its reading above it, or a form's menu or tick box."""
     if code := office.value(element, ".", "char"):
-        return marks.in_font(chr(int(code, 16)), office.value(element, ".", "font"))
+        return formatting.in_font(chr(int(code, 16)), office.value(element, ".", "font"))
     if choices := element.findall("{*}ffData/{*}ddList/{*}listEntry"):
         return office.value(choices[int(office.value(element, "ffData/ddList/result") or 0)])
     if states := element.xpath(
         "*/*[local-name()='checkBox']/*[local-name()='default' or local-name()='checked']"
     ):
-        return marks.box(office.value(states[-1]) not in _OFF)
+        return formatting.box(office.value(states[-1]) not in _OFF)
     return (
         "-"
         if element.tag.endswith("Hyphen")

@@ -1,14 +1,68 @@
 """The text of a web page. Each element that its looks give a meaning is replaced by text that says it."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from qcfuse.rag.limits import check_cells
-from qcfuse.rag.readers import marks
-from qcfuse.rag.readers.grid import Cell, table_lines
-from qcfuse.rag.readers.nesting import check_nesting
-from qcfuse.rag.text import Section, Warn, decode, tidy
+from qcfuse.errors import DocumentError
+from qcfuse.rag.files import (
+    MAX_CARRIED_STYLES,
+    MAX_OPEN_TABLES,
+    MAX_OPEN_TAGS,
+    Section,
+    Warn,
+    check_cells,
+    decode,
+    tidy,
+)
+from qcfuse.rag.readers import formatting
+from qcfuse.rag.readers.formatting import Cell, table_lines
+
+# Refusing HTML that would take its parser minutes or gigabytes, before the parser sees it.
+
+_TAG = re.compile(
+    r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.S | re.I
+)
+_STYLES = {"b", "big", "code", "em", "font", "i", "s", "small", "strike", "strong", "tt", "u"}
+_CLOSED_BY_NEXT = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
+_BLOCKS = {*_CLOSED_BY_NEXT, "div", "blockquote", "center", "section", "h1", "h2", "h3", "h4", "h5", "h6"}
+_NEVER_OPEN = {"a", "area", "br", "col", "hr", "img", "input", "link", "meta", "source", "tbody", "wbr"}
+
+
+def check_nesting(markup: str) -> None:
+    """Time grows with the square of the depth, and an unclosed style is copied into every later block."""
+    blocks: Counter[str] = Counter()
+    spans: Counter[str] = Counter()
+    styles: dict[str, str] = {}  # The name of each unclosed one, by its whole tag.
+    carried = 0
+    for tag in _TAG.finditer(markup):
+        name, closes = (tag[3] or "").lower(), bool(tag[2])
+        if name in _CLOSED_BY_NEXT:
+            spans.clear()
+            styles = {} if name in ("td", "th") else styles
+        elif name and name not in _NEVER_OPEN and (name == "div" or not tag[0].endswith("/")):
+            unclosed = spans if name in _STYLES or name == "span" else blocks
+            if (count := unclosed.pop(name, 0) + (-1 if closes else 1)) > 0:
+                unclosed[name] = count
+        if name in _STYLES and closes:
+            styles.pop(next((key for key in reversed(styles) if styles[key] == name), ""), None)
+        elif name in _STYLES:
+            styles[tag[0]] = name
+        elif name in _BLOCKS and not closes:
+            carried += len(styles)
+        if blocks.total() + spans.total() > MAX_OPEN_TAGS or blocks["table"] > MAX_OPEN_TABLES:
+            raise DocumentError(
+                f"it nests past the limit of {MAX_OPEN_TAGS:,} tags or {MAX_OPEN_TABLES} tables; close them"
+            )
+        if carried > MAX_CARRIED_STYLES:
+            raise DocumentError(
+                f"its unclosed tags, such as <font>, reach past the limit of {MAX_CARRIED_STYLES:,} blocks; "
+                "close them"
+            )
+
+
+# The text of a web page. Each element that its looks give a meaning is replaced by text that says it.
 
 _NOT_CONTENT = (
     "script, style, template, noscript, nav, svg, iframe, title, rp, datalist, del:has(+ ins), annotation, "
@@ -51,7 +105,7 @@ _HIDDEN = re.compile(r"display:none|visibility:hidden")
 _BOX = re.compile(r"display:(block|flex|grid|table|list-item)|float:(left|right)")
 _HOLDS_BOXES = re.compile(r"(display:|\s(d-)?)(inline-)?(flex|grid)(?![\w-])")
 _SPACED = re.compile(r"display:inline-|(margin|padding)(-left|-right)?:[^;]*[1-9]")
-_MOST_RULES, _LONGEST_RULE = 2000, 1000
+_MAX_RULES, _LONGEST_RULE = 2000, 1000
 _LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
 
 # These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
@@ -72,7 +126,7 @@ def parse_html(markup: str) -> Section:
     if (body := page.body) is None:
         return Section("")
     sheets = _CONDITIONAL.sub("", "".join(one.text() for one in page.css("style")))
-    rules = [rule for rule in _RULE.findall(sheets) if _MEANINGFUL.search(rule[1])][-_MOST_RULES:]
+    rules = [rule for rule in _RULE.findall(sheets) if _MEANINGFUL.search(rule[1])][-_MAX_RULES:]
     for selector, look in reversed(rules):  # A later rule wins, and an element's own style over all.
         with suppress(SelectolaxError):
             for node in body.css(selector):
@@ -136,23 +190,23 @@ def _shown(node: Any) -> str | None:
         return ""
     if font := attributes.get("face") or next(iter(re.findall(r"font-family:\W?(\w+)", style)), None):
         for text in [own for own in node.iter(include_text=True) if own.tag == "-text"]:
-            text.replace_with(marks.in_font(text.text(), font))
+            text.replace_with(formatting.in_font(text.text(), font))
     if tag == "sup" or "vertical-align:super" in style:
         note = node.css_first("a[href]") and node.text().strip().isdigit()
-        return f"[{node.text().strip()}]" if note else marks.raised(node.text())
+        return f"[{node.text().strip()}]" if note else formatting.raised(node.text())
     if tag == "sub" or "vertical-align:sub" in style:
-        return marks.lowered(node.text(), (node.prev and node.prev.text()) or "")
+        return formatting.lowered(node.text(), (node.prev and node.prev.text()) or "")
     if tag in ("del", "s", "strike") or "line-through" in style:
-        return "".join(map(marks.struck, re.split("([\u2028\u2029]+)", node.text())))
+        return "".join(map(formatting.struck, re.split("([\u2028\u2029]+)", node.text())))
     if tag in _PREFORMATTED:
         return node.text().replace(_LINE * 2, "\n").translate(_KEEP)
     if tag == "input":
         kind = (attributes.get("type") or "").lower()
         if kind in ("checkbox", "radio"):
-            return f" {marks.box('checked' in attributes)} "
+            return f" {formatting.box('checked' in attributes)} "
         return "" if kind in ("hidden", "password", "submit") else f" {attributes.get('value') or ''} "
     if tag == "option":
-        return f"{_LINE}{marks.box(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
+        return f"{_LINE}{formatting.box(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
     if tag == "img":
         return f" {alt} " if (alt := attributes.get("alt")) else ""
     if tag == "rt":
@@ -165,7 +219,10 @@ def _formula(math: Any) -> str:
         parts = ["".join(part.text().split()) for part in node.iter()]
         form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
         _fill(
-            node, marks.filled(form, ["".join(parts)]) if form else marks.filled(_FORMULAS[node.tag], parts)
+            node,
+            formatting.filled(form, ["".join(parts)])
+            if form
+            else formatting.filled(_FORMULAS[node.tag], parts),
         )
     return math.text()
 
@@ -180,7 +237,7 @@ def _number(ordered: Any) -> None:
         number = _integer(item, "value", number)
         nodes = item.traverse(include_text=True)
         if first := next((node for node in nodes if node.tag == "-text" and node.text().strip()), None):
-            first.insert_before(f"{marks.numeral(number, attributes.get('type') or '1')}. ")
+            first.insert_before(f"{formatting.numeral(number, attributes.get('type') or '1')}. ")
         number += step
 
 

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.limits import MAX_METADATA_DEPTH, nests_too_deeply
-from qcfuse.rag.records import parse_records
-from qcfuse.rag.text import Warn, decode
+from qcfuse.rag.files import MAX_METADATA_DEPTH, Warn, decode, nests_too_deeply, parse_records
 from qcfuse.types import Passage
 
 _TEXT_FIELDS = ("text", "content", "contents", "page_content", "body")

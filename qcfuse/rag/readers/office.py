@@ -10,9 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.limits import check_unpacked_size
-from qcfuse.rag.readers import marks
-from qcfuse.rag.text import Warn
+from qcfuse.rag.files import Warn, check_unpacked_size
+from qcfuse.rag.readers import formatting
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _LARGE_PICTURE = 1_828_800**2  # Two inches square, in Office's units: more than a logo.
@@ -108,7 +107,9 @@ def _block(block: Any) -> str:
         items = []
         for number, item in enumerate(own.items, own.start):
             label = (
-                "" if own.marker == "bullet" else f"{marks.numeral(number, _STYLES.get(own.marker, '1'))}."
+                ""
+                if own.marker == "bullet"
+                else f"{formatting.numeral(number, _STYLES.get(own.marker, '1'))}."
             )
             inner = as_html(item.blocks).removeprefix("<p>").replace("</p>", "", 1)
             items.append(f"<li>{escape(item.marker_label or label)} {inner}</li>")
@@ -131,7 +132,7 @@ def inline(parts: Iterable[Any]) -> str:
         text = escape(part.text or "") + inline(part.content or ())
         if part.style and part.style.strike:
             return f"<s>{text}</s>"
-        others = {"math": f"${text}$", "line_break": "<br>", "checkbox": marks.box(part.checked)}
+        others = {"math": f"${text}$", "line_break": "<br>", "checkbox": formatting.box(part.checked)}
         return f"[{escape(part.note_id)}]" if part.note_id else others.get(part.kind, text)
 
     text = "".join(map(shown, parts))
@@ -142,7 +143,7 @@ def mark(run: Any, font: str | None, rise: int) -> None:
     """Write into a run's text what Anydoc passes over: a font of symbols, and being raised or lowered."""
     for text in run.iterfind("{*}t"):
         ends = _RAISED if rise > 0 else _LOWERED if rise else ""
-        text.text = ends[:1] + marks.in_font(text.text or "", font) + ends[1:]
+        text.text = ends[:1] + formatting.in_font(text.text or "", font) + ends[1:]
 
 
 def has_unread_charts(parts: dict[str, bytes]) -> bool:

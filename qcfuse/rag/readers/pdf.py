@@ -16,11 +16,9 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.limits import check_unpacked_size
-from qcfuse.rag.readers import marks
-from qcfuse.rag.readers.fields import add_fields
-from qcfuse.rag.readers.layout import WORD, Line, Piece, page_text
-from qcfuse.rag.text import Section, Warn
+from qcfuse.rag.files import Section, Warn, check_unpacked_size
+from qcfuse.rag.readers import formatting
+from qcfuse.rag.readers.pdf_layout import WORD, Line, Piece, add_fields, page_text
 
 # It remarks on harmless flaws without naming the file. We report the pages that gave no text.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
@@ -215,8 +213,8 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
         text = ""
         for (rise, crossed), same in groupby(run, key=look):
             part = "".join(glyph.text for glyph in same)
-            part = marks.raised(part) if rise > 0 else marks.lowered(part, text) if rise else part
-            text += marks.struck(part) if crossed else part
+            part = formatting.raised(part) if rise > 0 else formatting.lowered(part, text) if rise else part
+            text += formatting.struck(part) if crossed else part
         text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         pieces.append(

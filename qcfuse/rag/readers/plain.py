@@ -2,7 +2,7 @@
 
 import re
 
-from qcfuse.rag.text import Warn, decode, tidy
+from qcfuse.rag.files import Warn, decode, tidy
 from qcfuse.types import Passage
 
 _HEADING = re.compile(r"#[ \t]+(.+)\n|(.+)\n=+[ \t]*\n")

@@ -9,10 +9,9 @@ from contextlib import suppress
 from itertools import dropwhile, islice, pairwise
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.limits import MAX_FILE_BYTES
-from qcfuse.rag.readers.grid import Cell, table_lines
-from qcfuse.rag.tables import has_quantity
-from qcfuse.rag.text import Section, Warn, decode
+from qcfuse.rag.chunker import has_quantity
+from qcfuse.rag.files import MAX_FILE_BYTES, Section, Warn, decode
+from qcfuse.rag.readers.formatting import Cell, table_lines
 from qcfuse.types import Passage
 
 Row = tuple[int, list[str]]

@@ -9,10 +9,9 @@ from datetime import date, datetime, time, timedelta
 from html import escape, unescape
 from typing import Any
 
-from qcfuse.rag.limits import check_cells, check_unpacked_size
-from qcfuse.rag.readers import marks, office, table
-from qcfuse.rag.readers.grid import Cell
-from qcfuse.rag.text import Section, Warn
+from qcfuse.rag.files import Section, Warn, check_cells, check_unpacked_size
+from qcfuse.rag.readers import formatting, office, table
+from qcfuse.rag.readers.formatting import Cell
 from qcfuse.types import Passage
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
@@ -169,14 +168,14 @@ def _shown(cell: Any, numbers: dict[tuple[Any, str], str]) -> str:
         value = str(value).upper()
     elif isinstance(value, int | float):
         value = numbers.get((value, cell.number_format), f"{value:.15g}")
-    text = marks.in_font(str(value).replace("_x000D_", "").replace("\r\n", "\n").strip(), cell.font.name)
-    return marks.struck(text) if cell.font.strike else text
+    text = formatting.in_font(str(value).replace("_x000D_", "").replace("\r\n", "\n").strip(), cell.font.name)
+    return formatting.struck(text) if cell.font.strike else text
 
 
 def _marked(run: re.Match[bytes]) -> bytes:
     """A part of a cell's text that has its own font. Openpyxl's streaming reader drops the font."""
     font, name = run[1], re.search(rb'<rFont val="([^"]*)', run[1])
-    text = escape(marks.in_font(unescape(run[2].decode()), name[1].decode() if name else None))
+    text = escape(formatting.in_font(unescape(run[2].decode()), name[1].decode() if name else None))
     if b"superscript" in font or b"subscript" in font:
-        text = marks.raised(text) if b"superscript" in font else marks.lowered(text, "")
-    return font + (marks.struck(text) if re.search(rb'<strike(?! val="[0f])', font) else text).encode()
+        text = formatting.raised(text) if b"superscript" in font else formatting.lowered(text, "")
+    return font + (formatting.struck(text) if re.search(rb'<strike(?! val="[0f])', font) else text).encode()

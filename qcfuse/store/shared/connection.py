@@ -22,7 +22,7 @@ PREFIX = "qcfuse:1:"
 KV = f"{PREFIX}kv:"
 
 _READ_S, _WRITE_S = 1.0, 10.0
-_SLOW_S, _MOST_SLOW_CALLS = 0.1, 3
+_SLOW_S, _MAX_SLOW_CALLS = 0.1, 3
 _RETRY_S = 0.5
 _CHECKSUM_BYTES = 8
 
@@ -49,9 +49,13 @@ def keys_after(client: Any, start: str) -> list[str]:
     return [key.decode(errors="replace")[len(start) :] for key in client.scan_iter(f"{start}*", 5000)]
 
 
-def entries_of(client: Any, owners: Collection[str]) -> list[str]:
+def entries_of(client: Any, passage_ids: Collection[str]) -> list[str]:
     """It looks at every key, since the store might evict any list that we kept."""
-    return [name for name in keys_after(client, KV) if name.partition("-")[0] in owners] if owners else []
+    return (
+        [name for name in keys_after(client, KV) if name.partition("-")[0] in passage_ids]
+        if passage_ids
+        else []
+    )
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -96,7 +100,7 @@ class Connection:
         """For one short exchange that a request waits for."""
         started, result = monotonic(), self.run(work)
         self._slow_calls = self._slow_calls + 1 if monotonic() - started > _SLOW_S else 0
-        if self._slow_calls >= _MOST_SLOW_CALLS:
+        if self._slow_calls >= _MAX_SLOW_CALLS:
             self.give_up(f"it takes over {1000 * _SLOW_S:.0f} ms to answer")
         return result
 

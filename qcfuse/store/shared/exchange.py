@@ -17,13 +17,12 @@ from typing import Any
 import redis
 
 from qcfuse.errors import StoreError
-from qcfuse.store.passages.forgettings import Vector, beyond, checksum_of, concerns, tenants_of
-from qcfuse.store.passages.index import PassageIndex
-from qcfuse.store.passages.rows import Known
-from qcfuse.store.shared import board, changes
-from qcfuse.store.shared.board import News
-from qcfuse.store.shared.changes import Changes, Place
+from qcfuse.store.passage_index import PassageIndex
+from qcfuse.store.passage_tables import PassageRecord, Vector, beyond, checksum_of, concerns, tenants_of
+from qcfuse.store.shared import local_state, redis_state
 from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of, keys_after, repeat
+from qcfuse.store.shared.local_state import Changes, Place
+from qcfuse.store.shared.redis_state import News
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +32,18 @@ _ENTRIES_FREED = 8
 
 
 def _merge(
-    ours: Changes, learned: dict[str, Known], theirs: Changes, shared: set[str], vector: Vector
+    ours: Changes, learned: dict[str, PassageRecord], theirs: Changes, shared: set[str], vector: Vector
 ) -> None:
     """Amend what each side is to take, given all that is `learned` here, and what the server has."""
 
-    def clear(known: dict[str, Known], tenants: dict[bytes, bytes], unknown: Vector) -> dict[str, Known]:
+    def clear(
+        known: dict[str, PassageRecord], tenants: dict[bytes, bytes], unknown: Vector
+    ) -> dict[str, PassageRecord]:
         forgot = tenants_of(unknown)
         return {
-            owner: own
-            for owner, own in known.items()
-            if (owner in learned and owner in shared) or not concerns(forgot, tenants[own.scope])
+            passage_id: own
+            for passage_id, own in known.items()
+            if (passage_id in learned and passage_id in shared) or not concerns(forgot, tenants[own.scope])
         }
 
     theirs.vector, only_ours = beyond(vector, ours.vector), beyond(ours.vector, vector)
@@ -50,7 +51,11 @@ def _merge(
     theirs.known = clear(theirs.known, theirs.tenants, only_ours)
     theirs.dropped = learned.keys() - kept.keys()
     ours.dropped = shared - learned.keys() - theirs.known.keys() if only_ours else set()
-    ours.known = {owner: own for owner, own in kept.items() if owner in ours.known or owner not in shared}
+    ours.known = {
+        passage_id: own
+        for passage_id, own in kept.items()
+        if passage_id in ours.known or passage_id not in shared
+    }
     ours.vector = vector | only_ours if only_ours else {}
 
 
@@ -69,17 +74,17 @@ class Exchange:
         self._before_removal, self._after_removal = before_removal, after_removal
         self._used, self._closed = set[str](), False
         self._round_lock = threading.Lock()
-        index.write(changes.join)
+        index.write(local_state.join)
         arguments = weakref.WeakMethod(self._round), _ROUND_S
         threading.Thread(target=repeat, args=arguments, name="qcfuse-exchange", daemon=True).start()
 
-    def note_used(self, owners: Collection[str]) -> None:
-        self._used.update(owners)
+    def note_used(self, passage_ids: Collection[str]) -> None:
+        self._used.update(passage_ids)
 
     def catch_up(self) -> None:
         """Exchange, if the log has news. That is one short question to the shared store."""
         with suppress(Unavailable):
-            if self._connection.ask(board.end_of_log) != self._index.read(changes.place_of):
+            if self._connection.ask(redis_state.end_of_log) != self._index.read(local_state.place_of):
                 self.run()
 
     def run(self) -> None:
@@ -98,12 +103,12 @@ class Exchange:
         with self._round_lock, suppress(StoreError):  # The next request meets it, and says so.
             if not self._closed:
                 self._closed = is_last
-                is_due = self._used or not self._index.read(changes.is_all_shared)
+                is_due = self._used or not self._index.read(local_state.is_all_shared)
                 self.run() if is_due else self.catch_up()
         return self._closed
 
     def _try_until_alone(self, client: Any) -> None:
-        board.clear_damage(client)
+        redis_state.clear_damage(client)
         for _ in range(_TRIES):
             try:
                 with suppress(redis.WatchError), client.pipeline() as transaction:
@@ -117,33 +122,39 @@ class Exchange:
     def _exchange(self, client: Any, transaction: Any) -> bool:
         """False if a forgetting came in between, here or on the server."""
         used = self._used.copy()
-        news = News.read(client, self._index.read(changes.place_of) or Place())
+        news = News.read(client, self._index.read(local_state.place_of) or Place())
         ours, sent, learned = self._index.write(
-            partial(changes.snapshot, used=used, their_checksum=news.checksum, is_lost=news.is_lost)
+            partial(local_state.snapshot, used=used, their_checksum=news.checksum, is_lost=news.is_lost)
         )
-        shared, vector = (set[str](), {}) if learned is None else (board.owners(client), board.vector(client))
+        shared, vector = (
+            (set[str](), {})
+            if learned is None
+            else (redis_state.passage_ids(client), redis_state.vector(client))
+        )
         wanted = shared if news.is_lost else (shared - (learned or {}).keys()) | news.known
-        tombstones = board.tombstones(client) if news.is_lost else news.tombstones
+        tombstones = redis_state.tombstones(client) if news.is_lost else news.tombstones
         # Only now, after the long reads, or a busy log would never leave it alone for long enough.
-        transaction.watch(board.LOG)
+        transaction.watch(redis_state.LOG)
         late = News.read(client, news.end)
         if late.end != news.end and (late.is_lost or late.checksum != news.checksum):
             return False
-        theirs = board.passages(client, wanted | late.known if self._ttl or ours.vector else ())
-        theirs.tombstones = board.latest(tombstones, late.tombstones)
-        removed = {owner for owner, at in ours.tombstones.items() if at > tombstones.get(owner, 0)}
-        ours.tombstones = {owner: ours.tombstones[owner] for owner in removed}
+        theirs = redis_state.passages(client, wanted | late.known if self._ttl or ours.vector else ())
+        theirs.tombstones = redis_state.latest(tombstones, late.tombstones)
+        removed = {
+            passage_id for passage_id, at in ours.tombstones.items() if at > tombstones.get(passage_id, 0)
+        }
+        ours.tombstones = {passage_id: ours.tombstones[passage_id] for passage_id in removed}
         if learned is not None:
             _merge(ours, learned, theirs, shared | late.known, vector)
         end, checksum = late.end, sent.checksum if learned is None else checksum_of(ours.vector or vector)
         if ours.known or ours.tombstones or ours.vector or checksum != news.checksum:
-            end = board.publish(client, transaction, ours, checksum, end, self._ttl)
+            end = redis_state.publish(client, transaction, ours, checksum, end, self._ttl)
         gone = {o for o in removed - theirs.known.keys() if not self._index.texts([o])} | ours.dropped
         if names := entries_of(client, gone):
             client.delete(*(KV + name for name in names))
         theirs.known = theirs.known if self._ttl else {}
-        self._before_removal(self._index.read(partial(changes.doomed, theirs=theirs)) or ())
-        if not self._index.write(partial(changes.take_in, theirs=theirs, sent=sent, place=end)):
+        self._before_removal(self._index.read(partial(local_state.doomed, theirs=theirs)) or ())
+        if not self._index.write(partial(local_state.take_in, theirs=theirs, sent=sent, place=end)):
             return False
         self._used.difference_update(used)
         if theirs.known or theirs.tombstones or theirs.vector:  # New passages may have evicted others.

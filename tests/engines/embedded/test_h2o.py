@@ -27,13 +27,13 @@ def test_a_budget_that_covers_everything_changes_nothing(open_rag, family_folder
 
 def test_each_head_keeps_the_recent_and_the_most_attended(rag, tiny):
     model, tokens = rag._runtime.engine.model, list(range(3, 103))
-    kv = model.geometry.empty(100, model.device)
+    kv = model.kv_spec.empty(100, model.device)
     extend(model, kv, tokens, 0)
     kept = HeavyHitters(model, kv, tokens, 20)
     stock = stock_model(tiny())
     stock.set_attn_implementation("eager")
     for layer, weights in enumerate(stock(torch.tensor([tokens]), output_attentions=True).attentions):
-        received = weights[0, :, -32:].unflatten(0, (model.geometry.kv_heads, -1)).sum((1, 2))
+        received = weights[0, :, -32:].unflatten(0, (model.kv_spec.kv_heads, -1)).sum((1, 2))
         for head, totals in enumerate(received):
             expected = [*sorted(totals[:90].topk(10).indices.tolist()), *range(90, 100)]
             assert kept._positions[layer, head].tolist() == expected

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from helpers import stock_model
-from qcfuse.engines.embedded.norms import fuse_norms
+from qcfuse.engines.embedded.model import fuse_norms
 
 
 def test_fused_norms_change_no_logit(family_folder):

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from helpers import QUESTION, A, B, assert_same_distribution, output_of, python, stock_model
-from qcfuse.engines import packed as packing
-from qcfuse.engines.packed import PackedLinear, blocked, halved
-from qcfuse.fusion.seam import Stopped
-from qcfuse.processor import multiplies_bfloat16
+from qcfuse.engines import packed_linear as packing
+from qcfuse.engines.packed_linear import PackedLinear, blocked, halved
+from qcfuse.fusion.interface import ForwardStopped
+from qcfuse.utils.processor import multiplies_bfloat16
 
 pytestmark = pytest.mark.skipif(
     torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="FBGEMM needs an x86 processor"
@@ -69,7 +69,7 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
     folder = shutil.copytree(tiny(family), tmp_path / "rounded")
     stock_model(tiny(family), torch.bfloat16).save_pretrained(folder)
     answers = []
-    monkeypatch.setattr(packing, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(packing, "_MIN_WEIGHTS", 0)
     for pays in (False, True):
         monkeypatch.setattr(packing, "pack", way if pays else lambda *_: None)
         rag = open_rag(folder)
@@ -84,15 +84,15 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
 def check_sglangs_layer():
     from sglang.srt.layers.linear import ReplicatedLinear
 
-    from qcfuse.engines.sglang.packed_copies import PackedCopies
+    from qcfuse.engines.sglang.model import PackedCopies
 
     linear, theirs, rows = layer(), ReplicatedLinear(400, 240).requires_grad_(False), torch.randn(7, 400)
     theirs.load_state_dict(linear.state_dict())
     copies = PackedCopies([theirs, nn.SiLU()])
     theirs.weight.zero_()
-    with pytest.raises(Stopped), copies.in_use():
+    with pytest.raises(ForwardStopped), copies.in_use():
         torch.testing.assert_close(theirs(rows)[0], linear(rows))
-        raise Stopped
+        raise ForwardStopped
     assert torch.equal(theirs(rows)[0], linear.bias.expand(7, -1))
 
 

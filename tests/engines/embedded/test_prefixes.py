@@ -5,12 +5,12 @@ import torch
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse import QueryAttention
-from qcfuse.engines.embedded.prefixes import PrefixCache, restore
-from qcfuse.fusion.seam import KV
-from qcfuse.hashing import digest
-from qcfuse.kv.eviction import make_policy
+from qcfuse.cache.eviction import make_policy
+from qcfuse.engines.embedded.prefix_cache import PrefixCache, restore
+from qcfuse.fusion.interface import KV
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
 from qcfuse.prompt.tokens import Prompt
+from qcfuse.utils.hashing import digest
 
 ASK = {"max_tokens": 4, "top_logprobs": 3}
 
@@ -107,7 +107,7 @@ def test_fused_kv_never_enters_it(rag, uncached):
     fused = rag.ask(QUESTION, passages=[A, B, C], **ASK)
     runtime = rag._runtime
     namespace = digest(
-        runtime.recipe(QueryAttention(), "default", "").namespace, runtime.forgetter.era("default")
+        runtime.encode_params(QueryAttention(), "default", "").namespace, runtime.remover.epoch("default")
     )
     cached = runtime.engine.prefixes.find(namespace, fused.prompt_token_ids)
     start = uncached.ask(QUESTION, passages=[A, B, C], method="full", max_tokens=1).recomputed_positions[0]

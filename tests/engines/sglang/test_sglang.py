@@ -16,8 +16,8 @@ import torch
 
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, flip_last_byte, kv_files_of
 from qcfuse import EngineError, QCFuse, QueryAttention, RequestError, Selector
-from qcfuse.methods.registry import resolve_method
-from qcfuse.prompt.passages import as_sources
+from qcfuse.fusion.registry import resolve_method
+from qcfuse.prompt.messages import as_sources
 from qcfuse.query import Query, as_messages
 from qcfuse_eval.data.datasets import sample_examples
 from servers import assert_agrees, connected, eventually, router, service_with_keys, sglang_worker
@@ -275,10 +275,13 @@ def test_a_disk_that_hangs_meets_the_deadline_and_the_request_falls_back(rag, wo
 
 
 def test_malformed_jobs_are_refused_before_the_scheduler(worker):
-    recipe = {"primer": [], "anchor_rule": "high-norm", "anchor_share": 0.1, "namespace": "n"}
+    encode_params = {"primer": [], "anchor_rule": "high-norm", "anchor_share": 0.1, "namespace": "n"}
     chunks = [[[10**9], "0" * 32], [[], "0" * 32], [[5], "../elsewhere"], [[5] * 9000, "0" * 32]]
-    jobs = [json.dumps({"op": "precompute", "chunks": [chunk], "recipe": recipe}) for chunk in chunks]
-    for job in [*jobs, "{", 7, '{"op": "generate"}', '{"op": "forget", "owners": [""]}']:
+    jobs = [
+        json.dumps({"op": "precompute", "chunks": [chunk], "encode_params": encode_params})
+        for chunk in chunks
+    ]
+    for job in [*jobs, "{", 7, '{"op": "generate"}', '{"op": "forget", "passage_ids": [""]}']:
         body = {"model": "default", "prompt": "x", "custom_params": {"qcfuse": job}}
         assert httpx.post(f"{worker.url}/v1/completions", json=body).status_code == 400, job
     body = {"input_ids": [1], "sampling_params": {"custom_params": {"qcfuse": jobs[0]}}}

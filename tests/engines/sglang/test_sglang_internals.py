@@ -9,11 +9,11 @@ from torch import nn
 
 from helpers import ROOT
 from qcfuse import EngineError
+from qcfuse.engines.forward_hooks import only_rows
 from qcfuse.engines.sglang import internals
-from qcfuse.engines.sglang.staging import StagedPool
-from qcfuse.engines.tailoring import only_rows
+from qcfuse.engines.sglang.staged_pool import StagedPool
+from qcfuse.fusion.interface import KV, KVSpec
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.seam import KV, Geometry
 
 
 def test_one_file_imports_sglangs_internals():
@@ -72,7 +72,7 @@ def test_the_last_mlp_may_be_given_quantised_rows_with_their_scales():
 def test_a_staged_pool_applies_each_layers_scales_and_leaves_the_prefix_alone():
     pool = KV(*torch.full((2, 2, 9, 1, 2), 3.0).to(torch.float8_e4m3fn))
     window = PrefillWindow(torch.zeros(3), slots=torch.tensor([7, 2, 5]), positions=range(1, 3))
-    staged = StagedPool(pool.layer, [(1, 1), (2, 0.5)], Geometry(2, 1, 2, torch.float32), [window], [1])
+    staged = StagedPool(pool.layer, [(1, 1), (2, 0.5)], KVSpec(2, 1, 2, torch.float32), [window], [1])
     kv = staged(1)
     assert [float(half[0, 0, 0]) for half in kv] == [6, 1.5]
     kv.write(torch.tensor([1, 2]), KV(*torch.tensor([8.0, 1e6])[:, None, None].expand(2, 2, 1, 2)))
@@ -89,7 +89,7 @@ def test_the_device_tier_takes_its_share_of_what_sglangs_pool_would_have(tiny, t
     """With the figures of a card of 80 GB, of which the weights have taken 16."""
     from sglang.srt.server_args import prepare_server_args
 
-    from qcfuse.engines.sglang.starting import set_memory_aside
+    from qcfuse.engines.sglang.scheduler import set_memory_aside
 
     runner = SimpleNamespace(device="cuda", server_args=prepare_server_args(["--model-path", str(tiny())]))
     monkeypatch.setenv("QCFUSE_STORE", str(tmp_path / "store"))

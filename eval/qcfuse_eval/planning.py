@@ -1,0 +1,214 @@
+"""What a deployment will need in bytes, and what it will give in time to first token."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+import torch
+from rich.filesize import decimal
+from transformers import AutoModelForCausalLM
+
+from qcfuse.cache.costs import HOST_FLOOR, Compute, Costs, Sizes, Work
+from qcfuse.cache.planner import layers_to_time, measure_compute
+from qcfuse.cache.transfer import THREADS
+from qcfuse.engines.embedded.model import TransformersModel
+from qcfuse.errors import RequestError
+from qcfuse.models.spec import ModelSpec
+from qcfuse.store.kv_files import DISK
+from qcfuse_eval.machine import median_seconds
+from qcfuse_eval.tables import table
+
+# The rates of a GPU that is not at hand, from its maker's published figures.
+
+DISK_BYTES_PER_S = 5 * 10**9
+"""Assumed of the NVMe drive beside such a card."""
+_OF_PEAK_FLOPS = 0.5
+"""What our own full prefill of 10,000 tokens reached on an H100."""
+_OF_PEAK_BANDWIDTH = 0.8
+"""Assumed."""
+
+
+class Card(NamedTuple):
+    tflops: float
+    """Dense, in 16 bits."""
+    memory_bytes_per_s: float
+    pcie_bytes_per_s: float
+    """One way."""
+    batch_rows: int = 8192
+    """The most that SGLang prefills at once on it, by default."""
+
+    def compute(self, sizes: Sizes) -> Compute:
+        kv_spec, bandwidth = sizes.kv_spec, _OF_PEAK_BANDWIDTH * self.memory_bytes_per_s
+        placed_bytes = (sizes.stored_token_bytes + kv_spec.token_bytes) / kv_spec.layers
+        weight_bytes = sizes.layer_weights * kv_spec.dtype.itemsize
+        return Compute(
+            _OF_PEAK_FLOPS * self.tflops * 1e12, weight_bytes / bandwidth, placed_bytes / bandwidth
+        )
+
+    @property
+    def copy_bytes_per_s(self) -> float:
+        return _OF_PEAK_BANDWIDTH * self.pcie_bytes_per_s
+
+
+CARDS = {
+    "h100": Card(989, 3.35e12, 64e9),  # SXM
+    "h200": Card(989, 4.8e12, 64e9),  # SXM
+    "a100": Card(312, 2.039e12, 32e9),  # SXM, 80 GB
+    "l40s": Card(362, 0.864e12, 32e9, 4096),
+}
+
+
+def card_named(name: str) -> Card:
+    if name.lower() not in CARDS:
+        raise RequestError(f"There is no GPU {name!r:.80}. Choose {', '.join(CARDS)}.")
+    return CARDS[name.lower()]
+
+
+# Measuring this machine for `qcfuse plan`, with no weights and no store.
+
+_SAMPLE_BYTES = 64 << 20
+
+
+def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -> Compute:
+    """As the planner does, on a few of the model's layers with random weights."""
+    small, layers = copy.deepcopy(spec.config), layers_to_time(sizes, device)
+    small.num_hidden_layers, small.vocab_size, small.pad_token_id = layers, 8, None
+    if getattr(small, "layer_types", None):
+        small.layer_types = small.layer_types[:layers]
+    with device:
+        module = AutoModelForCausalLM.from_config(small, dtype=sizes.kv_spec.dtype)
+    for weight in module.parameters():  # With a checkpoint's few bits, a CPU may multiply more quickly.
+        weight.data.copy_(weight.data.to(spec.config.dtype or weight.dtype))
+    model = TransformersModel.load(replace(spec, config=small), device, sizes.kv_spec.dtype, module)
+    return measure_compute(model, sizes, spec.context_window)
+
+
+def measure_disk(folder: Path, read_bytes: int) -> float:
+    """Bytes a second from a file in `folder` that is not in the page cache, as a request would read it."""
+    if not hasattr(os, "posix_fadvise"):
+        raise RequestError("This system cannot drop a file from its page cache. Give --read-rate.")
+    try:
+        with TemporaryFile(dir=folder, buffering=0) as file, ThreadPoolExecutor(THREADS[DISK]) as threads:
+            file.write(os.urandom(_SAMPLE_BYTES))
+            os.fsync(file.fileno())
+            buffer, offsets = bytearray(read_bytes), range(0, _SAMPLE_BYTES, read_bytes)
+
+            def read() -> None:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                list(threads.map(lambda offset: os.preadv(file.fileno(), [buffer], offset), offsets))
+
+            return _SAMPLE_BYTES / median_seconds([read], torch.device("cpu"))[0]
+    except OSError as error:
+        raise RequestError(
+            f"Cannot time the disk in {folder}: {error.strerror}. Give --read-rate."
+        ) from error
+
+
+# What a deployment will need in bytes, and what it will give in time to first token.
+
+
+@dataclass(frozen=True)
+class Workload:
+    context_tokens: int
+    question_tokens: int
+    chunk_tokens: int
+    corpus_tokens: int | None
+    memory: int | None
+    critical_layer: int
+    probe_depth: int
+
+
+def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
+    kv_spec, chunk = sizes.kv_spec, sizes.chunk(work.chunk_tokens)
+    planned = {
+        "kv_bytes_per_token": sizes.stored_token_bytes,
+        "kv_bytes": _context_bytes(sizes, work),
+        "weight_bytes": sizes.weights * kv_spec.dtype.itemsize,
+        # A running request's KV is in the compute dtype, however it is stored.
+        "request_bytes": kv_spec.token_bytes * (work.context_tokens + work.question_tokens)
+        + kv_spec.summary_bytes,
+    }
+    chunks = (work.corpus_tokens or work.context_tokens) / work.chunk_tokens
+    anchor_bytes = sizes.stored_token_bytes * work.probe_depth / kv_spec.layers + 8
+    planned["store_bytes"] = round(chunks * chunk.max_file_bytes)
+    planned["anchor_bytes"] = round(chunks * chunk.anchors * anchor_bytes)
+    if work.memory is not None:
+        planned["requests_that_fit"] = (
+            max(0, work.memory - planned["weight_bytes"]) // planned["request_bytes"]
+        )
+    return planned
+
+
+def _context_bytes(sizes: Sizes, work: Workload) -> int:
+    """With a hybrid's summaries, of which each chunk has one."""
+    summaries = sizes.chunk(1).kv_spec.summary_bytes * work.context_tokens // work.chunk_tokens
+    return sizes.stored_token_bytes * work.context_tokens + summaries
+
+
+def plan_times(
+    sizes: Sizes,
+    work: Workload,
+    ratios: Sequence[float],
+    compute: Compute,
+    read_rates: Mapping[str, float | None],
+) -> dict[str, Any]:
+    """A tier whose rate is None needs no read."""
+    costs, context, question = Costs(sizes, compute, HOST_FLOOR), work.context_tokens, work.question_tokens
+    whole = Work(0, context + question, question, context, 1.0, work.probe_depth)
+    full_s, fused = costs.full(whole), []
+    for ratio in ratios:
+        probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))
+        for tier, rate in read_rates.items():
+            read_s = _context_bytes(sizes, work) / rate if rate else 0.0
+            total_s = whole.end * HOST_FLOOR.token_s + costs.fused(probe_s, recompute_s, read_s)
+            fused.append(
+                {
+                    "ratio": ratio,
+                    "tier": tier,
+                    "ttft_ms": 1000 * total_s,
+                    "speedup": full_s / total_s,
+                    "bound_by": "compute" if recompute_s >= read_s else "reads",
+                    "pays": total_s < full_s,
+                }
+            )
+    return {"full_ms": 1000 * full_s, "host_ms": 1000 * costs.of_host(whole), "fused": fused}
+
+
+def describe(plan: Mapping[str, Any]) -> str:
+    scope = f"a corpus of {plan['corpus_tokens'] or plan['context_tokens']:,} tokens"
+    sizes = {
+        "KV for a token": plan["kv_bytes_per_token"],
+        f"KV for a context of {plan['context_tokens']:,} tokens": plan["kv_bytes"],
+        f"Disk for {scope}": plan["store_bytes"],
+        f"Anchor memory for {scope}": plan["anchor_bytes"],
+        "Weights": plan["weight_bytes"],
+        "KV of a running request, before its answer": plan["request_bytes"],
+    }
+    needs = table({"what": "{}", "size": "{:s}"}, [(name, decimal(size)) for name, size in sizes.items()])
+    lines = [f"{plan['model']} in {plan['dtype']}, with {plan['kv_dtype']} KV", "", needs]
+    if "requests_that_fit" in plan:
+        lines.append(
+            f"{plan['requests_that_fit']:,} requests fit in {decimal(plan['memory'])} beside the weights."
+        )
+    reads = ", ".join(f"{tier} {decimal(int(rate))}/s" for tier, rate in plan["read_rates"].items() if rate)
+    columns = {"ratio": "{:g}", "tier": "{}", "TTFT ms": "{:,.0f}", "speed-up": "{:.2f}x", "bound by": "{}"}
+    rows = []
+    for row in plan["fused"]:
+        bound = row["bound_by"] + ("" if row["pays"] else ", and does not pay")
+        rows.append((row["ratio"], row["tier"], row["ttft_ms"], row["speedup"], bound))
+    if plan["gpu"]:
+        lines += ["", f"The times are a forecast for one {plan['gpu'].upper()}."]
+    lines += [
+        "",
+        f"Rates: {plan['flops_per_s'] / 1e12:.3g} TFLOPS, {reads} (measured: {plan['measured'] or 'none'}).",
+        f"The host's share of a fused request is {plan['host_ms']:,.0f} ms, which partly overlaps a GPU's.",
+        f"A full prefill takes {plan['full_ms']:,.0f} ms, and fusion:",
+        "",
+        table(columns, rows),
+    ]
+    return "\n".join(lines)

@@ -1,1 +1,0 @@
-"""The sizes and times behind `qcfuse plan`."""

@@ -1,0 +1,175 @@
+"""The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from qcfuse.cache.entry import EntrySpec
+from qcfuse.cache.loader import STAGES_AHEAD
+from qcfuse.fusion.interface import KVSpec
+from qcfuse.fusion.method_api import Selector
+from qcfuse.fusion.probe import anchor_count
+from qcfuse.models.architecture import query_width
+from qcfuse.models.spec import ModelSpec
+from qcfuse_kernels.cpu import BLOCK_ROWS
+
+# A model's bytes and arithmetic, from its config alone.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    kv_spec: KVSpec
+    """As the model computes."""
+    kv_dtype: torch.dtype
+    query_width: int
+    layer_weights: int
+    """Those that one row is multiplied by, in the mean layer: of its experts, only the row's own."""
+    head_weights: int
+    weights: int
+    windows: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype) -> "Sizes":
+        config, kv_spec = spec.config, spec.kv_spec(dtype)
+        with torch.device("meta"):
+            weights = dict(AutoModelForCausalLM.from_config(copy(config)).named_parameters())
+
+        def used(name: str, weight: torch.Tensor) -> int:
+            if ".experts." not in name:
+                return weight.numel()
+            return weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+
+        in_layers = sum(used(name, weight) for name, weight in weights.items() if ".layers." in name)
+        return cls(
+            kv_spec,
+            kv_dtype,
+            query_width=query_width(config),
+            layer_weights=in_layers // kv_spec.layers,
+            head_weights=config.vocab_size * config.hidden_size,
+            weights=sum(weight.numel() for weight in weights.values()),
+            windows=spec.sliding_windows,
+        )
+
+    @property
+    def stored_token_bytes(self) -> int:
+        return self.kv_spec.stored_as(self.kv_dtype).token_bytes
+
+    def layer_flops(self, rows: float, keys: float) -> float:
+        """In the mean layer, for `rows` that stand evenly through a prompt, behind `keys` on average."""
+        seen = fmean(w - w * w / (4 * keys) if w and w < 2 * keys else keys for w in self.windows)
+        return rows * (2 * self.layer_weights + 4 * self.query_width * seen)
+
+    def chunk(self, tokens: int) -> EntrySpec:
+        anchors = anchor_count(tokens, Selector.anchor_share)
+        return EntrySpec("", self.kv_spec.stored_as(self.kv_dtype), tokens, anchors)
+
+
+# The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates.
+
+_ANCHOR_SHARE = 0.1
+
+
+class Compute(NamedTuple):
+    flops_per_s: float
+    layer_s: float = 0.0
+    """What a layer costs however few its rows: streaming its weights, and launching its operations."""
+    place_s: float = 0.0
+    """Converting, rotating and placing one token's stored KV, at one layer."""
+
+    @classmethod
+    def between(
+        cls, sizes: Sizes, layers: int, few: tuple[range, float], many: tuple[range, float]
+    ) -> "Compute":
+        """From two prefills through so many layers, each given as its positions and its seconds."""
+        few_flops, many_flops = (
+            layers * sizes.layer_flops(len(own), (own.start + own.stop) / 2) for own, _ in (few, many)
+        )
+        rate = (many_flops - few_flops) / max(many[1] - few[1], many[1] / 10)
+        return cls(rate, max(0.0, few[1] - few_flops / rate) / layers)
+
+
+class Host(NamedTuple):
+    """What Python costs beside a GPU, however quick that is."""
+
+    layer_s: float = 0.0
+    """Launching a layer. It overlaps the device's work."""
+    select_s: float = 0.0
+    """Looking up, scoring and selecting. The device waits meanwhile, as it does for the next."""
+    token_s: float = 0.0
+    """Tokenising, finding and checking a token of the prompt."""
+
+
+HOST_FLOOR = Host(layer_s=2.4e-4, select_s=1e-2, token_s=2.1e-6)
+"""From the phases of `qcfuse bench ttft` on an H100 with a Xeon, with CUDA graphs."""
+
+
+class Work(NamedTuple):
+    """A prompt, in tokens."""
+
+    start: int
+    """Those before this one have exact KV already."""
+    end: int
+    question: int
+    loaded: int
+    """Those whose KV is loaded."""
+    ratio: float
+    probe_depth: int
+
+    @property
+    def rows(self) -> float:
+        """Those that run through the model if it is fused."""
+        return self.end - self.start - (1 - self.ratio) * self.loaded
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All times are in seconds."""
+
+    sizes: Sizes
+    compute: Compute
+    host: Host = field(default_factory=Host)
+
+    def full(self, work: Work) -> float:
+        return self.ordinary([range(work.start, work.end)])
+
+    def ordinary(self, windows: Sequence[range]) -> float:
+        """One pass over these positions of each of its requests."""
+        rows = sum(map(len, windows))
+        return self._whole_pass(rows, sum(len(own) * (own.start + own.stop) / 2 for own in windows) / rows)
+
+    def probe(self, work: Work) -> float:
+        keys = work.start + work.loaded * _ANCHOR_SHARE
+        return self._layers(work.probe_depth, work.question, keys) + self.host.select_s if work.ratio else 0.0
+
+    def recompute(self, work: Work) -> float:
+        rows = work.rows
+        # The question meets every key. The other rows of a block all meet those that its last one sees.
+        spread = (work.end - work.start) * (rows + work.question + BLOCK_ROWS) / 2 / rows
+        placing = self.sizes.kv_spec.layers * work.loaded * self.compute.place_s
+        return self._whole_pass(rows, min(work.end, work.start + spread)) + placing
+
+    def fused(self, probe_s: float, recompute_s: float, read_s: float) -> float:
+        """`read_s` is for all layers. The selection waits for the first few, and the rest overlap."""
+        depth = self.sizes.kv_spec.layers
+        first_s = read_s * min(STAGES_AHEAD + 0.5, depth) / depth
+        return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
+
+    def of_host(self, work: Work) -> float:
+        """The host's share of a fused request, from its text on."""
+        layers = self.sizes.kv_spec.layers + work.probe_depth * bool(work.ratio)
+        return (
+            layers * self.host.layer_s + self.host.select_s * bool(work.ratio) + work.end * self.host.token_s
+        )
+
+    def _whole_pass(self, rows: float, keys: float) -> float:
+        logits_s = self.compute.layer_s * self.sizes.head_weights / self.sizes.layer_weights
+        return self._layers(self.sizes.kv_spec.layers, rows, keys) + logits_s
+
+    def _layers(self, layers: int, rows: float, keys: float) -> float:
+        device_s = self.compute.layer_s + self.sizes.layer_flops(rows, keys) / self.compute.flops_per_s
+        return layers * max(device_s, self.host.layer_s)

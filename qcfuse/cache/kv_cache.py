@@ -1,0 +1,321 @@
+"""The KV cache: a backend, the memory tiers above it, and anchors on the device, each within a budget."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from weakref import WeakSet
+
+import psutil
+import torch
+from cachetools import FIFOCache, LRUCache
+from rich.filesize import decimal
+
+from qcfuse.cache.entry import Entry, EntrySpec, MemoryEntry, StoredEntry
+from qcfuse.cache.tiers import Tiers
+from qcfuse.cache.transfer import HostBuffers, ReaderPool, Uploader, device_threads
+from qcfuse.config import Settings
+from qcfuse.errors import StoreError
+from qcfuse.fusion.interface import KV, Anchors
+from qcfuse.store.kv_files import Backend, DamagedEntry, DiskBackend, passage_id_in
+from qcfuse.utils.terminal import notice
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+# Sizing the caches in memory from what is free, and holding new KV to the disk's budget.
+
+
+# The rest is for activations, running requests' KV, and whatever else the machine runs.
+_TIER_SHARE = 0.25
+_ANCHOR_SHARE = 0.1
+_CGROUP_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+class Budgets(NamedTuple):
+    """In bytes, for one rank."""
+
+    device: int
+    cpu: int
+    anchors: int
+    description: str
+
+
+def free_memory(device: torch.device) -> tuple[int, int]:
+    """The device's, which is 0 for the CPU, and the host's within a container's limit."""
+    host = psutil.virtual_memory().available
+    for names in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # There is no such group, or it has no limit.
+            limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
+            host = min(host, max(limit - used, limit // 4))  # Much of what is used is page cache.
+    return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0), host
+
+
+def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: int = 1) -> Budgets:
+    """Without a GPU the tiers stay off, since the page cache is then about as quick as they would be."""
+    device = cpu = 0
+    anchors = settings.memory_budget // ranks
+    if free_device:
+        device, cpu = (
+            min(int(free * _TIER_SHARE), settings.disk_budget) for free in (free_device, free_host)
+        )
+        anchors = min(anchors, int(free_device * _ANCHOR_SHARE))
+    device = device if settings.device_budget is None else settings.device_budget
+    cpu = (cpu if settings.cpu_budget is None else settings.cpu_budget) // ranks
+    tiers = [
+        f"{name} tier {decimal(size) if size else 'off'} ({'auto' if given is None else 'as set'})"
+        for name, size, given in (
+            ("device", device, settings.device_budget),
+            ("CPU", cpu, settings.cpu_budget),
+        )
+    ]
+    description = (
+        f"KV in memory{', for each rank' * (ranks > 1)}: {', '.join(tiers)}, anchors {decimal(anchors)}."
+    )
+    if free_device and 0 in (settings.device_budget, settings.cpu_budget):
+        description += " A GPU needs the tiers to win: set their budgets to auto."
+    return Budgets(device, cpu, anchors, description)
+
+
+def first_that_fits(sizes: Sequence[int], budget: int, progress: bool) -> int:
+    """From which of these entries on the disk holds them all. Encoding more would only evict them again."""
+    total, first = sum(sizes), 0
+    if progress:
+        notice(f"The KV of {len(sizes):,} chunks takes {decimal(total)} of a budget of {decimal(budget)}.")
+    while total > budget:
+        total -= sizes[first]
+        first += 1
+    if first:
+        log.warning(
+            f"The disk budget ({decimal(budget)}) holds the KV of {len(sizes) - first:,} of "
+            f"{len(sizes):,} chunks. The rest will be computed when they are asked for."
+        )
+    return first
+
+
+# Which missed passages are worth encoding.
+
+_REMEMBERED = 300
+"""On RAGPulse, remembering more misses only encodes more."""
+
+
+class Admission:
+    """On a full disk, most passages would be evicted before their next use. Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._missed: FIFOCache[Hashable, bool] = FIFOCache(_REMEMBERED)
+        self._lock = threading.Lock()
+
+    def admits(self, name: Hashable, *, fits: bool) -> bool:
+        """One that `fits` without evicting another, or else one that was missed a short while ago too."""
+        with self._lock:
+            if not (admitted := self._missed.pop(name, False) or fits):
+                self._missed[name] = True
+            return admitted
+
+
+# The KV cache: a backend, the memory tiers above it, and anchors on the device, each within a budget.
+
+
+_MAX_UNWRITTEN_BYTES = 4 * 10**9
+
+
+def _anchor_bytes(anchors: Anchors) -> int:
+    return anchors.rows.nbytes + anchors.kv.keys.nbytes + anchors.kv.values.nbytes
+
+
+class KVCache:
+    """Safe to share between threads.
+
+    All that changes the backend or moves KV between tiers is queued for one thread of its own, in order.
+    So a caller waits for it only by asking a future for its result.
+    """
+
+    def __init__(self, backend: Backend, budgets: Budgets, eviction: str, device: torch.device) -> None:
+        self._backend, self.budgets, self.device = backend, budgets, device
+        self.tiers = Tiers(device, budgets.device, budgets.cpu, eviction) or None
+        self.readers, self.buffers = ReaderPool(device), HostBuffers(device)
+        self._keeper = device_threads(1, "keep", device)
+        self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
+        self._unwritten: dict[str, MemoryEntry] = {}
+        self._used: dict[str, None] = {}
+        self._served: dict[EntrySpec, None] = {}
+        self._rising: dict[EntrySpec, None] = {}
+        self._open: WeakSet[StoredEntry] = WeakSet()
+        self._lock = threading.Lock()
+        self._admission, self._room = Admission(), backend.room()
+
+    @classmethod
+    def on_disk(
+        cls, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
+    ) -> "KVCache":
+        budgets = budgets or choose_budgets(settings, *free_memory(device))
+        disk = DiskBackend.recovered(folder, settings.disk_budget)
+        if not settings.shared_store:
+            return cls(disk, budgets, settings.eviction, device)
+        from qcfuse.cache.shared import SharedBackend
+
+        shared = SharedBackend(disk, settings.shared_store, settings.learned_ttl or Settings.learned_ttl)
+        cache = cls(shared, budgets, settings.eviction, device)
+        cache.later(partial(shared.time_reads, cache.readers))
+        return cache
+
+    @cached_property
+    def uploader(self) -> Uploader | None:
+        return None if self.device.type == "cpu" else Uploader(self.device)
+
+    @property
+    def anchor_bytes(self) -> int:
+        return int(self._anchors.currsize)
+
+    def hold(self, spec: EntrySpec) -> MemoryEntry | None:
+        """The entry, if a memory tier has it. It stays there while the result lives."""
+        return self.tiers.hold(spec.name) if self.tiers else None
+
+    def open(self, spec: EntrySpec) -> Entry | None:
+        """The entry on disk or on its way there, or None for a miss. Only its header is checked here."""
+        if waiting := self._unwritten.get(spec.name):
+            return waiting
+        if (blob := self._backend.open(spec.name)) is None:
+            return None
+        try:
+            entry = StoredEntry(spec, blob)
+        except DamagedEntry as damage:
+            self.discard(damage)
+            return None
+        with self._lock:
+            self._open.add(entry)
+            self._use(spec.name)
+        return entry
+
+    def admits(self, spec: EntrySpec) -> bool:
+        """Note a miss, and say whether the entry is worth making now."""
+        return self._admission.admits(spec.name, fits=spec.max_file_bytes <= self._room)
+
+    def served(self, specs: Iterable[EntrySpec]) -> None:
+        """Note a request's hits, which `flush` then moves up."""
+        with self._lock:
+            for spec in specs:
+                self._served[spec] = None
+                self._use(spec.name)
+
+    def anchors(self, name: str, depth: int) -> Anchors | None:
+        """An entry's anchors at the first `depth` layers, if they are on the device."""
+        with self._lock:
+            held = self._anchors.get(name)
+        if held is None or len(held.kv.keys) < depth:
+            return None
+        return held if len(held.kv.keys) == depth else Anchors(held.rows, KV(*(h[:depth] for h in held.kv)))
+
+    def keep_anchors(self, name: str, anchors: Anchors) -> Anchors:
+        """On the device, and as a copy if they are part of a larger tensor."""
+        whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
+        held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
+        with self._lock:
+            if _anchor_bytes(held) <= self._anchors.maxsize:
+                self._anchors[name] = held
+        return held
+
+    def later(self, work: Callable[[], T]) -> Future[T]:
+        """Run `work` after all that has been queued so far."""
+        return self._keeper.submit(work)
+
+    def put(self, entries: Sequence[MemoryEntry]) -> Future[None]:
+        """Write entries atomically, evicting the least recently used. Until then they serve from memory."""
+        with self._lock:
+            if sum(entry.spec.tensor_bytes for entry in self._unwritten.values()) > _MAX_UNWRITTEN_BYTES:
+                refused: Future[None] = Future()
+                refused.set_exception(StoreError("The disk is not keeping up with new KV. Try again later."))
+                return refused
+            self._unwritten.update({entry.spec.name: entry for entry in entries})
+        return self.later(partial(self._write, entries))
+
+    def discard(self, damage: DamagedEntry) -> None:
+        if damage.place is None:
+            log.warning("KV entry %s could not be read (%s); recomputing it.", damage.name, damage)
+            return
+        log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
+        self._drop_anchors([damage.name])
+        # If it fails, the next reader finds it.
+        self.later(partial(self._backend.discard, damage.name, damage.place))
+
+    def forget(self, passage_ids: Iterable[str] | None) -> Future[int]:
+        """Remove every entry of these passages or of all, whatever the model. Gives how many there were."""
+        return self.later(partial(self._forget, None if passage_ids is None else set(passage_ids)))
+
+    def flush(self) -> Future[None]:
+        """Act on the hits since the last flush. Call it after the first token."""
+        with self._lock:
+            served, self._served = self._served, {}
+            self._rising |= served
+        if self.tiers:  # On this thread, since a policy may use torch.
+            self.tiers.see([spec.name for spec in served])
+        return self.later(self._move_up)
+
+    def close(self) -> None:
+        self.flush()
+        self._keeper.shutdown()
+        self.readers.close()
+
+    def _write(self, entries: Sequence[MemoryEntry]) -> None:
+        try:
+            self._record_hits()
+            contents = {entry.spec.name: entry.serialise() for entry in entries}
+            with self._lock:
+                in_use = {entry.spec.name for entry in self._open}
+            self._backend.write(contents, in_use)
+            self._room = self._backend.room()
+        finally:
+            with self._lock:
+                for entry in entries:
+                    self._unwritten.pop(entry.spec.name, None)
+
+    def _forget(self, passage_ids: Collection[str] | None) -> int:
+        with self._lock:
+            anchored = list(self._anchors)
+        self._backend.remove(stored := self._backend.names(passage_ids))
+        self._room = self._backend.room()
+        if passage_ids is None:
+            passage_ids = set(map(passage_id_in, [*anchored, *(self.tiers.names() if self.tiers else ())]))
+        self._drop_anchors(name for name in anchored if passage_id_in(name) in passage_ids)
+        return len({*stored, *(self.tiers.forget(passage_ids) if self.tiers else ())})
+
+    def _move_up(self) -> None:
+        self._record_hits()
+        with self._lock:
+            rising, self._rising = self._rising, {}
+        for spec in rising:
+            try:
+                # One that has been evicted meanwhile is a miss next time.
+                if (
+                    self.tiers
+                    and not self.tiers.promote(spec.name)
+                    and (blob := self._backend.open(spec.name))
+                ):
+                    self.tiers.admit(StoredEntry(spec, blob))
+            except DamagedEntry as damage:
+                self.discard(damage)
+            except (OSError, RuntimeError) as error:
+                log.warning("KV entry %s did not move to a memory tier: %s", spec.name, error)
+
+    def _use(self, name: str) -> None:
+        self._used.pop(name, None)
+        self._used[name] = None
+
+    def _record_hits(self) -> None:
+        with self._lock:
+            used, self._used = self._used, {}
+        self._backend.touch(used)
+
+    def _drop_anchors(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                self._anchors.pop(name, None)

@@ -1,0 +1,299 @@
+"""Deciding, for one request, which cached spans to load and which to compute, and whether to fuse at all."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qcfuse.cache.costs import HOST_FLOOR, Compute, Costs, Host, Sizes, Work
+from qcfuse.cache.loader import PlacedEntry
+from qcfuse.cache.transfer import THREADS, ReaderPool, host_bytes
+from qcfuse.fusion.attention import Repositioner, attention, quant_scales_of
+from qcfuse.fusion.correction import describe
+from qcfuse.fusion.interface import KV, Model, wait_for
+from qcfuse.types import Plan
+from qcfuse_kernels import RowLayout, Shift, place, uses_triton
+
+# Compiling a model's kernels, and timing its layers and the copy to its device.
+
+_WEIGHT_BYTES = 2 * 10**8
+_MIN_LAYERS = {"cpu": 1, "cuda": 4}
+_FEW_ROWS = 24
+_MANY_ROWS = {"cpu": 384, "cuda": 2048}
+_COPY_BYTES = 64 << 20
+_REPEATS = 3
+
+
+def layers_to_time(sizes: Sizes, device: torch.device) -> int:
+    """Enough that their weights do not fit in the processor's cache."""
+    enough = -(-_WEIGHT_BYTES // (sizes.layer_weights * sizes.kv_spec.dtype.itemsize))
+    return min(sizes.kv_spec.layers, max(enough, _MIN_LAYERS[device.type]))
+
+
+def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        started = perf_counter()
+        work()
+        wait_for(device)
+        times.append(perf_counter() - started)
+    return min(times)
+
+
+class _Rehearsal:
+    """A request's work on made-up KV, with one layer's memory."""
+
+    def __init__(self, model: Model, kv_dtype: torch.dtype, tokens: int) -> None:
+        self._model, one_layer, device = model, replace(model.kv_spec, layers=1), model.device
+        self._pool, self._slots = one_layer.pool(tokens, device).layer(0), torch.arange(tokens, device=device)
+        self._stored = KV(*(half.zero_() for half in one_layer.stored_as(kv_dtype).empty(tokens, device)))
+        self._placements = Repositioner(model, self._slots).to(self._slots)[:1]
+
+    def run(self, rows: int, layers: int) -> None:
+        model, slots = self._model, self._slots[:rows]
+        layout = RowLayout([torch.arange(rows)], [slots])
+
+        def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor | None:
+            if layer == layers:
+                return None
+            self._pool.write(slots, fresh)
+            return attention(model, layer, queries, self._pool, layout)
+
+        model.run(slots % 2, layout.positions, attend)
+
+    def place(self, shift: Shift | None = None) -> None:
+        place([self._stored], [self._pool], self._placements, shift, quant_scales_of(self._model, slice(1)))
+
+
+@torch.inference_mode()
+def compile_kernels(model: Model, kv_dtype: torch.dtype) -> None:
+    """All that a request may need: attention for each kind of layer, and placing with a shift or none."""
+    rehearsal, kv_spec = _Rehearsal(model, kv_dtype, _FEW_ROWS), model.kv_spec
+    rehearsal.run(_FEW_ROWS, kv_spec.layers)
+    features = describe(*[torch.arange(_FEW_ROWS, device=model.device)] * 3).to(kv_spec.dtype)
+    rehearsal.place(Shift(features, *replace(kv_spec, layers=1).empty(features.shape[1], model.device)))
+    rehearsal.place()
+
+
+@torch.inference_mode()
+def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
+    """From the first layers, on few rows and on many. Every rank must call it, and gets the same result."""
+    device, layers = model.device, layers_to_time(sizes, model.device)
+    many = max(2 * _FEW_ROWS, min(_MANY_ROWS[device.type], most_rows))
+    rehearsal = _Rehearsal(model, sizes.kv_dtype, many)
+    works = partial(rehearsal.run, _FEW_ROWS, layers), partial(rehearsal.run, many, layers), rehearsal.place
+    seconds = torch.tensor([_best_seconds(work, device) for work in works], dtype=torch.float64)
+    few_s, many_s, place_s = model.mean_over_ranks(seconds).tolist()
+    compute = Compute.between(sizes, layers, (range(_FEW_ROWS), few_s), (range(many), many_s))
+    return compute._replace(place_s=place_s / many)
+
+
+def measure_copy(device: torch.device) -> float:
+    """Bytes a second from CPU memory to where the model needs them."""
+    source = torch.from_numpy(host_bytes(_COPY_BYTES, device)).fill_(1)
+    target = torch.empty_like(source, device=device)
+    return _COPY_BYTES / _best_seconds(lambda: target.copy_(source), device)
+
+
+# What ordinary and fused prefills have really cost, and when to try the kind that seems slower.
+
+_LEARNING_RATE = 0.5
+_LARGEST_ERROR = 4
+"""One stall must not swing an estimate far."""
+_STALE_AFTER = 3
+"""Once a kind has lost so often without being timed, its next time replaces the estimate."""
+_TRIAL_SHARE = 0.02
+"""Of the time, what trials of the slower kind may waste."""
+_EAGER_SHARE, _EAGER_LOSSES = 0.25, 12
+"""Fusion has more to win, so it gets this share for its first losses, and then ever less."""
+_FIRST_TRIAL = 12
+"""If no ordinary prefill has been timed by this request, it is one."""
+
+
+class CostEstimate(NamedTuple):
+    """One rank's. The ranks' mean is used."""
+
+    factor: float
+    """Real over expected time."""
+    just_timed: float
+    ever_timed: float
+
+
+@dataclass
+class _Record:
+    factor: float | None = None
+    just_timed: bool = False
+    untimed: int = 0
+    """Its losses since it was last timed."""
+    losses: int = 0
+    """In a row."""
+    credit: float = 0.0
+    """Towards its next trial, which takes 1."""
+
+
+def _size(rows: int) -> int:
+    """Prompts are told apart by powers of four, since an engine may run the short ones in another way."""
+    return (rows.bit_length() + 1) // 2
+
+
+class CostHistory:
+    def __init__(self) -> None:
+        self._records: dict[bool, dict[int, _Record]] = {kind: defaultdict(_Record) for kind in (False, True)}
+        self._choices = 0
+
+    def belief(self, fused: bool, rows: int) -> CostEstimate:
+        """A size that has not been timed goes by the nearest that has."""
+        records, size = self._records[fused], _size(rows)
+        known = [(abs(other - size), own.factor) for other, own in list(records.items()) if own.factor]
+        return CostEstimate(min(known)[1] if known else 1.0, records[size].just_timed, bool(known))
+
+    def learn(self, fused: bool, rows: int, factor: float) -> None:
+        record, before = self._records[fused][_size(rows)], self.belief(fused, rows).factor
+        error = min(max(factor / before, 1 / _LARGEST_ERROR), _LARGEST_ERROR)
+        record.factor = factor if record.untimed >= _STALE_AFTER else before * error**_LEARNING_RATE
+        record.just_timed, record.untimed = True, 0
+
+    def gets_trial(self, fused: bool, rows: int, belief: CostEstimate, slowdown: float) -> bool:
+        """Whether this kind is to run, although it seems `slowdown` times as slow as the other.
+
+        It goes only by what all ranks share, so they all answer alike.
+        """
+        winner, loser = (self._records[kind][_size(rows)] for kind in (not fused, fused))
+        winner.losses, winner.credit = 0, 0.0
+        winner.just_timed = loser.just_timed = False
+        self._choices += 1
+        loser.losses += 1
+        loser.untimed += 1
+        eager = _EAGER_SHARE * min(1, _EAGER_LOSSES / loser.losses) if fused else 0
+        earned = max(eager, _TRIAL_SHARE) / max(slowdown - 1, 1)
+        loser.credit = earned + (0 if belief.just_timed else loser.credit)
+        if due := loser.credit >= 1 or not (fused or belief.ever_timed or self._choices % _FIRST_TRIAL):
+            loser.credit = 0.0
+        return due
+
+
+# Deciding, for one request, which cached spans to load and which to compute, and whether to fuse at all.
+
+_MIN_GAIN = 0.05
+"""A plan that loads only some of the chunks must save this share of the time, as it is the least sure."""
+_FEWEST_TIMED_ROWS = 64
+
+
+class Decision(NamedTuple):
+    loaded: list[PlacedEntry]
+    plan: Plan
+    compute_s: float
+    """What the cost model expects of the fused passes, before any correction."""
+    rows: int
+    """Those of an ordinary prefill."""
+
+
+class Planner:
+    """Compute is timed once, and then corrected by each request's real time. Reads are timed as they run."""
+
+    def __init__(self, model: Model, sizes: Sizes, window: int, readers: ReaderPool) -> None:
+        self._model, self._sizes, self._window, self._readers = model, sizes, window, readers
+        self.enabled = os.environ.get("QCFUSE_PLANNER") != "off"
+        """Without it all that is cached is loaded, so that an answer does not depend on any rate."""
+        self.experience = CostHistory()
+
+    @cached_property
+    def costs(self) -> Costs:
+        host = Host() if self._model.device.type == "cpu" else HOST_FLOOR
+        return Costs(self._sizes, measure_compute(self._model, self._sizes, self._window), host)
+
+    @cached_property
+    def _copy_rate(self) -> float:
+        return math.inf if self._model.device.type == "cpu" else measure_copy(self._model.device)
+
+    def warm_up(self) -> None:
+        """Compile and measure now, and not within the first request."""
+        if uses_triton(self._model.device):
+            compile_kernels(self._model, self._sizes.kv_dtype)
+        assert self.costs and self._copy_rate
+
+    def decide(self, spans: Sequence[PlacedEntry], work: Work) -> Decision:
+        """`work.loaded` is ignored. Every rank must call this, and reaches the same decision."""
+        costs, ahead = self.costs, range(work.start, work.end)
+        uses = Counter(span.entry for span in spans)  # An entry is read once for all its spans.
+        own = [*self.experience.belief(False, len(ahead)), *self.experience.belief(True, len(ahead))]
+        own += [self._read_s(span.within(ahead)) / uses[span.entry] for span in spans]
+        shared = self._model.mean_over_ranks(torch.tensor(own, dtype=torch.float64)).tolist()
+        of_full, of_fused, reads = CostEstimate(*shared[:3]), CostEstimate(*shared[3:6]), shared[6:]
+        # Spare compute takes the spans that are slowest to read, and of those the earliest, which attend to
+        # the fewest keys.
+        sizes = [len(span.within(ahead).rows) for span in spans]
+        order = sorted(range(len(spans)), key=lambda i: -float(f"{reads[i] / max(sizes[i], 1):.0e}"))
+        ranked = [(sizes[index], reads[index]) for index in order]
+        cautious_s, fused_s, computed, compute_s = self._best_split(ranked, work, of_fused.factor)
+        full_s = of_full.factor * costs.full(work)
+        times = f"{1000 * fused_s:,.0f} ms at best against {1000 * full_s:,.0f} ms"
+        loading = f"loading all {len(spans)} cached passages would take {1000 * sum(reads):,.0f} ms"
+        if cautious_s < full_s:
+            reason = f"{loading}, which is no bottleneck"
+            if self.experience.gets_trial(False, len(ahead), of_full, full_s / cautious_s):
+                computed, reason = (
+                    len(spans),
+                    "the planner is timing an ordinary prefill, as it does now and then",
+                )
+            elif computed:
+                reason = f"{loading}, so the compute that would wait for them takes {computed}"
+        elif self._might_win(ranked, work, of_full.factor) and self.experience.gets_trial(
+            True, len(ahead), of_fused, cautious_s / full_s
+        ):
+            reason = f"the planner is timing fusion again, which seemed to lose: {times}"
+        else:
+            computed, reason = len(spans), f"fusion would lose: {times}, and {loading}"
+        loaded = [spans[index] for index in sorted(order[computed:])]
+        plan = Plan(len(loaded), computed, 1000 * fused_s, 1000 * full_s, reason)
+        return Decision(loaded, plan, compute_s, len(ahead))
+
+    def observe(self, decision: Decision, compute_s: float) -> None:
+        """Learn from the time that a fused request's passes took, without their waits for the disk."""
+        self.experience.learn(True, decision.rows, max(compute_s, 1e-6) / decision.compute_s)
+
+    def observe_ordinary(self, windows: Sequence[range], seconds: float) -> None:
+        """Learn from one of the engine's own prefills, of these positions of each request."""
+        if "costs" in vars(self) and (rows := sum(map(len, windows))) >= _FEWEST_TIMED_ROWS:
+            self.experience.learn(False, rows, seconds / self.costs.ordinary(windows))
+
+    def _might_win(self, spans: Sequence[tuple[int, float]], work: Work, full_factor: float) -> bool:
+        """If fusion's passes proved quick. A trial cannot help a prompt that is too short, or a slow disk."""
+        return self._best_split(spans, work, min(1, full_factor))[0] < full_factor * self.costs.full(work)
+
+    def _best_split(
+        self, spans: Sequence[tuple[int, float]], work: Work, factor: float
+    ) -> tuple[float, float, int, float]:
+        """How many of the first `spans`, each as its tokens and its time to read, are best computed.
+
+        Returns the time with a margin, the time, that number, and the passes' time without the `factor`.
+        """
+        costs, options = self.costs, []
+        tokens, read_s = sum(span[0] for span in spans), sum(span[1] for span in spans)
+        for computed, (own_tokens, own_s) in enumerate(spans):
+            part = work._replace(loaded=tokens)
+            probe_s, recompute_s = costs.probe(part), costs.recompute(part)
+            total_s = costs.fused(factor * probe_s, factor * recompute_s, read_s)
+            options.append(
+                (total_s * (1 + _MIN_GAIN * bool(computed)), total_s, computed, probe_s + recompute_s)
+            )
+            if total_s <= factor * probe_s + factor * recompute_s:  # Nothing waits for a read.
+                break
+            tokens, read_s = tokens - own_tokens, read_s - own_s
+        return min(options)
+
+    def _read_s(self, span: PlacedEntry) -> float:
+        """A local place from which nothing has been read yet counts as ample."""
+        spec, place = span.entry.spec, span.entry.place
+        if place == "device" or not span.rows:
+            return 0.0
+        rate = self._readers.rate(place) if place in THREADS else None
+        size = spec.tokens * spec.kv_spec.token_bytes + spec.kv_spec.summary_bytes
+        return size / min(rate or math.inf, self._copy_rate)

@@ -1,0 +1,104 @@
+"""Holding a CPU model's weights as its matrix products read them. No value changes.
+
+A pass of few rows otherwise spends much of its time fetching the weights and rearranging them for each
+product. With AVX-512, oneDNN keeps them rearranged. With AVX2, FBGEMM also keeps float32 in half the bytes.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from qcfuse.utils.processor import multiplies_bfloat16, release_freed_memory
+
+_ops = torch.ops.quantized
+_HIGHEST_EXPONENT = 15
+"""Of float16. The nearer a matrix is scaled to it, the smaller the weights that keep all their bits."""
+_USUAL_ROWS = 256
+_MIN_WEIGHTS = 1 << 16
+"""For a smaller matrix, oneDNN takes longer to plan for a new number of rows than it saves."""
+
+
+class PackedLinear(nn.Module, ABC):
+    bias: Tensor | None
+
+    @abstractmethod
+    def _product(self, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _unpacked(self) -> Tensor: ...
+
+    @cached_property
+    @torch.inference_mode(False)
+    def weight(self) -> Tensor:
+        """Unpacked only for a backward pass, or for a model that reads it."""
+        return self._unpacked()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if rows.requires_grad:
+            return nn.functional.linear(rows, self.weight, self.bias)
+        return self._product(rows)
+
+
+class _Blocked(PackedLinear):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)  # noqa: SLF001
+        self.bias = bias
+
+    def _product(self, rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(rows, self._packed, self.bias, "none", [], "")  # noqa: SLF001
+
+    def _unpacked(self) -> Tensor:
+        return self._packed.to_dense()
+
+
+class _Halved(PackedLinear):
+    """Made from a weight that was multiplied by `scale`, a power of two. It still adds in float32."""
+
+    def __init__(self, scaled: Tensor, scale: float, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = _ops.linear_prepack_fp16(scaled, None if bias is None else bias * scale)
+        self._scale, self.bias = scale, bias
+
+    def _product(self, rows: Tensor) -> Tensor:
+        return _ops.linear_dynamic_fp16(rows, self._packed).mul_(1 / self._scale)
+
+    def _unpacked(self) -> Tensor:
+        return _ops.linear_unpack_fp16(self._packed)[0] / self._scale
+
+
+def blocked(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
+    return _Blocked(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
+
+
+def halved(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
+    """None unless float16 can hold every weight exactly, as it can those of a 16-bit checkpoint."""
+    scale = 2.0 ** (_HIGHEST_EXPONENT - math.frexp(weight.abs().max())[1])
+    scaled = weight * scale
+    return None if (scaled - scaled.half()).any() else _Halved(scaled, scale, bias)
+
+
+def pack(weight: Tensor, bias: Tensor | None = None) -> PackedLinear | None:
+    """In the way that is quickest on this processor. None if that is to leave it as it is."""
+    single, instructions = weight.dtype == torch.float32, torch.backends.cpu.get_cpu_capability()
+    if not weight.is_cpu:
+        return None
+    if instructions == "AVX512" and torch.backends.mkldnn.is_available():
+        quick = single or (weight.dtype == torch.bfloat16 and multiplies_bfloat16())
+        return blocked(weight, bias) if quick else None
+    # PyTorch is removing its quantised operations.
+    has_fbgemm = hasattr(_ops, "linear_prepack_fp16") and torch.backends.quantized.engine in ("x86", "fbgemm")
+    return halved(weight, bias) if instructions == "AVX2" and single and has_fbgemm else None
+
+
+def pack_linears(module: nn.Module) -> None:
+    """Replace each linear layer that can be packed. It goes by name, so that each is freed in its turn."""
+    for name in [name for name, own in module.named_modules() if type(own) is nn.Linear]:
+        linear = cast(nn.Linear, module.get_submodule(name))
+        if packed := pack(linear.weight, linear.bias):
+            module.set_submodule(name, packed)
+            release_freed_memory()

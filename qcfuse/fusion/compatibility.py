@@ -1,0 +1,183 @@
+"""Finding out, from what a loaded model does, whether fusion can serve it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from qcfuse.errors import ModelError
+from qcfuse.fusion.attention import Folded
+from qcfuse.fusion.hybrid import body_of, carrying, summarising
+from qcfuse.fusion.interface import KV, AttentionFn, CachedSpan, ForwardOptions, MixerFn, Model, RopeParams
+from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
+
+_POSITIONS = (0, 1, 7, 61, 509, 2039)
+_ROWS = 12
+_FIRST_TOKEN = 300
+"""Past the special tokens and single bytes, with which vocabularies start."""
+_KEY_TOLERANCE = 0.03
+_LOGIT_TOLERANCE = {4: 0.01, 2: 0.15}
+"""By the bytes of a number. Rounding alone moves the logits of a 16-bit model by a few hundredths."""
+
+
+class Unsupported(Exception):
+    """Its message says what a model does that fusion cannot follow."""
+
+
+@contextmanager
+def checking(name: str) -> Iterator[None]:
+    """Whatever goes wrong within it refuses the model."""
+    try:
+        yield
+    except Exception as error:  # The code of a model that we do not know can fail in any way.
+        reason = (
+            error if isinstance(error, Unsupported) else f"it does not run with our attention ({error!r})"
+        )
+        raise ModelError(f"Fusion cannot serve model {name!r}: {reason}. Choose another model.") from error
+
+
+def stored_frequencies(module: nn.Module) -> list[Tensor]:
+    """Those of each rotary embedding that is written in the manner of Transformers."""
+    return [buffer for name, buffer in module.named_buffers() if name.endswith("inv_freq")]
+
+
+def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor:
+    """[layers, positions, KV heads, head size], with each row attending to itself alone."""
+    kv_spec, found = model.kv_spec, []
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
+        if any(half.shape[1:] != (kv_spec.kv_heads, kv_spec.head_size) for half in fresh):
+            raise Unsupported(f"the KV of layer {layer} has not the shape that its config gives")
+        found.append((layer, fresh.keys.to(torch.float32, copy=True)))
+        values = model.attention_options[layer].expand(fresh).values
+        return values.repeat_interleave(queries.shape[1] // values.shape[1], dim=1)
+
+    def recur(layer: int, rows: Tensor, mix: MixerFn) -> Tensor:
+        return torch.cat([mix(row, model.initial_states[layer])[0] for row in rows.split(1)])
+
+    model.run(torch.full_like(positions, token), positions, attend, ForwardOptions(recur=recur))
+    if [layer for layer, _ in found] != list(range(kv_spec.layers)):
+        raise Unsupported("not each of its layers has one attention that can be replaced")
+    return torch.stack([keys for _, keys in found])
+
+
+def _errors(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairing) -> Tensor:
+    """[layers, KV heads]: how far the first position's keys are from the others, once moved there."""
+    angles, pairs = positions[:, None, None] * frequencies, len(frequencies)
+    moved = rotate(keys[:, :1].expand_as(keys), angles.cos(), angles.sin(), pairing)
+
+    def lengths(own: Tensor) -> Tensor:
+        others = torch.cat([own[..., : pairing.start], own[..., pairing.start + 2 * pairs :]], dim=-1)
+        return torch.cat(
+            [torch.hypot(*pairing.split(own, pairs)), others.unflatten(-1, (2, -1)).norm(dim=-2)], -1
+        )
+
+    # Each pair counts alike, since a few huge ones would hide the rest.
+    return (lengths(moved - keys) / lengths(keys).clamp(min=1e-12)).clamp(max=1).mean(3).amax(1)
+
+
+@torch.inference_mode()
+def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, limit: int) -> RopeParams:
+    """The pairing, and each layer's frequencies, with which a moved key equals one that is computed in place.
+
+    A token that sees only itself has the same state wherever it stands, so its keys differ by their
+    rotation alone. Anything else that carries position, or state from row to row, shows here too.
+    """
+    size, positions = model.kv_spec.head_size, torch.tensor(_POSITIONS).clamp(max=limit - 1)
+    keys = _keys_of_a_lone_token(model, _FIRST_TOKEN % vocabulary, positions.to(model.device)).cpu()
+    # The parts of a wide head that has been cut up turn unlike one another.
+    by_head = any(
+        isinstance(attention_options.packing, Folded) for attention_options in model.attention_options
+    )
+    known = [part for own in candidates if own.dim() == 1 for part in own.float().cpu().split(size // 2)]
+
+    def tried(pairs: int, pairing: Pairing) -> tuple[Tensor, RopeParams]:
+        frequencies = torch.stack([torch.zeros(pairs), *(own for own in known if len(own) == pairs)]).unique(
+            dim=0
+        )
+        errors = torch.stack([_errors(keys, positions, own, pairing) for own in frequencies])
+        least, best = (errors if by_head else errors.mean(2, keepdim=True)).min(0)
+        used, kinds = best.unique(dim=0, return_inverse=True)
+        return least.amax(1), RopeParams(frequencies[used].to(model.device), kinds.tolist(), pairing)
+
+    trials = (
+        tried(pairs, Pairing(start, interleaved))
+        for pairs in sorted({size // 2, *map(len, known)}, reverse=True)
+        for start in sorted({0, size - 2 * pairs})
+        for interleaved in (False, True)
+    )
+    errors, rotations = min(trials, key=lambda trial: float(trial[0].sum()))
+    if wrong := [layer for layer, error in enumerate(errors.tolist()) if not error <= _KEY_TOLERANCE]:
+        raise Unsupported(
+            f"at layer {wrong[0]}, a moved key differs from one computed in place. It may have positions "
+            "other than RoPE, or its layers may carry a state that we cannot reach"
+        )
+    return rotations
+
+
+@torch.inference_mode()
+def check_summaries(model: Model, vocabulary: int) -> None:
+    """A summary that was made behind one state must lead from another to where the tokens themselves do."""
+    tokens, body = check_tokens(vocabulary, model.device), body_of(_ROWS)
+    positions, summaries = torch.arange(_ROWS), list[Tensor]()
+
+    def recur(layer: int, rows: Tensor, mix: MixerFn) -> Tensor:
+        output = summarising({layer: model.initial_states[layer]}, model.kv_spec.summary[1], summaries)(
+            layer, rows, mix
+        )
+        before = {layer: mix(rows.flip(0), model.initial_states[layer])[1]}
+        outside = (positions < body.start) | (positions >= body.stop)
+        skipped = CachedSpan(body, torch.stack(summaries))
+        stepped = carrying({0: before}, 0, positions[outside], [skipped])(layer, rows[outside], mix)[
+            -1
+        ].float()
+        exact = mix(rows, before[layer])[0][-1].float()
+        if not (stepped - exact).norm() <= exact.norm() * _LOGIT_TOLERANCE[model.kv_spec.dtype.itemsize]:
+            raise Unsupported(f"a summary of some tokens does not stand for them at recurrent layer {layer}")
+        return output
+
+    model.run(tokens, positions.to(model.device), lambda _, queries, __: queries, ForwardOptions(recur=recur))
+
+
+def check_tokens(vocabulary: int, device: torch.device) -> Tensor:
+    return (_FIRST_TOKEN + 37 * torch.arange(_ROWS, device=device)) % vocabulary
+
+
+@torch.inference_mode()
+def check_logits(
+    model: Model,
+    vocabulary: int,
+    head: Callable[[Tensor], Tensor],
+    own: Callable[[Tensor, AttentionFn], Tensor],
+) -> None:
+    """Our pass, with `head` on its last states, must give the logits of the model's `own` pass.
+
+    That gets the `check_tokens`, and an attention that it may use. It returns the logits of the last rows.
+    """
+    positions = torch.arange(_ROWS, device=model.device)
+    tokens, layout = check_tokens(vocabulary, model.device), RowLayout([positions.cpu()], [positions])
+
+    def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
+        cap, sinks, _ = attention_options = model.attention_options[layer]
+        keys, values = (half.float().contiguous() for half in attention_options.expand(fresh))
+        with through(triton=False):  # No kernel is compiled for float32 just for this.
+            attended = sparse_attention(
+                queries.float(), keys, values, layout, model.scale, model.windows[layer], cap, sinks
+            )
+        return attended.to(queries.dtype)
+
+    expected = own(tokens, attend)[-_ROWS // 2 :].float()
+    # A hybrid's rows go in three runs, one of them a single token, so that its state must be carried on.
+    recur = carrying({0: dict(enumerate(model.initial_states)), 5: {}, 6: {}}, 0, positions)
+    hidden = model.run(
+        tokens,
+        positions,
+        attend,
+        ForwardOptions({model.kv_spec.layers - 1: positions[-len(expected) :]}, recur=recur),
+    )
+    assert hidden is not None
+    errors = (head(hidden[-len(expected) :]).float() - expected).std(-1) / expected.std(-1)
+    # The median, since rounding may send one row to other experts.
+    if not (error := float(errors.median())) <= _LOGIT_TOLERANCE[model.kv_spec.dtype.itemsize]:
+        raise Unsupported(f"with our attention, its logits differ from its own by {error:.0%}")

@@ -1,0 +1,186 @@
+"""The methods that come with QCFuse, by name."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qcfuse.fusion.correction import SINK_LAYER, quoting
+from qcfuse.fusion.method_api import Context, Selector
+from qcfuse.utils.hashing import digest
+
+log = logging.getLogger(__name__)
+
+
+# QCFuse's own method. With other settings it is also each published method that probes with the question.
+
+
+_DRIFT_POWER = 1.5
+_COMMON_QUOTES = 0.45
+"""The share of the context at which quotes count for nothing."""
+
+
+@lru_cache(64)
+def _say_unranked(name: str) -> None:
+    log.warning(
+        "Method %.80r sets critical_layers, sink_share or quote_boost, so it selects by those fixed rules, "
+        "and not by the model's fitted ranker.",
+        name,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryAttention(Selector):
+    """Recompute what the question attends to at the critical layers (QCFuse, arXiv 2604.08585).
+
+    If the model's correction has a ranker, that weighs the attention. Changing `critical_layers`,
+    `sink_share` or `quote_boost` asks for the fixed rules that they set instead.
+    """
+
+    name: str = "qcfuse"
+    encoding: str = "kin"
+    anchor_rule: str = "high-norm"
+    anchor_share: float = 0.1
+    critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None
+    """Counted from 0. None leaves them to the model's profile."""
+    sink_share: float = 0.025
+    """The share of tokens, those with the lowest key norm at an early layer, that are recomputed first.
+
+    A model turns some of these into attention sinks. Which ones depends on all that came before, so the
+    cache often has it wrong, and the critical layer's attention passes them over.
+    """
+    quote_boost: float = 20.0
+    """The most that a score is multiplied by where a passage quotes the question, and just after.
+
+    The answer is often copied from there, but the question itself does not attend to it yet. Passages that
+    share the phrase also need one another, or the model cannot tell their facts apart.
+    """
+    corrected: bool = True
+    cautious: bool = True
+
+    def score(self, context: Context) -> Tensor:
+        layers, usual = self.layers_to_probe(context), QueryAttention
+        own_rules = (self.sink_share, self.quote_boost) != (usual.sink_share, usual.quote_boost)
+        own_layers = self.critical_layers is not None or layers != context.critical_layers
+        if own_rules or own_layers:
+            if context.has_ranker:
+                _say_unranked(self.name)
+            harm = None
+        else:
+            harm = context.expected_harm()
+        return adjust(self, context.attention(layers).mean(0), context) if harm is None else harm
+
+    def layers_to_probe(self, context: Context) -> Sequence[int]:
+        if isinstance(self.critical_layers, str):
+            return range(context.layers - 1 if self.critical_layers == "last" else 0, context.layers)
+        return context.critical_layers if self.critical_layers is None else self.critical_layers
+
+
+def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
+    """[tokens]: attention weighted by expected drift, with quotes boosted and likely sinks put first."""
+    scores = attention * context.expected_drift**_DRIFT_POWER
+    if method.quote_boost > 1 and (quoted := quoting(context.tokens, context.question)).any():
+        # A phrase that stands everywhere singles nothing out, and would crowd out all else.
+        rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
+        scores[quoted] *= min(max(rarity, 1), method.quote_boost)
+    if not context.is_hybrid and (sinks := round(method.sink_share * len(scores))):
+        norms = context.key_norms(min(SINK_LAYER, context.layers - 1))
+        scores[norms.topk(sinks, largest=False).indices] += 1 + scores.max()
+    return scores
+
+
+# The methods that need no probe.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Baseline(Selector):
+    """As published, it encodes each chunk with nothing before it."""
+
+    encoding: str = "bare"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reuse(_Baseline):
+    """Join the cached KV as it is. Its ratio is always 0."""
+
+    name: str = "reuse"
+
+    def score(self, context: Context) -> Tensor:
+        return torch.zeros(len(context.tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(_Baseline):
+    """The control. The draw depends on the seed and the passages, and on nothing else."""
+
+    name: str = "random"
+    seed: int = 0
+
+    def score(self, context: Context) -> Tensor:
+        seed = int(digest(str(self.seed), context.tokens.tolist())[:15], 16)
+        return torch.rand(len(context.tokens), generator=torch.Generator().manual_seed(seed))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epic(_Baseline):
+    """EPIC: the first tokens of each chunk after the first."""
+
+    name: str = "epic"
+
+    def score(self, context: Context) -> Tensor:
+        opens_the_context = context.positions - context.offsets == context.prefix_length
+        return -context.offsets - opens_the_context * len(context.tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheBlend(_Baseline):
+    """CacheBlend: the tokens whose values at an early layer differ most from the cached ones."""
+
+    name: str = "cacheblend"
+    layer: int = 1
+
+    def score(self, context: Context) -> Tensor:
+        return context.drift(self.layer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftGuided(_Baseline):
+    """Draft a few tokens over the cached KV, and recompute long runs from where their attention lands.
+
+    An answer that is copied moves along its passage, so the runs reach on beyond the draft.
+    """
+
+    name: str = "draft-guided"
+    tokens: Annotated[int, Field(ge=1, le=64)] = 4
+    run: Annotated[int, Field(ge=1, le=1024)] = 32
+
+    def score(self, context: Context) -> Tensor:
+        peaks, before = context.draft(self.tokens).attention.amax(0), self.run // 4
+        return pad(peaks, (self.run - before - 1, before)).unfold(0, self.run, 1).amax(1)
+
+
+# The methods that come with QCFuse, by name.
+
+_PAPER = QueryAttention(
+    name="qcfuse-paper", encoding="bare", sink_share=0, quote_boost=1, corrected=False, cautious=False
+)
+
+BUILT_IN: tuple[Selector, ...] = (
+    QueryAttention(),
+    _PAPER,
+    replace(_PAPER, name="qclast", critical_layers="last"),
+    replace(_PAPER, name="qcall", critical_layers="all"),
+    replace(_PAPER, name="prophetkv", anchor_rule="all", critical_layers="all"),
+    replace(_PAPER, name="fusionrag", anchor_rule="none", critical_layers="last"),
+    CacheBlend(),
+    DraftGuided(),
+    Epic(),
+    Random(),
+    Reuse(),
+)

@@ -1,0 +1,281 @@
+"""From a method's name to its selector, and from a selector to JSON and back."""
+
+import inspect
+import json
+import os
+import pickle
+import sys
+import uuid
+from copy import copy
+from dataclasses import fields, is_dataclass
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.metadata import entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationError
+
+from qcfuse.config import PLUGINS_VARIABLE, check_number
+from qcfuse.errors import RequestError
+from qcfuse.fusion.lora import ADAPTER_FILES
+from qcfuse.fusion.method_api import Selector, overrides
+from qcfuse.fusion.methods import BUILT_IN, CacheBlend, QueryAttention
+from qcfuse.fusion.probe import ANCHOR_RULES
+from qcfuse.utils.hashing import content_digest, digest
+
+# Loading the user's own selectors, from installed packages and from files.
+
+GROUP = "qcfuse.methods"
+
+
+def _instance(offered: Any) -> Selector:
+    selector = offered() if inspect.isclass(offered) else offered
+    if not isinstance(selector, Selector):
+        raise TypeError(f"{offered!r} is not a Selector")
+    return selector
+
+
+@cache
+def from_packages() -> dict[str, Selector | RequestError]:
+    """By entry point. A broken package spoils only its own methods."""
+    found: dict[str, Selector | RequestError] = {}
+    for point in entry_points(group=GROUP):
+        try:
+            found[point.name] = _instance(point.load())
+        except Exception as error:  # Someone else's code may raise anything.
+            found[point.name] = RequestError(
+                f"Cannot load method {point.name!r} from {point.value}: {error!r}. Mend or uninstall it."
+            )
+    return found
+
+
+@cache
+def from_file(path: Path) -> list[Selector]:
+    """The selector objects in a file. A selector class that has no object there gets one, with defaults."""
+    name = f"qcfuse_plugin_{digest(os.fspath(path))}"
+    loader = SourceFileLoader(name, os.fspath(path))
+    # It may import its neighbours as `other`, `folder.other` or `.other`.
+    spec = spec_from_file_location(name, path, loader=loader, submodule_search_locations=[str(path.parent)])
+    assert spec is not None
+    sys.path += [str(folder) for folder in path.parents[:2] if str(folder) not in sys.path]
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+        public = [value for key, value in vars(module).items() if not key.startswith("_")]
+        made = [v for v in public if isinstance(v, Selector) and not any(v is own for own in BUILT_IN)]
+        made += [
+            kind()
+            for kind in public
+            if inspect.isclass(kind) and issubclass(kind, Selector) and kind.__module__ == name
+            if not inspect.isabstract(kind) and kind not in map(type, made)
+        ]
+    except Exception as error:
+        raise RequestError(f"Cannot load plugin {path}: {error!r}. Mend it, or leave it out.") from error
+    if not made:
+        raise RequestError(f"Plugin {path} defines no subclass of qcfuse.Selector with a `score` method.")
+    return made
+
+
+# From a method's name to its selector, and from a selector to JSON and back.
+
+ENCODINGS = ("kin", "primed", "bare")
+MAX_METHOD_CHARACTERS = 1024
+_COMMON = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
+"""The settings that every selector inherits."""
+_ADAPTERS = ("encode_adapter", "row_adapter")
+
+
+def _registered() -> dict[str, Selector | RequestError | None]:
+    found: dict[str, Selector | RequestError | None] = {selector.name: selector for selector in BUILT_IN}
+    found["full"] = None
+    files = dict.fromkeys(filter(None, os.environ.get(PLUGINS_VARIABLE, "").split(os.pathsep)))
+    added = [(name, method, "a package") for name, method in from_packages().items()]
+    added += [(own.name, own, file) for file in files for own in from_file(Path(file).resolve())]
+    for name, method, origin in added:
+        if name in found:
+            raise RequestError(f"Method {name!r} of {origin} has a name that is taken. Give it another.")
+        found[name] = method
+    return found
+
+
+def methods() -> dict[str, Selector | None]:
+    """Every method that can be named. None stands for an ordinary prefill."""
+    return {name: method for name, method in _registered().items() if not isinstance(method, RequestError)}
+
+
+def settings_of(selector: Any) -> dict[str, Any]:
+    """What sets a selector apart from the others of its class."""
+    if is_dataclass(selector):
+        inherited = {name: value for name, value in vars(selector).items() if name in _COMMON}
+        return inherited | {f.name: getattr(selector, f.name) for f in fields(selector) if f.init}
+    return {name: value for name, value in vars(selector).items() if not name.startswith("_")}
+
+
+def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
+    """A selector like `like`, with other settings. A dataclass's are checked and converted."""
+    settings = settings_of(like) | settings
+    try:
+        if is_dataclass(like):
+            own = {field.name for field in fields(like)}
+            selector = TypeAdapter[Any](type(like)).validate_python(
+                {n: settings[n] for n in own & {*settings}}
+            )
+            settings = {name: value for name, value in settings.items() if name in {*_COMMON} - own}
+        else:
+            selector = copy(like)
+        for key, kind in (("anchor_share", float), ("corrected", bool), ("cautious", bool)):
+            if key in settings:
+                settings[key] = TypeAdapter(kind).validate_python(settings[key])
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = first["loc"][0] if first["loc"] else "A setting"
+        raise RequestError(f"{name} cannot be {first['input']!r:.80}: {first['msg']}.") from None
+    vars(selector).update(settings)
+    return selector
+
+
+def _named(text: str) -> Selector | None:
+    """From NAME, or NAME:SETTING=VALUE:..., where a list of layers is written 14+20."""
+    if len(text) > MAX_METHOD_CHARACTERS:
+        raise RequestError(
+            f"Method {text[:40]!r}... has {len(text):,} characters. It may have {MAX_METHOD_CHARACTERS:,}."
+        )
+    name, *changes = text.split(":")
+    if name not in (registered := _registered()):
+        raise RequestError(f"There is no method {name!r:.80}. Choose from {', '.join(registered)}.")
+    if isinstance(selector := registered[name], RequestError):
+        raise selector
+    if not changes:
+        return selector
+    own: list[str] = list(settings_of(selector)) if is_dataclass(selector) else []
+    known = [key for key in dict.fromkeys([*own, *_COMMON]) if key != "name"]
+    settings: dict[str, Any] = {"name": text}
+    for key, _, value in (change.partition("=") for change in changes):
+        if key not in known:
+            raise RequestError(f"Method {name!r} has no setting {key!r:.80}. It has: {', '.join(known)}.")
+        settings[key] = value.split("+") if key == "critical_layers" and not value.isalpha() else value
+    return rebuild(selector, settings)
+
+
+def resolve_method(method: str | Selector) -> Selector | None:
+    """The selector that `method` stands for, checked; None for an ordinary prefill."""
+    if not isinstance(method, str | Selector):
+        raise RequestError(f"There is no method {method!r:.80}. Give a name, or an instance of Selector.")
+    if (selector := _named(method) if isinstance(method, str) else method) is None:
+        return None
+    for setting, choices in (("encoding", ENCODINGS), ("anchor_rule", ANCHOR_RULES)):
+        if (value := getattr(selector, setting)) not in choices:
+            raise RequestError(f"There is no {setting} {value!r:.80}. Choose from {', '.join(choices)}.")
+    for setting in ("anchor_share", "sink_share"):
+        check_number(getattr(selector, setting, 0), setting, 0, 1)
+    for setting in _ADAPTERS:
+        if (folder := getattr(selector, setting)) and not all(
+            Path(folder, n).is_file() for n in ADAPTER_FILES
+        ):
+            raise RequestError(
+                f"The {setting} of method {selector.name!r} is {folder}, which is not a folder with "
+                f"{' and '.join(ADAPTER_FILES)}. Save one there with PEFT's `save_pretrained`."
+            )
+    check_number(getattr(selector, "quote_boost", 1), "quote_boost", 1)
+    if isinstance(layers := getattr(selector, "critical_layers", None), str) and layers not in (
+        "last",
+        "all",
+    ):
+        raise RequestError(f"critical_layers is {layers!r:.80}. Give layer numbers, 'last' or 'all'.")
+    return selector
+
+
+def check_depth(selector: Selector | None, depth: int) -> None:
+    """Refuse layers that the model lacks now, whether or not the request would come to use them."""
+    named = selector.critical_layers if isinstance(selector, QueryAttention) else None
+    layers = (selector.layer,) if isinstance(selector, CacheBlend) else named
+    if layers is None or isinstance(layers, str):
+        return
+    if not 0 < len(layers) <= depth or not all(0 <= layer < depth for layer in layers):
+        raise RequestError(
+            f"The layers are {list(layers)!s:.80}. Choose at most {depth}, each from 0 to {depth - 1}."
+        )
+
+
+def without_paths(text: str) -> str:
+    """For a method that a client names. It may not point a setting at another of the server's files."""
+    name, *changes = text.split(":")
+    registered = _registered().get(name)
+    settings = settings_of(registered) if isinstance(registered, Selector) else {}
+    declared: dict[str, str] = (
+        {f.name: str(f.type) for f in fields(registered)} if is_dataclass(registered) else {}
+    )
+    for key in (change.partition("=")[0] for change in changes):
+        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, "") or key in _ADAPTERS:
+            raise RequestError(
+                f"The setting {key!r} of method {name!r} is a path, which only the server sets."
+            )
+    return text
+
+
+# A selector as data: sent to SGLang's workers as JSON, or hashed into the names of its KV entries.
+
+_SHAPING = ("transform_kv", "score_anchors", "primer_for")
+_DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
+
+
+def _class_name(selector: Selector) -> str:
+    """A user's class has no module in it, since its file may be loaded under another name on each side."""
+    kind = type(selector)
+    return f"qcfuse.{kind.__qualname__}" if kind.__module__.startswith("qcfuse.") else kind.__qualname__
+
+
+def _from_description(description: Any) -> Selector | None:
+    """Only of a class that this process has registered: no code travels, and none is looked for."""
+    if isinstance(description, Selector):
+        return description
+    kind, settings = _DESCRIPTION.validate_python(description)
+    known = [method for method in methods().values() if method and _class_name(method) == kind]
+    if len(set(map(type, known))) != 1:
+        raise RequestError(
+            f"SGLang's worker has {'several selector classes' if known else 'no selector class'} called "
+            f"{kind}. Name its file in ${PLUGINS_VARIABLE} or with --plugin, or install it under the "
+            f"entry point group {GROUP}."
+        )
+    return resolve_method(rebuild(known[0], settings))
+
+
+Method = Annotated[
+    Selector, PlainValidator(_from_description), PlainSerializer(lambda s: (_class_name(s), settings_of(s)))
+]
+"""In JSON, a selector is its class's name and its settings."""
+
+
+@cache
+def _source_of(function: Any) -> str:
+    try:
+        return inspect.getsource(inspect.getmodule(function) or function)
+    except (OSError, TypeError):  # Typed at a prompt. Its entries then serve this process only.
+        return uuid.uuid4().hex
+
+
+def _described(selector: Selector) -> str:
+    """Its settings but for its name, with each path standing for what it holds."""
+
+    def plain(value: Any) -> str:
+        return content_digest(value) if isinstance(value, Path) else pickle.dumps(value).hex()
+
+    settings = {name: value for name, value in settings_of(selector).items() if name != "name"}
+    return json.dumps(settings, sort_keys=True, default=plain)
+
+
+def files_of(selector: Selector) -> list[str]:
+    """A hash of what each of its adapters, and each of its settings that is a path, holds."""
+    paths = [value for value in settings_of(selector).values() if isinstance(value, Path)]
+    paths += [Path(own) for own in (selector.encode_adapter, selector.row_adapter) if own]
+    return list(map(content_digest, dict.fromkeys(paths)))
+
+
+def method_hash(selector: Selector) -> str:
+    """A hash of the code, settings and weights with which a selector shapes KV entries, if it has any."""
+    hooks = {getattr(type(selector), name) for name in _SHAPING if overrides(selector, name)}
+    own = sorted(map(_source_of, hooks))
+    code = digest(_class_name(selector), _described(selector), *own) if own else ""
+    return digest(code, content_digest(Path(selector.encode_adapter))) if selector.encode_adapter else code

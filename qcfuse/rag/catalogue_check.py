@@ -1,0 +1,100 @@
+"""Checking the catalogue's tables against one another, and mending them from the rows that are sound."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+
+from qcfuse.rag.catalogue import LOG_PREFIX, Document, Totals, chunk_id, hash_key, to_json
+from qcfuse.store.database import DamagedRow, Transaction
+from qcfuse.types import Passage
+
+_BY_TENANT = ("documents", "chunks", "numbers", "uses", "vectors")
+
+
+@dataclass
+class Audit:
+    fixes: list[tuple[str, bytes, bytes | None]] = field(default_factory=list)
+    """Table, key and the right value; None deletes the row."""
+    unembedded: dict[str, list[int]] = field(default_factory=dict)
+    """By tenant, the chunks whose vectors are damaged or missing."""
+    incomplete: list[str] = field(default_factory=list)
+    """Documents that have lost text, which only their files can bring back."""
+
+
+def audit(tables: Transaction) -> Audit:
+    found = Audit()
+    for key, value in tables.inspect("settings"):
+        if value is None:
+            if not key.startswith(LOG_PREFIX):  # Like a tenant's name, it follows from no other row.
+                raise DamagedRow("a row of settings fails its checksum")
+            found.fixes.append(("settings", key, None))
+    tenants = {key: Totals(**json.loads(saved)) for key, saved in tables.scan("tenants")}
+    for table in (*_BY_TENANT, "released"):
+        for key, value in tables.inspect(table):
+            known = key[:16] in tenants
+            if value is None and not (table == "vectors" and known):  # Those are embedded again.
+                found.fixes.append((table, key, None))
+            elif table in _BY_TENANT and not known:
+                raise DamagedRow("a tenant's record is missing")
+    for key, totals in tenants.items():
+        _audit_tenant(tables, key, totals, found)
+    return found
+
+
+def mend(tables: Transaction) -> Audit:
+    found = audit(tables)
+    for table, key, value in found.fixes:
+        if value is None:
+            tables.delete(table, key)
+        else:
+            tables.put(table, key, value)
+    return found
+
+
+def _audit_tenant(tables: Transaction, tenant: bytes, totals: Totals, found: Audit) -> None:
+    def sound(table: str) -> Iterator[tuple[bytes, bytes]]:
+        rows = tables.inspect(table, tenant)
+        return ((key[len(tenant) :], value) for key, value in rows if value is not None)
+
+    def fix(table: str, key: bytes, value: bytes | None = None) -> None:
+        found.fixes.append((table, tenant + key, value))
+
+    # A chunk stands if its text is sound and a document uses it. All else follows from those two.
+    ids = {key: bytes.fromhex(chunk_id(Passage(**json.loads(saved)))) for key, saved in sound("chunks")}
+    held: dict[str, list[int]] = defaultdict(list)
+    paths, used = {}, set()
+    for key, saved in sound("uses"):
+        if key[:8] in ids:
+            use = json.loads(saved)
+            held[use["document"]].append(int.from_bytes(key[:8], "big"))
+            paths[use["document"]] = use["path"]
+            used.add(key[:8])
+        else:
+            fix("uses", key)
+    for key in ids.keys() - used:
+        fix("chunks", key)
+
+    documents = {d.id: d for d in (Document(**json.loads(saved)) for _, saved in sound("documents"))}
+    for name in documents.keys() | held.keys():
+        if name not in documents or sorted(documents[name].chunks) != held[name]:
+            path = documents[name].path if name in documents else paths[name]
+            # With no fingerprint, the next run of `index` reads it again.
+            fix("documents", hash_key(name), to_json(asdict(Document(name, path, "", held[name]))))
+            if name in documents:
+                found.incomplete.append(name)
+
+    numbers, saved_numbers = {ids[key]: key for key in used}, dict(sound("numbers"))
+    for key in numbers.keys() | saved_numbers.keys():
+        if numbers.get(key) != saved_numbers.get(key):
+            fix("numbers", key, numbers.get(key))
+
+    for key, _ in tables.inspect("vectors", tenant):
+        if key[len(tenant) :] not in used:
+            fix("vectors", key[len(tenant) :])
+    if missing := sorted(used - {key for key, _ in sound("vectors")}):
+        found.unembedded[totals.tenant] = [int.from_bytes(key, "big") for key in missing]
+
+    counted = replace(totals, documents=len(documents.keys() | held.keys()), chunks=len(used))
+    if counted != totals:
+        fix("tenants", b"", to_json(asdict(counted)))

@@ -1,1 +1,0 @@
-"""LMDB, with checksums on its rows, shared safely between processes."""

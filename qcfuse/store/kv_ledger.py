@@ -1,0 +1,214 @@
+"""The size, last use and model of every KV file, shared by all processes."""
+
+import struct
+from collections.abc import Container, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from qcfuse.errors import StoreError
+from qcfuse.store.database import DamagedRow, Database, Transaction
+from qcfuse.store.folder import StoreFolder
+from qcfuse.utils.files import make_folder
+from qcfuse.utils.hashing import digest
+
+UNKNOWN_MODEL = bytes(16)
+
+_TABLES = ("entries", "order", "doomed", "totals")
+_TOTALS = struct.Struct(">QQ")
+_RECORD = struct.Struct(">QQ?16s")
+
+
+class Record(NamedTuple):
+    size: int
+    tick: int
+    written: bool
+    """Whether the file has appeared. If it has and is not there now, something else deleted it."""
+    model: bytes
+    """A hash of the name of the model that last used it."""
+
+
+class _Book:
+    """The ledger within one transaction."""
+
+    def __init__(self, tables: Transaction) -> None:
+        self.tables = tables
+        self.bytes, self.tick = _TOTALS.unpack(tables.get("totals", b"totals") or bytes(_TOTALS.size))
+
+    def get(self, name: str) -> Record | None:
+        saved = self.tables.get("entries", name.encode())
+        return Record(*_RECORD.unpack(saved)) if saved else None
+
+    def drop(self, name: str) -> None:
+        if record := self.get(name):
+            self.tables.delete("entries", name.encode())
+            self.tables.delete("order", record.tick.to_bytes(8, "big"))
+            self.bytes -= record.size
+            self._save()
+
+    def doom(self, name: str) -> None:
+        self.drop(name)
+        self.tables.put("doomed", name.encode(), b"")
+
+    def append(self, name: str, size: int, written: bool, model: bytes) -> None:
+        """Make it the most recently used."""
+        self.drop(name)
+        self.tick += 1
+        self.bytes += size
+        self.tables.delete("doomed", name.encode())
+        self.tables.put("entries", name.encode(), _RECORD.pack(size, self.tick, written, model))
+        self.tables.put("order", self.tick.to_bytes(8, "big"), name.encode())
+        self._save()
+
+    def oldest(self, spared: Container[str]) -> str:
+        for _, name in self.tables.scan("order"):
+            if name.decode() not in spared and self.get(name.decode()):
+                return name.decode()
+        raise DamagedRow("its total is more than its entries")
+
+    def _save(self) -> None:
+        self.tables.put("totals", b"totals", _TOTALS.pack(self.bytes, self.tick))
+
+
+class Ledger:
+    """Files change only inside its write transactions, so no two processes race over one.
+
+    Each change is announced in one transaction and made in the next: an entry is recorded as unwritten
+    before its file appears, and is doomed before its file goes. So a kill leaves no file that the
+    ledger does not know, and nothing that looks like damage.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.database = Database.open(folder / "ledger", _TABLES)
+        self.writable = self.database.writable
+
+    @cached_property
+    def model(self) -> bytes:
+        """The store's model. It is read at first use, since a store remembers one only once it has loaded."""
+        store = StoreFolder(self.folder.parent)
+        return bytes.fromhex(digest(store.settings.model)) if store.exists() else UNKNOWN_MODEL
+
+    def path(self, name: str) -> Path:
+        return self.folder / name[:2] / f"{name}.safetensors"
+
+    def usage(self) -> tuple[int, int]:
+        """Entries and bytes."""
+        return self.database.read(lambda tables: (tables.count("entries"), _Book(tables).bytes))
+
+    def record(self, name: str) -> Record | None:
+        return self.database.read(lambda tables: _Book(tables).get(name))
+
+    def knows(self, name: str) -> bool:
+        key = name.encode()
+        return self.database.read(
+            lambda t: t.get("entries", key) is not None or t.get("doomed", key) is not None
+        )
+
+    def records(self) -> dict[str, Record]:
+        """Every entry, once the tables have been checked against one another."""
+
+        def work(tables: Transaction) -> dict[str, Record]:
+            records = {
+                name.decode(): Record(*_RECORD.unpack(saved)) for name, saved in tables.scan("entries")
+            }
+            order = {int.from_bytes(tick, "big"): name.decode() for tick, name in tables.scan("order")}
+            total = sum(record.size for record in records.values())
+            if (
+                order != {record.tick: name for name, record in records.items()}
+                or total != _Book(tables).bytes
+            ):
+                raise DamagedRow("its tables disagree")
+            return records
+
+        return self.database.read(work)
+
+    def touch(self, names: Iterable[str]) -> None:
+        model = self.model
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            for name in names:
+                if record := book.get(name):
+                    book.append(name, record.size, record.written, model)
+
+        self.database.write(work)
+
+    def reserve(self, sizes: Mapping[str, int], budget: int, in_use: Container[str] = ()) -> None:
+        """Record new entries, then evict the least recently used until all fit in `budget`.
+
+        The new entries go sooner than those `in_use`, which go only if they alone are too many.
+        """
+        model = self.model if sizes else UNKNOWN_MODEL
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            for name, size in sizes.items():
+                book.append(name, size, False, model)
+            while book.bytes > budget:
+                spared = in_use if any(name not in in_use and book.get(name) for name in sizes) else ()
+                book.doom(book.oldest(spared))
+
+        self.database.write(work)
+        self.purge()
+
+    def publish(self, drafts: Mapping[str, Path]) -> None:
+        """Move finished files into place, but for those that have been evicted since `reserve`."""
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            for name, draft in drafts.items():
+                if record := book.get(name):
+                    if draft.exists():  # It has moved already if this transaction is running again.
+                        make_folder(self.path(name).parent)
+                        draft.replace(self.path(name))
+                    book.append(name, record.size, True, record.model)
+
+        self.database.write(work)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Record files that are there already, the oldest first."""
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            found = [(name, self.path(name).stat()) for name in names if self.path(name).exists()]
+            for name, status in sorted(found, key=lambda pair: pair[1].st_mtime):
+                book.append(name, status.st_size, True, UNKNOWN_MODEL)
+
+        self.database.write(work)
+
+    def remove(self, names: Iterable[str]) -> None:
+        names = list(names)
+
+        def work(tables: Transaction) -> None:
+            book = _Book(tables)
+            for name in names:
+                book.doom(name)
+
+        self.database.require_writable()
+        try:
+            self.database.write(work)
+        except StoreError:  # On a full disk, only deleting the files makes room to record that they are gone.
+            for name in names:
+                self._unlink(name)
+            self.database.write(work)
+        self.purge()
+
+    def purge(self) -> None:
+        """Delete the files of doomed entries."""
+
+        def work(tables: Transaction) -> None:
+            for name, _ in list(tables.scan("doomed")):
+                self._unlink(name.decode())
+                tables.delete("doomed", name)
+
+        if self.database.read(lambda tables: tables.count("doomed")):
+            self.database.write(work)
+
+    def _unlink(self, name: str) -> None:
+        try:
+            self.path(name).unlink(missing_ok=True)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot delete {self.path(name)}: {error.strerror}. Check its folder."
+            ) from error

@@ -1,0 +1,279 @@
+"""The tokens of every passage that can be found, by their marks."""
+
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from qcfuse.prompt.matching import GRAM, MIN_SHARED, HashedTokens
+from qcfuse.prompt.similarity import Templates
+from qcfuse.store import passage_tables
+from qcfuse.store.database import DATA, DamagedDatabase, Database
+from qcfuse.store.passage_tables import (
+    TABLES,
+    PassageRecord,
+    PassageTables,
+    Removed,
+    fingerprint_keys,
+    sort_into_kinds,
+    tenant_key,
+)
+from qcfuse.utils.files import Scratch, locked, make_folder
+from qcfuse.utils.hashing import digest
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_LEARNED_TOKENS = 10**7
+SHORT_TOKENS = 2 * MIN_SHARED
+"""A text with fewer tokens may stand in another without sharing a mark with it."""
+
+_PASSAGES_PER_FINGERPRINT = 4
+_FINGERPRINTS_PER_CANDIDATE = 2
+_MIN_INNER_TOKENS = 3
+_INDEXED = b"documents of "
+
+
+def _shares(text: HashedTokens, other: HashedTokens) -> bool:
+    """Whether enough of one stands in the other to be found there."""
+    return sum(run.length for run in text.runs(other) if run.length >= GRAM) >= MIN_SHARED
+
+
+def epoch_after(count: int, tenant: str) -> str:
+    """Of a tenant whose text has been forgotten so many times."""
+    return digest(tenant, [count])
+
+
+def trim(rows: PassageTables) -> list[str]:
+    """Keep the learned passages within their bound. Returns the owners of the oldest, if some had to go."""
+    gone = []
+    while rows.counter(b"learned tokens") > MAX_LEARNED_TOKENS:
+        gone.append(rows.remove(*rows.numbers("learned", b"", 1)))
+    passage_tables.log_removed(rows, gone)
+    return gone
+
+
+class PassageIndex:
+    """Safe to share between threads, and its folder between processes. It is made at its first use."""
+
+    def __init__(self, folder: Path, scratch: Scratch | None = None) -> None:
+        self._folder, self._scratch = folder, scratch
+        self._database: Database | None = None
+
+    @classmethod
+    def writable(cls, folder: Path) -> "PassageIndex":
+        """Of a read-only store, a copy that lasts as long as the object."""
+        if os.access(folder.parent, os.W_OK):
+            return cls(folder)
+        scratch = Scratch()
+        (copy := scratch.path / folder.name).mkdir()  # The scratch folder itself is locked.
+        if (folder / DATA).exists():
+            shutil.copyfile(folder / DATA, copy / DATA)
+        return cls(copy, scratch)
+
+    def exists(self) -> bool:
+        return (self._folder / DATA).exists()
+
+    def candidates(self, scope: bytes, namespace: bytes, text: HashedTokens) -> list[PassageRecord]:
+        """The passages that share most marks with `text`. The work follows its length alone."""
+        keys = [key + namespace for key in fingerprint_keys(scope, text)]
+
+        def work(rows: PassageTables) -> list[PassageRecord]:
+            votes: Counter[bytes] = Counter()
+            for found in rows.tables.first_keys("marks", keys, _PASSAGES_PER_FINGERPRINT):
+                for key in found:
+                    votes[key[-8:]] += 1 if len(found) > 1 else _PASSAGES_PER_FINGERPRINT
+            best = (
+                rows.get(number)
+                for number, _ in votes.most_common(len(keys) // _FINGERPRINTS_PER_CANDIDATE + 1)
+            )
+            return [known for known in best if (known.scope, known.namespace) == (scope, namespace)]
+
+        return self.read(work) or []
+
+    def version(self) -> tuple[int, int] | None:
+        """Changes whenever a passage comes or goes."""
+        return self.read(lambda rows: (rows.last_number(), passage_tables.since(rows, None).end))
+
+    def indexed(self, scope: bytes) -> int:
+        """The number of the first chunk of the catalogue that has not been added."""
+        return self.read(lambda rows: rows.counter(_INDEXED + scope)) or 0
+
+    def add(
+        self,
+        passages: Sequence[PassageRecord],
+        templates: Templates,
+        indexed: tuple[bytes, int] | None = None,
+    ) -> list[PassageRecord]:
+        """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents.
+
+        Returns the earlier passages that turn out to be of their kind.
+        """
+
+        def work(rows: PassageTables) -> list[PassageRecord]:
+            if indexed:
+                rows.set_counter(_INDEXED + indexed[0], indexed[1])
+            return sort_into_kinds(
+                rows, [rows.add(known, document=bool(indexed)) for known in passages], templates
+            )
+
+        return self.write(work)
+
+    def learn(
+        self, passages: Sequence[PassageRecord], templates: Templates, tenant: str, epoch: str
+    ) -> list[str]:
+        """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
+
+        def work(rows: PassageTables) -> list[str]:
+            for known in passages if epoch == epoch_after(passage_tables.count(rows, tenant), tenant) else ():
+                rows.set_tenant(known.scope, tenant_key(tenant))
+                sort_into_kinds(rows, [rows.add(known)], templates)
+            return trim(rows)
+
+        return self.write(work)
+
+    def template_primers(
+        self, passage_ids: Sequence[str], scope: bytes, namespace: bytes
+    ) -> list[tuple[int, ...]]:
+        """Empty for one that is unknown, or of no kind."""
+
+        def work(rows: PassageTables) -> list[tuple[int, ...]]:
+            numbers = (rows.number_of(passage_id, scope, namespace) for passage_id in passage_ids)
+            kinds = (rows.kind_of(number) if number else None for number in numbers)
+            return [kind.template_primer if kind else () for kind in kinds]
+
+        return self.read(work) or [()] * len(passage_ids)
+
+    def touch(self, passage_ids: Collection[str], now: float) -> None:
+        """Note that these learned passages were found."""
+        self.write(lambda rows: rows.touch([n for o in passage_ids for n in rows.numbers_of(o)], now))
+
+    def unused(self, before: float, now: float) -> set[str]:
+        """The owners of the learned passages that have not been found since `before`."""
+
+        def work(rows: PassageTables) -> tuple[set[str], list[bytes]]:
+            uses = rows.uses().items()
+            return {rows.get(n).passage_id for n, at in uses if 0 < at < before}, [
+                n for n, at in uses if not at
+            ]
+
+        passage_ids, undated = self.read(work) or (set(), [])
+        if undated:
+            self.write(lambda rows: rows.touch(rows.uses().keys() & undated, now))
+        return passage_ids
+
+    def learned(self) -> list[PassageRecord]:
+        return self.read(lambda rows: list(map(rows.get, rows.uses()))) or []
+
+    def passage_ids(self) -> set[str]:
+        return (
+            self.read(lambda rows: {rows.get(n).passage_id for n in rows.numbers("passages", b"")}) or set()
+        )
+
+    def absent(self, passage_ids: Collection[str]) -> list[str]:
+        return (
+            self.read(
+                lambda rows: [passage_id for passage_id in passage_ids if not rows.numbers_of(passage_id)]
+            )
+            or []
+        )
+
+    def texts(self, passage_ids: Iterable[str]) -> list[tuple[bytes, HashedTokens]]:
+        """With their scopes."""
+        found = (
+            self.read(
+                lambda rows: [rows.get(n) for passage_id in passage_ids for n in rows.numbers_of(passage_id)]
+            )
+            or []
+        )
+        return [(known.scope, known.text) for known in found]
+
+    def learned_from(self, texts: Sequence[tuple[bytes, HashedTokens]]) -> set[str]:
+        """The owners of the learned passages, under any salt, that hold a part of one of these texts."""
+
+        def near(scope: bytes, text: HashedTokens, rows: PassageTables) -> list[PassageRecord]:
+            found = {number for key in fingerprint_keys(scope, text) for number in rows.numbers("marks", key)}
+            return [rows.get(number) for number in found if rows.tables.get("learned", number) is not None]
+
+        passage_ids, short = set(), set()
+        for scope, text in texts:
+            alike = self.read(partial(near, scope, text)) or []
+            passage_ids |= {
+                known.passage_id for known in alike if known.scope == scope and _shares(text, known.text)
+            }
+            # A text's first and last tokens merge with what stands around it.
+            if _MIN_INNER_TOKENS <= len(inner := text.tokens[1:-2]) < SHORT_TOKENS:
+                short.add((scope, inner.tobytes()))
+        for known in self.learned() if short else ():
+            tokens = known.text.tokens.tobytes()
+            if any(scope == known.scope and inner in tokens for scope, inner in short):
+                passage_ids.add(known.passage_id)
+        return passage_ids
+
+    def learned_outside(self, scopes: Collection[bytes], tenant: str) -> set[str]:
+        """The owners of what the tenant has taught models with other tokenizers."""
+        others = (self.read(lambda rows: rows.scopes_of(tenant_key(tenant))) or set()).difference(scopes)
+        return {known.passage_id for known in self.learned() if known.scope in others} if others else set()
+
+    def remove(self, passage_ids: Collection[str], *, documents: bool = False) -> None:
+        """Also those that it does not know go into the log."""
+
+        def work(rows: PassageTables) -> None:
+            rows.remove_passages(passage_ids, documents=documents)
+            passage_tables.log_removed(rows, passage_ids)
+
+        if passage_ids:
+            self.write(work)
+
+    def removed(self, since: int | None) -> Removed:
+        return self.read(lambda rows: passage_tables.since(rows, since)) or Removed()
+
+    def epoch(self, tenant: str) -> str:
+        return epoch_after(self.read(lambda rows: passage_tables.count(rows, tenant)) or 0, tenant)
+
+    def scrub(self, *, always: bool = False) -> None:
+        if self.exists():
+            self._open().scrub(always=always)
+
+    def verify(self) -> None:
+        """Raise `DamagedDatabase` unless every row can be read."""
+        if self.exists():
+            (database := self._open()).check_pages()
+            database.read(lambda tables: [sum(1 for _ in tables.scan(table)) for table in TABLES])
+
+    def destroy(self) -> None:
+        Database.open(self._folder, TABLES).destroy()
+        self._database = None
+
+    def read(self, work: Callable[[PassageTables], T]) -> T | None:
+        """None if there is no index yet."""
+        return self._run(work, write=False) if self.exists() else None
+
+    def write(self, work: Callable[[PassageTables], T]) -> T:
+        return self._run(work, write=True)
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """Held by the one thread, of all processes, that exchanges with a shared store."""
+        make_folder(self._folder / "sharing")
+        return locked(self._folder / "sharing")
+
+    def _open(self) -> Database:
+        if self._database is None or not self.exists():
+            self._database = Database.open(self._folder, TABLES)
+        return self._database
+
+    def _run(self, work: Callable[[PassageTables], T], *, write: bool, again: bool = False) -> T:
+        database = self._open()
+        try:
+            return (database.write if write else database.read)(lambda tables: work(PassageTables(tables)))
+        except DamagedDatabase as damage:
+            if again or not database.writable:
+                raise
+            log.warning("The index of passages was damaged (%s), and starts afresh.", damage.cause)
+            self.destroy()
+            return self._run(work, write=write, again=True)

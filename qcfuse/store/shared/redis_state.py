@@ -1,0 +1,136 @@
+"""The server's side of sharing: the keys that hold learned passages and removals, and the log of changes."""
+
+import json
+import logging
+import secrets
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qcfuse.store.passage_tables import ANY_TENANT, MAX_TOMBSTONES, PassageRecord, Tombstones, Vector
+from qcfuse.store.shared.connection import PREFIX, keys_after, seal, unseal
+from qcfuse.store.shared.local_state import Changes, Place
+
+log = logging.getLogger(__name__)
+
+LOG, _KNOWN = f"{PREFIX}log", f"{PREFIX}known:"
+_VECTOR, _TOMBSTONES, _TENANTS = f"{PREFIX}forgettings", f"{PREFIX}tombstones", f"{PREFIX}tenants"
+_TYPES = {LOG: b"stream", _VECTOR: b"string", _TOMBSTONES: b"zset", _TENANTS: b"hash"}
+_FIELD = b"news"
+_MAX_LOGGED = 10_000
+
+
+def _place(entries: Sequence[Any]) -> Place:
+    """Of the last of these."""
+    if not entries:
+        return Place()
+    name, fields = entries[-1]
+    return Place(int(name.partition(b"-")[0]), int.from_bytes(fields.get(_FIELD, b"")[-8:], "big"))
+
+
+def end_of_log(client: Any) -> Place | None:
+    """None if its key holds something else."""
+    (entries,) = client.pipeline(False).xrevrange(LOG, count=1).execute(raise_on_error=False)
+    if isinstance(entries, Exception) and "WRONGTYPE" not in str(entries):
+        raise entries
+    return None if isinstance(entries, Exception) else _place(entries)
+
+
+def clear_damage(client: Any) -> None:
+    """The log goes too, so that every replica sends what it has again."""
+    pipeline = client.pipeline(False)
+    for key in _TYPES:
+        pipeline.type(key)
+    found = zip(_TYPES.items(), pipeline.execute(), strict=True)
+    if damaged := [key for (key, wanted), kind in found if kind not in (wanted, b"none")]:
+        log.warning("%s is damaged in the shared store, and starts afresh.", damaged[0])
+        client.delete(LOG, *damaged)
+
+
+@dataclass
+class News:
+    """What the log says beyond a place."""
+
+    end: Place
+    is_lost: bool
+    """Whether the log does not lead from that place to its end. It then tells nothing but its `checksum`."""
+    checksum: int | None = None
+    """Of the server's vector."""
+    known: set[str] = field(default_factory=set)
+    tombstones: Tombstones = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, client: Any, since: Place) -> "News":
+        entries = client.xrange(LOG, since.position) if since.position else []
+        if is_lost := not entries or _place(entries[:1]) != since:
+            entries = client.xrevrange(LOG, count=1)
+        news = cls(_place(entries), is_lost)
+        for at, (_, fields) in enumerate(entries):
+            if (saved := unseal(LOG, fields.get(_FIELD))) is None:
+                news.is_lost, news.checksum = True, None
+                continue
+            known, tombstones, news.checksum, _ = json.loads(saved)
+            if at:
+                news.known.update(known)
+                news.tombstones = latest(news.tombstones, tombstones)
+        return news
+
+
+def latest(ours: Tombstones, theirs: Tombstones) -> Tombstones:
+    """It changes `ours`."""
+    ours.update((passage_id, at) for passage_id, at in theirs.items() if at > ours.get(passage_id, 0))
+    return ours
+
+
+def passage_ids(client: Any) -> set[str]:
+    return set(keys_after(client, _KNOWN))
+
+
+def vector(client: Any) -> Vector:
+    saved = json.loads(unseal(_VECTOR, client.get(_VECTOR)) or b"{}")
+    return {bytes.fromhex(key): at for key, at in saved.items()}
+
+
+def tombstones(client: Any) -> Tombstones:
+    saved = client.zrange(_TOMBSTONES, 0, -1, withscores=True)
+    return {passage_id.hex(): int(at) for member, at in saved if (passage_id := unseal(_TOMBSTONES, member))}
+
+
+def passages(client: Any, wanted: Collection[str]) -> Changes:
+    """Those that are there and sound, with their tenants."""
+    found, keys = Changes(), [_KNOWN + passage_id for passage_id in wanted]
+    for saved in filter(None, map(unseal, keys, client.mget(keys) if keys else ())):
+        known = PassageRecord.of_row(saved[8:], int.from_bytes(saved[:8], "big") / 1000)
+        found.known[known.passage_id] = known
+    if scopes := list({known.scope for known in found.known.values()}):
+        for scope, saved in zip(scopes, client.hmget(_TENANTS, scopes), strict=True):
+            found.tenants[scope] = unseal(_TENANTS + scope.hex(), saved) or ANY_TENANT
+    return found
+
+
+def publish(client: Any, transaction: Any, ours: Changes, checksum: int, end: Place, ttl: int) -> Place:
+    """`transaction` watches the log. A vector among `ours` is the whole of it."""
+    if ours.dropped:  # First, and by itself: a full store takes nothing else.
+        client.delete(*(_KNOWN + passage_id for passage_id in ours.dropped))
+    transaction.multi()
+    for passage_id, known in ours.known.items():
+        used = known.used or time.time()
+        if (left_ms := round(1000 * (used + ttl - time.time()))) > 0:
+            row = round(1000 * used).to_bytes(8, "big") + known.row()
+            transaction.set(_KNOWN + passage_id, seal(_KNOWN + passage_id, row), px=left_ms)
+    for scope in {known.scope for known in ours.known.values()}:
+        if (tenant := ours.tenants[scope]) != ANY_TENANT:
+            transaction.hset(_TENANTS, scope, seal(_TENANTS + scope.hex(), tenant))
+    if ours.vector:
+        text = json.dumps({key.hex(): at for key, at in ours.vector.items()})
+        transaction.set(_VECTOR, seal(_VECTOR, text.encode()))
+    if ours.tombstones:
+        members = {
+            seal(_TOMBSTONES, bytes.fromhex(passage_id)): at for passage_id, at in ours.tombstones.items()
+        }
+        transaction.zadd(_TOMBSTONES, members, gt=True).zremrangebyrank(_TOMBSTONES, 0, -MAX_TOMBSTONES - 1)
+    entry = seal(LOG, json.dumps([[*ours.known], ours.tombstones, checksum, secrets.token_hex(8)]).encode())
+    transaction.xadd(LOG, {_FIELD: entry}, f"{end.position + 1}-0", maxlen=_MAX_LOGGED)
+    transaction.execute()
+    return Place(end.position + 1, int.from_bytes(entry[-8:], "big"))

@@ -1,1 +1,0 @@
-"""Answers that have a structure: tool calls and JSON. Transformers parses, and llguidance constrains."""

@@ -1,0 +1,82 @@
+"""Temporary folders that do not pile up, even if their process is killed."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+# Locks between processes, which the system releases when their holder is killed.
+
+
+@contextmanager
+def locked(folder: Path | int, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """`folder` may be a handle on one. Without `wait`, a busy lock raises `BlockingIOError`."""
+    handle = (
+        os.open(".", os.O_RDONLY, dir_fd=folder) if isinstance(folder, int) else os.open(folder, os.O_RDONLY)
+    )
+    try:
+        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(handle, fcntl.LOCK_UN)  # Closing is not enough: a fork may hold a copy.
+    finally:
+        os.close(handle)
+
+
+# Who may read a store. A new one is its owner's alone, and all that is added to one is like the rest.
+
+CATALOGUE = "catalogue"
+PRIVATE = 0o700
+
+
+def _mode_within(folder: Path) -> int:
+    """The top folder may hold other things and be open to all, so there the catalogue sets the example."""
+    return (folder / CATALOGUE if (folder / CATALOGUE).exists() else folder).stat().st_mode & 0o777
+
+
+def file_mode(folder: Path) -> int:
+    return _mode_within(folder) & 0o666
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(_mode_within(path.parent), exist_ok=True)
+
+
+def create(path: Path) -> BinaryIO:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, file_mode(path.parent)))
+
+
+# Temporary folders that do not pile up, even if their process is killed.
+
+_PREFIX = "qcfuse-"
+_MARK = ".qcfuse-scratch"
+
+
+def _clear_abandoned() -> None:
+    """A folder is marked only once it is locked, so a marked one that is not locked has lost its process."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.geteuid() and (folder / _MARK).exists():
+                with locked(folder, wait=False):
+                    shutil.rmtree(folder)
+
+
+class Scratch:
+    """A folder that goes at `remove`, with this object, or else when any process makes the next one."""
+
+    def __init__(self) -> None:
+        _clear_abandoned()
+        held = ExitStack()
+        self.remove = weakref.finalize(self, held.close)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        held.enter_context(locked(self.path))
+        held.callback(shutil.rmtree, self.path, ignore_errors=True)
+        (self.path / _MARK).touch()
