@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The command-line options that several commands share, and the checks on their values."""
 
 import os
 from collections.abc import Collection
@@ -13,11 +13,12 @@ from qcfuse.errors import RequestError
 STORE = Path(DEFAULT_STORE)
 
 
-def _remembered(what: str, default: object, metavar: str | None = None) -> Any:
+def _stored_option(what: str, default: object, metavar: str | None = None) -> Any:
+    """An option whose default is the value saved in the store, or else `default`."""
     return Option(metavar=metavar, help=f"{what}  [default: the store's, or {default}]")
 
 
-def _ratio(ratio: float) -> float:
+def _check_ratio(ratio: float) -> float:
     check_number(ratio, "ratio", 0, 1)
     return ratio
 
@@ -44,6 +45,7 @@ def whole_numbers(text: str, option: str) -> list[int]:
 
 
 def shares(text: str, what: str) -> list[float]:
+    """Parse a comma-separated list of numbers from 0 to 1."""
     try:
         numbers = [float(part) for part in text.split(",")]
     except ValueError:
@@ -54,7 +56,7 @@ def shares(text: str, what: str) -> list[float]:
 
 
 def new_file(path: Path | None) -> Path | None:
-    """Checked before a long run, and not after it."""
+    """Check that an output file can be created, so that a long run does not fail at its end."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise RequestError(f"Cannot write {path}. Name a file in a folder that exists.")
     return path
@@ -83,24 +85,26 @@ Gpu = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 
-Model = Annotated[str | None, _remembered(_MODEL, Settings.model)]
-Dtype = Annotated[str | None, _remembered(_DTYPE, "auto")]
-Ratio = Annotated[float | None, _remembered(_RATIO, "the model's")]
-KVDtype = Annotated[str | None, _remembered("Stored KV: bfloat16, float16, int8 or int4.", "auto")]
-DiskBudget = Annotated[str | None, _remembered("The most KV on disk.", "20GB", "SIZE")]
-MemoryBudget = Annotated[str | None, _remembered("Memory for anchors.", "1GB", "SIZE")]
-CpuBudget = Annotated[str | None, _remembered("CPU memory for hot chunks' KV.", "auto", "SIZE")]
-DeviceBudget = Annotated[str | None, _remembered("GPU memory for the hottest.", "auto", "SIZE")]
-PrefixBudget = Annotated[str | None, _remembered("The embedded prefix cache.", "500MB", "SIZE")]
+Model = Annotated[str | None, _stored_option(_MODEL, Settings.model)]
+Dtype = Annotated[str | None, _stored_option(_DTYPE, "auto")]
+Ratio = Annotated[float | None, _stored_option(_RATIO, "the model's")]
+KVDtype = Annotated[str | None, _stored_option("Stored KV: bfloat16, float16, int8 or int4.", "auto")]
+DiskBudget = Annotated[str | None, _stored_option("The most KV on disk.", "20GB", "SIZE")]
+MemoryBudget = Annotated[str | None, _stored_option("Memory for anchors.", "1GB", "SIZE")]
+CpuBudget = Annotated[str | None, _stored_option("CPU memory for hot chunks' KV.", "auto", "SIZE")]
+DeviceBudget = Annotated[str | None, _stored_option("GPU memory for the hottest.", "auto", "SIZE")]
+PrefixBudget = Annotated[str | None, _stored_option("The embedded prefix cache.", "500MB", "SIZE")]
 Eviction = Annotated[
-    str | None, _remembered("For caches in memory: saecache, lpc, lru or lfu.", Settings.eviction)
+    str | None, _stored_option("For caches in memory: saecache, lpc, lru or lfu.", Settings.eviction)
 ]
-LearnedTtl = Annotated[str | None, _remembered("How long learned text is kept without use.", "24h", "TIME")]
+LearnedTtl = Annotated[
+    str | None, _stored_option("How long learned text is kept without use.", "24h", "TIME")
+]
 
-# For the commands that measure.
+# Options of the benchmarks and evaluations.
 TimedModel = Annotated[str, Option(help=_MODEL)]
 TimedDtype = Annotated[str, Option(help=_DTYPE)]
-TimedRatio = Annotated[float, Option(callback=_ratio, help=_RATIO)]
+TimedRatio = Annotated[float, Option(callback=_check_ratio, help=_RATIO)]
 Limit = Annotated[int, Option(min=1, help="How many questions.")]
 MaxTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 KeptStore = Annotated[

@@ -1,4 +1,7 @@
-"""The `qcfuse` command. Torch is imported only once a command's arguments have been checked."""
+"""The `qcfuse` command. Torch is imported only once a command's arguments have been checked.
+
+The registrations below show which file holds each command. Shared options are in qcfuse/cli_options.py.
+"""
 
 import os
 import sys

@@ -6,7 +6,7 @@ from typing import Any
 from typer import Typer
 from typer.core import TyperGroup
 
-# Each is the function `measure` of that module of `qcfuse_eval.bench`.
+# Maps each benchmark to its module in `qcfuse_eval.bench`, whose `measure` function runs it, and its help.
 CASES = {
     "ttft": ("ttft", "Time the first token against an unfused prefill of the same tokens."),
     "serve": ("serving", "Time the service under concurrent clients, fused against unfused."),

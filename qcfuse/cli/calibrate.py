@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from qcfuse.types import Source
 
 _PROFILED_QUESTIONS = 4
-"""For the plot alone, where the layer is known already."""
+"""How many questions are profiled when the critical layer is known, and the profile is only for the plot."""
 
 
-def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list["Source"]:
+def _sample_passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list["Source"]:
     from qcfuse.calibration.data import MIN_PASSAGES
     from qcfuse.rag import sampling
     from qcfuse_eval.data.sample import CORPUS
@@ -35,23 +35,25 @@ def _passages(runtime: "Runtime", roots: list[Path], tenant: str | None) -> list
     if not roots:
         if tenant:
             runtime.corpus.catalogue.require_documents(tenant)
-        own = sampling.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
-        if tenant or len({passage.text for passage in own}) >= MIN_PASSAGES:
-            return own
+        stored = sampling.from_store(runtime.corpus.catalogue, tenant or DEFAULT_TENANT)
+        if tenant or len({passage.text for passage in stored}) >= MIN_PASSAGES:
+            return stored
         notice(
             "The store has too few chunks of its own, so the sample corpus is used. --text names other text."
         )
     return sampling.from_files(roots or [CORPUS], lambda part: len(runtime.prompts.text_tokens(part)))
 
 
-def _to_fit_on(path: Path, most: int, checked: list["Example"]) -> list["Example"]:
+def _training_examples(path: Path, limit: int, checked: list["Example"]) -> list["Example"]:
     from qcfuse_eval.data.datasets import load_examples
 
-    apart = {example.question for example in checked}
-    found = [own for own in load_examples(path, answered=True) if own.passages and own.question not in apart]
+    held_out = {example.question for example in checked}
+    found = [
+        item for item in load_examples(path, answered=True) if item.passages and item.question not in held_out
+    ]
     if not found:
         raise RequestError(f"{path} has no question with passages, apart from those that --data checks on.")
-    return random.Random(0).sample(found, min(most, len(found)))
+    return random.Random(0).sample(found, min(limit, len(found)))
 
 
 def calibrate(
@@ -86,7 +88,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Fit the model's correction, find its critical layer and the lowest safe ratio, and save them."""
-    candidates, most = options.shares(ratios, "ratio"), checked_tolerance(metric, tolerance)
+    candidates, max_loss = options.shares(ratios, "ratio"), checked_tolerance(metric, tolerance)
     if text and tenant:
         raise RequestError("Give --text or --tenant, not both.")
     roots, tenant = (
@@ -97,7 +99,7 @@ def calibrate(
     from qcfuse_eval.data.datasets import load_examples
 
     examples = load_examples(data, answered=True)[:limit] if data else []
-    real = [own for path in questions or () for own in _to_fit_on(path, prompts, examples)]
+    real = [item for path in questions or () for item in _training_examples(path, prompts, examples)]
     from qcfuse.calibration.calibrator import Calibrator
     from qcfuse.calibration.data import hold_out
     from qcfuse.engines.embedded.engine import EmbeddedEngine
@@ -115,8 +117,8 @@ def calibrate(
             folder, folder.settings.overridden(model=model, dtype=dtype), device=device, tiers=False
         )
         stack.enter_context(closing(runtime))
-        to_fit, held_out = hold_out(_passages(runtime, roots, tenant))
-        with suppress(OSError):  # The journal says what is wrong with the folder.
+        to_fit, held_out = hold_out(_sample_passages(runtime, roots, tenant))
+        with suppress(OSError):  # `open_journal` reports what is wrong with the folder.
             make_folder(out := folder.calibration)
         conditions = Conditions(1 if metric == "kl" else ANSWER_TOKENS, system, "memory", keep_kv=True)
         runner = TrialRunner(runtime, stack.enter_context(open_journal(out)), conditions)
@@ -136,11 +138,16 @@ def calibrate(
         calibrator.fit(to_fit, prompts, real)
         divergences = calibrator.keep_the_best(examples)
         if tolerance is None and data is None and metric == "kl":
-            metric, most = "typical_kl", divergences["none"]
-        ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, most).allows)
+            metric, max_loss = "typical_kl", divergences["none"]
+        ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, max_loss).allows)
 
         profile = calibrator.profile
-        evidence = {"questions": len(examples), "metric": metric, "tolerance": most, "layer_shares": shares}
+        evidence = {
+            "questions": len(examples),
+            "metric": metric,
+            "tolerance": max_loss,
+            "layer_shares": shares,
+        }
         evidence |= {"typical_kl_by_correction": divergences}
         path = save_profile(folder, runtime.spec, profile, evidence)
     summary = (

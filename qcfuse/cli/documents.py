@@ -1,4 +1,4 @@
-"""`qcfuse ask`."""
+"""The commands that work on documents: `qcfuse index`, `precompute`, `search` and `ask`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -23,8 +23,15 @@ from qcfuse.utils.terminal import notice, one_line, printable, show
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime
 
+NOTHING_PASSES = "No chunk passes --filter and --min-score."
+_POOR_SCORE = 0.2
+"""With the default embedder, a question and a text on unrelated subjects seldom score more."""
 
-# `qcfuse index` and `qcfuse precompute`.
+Conditions = Annotated[
+    list[str] | None,
+    Option("--filter", metavar="FIELD=VALUE", help="Only chunks with this metadata. Repeat it for more."),
+]
+MinScore = Annotated[float | None, Option("--min-score", help="The least cosine similarity, -1 to 1.")]
 
 
 def summarise(report: IndexReport) -> str:
@@ -76,32 +83,19 @@ def precompute(
 ) -> None:
     """Compute the KV of whole passages, for use with your own retriever."""
     passages = []
-    for place, record in read_records(file):
+    for location, record in read_records(file):
         try:
             passages.append(as_source(record, "The passage"))
         except RequestError as error:
-            raise DocumentError(f"{file}, {place}: {error}") from None
+            raise DocumentError(f"{file}, {location}: {error}") from None
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype, disk_budget) as rag:
         encoded = rag.precompute(passages, tenant=tenant, method=method, progress=True)
     text = f"Passages: {len(passages)}, of which {encoded} got new KV."
     show({"passages": len(passages), "encoded": encoded}, text, as_json)
 
 
-# `qcfuse search`.
-
-NOTHING_PASSES = "No chunk passes --filter and --min-score."
-_MIN_SCORE = 0.2
-"""With the default embedder, a question and a text on unrelated subjects seldom score more."""
-
-Conditions = Annotated[
-    list[str] | None,
-    Option("--filter", metavar="FIELD=VALUE", help="Only chunks with this metadata. Repeat it for more."),
-]
-MinScore = Annotated[float | None, Option("--min-score", help="The least cosine similarity, -1 to 1.")]
-
-
 def as_filter(conditions: list[str] | None) -> dict[str, list[str]]:
-    """A field that is named twice may have either value. A document may be named by a relative path."""
+    """Parse `--filter` options. A repeated field matches either value, and a path may be relative."""
     wanted: dict[str, list[str]] = {}
     for condition in conditions or ():
         field, equals, value = condition.partition("=")
@@ -116,18 +110,18 @@ def as_filter(conditions: list[str] | None) -> dict[str, list[str]]:
 def source_line(source: Source) -> str:
     path = Path(source.path or source.metadata["document"])
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    place = "".join(f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata)
-    return one_line(f"  {source.score:5.2f}  {shown}{place}")
+    location = "".join(f", {key} {source.metadata[key]}" for key in ("page", "row") if key in source.metadata)
+    return one_line(f"  {source.score:5.2f}  {shown}{location}")
 
 
 def poor_match(query: Query, sources: Sequence[Source]) -> str | None:
-    """What to say if no source is about the question. A caller who sets `min_score` decides that alone."""
+    """A warning if no source seems to be about the question. There is none if the caller set `min_score`."""
     from qcfuse.rag.retriever import matches_by_words
 
-    best, asked = max((source.score or 0 for source in sources), default=1), question_of(query.messages)
-    if best >= _MIN_SCORE or query.min_score is not None:
+    best, question = max((source.score or 0 for source in sources), default=1), question_of(query.messages)
+    if best >= _POOR_SCORE or query.min_score is not None:
         return None
-    if any(matches_by_words(asked, render(source)) for source in sources):
+    if any(matches_by_words(question, render(source)) for source in sources):
         return None
     return f"Nothing in the store matches the question well: the best score is {best:.2f}."
 
@@ -150,17 +144,14 @@ def search(
 
     sources = Corpus(catalogue, device="cpu").search(checked)
     warn_of_outdated(catalogue, checked.tenant, sources)
-    if doubt := poor_match(checked, sources):
-        notice(doubt)
+    if warning := poor_match(checked, sources):
+        notice(warning)
     shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
     show(sources, "\n\n".join(shown) or NOTHING_PASSES, as_json)
 
 
-# `qcfuse ask`.
-
-
 def _fresh_sources(runtime: "Runtime", query: Query) -> list[Source]:
-    """What the question retrieves, once any of those files that were edited have been read again."""
+    """Retrieve the question's sources, first indexing again any of their files that have been edited."""
     from qcfuse.rag.corpus import CHANGED, outdated
 
     catalogue, tried = runtime.corpus.catalogue, set[str]()
@@ -245,14 +236,14 @@ def ask(
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
         if docs:
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
-        doubt = poor_match(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
+        warning = poor_match(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
         stream = rag.stream(question, **chosen)
         stream._generation.cuts_loops = max_tokens is None  # noqa: SLF001
-        if doubt:
-            (notice if as_json else print)(f"{doubt} This answer may be invented.\n")
+        if warning:
+            (notice if as_json else print)(f"{warning} This answer may be invented.\n")
         for piece in stream:
             if not as_json:
                 print(printable(piece), end="", flush=True)
     assert stream.answer is not None
     numbered = bool(template and stream.answer.sources)
-    show(stream.answer, _describe(stream.answer, numbered, not doubt), as_json)
+    show(stream.answer, _describe(stream.answer, numbered, not warning), as_json)

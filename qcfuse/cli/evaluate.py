@@ -1,4 +1,4 @@
-"""`qcfuse eval`."""
+"""The commands that measure quality: `qcfuse eval`, `report`, `explain` and `trust`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,19 +10,20 @@ from qcfuse.config import DEFAULT_METHOD, check_number
 from qcfuse.errors import RequestError
 from qcfuse.utils.terminal import notice, show, writing
 
-# `qcfuse eval`.
-
 ANSWER_TOKENS = 32
 _LONG_TOKENS, _THINKING_TOKENS = 256, 1024
 _OUT = Path("results")
-
-
 _TOLERANCES = {"kl": 0.1, "f1": 1.0, "rouge_l": 1.0}
 
 Metric = Annotated[str, Option(help="What the tolerance is of: kl, f1 or rouge_l.")]
 Tolerance = Annotated[
     float | None, Option(help="The mean loss to allow.  [default: 0.1 nats of KL, or 1 point]")
 ]
+Results = Annotated[Path, Argument(help="The folder of a finished `qcfuse eval`.")]
+
+_TRUST_TASKS = ("sample", "look-alikes", "edits", "tables", "tools", "german", "chinese")
+_TRUST_OUT = Path("results/trust")
+_TRUST_ANSWER_TOKENS = 16
 
 
 def checked_tolerance(metric: str, tolerance: float | None) -> float:
@@ -32,11 +33,11 @@ def checked_tolerance(metric: str, tolerance: float | None) -> float:
     return tolerance
 
 
-def _pairs(methods: str, ratios: str | None) -> list[tuple[str, float | None]]:
-    """Each method with each ratio, or with the one after its @."""
+def _method_ratio_pairs(methods: str, ratios: str | None) -> list[tuple[str, float | None]]:
+    """Pair each method with each ratio, or only with the one after its @, as in qcfuse@0.2."""
     pairs: list[tuple[str, float | None]] = []
-    for name, _, own in (method.strip().partition("@") for method in methods.split(",")):
-        given = own or ratios
+    for name, _, suffix in (method.strip().partition("@") for method in methods.split(",")):
+        given = suffix or ratios
         pairs += [(name, None)] if given is None else [(name, r) for r in options.shares(given, "ratio")]
     return pairs
 
@@ -109,7 +110,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Compare methods with full prefill, in quality and in time."""
-    pairs = _pairs(methods, ratios)
+    pairs = _method_ratio_pairs(methods, ratios)
     options.one_of(("disk", "memory"), tier, "tier")
     options.one_of(("free", "short", "long"), answers, "kind of answers")
     options.one_of(("ratio", "cost"), equal, "measure to keep equal")
@@ -124,7 +125,7 @@ def evaluate(
     max_tokens = max_tokens or (
         _THINKING_TOKENS if think else _LONG_TOKENS if answers == "long" else ANSWER_TOKENS
     )
-    most = checked_tolerance(metric, tolerance)
+    max_loss = checked_tolerance(metric, tolerance)
     from qcfuse_eval.data.datasets import Shape
     from qcfuse_eval.quality import summary
     from qcfuse_eval.quality.evaluate import Setup, evaluation
@@ -148,16 +149,11 @@ def evaluate(
             temperature,
             think,
         ),
-        summary.Tolerance(metric, most),
+        summary.Tolerance(metric, max_loss),
         out,
     )
     show(lines, (out / "report.md").read_text("utf-8"), as_json)
     notice(f"The results and plots are in {out}.")
-
-
-# `qcfuse report` and `qcfuse explain`, which work on a finished evaluation.
-
-Results = Annotated[Path, Argument(help="The folder of a finished `qcfuse eval`.")]
 
 
 def report(results: Results, as_json: options.Json = False) -> None:
@@ -179,22 +175,15 @@ def explain(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Show where one answer parts from full prefill's, and which cached tokens may have caused that."""
+    """Show where one answer diverges from full prefill's, and which cached tokens may have caused that."""
     from qcfuse_eval.quality import explain
 
     result = explain.explain(results, question, data, method, store, device)
     show(result, explain.describe(result), as_json)
 
 
-# `qcfuse trust`.
-
-_SUITE = ("sample", "look-alikes", "edits", "tables", "tools", "german", "chinese")
-_TRUST_OUT = Path("results/trust")
-_ANSWER_TOKENS = 16
-
-
 def _judged(summary: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """The default's line for each task, with its verdict."""
+    """The default method's summary line for each task, with its verdict."""
     from qcfuse_eval.quality.scores import LOSES
     from qcfuse_eval.quality.summary import POOLED, fused_facts
 
@@ -223,7 +212,7 @@ def trust(
     dtype: options.Dtype = None,
     as_json: options.Json = False,
 ) -> None:
-    """See in a few minutes whether the default loses a model's answers, on any kind of prompt."""
+    """Check in a few minutes, on several kinds of prompt, whether fusion loses answers on this model."""
     from qcfuse_eval.data.datasets import Shape
     from qcfuse_eval.quality.evaluate import Setup, evaluation
     from qcfuse_eval.quality.report import markdown
@@ -233,10 +222,10 @@ def trust(
 
     summary = evaluation(
         Setup(model, store, engine, device, dtype),
-        [*_SUITE, *(data or ())],
+        [*_TRUST_TASKS, *(data or ())],
         Shape(limit),
         [(DEFAULT_METHOD, None)],
-        Conditions(_ANSWER_TOKENS, None, "memory", keep_kv=False, answers="short"),
+        Conditions(_TRUST_ANSWER_TOKENS, None, "memory", keep_kv=False, answers="short"),
         Tolerance("kl", 0.1),
         out,
     )

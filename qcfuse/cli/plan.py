@@ -1,4 +1,4 @@
-"""`qcfuse plan`."""
+"""The commands that forecast with no weights: `qcfuse plan` and `estimate`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,12 +13,10 @@ from qcfuse.query import Options
 from qcfuse.store.folder import StoreFolder
 from qcfuse.utils.terminal import show, writing
 
-# `qcfuse plan`.
-
 _CHUNK_TOKENS = 200
 
 
-def _rate(text: str | None, name: str) -> int | None:
+def _parse_rate(text: str | None, name: str) -> int | None:
     if text is None:
         return None
     check_number(rate := parse_size(text.removesuffix("/s"), name), name, 1)
@@ -56,10 +54,10 @@ def plan(
     kv_dtype: options.KVDtype = None,
     as_json: options.Json = False,
 ) -> None:
-    """Work out bytes and times from a model's config, with no weights."""
+    """Estimate a request's memory, disk use and time from the model's config. It loads no weights."""
     shares = options.shares("0.1,0.2,0.4" if ratios is None else ratios, "ratio")
     room = None if memory is None else parse_size(memory, "--memory")
-    disk, cpu = _rate(read_rate, "--read-rate"), _rate(copy_rate, "--copy-rate")
+    disk, cpu = _parse_rate(read_rate, "--read-rate"), _parse_rate(copy_rate, "--copy-rate")
     if tflops is not None:
         check_number(tflops, "--tflops", 1e-6)
     folder = StoreFolder(store)
@@ -116,9 +114,6 @@ def plan(
     show(result, describe(result), as_json)
 
 
-# `qcfuse estimate`.
-
-
 def estimate(
     log: Annotated[Path, Argument(help="One OpenAI request body on each line, or RAGPulse's folder.")],
     model: options.Model = None,
@@ -143,7 +138,7 @@ def estimate(
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
-    """Work out what fusion would gain on a log of your requests, with no weights."""
+    """Estimate what fusion would gain on a log of your requests. It loads no weights."""
     given = Settings.among(locals())
     check_number(rate, "--rate", 1e-6)
     check_number(ttft_bound, "--ttft-bound", 1e-3)

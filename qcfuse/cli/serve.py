@@ -1,4 +1,4 @@
-"""`qcfuse serve`."""
+"""The commands that run and control servers: `qcfuse serve`, `rollout` and `demo`."""
 
 import logging
 import os
@@ -22,14 +22,12 @@ from qcfuse.utils.terminal import LOG_FORMATS, configure_log, notice, show
 log = logging.getLogger(__name__)
 
 
-# `qcfuse serve`.
-
-
-_LEVELS = ("debug", "info", "warning", "error")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+_DEMO_STORE = ".qcfuse-demo"
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is known at once. It listens only when ready."""
+    """Bind a socket without listening yet, so that a port in use is reported before the model loads."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -115,7 +113,7 @@ def serve(
     from qcfuse.prompt.user_template import read_template
     from qcfuse.server.middleware import count_tenants, is_loopback, read_keys
 
-    level = options.one_of(_LEVELS, log_level.lower(), "log level")
+    level = options.one_of(_LOG_LEVELS, log_level.lower(), "log level")
     configure_log(level, options.one_of(LOG_FORMATS, log_format, "log format"))
     check_number(client_timeout, "--client-timeout", 0.1, 86400)
     _check_audits(audit_rate, audit_tolerance, min_ratio, max_ratio)
@@ -138,7 +136,7 @@ def serve(
         from qcfuse.server.app import create_app, run
         from qcfuse.server.service import Defaults, Service, Workers
 
-        methods()  # A broken plugin is named now, and not at each request.
+        methods()  # Report a broken plugin now, and not at each request.
         resolve_method(method)
         service = Service.start(
             lambda: Runtime.open(folder, settings, choice, device),
@@ -156,9 +154,6 @@ def serve(
             announce = notice if log_format == "text" else log.info
             announce(f"Serving {service.runtime.spec.name} at http://{address}:{listener.getsockname()[1]}")
             run(app, listener)
-
-
-# `qcfuse rollout`.
 
 
 def rollout(
@@ -188,15 +183,12 @@ def rollout(
     )
 
 
-# `qcfuse demo`.
-
-_OWN_STORE = ".qcfuse-demo"
-
-
 def demo(
     store: Annotated[
         Path | None,
-        Option(metavar="DIR", help=f"Your store. A new one gets the sample corpus.  [default: {_OWN_STORE}]"),
+        Option(
+            metavar="DIR", help=f"Your store. A new one gets the sample corpus.  [default: {_DEMO_STORE}]"
+        ),
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     model: options.Model = None,
@@ -207,7 +199,7 @@ def demo(
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
 ) -> None:
     """Open a web page that shows fusion happening."""
-    folder = StoreFolder(store or _OWN_STORE)
+    folder = StoreFolder(store or _DEMO_STORE)
     settings = folder.settings.overridden(model=model, dtype=dtype, learned_ttl=learned_ttl)
     with bind("127.0.0.1", port) as listener:
         import webbrowser
@@ -216,7 +208,7 @@ def demo(
         from qcfuse.server.app import run
         from qcfuse_demo.app import create_demo, start_service
 
-        methods()  # A broken plugin is named now, and not by the page.
+        methods()  # Report a broken plugin now, and not on the page.
         with closing(
             start_service(folder, settings, device, samples=store is None or not folder.exists())
         ) as service:
@@ -230,5 +222,5 @@ def demo(
 
 
 def _has_desktop() -> bool:
-    """Without one, `webbrowser` starts a text browser, which takes over the terminal."""
+    """Whether there is a display. Without one, `webbrowser` takes over the terminal with a text browser."""
     return sys.platform == "darwin" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

@@ -1,4 +1,4 @@
-"""`qcfuse store`."""
+"""The `qcfuse store` commands, which inspect, clean and repair a store."""
 
 import time
 from collections.abc import Iterator
@@ -27,26 +27,28 @@ if TYPE_CHECKING:
     from qcfuse.rag.corpus import Corpus
 
 
-# `qcfuse store learned` and `qcfuse store forget`.
-
-_PASSED_ON_S, _LOOK_S = 2.0, 0.02
+_PASSED_ON_S, _POLL_S = 2.0, 0.02  # The timeout and the interval of the wait in `show_removal`.
+_PROBLEMS_SHOWN = 20
 
 
 def show_removal(folder: StoreFolder, facts: dict[str, Any], text: str, as_json: bool) -> None:
-    """A command cannot reach a shared store, so it waits a moment for the service on its store to do so."""
+    """Print a removal's result, with a warning if it has not reached the shared store.
+
+    Only a service on this store can pass the removal on, so the command waits a moment for that.
+    """
     from qcfuse.store.removal import UNSHARED, PassageRemover
 
     remover, deadline = PassageRemover(folder), time.monotonic() + _PASSED_ON_S
     while (is_unshared := remover.is_unshared()) and time.monotonic() < deadline:
-        time.sleep(_LOOK_S)
+        time.sleep(_POLL_S)
     if is_unshared:
         facts, text = facts | {"warning": UNSHARED}, f"{text} {UNSHARED}"
     show(facts, text, as_json)
 
 
 @contextmanager
-def _finder(store: Path) -> Iterator["Finder"]:
-    """It loads the model's tokenizer, and no weights."""
+def _open_finder(store: Path) -> Iterator["Finder"]:
+    """Open the store's `Finder`. This loads the model's tokenizer, and no weights."""
     folder = StoreFolder(store).require()
     from qcfuse.finding.finder import Finder
     from qcfuse.maintenance import scrub
@@ -66,9 +68,9 @@ def show_learned(
     store: options.Store = options.STORE, tenant: options.Tenant = None, as_json: options.Json = False
 ) -> None:
     """List the text that has been learned from a tenant's prompts."""
-    with _finder(store) as finder:
+    with _open_finder(store) as finder:
         learned = finder.learned(check_tenant(tenant))
-    lines = [f"{own.id}  expires {own.expires}  {one_line(own.text)}" for own in learned]
+    lines = [f"{entry.id}  expires {entry.expires}  {one_line(entry.text)}" for entry in learned]
     show({"learned": learned}, "\n".join([*lines, f"Learned passages: {len(learned)}."]), as_json)
 
 
@@ -81,29 +83,25 @@ def forget(
     tenant: options.Tenant = None,
     as_json: options.Json = False,
 ) -> None:
-    """Remove learned text and its KV: by its id, or all that holds a text such as a name."""
+    """Remove learned passages and their KV: by id, or all that contain some text, such as a name."""
     tenant = check_tenant(tenant)
     if bool(given) == everything:
         raise RequestError("Give ids or text to forget, or else --all.")
     Catalogue(StoreFolder(store).require().catalogue).database.require_writable()
-    with _finder(store) as finder:
-        before = {own.id for own in finder.learned(tenant)}
+    with _open_finder(store) as finder:
+        before = {entry.id for entry in finder.learned(tenant)}
         finder.unlearn(None if everything else before.intersection(given or ()), tenant)
         finder.forget(as_sources([text for text in given or () if text not in before]), tenant)
-        removed = len(before - {own.id for own in finder.learned(tenant)})
+        removed = len(before - {entry.id for entry in finder.learned(tenant)})
     show_removal(StoreFolder(store), {"removed": removed}, f"Learned passages removed: {removed}.", as_json)
 
-
-# `qcfuse store`.
-
-_PROBLEMS_SHOWN = 20
 
 app = typer.Typer(help="Look after a store.", no_args_is_help=True)
 app.command("learned")(show_learned)
 app.command("forget")(forget)
 
 
-def _corpus(folder: StoreFolder) -> "Corpus":
+def _open_corpus(folder: StoreFolder) -> "Corpus":
     from qcfuse.rag.corpus import Corpus  # NumPy and FAISS would slow `--help`.
     from qcfuse.store.removal import PassageRemover
 
@@ -146,7 +144,7 @@ def remove(
 ) -> None:
     """Remove documents and their KV from a store. Their files are left alone, and need not exist."""
     tenant = check_tenant(tenant)
-    corpus = _corpus(folder := StoreFolder(store).require())
+    corpus = _open_corpus(folder := StoreFolder(store).require())
     from qcfuse.maintenance import scrub
 
     ids = []
@@ -177,7 +175,7 @@ def verify(
     try:
         folder = StoreFolder(store).require()
         verdict = maintenance.verify(
-            folder, repair, lambda *chunks: _corpus(folder).embed_again(*chunks), True
+            folder, repair, lambda *chunks: _open_corpus(folder).embed_again(*chunks), True
         )
     except LostCatalogue as error:
         verdict = maintenance.Verdict(problems=[maintenance.Problem("catalogue", str(error), False)])
@@ -200,7 +198,7 @@ def gc(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Remove other models' KV, what was learned, what killed runs left, and the bytes of removed text."""
+    """Remove other models' KV, learned text, files left by killed runs, and the bytes of removed text."""
     from qcfuse.maintenance import collect
 
     collected = collect(folder := StoreFolder(store).require(), passages)

@@ -1,4 +1,9 @@
-"""The user's text: documents, their chunks and the chunks' embeddings, by tenant."""
+"""The catalogue: each tenant's documents, chunks and embeddings on disk. docs/store.md lists the tables.
+
+A chunk has a number that is never reused, and a "use" for each document that contains it. Search indexes in
+any process catch up through a change log: new chunks are found by their rising numbers, and the log lists the
+chunks that were removed or whose metadata changed. The log is kept in the `settings` table.
+"""
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,16 +19,23 @@ from qcfuse.store.folder import CATALOGUE_TABLES
 from qcfuse.types import Passage, Source
 from qcfuse.utils.hashing import digest
 
-# The catalogue's rows. docs/store.md gives the tables.
+LOG_PREFIX = b"changes"
+_LOG_LENGTH = 1000
+_PAGE = 2048
+
+Release = Callable[[Sequence[str], str | None], object]
+"""A callback that removes KV. It gets the passage ids of removed chunks, and their tenant if known."""
 
 
 @dataclass(frozen=True)
 class Document:
+    """The stored record of a document, with the numbers of its chunks."""
+
     id: str
     """A file's absolute path, or a name that the caller chose."""
     path: str | None
     fingerprint: str
-    """Changes when the chunks would."""
+    """A hash that changes whenever the document would give different chunks."""
     chunks: list[int] = field(default_factory=list)
 
 
@@ -55,13 +67,13 @@ def chunk_id(passage: Passage) -> str:
 
 
 class TenantRows:
-    """One tenant's rows, within a transaction."""
+    """Reads and writes one tenant's rows within a transaction."""
 
     def __init__(self, tables: Transaction, name: str) -> None:
         self.tables, self.key = tables, hash_key(name)
         saved = tables.get("tenants", self.key)
         self.totals = Totals(**json.loads(saved)) if saved else Totals(name)
-        # Rows of `uses`, by chunk number and document, so that `touched` can tell what really changed.
+        # The `uses` rows deleted and written, by chunk number and document. `touched` compares the two.
         self._dropped: dict[tuple[int, str], bytes | None] = {}
         self._written: dict[tuple[int, str], bytes] = {}
 
@@ -110,7 +122,7 @@ class TenantRows:
         self.tables.delete("documents", self.key + hash_key(name))
         for number in document.chunks:
             key = self.key + number_key(number) + hash_key(name)
-            # A damaged row must not keep its document from being removed.
+            # `inspect` tolerates a corrupt row, which must not block its document's removal.
             self._dropped.setdefault((number, name), dict(self.tables.inspect("uses", key)).get(key))
             self._written.pop((number, name), None)
             self.tables.delete("uses", key)
@@ -118,20 +130,20 @@ class TenantRows:
         return document.chunks
 
     def sweep(self, numbers: Sequence[int]) -> list[Passage]:
-        """Remove and return those of the chunks that no document uses."""
+        """Remove and return those of the chunks that no document uses. Their KV is listed for removal."""
         removed = []
         for number in numbers:
             if not any(self.uses(number)) and (passage := self.passage(number)):
                 self.tables.delete("chunks", self.key + number_key(number))
                 self.tables.delete("vectors", self.key + number_key(number))
                 self.tables.delete("numbers", self.key + bytes.fromhex(chunk_id(passage)))
-                self.tables.put("released", self._owner(passage), self.totals.tenant.encode())
+                self.tables.put("released", self._passage_key(passage), self.totals.tenant.encode())
                 removed.append(passage)
         self.totals.chunks -= len(removed)
         self.totals.chunks_removed += len(removed)
         return removed
 
-    def _owner(self, passage: Passage) -> bytes:
+    def _passage_key(self, passage: Passage) -> bytes:
         return bytes.fromhex(owner_of(passage, self.totals.tenant))
 
     def _add_chunk(self, passage: Passage, vector: bytes) -> int:
@@ -141,59 +153,53 @@ class TenantRows:
         )
         self.tables.put("vectors", self.key + number_key(number), vector)
         self.tables.put("numbers", self.key + bytes.fromhex(chunk_id(passage)), number_key(number))
-        self.tables.delete("released", self._owner(passage))
+        self.tables.delete("released", self._passage_key(passage))
         self.totals.chunks += 1
         self.totals.chunks_added += 1
         return number
 
 
-# What a retrieval index has missed, whichever process made the change.
-#
-# New chunks need no record, since their numbers only grow. The numbers of the chunks that were removed,
-# or whose metadata changed, go in a short log. It is kept in `settings`, so that it needs no new format.
-
-LOG_PREFIX = b"changes"
-
-_LOG_LENGTH = 1000
-_PAGE = 2048
-
-
 class Position(NamedTuple):
-    """How much of a tenant's history a reader has seen."""
+    """How far a search index has caught up: the log entries it has read, and the next new chunk."""
 
     logged: int = 0
     next_number: int = 0
 
 
 class IndexedChunk(NamedTuple):
+    """A chunk as the search indexes need it."""
+
     number: int
     passage: Passage
     vector: bytes
     metadata: list[dict[str, Any]]
-    """From each document that holds it."""
+    """One entry for each document that contains the chunk."""
 
 
 @dataclass(frozen=True)
 class Changes:
+    """One page of the changes that a search index has to apply."""
+
     stale: list[int]
-    """Chunks to drop. Those that still exist are among `chunks`."""
+    """The numbers of the chunks to drop. Those that still exist come again in `chunks`."""
     chunks: list[IndexedChunk]
     position: Position
     total: int | None
-    """How many chunks the reader should now have, or None if there are more to fetch."""
+    """How many chunks the index should now have, or None if more pages follow."""
 
 
 def _log_key(rows: TenantRows, entry: int | None = None) -> bytes:
     return LOG_PREFIX + rows.key + (b"" if entry is None else number_key(entry))
 
 
-def _logged(rows: TenantRows) -> int:
+def _entries_logged(rows: TenantRows) -> int:
     return int.from_bytes(rows.tables.get("settings", _log_key(rows)) or b"", "big")
 
 
 def record(rows: TenantRows, numbers: Collection[int]) -> None:
+    """Append the numbers of removed or changed chunks to the change log."""
     if numbers:
-        entry = _logged(rows)
+        entry = _entries_logged(rows)
         rows.tables.put("settings", _log_key(rows, entry), json.dumps(sorted(numbers)).encode())
         rows.tables.put("settings", _log_key(rows), number_key(entry + 1))
         if entry >= _LOG_LENGTH:
@@ -201,8 +207,8 @@ def record(rows: TenantRows, numbers: Collection[int]) -> None:
 
 
 def since(rows: TenantRows, seen: Position) -> Changes | None:
-    """None if the log does not reach back that far."""
-    logged = _logged(rows)
+    """The next page of changes after `seen`, or None if the log does not reach back that far."""
+    logged = _entries_logged(rows)
     missed = range(seen.logged, logged) if seen.next_number else ()
     entries = [rows.tables.get("settings", _log_key(rows, entry)) for entry in missed]
     if logged < seen.logged or not all(entries):
@@ -210,12 +216,12 @@ def since(rows: TenantRows, seen: Position) -> Changes | None:
     stale = sorted({n for entry in filter(None, entries) for n in json.loads(entry) if n < seen.next_number})
     later = islice(rows.tables.scan("chunks", rows.key, number_key(seen.next_number)), _PAGE)
     new = [int.from_bytes(key[-8:], "big") for key, _ in later]
-    chunks = [chunk for number in stale + new if (chunk := _chunk(rows, number))]
+    chunks = [chunk for number in stale + new if (chunk := _indexed_chunk(rows, number))]
     position = Position(logged, new[-1] + 1 if new else seen.next_number)
     return Changes(stale, chunks, position, rows.totals.chunks if len(new) < _PAGE else None)
 
 
-def _chunk(rows: TenantRows, number: int) -> IndexedChunk | None:
+def _indexed_chunk(rows: TenantRows, number: int) -> IndexedChunk | None:
     if (passage := rows.passage(number)) is None:
         return None
     if not (vector := rows.tables.get("vectors", rows.key + number_key(number))):
@@ -223,14 +229,8 @@ def _chunk(rows: TenantRows, number: int) -> IndexedChunk | None:
     return IndexedChunk(number, passage, vector, [metadata for metadata, _ in rows.uses(number)])
 
 
-# The user's text: documents, their chunks and the chunks' embeddings, by tenant.
-
-Release = Callable[[Sequence[str], str | None], object]
-"""Is told the KV owners of removed chunks, and their tenant if that is known."""
-
-
 class Catalogue:
-    """Each method but `release` is one transaction."""
+    """The database of documents and chunks. Each method except `release` is one transaction."""
 
     def __init__(self, folder: Path) -> None:
         self.database = Database.open(folder, CATALOGUE_TABLES)
@@ -240,7 +240,7 @@ class Catalogue:
         return saved.decode() if saved else None
 
     def fix_setting(self, name: str, value: str) -> str:
-        """Set a setting unless it is set. Returns the value that stands."""
+        """Set a setting unless it already has a value, and return the stored value."""
 
         def work(tables: Transaction) -> str:
             saved = tables.get("settings", name.encode()) or value.encode()
@@ -286,7 +286,7 @@ class Catalogue:
         score: float | None = None,
         accept: Callable[[dict[str, Any]], bool] = bool,
     ) -> Source | None:
-        """A chunk as it stands in the first document whose metadata is accepted, if there is one."""
+        """A chunk with the metadata and path of its first document that passes `accept`, or None."""
 
         def work(tables: Transaction) -> Source | None:
             rows = TenantRows(tables, tenant)
@@ -313,7 +313,7 @@ class Catalogue:
         return self.database.read(work)
 
     def changes(self, tenant: str, seen: Position) -> Changes | None:
-        """What has happened after `seen`, a page at a time. None means: start again from nothing."""
+        """The next page of changes after `seen`. None means that the index must be rebuilt."""
         return self.database.read(lambda tables: since(TenantRows(tables, tenant), seen))
 
     def update(
@@ -350,7 +350,7 @@ class Catalogue:
         self.database.write(work)
 
     def release(self, forget: Release) -> None:
-        """Have the KV of removed chunks forgotten. They stay listed until it is, so a kill only delays it."""
+        """Call `forget` for removed chunks. They stay listed until it returns, to survive a crash."""
 
         def clear(tables: Transaction) -> None:
             for key in released:
@@ -362,7 +362,7 @@ class Catalogue:
             self.database.write(clear)
 
     def passage_ids(self) -> set[str]:
-        """The KV owners of every tenant's chunks."""
+        """The passage ids of every tenant's chunks."""
 
         def work(tables: Transaction) -> set[str]:
             return {

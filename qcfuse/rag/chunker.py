@@ -1,4 +1,7 @@
-"""Splitting text at paragraph and sentence boundaries."""
+"""Splitting text into chunks at paragraph and sentence boundaries.
+
+A table (lines with bars between the cells) is split between rows, and each chunk repeats its header.
+"""
 
 import math
 import re
@@ -13,20 +16,30 @@ from qcfuse.prompt.messages import render
 from qcfuse.rag.files import Section
 from qcfuse.types import Passage
 
-# Cutting a table, whose lines have bars between their cells, so that each part still says what it holds.
-
 _QUANTITY = re.compile(r"(?!(?:19|20)\d\d$)[^\w\s]*\s?\d[\d\W]*")
 _RULE = re.compile(r"(?=.*[-=]{2})[-=+|: ]+")
 _MAX_HEAD_ROWS = 5
-_ROWS_LOOKED_AT = 12
+_SAMPLE_ROWS = 12
+
+CHUNK_TOKENS = 224
+# An embedder may read a run of unknown characters as one token, where the language model sees hundreds.
+_MAX_CHARS_PER_TOKEN = 8
+_CHUNKS_PER_WINDOW = 16
+_LOOK_AHEAD = 100_000
+"""Roughly how many characters of tables are measured before the next chunk is yielded."""
+# A line with bars in it, and the Markdown rule (such as ---|---) below it if there is one.
+_HEADER = re.compile(r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE)
+_MAX_COLUMN_NAME = 100  # A first row with a longer cell than this is not a header.
 
 
 class Part(NamedTuple):
+    """A stretch of a section's text that is split into chunks separately from the rest."""
+
     above: str
-    """The lines that each of its chunks repeats."""
+    """The lines that each of its chunks repeats, such as a table's header."""
     text: str
     line: int
-    """Where it begins."""
+    """The index of its first line."""
 
 
 def cells(row: str) -> list[str]:
@@ -35,24 +48,24 @@ def cells(row: str) -> list[str]:
 
 
 def has_quantity(row: Sequence[str]) -> bool:
-    """A year is none, since columns are often named by years."""
+    """Whether any cell is a number. A year does not count, since years often name columns."""
     return any(map(_QUANTITY.fullmatch, row))
 
 
 def head_length(lines: Sequence[str]) -> int:
-    """How many of the first lines may name the columns or give their units. One too many does no harm."""
-    rows = list(map(cells, lines[:_ROWS_LOOKED_AT]))
-    width, counted = max(map(len, rows)), any(map(has_quantity, rows[1:]))
-    for at in range(1, min(_MAX_HEAD_ROWS, len(rows))):
-        unfinished = len(rows[at - 1]) < width or not all(rows[at - 1])
-        names = len(rows[at]) > 1 and not has_quantity(rows[at]) and (counted or unfinished)
-        if not (names or _RULE.fullmatch(lines[at])):
-            return at
+    """Estimate how many leading lines are the table's header. One too many does no harm."""
+    rows = list(map(cells, lines[:_SAMPLE_ROWS]))
+    width, has_data = max(map(len, rows)), any(map(has_quantity, rows[1:]))
+    for index in range(1, min(_MAX_HEAD_ROWS, len(rows))):
+        unfinished = len(rows[index - 1]) < width or not all(rows[index - 1])
+        names = len(rows[index]) > 1 and not has_quantity(rows[index]) and (has_data or unfinished)
+        if not (names or _RULE.fullmatch(lines[index])):
+            return index
     return min(_MAX_HEAD_ROWS, len(rows) - 1)
 
 
 def parts(caption: str, lines: Sequence[str], size: Callable[[str], int], limit: int) -> Iterator[Part]:
-    """Whole rows, as many as fit, under the caption, the head, and the last row that was a heading."""
+    """Group a table's rows into parts that fit, each under the caption, header and latest heading row."""
     depth, empty = head_length(lines), size("")
     head = caption + "".join(f"{line}\n" for line in lines[:depth])
     rows = [cells(line) for line in lines[:depth] if not _RULE.fullmatch(line)]
@@ -61,50 +74,37 @@ def parts(caption: str, lines: Sequence[str], size: Callable[[str], int], limit:
     if not (repeats := size(head * 2) <= limit):
         above, first, room = "", 0 if any(map(has_quantity, rows)) else depth, -1
 
-    for at in range(first, len(lines)):
-        line = lines[at]
+    for index in range(first, len(lines)):
+        line = lines[index]
         is_heading = "|" not in line and size(line) - empty < limit // 8
         if (room := room - (cost := max(size(line) - empty, 0) + 1)) >= 0:
             heading = f"{line}\n" if is_heading else heading
             continue
-        if at > first:
-            yield Part(above, "\n".join(lines[first:at]), first)
+        if index > first:
+            yield Part(above, "\n".join(lines[first:index]), first)
         above = head * repeats + heading * (not is_heading)
         heading = f"{line}\n" if is_heading else heading
-        first, room = at, limit - size(above) - cost
+        first, room = index, limit - size(above) - cost
         if (room < 0 or not repeats) and len(names) > 2 and not any(map(has_quantity, rows)):
-            # A row that is cut would lose its columns, so each value gets its name.
+            # A split row would lose its columns, so write it as "name: value" lines.
             pairs = zip_longest(names, cells(line), fillvalue="")
             if not is_heading:
-                yield Part(heading, "\n".join(": ".join(filter(None, pair)) for pair in pairs if pair[1]), at)
-            first, room = at + 1, -1
+                yield Part(
+                    heading, "\n".join(": ".join(filter(None, pair)) for pair in pairs if pair[1]), index
+                )
+            first, room = index + 1, -1
     if first < len(lines):
         yield Part(above, "\n".join(lines[first:]), first)
 
 
-# Splitting text at paragraph and sentence boundaries.
-
-CHUNK_TOKENS = 224
-
-# An embedder may read a run of unknown characters as one token, where the language model sees hundreds.
-_MAX_CHARACTERS_A_TOKEN = 8
-_CHUNKS_A_WINDOW = 16
-_LOOK_AHEAD = 100_000
-"""About the most characters of tables that are measured before the next chunk is given."""
-_HEADER = re.compile(
-    r"^(?=.*\|)(.+)\n((?=.*[|+])(?=.*[-=])[-=+|: ]+\n)?", re.MULTILINE
-)  # With Markdown's rule.
-_LONGEST_NAME = 100  # A first row with a longer cell names no columns.
-
-
 def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> list[Passage]:
-    """Chunks of at most `limit` tokens as they are rendered, each cut at the largest boundary that fits."""
+    """Split a section into chunks of at most `limit` rendered tokens, at the largest boundaries that fit."""
     return list(split_lazily(section, count_tokens, limit))
 
 
 def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: int) -> Iterator[Passage]:
     def size(text: str, title: str | None) -> int:
-        floor = math.ceil((len(text) + len(title or "")) / _MAX_CHARACTERS_A_TOKEN)
+        floor = math.ceil((len(text) + len(title or "")) / _MAX_CHARS_PER_TOKEN)
         return floor if floor > limit else max(floor, count_tokens(render(Passage(text, title))))
 
     if section.title and size(section.title, None) > limit // 4:  # Too long to repeat in every chunk.
@@ -114,18 +114,18 @@ def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: in
         return size(text, section.title) <= limit
 
     def fitted(text: str) -> list[str]:
-        """The splitter can overshoot with the last piece of a long word."""
+        """Halve a chunk until it fits. The splitter can overshoot at the end of a long word."""
         if len(text) <= 1 or fits(text):
             return [text] if text else []
         return fitted(text[: len(text) // 2].strip()) + fitted(text[len(text) // 2 :].strip())
 
     def cut(header: str, text: str) -> Iterator[str]:
         splitter = TextSplitter.from_callback(lambda text: size(header + text, section.title), limit)
-        for chunk in _by_window(splitter, text, _CHUNKS_A_WINDOW * _MAX_CHARACTERS_A_TOKEN * limit):
+        for chunk in _by_window(splitter, text, _CHUNKS_PER_WINDOW * _MAX_CHARS_PER_TOKEN * limit):
             yield from fitted(header + chunk)
 
     rows = section.rows if isinstance(section, Section) else ()
-    for above, text, line in _parts(section, lambda text: size(text, section.title), limit):
+    for above, text, line in _section_parts(section, lambda text: size(text, section.title), limit):
         for chunk in cut(above, text):
             metadata = (
                 {**section.metadata, "row": rows[min(line, len(rows) - 1)]} if rows else section.metadata
@@ -134,15 +134,15 @@ def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: in
             line += chunk.count("\n") + 1 if text is section.text else 0
 
 
-def _parts(section: Passage, size: Callable[[str], int], limit: int) -> Iterator[Part]:
-    """The text in order. The rows of a table that needs several chunks come with the lines to repeat."""
+def _section_parts(section: Passage, size: Callable[[str], int], limit: int) -> Iterator[Part]:
+    """Divide a section into parts, in order. Only a table too large for one chunk gets separate parts."""
     text, done, end = section.text, 0, 0
     headers = section.headers if isinstance(section, Section) else ()
     for found in _HEADER.finditer(text):
         if found.start() < end or not (found[2] or found[1] in headers):
             continue
         end = blank if (blank := text.find("\n\n", found.end() - 1)) >= 0 else len(text)
-        table, named = text[found.start() : end], max(map(len, cells(found[1]))) <= _LONGEST_NAME
+        table, named = text[found.start() : end], max(map(len, cells(found[1]))) <= _MAX_COLUMN_NAME
         if end <= found.end() or not named or size(table) <= limit:
             if end - done > _LOOK_AHEAD:
                 yield Part("", text[done:end], 0)
@@ -159,7 +159,7 @@ def _parts(section: Passage, size: Callable[[str], int], limit: int) -> Iterator
 
 
 def _by_window(splitter: TextSplitter, text: str, window: int) -> Iterator[str]:
-    """For each chunk the splitter looks ahead to the next boundary, which is quadratic on one huge line."""
+    """Split one window at a time, since the splitter takes quadratic time on one huge line."""
     start = 0
     while start + window < len(text):
         chunks = splitter.chunk_indices(text[start : start + window])

@@ -30,24 +30,30 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_CHARS_PER_MESSAGE = 400
+_EXCHANGE_WEIGHTS = (0.5, 0.25)
+"""The search weights of the exchanges before the question, latest first. The question's weight is 1."""
+_CHUNKS_PER_COMMIT = 256
+CHANGED, UNREACHABLE = "has changed since it was indexed", "is gone, or cannot be read"
 
-# Refusing to take an empty folder, such as a share that is not mounted, for the end of its documents.
 
-
-def _by_folder(paths: Iterable[Path]) -> Counter[Path]:
+def _count_by_folder(paths: Iterable[Path]) -> Counter[Path]:
     return Counter(folder for path in paths for folder in path.parents)
 
 
 def refuse_emptied(
     roots: Sequence[Path], files: Sequence[Path], indexed: Sequence[Path], gone: Sequence[Path]
 ) -> None:
-    """`files` are under `roots` now. `gone` are those of the `indexed` ones that are not."""
+    """Raise if a folder has lost nearly all of its indexed files, as when a share is not mounted.
+
+    `files` are the files under `roots` now, and `gone` are the `indexed` ones that no longer exist.
+    """
     new_names = {path.name for path in set(files).difference(indexed)}
-    present, kept = _by_folder(files), _by_folder(set(indexed).difference(gone))
-    lost = _by_folder(path for path in gone if path.name not in new_names)  # The others have moved.
+    present, kept = _count_by_folder(files), _count_by_folder(set(indexed).difference(gone))
+    lost = _count_by_folder(path for path in gone if path.name not in new_names)  # The others have moved.
     for folder, count in sorted(lost.items()):
         is_root = folder in roots
-        # A subfolder that has gone altogether, or has lost its only file, was surely tidied.
+        # A subfolder that has vanished, or has lost its only file, is taken to be a deliberate removal.
         if not is_root and (
             count == 1 or not os.path.lexists(folder) or set(roots).isdisjoint(folder.parents)
         ):
@@ -61,51 +67,40 @@ def refuse_emptied(
             )
 
 
-# What a question is searched with. A follow-up such as "How do I fix it?" needs the turns before it.
-
-_EXCHANGE_WEIGHTS = (0.5, 0.25)
-"""From the latest exchange back. The question's is 1."""
-_CHARACTERS_A_MESSAGE = 400
-
-
 def weighted_texts(messages: Sequence[Message]) -> list[tuple[str, float]]:
-    """The last user message, and then the starts of the exchanges before it."""
-    asked = [place for place, message in enumerate(messages) if message["role"] == "user"][::-1]
+    """The texts to search with, and their weights: the question, then the exchanges before it.
+
+    A follow-up such as "How do I fix it?" finds nothing useful alone.
+    """
+    user_turns = [index for index, message in enumerate(messages) if message["role"] == "user"][::-1]
     texts = [(question_of(messages), 1.0)]
-    for end, start, weight in zip(asked, asked[1:], _EXCHANGE_WEIGHTS, strict=False):
+    for end, start, weight in zip(user_turns, user_turns[1:], _EXCHANGE_WEIGHTS, strict=False):
         spoken = (m for m in messages[start:end] if m["role"] in ("user", "assistant"))
-        said = ((message["content"] or "")[:_CHARACTERS_A_MESSAGE] for message in spoken)
-        if text := "\n".join(said)[: 2 * _CHARACTERS_A_MESSAGE].strip():
+        starts = ((message["content"] or "")[:_CHARS_PER_MESSAGE] for message in spoken)
+        if text := "\n".join(starts)[: 2 * _CHARS_PER_MESSAGE].strip():
             texts.append((text, weight))
     return texts
 
 
-# Whether the files that sources came from still hold what was indexed.
-
-
-CHANGED, UNREACHABLE = "has changed since it was indexed", "is gone, or cannot be read"
-
-
 def fingerprint(data: bytes, version: int = int(READERS_VERSION)) -> str:
-    """Of a file, and of the readers that it is read with. The first of those had no number."""
+    """Hash a file's bytes together with the readers' version. Version 1 is left out of the hash."""
     return digest(data, str(version)) if version > 1 else digest(data)
 
 
 def is_same_file(data: bytes, indexed: str) -> bool:
-    """Whichever readers made the fingerprint that was `indexed`."""
+    """Whether `data` has the fingerprint `indexed` under any version of the readers."""
     return any(fingerprint(data, version) == indexed for version in range(int(READERS_VERSION), 0, -1))
 
 
 def outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> dict[str, str]:
-    """By path, what has become of those files that no longer hold it."""
+    """Map each source's file that no longer matches the index to `CHANGED` or `UNREACHABLE`."""
     found = {}
     for path in dict.fromkeys(source.path for source in sources):
         if path and (document := catalogue.document(tenant, path)):
             try:
                 status = Path(path).stat()
-                if not _holds(
-                    path, document.fingerprint, (status.st_ino, status.st_size, status.st_ctime_ns)
-                ):
+                version = status.st_ino, status.st_size, status.st_ctime_ns
+                if not _is_unchanged(path, document.fingerprint, version):
                     found[path] = CHANGED
             except (OSError, DocumentError):
                 found[path] = UNREACHABLE
@@ -118,18 +113,16 @@ def warn_of_outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source
 
 
 @lru_cache(4096)
-def _holds(path: str, indexed: str, _status: tuple[int, ...]) -> bool:
-    """A file is read once for each status that it has."""
+def _is_unchanged(path: str, indexed: str, _status: tuple[int, ...]) -> bool:
+    """Compare a file with its fingerprint. `_status` only keys the cache, so a changed file is reread."""
     return Path(path).is_file() and is_same_file(read_bytes(Path(path)), indexed)
 
 
-# Keeping the catalogue in step with the user's files, and searching it.
-
-_CHUNKS_A_COMMIT = 256
-
-
 class Corpus:
-    """Needs no language model. `forget` is told the owners of chunks that leave, to remove their KV."""
+    """Indexes, removes and searches documents. It needs an embedder, but no language model.
+
+    `forget` is called with the passage ids of removed chunks, so that their KV can be removed too.
+    """
 
     def __init__(
         self,
@@ -141,8 +134,8 @@ class Corpus:
         self.catalogue, self._forget, self._device = catalogue, forget, device
         if embedder and Path(embedder).expanduser().is_dir():
             embedder = str(Path(embedder).expanduser().resolve())
-        self._asked_embedder = embedder
-        self._embedder_name()
+        self._requested_embedder = embedder
+        self._embedder_name()  # It raises if the store has another embedder.
         self._embedder: Embedder | None = None
         self._retrievers: dict[str, Retriever] = {}
         self._lock = threading.Lock()
@@ -151,7 +144,7 @@ class Corpus:
         with self._lock:
             if self._embedder is None:
                 self._embedder = Embedder(self._embedder_name(), self._device)
-                self._asked_embedder = self._embedder_name()
+                self._requested_embedder = self._embedder_name()
             return self._embedder
 
     def search(self, query: Query) -> list[Source]:
@@ -181,7 +174,7 @@ class Corpus:
             except DocumentError as error:
                 kept = self.catalogue.document(tenant, str(path)) and not is_gone(path)
                 report.skipped[str(path)] = f"{error} (its earlier text is kept)" if kept else str(error)
-            if sum(len(chunks) for _, chunks in pending) >= _CHUNKS_A_COMMIT:
+            if sum(len(chunks) for _, chunks in pending) >= _CHUNKS_PER_COMMIT:
                 self.put(tenant, pending)
                 pending = []
         self.put(tenant, pending)
@@ -206,13 +199,13 @@ class Corpus:
             yield from split_lazily(section, embedder.count_tokens, limit)
 
     def vectors(self, tenant: str, chunks: Sequence[Passage]) -> dict[str, bytes]:
-        """By chunk id, for `put`. Only the chunks that are new are embedded."""
-        self.catalogue.database.require_writable()  # Before the embedding, not after it.
+        """The chunks' embeddings by chunk id, for `put`. Only new chunks are embedded."""
+        self.catalogue.database.require_writable()  # Fail before the slow embedding.
         vectors = self.catalogue.known_vectors(tenant, chunks)
         if new := {chunk_id(chunk): chunk for chunk in chunks if chunk_id(chunk) not in vectors}:
             vectors.update(zip(new, self._embed(new.values()), strict=True))
             self.catalogue.fix_setting("embedder", self._embedder_name())
-            self._embedder_name()  # Another process may have fixed another first.
+            self._embedder_name()  # It raises if another process has just set another embedder.
         return vectors
 
     def put(
@@ -221,17 +214,17 @@ class Corpus:
         documents: Sequence[tuple[Document, list[Passage]]],
         vectors: dict[str, bytes] | None = None,
     ) -> None:
-        """Add or replace chunked documents, all or none."""
+        """Add or replace chunked documents in one transaction."""
         if not documents:
             return
-        vectors = vectors or self.vectors(tenant, [chunk for _, own in documents for chunk in own])
+        vectors = vectors or self.vectors(tenant, [chunk for _, chunks in documents for chunk in chunks])
         self.catalogue.update(tenant, put=documents, vectors=vectors)
         self._update_indexes(tenant)
         self.catalogue.release(self._forget)
 
     def embed_again(self, tenant: str, numbers: Sequence[int]) -> None:
-        for start in range(0, len(numbers), _CHUNKS_A_COMMIT):
-            batch = numbers[start : start + _CHUNKS_A_COMMIT]
+        for start in range(0, len(numbers), _CHUNKS_PER_COMMIT):
+            batch = numbers[start : start + _CHUNKS_PER_COMMIT]
             chunks = {number: chunk for number in batch if (chunk := self.catalogue.source(tenant, number))}
             self.catalogue.replace_vectors(
                 tenant, dict(zip(chunks, self._embed(chunks.values()), strict=True))
@@ -247,7 +240,7 @@ class Corpus:
         ]
 
     def remove(self, tenant: str, ids: Sequence[str]) -> int:
-        """Returns how many of the documents were there. Also finishes any removal that was cut short."""
+        """Remove documents, and return how many existed. Also finishes any interrupted removal."""
         present = [name for name in dict.fromkeys(ids) if self.catalogue.document(tenant, name)]
         if present:
             self.catalogue.update(tenant, remove=present)
@@ -282,9 +275,9 @@ class Corpus:
         return [(document, chunks)]
 
     def _update_indexes(self, tenant: str) -> None:
-        """At once if they are in memory, rather than within the next question's time."""
+        """Update the search indexes now if they are loaded, so that the next question does not wait."""
         if retriever := self._retrievers.get(tenant):
-            with suppress(StoreError):  # The change was made. The next search reports the damage.
+            with suppress(StoreError):  # The change is committed. The next search reports the error.
                 retriever.catch_up()
 
     def _embed_query(self, text: str) -> NDArray[np.float32]:
@@ -299,7 +292,7 @@ class Corpus:
         return [vector.astype("<f4").tobytes() for vector in vectors]
 
     def _embedder_name(self) -> str:
-        saved, asked = self.catalogue.setting("embedder"), self._asked_embedder
+        saved, asked = self.catalogue.setting("embedder"), self._requested_embedder
         if saved and asked and saved != asked:
             raise StoreError(f"This store was embedded with {saved!r}. To use {asked!r}, make a new store.")
         return saved or asked or DEFAULT_EMBEDDER

@@ -1,4 +1,4 @@
-"""Reading one of the user's files, within the size limit."""
+"""Finding, reading and decoding the user's files, within limits on their size."""
 
 import json
 import logging
@@ -18,9 +18,7 @@ from qcfuse.types import Passage
 
 log = logging.getLogger(__name__)
 
-
-# How much one file may ask of the machine. docs/documents.md states these.
-
+# The limits on one file. docs/documents.md lists them for users.
 MAX_FILE_BYTES = 250 * 10**6
 MAX_UNPACKED_BYTES = 100 * 10**6
 MAX_CELLS = 2 * 10**6
@@ -28,6 +26,18 @@ MAX_OPEN_TAGS = 5000
 MAX_OPEN_TABLES = 500
 MAX_CARRIED_STYLES = 200_000
 MAX_METADATA_DEPTH = 64
+
+Warn = Callable[[str], None]
+"""A callback that tells the user what was assumed or left out in a file that could still be read."""
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r"),
+    *("gb18030", "big5", "cp932", "euc_jp", "iso2022_jp_2", "cp949"),
+)
+_HIDDEN_PREFIXES = (".", "~$")  # Word's lock files start with "~$".
+_PACKAGE_FOLDERS = {"node_modules", "site-packages", "__pycache__"}
 
 
 def check_file_size(size: int) -> None:
@@ -54,34 +64,22 @@ def nests_too_deeply(metadata: dict[str, Any]) -> bool:
     return True
 
 
-# From a file's bytes to text.
-
-Warn = Callable[[str], None]
-"""Tells the user what was assumed or left out in a file that is read nonetheless."""
-
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r"),
-    *("gb18030", "big5", "cp932", "euc_jp", "iso2022_jp_2", "cp949"),
-)
-
-
 @dataclass(frozen=True)
 class Section(Passage):
-    """A passage with tables in it."""
+    """A passage that a reader extracted, with what the chunker needs to know about its tables."""
 
     headers: frozenset[str] = frozenset()
-    """The lines that name columns. Each one's table runs to the next blank line."""
+    """The lines that are table headers. Each table runs from its header to the next blank line."""
     rows: tuple[int, ...] = ()
-    """In a spreadsheet, each line's row."""
+    """For a spreadsheet, the row number of each line of the text."""
 
 
 def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:
-    """Text with plain newlines, however it was saved. `any_encoding` is for a file that may name its own."""
+    """Detect the encoding, and normalise newlines. `any_encoding` suits HTML, which may declare any."""
     import chardet
 
-    among = None if any_encoding else _ENCODINGS
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=among, prefer_superset=True)
+    allowed = None if any_encoding else _ENCODINGS
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=allowed, prefer_superset=True)
     if not (encoding := found["encoding"]):
         raise DocumentError("it is binary, not text; save it as UTF-8 text")
     text = data.decode(encoding, "replace")
@@ -94,12 +92,9 @@ def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:
 
 
 def tidy(text: str) -> str:
-    """One spelling for what looks the same: composed accents, plain spaces, and no soft hyphens."""
+    """Normalise text that looks the same: composed accents, plain spaces, and no soft hyphens."""
     lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\xad", "").split("\n")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines)).strip()
-
-
-# Reading one of the user's files, within the size limit.
 
 
 def read_bytes(path: Path) -> bytes:
@@ -107,7 +102,7 @@ def read_bytes(path: Path) -> bytes:
         check_file_size(path.stat().st_size)
         with path.open("rb") as file:
             data = bytearray()
-            while block := file.read(1 << 20):  # A pipe has no size to ask for.
+            while block := file.read(1 << 20):  # A pipe reports no size, so check while reading.
                 data += block
                 check_file_size(len(data))
     except OSError as error:
@@ -120,15 +115,12 @@ def warner(path: Path) -> Warn:
 
 
 def is_gone(path: Path) -> bool:
-    """Only a file that certainly does not exist: one that cannot be reached keeps its text."""
+    """Whether a file certainly does not exist. A file that is only unreachable stays indexed."""
     try:
         path.stat()
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
-
-
-# Files of JSON records.
 
 
 def _parse(text: str, first_line: int) -> Any:
@@ -141,7 +133,7 @@ def _parse(text: str, first_line: int) -> Any:
 
 
 def parse_records(text: str) -> tuple[str, list[tuple[int, Any]]]:
-    """The numbered records of JSON Lines or of one JSON value, after the word for what is numbered."""
+    """Parse JSON Lines or JSON. Returns the unit for messages ("line" or "record") and numbered records."""
     if text.lstrip().startswith("["):
         return "record", list(enumerate(_parse(text, 1), 1))
     if text.lstrip().partition("\n")[0].rstrip().endswith(("{", "[", ",")):  # One object, indented.
@@ -151,7 +143,7 @@ def parse_records(text: str) -> tuple[str, list[tuple[int, Any]]]:
 
 
 def read_records(path: Path) -> list[tuple[str, Any]]:
-    """A file's records, each with its place, such as "line 3"."""
+    """Read a file of JSON records. Each comes with its location for messages, such as "line 3"."""
     try:
         unit, records = parse_records(decode(read_bytes(path), warner(path)))
     except DocumentError as error:
@@ -159,14 +151,6 @@ def read_records(path: Path) -> list[tuple[str, Any]]:
     if not records:
         raise DocumentError(f"{path} holds no records.")
     return [(f"{unit} {number}", record) for number, record in records]
-
-
-# Finding the files under the paths that a user names.
-
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-_HIDDEN = (".", "~$")  # The second is Word's lock on an open document.
-_INSTALLED = {"node_modules", "site-packages", "__pycache__"}
 
 
 def absolute_paths(paths: Any, *, must_exist: bool) -> list[Path]:
@@ -180,22 +164,22 @@ def absolute_paths(paths: Any, *, must_exist: bool) -> list[Path]:
     resolved = [Path(os.path.realpath(path)) for path in expanded]
     if must_exist:
         return resolved
-    # For removal: a walk records what it reaches through a link under the link's own name.
+    # A removal also needs the unresolved paths, since `walk` records linked files under the link's name.
     named = [Path(os.path.abspath(path)) for path in expanded]  # noqa: PTH100 (keeps links)
     return list(dict.fromkeys(resolved + named))
 
 
 def walk(root: Path, skipped: dict[str, str]) -> Iterator[Path]:
-    """The files under `root` in a fixed order, less hidden ones and stores. Links are followed, once."""
+    """Yield the files under `root` in a fixed order, without hidden files, stores or link cycles."""
     if not root.is_dir():
         yield root
         return
 
-    def note(error: OSError) -> None:
+    def record_error(error: OSError) -> None:
         skipped[error.filename] = f"the folder cannot be listed ({error.strerror})"
 
-    seen = set(map(str, root.parents))  # A link to a folder above would bring in all that is beside it.
-    for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
+    seen = set(map(str, root.parents))  # A link to a parent folder would bring in root's siblings.
+    for folder, subfolders, names in os.walk(root, onerror=record_error, followlinks=True):
         real = os.path.realpath(folder)
         if real in seen:
             subfolders.clear()
@@ -205,7 +189,7 @@ def walk(root: Path, skipped: dict[str, str]) -> Iterator[Path]:
             names.remove(MANIFEST)
             subfolders[:] = set(subfolders) - {"catalogue", "kv", "passages", "calibration"}
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        for name in _INSTALLED.intersection(subfolders):
+        for name in _PACKAGE_FOLDERS.intersection(subfolders):
             subfolders.remove(name)
             skipped[str(Path(folder, name))] = "it holds installed or compiled code; name it to index it"
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN))
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(_HIDDEN_PREFIXES))

@@ -1,4 +1,4 @@
-"""Hybrid search over one tenant's chunks: by meaning with FAISS, and by words with BM25."""
+"""Hybrid search over one tenant's chunks: vector search with FAISS, and BM25 with Tantivy."""
 
 import math
 import re
@@ -29,67 +29,16 @@ from qcfuse.query import Filter, labels, matches
 from qcfuse.rag.catalogue import Catalogue, IndexedChunk, Position
 from qcfuse.types import Source
 
-# Exact search by cosine similarity, with FAISS.
+_BLOCK = 4096  # How many chunk numbers one FAISS index covers.
 
-_BLOCK = 4096
-
-
-def _block_of(number: int) -> int:
-    return number // _BLOCK
-
-
-def _best(scores: NDArray[np.float32], numbers: NDArray[np.int64], count: int) -> dict[int, float]:
-    best = [place for place in np.argsort(-scores, kind="stable")[:count] if numbers[place] >= 0]
-    return dict(zip(numbers[best].tolist(), scores[best].tolist(), strict=True))
-
-
-class VectorIndex:
-    """A flat index moves every vector after one that is removed, so this is many small ones."""
-
-    def __init__(self) -> None:
-        self._blocks: dict[int, Any] = {}
-
-    def __len__(self) -> int:
-        return sum(block.ntotal for block in self._blocks.values())
-
-    def update(self, stale: Sequence[int], chunks: Sequence[IndexedChunk]) -> None:
-        for key, numbers in groupby(stale, _block_of):
-            if key in self._blocks:
-                self._blocks[key].remove_ids(np.fromiter(numbers, np.int64))
-                if not self._blocks[key].ntotal:
-                    del self._blocks[key]
-        for key, group in groupby(chunks, lambda chunk: _block_of(chunk.number)):
-            own = list(group)
-            vectors = np.frombuffer(b"".join(chunk.vector for chunk in own), "<f4").reshape(len(own), -1)
-            if key not in self._blocks:
-                self._blocks[key] = faiss.IndexIDMap(faiss.IndexFlatIP(vectors.shape[1]))
-            self._blocks[key].add_with_ids(vectors, np.array([chunk.number for chunk in own], np.int64))
-
-    def nearest(
-        self, queries: NDArray[np.float32], count: int, among: NDArray[np.int64] | None = None
-    ) -> list[dict[int, float]]:
-        """For each row of `queries`, the highest similarities by chunk number. They share one pass."""
-        if not count or not self._blocks:
-            return [{} for _ in queries]
-        options = None
-        if among is not None:
-            chosen = np.zeros((max(self._blocks, default=0) + 1) * _BLOCK, bool)
-            chosen[among] = True
-            bits = np.packbits(chosen, bitorder="little")  # FAISS borrows it, so it needs a name.
-            options = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
-        found = [
-            block.search(queries, min(count, block.ntotal), params=options) for block in self._blocks.values()
-        ]
-        scores, numbers = map(np.hstack, zip(*found, strict=True))
-        return [_best(own, named, count) for own, named in zip(scores, numbers, strict=True)]
-
-
-# BM25 and metadata look-up, with Tantivy. Queries are built from terms, so no text is read as syntax.
+BM25_WEIGHT = 0.6
+"""The weight of a scaled BM25 score when it is added to a cosine similarity."""
+_CANDIDATES = 100
 
 Phrase = tuple[str, ...]
 
-# A number is a term of its own, so that E4021 finds E-4021. So is a Thai, Japanese or Chinese character.
-_OWN_TERM = re.compile(r"([0-9\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff](?:(?<=[0-9])[0-9]*)?)")
+# A number is a separate term, so that E4021 finds E-4021. So is each Thai, Japanese or Chinese character.
+_SEPARATE_TERM = re.compile(r"([0-9\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff](?:(?<=[0-9])[0-9]*)?)")
 _ANALYZER = (
     TextAnalyzerBuilder(Tokenizer.simple())
     .filter(tantivy.Filter.remove_long(100))
@@ -106,8 +55,8 @@ _SCHEMA = (
     .build()
 )
 _WORD = re.compile(r"[^\s,;()\"'\u2019]+")
-# Words that ask, and say nothing of the subject. Being rare in documents, they would weigh a lot.
-_ASKING = set(
+# Words such as "what" say nothing of the subject, but are rare in documents, so BM25 would favour them.
+_STOP_WORDS = set(
     _ANALYZER.analyze(
         "a about an and are as at be by can could did do does for from had has have he her his how i in is "
         "it its many me mean much my of on or s she should tell that the their them there they this to was "
@@ -115,19 +64,72 @@ _ASKING = set(
     )
 )
 _CODE_WEIGHT = 3.0
-"""Embeddings hardly tell B7 or 4021 from their look-alikes, so BM25 has to."""
+"""The boost for a code such as B7 or 4021, which embeddings can hardly tell from similar codes."""
 _MAX_PHRASES = 48
 _WRITER_BYTES = 64_000_000
 
 
-def _plain(text: str) -> str:
-    return " ".join(_OWN_TERM.split(unicodedata.normalize("NFKC", text)))
+def _block_of(number: int) -> int:
+    return number // _BLOCK
+
+
+def _top_scores(scores: NDArray[np.float32], numbers: NDArray[np.int64], count: int) -> dict[int, float]:
+    best = [index for index in np.argsort(-scores, kind="stable")[:count] if numbers[index] >= 0]
+    return dict(zip(numbers[best].tolist(), scores[best].tolist(), strict=True))
+
+
+class VectorIndex:
+    """Exact search by cosine similarity, over many small flat FAISS indexes.
+
+    One large index would have to move every vector that follows a removed one.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return sum(block.ntotal for block in self._blocks.values())
+
+    def update(self, stale: Sequence[int], chunks: Sequence[IndexedChunk]) -> None:
+        for key, numbers in groupby(stale, _block_of):
+            if key in self._blocks:
+                self._blocks[key].remove_ids(np.fromiter(numbers, np.int64))
+                if not self._blocks[key].ntotal:
+                    del self._blocks[key]
+        for key, group in groupby(chunks, lambda chunk: _block_of(chunk.number)):
+            batch = list(group)
+            vectors = np.frombuffer(b"".join(chunk.vector for chunk in batch), "<f4").reshape(len(batch), -1)
+            if key not in self._blocks:
+                self._blocks[key] = faiss.IndexIDMap(faiss.IndexFlatIP(vectors.shape[1]))
+            self._blocks[key].add_with_ids(vectors, np.array([chunk.number for chunk in batch], np.int64))
+
+    def nearest(
+        self, queries: NDArray[np.float32], count: int, among: NDArray[np.int64] | None = None
+    ) -> list[dict[int, float]]:
+        """For each row of `queries`, the `count` highest similarities by chunk number, all in one pass."""
+        if not count or not self._blocks:
+            return [{} for _ in queries]
+        options = None
+        if among is not None:
+            chosen = np.zeros((max(self._blocks, default=0) + 1) * _BLOCK, bool)
+            chosen[among] = True
+            bits = np.packbits(chosen, bitorder="little")  # FAISS does not copy it, so keep it alive.
+            options = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits))
+        found = [
+            block.search(queries, min(count, block.ntotal), params=options) for block in self._blocks.values()
+        ]
+        scores, numbers = map(np.hstack, zip(*found, strict=True))
+        return [_top_scores(row, ids, count) for row, ids in zip(scores, numbers, strict=True)]
+
+
+def _normalise(text: str) -> str:
+    return " ".join(_SEPARATE_TERM.split(unicodedata.normalize("NFKC", text)))
 
 
 def _phrases(text: str) -> list[Phrase]:
-    """Each term alone, and the terms of a code such as A-17-B in their order."""
-    terms = [(term,) for term in _ANALYZER.analyze(_plain(text)) if term not in _ASKING]
-    words = (tuple(_ANALYZER.analyze(_plain(word))) for word in dict.fromkeys(_WORD.findall(text)))
+    """The phrases to search for: each term alone, and the terms of a code such as A-17-B together."""
+    terms = [(term,) for term in _ANALYZER.analyze(_normalise(text)) if term not in _STOP_WORDS]
+    words = (tuple(_ANALYZER.analyze(_normalise(word))) for word in dict.fromkeys(_WORD.findall(text)))
     return list(dict.fromkeys([*terms, *(word for word in words if len(word) > 1)]))
 
 
@@ -136,13 +138,15 @@ def _is_code(phrase: Phrase) -> bool:
 
 
 def matches_by_words(query: str, text: str) -> bool:
-    """Whether a text has all of a query's terms, or one of its codes that is more than a number."""
-    asked, held = _phrases(query), f" {' '.join(_ANALYZER.analyze(_plain(text)))} "
-    found = [phrase for phrase in asked if f" {' '.join(phrase)} " in held]
-    return bool(found) and (found == asked or any(len(phrase) > 1 and _is_code(phrase) for phrase in found))
+    """Whether `text` has all of the query's terms, or one of its codes of several terms, such as A-17."""
+    wanted, terms = _phrases(query), f" {' '.join(_ANALYZER.analyze(_normalise(text)))} "
+    found = [phrase for phrase in wanted if f" {' '.join(phrase)} " in terms]
+    return bool(found) and (found == wanted or any(len(phrase) > 1 and _is_code(phrase) for phrase in found))
 
 
 class WordIndex:
+    """BM25 search and metadata filters. Queries are built from terms, so no text is parsed as syntax."""
+
     def __init__(self) -> None:
         self._index = Index(_SCHEMA)
         self._index.register_tokenizer("terms", _ANALYZER)
@@ -150,7 +154,7 @@ class WordIndex:
         self._writer: IndexWriter | None = None
 
     def update(self, stale: Sequence[int], chunks: Sequence[IndexedChunk]) -> None:
-        """It shows in searches after `commit`."""
+        """Remove the `stale` chunk numbers and add `chunks`. Searches see the change after `commit`."""
         if not stale and not chunks:
             return
         self._writer = self._writer or self._index.writer(_WRITER_BYTES, num_threads=1)
@@ -159,13 +163,13 @@ class WordIndex:
         for chunk in chunks:
             document = Document()
             document.add_unsigned("number", chunk.number)
-            document.add_text("text", _plain(render(chunk.passage)))
+            document.add_text("text", _normalise(render(chunk.passage)))
             for label in set().union(*(field for metadata in chunk.metadata for field in labels(metadata))):
                 document.add_unsigned("labels", label)
             self._writer.add_document(document)
 
     def commit(self) -> None:
-        """The writer goes, so that an idle tenant holds no threads."""
+        """Publish the updates, and drop the writer so that an idle tenant holds no threads."""
         writer, self._writer = self._writer, None
         if writer:
             writer.commit()
@@ -173,28 +177,28 @@ class WordIndex:
             self._index.reload()
 
     def having(self, wanted: list[set[int]]) -> list[int]:
-        """The chunks with one of each field's labels."""
+        """The numbers of the chunks that pass a filter: they have one label from each set in `wanted`."""
         searcher = self._index.searcher()
-        query = Query.boolean_query(_required(wanted))
+        query = Query.boolean_query(_label_clauses(wanted))
         hits = searcher.search(query, searcher.num_docs or 1, count=False, order_by_field="number").hits
         return [number for number, _ in hits]
 
     def best(self, text: str, count: int, wanted: list[set[int]]) -> dict[int, float]:
-        """By chunk number, the highest BM25 scores, scaled to at most 1."""
+        """The `count` highest BM25 scores, by chunk number, scaled to at most 1."""
         searcher = self._index.searcher()
-        held = {phrase: min(searcher.doc_freq("text", term) for term in phrase) for phrase in _phrases(text)}
-        rarest = sorted(filter(held.__getitem__, held), key=held.__getitem__)[:_MAX_PHRASES]
-        query = Query.boolean_query([(Occur.Should, _containing(phrase)) for phrase in rarest])
+        freqs = {phrase: min(searcher.doc_freq("text", term) for term in phrase) for phrase in _phrases(text)}
+        rarest = sorted(filter(freqs.__getitem__, freqs), key=freqs.__getitem__)[:_MAX_PHRASES]
+        query = Query.boolean_query([(Occur.Should, _phrase_query(phrase)) for phrase in rarest])
         if wanted:
-            query = Query.boolean_query([(Occur.Must, query), *_required(wanted)])
+            query = Query.boolean_query([(Occur.Must, query), *_label_clauses(wanted)])
         hits = searcher.search(query, min(count, searcher.num_docs or 1), count=False).hits
         numbers = searcher.fast_field_values("number", [address for _, address in hits])
-        # The best of a poor lot must not score as a good match does, which is two terms that are unique.
+        # Divide by at least the score of a good match (two unique terms), so that poor matches stay low.
         top = max([2 * math.log(1 + searcher.num_docs / 1.5), *(score for score, _ in hits)])
         return {int(number or 0): score / top for number, (score, _) in zip(numbers, hits, strict=True)}
 
 
-def _containing(phrase: Phrase) -> Query:
+def _phrase_query(phrase: Phrase) -> Query:
     if len(phrase) == 1:
         query = Query.term_query(_SCHEMA, "text", phrase[0], index_option="freq")
     else:
@@ -202,17 +206,9 @@ def _containing(phrase: Phrase) -> Query:
     return Query.boost_query(query, _CODE_WEIGHT) if _is_code(phrase) else query
 
 
-def _required(wanted: list[set[int]]) -> list[tuple[Occur, Query]]:
+def _label_clauses(wanted: list[set[int]]) -> list[tuple[Occur, Query]]:
     choices = (Query.term_set_query(_SCHEMA, "labels", list(field)) for field in wanted)
     return [(Occur.Must, Query.const_score_query(query, 0)) for query in choices]
-
-
-# Hybrid search over one tenant's chunks: by meaning with FAISS, and by words with BM25.
-
-BM25_WEIGHT = 0.6
-"""What the best match by words adds to a cosine similarity."""
-
-_CANDIDATES = 100
 
 
 class QueryText(NamedTuple):
@@ -224,7 +220,7 @@ class QueryText(NamedTuple):
 
 
 class Retriever:
-    """Both indexes are in memory. They follow the catalogue, which alone is kept on disk."""
+    """Searches one tenant's chunks. Its two indexes are built in memory, and follow the catalogue."""
 
     def __init__(self, catalogue: Catalogue, tenant: str) -> None:
         self._catalogue, self._tenant = catalogue, tenant
@@ -232,14 +228,14 @@ class Retriever:
         self._reset()
 
     def _reset(self) -> None:
-        self._words, self._vectors, self._seen = WordIndex(), VectorIndex(), Position()
+        self._words, self._vectors, self._position = WordIndex(), VectorIndex(), Position()
 
     def search(
         self, turns: Sequence[QueryText], top_k: int, filter: Filter | None, min_score: float | None
     ) -> list[Source]:
-        """The first of `turns` is the question."""
+        """The `top_k` best chunks. `turns` holds the question first, and then any earlier exchanges."""
         wanted, depth = labels(filter or {}), max(top_k, _CANDIDATES)
-        least = -math.inf if min_score is None else min_score
+        threshold = -math.inf if min_score is None else min_score
         # The subject may have changed, so the question is also ranked alone.
         counts = [len(turns), 1] if len(turns) > 1 and top_k > 1 else [len(turns)]
         sums = [np.sum([turn.weight * turn.vector for turn in turns[:count]], axis=0) for count in counts]
@@ -257,16 +253,16 @@ class Retriever:
                 others = np.fromiter(set().union(*by_words[:count]) - cosines.keys(), np.int64)
                 cosines |= self._vectors.nearest(direction, len(others), others)[0]
 
-                def fused(number: int) -> float:
+                def hybrid_score(number: int) -> float:
                     words = sum(turns[n].weight * by_words[n].get(number, 0) for n in range(count))
                     return length * cosines[number] + BM25_WEIGHT * words
 
-                best = sorted(sorted(cosines), key=fused, reverse=True)
-                return [(number, cosines[number]) for number in best if cosines[number] >= least]
+                best = sorted(sorted(cosines), key=hybrid_score, reverse=True)
+                return [(number, cosines[number]) for number in best if cosines[number] >= threshold]
 
             by_meaning = self._vectors.nearest(np.vstack(directions), depth, among)
             ranked, *alone = map(rank, counts, directions, lengths, by_meaning)
-        if alone:  # The question's own best chunk is sure of a place.
+        if alone:  # The best chunk for the question alone is always among the results.
             ranked = [*ranked[: top_k - 1], *alone[0][:1], *ranked]
         accept = partial(matches, wanted=wanted)
         sources = (self._catalogue.source(self._tenant, *found, accept) for found in dict(ranked).items())
@@ -275,19 +271,19 @@ class Retriever:
     def catch_up(self) -> None:
         with self._lock:
             try:
-                if not self._follow():
+                if not self._apply_changes():
                     self._reset()
-                    self._follow()
-            except BaseException:  # Ctrl-C too: half an update must not pass for a whole one.
+                    self._apply_changes()
+            except BaseException:  # Also on Ctrl-C, since a half-updated index must not be used.
                 self._reset()
                 raise
 
-    def _follow(self) -> bool:
-        """False if the catalogue has changed in a way that its log does not tell, as after a repair."""
-        while changes := self._catalogue.changes(self._tenant, self._seen):
+    def _apply_changes(self) -> bool:
+        """Apply the change log. False if it does not account for every change, as after a repair."""
+        while changes := self._catalogue.changes(self._tenant, self._position):
             self._words.update(changes.stale, changes.chunks)
             self._vectors.update(changes.stale, changes.chunks)
-            self._seen = changes.position
+            self._position = changes.position
             if changes.total is not None:
                 self._words.commit()
                 return len(self._vectors) == changes.total

@@ -17,15 +17,15 @@ from qcfuse.types import Passage, Source
 log = logging.getLogger(__name__)
 
 MAX_PASSAGES = 4000
-_RUN = 20
-"""Neighbouring chunks are kept together. Like retrieved ones, they share a subject."""
+_RUN_LENGTH = 20
+"""How many neighbouring chunks are drawn together. Like retrieved chunks, neighbours share a subject."""
 
 
 def from_store(catalogue: Catalogue, tenant: str) -> list[Source]:
-    """Runs of chunks from all over the tenant's documents."""
-    starts = range(0, added := catalogue.added(tenant), _RUN)
+    """Draw runs of neighbouring chunks at random from all of the tenant's documents."""
+    starts = range(0, added := catalogue.added(tenant), _RUN_LENGTH)
     drawn = random.Random(0).sample(starts, len(starts))
-    numbers = (number for start in drawn for number in range(start, min(start + _RUN, added)))
+    numbers = (number for start in drawn for number in range(start, min(start + _RUN_LENGTH, added)))
     return list(islice(filter(None, (catalogue.source(tenant, n) for n in numbers)), MAX_PASSAGES))
 
 
@@ -37,8 +37,8 @@ def from_files(roots: Sequence[Path], count: Callable[[str], int]) -> list[Sourc
             if not path.is_file():
                 raise DocumentError("it is not a regular file")
             sections = reader_for(path)(read_bytes(path))
-            own = (chunk for section in sections for chunk in split(section, count, CHUNK_TOKENS))
-            chunks += islice(own, MAX_PASSAGES - len(chunks))
+            file_chunks = (chunk for section in sections for chunk in split(section, count, CHUNK_TOKENS))
+            chunks += islice(file_chunks, MAX_PASSAGES - len(chunks))
         except DocumentError as error:
             skipped[str(path)] = str(error)
         if len(chunks) == MAX_PASSAGES:

@@ -1,4 +1,4 @@
-"""Putting the service together, and running it."""
+"""Building the FastAPI app, with its health, metrics and model routes, and running it on Uvicorn."""
 
 import asyncio
 import signal
@@ -21,57 +21,55 @@ from qcfuse.server.errors import error_response, refuse_route
 from qcfuse.server.middleware import Gate, Keys, RequestLog
 from qcfuse.server.service import Service, Shared
 
-# The two waits on a client that no route sees: for a request's headers, and for a reply to be read.
+_DRAIN_S = 30
+_ERROR_RESPONSES: dict[int | str, Any] = {"4XX": {"description": "An error in OpenAI's shape."}}
+
+router = APIRouter()
 
 
 class Connection(H11Protocol):
-    """It is dropped once either has taken `timeout_s`, which cancels its request."""
+    """Aborts a connection whose client takes over `timeout_s` to send its headers or to read a reply.
+
+    No route can see those two waits. Aborting the connection cancels its request.
+    """
 
     def __init__(self, *args: Any, timeout_s: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._timeout_s = timeout_s
-        self._headers: asyncio.TimerHandle | None = None
-        self._reading: asyncio.TimerHandle | None = None
+        self._header_timer: asyncio.TimerHandle | None = None
+        self._read_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # So that even the end of a reply cannot wait unnoticed.
-        self._await_headers()
+        transport.set_write_buffer_limits(0)  # Even a few unread bytes then call `pause_writing`.
+        self._start_header_timer()
 
     def on_response_complete(self) -> None:
-        self._await_headers()
+        self._start_header_timer()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._reading = self.loop.call_later(self._timeout_s, self.transport.abort)
+        self._read_timer = self.loop.call_later(self._timeout_s, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._reading:
-            self._reading.cancel()
+        if self._read_timer:
+            self._read_timer.cancel()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        for timer in filter(None, (self._headers, self._reading)):
+        for timer in filter(None, (self._header_timer, self._read_timer)):
             timer.cancel()
 
-    def _await_headers(self) -> None:
+    def _start_header_timer(self) -> None:
         def drop_unless_answering() -> None:
             if self.cycle is None or self.cycle.response_complete:
                 self.transport.abort()
 
-        if self._headers:
-            self._headers.cancel()
-        self._headers = self.loop.call_later(self._timeout_s, drop_unless_answering)
-
-
-# Putting the service together, and running it.
-
-_DRAIN_S = 30
-_ERRORS: dict[int | str, Any] = {"4XX": {"description": "An error in OpenAI's shape."}}
-
-router = APIRouter()
+        if self._header_timer:
+            self._header_timer.cancel()
+        self._header_timer = self.loop.call_later(self._timeout_s, drop_unless_answering)
 
 
 @router.get("/live")
@@ -108,27 +106,27 @@ async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
     }
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus.NOT_FOUND.phrase:
         error = HTTPException(404, refuse_route(request.scope["path"]))
     return error_response(error)
 
 
 def create_app(service: Service, keys: Keys, places: int, local: bool, timeout_s: float = 60) -> FastAPI:
-    """`timeout_s` is the longest wait on a client."""
-    app = FastAPI(title="QCFuse", docs_url=None, redoc_url=None, responses=_ERRORS)
+    """Build the app. `timeout_s` is the longest wait on a client. `Gate` explains the other arguments."""
+    app = FastAPI(title="QCFuse", docs_url=None, redoc_url=None, responses=_ERROR_RESPONSES)
     app.state.service, app.state.timeout_s, app.state.started = service, timeout_s, int(time.time())
     for routes in (router, chat.router, documents.router, search.router):
         app.include_router(routes)
     for kind in (HTTPException, RequestValidationError, QCFuseError):
-        app.add_exception_handler(kind, _handle)
+        app.add_exception_handler(kind, _handle_error)
     app.add_middleware(Gate, keys, places, local, timeout_s, service.metrics)
     app.add_middleware(RequestLog, service.metrics)
     return app
 
 
 def create_server(app: FastAPI) -> uvicorn.Server:
-    """It stops by itself if the engine is gone for good."""
+    """Build a Uvicorn server that stops by itself if the engine has died."""
 
     async def supervise() -> None:
         try:

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`, `/v1/responses` and `/v1/completions`."""
+"""The routes that generate text: `/v1/chat/completions`, `/v1/responses` and `/v1/completions`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
@@ -25,30 +25,33 @@ from qcfuse.server.service import Service, Shared, Tenant
 from qcfuse.server.shadow import conversation_of, follow_exact
 from qcfuse.utils.trace import Trace
 
-# One answer's way through the service, from its place in the queue to its last token.
+router = APIRouter()
 
 
 async def generate(
     service: Service, query: Query, request: Request, trace: Trace
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
-    """A long answer takes turns in its running place. It is cancelled if the client leaves."""
-    runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
-    steered = query.ratio is None and query.method == service.defaults.method
-    takes_part = query.method != "full" and not opts_out(request.headers)
-    side = service.rollout.side(partial(conversation_of, query)) if takes_part else None
+    """Run one answer from the queue to its last token, and yield its events.
 
-    def settled() -> Query:
+    A long answer is swapped out after its time slice if others wait. It is cancelled if the client leaves.
+    """
+    runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
+    uses_default = query.ratio is None and query.method == service.defaults.method
+    in_rollout = query.method != "full" and not opts_out(request.headers)
+    side = service.rollout.side(partial(conversation_of, query)) if in_rollout else None
+
+    def with_defaults() -> Query:
         empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
-        usual = service.ratio if steered and auditor.controller else service.defaults.ratio
-        ratio = usual if query.ratio is None else query.ratio
+        default = service.ratio if uses_default and auditor.controller else service.defaults.ratio
+        ratio = default if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
-        start = service.defaults.steered_from if steered and auditor.controller else None
-        return replace(query, passages=passages, ratio=ratio, steered_from=start)
+        ceiling = service.defaults.steered_from if uses_default and auditor.controller else None
+        return replace(query, passages=passages, ratio=ratio, steered_from=ceiling)
 
     def start() -> Generation:
         nonlocal query
         trace.lap("queue")
-        query = settled()
+        query = with_defaults()
         return runtime.generate(query if side == "fused" else replace(query, method="full"), trace)
 
     stream, event, swap_out = None, None, partial(runtime.engine.swap_out, folder=runtime.folder.path)
@@ -57,19 +60,19 @@ async def generate(
             async with workers.running(tenant):
                 if stream is None:
                     stream = await workers.call(tenant, start)
-                    if steered and stream.prefill.ratio is not None:
+                    if uses_default and stream.prefill.ratio is not None:
                         service.note_served(stream.prefill.ratio)
-                    # The first token is in hand, and must not queue behind another request's prefill.
+                    # The first token is ready, so take it here and not behind another request's prefill.
                     event = stream.advance()
                 else:
                     event = await workers.call(tenant, stream.advance)
-                since = monotonic()
+                slice_start = monotonic()
                 while event and not stream.answer:
                     yield stream, event
-                    if workers.is_overdue(since):
+                    if workers.is_overdue(slice_start):
                         if await workers.call(tenant, swap_out, stream.request):
                             break
-                        since = monotonic()
+                        slice_start = monotonic()
                     event = await workers.call(tenant, stream.advance)
     except (anyio.get_cancelled_exc_class(), GeneratorExit):
         service.metrics.cancelled.inc()
@@ -82,8 +85,9 @@ async def generate(
             request.state.logged |= answer_fields(stream)
     assert event and stream and stream.answer
     service.metrics.record(stream.answer.stats)
-    compare, steered = partial(service.compare, tenant), steered and auditor.controller is not None
-    auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=steered)
+    compare = partial(service.compare, tenant)
+    is_steered = uses_default and auditor.controller is not None
+    auditor.offer(stream.request, stream.prefill, stream.answer.token_ids, compare, steered=is_steered)
     if side:
         service.metrics.rollout_ttft.labels(side).observe(stream.answer.stats.ttft_ms / 1000)
     if side == "exact":
@@ -94,7 +98,7 @@ async def generate(
 async def generate_several(
     service: Service, query: Query, request: Request, trace: Trace, count: int
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
-    """One answer after another, from the same passages. Each waits for a running place of its own."""
+    """Run `count` answers in sequence, from the same passages. Each one queues separately."""
     written = 0
     for _ in range(count):
         async with aclosing(generate(service, query, request, trace)) as events:
@@ -106,7 +110,7 @@ async def generate_several(
 
 
 class EventStream(StreamingResponse):
-    """Closes `source` however the response ends, even if it never begins."""
+    """A response of server-sent events that closes `source` however it ends, even if it never begins."""
 
     def __init__(self, chunks: AsyncIterator[str], source: AsyncGenerator[Any, None]) -> None:
         super().__init__(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
@@ -117,30 +121,25 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-# `/v1/chat/completions`, `/v1/responses` and `/v1/completions`.
-
-router = APIRouter()
-
-
 @router.post("/v1/chat/completions")
 async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
     query, ignored = chat_query(chat, service.defaults, tenant, service.runtime.prompts)
-    shape = partial(Reply, chat=True, options=chat.stream_options)
-    return await _respond(chat, query, request, service, shape, chat.top_logprobs, chat.n, ignored)
+    make_reply = partial(Reply, chat=True, options=chat.stream_options)
+    return await _respond(chat, query, request, service, make_reply, chat.top_logprobs, chat.n, ignored)
 
 
 @router.post("/v1/responses")
 async def responses(body: Respond, request: Request, service: Shared, tenant: Tenant) -> Response:
     query, ignored = chat_query(as_chat(body), service.defaults, tenant, service.runtime.prompts)
-    shape = partial(ResponseReply, body=body)
-    return await _respond(body, query, request, service, shape, body.top_logprobs, 1, ignored)
+    make_reply = partial(ResponseReply, body=body)
+    return await _respond(body, query, request, service, make_reply, body.top_logprobs, 1, ignored)
 
 
 @router.post("/v1/completions")
 async def completions(body: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
     query = completion_query(body, service.defaults, tenant)
-    shape = partial(Reply, chat=False, options=body.stream_options)
-    return await _respond(body, query, request, service, shape, body.logprobs or 0, body.n)
+    make_reply = partial(Reply, chat=False, options=body.stream_options)
+    return await _respond(body, query, request, service, make_reply, body.logprobs or 0, body.n)
 
 
 async def _respond(
@@ -148,7 +147,7 @@ async def _respond(
     query: Query,
     request: Request,
     service: Service,
-    shape: Callable[[Asked], Shape],
+    make_reply: Callable[[Asked], Shape],
     alternatives: int,
     count: int,
     ignored: Sequence[str] = (),
@@ -158,23 +157,23 @@ async def _respond(
     if query.form and (grammar := prompts.grammar(query.form)):
         ignored += await service.grammar_validator.vet(query.tenant, grammar)
     request.state.logged |= {"ignored": len(ignored)} if ignored else {}
-    listed = alternatives if query.top_logprobs else None
-    reply = shape(Asked(model, prompts.tokenizer, listed, query.template is not None, ignored))
+    top_logprobs = alternatives if query.top_logprobs else None
+    reply = make_reply(Asked(model, prompts.tokenizer, top_logprobs, query.template is not None, ignored))
     events = generate_several(service, query, request, trace, count)
-    first = await anext(events)  # Before the headers, so that a refusal has its own status.
+    first = await anext(events)  # Before the headers go out, so that an error can set the status.
     if not body.stream:
         async with aclosing(events):
             reply.take(*first)
-            async for later in events:
-                reply.take(*later)
+            async for event in events:
+                reply.take(*event)
         return JSONResponse(reply.whole())
 
     async def chunks() -> AsyncIterator[str]:
         failure = None
         try:
             yield reply.take(*first)
-            async for later in events:
-                yield reply.take(*later)
+            async for event in events:
+                yield reply.take(*event)
         except Exception as error:
             request.state.logged["status"], failure = describe(error)
         yield reply.ending(failure)

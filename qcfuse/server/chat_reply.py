@@ -1,4 +1,4 @@
-"""Answers in the shapes of OpenAI's chats and completions, whole or in chunks."""
+"""Formatting answers as OpenAI's chat completions and completions, whole or streamed."""
 
 import json
 import time
@@ -16,28 +16,26 @@ from qcfuse.prompt.detokenizer import Piece, token_bytes
 from qcfuse.prompt.tool_calls import Call
 from qcfuse.server.schemas import ChunkOptions
 
-# The log-probabilities of an answer's text, in OpenAI's two shapes.
-
-Event = tuple[Piece, TokenOutput | None]
+Event = tuple[Piece, TokenOutput | None]  # New text and its token, which is None in an answer's last event.
 Json = dict[str, Any]
 
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-def _text(raw: bytes) -> str:
+def _decode(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
 class Logprobs:
-    """Lists a token once its text has been sent, so that the tokens' bytes join to that text.
+    """Builds an answer's `logprobs`. A token is held back until its text is sent, so that the two agree.
 
-    Thinking, calls, the end token and a stop string are not in the text, and so are not listed.
+    Thinking, tool calls, the end token and a stop string are not in the text, and so are not listed.
     """
 
     def __init__(self, tokenizer: Tokenizer, alternatives: int) -> None:
         self._tokenizer, self._alternatives = tokenizer, alternatives
         self._waiting: list[tuple[TokenOutput, bytes]] = []
-        self._unlisted, self._begun, self._offset = "", False, 0
+        self._pending_text, self._begun, self._offset = "", False, 0
 
     def for_chat(self, events: Sequence[Event]) -> Json | None:
         entries = [entry for event in events for entry in self._take(*event)]
@@ -57,62 +55,62 @@ class Logprobs:
         }
 
     def _take(self, piece: Piece, step: TokenOutput | None) -> list[Json]:
-        self._unlisted += piece.text
+        self._pending_text += piece.text
         if step and not step.ends:
             self._waiting.append((step, token_bytes(self._tokenizer, step.token)))
         if piece.ends_thought:
             self._waiting = []
         if not self._begun and piece.text:
             self._begun = True
-            # What came before the text's first word: space that was dropped.
-            raw, text = self._raw(), piece.text.encode()
+            # Drop the leading white space that was stripped from the text.
+            raw, text = self._waiting_bytes(), piece.text.encode()
             spaces = len(text) - len(text.lstrip())
-            self._keep(len(self._raw()) - min(len(raw), len(raw.lstrip()) + spaces), len(self._raw()))
+            self._trim(
+                len(self._waiting_bytes()) - min(len(raw), len(raw.lstrip()) + spaces),
+                len(self._waiting_bytes()),
+            )
         if step is None or piece.calls:
-            raw = self._raw() if self._unlisted else b""
-            ends = range(min(len(raw), len(self._unlisted.encode())), -1, -1)
-            self._keep(0, next(end for end in ends if self._unlisted.startswith(_text(raw[:end]))))
-        elif not self._unlisted or _text(self._raw()) != self._unlisted:
+            raw = self._waiting_bytes() if self._pending_text else b""
+            ends = range(min(len(raw), len(self._pending_text.encode())), -1, -1)
+            self._trim(0, next(end for end in ends if self._pending_text.startswith(_decode(raw[:end]))))
+        elif not self._pending_text or _decode(self._waiting_bytes()) != self._pending_text:
             return []
-        ready, self._waiting, self._unlisted = self._waiting, [], ""
-        return [self._listed(*token) for token in ready]
+        ready, self._waiting, self._pending_text = self._waiting, [], ""
+        return [self._token_entry(*token) for token in ready]
 
-    def _raw(self) -> bytes:
+    def _waiting_bytes(self) -> bytes:
         return b"".join(raw for _, raw in self._waiting)
 
-    def _keep(self, start: int, end: int) -> None:
-        """Cut the waiting tokens down to these of their bytes."""
-        places = accumulate((len(raw) for _, raw in self._waiting), initial=0)
+    def _trim(self, start: int, end: int) -> None:
+        """Trim the waiting tokens to the range from `start` to `end` of their joined bytes."""
+        offsets = accumulate((len(raw) for _, raw in self._waiting), initial=0)
         self._waiting = [
             (step, kept)
-            for (step, raw), at in zip(self._waiting, places, strict=False)
-            if (kept := raw[max(start - at, 0) : max(end - at, 0)]) or not raw
+            for (step, raw), pos in zip(self._waiting, offsets, strict=False)
+            if (kept := raw[max(start - pos, 0) : max(end - pos, 0)]) or not raw
         ]
 
-    def _listed(self, step: TokenOutput, raw: bytes) -> Json:
+    def _token_entry(self, step: TokenOutput, raw: bytes) -> Json:
         others = islice(step.top_logprobs.items(), self._alternatives)
         top = [self._entry(token, value, token_bytes(self._tokenizer, token)) for token, value in others]
         return {**self._entry(step.token, step.logprob, raw), "top_logprobs": top}
 
     def _entry(self, token: int, logprob: float | None, raw: bytes) -> Json:
         value = _MIN_LOGPROB if logprob is None else max(logprob, _MIN_LOGPROB)
-        text = _text(raw) or self._tokenizer.decode([token], skip_special_tokens=False)
+        text = _decode(raw) or self._tokenizer.decode([token], skip_special_tokens=False)
         return {"token": text, "logprob": value, "bytes": list(raw)}
-
-
-# Answers in the shapes of OpenAI's chats and completions, whole or in chunks.
 
 
 @dataclass(frozen=True)
 class Asked:
-    """What a reply needs to know of its request."""
+    """What a reply needs to know about its request."""
 
     model: str
     tokenizer: Tokenizer
     alternatives: int | None
     """How many of the likeliest tokens to list. None lists no log-probabilities."""
     numbered: bool
-    """Whether the sources have the numbers that a template is given."""
+    """Whether to give each source the number that it has in the prompt's template."""
     ignored: Sequence[str]
 
     def logprobs(self) -> Logprobs | None:
@@ -128,14 +126,16 @@ class Asked:
 
 
 class Shape(Protocol):
-    """A route's reply. It is given every event of one answer after another."""
+    """Formats one route's reply. It is given every event of each answer, in order."""
 
     def take(self, stream: Generation, event: Event) -> str:
-        """Returns the server-sent events that tell of it."""
+        """Consume an event, and return the server-sent events to stream for it."""
 
-    def ending(self, failure: Json | None = None) -> str: ...
+    def ending(self, failure: Json | None = None) -> str:
+        """The last server-sent events of a stream. `failure` is an error's body, if there was one."""
 
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """The body of a reply that is not streamed."""
 
 
 def new_id(prefix: str) -> str:
@@ -143,7 +143,7 @@ def new_id(prefix: str) -> str:
 
 
 def call_id() -> str:
-    """Nine letters and digits, since Mistral's chat templates take no other."""
+    """A tool call's id. It is nine letters and digits, since Mistral's chat templates accept no other."""
     return uuid.uuid4().hex[:9]
 
 
@@ -166,10 +166,10 @@ class _Choice:
 
 
 class Reply:
-    """To a chat, or else to a completion."""
+    """Formats the reply to a chat, or to a completion if `chat` is false."""
 
     def __init__(self, asked: Asked, *, chat: bool, options: ChunkOptions) -> None:
-        self._asked, self._chat, self._options = asked, chat, options
+        self._info, self._chat, self._options = asked, chat, options
         self._choices: list[_Choice] = []
         name = new_id("chatcmpl-" if chat else "cmpl-")
         self._head = {"id": name, "created": int(time.time()), "model": asked.model}
@@ -177,23 +177,26 @@ class Reply:
     def take(self, stream: Generation, event: Event) -> str:
         (piece, step), chunks = event, []
         if not self._choices or self._choices[-1].stream is not stream:
-            self._choices.append(_Choice(stream, self._asked.logprobs()))
+            self._choices.append(_Choice(stream, self._info.logprobs()))
             chunks += [self._chunk({"role": "assistant", "content": ""})] if self._chat else []
         choice = self._choices[-1]
         calls = [choice.add_call(call) for call in piece.calls]
         parts = {"content": piece.text, "reasoning_content": piece.reasoning, "tool_calls": calls}
-        delta, listed = {name: part for name, part in parts.items() if part}, self._list(choice, event)
+        delta, listed = (
+            {name: part for name, part in parts.items() if part},
+            self._new_logprobs(choice, event),
+        )
         if delta or listed:
             chunks.append(self._chunk(delta, listed))
         if step is None:
-            chunks.append(self._chunk({}, None, choice.finish_reason) | self._asked.extra(stream))
-        return _encode(chunks)
+            chunks.append(self._chunk({}, None, choice.finish_reason) | self._info.extra(stream))
+        return _as_sse(chunks)
 
     def ending(self, failure: Json | None = None) -> str:
         last = [failure] if failure else []
         if self._options.include_usage and not failure:
             last.append(self._chunk({}) | {"choices": []} | self._totals())
-        return f"{_encode(last)}data: [DONE]\n\n"
+        return f"{_as_sse(last)}data: [DONE]\n\n"
 
     def whole(self) -> Json:
         choices = []
@@ -207,18 +210,18 @@ class Reply:
             }
             if choice.calls:
                 message |= {"content": answer.text or None, "tool_calls": choice.calls}
-            said = {"message": message} if self._chat else {"text": answer.text}
+            payload = {"message": message} if self._chat else {"text": answer.text}
             choices.append(
-                {"index": index, **said, "logprobs": choice.listed, "finish_reason": choice.finish_reason}
+                {"index": index, **payload, "logprobs": choice.listed, "finish_reason": choice.finish_reason}
             )
         kind = "chat.completion" if self._chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, **self._totals()}
 
     def _chunk(self, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
-        said = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
+        payload = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
         choice = {
             "index": len(self._choices) - 1,
-            **said,
+            **payload,
             "logprobs": logprobs,
             "finish_reason": finish_reason,
         }
@@ -229,16 +232,14 @@ class Reply:
         return chunk | {"usage": None} if self._options.include_usage else chunk
 
     def _totals(self) -> Json:
-        """The statistics are the first answer's."""
-        return {"usage": self._usage(), **self._asked.extra(self._choices[0].stream)}
+        """The usage, and the first answer's statistics and sources."""
+        return {"usage": self._usage(), **self._info.extra(self._choices[0].stream)}
 
     def _usage(self) -> Json:
-        """So far. The prompt is counted once."""
+        """The token counts so far. The prompt is counted once, however many answers there are."""
         first = self._choices[0].stream
-        prompt, completion = (
-            len(first.request.prompt.tokens),
-            sum(len(own.stream.taken) for own in self._choices),
-        )
+        prompt = len(first.request.prompt.tokens)
+        completion = sum(len(choice.stream.taken) for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -246,7 +247,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
         }
 
-    def _list(self, choice: _Choice, event: Event) -> Json | None:
+    def _new_logprobs(self, choice: _Choice, event: Event) -> Json | None:
         if choice.logprobs is None:
             return None
         listed = (choice.logprobs.for_chat if self._chat else choice.logprobs.for_completion)([event])
@@ -256,5 +257,5 @@ class Reply:
         return listed
 
 
-def _encode(chunks: Sequence[Json]) -> str:
+def _as_sse(chunks: Sequence[Json]) -> str:
     return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)

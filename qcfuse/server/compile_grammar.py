@@ -1,4 +1,4 @@
-"""A program that compiles the grammar on its standard input, within the processor time that it is given.
+"""A program that compiles the grammar on its standard input, within the CPU seconds given as its argument.
 
 It prints whether that failed, and llguidance's messages. It imports little, so that it starts at once.
 """

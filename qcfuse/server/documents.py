@@ -1,4 +1,7 @@
-"""`/v1/documents`, `/v1/precompute` and `/v1/forget`. They take text, and never a path."""
+"""The routes that change the store: `/v1/documents`, `/v1/precompute` and `/v1/forget`.
+
+They take text, and never a path.
+"""
 
 import json
 import logging
@@ -26,18 +29,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-# Changing the store in short steps, between which chats go first and a client may leave.
-
-
-_EMBEDDED_A_STEP = 4
-_ENCODED_A_STEP = {"cpu": 1, "cuda": 8}
+_EMBEDDED_PER_STEP = 4
+_ENCODED_PER_STEP = {"cpu": 1, "cuda": 8}
 _KV_STAYS = "The KV of the chunks that left will be removed as soon as that works"
 _KV_LATER = "The missing KV will be computed when it is asked for"
 
 
 @dataclass
 class Change:
-    """One request's change to a tenant's store. Once it has taken effect, a failure is only a `warning`."""
+    """One request's change to a tenant's store.
+
+    It runs in short steps, between which chats go first and the client may leave. Once it has been committed,
+    a failure is only reported in `warning`.
+    """
 
     service: Service
     tenant: str
@@ -46,20 +50,20 @@ class Change:
     stored: list[Document] = field(default_factory=list)
 
     async def add(self, sources: Sequence[Source]) -> None:
-        """The documents become visible together, once all are embedded. Their KV follows."""
+        """Embed the documents, commit them together, and then compute their KV."""
         corpus = self.service.runtime.corpus
         documents = [(_document(source), list[Passage]()) for source in sources]
         vectors: dict[str, bytes] = {}
 
-        def embed_some(chunks: Iterator[Passage]) -> list[Passage]:
-            some = list(islice(chunks, _EMBEDDED_A_STEP))
-            vectors.update(corpus.vectors(self.tenant, some))
-            return some
+        def embed_batch(chunks: Iterator[Passage]) -> list[Passage]:
+            batch = list(islice(chunks, _EMBEDDED_PER_STEP))
+            vectors.update(corpus.vectors(self.tenant, batch))
+            return batch
 
         for number, (source, (_, chunks)) in enumerate(zip(sources, documents, strict=True), 1):
-            cut = corpus.chunks_lazily([Passage(source.text, source.title, metadata=source.metadata)])
-            while some := await self._step(embed_some, cut):
-                chunks += some
+            pending = corpus.chunks_lazily([Passage(source.text, source.title, metadata=source.metadata)])
+            while batch := await self._step(embed_batch, pending):
+                chunks += batch
             if not chunks:
                 raise RequestError(f"Document {number} holds no text.")
         wanted = {document.id: document.fingerprint for document, _ in documents}
@@ -68,13 +72,13 @@ class Change:
         self.stored = [by_id[document.id] for document, _ in documents if document.id in by_id]
         numbers = list(dict.fromkeys(number for document in self.stored for number in document.chunks))
         try:
-            # By number, so that a chunk that is removed meanwhile is passed over.
+            # Load each chunk by its number, so that one that is removed meanwhile is skipped.
             await self.precompute(numbers, partial(corpus.catalogue.source, self.tenant))
         except QCFuseError as error:
             self._warn(_KV_LATER, error)
 
     async def remove(self, name: str) -> bool:
-        """Whether there was such a document."""
+        """Remove a document, and return whether it existed."""
         corpus = self.service.runtime.corpus
 
         def work() -> bool:
@@ -102,7 +106,7 @@ class Change:
         runtime, default = self.service.runtime, self.service.defaults.method
         if method is None:
             method = default if resolve_method(default) else DEFAULT_METHOD
-        size = _ENCODED_A_STEP[runtime.device.type]
+        size = _ENCODED_PER_STEP[runtime.device.type]
         for start in range(0, len(items), size):
             encode = partial(runtime.precompute, items[start : start + size], load, numbered_from=start + 1)
             self.encoded += await self._step(encode, method, self.tenant, salt)
@@ -111,11 +115,11 @@ class Change:
         return await self.service.workers.index(self.tenant, work, *args)
 
     def _commit(self, change: Callable[[], object], wanted: dict[str, str | None]) -> None:
-        """`wanted` has each document's fingerprint after the change, or None if it is to go."""
+        """Run `change`. `wanted` has each document's fingerprint afterwards, or None if it is removed."""
         failure = None
         try:
             change()
-        except QCFuseError as error:  # Perhaps only in removing the old KV, which follows the commit.
+        except QCFuseError as error:  # The commit may have succeeded, and only the KV's removal failed.
             failure = error
         self.service.runtime.catch_up()
         found = [self.service.runtime.corpus.catalogue.document(self.tenant, name) for name in wanted]
@@ -128,13 +132,13 @@ class Change:
 
     def _check_shared(self) -> None:
         if self.service.runtime.remover.is_unshared():
-            self._say(UNSHARED)
+            self._add_warning(UNSHARED)
 
     def _warn(self, consequence: str, error: QCFuseError) -> None:
         log.warning("%s", warning := f"{consequence}: {error}")
-        self._say(warning)
+        self._add_warning(warning)
 
-    def _say(self, warning: str) -> None:
+    def _add_warning(self, warning: str) -> None:
         self.warning = f"{self.warning} {warning}" if self.warning else f"The change was made. {warning}"
 
 
@@ -143,11 +147,8 @@ def _document(source: Source) -> Document:
     return Document(source.id or f"doc-{content}", None, content)
 
 
-# `/v1/documents`, `/v1/precompute` and `/v1/forget`. They take text, and never a path.
-
-
 class _AnyId(PathConvertor):
-    regex = "(?s:.*)"  # A path's own pattern stops at a newline.
+    regex = "(?s:.*)"  # The default pattern for a path stops at a newline.
 
 
 register_url_convertor("any_id", _AnyId())
@@ -160,7 +161,7 @@ def _summary(document: Document) -> Json:
     return {"id": document.id, "object": "document", "path": document.path, "chunks": len(document.chunks)}
 
 
-def _reply(change: Change, body: Json) -> Json:
+def _with_warning(change: Change, body: Json) -> Json:
     return {**body, "warning": change.warning} if change.warning else body
 
 
@@ -169,7 +170,7 @@ async def add_documents(body: AddDocuments, service: Shared, tenant: Tenant) -> 
     change = Change(service, tenant)
     await change.add(as_sources(body.documents))
     data = list(map(_summary, change.stored))
-    return _reply(change, {"object": "list", "data": data, "encoded": change.encoded})
+    return _with_warning(change, {"object": "list", "data": data, "encoded": change.encoded})
 
 
 @router.get("/documents")
@@ -190,7 +191,7 @@ async def remove_document(name: str, service: Shared, tenant: Tenant) -> Json:
     change = Change(service, tenant)
     if not await change.remove(name):
         raise HTTPException(404, f"There is no document {name!r:.80}.")
-    return _reply(change, {"id": name, "object": "document", "deleted": True})
+    return _with_warning(change, {"id": name, "object": "document", "deleted": True})
 
 
 @router.post("/precompute")
@@ -203,4 +204,4 @@ async def precompute(body: Precompute, service: Shared, tenant: Tenant) -> Json:
 @router.post("/forget")
 async def forget(body: Forget, service: Shared, tenant: Tenant) -> Json:
     passages, change = as_sources(body.documents), Change(service, tenant)
-    return _reply(change, {"passages": len(passages), "removed": await change.forget(passages)})
+    return _with_warning(change, {"passages": len(passages), "removed": await change.forget(passages)})

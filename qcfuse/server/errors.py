@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format, and which unsupported fields and routes are ignored or refused."""
 
 import logging
 from collections.abc import Collection
@@ -14,8 +14,6 @@ from qcfuse.errors import CallError, DocumentError, EngineError, QCFuseError, Re
 log = logging.getLogger(__name__)
 
 
-# What clients send that we have no use for: harmless, or needing something that we lack.
-
 SGLANG = "SGLang's own server can do that, and QCFuse runs inside it: see docs/sglang.md."
 
 _LABELS = {
@@ -24,19 +22,19 @@ _LABELS = {
     *("service_tier", "session_id", "store", "user"),
     *("max_tool_calls", "summary", "generate_summary"),
 }
-"""For the caller's records, or hints. No value changes the answer."""
-_OF_STREAMS = {"include_obfuscation", "continuous_usage_stats"}
-"""Switches that change only how an answer is sent. One that is on, and is not served, is named as ignored."""
+"""Fields that are labels or hints. No value of theirs changes the answer."""
+_STREAM_SWITCHES = {"include_obfuscation", "continuous_usage_stats"}
+"""Switches that change only how an answer is sent. An unsupported one that is on is reported as ignored."""
 
-# These would change it. Each stands with the value that asks for nothing.
-_IN_SGLANG = {
+# Unsupported fields that would change the answer, each with its no-op value. SGLang supports the first group.
+_SGLANG_ONLY = {
     **dict.fromkeys(["min_p", "min_tokens"], 0),
     **dict.fromkeys(["echo", "ignore_eos", "no_stop_trim", "return_hidden_states"], False),
     **dict.fromkeys(["ebnf", "logit_bias", "lora_path", "regex", "stop_regex", "stop_token_ids"], None),
     **dict.fromkeys(["custom_logit_processor", "custom_params", "session_params"], None),
     "skip_special_tokens": True,
 }
-_NOWHERE = {
+_UNSUPPORTED = {
     **dict.fromkeys(["best_of", "length_penalty", "n", "repeat_penalty", "tfs_z", "typical_p"], 1),
     **dict.fromkeys(["background", "enable_search", "include_stop_str_in_output", "use_beam_search"], False),
     **dict.fromkeys(["dry_multiplier", "dynatemp_range", "mirostat", "top_a", "xtc_probability"], 0),
@@ -53,7 +51,7 @@ _NOWHERE = {
     ),
 }
 _REMEDIES = {
-    **dict.fromkeys(_IN_SGLANG, f"Leave it out. {SGLANG}"),
+    **dict.fromkeys(_SGLANG_ONLY, f"Leave it out. {SGLANG}"),
     **dict.fromkeys(["functions", "function_call"], "Send `tools` and `tool_choice`."),
     **dict.fromkeys(
         ["previous_response_id", "conversation"], "Nothing is stored, so send all earlier items."
@@ -63,7 +61,7 @@ _REMEDIES = {
     "passages": "Send `documents`.",
 }
 
-_ROUTES = {
+_ROUTE_REMEDIES = {
     "/v1/responses/": "No response is stored. Keep its `output`, and send that in the next `input`.",
     "/v1/messages": f"Use /v1/chat/completions. For this route, {SGLANG}",
     "/generate": f"Use /v1/completions. For this route, {SGLANG}",
@@ -77,42 +75,41 @@ _ROUTES = {
     ),
 }
 
+_MAX_MESSAGE_CHARS = 600
+_OVERFLOW = "This model's maximum context length is {} tokens, so the prompt is too long."
+"""LiteLLM recognises a context overflow by the first half of this text, and LangChain by the second."""
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
+
 
 def asks_nothing(field: str, value: Any) -> bool:
-    idle = (_IN_SGLANG | _NOWHERE).get(field)
-    idle = False if field in _OF_STREAMS else idle
+    """Whether an unsupported field can be dropped silently, because it is a label or has a no-op value."""
+    no_op = (_SGLANG_ONLY | _UNSUPPORTED).get(field)
+    no_op = False if field in _STREAM_SWITCHES else no_op
     # An empty `web_search_options` turns searching on.
-    return field in _LABELS or value in (idle, "", []) or (value == {} and field != "web_search_options")
+    return field in _LABELS or value in (no_op, "", []) or (value == {} and field != "web_search_options")
 
 
-def would_change_the_answer(field: str, ours: Collection[str]) -> bool:
-    """We know that it does, or it looks like a slip for one of `ours`."""
-    return field in _IN_SGLANG | _NOWHERE or bool(get_close_matches(field[:80].lower(), ours, 1, cutoff=0.85))
+def would_change_the_answer(field: str, known: Collection[str]) -> bool:
+    """Whether an unsupported field is known to change the answer, or looks like a typo for a `known` one."""
+    return field in _SGLANG_ONLY | _UNSUPPORTED or bool(
+        get_close_matches(field[:80].lower(), known, 1, cutoff=0.85)
+    )
 
 
 def refuse_field(field: str) -> str:
     name = field.rpartition(".")[2]
-    idle = (_IN_SGLANG | _NOWHERE).get(name)
+    no_op = (_SGLANG_ONLY | _UNSUPPORTED).get(name)
     remedy = _REMEDIES.get(
-        name, "Leave it out." if name in _NOWHERE else "Check its spelling, or leave it out."
+        name, "Leave it out." if name in _UNSUPPORTED else "Check its spelling, or leave it out."
     )
-    return f"`{field[:80]}` is not supported{'' if idle is None else ' with this value'}. {remedy}"
+    return f"`{field[:80]}` is not supported{'' if no_op is None else ' with this value'}. {remedy}"
 
 
 def refuse_route(path: str) -> str:
-    remedies = (remedy for start, remedy in _ROUTES.items() if path.startswith(start))
+    remedies = (remedy for start, remedy in _ROUTE_REMEDIES.items() if path.startswith(start))
     usual = "Text is generated by /v1/chat/completions, /v1/responses and /v1/completions."
     return f"There is no route {path[:80]!r}. {next(remedies, usual)}"
-
-
-# Errors in OpenAI's shape.
-
-
-_LONGEST_MESSAGE = 600
-_OVERFLOW = "This model's maximum context length is {} tokens, so the prompt is too long."
-"""LiteLLM knows an overflow by the first half of this, and LangChain by the second."""
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "queue_full"}
 
 
 def _describe_field(problem: dict[str, Any]) -> tuple[str, str | None]:
@@ -129,15 +126,15 @@ def _describe_field(problem: dict[str, Any]) -> tuple[str, str | None]:
     return f"`{field}`: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.", field
 
 
-def _quotable(text: str) -> str:
-    """It may quote what the caller sent, which may be long, or hold half a surrogate pair."""
-    if len(text) > _LONGEST_MESSAGE:
-        text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+def _sanitise(text: str) -> str:
+    """Shorten and escape a message, which may quote a long input or half a surrogate pair."""
+    if len(text) > _MAX_MESSAGE_CHARS:
+        text = f"{text[: _MAX_MESSAGE_CHARS // 2]} ... {text[-_MAX_MESSAGE_CHARS // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """An HTTP status and a body."""
+    """The HTTP status and the JSON body for an error."""
     field = code = None
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
@@ -157,7 +154,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed", exc_info=error)
         status, message = 500, "The service failed. Its log has the cause."
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    body = {"message": _quotable(message), "type": kind, "param": field and _quotable(field)}
+    body = {"message": _sanitise(message), "type": kind, "param": field and _sanitise(field)}
     return status, {"error": {**body, "code": code or _CODES.get(status)}}
 
 

@@ -1,4 +1,4 @@
-"""An id and one log line for each request. The line holds nothing that the caller wrote, but for the id."""
+"""The layers around the routes: `RequestLog` outermost, and then `Gate` for API keys and backpressure."""
 
 import hashlib
 import ipaddress
@@ -27,8 +27,14 @@ from qcfuse.server.schemas import MAX_BODY_BYTES, MAX_BODY_VALUES
 
 log = logging.getLogger(__name__)
 
+PROBES = ("/live", "/ready", "/health")
+"""The health routes, which need no API key."""
+Keys = Mapping[str, str | None]
+"""Maps each API key to its tenant. A key with no tenant can only read the metrics."""
 
-# Reading a request's body within its limits, and working on it only while its client stays.
+_ID_HEADER = "X-Request-ID"
+_VALID_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_CLIENT_CLOSED_STATUS = 499
 
 
 def _check_size(size: int) -> None:
@@ -37,7 +43,7 @@ def _check_size(size: int) -> None:
 
 
 def _check_values(body: bytes) -> None:
-    """Counted without parsing, since parsing millions of them would hold up every other request."""
+    """Limit the number of JSON values without parsing, since parsing millions would stall other requests."""
     parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_BODY_VALUES)
     outside_strings = b"".join(parts[::2])
     if sum(map(outside_strings.count, b",[{")) > MAX_BODY_VALUES:
@@ -45,7 +51,7 @@ def _check_values(body: bytes) -> None:
 
 
 async def read_body(request: Request, timeout_s: float) -> bytes:
-    """Raises `ClientDisconnect` if the client leaves first."""
+    """Read a body within the limits on size and time. Raises `ClientDisconnect` if the client leaves."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
@@ -61,6 +67,7 @@ async def read_body(request: Request, timeout_s: float) -> bytes:
 
 
 async def run_while_connected(app: ASGIApp, request: Request, body: bytes, send: Send) -> None:
+    """Run `app` on a body that has been read already, and cancel it if the client disconnects."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receive() -> Message:
@@ -69,22 +76,13 @@ async def run_while_connected(app: ASGIApp, request: Request, body: bytes, send:
         return unread.pop()
 
     async def watch() -> None:
-        await request.receive()  # After the body, all that can come is the end of the connection.
+        await request.receive()  # After the body, the only possible message is a disconnect.
         tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(watch)
         await app(request.scope, receive, send)
         tasks.cancel_scope.cancel()
-
-
-# What a request must pass before any route sees it: a key, a place in the queue, and a body in time.
-
-PROBES = ("/live", "/ready", "/health")
-"""These need no key."""
-
-Keys = Mapping[str, str | None]
-"""Each key's tenant. A key with none can only read the metrics."""
 
 
 def read_keys(path: Path) -> Keys:
@@ -94,7 +92,7 @@ def read_keys(path: Path) -> Keys:
         raise RequestError(f"Cannot read the API keys in {path}: {error}") from error
     if (
         not isinstance(keys, dict)
-        or not all(key and (own is None or (own and isinstance(own, str))) for key, own in keys.items())
+        or not all(key and (name is None or (name and isinstance(name, str))) for key, name in keys.items())
         or not any(keys.values())
     ):
         raise RequestError(f'{path} must map each key to its tenant, as in {{"KEY": "TENANT"}}.')
@@ -113,46 +111,48 @@ def is_loopback(host: str) -> bool:
 
 
 def _hashed(key: str) -> bytes:
-    """Keys are looked up by hash, so that the time taken says nothing about them."""
+    """Hash a key for look-up, so that the look-up's timing reveals nothing about the keys."""
     return hashlib.sha256(key.encode()).digest()
 
 
 class Gate:
-    """`places` is how many requests may be running or waiting. With no `keys`, everyone is one tenant.
+    """Checks a request's API key, admits it or answers 429, and reads its body before any route runs.
 
-    When all are taken, a tenant that holds less than its equal share of them is still let in.
+    `places` requests may be running or waiting. Beyond that, a tenant is admitted only if it has less than
+    its equal share of them. With no `keys`, all callers are one tenant, and `local` requires a loopback Host
+    header.
     """
 
     def __init__(
         self, app: ASGIApp, keys: Keys, places: int, local: bool, timeout_s: float, metrics: Metrics
     ) -> None:
-        self._app, self._places, self._local, self._timeout_s = app, places, local, timeout_s
+        self._app, self._capacity, self._local, self._timeout_s = app, places, local, timeout_s
         self._tenants = {_hashed(key): tenant for key, tenant in keys.items()}
-        self._share = max(places // count_tenants(keys), 1)
-        self._inside: Counter[str] = Counter()
-        metrics.in_flight.set_function(self._inside.total)
+        self._fair_share = max(places // count_tenants(keys), 1)
+        self._in_flight: Counter[str] = Counter()
+        metrics.in_flight.set_function(self._in_flight.total)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        tenant = request.state.tenant = self._tenant(request)
+        tenant = request.state.tenant = self._authenticate(request)
         if tenant is None and (request.method, scope["path"]) != ("GET", "/metrics"):
             raise HTTPException(403, "This key can only read /metrics.")
         if tenant is None or request.method == "GET":
             return await self._app(scope, receive, send)
-        if self._inside.total() >= self._places and self._inside[tenant] >= self._share:
+        if self._in_flight.total() >= self._capacity and self._in_flight[tenant] >= self._fair_share:
             raise HTTPException(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
-        self._inside[tenant] += 1
+        self._in_flight[tenant] += 1
         try:
             body = await read_body(request, self._timeout_s)
             return await run_while_connected(self._app, request, body, send)
         finally:
-            self._inside[tenant] -= 1
+            self._in_flight[tenant] -= 1
 
-    def _tenant(self, request: Request) -> str | None:
+    def _authenticate(self, request: Request) -> str | None:
         if not self._tenants:
-            # A web page can reach loopback by pointing a name of its own there.
+            # Prevent DNS rebinding, where a web page points its own host name at loopback.
             host = request.headers.get("host", "localhost")
             name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
             if self._local and not is_loopback(name):
@@ -166,16 +166,8 @@ class Gate:
         return self._tenants[_hashed(key.strip())]
 
 
-# An id and one log line for each request. The line holds nothing that the caller wrote, but for the id.
-
-
-_HEADER = "X-Request-ID"
-_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_CLIENT_LEFT = 499
-
-
 def answer_fields(stream: Generation) -> dict[str, Any]:
-    """For the log line. An answer that was cut off has them too."""
+    """An answer's fields for the request's log line. They are there even if the answer was cut off."""
     stats = stream.stats()
     return {
         "method": method_label(stats.method_used),
@@ -193,7 +185,11 @@ def answer_fields(stream: Generation) -> dict[str, Any]:
 
 
 class RequestLog:
-    """The outermost layer, which answers for whatever is raised. Others add to `request.state.logged`."""
+    """Gives each request an id and one log line, and turns any uncaught error into a response.
+
+    Routes add fields to `request.state.logged`. Apart from the id, the line holds nothing that the caller
+    wrote.
+    """
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
@@ -201,8 +197,8 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        given, started = Headers(scope=scope).get(_HEADER, ""), perf_counter()
-        name = given if _ID.fullmatch(given) else uuid.uuid4().hex
+        given, started = Headers(scope=scope).get(_ID_HEADER, ""), perf_counter()
+        request_id = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex
         logged: dict[str, Any] = {}
         scope.setdefault("state", {})["logged"] = logged
         status, complete = 0, False
@@ -211,7 +207,7 @@ class RequestLog:
             nonlocal status, complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)[_HEADER] = name
+                MutableHeaders(scope=message)[_ID_HEADER] = request_id
             else:
                 complete = not message.get("more_body")
             await send(message)
@@ -223,13 +219,13 @@ class RequestLog:
         except Exception as error:
             if status:
                 raise
-            alone = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-            await error_response(alone)(scope, receive, send_with_id)
+            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+            await error_response(cause)(scope, receive, send_with_id)
         finally:
-            # The route's pattern, since a path may hold a document's id.
+            # Log the route's pattern, since a path may hold a document's id.
             route = f"{scope['method']:.8} {getattr(scope.get('route'), 'path_format', '-')}"
-            head = {"id": name, "tenant": scope["state"].get("tenant"), "route": route}
-            head["status"] = status if complete else _CLIENT_LEFT
+            head = {"id": request_id, "tenant": scope["state"].get("tenant"), "route": route}
+            head["status"] = status if complete else _CLIENT_CLOSED_STATUS
             self._record(scope, head | logged | {"total_ms": round(1000 * (perf_counter() - started))})
 
     def _record(self, scope: Scope, fields: dict[str, Any]) -> None:

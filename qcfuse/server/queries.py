@@ -1,4 +1,4 @@
-"""From the body of a chat or a completion, and the service's defaults, to a `Query`."""
+"""Turning the body of a chat, a response or a completion, with the service's defaults, into a `Query`."""
 
 import json
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ from qcfuse.query import Query
 from qcfuse.server.schemas import MAX_SCHEMA_BYTES, MAX_TOKENS, Asking, Chat, Completion, Respond
 from qcfuse.server.service import Defaults
 
-# A chat's `tools`, `tool_choice` and `response_format`, checked and made into a `OutputFormat`.
-
-_MODES = {"auto": False, "required": True, "any": True}
-_LONGEST_NAME = 256
+_MUST_CALL = {"auto": False, "required": True, "any": True}  # By the mode of `tool_choice`.
+_MAX_TOOL_NAME = 256
+_INCLUDE_LOGPROBS = "message.output_text.logprobs"
+_SAMPLING_FIELDS = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
+_PASSAGE_FIELDS = {"documents", "query", "template", "filter", "min_score"}
 
 
 def _check_size(value: Any, field: str) -> None:
@@ -30,7 +31,7 @@ def _check_size(value: Any, field: str) -> None:
         raise RequestError(f"`{field}` has {size:,} bytes, and may have {MAX_SCHEMA_BYTES:,}. Send less.")
 
 
-def _name(tool: Any, field: str) -> str:
+def _tool_name(tool: Any, field: str) -> str:
     kind = tool.get("type", "function") if isinstance(tool, dict) else None
     if kind != "function":
         raise RequestError(f"`{field}` has a tool of type {kind!r:.80}. Only functions are supported.")
@@ -38,21 +39,21 @@ def _name(tool: Any, field: str) -> str:
     name = function.get("name") if isinstance(function, dict) else None
     if (
         not isinstance(name, str)
-        or not 0 < len(name) <= _LONGEST_NAME
+        or not 0 < len(name) <= _MAX_TOOL_NAME
         or json.dumps(name, ensure_ascii=False)[1:-1] != name
     ):
         raise RequestError(
-            f"Each function in `{field}` needs a `name` of up to {_LONGEST_NAME} characters, with no "
+            f"Each function in `{field}` needs a `name` of up to {_MAX_TOOL_NAME} characters, with no "
             "quotation mark, backslash or line break."
         )
     return name
 
 
-def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+def _tools_by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
     _check_size(tools, "tools")
     found: dict[str, Tool] = {}
     for tool in tools:
-        name = _name(tool, "tools")
+        name = _tool_name(tool, "tools")
         if "function" not in tool or not isinstance(tool["function"].get("parameters") or {}, dict):
             raise RequestError(f"Tool {name!r} needs a `function`, whose `parameters` are a JSON schema.")
         if found.setdefault(name, tool) != tool:
@@ -60,8 +61,8 @@ def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
     return found
 
 
-def _chosen(choice: Any, tools: dict[str, Tool]) -> tuple[list[Tool], bool]:
-    """The tools that may be called, and whether one must be."""
+def _allowed_tools(choice: Any, tools: dict[str, Tool]) -> tuple[list[Tool], bool]:
+    """The tools that `tool_choice` allows, and whether one must be called."""
     _check_size(choice, "tool_choice")
     mode, named = choice, None
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
@@ -71,17 +72,19 @@ def _chosen(choice: Any, tools: dict[str, Tool]) -> tuple[list[Tool], bool]:
         )
     elif isinstance(choice, dict):
         mode, named = "required", [choice]
-    if not isinstance(mode, str) or mode not in _MODES or not isinstance(named, list | None):
+    if not isinstance(mode, str) or mode not in _MUST_CALL or not isinstance(named, list | None):
         raise RequestError('`tool_choice` must be "none", "auto", "required", a function or `allowed_tools`.')
-    names = list(tools) if named is None else [*dict.fromkeys(_name(own, "tool_choice") for own in named)]
+    names = (
+        list(tools) if named is None else [*dict.fromkeys(_tool_name(tool, "tool_choice") for tool in named)]
+    )
     if unknown := [name for name in names if name not in tools]:
         raise RequestError(f"`tool_choice` names {unknown[0]!r}, which is not in `tools`.")
-    if _MODES[mode] and not names:
+    if _MUST_CALL[mode] and not names:
         raise RequestError("`tool_choice` requires a call, but there are no `tools`.")
-    return [tools[name] for name in names], _MODES[mode]
+    return [tools[name] for name in names], _MUST_CALL[mode]
 
 
-def _schema(given: dict[str, Any]) -> Schema | None:
+def _response_schema(given: dict[str, Any]) -> Schema | None:
     _check_size(given, "response_format")
     if (kind := given.get("type")) == "text":
         return None
@@ -99,12 +102,15 @@ def _schema(given: dict[str, Any]) -> Schema | None:
 def read_form(
     chat: Chat, messages: Sequence[Message], prompts: PromptBuilder
 ) -> tuple[OutputFormat, list[Tool], list[str]]:
-    """With the tools that the model is to see, and the fields that it cannot honour."""
-    offered, choice = _by_name(chat.tools), chat.tool_choice or "auto"
-    tools, must_call = ([], False) if choice == "none" else _chosen(choice, offered)
+    """Check a chat's `tools`, `tool_choice` and `response_format`.
+
+    Returns the `OutputFormat`, the tools to show to the model, and the fields that this model cannot honour.
+    """
+    offered, choice = _tools_by_name(chat.tools), chat.tool_choice or "auto"
+    tools, must_call = ([], False) if choice == "none" else _allowed_tools(choice, offered)
     ignored = []
     if tools and not prompts.shows_tools and not must_call and messages[-1]["role"] == "tool":
-        tools, ignored = [], ["tools"]  # It can answer from the result, and knows of nothing to call.
+        tools, ignored = [], ["tools"]  # The model can answer from the tool's result alone.
     if tools and not prompts.call_format:
         cause = (
             "writes calls in a way that QCFuse cannot read"
@@ -120,10 +126,10 @@ def read_form(
         tools,
         must_call,
         several=chat.parallel_tool_calls and not one_named,
-        schema=_schema(chat.response_format),
+        schema=_response_schema(chat.response_format),
         bars_calls=not tools
         and "tools" not in chat.chat_template_kwargs
-        and any("tool_calls" in own for own in messages),
+        and any("tool_calls" in message for message in messages),
     )
     if messages[-1]["role"] == "assistant" and messages[-1]["content"] and (form.schema or must_call):
         raise RequestError(
@@ -131,20 +137,15 @@ def read_form(
         )
     if form.is_strict and prompts.call_format and prompts.call_format.markup.middle is None:
         ignored.append("strict")
-    # A model that sees no tool calls none. If one is forced it sees all, so that the prefix cache serves.
+    # A model that sees no tool calls none. For a forced call it sees all, to keep the prefix cache hit.
     return form, list(offered.values()) if must_call else tools, ignored
 
 
-# A request to the Responses API, as the chat that it stands for.
-
-_LOGPROBS = "message.output_text.logprobs"
-
-
-def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One turn of the assistant's comes as several items: its reasoning, its text and each call."""
+def _items_to_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turn Responses API items into chat messages, merging an assistant turn's reasoning, text and calls."""
     messages: list[dict[str, Any]] = []
 
-    def turn(*, has_text: bool = False) -> dict[str, Any]:
+    def assistant_turn(*, has_text: bool = False) -> dict[str, Any]:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or (has_text and last["content"] is not None):
             messages.append({"role": "assistant", "content": None, "tool_calls": []})
@@ -153,11 +154,11 @@ def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for number, item in enumerate(items, 1):
         kind = item.get("type") or "message"
         if kind == "message" and item.get("role") == "assistant":
-            turn(has_text=True)["content"] = item.get("content")
+            assistant_turn(has_text=True)["content"] = item.get("content")
         elif kind == "message":
             messages.append(item)
         elif kind == "function_call":
-            turn()["tool_calls"].append({"id": item.get("call_id"), "function": item})
+            assistant_turn()["tool_calls"].append({"id": item.get("call_id"), "function": item})
         elif kind == "function_call_output":
             messages.append(
                 {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
@@ -165,7 +166,7 @@ def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif kind == "reasoning":
             parts = item["content"] if isinstance(item.get("content"), list) else []
             if thought := "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict)):
-                turn(has_text=True)["reasoning_content"] = thought
+                assistant_turn(has_text=True)["reasoning_content"] = thought
         else:
             raise RequestError(
                 f"Item {number} of `input` has the type {kind!r:.80}, which is not supported. Nothing is "
@@ -174,50 +175,45 @@ def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+def _chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if tool.get("type") != "function" or "function" in tool:
         return tool
     return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type" and v is not None}}
 
 
 def as_chat(body: Respond) -> Chat:
+    """Convert a request to the Responses API into the equivalent chat."""
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    messages = _messages(items)
+    messages = _items_to_messages(items)
     if body.instructions:
         first = messages[0] if messages and messages[0].get("role") in ("system", "developer") else None
-        own = first.get("content") if first else []  # Many chat templates take only one system message.
-        parts = [body.instructions, *(own if isinstance(own, list) else [own or ""])]
+        content = first.get("content") if first else []  # Many templates allow only one system message.
+        parts = [body.instructions, *(content if isinstance(content, list) else [content or ""])]
         messages[: bool(first)] = [{"role": "system", "content": parts}]
     fields: dict[str, Any] = {name: getattr(body, name) for name in Asking.model_fields} | {
         "messages": messages,
-        "tools": list(map(_tool, body.tools)),
+        "tools": list(map(_chat_tool, body.tools)),
         "response_format": body.text.format,
         "max_tokens": body.max_output_tokens or body.max_tokens,
         "reasoning_effort": body.reasoning.effort or body.reasoning_effort,
-        "logprobs": bool(body.top_logprobs) or _LOGPROBS in body.include,
+        "logprobs": bool(body.top_logprobs) or _INCLUDE_LOGPROBS in body.include,
     }
     return Chat.model_construct(**fields)
 
 
-# From the body of a chat or a completion, and the service's defaults, to a `Query`.
-
-_SAMPLING = {"top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"}
-_FOR_PASSAGES = {"documents", "query", "template", "filter", "min_score"}
-
-
-def _shared(body: Chat | Completion, defaults: Defaults, tenant: str) -> dict[str, Any]:
+def _common_fields(body: Chat | Completion, defaults: Defaults, tenant: str) -> dict[str, Any]:
     resolve_method(method := body.method or defaults.method)
-    sampling = body.model_dump(include=_SAMPLING, exclude_none=True)
+    sampling = body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     if body.top_k == -1:
         sampling["top_k"] = 0
     if body.top_p == 0:
         sampling |= {"top_p": 1.0, "top_k": 1}
-    longest = body.max_completion_tokens or body.max_tokens or MAX_TOKENS
+    limit = body.max_completion_tokens or body.max_tokens or MAX_TOKENS
     return {
         "method": method,
         "ratio": body.ratio,
-        "max_tokens": MAX_TOKENS if longest == -1 else min(longest, MAX_TOKENS),
-        # Several answers that are all the same would be of no use.
+        "max_tokens": MAX_TOKENS if limit == -1 else min(limit, MAX_TOKENS),
+        # With n > 1 the default is to sample, since greedy answers would all be the same.
         "temperature": float(body.n > 1) if body.temperature is None else body.temperature,
         "on_miss": body.on_miss,
         "tenant": tenant,
@@ -228,7 +224,7 @@ def _shared(body: Chat | Completion, defaults: Defaults, tenant: str) -> dict[st
 
 
 def _template_variables(chat: Chat, tools: list[Tool]) -> dict[str, Any]:
-    """Clients have several ways to turn thinking off. The template's own variables come first."""
+    """The chat template's variables. Of the many ways to switch thinking, `chat_template_kwargs` wins."""
     thinks = chat.enable_thinking
     if thinks is None and chat.thinking:
         thinks = chat.thinking.type != "disabled"
@@ -241,7 +237,7 @@ def _template_variables(chat: Chat, tools: list[Tool]) -> dict[str, Any]:
 def chat_query(
     chat: Chat, defaults: Defaults, tenant: str, prompts: PromptBuilder
 ) -> tuple[Query, list[str]]:
-    """With the fields that this model cannot honour."""
+    """Build a chat's `Query`. Also returns the fields that this model cannot honour."""
     if chat.top_logprobs and not chat.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.")
     messages = as_messages(chat.messages, None)
@@ -251,12 +247,12 @@ def chat_query(
             "A final assistant message is always continued, and any other is answered. Leave out "
             "`continue_final_message` and `add_generation_prompt`."
         )
-    wants_passages = any(getattr(chat, field) for field in _FOR_PASSAGES)
+    wants_passages = any(getattr(chat, field) for field in _PASSAGE_FIELDS)
     context = chat.context or ("retrieve" if wants_passages else defaults.context)
     form, shown, ignored = read_form(chat, messages, prompts)
     query = Query.of(
         messages,
-        **_shared(chat, defaults, tenant),
+        **_common_fields(chat, defaults, tenant),
         context=context,
         template=chat.template or (defaults.template if context == "retrieve" else None),
         passages=chat.documents,
@@ -277,7 +273,7 @@ def completion_query(completion: Completion, defaults: Defaults, tenant: str) ->
     return Query(
         messages=[],
         raw=completion.prompt,
-        **_shared(completion, defaults, tenant),
+        **_common_fields(completion, defaults, tenant),
         context="find" if (completion.context or defaults.context) == "find" else "none",
         top_logprobs=0 if completion.logprobs is None else max(completion.logprobs, 1),
     )

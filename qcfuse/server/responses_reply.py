@@ -1,4 +1,4 @@
-"""An answer in the shape of OpenAI's Responses API, whole or as its events."""
+"""Formatting an answer for OpenAI's Responses API, whole or streamed."""
 
 import json
 import time
@@ -10,12 +10,14 @@ from qcfuse.prompt.tool_calls import Call
 from qcfuse.server.chat_reply import Asked, Event, Json, call_id, new_id
 from qcfuse.server.schemas import Respond
 
-_PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
+_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponseReply:
+    """Builds the response object item by item, and emits the event for each change to it."""
+
     def __init__(self, asked: Asked, body: Respond) -> None:
-        self._asked, self._logprobs, self._numbers = asked, asked.logprobs(), count()
+        self._info, self._logprobs, self._sequence = asked, asked.logprobs(), count()
         self._unsent: list[str] = []
         self._output: list[Json] = []
         self._reasoning_tokens = 0
@@ -34,7 +36,7 @@ class ResponseReply:
             **body.model_dump(include={"temperature", "top_p", "tools", "text", "reasoning"}),
         }
         for kind in ("created", "in_progress"):
-            self._tell(kind, response=self._response)
+            self._emit(kind, response=self._response)
 
     def take(self, stream: Generation, event: Event) -> str:
         piece, step = event
@@ -45,7 +47,7 @@ class ResponseReply:
         if piece.text or listed["content"] or (step is None and not self._output and not piece.calls):
             self._write("message", piece.text, logprobs=listed["content"])
         for call in piece.calls:
-            self._call(call)
+            self._write_call(call)
         if step is None:
             self._finish(stream)
         return self._flush()
@@ -59,7 +61,7 @@ class ResponseReply:
             }
             # OpenAI's client raises on an event that has `error`.
             self._send({**error, **failure, "type": "error"})
-        self._tell(self._response["status"], response=self._response)
+        self._emit(self._response["status"], response=self._response)
         return self._flush()
 
     def whole(self) -> Json:
@@ -68,9 +70,9 @@ class ResponseReply:
     def _finish(self, stream: Generation) -> None:
         assert stream.answer
         is_cut = stream.answer.finish_reason == "length"
-        self._close(status := "incomplete" if is_cut else "completed")
+        self._close_item(status := "incomplete" if is_cut else "completed")
         prompt, written = len(stream.request.prompt.tokens), len(stream.taken)
-        self._response |= self._asked.extra(stream) | {
+        self._response |= self._info.extra(stream) | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
@@ -83,28 +85,28 @@ class ResponseReply:
         }
 
     def _write(self, kind: str, text: str, **lists: list[Json]) -> None:
-        if not self._output or (self._output[-1]["type"], self._output[-1]["status"]) != (
-            kind,
-            "in_progress",
-        ):
+        last = self._output[-1] if self._output else None
+        if last is None or (last["type"], last["status"]) != (kind, "in_progress"):
             is_message = kind == "message"
-            own: Json = {"role": "assistant"} if is_message else {"summary": []}
-            self._open({"id": new_id("msg_" if is_message else "rs_"), "type": kind, "content": [], **own})
+            extra: Json = {"role": "assistant"} if is_message else {"summary": []}
+            self._open_item(
+                {"id": new_id("msg_" if is_message else "rs_"), "type": kind, "content": [], **extra}
+            )
             part = {
-                "type": _PARTS[kind],
+                "type": _PART_TYPES[kind],
                 "text": "",
                 **({"annotations": [], "logprobs": []} if is_message else {}),
             }
             self._output[-1]["content"].append(part)
-            self._tell("content_part.added", **self._place(content_index=0), part=part)
+            self._emit("content_part.added", **self._item_ref(content_index=0), part=part)
         part = self._output[-1]["content"][0]
         part["text"] += text
         for name, more in lists.items():
             part[name] += more
-        self._tell(f"{part['type']}.delta", **self._place(content_index=0), delta=text, **lists)
+        self._emit(f"{part['type']}.delta", **self._item_ref(content_index=0), delta=text, **lists)
 
-    def _call(self, call: Call) -> None:
-        self._open(
+    def _write_call(self, call: Call) -> None:
+        self._open_item(
             {
                 "id": new_id("fc_"),
                 "type": "function_call",
@@ -114,34 +116,34 @@ class ResponseReply:
             }
         )
         self._output[-1]["arguments"] = call.arguments
-        self._tell("function_call_arguments.delta", **self._place(), delta=call.arguments)
-        self._tell("function_call_arguments.done", **self._place(), **call._asdict())
-        self._close()
+        self._emit("function_call_arguments.delta", **self._item_ref(), delta=call.arguments)
+        self._emit("function_call_arguments.done", **self._item_ref(), **call._asdict())
+        self._close_item()
 
-    def _open(self, item: Json) -> None:
-        self._close()
+    def _open_item(self, item: Json) -> None:
+        self._close_item()
         self._output.append(item | {"status": "in_progress"})
-        self._tell("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
+        self._emit("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
-    def _close(self, status: str = "completed") -> None:
+    def _close_item(self, status: str = "completed") -> None:
         if not self._output or (item := self._output[-1])["status"] != "in_progress":
             return
         item["status"] = status
         for part in item.get("content", ()):
             whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-            self._tell(f"{part['type']}.done", **self._place(content_index=0), **whole)
-            self._tell("content_part.done", **self._place(content_index=0), part=part)
-        self._tell("output_item.done", output_index=len(self._output) - 1, item=item)
+            self._emit(f"{part['type']}.done", **self._item_ref(content_index=0), **whole)
+            self._emit("content_part.done", **self._item_ref(content_index=0), part=part)
+        self._emit("output_item.done", output_index=len(self._output) - 1, item=item)
 
-    def _place(self, **more: int) -> Json:
+    def _item_ref(self, **more: int) -> Json:
         return {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1, **more}
 
-    def _tell(self, kind: str, **fields: Any) -> None:
+    def _emit(self, kind: str, **fields: Any) -> None:
         self._send({"type": f"response.{kind}", **fields})
 
     def _send(self, event: Json) -> None:
-        """It is written out at once, since the items in it go on changing."""
-        data = json.dumps(event | {"sequence_number": next(self._numbers)})
+        """Queue an event. It is serialised at once, since the items in it go on changing."""
+        data = json.dumps(event | {"sequence_number": next(self._sequence)})
         self._unsent.append(f"event: {event['type']}\ndata: {data}\n\n")
 
     def _flush(self) -> str:

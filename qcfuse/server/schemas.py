@@ -26,19 +26,19 @@ MAX_FIELDS = 128
 MAX_LABEL_CHARACTERS = 4096
 MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 512 << 10
-"""Of all tools together, and of an answer's schema."""
+"""The limit on all tools together, and separately on an answer's schema."""
 MAX_CHOICES = 128
 MAX_PASSAGES = 256
 MAX_PASSAGE_CHARACTERS = 200_000
 MAX_MESSAGES = 1024
 MAX_TOKENS = 32768
-"""In one answer. A request may allow more."""
+"""The most tokens in one answer. A request that asks for more is capped at this."""
 MAX_METADATA_BYTES = 16 << 10
 
 
 _TEXT = {"type": "text"}
 
-# Only describes. `as_messages` does the checking, for Python's callers too.
+# This only documents a message in OpenAPI. `as_messages` does the checking, for Python's callers too.
 _MESSAGE = {
     "type": "object",
     "required": ["role"],
@@ -52,6 +52,8 @@ MethodName = Annotated[str, AfterValidator(without_paths)]
 
 
 class Body(BaseModel):
+    """A strictly validated JSON object, in which null counts as absent."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -64,8 +66,8 @@ class Body(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
-def _small_json(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Metadata comes back in replies, so it must be able to."""
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Check that metadata is small and is valid JSON, since replies send it back."""
     if nests_too_deeply(metadata):
         raise ValueError(f"metadata may be nested {MAX_METADATA_DEPTH} deep at most")
     if len(json.dumps(metadata, allow_nan=False, ensure_ascii=False).encode()) > MAX_METADATA_BYTES:
@@ -91,7 +93,7 @@ def _one_prompt(prompt: Any) -> Any:
     return check_text(prompt, "A prompt that is not a list of token ids")
 
 
-def _switch_as_count(value: Any) -> Any:
+def _bool_as_count(value: Any) -> Any:
     return (1 if value else None) if isinstance(value, bool) else value
 
 
@@ -111,8 +113,8 @@ class Document(Body):
     text: str = Field(min_length=1)
     title: Label | None = None
     id: Name | None = None
-    metadata: Annotated[dict[str, Any], AfterValidator(_small_json)] = Field(default_factory=dict)
-    # Taken so that a reply's sources can be sent back as they came.
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] = Field(default_factory=dict)
+    # These are accepted so that a client can send a reply's sources back unchanged.
     path: Label | None = None
     score: float | None = None
     number: int | None = None
@@ -142,13 +144,13 @@ class Precompute(Forget):
 
 
 class ClientBody(Body):
-    """As OpenAI's clients and their kin write it. They often add fields, and most are labels or hints."""
+    """A body from an OpenAI client. Unknown fields are ignored, unless they would change the answer."""
 
     _unknown: tuple[str, ...] = ()
 
     @model_validator(mode="wrap")
     @classmethod
-    def _set_aside_what_is_harmless(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _drop_harmless_fields(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(data, dict) or len(data) > MAX_FIELDS:
             return validate(data)
         kept, unknown = {}, []
@@ -167,9 +169,9 @@ class ClientBody(Body):
 
     @property
     def ignored(self) -> list[str]:
-        """The fields that we do not know."""
+        """The names of the unknown fields that were ignored, including nested ones."""
         parts = ((name, part) for name, part in self if isinstance(part, ClientBody))
-        return [*self._unknown, *(f"{name}.{own}" for name, part in parts for own in part.ignored)]
+        return [*self._unknown, *(f"{name}.{field}" for name, part in parts for field in part.ignored)]
 
 
 class StreamOptions(ClientBody):
@@ -177,7 +179,7 @@ class StreamOptions(ClientBody):
 
 
 class ChunkOptions(StreamOptions):
-    """A response has no place for its usage before its end, as a chat's or a completion's chunks have."""
+    """The stream options of a chat or a completion, whose every chunk can carry the usage."""
 
     continuous_usage_stats: bool = False
 
@@ -187,7 +189,7 @@ class Thinking(BaseModel):
 
 
 class Generate(ClientBody):
-    """What a chat and a completion share."""
+    """The fields that every request to generate text has."""
 
     model: Label | None = None
     stream: bool = False
@@ -214,7 +216,7 @@ class Generate(ClientBody):
 
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Format = Annotated[
-    dict[str, Any], BeforeValidator(lambda own: {"type": own} if isinstance(own, str) else own or _TEXT)
+    dict[str, Any], BeforeValidator(lambda form: {"type": form} if isinstance(form, str) else form or _TEXT)
 ]
 
 
@@ -222,11 +224,11 @@ class Completion(Generate):
     stream_options: ChunkOptions = ChunkOptions()
     n: Choices = 1
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
-    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_switch_as_count)] = None
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_bool_as_count)] = None
 
 
 class Asking(Generate):
-    """What a chat and a request for a response share."""
+    """The fields that a chat shares with a request to the Responses API."""
 
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Tools = Field(default_factory=list)
@@ -266,10 +268,12 @@ class Reasoning(ClientBody):
 
 
 class Respond(Asking):
+    """A request to the Responses API."""
+
     input: str | Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Longest | None = None
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     include: list[Name] = Field(default_factory=list, max_length=64)
-    metadata: Annotated[dict[str, Any], AfterValidator(_small_json)] = Field(default_factory=dict)
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""`/v1/search`."""
+"""The `/v1/search` route, which retrieves chunks and generates nothing."""
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse

@@ -1,4 +1,4 @@
-"""What the routes share: the runtime, the threads that it runs on, the defaults and the auditor."""
+"""What the routes share: the runtime, the threads that it runs on, the grammar validator and the defaults."""
 
 import json
 import re
@@ -34,17 +34,17 @@ from qcfuse.utils.hashing import digest
 T = TypeVar("T")
 
 
-# The threads that the runtime runs on, and the three ways to get time on them.
-
-
 _TIME_SLICE_S = 3.0
+_COMPILE_TIMEOUT_S = 0.5
+_LOCATION = re.compile(r"^at \d+\(\d+\): ")
 
 
 class Workers:
-    """An engine in this process gets one thread, on which tenants take turns a prefill or a token at a time.
+    """Schedules the runtime's work on threads, fairly among tenants, with requests before background work.
 
-    More would not be faster, and each would start an OpenMP team that slows the others. For one in
-    another process we only wait, so it gets a thread for each running request, and one for background work.
+    An in-process engine gets one thread, on which tenants take turns a prefill or a token at a time. More
+    would not be faster, and each would start an OpenMP team that slows the others. For an engine in another
+    process the threads only wait, so there is one for each running request and one for background work.
     """
 
     def __init__(self, running: int, tenants: int = 1, *, in_process: bool = True) -> None:
@@ -54,88 +54,79 @@ class Workers:
         self._running = FairQueue(running, most=running - (tenants > 1))
         self._indexing = IdleQueue(self._running.idle_for, quiet_s=0.05, share=0.2)
         self._audits = for_audits(self._running.idle_for)
-        self._one_step = anyio.Lock()
+        self._step_lock = anyio.Lock()
 
     def load(self, work: Callable[[], T]) -> T:
-        """Starting another process takes minutes, and only the main thread hears Ctrl-C."""
+        """Load the engine. A separate process starts from the main thread, so that Ctrl-C can stop it."""
         return self.pool.submit(work).result() if self._in_process else work()
 
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def running(self, tenant: str) -> AbstractAsyncContextManager[None]:
-        """A place for a request that somebody is waiting for. It makes its `call`s within."""
+        """Wait for one of the slots for running requests. A request holds it while it makes its `call`s."""
         return self._running.place(tenant)
 
     def is_overdue(self, since: float) -> bool:
-        """Whether a request that has run since that time should let one that waits have its place."""
+        """Whether a request has used up a time slice that began at `since`, while another is waiting."""
         return self._running.is_wanted and monotonic() - since >= _TIME_SLICE_S
 
     async def call(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
-        """Once begun, it runs to its end even if the client leaves, since a thread cannot be stopped."""
+        """Run `work` on a worker thread. Once begun it is not cancelled, since a thread cannot be stopped."""
         async with self._threads.place(tenant):
             with anyio.CancelScope(shield=True):
                 result = await wrap_future(self.pool.submit(work, *args))
         return result
 
     async def index(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
-        """One short step of a change to the store."""
-        async with self._indexing.step(tenant), self._one_step:
+        """Run one short step of a change to the store, at a lower priority than requests."""
+        async with self._indexing.step(tenant), self._step_lock:
             return await self.call(tenant, work, *args)
 
     async def audit(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
-        """One pass of an audit. The service makes no change to the store meanwhile."""
-        async with self._audits.step(tenant), self._one_step:
+        """Run one pass of an audit in idle time. The service makes no change to the store meanwhile."""
+        async with self._audits.step(tenant), self._step_lock:
             return await self.call(tenant, work, *args)
 
 
-# Trying a caller's grammar before an engine is given it.
-#
-# No limit on a schema's size bounds the work of compiling it: a few kilobytes of patterns can take minutes, in
-# a thread that nothing can stop. So it is first compiled in a process of its own.
-
-_COMPILE_S = 0.5
-_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")
-
-
 class GrammarValidator:
-    """One grammar is tried at a time, and tenants take turns."""
+    """Compiles a caller's grammar in a subprocess with a time limit, before an engine is given it.
+
+    A few kilobytes of patterns can take minutes to compile, in a thread that nothing can stop, so a size
+    limit is not enough. One grammar is compiled at a time, and tenants take turns.
+    """
 
     def __init__(self) -> None:
-        self._turns = FairQueue(1)
-        self._verdicts: LRUCache[str, tuple[bool, list[str]]] = LRUCache(1024)
+        self._queue = FairQueue(1)
+        self._results: LRUCache[str, tuple[bool, list[str]]] = LRUCache(1024)
 
     async def vet(self, tenant: str, grammar: str) -> list[str]:
-        """Raises if it cannot be followed. Otherwise it says what of its schemas will not be enforced."""
-        if (name := digest(tenant, grammar)) not in self._verdicts:
-            async with self._turns.place(tenant):
-                self._verdicts[name] = self._verdicts.get(name) or await _compile(grammar)
-        failed, messages = self._verdicts[name]
+        """Raise if the grammar is unusable. Otherwise return warnings about what will not be enforced."""
+        if (key := digest(tenant, grammar)) not in self._results:
+            async with self._queue.place(tenant):
+                self._results[key] = self._results.get(key) or await _compile(grammar)
+        failed, messages = self._results[key]
         if failed:
             raise RequestError(f"A JSON schema in the request cannot be followed: {messages[0]}.")
         return messages
 
 
 async def _compile(grammar: str) -> tuple[bool, list[str]]:
-    command = [sys.executable, "-P", compile_grammar.__file__, str(_COMPILE_S)]
+    command = [sys.executable, "-P", compile_grammar.__file__, str(_COMPILE_TIMEOUT_S)]
     done = await anyio.run_process(command, input=grammar.encode(), check=False)
     if done.returncode == -signal.SIGPROF:
-        return True, [f"it takes over {_COMPILE_S:g} seconds to compile. Make it smaller or simpler"]
+        return True, [f"it takes over {_COMPILE_TIMEOUT_S:g} seconds to compile. Make it smaller or simpler"]
     if done.returncode:
         raise QCFuseError(f"llguidance failed with status {done.returncode}. Check that it is installed.")
     failed, messages = json.loads(done.stdout)
-    messages = [own for own in messages if not own.startswith("no tokenizer")]  # The token ids are our own.
-    return failed, [
-        _PLACE_IN_GRAMMAR.sub("", own).partition("\n")[0][:200].rstrip(".") for own in messages[:16]
-    ]
-
-
-# What the routes share: the runtime, the threads that it runs on, the defaults and the auditor.
+    # It warns that it has no tokenizer to check token ids with, but those ids come from us.
+    messages = [text for text in messages if not text.startswith("no tokenizer")]
+    return failed, [_LOCATION.sub("", text).partition("\n")[0][:200].rstrip(".") for text in messages[:16]]
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """What a request gets unless it gives a value of its own."""
+    """The settings that a request gets unless it gives its own."""
 
     context: str = "retrieve"
     method: str = DEFAULT_METHOD
@@ -144,11 +135,14 @@ class Defaults:
 
     @property
     def steered_from(self) -> float:
+        """The highest floor for a ratio that the audits choose: the operator's ratio, or else 1."""
         return 1.0 if self.ratio is None else self.ratio
 
 
 @dataclass(eq=False)
 class Service:
+    """The state of a running service, which the routes receive through `Shared`."""
+
     runtime: Runtime
     workers: Workers
     metrics: Metrics
@@ -156,10 +150,10 @@ class Service:
     rollout: Rollout
     defaults: Defaults
     names: list[str]
-    _first_ratio: float
+    _initial_ratio: float
     grammar_validator: GrammarValidator = field(default_factory=GrammarValidator)
     _served: tuple[float, float] | None = None
-    """A default ratio, and what was last served in its place."""
+    """A default ratio and the ratio last served under it, for the metrics."""
 
     @classmethod
     def start(
@@ -172,18 +166,19 @@ class Service:
         target: Target | None = None,
         shadow: float = 0.0,
     ) -> "Service":
-        """`audit_rate` of the fused answers are audited. With a `target`, that moves the default ratio.
+        """Load and warm up the runtime.
 
-        With a `shadow` share, all answers are exact, and so many of them are fused and audited afterwards.
+        `audit_rate` is the share of fused answers to audit, and with a `target` the audits move the default
+        ratio. If `shadow` is above 0, all answers are exact, and that share is fused and audited afterwards.
         """
         runtime, metrics, defaults = workers.load(load), Metrics(), defaults or Defaults()
         try:
-            ratio = workers.pool.submit(_get_ready, runtime, defaults).result()
+            ratio = workers.pool.submit(_warm_up, runtime, defaults).result()
         except BaseException:
             workers.close()
             runtime.close()
             raise
-        if target:  # Below its floor, a ratio would only seem to fall.
+        if target:  # A ratio below the model's floor would be served at the floor anyway.
             low = runtime.usual_ratio(defaults.method, target.low, defaults.steered_from)
             target = target._replace(low=low, high=max(low, target.high))
         auditor = Auditor(metrics, shadow or audit_rate, Controller(ratio, target) if target else None)
@@ -197,43 +192,43 @@ class Service:
             [*dict.fromkeys(names)] or [runtime.spec.name],
             ratio,
         )
-        metrics.ratio.set_function(service._last_served)
+        metrics.ratio.set_function(service._reported_ratio)
         return service
 
-    def _last_served(self) -> float:
+    def _reported_ratio(self) -> float:
         return self._served[1] if self._served and self._served[0] == self.ratio else self.ratio
 
     @property
     def ratio(self) -> float:
-        """For a request that gives none, if its context is long."""
-        return self.auditor.controller.ratio if self.auditor.controller else self._first_ratio
+        """The current default ratio, as it applies to a long context."""
+        return self.auditor.controller.ratio if self.auditor.controller else self._initial_ratio
 
     def note_served(self, ratio: float) -> None:
-        """To a request that gave none."""
+        """Record the ratio that was used for a request that gave none."""
         self._served = self.ratio, ratio
 
     async def compare(self, tenant: str, request: EngineRequest) -> Comparison | None:
-        """One audit."""
+        """Audit a request: score it fused and with full prefill. None if the cache epoch has changed."""
 
-        def scored(own: EngineRequest) -> Tensor | None:
-            if self.runtime.remover.epoch(tenant) != own.epoch:
+        def score(variant: EngineRequest) -> Tensor | None:
+            if self.runtime.remover.epoch(tenant) != variant.epoch:
                 return None
-            prefill, logprobs = self.runtime.engine.score(own)
-            require_fused(own, prefill)
+            prefill, logprobs = self.runtime.engine.score(variant)
+            require_fused(variant, prefill)
             return logprobs
 
-        fused = await self.workers.audit(tenant, scored, request)
-        full = await self.workers.audit(tenant, scored, unfused(request))
+        fused = await self.workers.audit(tenant, score, request)
+        full = await self.workers.audit(tenant, score, unfused(request))
         return (
             None if fused is None or full is None else await self.workers.call(tenant, compare, full, fused)
         )
 
     def model_name(self, asked: str | None) -> str:
-        """The name that a reply carries."""
-        own = self.runtime.spec.name
+        """The model name that a reply carries. An unknown name gets status 404."""
+        loaded = self.runtime.spec.name
         if asked in self.names:
             return str(asked)
-        if asked and asked not in (own, Path(own).name, "default", "qcfuse"):
+        if asked and asked not in (loaded, Path(loaded).name, "default", "qcfuse"):
             raise HTTPException(
                 404,
                 f"There is no model {asked[:80]!r} here. Ask for {self.names[0]!r}, or start the service "
@@ -246,8 +241,8 @@ class Service:
         self.runtime.close()
 
 
-def _get_ready(runtime: Runtime, defaults: Defaults) -> float:
-    """Returns the first default ratio."""
+def _warm_up(runtime: Runtime, defaults: Defaults) -> float:
+    """Check the default method, warm up the engine, and return the initial default ratio."""
     check_depth(resolve_method(defaults.method), runtime.spec.layers)
     runtime.engine.warm_up()
     runtime.announce()

@@ -1,4 +1,4 @@
-"""What the service does with a request that it has answered exactly, during a rollout."""
+"""Following up a request that a rollout answered with full prefill: learning from it, and shadow prefill."""
 
 import asyncio
 import json
@@ -18,30 +18,30 @@ from qcfuse.utils.trace import Trace
 
 log = logging.getLogger(__name__)
 
-_following: set[asyncio.Task[None]] = set()
-"""The event loop alone would not keep a task alive."""
+_tasks: set[asyncio.Task[None]] = set()
+"""The running tasks. The event loop holds only weak references to them."""
 
 
 def conversation_of(query: Query) -> str:
-    """A hash of the messages up to the user's first, which later turns repeat, or of a raw prompt."""
-    first = next((at for at, message in enumerate(query.messages) if message["role"] == "user"), 0)
+    """Identify a conversation by a hash of its raw prompt, or of its messages up to the user's first."""
+    first = next((index for index, message in enumerate(query.messages) if message["role"] == "user"), 0)
     opening = query.messages[: first + 1] if query.raw is None else query.raw
     return digest(query.tenant, query.salt, json.dumps(opening, sort_keys=True, default=str))
 
 
 def follow_exact(service: Service, query: Query, exact: Generation) -> None:
     """Let the cache learn from the request, and in shadow mode offer it to be fused in spare time."""
-    _following.add(task := asyncio.create_task(_follow(service, query, exact)))
-    task.add_done_callback(_done)
+    _tasks.add(task := asyncio.create_task(_learn_and_shadow(service, query, exact)))
+    task.add_done_callback(_on_done)
 
 
-def _done(task: asyncio.Task[None]) -> None:
-    _following.discard(task)
+def _on_done(task: asyncio.Task[None]) -> None:
+    _tasks.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.warning("Nothing was learned from an exact request: %s", error)
 
 
-async def _follow(service: Service, query: Query, exact: Generation) -> None:
+async def _learn_and_shadow(service: Service, query: Query, exact: Generation) -> None:
     runtime, tenant = service.runtime, query.tenant
 
     def learn() -> Request | None:
@@ -54,7 +54,7 @@ async def _follow(service: Service, query: Query, exact: Generation) -> None:
             runtime.engine.encode_later(request.prompt.chunks, request.encode_params)
         return request
 
-    def rehearse(request: Request) -> ShadowPrefill | None:
+    def shadow_prefill(request: Request) -> ShadowPrefill | None:
         if runtime.remover.epoch(tenant) != request.epoch:
             return None
         started, steps = perf_counter(), runtime.engine.generate(request, Trace())
@@ -65,5 +65,5 @@ async def _follow(service: Service, query: Query, exact: Generation) -> None:
 
     if (request := await service.workers.call(tenant, learn)) and service.rollout.shadows:
         assert exact.answer
-        timed = partial(service.workers.audit, tenant, rehearse)
+        timed = partial(service.workers.audit, tenant, shadow_prefill)
         service.auditor.shadow(request, exact.answer.token_ids, timed, partial(service.compare, tenant))

@@ -1,7 +1,8 @@
-"""From a file to sections of text, by its extension.
+"""Readers, which turn a file's bytes into sections of text. `reader_for` picks one by the extension.
 
-Chunks never span two sections, and inherit their section's title and metadata. Each reader imports
-its parsing library when it is called, so that the command starts quickly.
+Chunks never span two sections, and inherit their section's title and metadata. Each reader imports its
+parsing library when it is called, so that the command starts quickly. Most files here are named after their
+format; table.py reads CSV, and office.py, formatting.py and pdf_layout.py are helpers.
 """
 
 import re
@@ -24,7 +25,7 @@ from qcfuse.types import Passage
 READERS_VERSION = "4"
 """Raise it when a reader or the chunker improves: indexing then reads every file again."""
 
-_DOCUMENTS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {
+_DOCUMENT_READERS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {
     ".txt": read_text,
     ".md": read_markdown,
     ".markdown": read_markdown,
@@ -42,7 +43,7 @@ _DOCUMENTS: dict[str, Callable[[bytes, Warn], Sequence[Passage]]] = {
     ".csv": read_table,
     ".tsv": read_table,
 }
-_CODE = (
+_CODE_EXTENSIONS = (
     ".bash .bat .c .cc .cfg .cjs .clj .cmake .conf .cpp .cs .css .cu .cuh .cxx .dart .erl .ex .exs .f90 "
     ".go .gradle .graphql .groovy .h .hpp .hs .ini .java .jl .js .jsx .kt .kts .lua .m .mjs .mk .ml .php "
     ".pl .proto .ps1 .py .pyi .r .rb .rs .scala .scss .sh .sql .svelte .swift .tex .tf .toml .ts .tsx .vb "
@@ -50,20 +51,20 @@ _CODE = (
 )
 _CODE_NAMES = {"dockerfile", "makefile"}
 
-READERS = _DOCUMENTS | dict.fromkeys(_CODE.split(), read_text)
+READERS = _DOCUMENT_READERS | dict.fromkeys(_CODE_EXTENSIONS.split(), read_text)
 
 
 def reader_for(path: Path, warn: Warn | None = None) -> Callable[[bytes], list[Passage]]:
-    """Warnings are logged under the file's name, unless `warn` takes them."""
+    """The function that reads this file. Warnings go to `warn`, or else to the log."""
     extension = ".log" if re.search(r"\.log[.-][\d_-]+$", path.name.lower()) else path.suffix.lower()
     reader = read_text if path.name.lower() in _CODE_NAMES else READERS.get(extension)
     if reader is None:
-        raise DocumentError(f"its type is not supported; convert it to one of {', '.join(_DOCUMENTS)}")
-    name = None if extension in _DOCUMENTS else path.name.encode(errors="replace").decode()
+        raise DocumentError(f"its type is not supported; convert it to one of {', '.join(_DOCUMENT_READERS)}")
+    name = None if extension in _DOCUMENT_READERS else path.name.encode(errors="replace").decode()
     return lambda data: [_tidied(section, name) for section in reader(data, warn or warner(path))]
 
 
 def _tidied(section: Passage, code_file: str | None) -> Passage:
-    """Source code has its file's name for a title."""
+    """Normalise a section's text and title. Source code gets its file's name as a title."""
     text, title = tidy(section.text), " ".join(tidy(section.title or "").split())
     return replace(section, text=text or title, title=(title or code_file) if text else None)

@@ -1,4 +1,4 @@
-"""Word documents, by way of Anydoc and HTML. What Anydoc would drop is first written out as text."""
+"""Reading Word files through Anydoc and HTML. What Anydoc would drop is first rewritten as plain text."""
 
 import email.policy
 import re
@@ -14,9 +14,9 @@ from qcfuse.rag.readers.html import parse_html, read_html
 _OFF = ("0", "false", "off")
 _PAGE_NUMBER = re.compile(r"(?:[\W\d]|page|of)*", re.IGNORECASE)
 _WRAPPERS = ("sdt", "sdtContent", "customXml", "smartTag")
-"""Content controls and their kin, which may stand around runs, paragraphs, cells or rows."""
+"""Content controls and similar tags, which may wrap runs, paragraphs, cells or rows."""
 _IMPORT = re.compile("\ufdd0([0-9]+)\ufdd0")
-"""Stands for an imported part, by its number."""
+"""The placeholder for an imported part, which holds the part's number."""
 
 
 def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Section]:
@@ -33,7 +33,7 @@ def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Secti
         for name, root in roots.items():
             etree.strip_elements(root, "{*}sdtPr", "{*}sdtEndPr", "{*}customXmlPr", "{*}smartTagPr")
             etree.strip_tags(root, *(f"{{*}}{wrapper}" for wrapper in _WRAPPERS))
-            _spell_out(root, styles)
+            _rewrite_formatting(root, styles)
             if not is_import:
                 _mark_imports(root, parts, name, imported, warn)
             parts[name] = etree.tostring(root)
@@ -42,7 +42,7 @@ def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Secti
         markup += "".join(
             f"<p>[{escape(note.id)}] {office.as_html(note.blocks)[3:]}" for note in document.notes
         )
-        markup += _margins([parts[name] for name in named("header|footer")])
+        markup += _headers_and_footers([parts[name] for name in named("header|footer")])
 
         def holds(*tags: str) -> bool:
             return any(root.find(f".//{{*}}{tag}") is not None for root in roots.values() for tag in tags)
@@ -54,18 +54,18 @@ def read_docx(data: bytes, warn: Warn, *, is_import: bool = False) -> list[Secti
             "some charts": office.has_unread_charts(parts),
         }
         office.warn_of(warn, lost)
-        own = parse_html(markup)
-        text = _IMPORT.sub(lambda found: imported[int(found[1])].text, own.text) if imported else own.text
-    return [replace(own, text=text, headers=own.headers.union(*(part.headers for part in imported)))]
+        body = parse_html(markup)
+        text = _IMPORT.sub(lambda found: imported[int(found[1])].text, body.text) if imported else body.text
+    return [replace(body, text=text, headers=body.headers.union(*(part.headers for part in imported)))]
 
 
 def _mark_imports(root: Any, parts: dict[str, bytes], name: str, imported: list[Section], warn: Warn) -> None:
-    """Report generators leave parts in other formats, which Word converts as it opens the file."""
+    """Read the parts in other formats that report generators embed, and leave a placeholder for each."""
     targets, size = office.related(parts, name), 0
     for chunk in root.findall(".//{*}altChunk"):
         target = targets.get(office.value(chunk, ".", "id"), "")
         check_unpacked_size(size := size + office.unpacked_size(data := parts.get(target, b"")))
-        if data and (section := _imported(target.rpartition(".")[2].lower(), data, warn)):
+        if data and (section := _read_import(target.rpartition(".")[2].lower(), data, warn)):
             word = chunk.tag.removesuffix("altChunk")
             chunk.clear()
             chunk.tag = f"{word}p"
@@ -75,7 +75,7 @@ def _mark_imports(root: Any, parts: dict[str, bytes], name: str, imported: list[
             imported.append(replace(section, text=f"{section.title or ''}\n\n{section.text}".strip()))
 
 
-def _imported(extension: str, data: bytes, warn: Warn) -> Section | None:
+def _read_import(extension: str, data: bytes, warn: Warn) -> Section | None:
     import anydoc
 
     if (kind := anydoc.format_from_bytes(data)) == "docx":
@@ -93,15 +93,17 @@ def _imported(extension: str, data: bytes, warn: Warn) -> Section | None:
     return Section(decode(data, warn)) if extension == "txt" else None
 
 
-def _margins(parts: list[bytes]) -> str:
-    """Each line of the pages' headers and footers once, less page numbers."""
+def _headers_and_footers(parts: list[bytes]) -> str:
+    """The distinct lines of the page headers and footers as HTML, without page numbers."""
     paragraphs = (paragraph for xml in parts for paragraph in office.parse(xml).iter("{*}p"))
-    lines = ("".join(one.text or " " for one in paragraph.iter("{*}t", "{*}tab")) for paragraph in paragraphs)
+    lines = (
+        "".join(node.text or " " for node in paragraph.iter("{*}t", "{*}tab")) for paragraph in paragraphs
+    )
     return "".join(f"<p>{escape(line)}" for line in dict.fromkeys(lines) if not _PAGE_NUMBER.fullmatch(line))
 
 
-def _spell_out(root: Any, styles: Any) -> None:
-    """Text may be hidden or in a font of symbols. A style, or a shift, may raise or lower it."""
+def _rewrite_formatting(root: Any, styles: Any) -> None:
+    """Rewrite as text what only formatting shows (symbols, superscripts), and drop hidden text."""
     by_id = {office.value(style, ".", "styleId"): style for style in styles.iterfind("{*}style")}
     word = root.tag[: root.tag.index("}") + 1]
 
@@ -120,12 +122,12 @@ def _spell_out(root: Any, styles: Any) -> None:
             office.value(next(run.iterancestors(f"{word}p"), None), "pPr/pStyle"),
         )
         looks = [*run.iterfind(f"{word}rPr/*"), *of_style(names[0]), *of_style(names[1])]
-        look = {office.name_of(one): one for one in reversed(looks)}
+        look = {office.name_of(setting): setting for setting in reversed(looks)}
         if "vanish" in look and office.value(look["vanish"]) not in _OFF:
             run.getparent().remove(run)
-        place, shift = office.value(look.get("vertAlign")), office.value(look.get("position")) or ""
+        alignment, shift = office.value(look.get("vertAlign")), office.value(look.get("position")) or ""
         lifted = re.fullmatch(r"[4-9]|\d\d", shift) and len(run.findtext(f"{word}t") or "") < 5
-        rise = 1 if lifted or place == "superscript" else -(place == "subscript")
+        rise = 1 if lifted or alignment == "superscript" else -(alignment == "subscript")
         office.mark(run, office.value(look.get("rFonts"), ".", "ascii"), rise)
     for element in list(root.iter(*(word + name for name in ("sym", "noBreakHyphen", "ruby", "fldChar")))):
         if text := _text_of(element):
@@ -136,7 +138,7 @@ def _spell_out(root: Any, styles: Any) -> None:
 
 
 def _text_of(element: Any) -> str:
-    """Of a symbol, a word with its reading above it, or a form's menu or tick box."""
+    """The text of a symbol, a non-breaking hyphen, a ruby annotation's base, or a form's menu or box."""
     if code := office.value(element, ".", "char"):
         return formatting.in_font(chr(int(code, 16)), office.value(element, ".", "font"))
     if choices := element.findall("{*}ffData/{*}ddList/{*}listEntry"):

@@ -1,4 +1,4 @@
-"""A table with merged cells, as lines in which every value stands under its column's name."""
+"""Plain text for what a page shows visually: superscripts, struck text, formulas, numbering and tables."""
 
 import re
 from bisect import bisect
@@ -7,8 +7,6 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from qcfuse.rag.files import check_cells, check_unpacked_size
-
-# Plain text for what a page shows by its looks: raised and struck text, formulas, ticks and numbering.
 
 _NO_EXPONENT = re.compile(r"st|nd|rd|th|er|re|e|ème|TM|SM|\[.*\]|[^\w+\u2212-]*|[ºª]")
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40, "x": 10}
@@ -27,12 +25,12 @@ _FONTS = {
 
 
 def raised(text: str) -> str:
-    """10^3, but 1st and Acme®."""
+    """Write a superscript: 10^3, but 1st and Acme® stay plain."""
     return text if _NO_EXPONENT.fullmatch(text.strip()) else _around(text, "^{}", grouped(text.strip()))
 
 
 def lowered(text: str, before: str) -> str:
-    """V_max and 101_2, but H2O, which is what people search for."""
+    """Write a subscript: V_max and 101_2, but H2O stays plain, since people search for that."""
     plain = not text.strip() or (text.strip().isdigit() and not before[-1:].isdigit())
     return text if plain else _around(text, "_{}", grouped(text.strip()))
 
@@ -42,10 +40,10 @@ def struck(text: str) -> str:
 
 
 def in_font(text: str, font: str | None) -> str:
-    """Symbol draws "m" as "μ", and Wingdings draws letters as signs."""
+    """Translate text in a symbol font to the characters shown. Symbol draws "m" as "μ", for example."""
     if not (table := _FONTS.get((font or "").lower())):
         return text
-    return "".join(table.get(ord(own) % 0xF000, own) for own in text)  # Word may add that to a code.
+    return "".join(table.get(ord(char) % 0xF000, char) for char in text)  # Word may add 0xF000 to a code.
 
 
 def box(ticked: bool) -> str:
@@ -61,7 +59,7 @@ def grouped(text: str) -> str:
 
 
 def filled(form: str, parts: Sequence[str]) -> str:
-    """A piece of a formula, such as "{0}/{1}" of "a+b" and "2", which is (a+b)/2."""
+    """Fill in a piece of a formula. For example, "{0}/{1}" with "a+b" and "2" gives (a+b)/2."""
     return form.format(*(grouped(part.strip()) for part in [*parts, "", "", ""]))
 
 
@@ -80,14 +78,13 @@ def numeral(number: int, style: str) -> str:
 
 
 def _around(text: str, form: str, core: str) -> str:
-    """Spaces at the ends stay outside the mark."""
+    """Replace the text with `core` in `form`, keeping its outer spaces outside the markup."""
     return text.replace(text.strip(), form.format(core), 1)
 
 
-# A table with merged cells, as lines in which every value stands under its column's name.
-
-
 class Cell(NamedTuple):
+    """A table cell, with the number of columns and rows that it spans."""
+
     text: str
     columns: int = 1
     rows: int = 1
@@ -95,9 +92,10 @@ class Cell(NamedTuple):
 
 
 def table_lines(rows: Sequence[Sequence[Cell]], *, placed: bool = False) -> tuple[str, list[str]]:
-    """The line that names the columns, and all the lines. A merged cell's text is in each of its places.
+    """Render a table as lines with bars. Returns the header line ("" if there is none) and all lines.
 
-    It may have been `placed` there already.
+    A merged cell's text is repeated in every position that it covers. `placed` says that `rows` does so
+    already.
     """
     grid = [list(row) for row in (rows if placed else _unmerged(rows)) if any(cell.text for cell in row)]
     titles = list(takewhile(_is_one_cell, grid))
@@ -107,17 +105,13 @@ def table_lines(rows: Sequence[Sequence[Cell]], *, placed: bool = False) -> tupl
         return "", lines
     depth = _header_depth(grid)
     columns = range(max(map(len, grid[:depth])))
-    names = [dict.fromkeys(row[at].text for row in grid[:depth] if at < len(row)) for at in columns]
+    names = [dict.fromkeys(row[col].text for row in grid[:depth] if col < len(row)) for col in columns]
     header = " | ".join(_flat(" ".join(name)) or "-" for name in names)
     body = [row[:1] if _is_one_cell(row) else row for row in grid[depth:]]
-    named = (
-        not grid[0][0].heading or grid[0][-1].heading or not grid[0][-1].text
-    )  # Or the rows have the names.
-    return header if named else "", [
-        *lines,
-        header,
-        *(" | ".join(_flat(cell.text) or "-" for cell in row) for row in body),
-    ]
+    # If the first row starts with a heading and ends with data, the headings name rows and not columns.
+    named = not grid[0][0].heading or grid[0][-1].heading or not grid[0][-1].text
+    body_lines = [" | ".join(_flat(cell.text) or "-" for cell in row) for row in body]
+    return header if named else "", [*lines, header, *body_lines]
 
 
 def _flat(text: str) -> str:
@@ -125,7 +119,7 @@ def _flat(text: str) -> str:
 
 
 def _header_depth(grid: list[list[Cell]]) -> int:
-    """Several rows name the columns only where the first one groups them."""
+    """How many rows form the header. It is more than one only if the first row groups columns."""
     if len(grid) < 3 or all(cell.columns == 1 for cell in grid[0]):
         return 1
     marked = len(list(takewhile(lambda row: all(cell.heading or not cell.text for cell in row), grid)))
@@ -134,7 +128,7 @@ def _header_depth(grid: list[list[Cell]]) -> int:
 
 
 def _is_one_cell(row: list[Cell]) -> bool:
-    """As a title, or a heading between rows, is."""
+    """Whether one cell fills the row, as a title or a heading between rows does."""
     return all(cell is row[0] for cell in row)
 
 
@@ -149,9 +143,9 @@ def _unmerged(rows: Sequence[Sequence[Cell]]) -> list[list[Cell]]:
             covered = grid[number : number + cell.rows]
             check_cells(count := count + len(covered) * cell.columns)
             check_unpacked_size(size := size + len(covered) * cell.columns * len(cell.text))
-            for places in covered:
-                places.update(dict.fromkeys(range(column, column + cell.columns), cell))
+            for covered_row in covered:
+                covered_row.update(dict.fromkeys(range(column, column + cell.columns), cell))
             column += cell.columns
     # A column in which no cell begins only repeats the one before it.
-    begun = sorted({at for row in grid for at, cell in row.items() if cell is not row.get(at - 1)})
-    return [[row.get(at, Cell("")) for at in begun[: bisect(begun, max(row))]] for row in grid if row]
+    begun = sorted({col for row in grid for col, cell in row.items() if cell is not row.get(col - 1)})
+    return [[row.get(col, Cell("")) for col in begun[: bisect(begun, max(row))]] for row in grid if row]

@@ -1,4 +1,4 @@
-"""The text of a web page. Each element that its looks give a meaning is replaced by text that says it."""
+"""Reading web pages. An element whose formatting carries meaning is replaced by text that says the same."""
 
 import re
 from collections import Counter
@@ -19,8 +19,6 @@ from qcfuse.rag.files import (
 from qcfuse.rag.readers import formatting
 from qcfuse.rag.readers.formatting import Cell, table_lines
 
-# Refusing HTML that would take its parser minutes or gigabytes, before the parser sees it.
-
 _TAG = re.compile(
     r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)|<(/?)([a-z][^\s/<>]*)[^<>]*", re.S | re.I
 )
@@ -31,10 +29,14 @@ _NEVER_OPEN = {"a", "area", "br", "col", "hr", "img", "input", "link", "meta", "
 
 
 def check_nesting(markup: str) -> None:
-    """Time grows with the square of the depth, and an unclosed style is copied into every later block."""
+    """Refuse HTML that would take the parser minutes or gigabytes, before the parser sees it.
+
+    Parsing time grows with the square of the depth, and an unclosed style tag is copied into every later
+    block.
+    """
     blocks: Counter[str] = Counter()
     spans: Counter[str] = Counter()
-    styles: dict[str, str] = {}  # The name of each unclosed one, by its whole tag.
+    styles: dict[str, str] = {}  # The name of each unclosed style, by its whole tag.
     carried = 0
     for tag in _TAG.finditer(markup):
         name, closes = (tag[3] or "").lower(), bool(tag[2])
@@ -62,8 +64,6 @@ def check_nesting(markup: str) -> None:
             )
 
 
-# The text of a web page. Each element that its looks give a meaning is replaced by text that says it.
-
 _NOT_CONTENT = (
     "script, style, template, noscript, nav, svg, iframe, title, rp, datalist, del:has(+ ins), annotation, "
     "annotation-xml, .katex-html"
@@ -74,29 +74,15 @@ _PARAGRAPHS = {
     *("center", "dialog", "dir", "fieldset", "hgroup", "listing", "menu", "plaintext", "search", "xmp"),
 }
 _LINES = {"br", "div", "li", "tr", "td", "th", "dt", "dd", "caption", "figcaption", "summary", "legend"}
-"""With `_PARAGRAPHS`, all that the HTML standard renders as a block."""
+"""These and `_PARAGRAPHS` are all the tags that the HTML standard renders as blocks."""
 _INLINE_BOXES = {"button", "label", "marquee", "meter", "progress", "select", "textarea"}
 _PREFORMATTED = {"pre", "listing", "plaintext", "xmp"}
 _FORMULAS = {"mfrac": "{0}/{1}", "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2} "}
 _FORMULAS |= {"mroot": "{0}^(1/{1})", "munder": "{0}_{1} ", "munderover": "{0}_{1}^{2} "}
 _ROWS = {"tr", "thead", "tbody", "tfoot"}
 _INLINE = {
-    "span",
-    "a",
-    "b",
-    "i",
-    "u",
-    "s",
-    "em",
-    "strong",
-    "small",
-    "font",
-    "sup",
-    "sub",
-    "del",
-    "mark",
-    "code",
-    "label",
+    *("span", "a", "b", "i", "u", "s", "em", "strong", "small", "font"),
+    *("sup", "sub", "del", "mark", "code", "label"),
 }
 _CONDITIONAL = re.compile(r"/\*.*?\*/|@[^{}@]*+\{(?:[^{}]*+\{[^{}]*+\})*+[^{}]*+\}", re.DOTALL)
 _RULE = re.compile(r"(?:^|(?<=[};]))([\w\s.#>,-]++)\{([^{}]*+)")
@@ -105,10 +91,10 @@ _HIDDEN = re.compile(r"display:none|visibility:hidden")
 _BOX = re.compile(r"display:(block|flex|grid|table|list-item)|float:(left|right)")
 _HOLDS_BOXES = re.compile(r"(display:|\s(d-)?)(inline-)?(flex|grid)(?![\w-])")
 _SPACED = re.compile(r"display:inline-|(margin|padding)(-left|-right)?:[^;]*[1-9]")
-_MAX_RULES, _LONGEST_RULE = 2000, 1000
-_LONGEST_CELL = 400  # Around a table or a heading, more than this is a page that a table lays out.
+_MAX_RULES, _MAX_RULE_CHARS = 2000, 1000
+_MAX_CELL_CHARS = 400  # A longer cell that holds a table or a heading shows that its table is page layout.
 
-# These stand in the tree for the breaks between blocks, and for white space that is not to be collapsed.
+# Placeholders in the tree for the breaks between blocks, and for white space that must not be collapsed.
 _LINE, _PARAGRAPH = "\u2028", "\u2029"
 _KEEP, _RESTORE = str.maketrans(" \t\n", "\xa0\x1f\x1e"), str.maketrans("\x1f\x1e", "\t\n")
 
@@ -125,26 +111,26 @@ def parse_html(markup: str) -> Section:
     page = LexborHTMLParser(markup)
     if (body := page.body) is None:
         return Section("")
-    sheets = _CONDITIONAL.sub("", "".join(one.text() for one in page.css("style")))
+    sheets = _CONDITIONAL.sub("", "".join(style.text() for style in page.css("style")))
     rules = [rule for rule in _RULE.findall(sheets) if _MEANINGFUL.search(rule[1])][-_MAX_RULES:]
-    for selector, look in reversed(rules):  # A later rule wins, and an element's own style over all.
+    for selector, declarations in reversed(rules):  # A later rule wins, and an inline style wins over all.
         with suppress(SelectolaxError):
             for node in body.css(selector):
-                node.attrs["style"] = f"{look[:_LONGEST_RULE]};{_style(node)}"
+                node.attrs["style"] = f"{declarations[:_MAX_RULE_CHARS]};{_style(node)}"
     for cell in body.css("tr[style*=line-through] > *"):
         cell.attrs["style"] = "line-through"
     for node in reversed(body.css(_NOT_CONTENT)):
         node.decompose()
     check_cells(sum(_columns(cell) for cell in body.css("td, th")))
     for node in body.css("ol"):
-        _number(node)
+        _number_items(node)
     headers: set[str] = set()
     for node in reversed(body.css("*")):  # Inner elements come first.
         if gap := _PARAGRAPH if node.tag in _PARAGRAPHS else _LINE if node.tag in _LINES else _gap(node):
             node.insert_before(gap)
             node.insert_after(gap)
-        if (text := _table(node, headers) if node.tag == "table" else _shown(node)) is not None:
-            _fill(node, text)
+        if (text := _table(node, headers) if node.tag == "table" else _replacement(node)) is not None:
+            _set_text(node, text)
     text = _text(body)
     title = next(filter(None, (_line(page.css_first(name)) for name in ("head > title", "h1"))), None)
     text = text.removeprefix(f"{title}\n") if title and text != title else text
@@ -152,13 +138,13 @@ def parse_html(markup: str) -> Section:
 
 
 def _style(node: Any) -> str:
-    """Its declarations, less those that a later one overrules."""
+    """An element's style declarations, without those that a later one overrules."""
     rules = (node.attributes.get("style") or "").replace(" ", "").lower().split(";")
     return ";".join({rule.partition(":")[0].strip(): rule.strip() for rule in rules}.values())
 
 
 def _gap(node: Any) -> str:
-    """Around an inline element that is laid out as a box."""
+    """The separator to put around an inline element that is laid out as a box."""
     if _BOX.search(style := _style(node)) or _HOLDS_BOXES.search(
         f"{_style(node.parent)} {node.parent.attributes.get('class')}"
     ):
@@ -166,7 +152,7 @@ def _gap(node: Any) -> str:
     return " " if node.tag in _INLINE_BOXES or _SPACED.search(style) else ""
 
 
-def _fill(node: Any, text: str) -> None:
+def _set_text(node: Any, text: str) -> None:
     for child in list(node.iter(include_text=True)):
         child.decompose()
     node.insert_child(text)
@@ -182,14 +168,14 @@ def _line(node: Any) -> str:
     return " ".join(tidy(_text(node)).split()) if node else ""
 
 
-def _shown(node: Any) -> str | None:
-    """The text that replaces an element, if its own would mislead."""
+def _replacement(node: Any) -> str | None:
+    """The text that replaces an element whose plain text would mislead, or None to leave it alone."""
     tag, attributes = node.tag, node.attributes
     style = "" if tag in _ROWS else _style(node)
     if tag in _INLINE and ("hidden" in attributes or _HIDDEN.search(style)):
         return ""
     if font := attributes.get("face") or next(iter(re.findall(r"font-family:\W?(\w+)", style)), None):
-        for text in [own for own in node.iter(include_text=True) if own.tag == "-text"]:
+        for text in [child for child in node.iter(include_text=True) if child.tag == "-text"]:
             text.replace_with(formatting.in_font(text.text(), font))
     if tag == "sup" or "vertical-align:super" in style:
         note = node.css_first("a[href]") and node.text().strip().isdigit()
@@ -218,7 +204,7 @@ def _formula(math: Any) -> str:
     for node in reversed(math.css(", ".join([*_FORMULAS, "msqrt", "mtd", "mtr"]))):
         parts = ["".join(part.text().split()) for part in node.iter()]
         form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
-        _fill(
+        _set_text(
             node,
             formatting.filled(form, ["".join(parts)])
             if form
@@ -227,7 +213,7 @@ def _formula(math: Any) -> str:
     return math.text()
 
 
-def _number(ordered: Any) -> None:
+def _number_items(ordered: Any) -> None:
     attributes, items = ordered.attributes, [item for item in ordered.iter() if item.tag == "li"]
     if re.search("list-style(-type)?:none", _style(ordered)):
         return
@@ -242,18 +228,18 @@ def _number(ordered: Any) -> None:
 
 
 def _table(table: Any, headers: set[str]) -> str | None:
-    """None for a table that only lays out a page."""
+    """Render a table and add its header to `headers`. Returns None if it only lays out the page."""
     if table.css_first("h1"):
         return None
     groups = sorted(table.iter(), key=lambda group: {"thead": 0, "tfoot": 2}.get(group.tag, 1))
     rows = []
     for group in groups:
-        own = [row for row in group.iter() if row.tag == "tr"]
-        for number, row in enumerate(own):
+        group_rows = [row for row in group.iter() if row.tag == "tr"]
+        for number, row in enumerate(group_rows):
             nodes = [node for node in row.iter() if node.tag in ("td", "th")]
-            if any(node.css_first("table, h2") and len(_line(node)) > _LONGEST_CELL for node in nodes):
+            if any(node.css_first("table, h2") and len(_line(node)) > _MAX_CELL_CHARS for node in nodes):
                 return None
-            left = len(own) - number  # A cell never reaches past its group of rows.
+            left = len(group_rows) - number  # A cell never reaches past its group of rows.
             rows.append([_cell(node, left, group.tag == "thead") for node in nodes])
     if max(map(len, rows), default=0) < 2:
         return None

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, a section for each record."""
+"""Reading JSON and JSON Lines. Each record becomes a section."""
 
 import json
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from qcfuse.rag.files import MAX_METADATA_DEPTH, Warn, decode, nests_too_deeply,
 from qcfuse.types import Passage
 
 _TEXT_FIELDS = ("text", "content", "contents", "page_content", "body")
-_FOR_PROGRAMS = ("id", "_id", "embedding", "embeddings", "vector")
-_LONGEST_VALUE = 200  # A longer one may be cut, so each part of it gets a line that names it.
+_SKIPPED_FIELDS = ("id", "_id", "embedding", "embeddings", "vector")
+_MAX_VALUE_CHARS = 200  # A longer list or object may be split, so each of its items gets a labelled line.
 
 
 def read_jsonl(data: bytes, warn: Warn) -> list[Passage]:
@@ -18,7 +18,7 @@ def read_jsonl(data: bytes, warn: Warn) -> list[Passage]:
 
 
 def read_json(data: bytes, warn: Warn) -> list[Passage]:
-    """The records of a list, or of an object's lists. What else the object holds is a record too."""
+    """Read a list of records, or an object with such lists. The object's other fields form one record."""
     _, numbered = parse_records(decode(data, warn))
     try:
         return _sections("record", list(enumerate(_unwrapped([record for _, record in numbered]), 1)), warn)
@@ -32,16 +32,18 @@ def _unwrapped(records: list[Any]) -> list[Any]:
             name: part for name, part in whole.items() if isinstance(part, dict | list) and name != "metadata"
         }
         lists = {
-            name: part for name, part in nested.items() if part and all(isinstance(one, dict) for one in part)
+            name: part
+            for name, part in nested.items()
+            if part and all(isinstance(item, dict) for item in part)
         }
         if nested and (lists or not any(name.lower() in _TEXT_FIELDS for name in whole)):
             rest = {name: part for name, part in whole.items() if name not in lists}
             title = {name: rest.pop(name) for name in list(rest) if name.lower() == "title"}
             records = [
-                {"title": name, **one} if len(lists) > 1 else one for name in lists for one in lists[name]
+                {"title": name, **item} if len(lists) > 1 else item for name in lists for item in lists[name]
             ]
-            records += [{**title, "text": "\n".join(_lines(rest))}] if rest or title else []
-    return [one if isinstance(one, str | dict) else _show(one) for one in records]
+            records += [{**title, "text": "\n".join(_field_lines(rest))}] if rest or title else []
+    return [item if isinstance(item, str | dict) else _as_text(item) for item in records]
 
 
 def _sections(unit: str, records: list[tuple[int, Any]], warn: Warn) -> list[Passage]:
@@ -65,28 +67,30 @@ def _sections(unit: str, records: list[tuple[int, Any]], warn: Warn) -> list[Pas
 
 def _section(record: dict[str, Any], row: int) -> Passage:
     names = {name.strip().lower(): name for name in record}
-    title = _show(record.pop(names["title"])) if "title" in names else None
+    title = _as_text(record.pop(names["title"])) if "title" in names else None
     field = next((names[name] for name in _TEXT_FIELDS if name in names and record[names[name]]), None)
     if field is None and names.keys().isdisjoint(_TEXT_FIELDS):
-        return Passage("\n".join(_lines(record)), title, metadata={"row": row})
-    text = _show(record.pop(field)) if field else ""
+        return Passage("\n".join(_field_lines(record)), title, metadata={"row": row})
+    text = _as_text(record.pop(field)) if field else ""
     nested = record.pop("metadata") if isinstance(record.get("metadata"), dict) else {}
-    others = _lines({name: value for name, value in record.items() if name.lower() not in _FOR_PROGRAMS})
+    others = _field_lines(
+        {name: value for name, value in record.items() if name.lower() not in _SKIPPED_FIELDS}
+    )
     return Passage("\n".join([text, *others]), title, metadata={**record, **nested, "row": row})
 
 
-def _lines(fields: dict[str, Any]) -> Iterator[str]:
+def _field_lines(fields: dict[str, Any]) -> Iterator[str]:
     pending = list(reversed(fields.items()))
     while pending:
         path, value = pending.pop()
-        if len(shown := _show(value)) > _LONGEST_VALUE and isinstance(value, dict | list):
+        if len(shown := _as_text(value)) > _MAX_VALUE_CHARS and isinstance(value, dict | list):
             parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
             pending += reversed([(f"{path}.{name}", part) for name, part in parts])
         elif shown:
             yield f"{path}: {shown}"
 
 
-def _show(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value.replace("\r\n", "\n")
     return "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""What Word, PowerPoint and Excel files share: the archive, and the text that Anydoc finds in it."""
+"""Helpers for Word, PowerPoint and Excel files: the zip archive, its XML, and conversion by Anydoc."""
 
 import io
 import posixpath
@@ -22,7 +22,7 @@ _STYLES = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_ro
 
 @contextmanager
 def unpacked(data: bytes, extension: str, kind: str) -> Iterator[dict[str, bytes]]:
-    """The archive's parts, with pictures and attachments emptied. An error while it is open means damage."""
+    """Yield the archive's parts, with media emptied. An error within the block is reported as damage."""
     if data.startswith(_COMPOUND_FILE):
         raise DocumentError(
             f"it is encrypted, or an old {extension[:-1]} file; save it as {extension} with no password"
@@ -43,7 +43,7 @@ def unpacked(data: bytes, extension: str, kind: str) -> Iterator[dict[str, bytes
 
 
 def unpacked_size(part: bytes) -> int:
-    """A part may be an archive itself."""
+    """The size of a part, or of its contents if it is an archive itself."""
     if not zipfile.is_zipfile(file := io.BytesIO(part)):
         return len(part)
     return sum(member.file_size for member in zipfile.ZipFile(file).infolist())
@@ -85,11 +85,11 @@ def related(parts: dict[str, bytes], name: str) -> dict[str, str]:
     folder, file = posixpath.split(name)
     links = parse(parts.get(f"{folder}/_rels/{file}.rels", b"<none/>"))
     paths = {link.get("Id"): posixpath.join("/", folder, unquote(link.get("Target", ""))) for link in links}
-    return {key: own for key, path in paths.items() if (own := posixpath.normpath(path)[1:]) in parts}
+    return {key: target for key, path in paths.items() if (target := posixpath.normpath(path)[1:]) in parts}
 
 
 def converted(parts: dict[str, bytes], kind: Any) -> Any:
-    """Anydoc's model of the document. This call never reaches its hosted service."""
+    """Convert the parts to Anydoc's document model. This call never reaches Anydoc's hosted service."""
     import anydoc
 
     try:
@@ -99,17 +99,17 @@ def converted(parts: dict[str, bytes], kind: Any) -> Any:
 
 
 def as_html(blocks: Iterable[Any]) -> str:
-    return "".join(map(_block, blocks))
+    return "".join(map(_block_html, blocks))
 
 
-def _block(block: Any) -> str:
-    if own := block.list:
+def _block_html(block: Any) -> str:
+    if listing := block.list:
         items = []
-        for number, item in enumerate(own.items, own.start):
+        for number, item in enumerate(listing.items, listing.start):
             label = (
                 ""
-                if own.marker == "bullet"
-                else f"{formatting.numeral(number, _STYLES.get(own.marker, '1'))}."
+                if listing.marker == "bullet"
+                else f"{formatting.numeral(number, _STYLES.get(listing.marker, '1'))}."
             )
             inner = as_html(item.blocks).removeprefix("<p>").replace("</p>", "", 1)
             items.append(f"<li>{escape(item.marker_label or label)} {inner}</li>")
@@ -140,14 +140,14 @@ def inline(parts: Iterable[Any]) -> str:
 
 
 def mark(run: Any, font: str | None, rise: int) -> None:
-    """Write into a run's text what Anydoc passes over: a font of symbols, and being raised or lowered."""
+    """Write into a run's text what Anydoc ignores: a symbol font, and a superscript or subscript."""
     for text in run.iterfind("{*}t"):
         ends = _RAISED if rise > 0 else _LOWERED if rise else ""
         text.text = ends[:1] + formatting.in_font(text.text or "", font) + ends[1:]
 
 
 def has_unread_charts(parts: dict[str, bytes]) -> bool:
-    """Scatter and bubble charts, and the kinds that are newer than 2016."""
+    """Whether there are charts that Anydoc skips: scatter, bubble, and kinds newer than 2016."""
     return any("chartEx" in name or b"yVal>" in xml for name, xml in parts.items() if "/charts/" in name)
 
 

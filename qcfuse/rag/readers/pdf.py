@@ -1,4 +1,4 @@
-"""The text layer and form fields of a PDF, a section for each page.
+"""Reading the text layer and form fields of a PDF. Each page becomes a section.
 
 PDFium finds the characters. Pypdf reads the fields, and first checks how much the pages unpack to.
 """
@@ -20,10 +20,10 @@ from qcfuse.rag.files import Section, Warn, check_unpacked_size
 from qcfuse.rag.readers import formatting
 from qcfuse.rag.readers.pdf_layout import WORD, Line, Piece, add_fields, page_text
 
-# It remarks on harmless flaws without naming the file. We report the pages that gave no text.
+# Pypdf logs harmless flaws without naming the file, so silence it. We report pages that gave no text.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
 
-_PDFIUM = threading.Lock()  # It is not safe in two threads, even on different files.
+_PDFIUM = threading.Lock()  # PDFium is not thread-safe, even on different files.
 _NOT_A_TITLE = re.compile(r"^\(?(untitled|anonymous)\)?$|^microsoft \w+ - |\.[a-z]{3,4}$", re.IGNORECASE)
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -35,7 +35,7 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-"""Each accent that is a character of its own, with the one that combines with a letter."""
+"""Maps each stand-alone accent to its combining form."""
 _DOTTED = str.maketrans("\u0131\u0237", "ij")
 
 
@@ -93,8 +93,8 @@ def read_pdf(data: bytes, warn: Warn) -> list[Section]:
         warn(f"page {_listed(reversible)} has Arabic or Hebrew, whose words can come out in reverse order")
     words = {word for text in texts.values() for word in WORD.findall(re.sub(r"\S+-\n\S+", "", text).lower())}
     laid_out = {number: page_text(pages[number], words) for number in kept}
-    named = None if _NOT_A_TITLE.search(title) else title
-    return [Section(text, named, None, {"page": at}, headers) for at, (text, headers) in laid_out.items()]
+    name = None if _NOT_A_TITLE.search(title) else title
+    return [Section(text, name, None, {"page": page}, headers) for page, (text, headers) in laid_out.items()]
 
 
 def _listed(numbers: list[int]) -> str:
@@ -102,7 +102,7 @@ def _listed(numbers: list[int]) -> str:
 
 
 def _pages_with_content(pdf: Any) -> list[int]:
-    """Also checks the unpacked size, which is far quicker than extracting the text."""
+    """The numbers of the pages that are not empty. It checks their unpacked size before any extraction."""
     numbers, size, seen = [], 0, set()
     for number, page in enumerate(pdf.pages, 1):
         if (content := page.get_contents()) is not None:
@@ -111,7 +111,7 @@ def _pages_with_content(pdf: Any) -> list[int]:
         while holders:  # A page can draw forms, which can draw others.
             resources = holders.pop().get_inherited("/Resources")
             drawn = resources.get_inherited("/XObject") if hasattr(resources, "keys") else None
-            for form in (one.get_object() for one in drawn.values()) if isinstance(drawn, dict) else ():
+            for form in (ref.get_object() for ref in drawn.values()) if isinstance(drawn, dict) else ():
                 if isinstance(form, dict) and form.get("/Subtype") == "/Form" and id(form) not in seen:
                     seen.add(id(form))
                     holders.append(form)
@@ -122,12 +122,12 @@ def _pages_with_content(pdf: Any) -> list[int]:
 
 
 def _page(document: Any, number: int) -> tuple[list[Line], bool]:
-    """Its lines, and whether a picture covers half of it."""
+    """A page's lines, and whether pictures cover more than half of it."""
     from pypdfium2 import raw
 
     with closing(document[number - 1]) as page, closing(page.get_textpage()) as text:
         drawings = page.get_objects([raw.FPDF_PAGEOBJ_PATH, raw.FPDF_PAGEOBJ_IMAGE], max_depth=1)
-        boxes = [(one.type == raw.FPDF_PAGEOBJ_IMAGE, *one.get_bounds()) for one in drawings]
+        boxes = [(obj.type == raw.FPDF_PAGEOBJ_IMAGE, *obj.get_bounds()) for obj in drawings]
         rules = [box for image, *box in boxes if not image and min(box[2] - box[0], box[3] - box[1]) < 3]
         areas = [(right - left) * (high - low) for image, left, low, right, high in boxes if image]
         pictured = sum(areas) > math.prod(page.get_size()) / 2
@@ -135,7 +135,7 @@ def _page(document: Any, number: int) -> tuple[list[Line], bool]:
 
 
 def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
-    """Positions are measured along the text's own direction, so that a turned page reads like any other."""
+    """Yield each line's glyphs, measured along the text's direction so that rotated pages work too."""
     from pypdfium2 import raw
 
     matrix, box, x, y = raw.FS_MATRIX(), raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
@@ -145,7 +145,7 @@ def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
         code = raw.FPDFText_GetUnicode(handle, index)
         if raw.FPDFText_HasUnicodeMapError(handle, index) == 1 or not 0 < code <= 0x10FFFF:
             code = ord(_UNKNOWN)
-        if (character := "-" if code == 2 else chr(code)).isspace():  # 2 is its hyphen at the end of a line.
+        if (character := "-" if code == 2 else chr(code)).isspace():  # 2 is PDFium's line-end hyphen.
             gap, ended = (gap, True) if character in "\r\n" else (" ", ended)
             continue
         raw.FPDFText_GetMatrix(handle, index, matrix)
@@ -166,7 +166,7 @@ def _printed_lines(text: Any) -> Iterator[list[_Glyph]]:
 
 
 def _with_accents(glyphs: list[_Glyph]) -> list[_Glyph]:
-    """TeX draws an accent and its letter as two glyphs in one place, in either order."""
+    """Join accents to their letters. TeX draws the two as overlapping glyphs, in either order."""
     joined = glyphs[:1]
     for before, glyph in pairwise(glyphs):
         last = joined[-1]
@@ -187,6 +187,7 @@ def _with_accents(glyphs: list[_Glyph]) -> list[_Glyph]:
 
 
 def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
+    """Split a line at wide gaps and table borders, and mark its raised, lowered and struck text."""
     main = sorted(glyphs, key=lambda glyph: glyph.size)[len(glyphs) * 3 // 4]
     start, end = glyphs[0].left - 2, glyphs[-1].right + 2
     near = [rule for rule in rules if start < rule[0] < rule[2] < end]
@@ -194,7 +195,7 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
     strokes = [(left, right) for left, bottom, right, top in near if low < (bottom + top) / 2 < high]
     borders = [(left + right) / 2 for left, bottom, right, top in near if bottom < low and high < top]
 
-    def look(glyph: _Glyph) -> tuple[int, bool]:
+    def style_of(glyph: _Glyph) -> tuple[int, bool]:
         rise = (glyph.baseline - main.baseline) / main.size if glyph.size < 0.9 * main.size else 0
         crossed = any(left < (glyph.left + glyph.right) / 2 < right for left, right in strokes)
         return (rise > 0.2) - (rise < -0.1), crossed
@@ -211,7 +212,7 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
     pieces = []
     for run in runs:
         text = ""
-        for (rise, crossed), same in groupby(run, key=look):
+        for (rise, crossed), same in groupby(run, key=style_of):
             part = "".join(glyph.text for glyph in same)
             part = formatting.raised(part) if rise > 0 else formatting.lowered(part, text) if rise else part
             text += formatting.struck(part) if crossed else part

@@ -1,4 +1,4 @@
-"""A PDF's filled form fields and comments, which are no part of its pages' text."""
+"""Rebuilding paragraphs and tables from a PDF page's printed lines, and adding its fields and comments."""
 
 import re
 from collections import Counter
@@ -10,22 +10,19 @@ from typing import Any
 from qcfuse.rag.readers import formatting
 from qcfuse.rag.readers.formatting import Cell, table_lines
 
-# From the printed lines of a page to paragraphs and tables.
-
 _BULLET = r"[•◦▪■●○‣·*\u2013\u2014☐☒\ue000-\uf8ff-]|\(?(\d{1,3}|[a-z]|[ivx]+)[.)]|\d+(\.\d+)+\.?|\[\d+\]"
 _ITEM = re.compile(rf"({_BULLET})(\s|$)")
 _SENTENCE_END = re.compile(r"[.!?:。\uff01\uff1f][\"'”\u2019)\]]*$")
 _VALUE = re.compile(r"\| \W*(?!(19|20)\d\d\b)\d")
 _UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 _COMPOUND = re.compile(r"self|well|non|half|cross|(twen|thir|for|fif|six|seven|eigh|nine)ty|.*\d|\w")
-_INDENT = 6
-"""In points."""
+_INDENT = 6  # In points.
 WORD = re.compile(r"\w+(?:-\w+)*")
 
 
 @dataclass
 class Piece:
-    """Words with no wide gap between them."""
+    """A run of words on a line, with no wide gap between them."""
 
     text: str
     left: float
@@ -34,6 +31,8 @@ class Piece:
 
 @dataclass
 class Line:
+    """A printed line, with its font size."""
+
     pieces: list[Piece]
     baseline: float
     size: float
@@ -52,14 +51,14 @@ class Line:
 
 
 def page_text(lines: list[Line], words: Container[str]) -> tuple[str, frozenset[str]]:
-    """The text, and the headers of its tables. `words` are the whole document's, in lower case."""
+    """A page's text, and the headers of its tables. `words` are the whole document's, in lower case."""
     parts, headers, lines = [], set(), _by_columns(lines)
     tabled = {id(line) for pair in pairwise(lines) if pair[0].is_row and pair[1].is_row for line in pair}
     for is_table, group in groupby(lines, key=lambda line: id(line) in tabled):
         run = list(group)
         if is_table:
             header, rows = table_lines(_cells(run))
-            if not _VALUE.search(header):  # Or it is a row of a table that began earlier.
+            if not _VALUE.search(header):  # With numbers, it is a row of a table that began earlier.
                 headers.add(header)
             parts.append("\n".join(rows))
         else:
@@ -68,7 +67,7 @@ def page_text(lines: list[Line], words: Container[str]) -> tuple[str, frozenset[
 
 
 def _by_columns(lines: list[Line]) -> list[Line]:
-    """Some programs print columns of prose a line of each at a time."""
+    """Put columns of prose in reading order. Some programs print a line of each column in turn."""
     starts = Counter(round(piece.left / _INDENT) for line in lines for piece in line.pieces)
     edges = [start for start, _ in starts.most_common(4) if start > min(starts) + 4]
     if not edges:
@@ -78,57 +77,52 @@ def _by_columns(lines: list[Line]) -> list[Line]:
         run = list(group)
         sides = [
             [
-                replace(line, pieces=own)
+                replace(line, pieces=pieces)
                 for line in run
-                if (own := [p for p in line.pieces if (p.left < edge) == left])
+                if (pieces := [p for p in line.pieces if (p.left < edge) == left])
             ]
             for left in (True, False)
         ]
-        turns = len(list(groupby(piece.left < edge for line in run for piece in line.pieces)))
-        ordered += (
-            [*_by_columns(sides[0]), *_by_columns(sides[1])]
-            if turns > 4 and all(map(_is_prose, sides))
-            else run
-        )
+        switches = len(list(groupby(piece.left < edge for line in run for piece in line.pieces)))
+        interleaved = switches > 4 and all(map(_is_prose, sides))
+        ordered += [*_by_columns(sides[0]), *_by_columns(sides[1])] if interleaved else run
     return ordered
 
 
 def _is_prose(lines: list[Line]) -> bool:
-    """Most lines fill the column and run on, as the cells of a table do not."""
+    """Whether most lines fill the column and end in mid-sentence, which table cells do not."""
     pieces = [piece for line in lines for piece in line.pieces]
-    least = max(0.7 * max(piece.right - piece.left for piece in pieces), 9 * lines[0].size)
-    full = sum(piece.right - piece.left > least and not _SENTENCE_END.search(piece.text) for piece in pieces)
+    wide = max(0.7 * max(piece.right - piece.left for piece in pieces), 9 * lines[0].size)
+    full = sum(piece.right - piece.left > wide and not _SENTENCE_END.search(piece.text) for piece in pieces)
     return 2 * full > len(pieces) and any(
         re.search(r"[^\s\d][.!?,](\s|$)|。", piece.text) for piece in pieces
     )
 
 
 def _cells(rows: list[Line]) -> list[list[Cell]]:
-    """Each piece goes to the column that it lies under, so that an empty cell moves no value."""
+    """Assign each piece to the column that it lies under, so that an empty cell shifts no value."""
     columns = max(rows, key=lambda row: len(row.pieces)).pieces
     table = []
     for row in rows:
         texts = [""] * len(columns)
         for index, piece in enumerate(row.pieces):
-            overlaps = [min(piece.right, one.right) - max(piece.left, one.left) for one in columns]
-            texts[index if len(row.pieces) == len(columns) else overlaps.index(max(overlaps))] += (
-                f" {piece.text}"
-            )
+            overlaps = [min(piece.right, col.right) - max(piece.left, col.left) for col in columns]
+            target = index if len(row.pieces) == len(columns) else overlaps.index(max(overlaps))
+            texts[target] += f" {piece.text}"
         table.append([Cell(" ".join(text.split())) for text in texts])
     return table
 
 
 def _blocks(lines: list[Line]) -> Iterator[list[Line]]:
-    """Runs of lines in one size, with no more space between them than is usual there."""
-    drops = sorted(drop for above, below in pairwise(lines) if (drop := _drop(above, below)) > 0.8)
+    """Group lines into blocks that have one font size and no unusually large gap between lines."""
+    drops = sorted(drop for above, below in pairwise(lines) if (drop := _line_gap(above, below)) > 0.8)
     usual = min(drops[len(drops) // 4], 2.5) if drops else 1.2
     block = lines[:1]
     for above, below in pairwise(lines):
-        runs_on = below.text[0].islower() and not _SENTENCE_END.search(
-            above.text
-        )  # Even into the next column.
+        # A sentence can run on across any gap, even into the next column.
+        runs_on = below.text[0].islower() and not _SENTENCE_END.search(above.text)
         if not 0.87 < above.size / below.size < 1.15 or not (
-            runs_on or 0 < _drop(above, below) < 1.3 * usual
+            runs_on or 0 < _line_gap(above, below) < 1.3 * usual
         ):
             yield block
             block = []
@@ -136,12 +130,12 @@ def _blocks(lines: list[Line]) -> Iterator[list[Line]]:
     yield block
 
 
-def _drop(above: Line, below: Line) -> float:
+def _line_gap(above: Line, below: Line) -> float:
     return (above.baseline - below.baseline) / above.size
 
 
 def _unwrapped(block: list[Line], words: Container[str]) -> str:
-    """A line of prose that ends only because the next word did not fit is joined to the next."""
+    """Join a block's lines, dropping each break that is there only because the next word did not fit."""
     widest = max(line.width for line in block)
     is_prose = any(re.search(r"[^\s\d][.!?](\s|$)|。", line.text) for line in block)
     is_prose &= 2 * sum(bool(_SENTENCE_END.search(line.text)) for line in block[:-1]) <= len(block)
@@ -175,24 +169,23 @@ def _is_compound(end: str, start: str, words: Container[str]) -> bool:
     return both_words or bool(_COMPOUND.fullmatch(halves[0]))
 
 
-# A PDF's filled form fields and comments, which are no part of its pages' text.
-
-
 def add_fields(lines: list[Line], page: Any) -> None:
-    """`page` is pypdf's."""
+    """Insert the filled form fields and comments of a pypdf `page`, which its text layer lacks."""
     for name, box, text in _fields(page):
-        _place(lines, name, box, text)
+        _insert_field(lines, name, box, text)
 
 
 def _fields(page: Any) -> Iterator[tuple[str, list[float], str]]:
-    """The name, place and text of each filled field and comment."""
+    """The name, bounding box and text of each filled field and comment."""
     for reference in page.annotations or ():
         note = reference.get_object()
         if not hasattr(note, "keys") or "/Rect" not in note:
             continue
         kind, name = note.get_inherited("/FT"), note.get_inherited("/TU") or note.get_inherited("/T") or ""
         value = note.get_inherited("/V") or ""
-        if kind == "/Btn" and not int(note.get_inherited("/Ff", 0)) & 1 << 16:  # It is no push button.
+        if (
+            kind == "/Btn" and not int(note.get_inherited("/Ff", 0)) & 1 << 16
+        ):  # That flag marks a push button.
             value = formatting.box((note.get("/AS") or value) not in ("", "/Off"))
         elif kind not in ("/Tx", "/Ch"):
             if note.get("/Subtype") in ("/Link", "/Popup", "/Widget") or not note.get("/Contents"):
@@ -203,15 +196,15 @@ def _fields(page: Any) -> Iterator[tuple[str, list[float], str]]:
             yield str(name), [float(edge.get_object()) for edge in note["/Rect"]], text
 
 
-def _place(lines: list[Line], name: str, box: list[float], text: str) -> None:
-    """Puts a field beside the words nearest to it on its line. With none there, its name says what it is."""
+def _insert_field(lines: list[Line], name: str, box: list[float], text: str) -> None:
+    """Put a field's text beside the nearest words on its line, or else on a new line with its name."""
     (left, right), (low, high) = sorted(box[::2]), sorted(box[1::2])
     beside = [piece for line in lines if low - 3 <= line.baseline <= high for piece in line.pieces]
     if not beside:
-        at = next((index for index, line in enumerate(lines) if line.baseline < low), len(lines))
-        lines.insert(at, Line([Piece(f"{name}: {text}" if name else text, left, left)], low, 10))
+        position = next((index for index, line in enumerate(lines) if line.baseline < low), len(lines))
+        lines.insert(position, Line([Piece(f"{name}: {text}" if name else text, left, left)], low, 10))
         return
-    if text not in "☒☐":  # A value follows its label, where a box may stand on either side.
+    if text not in "☒☐":  # A value follows its label, but a tick box may be on either side.
         beside = [piece for piece in beside if piece.left < left] or beside
     piece = min(beside, key=lambda piece: max(piece.left - right, left - piece.right))
     piece.text = f"{piece.text} {text}" if piece.left < left else f"{text} {piece.text}"

@@ -1,4 +1,4 @@
-"""PowerPoint presentations, a section for each slide, by way of Anydoc and HTML."""
+"""Reading PowerPoint files through Anydoc and HTML. Each slide becomes a section, in reading order."""
 
 import re
 from collections.abc import Sequence
@@ -10,21 +10,30 @@ from qcfuse.rag.files import Section, Warn
 from qcfuse.rag.readers import office
 from qcfuse.rag.readers.html import parse_html
 
-# The order in which boxes on a slide are read, by a recursive XY-cut.
-
 _ACROSS, _DOWN = 0, 1
+# Anydoc does not say where a slide ends, so this shape is appended to each slide to name it.
+_END_MARKER = (
+    '<sp xmlns="{}" xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main">'
+    "<txBody><a:p><a:r><a:t>\ufdd0{}</a:t></a:r></a:p></txBody></sp>"
+)
+_SHAPES = ("sp", "grpSp", "graphicFrame", "pic", "AlternateContent")
+_TITLES = ("title", "ctrTitle")
+_INSET = 0.15
+"""The share of a box that is trimmed from each side, since frames often overlap where their texts do not."""
 
 
 class Box(NamedTuple):
+    """The bounding box of a shape on a slide."""
+
     start: tuple[float, float]
-    """Across, in the direction of the writing, and down."""
+    """The first corner: x in the direction of the writing, and y downwards."""
     end: tuple[float, float]
     number: int
-    """In the order in which the boxes were made."""
+    """The shape's index in the order of creation."""
 
 
 def reading_order(boxes: Sequence[Box]) -> list[Box]:
-    """Boxes that form both rows and columns are read along whichever holds them closer together."""
+    """Sort boxes by a recursive XY-cut. A grid is read along the axis where its boxes are closer."""
     (columns, gutter), (rows, leading) = _cut(boxes, _ACROSS), _cut(boxes, _DOWN)
     if len(rows) == len(columns) == 1:
         return sorted(boxes, key=lambda box: box.start[::-1])
@@ -36,7 +45,7 @@ def reading_order(boxes: Sequence[Box]) -> list[Box]:
 
 
 def _cut(boxes: Sequence[Box], axis: int) -> tuple[list[list[Box]], float]:
-    """The groups that empty strips divide, and the widest strip."""
+    """Group the boxes by the empty strips along `axis`. Also returns the width of the widest strip."""
     first, *others = sorted(boxes, key=lambda box: box.start[axis])
     groups, edge, widest = [[first]], first.end[axis], 0.0
     for box in others:
@@ -49,7 +58,7 @@ def _cut(boxes: Sequence[Box], axis: int) -> tuple[list[list[Box]], float]:
 
 
 def _bands(rows: list[list[Box]]) -> list[list[Box]]:
-    """Rows that share their columns stay together, apart from a heading or a footer that spans them."""
+    """Merge neighbouring rows that share columns. A heading or footer that spans them stays apart."""
     bands = rows[:1]
     for row in rows[1:]:
         if all(len(_cut(boxes, _ACROSS)[0]) > 1 for boxes in (bands[-1], [*bands[-1], *row])):
@@ -60,22 +69,9 @@ def _bands(rows: list[list[Box]]) -> list[list[Box]]:
 
 
 def _is_table(rows: list[list[Box]]) -> bool:
-    """Labels and values can stand far apart. They fill many rows alike, and are made a row at a time."""
+    """Whether the boxes form a table, however wide its gaps: equal rows that were created row by row."""
     numbers = chain.from_iterable(sorted(box.number for box in row) for row in rows)
     return len(rows) > 2 and len(set(map(len, rows))) == 1 and all(a < b for a, b in pairwise(numbers))
-
-
-# PowerPoint presentations, a section for each slide, by way of Anydoc and HTML.
-
-# Anydoc does not say where a slide ends, so each gets a last shape that names it.
-_END = (
-    '<sp xmlns="{}" xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main">'
-    "<txBody><a:p><a:r><a:t>\ufdd0{}</a:t></a:r></a:p></txBody></sp>"
-)
-_SHAPES = ("sp", "grpSp", "graphicFrame", "pic", "AlternateContent")
-_TITLES = ("title", "ctrTitle")
-_INSET = 0.15
-"""Of a box's width and height, at each side. Frames often overlap a little where their texts do not."""
 
 
 def read_pptx(data: bytes, warn: Warn) -> list[Section]:
@@ -90,8 +86,8 @@ def read_pptx(data: bytes, warn: Warn) -> list[Section]:
                 baseline = float((office.value(run, "rPr", "baseline") or "0").rstrip("%"))
                 office.mark(run, office.value(run, "rPr/latin", "typeface"), round(baseline))
             if office.name_of(root) == "sld":
-                _sort_shapes(root.find(".//{*}spTree"), _inherited(parts, name))
-                end = _END.format(etree.QName(root).namespace, name)
+                _sort_shapes(root.find(".//{*}spTree"), _inherited_placeholders(parts, name))
+                end = _END_MARKER.format(etree.QName(root).namespace, name)
                 root.find(".//{*}spTree").append(office.parse(end.encode()))
             parts[name] = etree.tostring(root)
         slides: list[tuple[Any, list[Any]]] = []
@@ -102,7 +98,7 @@ def read_pptx(data: bytes, warn: Warn) -> list[Section]:
                 blocks = []
             else:  # Notes come as a quotation, after their slide.
                 (slides[-1][1] if block.kind == "block_quote" and slides else blocks).append(block)
-        shown = {n: own for n, own in enumerate(slides, 1) if own[0].get("show") not in ("0", "false")}
+        shown = {n: pair for n, pair in enumerate(slides, 1) if pair[0].get("show") not in ("0", "false")}
         pictured = [str(number) for number, (root, _) in shown.items() if office.has_large_picture(root)]
         lost = {
             f"pictures on slide {', '.join(pictured)}": pictured,
@@ -112,22 +108,22 @@ def read_pptx(data: bytes, warn: Warn) -> list[Section]:
             "some charts": office.has_unread_charts(parts),
         }
         office.warn_of(warn, lost)
-    pages = {number: office.as_html(own).replace("h2>", "h1>") for number, (_, own) in shown.items()}
+    pages = {number: office.as_html(body).replace("h2>", "h1>") for number, (_, body) in shown.items()}
     return [replace(parse_html(page), metadata={"slide": number}) for number, page in pages.items()]
 
 
-def _inherited(parts: dict[str, bytes], slide: str) -> list[Any]:
+def _inherited_placeholders(parts: dict[str, bytes], slide: str) -> list[Any]:
     """The placeholders of a slide's layout, and then those of its master."""
     placeholders, name = [], slide
     for kind in ("slideLayouts", "slideMasters"):
-        if name := next((own for own in office.related(parts, name).values() if f"/{kind}/" in own), ""):
+        if name := next((part for part in office.related(parts, name).values() if f"/{kind}/" in part), ""):
             placeholders += office.parse(parts[name]).iterfind(".//{*}ph/../../..")
     return placeholders
 
 
 def _sort_shapes(tree: Any, inherited: list[Any]) -> None:
-    """A file has them from back to front. This puts the title first, and the rest as they are read."""
-    shapes = [shape for shape in tree if office.name_of(shape) in _SHAPES and _says_something(shape)]
+    """Reorder the shapes, which are stored back to front: the title first, the rest in reading order."""
+    shapes = [shape for shape in tree if office.name_of(shape) in _SHAPES and _has_content(shape)]
     leftward = 2 * len(tree.findall(".//{*}pPr[@rtl='1']")) > len(tree.findall(".//{*}p"))
     boxes, unplaced = [], []
     for number, shape in enumerate(shapes):
@@ -146,8 +142,8 @@ def _sort_shapes(tree: Any, inherited: list[Any]) -> None:
     tree.extend([*(shapes[box.number] for box in (reading_order(boxes) if boxes else ())), *unplaced])
 
 
-def _says_something(shape: Any) -> bool:
-    """A backdrop would hide the gaps between the boxes upon it."""
+def _has_content(shape: Any) -> bool:
+    """Whether a shape has text or a graphic. An empty backdrop would hide the gaps between boxes."""
     return bool("".join(shape.itertext()).strip()) or shape.find(".//{*}graphicData") is not None
 
 
@@ -156,8 +152,8 @@ def _placeholder(shape: Any, attribute: str) -> str | None:
 
 
 def _frame(shape: Any, inherited: list[Any]) -> Any:
-    """A placeholder that was never moved stands where its layout, or else its master, has it."""
+    """A shape's position and size. A placeholder that was never moved inherits its layout's or master's."""
     index, kind = _placeholder(shape, "idx"), _placeholder(shape, "type") or "body"
-    alike = [own for own in inherited if index and _placeholder(own, "idx") == index][:1]
-    alike += [own for own in inherited if index and _placeholder(own, "type") == kind]
-    return next((frame for own in (shape, *alike) for frame in own.iter("{*}xfrm")), None)
+    alike = [other for other in inherited if index and _placeholder(other, "idx") == index][:1]
+    alike += [other for other in inherited if index and _placeholder(other, "type") == kind]
+    return next((frame for other in (shape, *alike) for frame in other.iter("{*}xfrm")), None)

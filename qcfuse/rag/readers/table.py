@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it, and what it shares with Excel: a table stays a table."""
+"""Reading CSV files, and turning the rows of a CSV file or an Excel sheet into sections."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from qcfuse.rag.readers.formatting import Cell, table_lines
 from qcfuse.types import Passage
 
 Row = tuple[int, list[str]]
-"""Its number, as a spreadsheet shows it, and its cells up to the last that has a value."""
+"""A row's number, as a spreadsheet shows it, and its cells up to the last that has a value."""
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SAMPLE_ROWS = 200
@@ -26,16 +26,17 @@ def read_table(data: bytes, warn: Warn) -> list[Passage]:
 
 
 def read_rows(data: bytes, warn: Warn) -> list[Row]:
-    """Those that are not blank."""
+    """Parse a CSV file, and return the rows that are not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # A cell may hold a whole article.
     text = decode(data, warn)
-    if hint := re.match(r'"?sep=([^\n"])"?\n', text, re.IGNORECASE):  # Excel's, which it does not show.
+    if hint := re.match(r'"?sep=([^\n"])"?\n', text, re.IGNORECASE):  # Excel's hidden delimiter hint.
         text = text[hint.end() :]
     return list(_rows(text, hint[1] if hint else _delimiter(text)))
 
 
 def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
-    text = re.sub(f'" +(?=[\n{re.escape(delimiter)}]|$)', '"', text)  # Or they would count as stray quotes.
+    # Spaces after a closing quote would make it count as a stray quote.
+    text = re.sub(f'" +(?=[\n{re.escape(delimiter)}]|$)', '"', text)
     number = 0
     try:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -47,7 +48,7 @@ def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
 
 
 def _delimiter(text: str) -> str:
-    """The one that gives most rows the same width. `csv.Sniffer` is misled by titles and by prose."""
+    """Pick the delimiter that gives most rows the same width. Titles and prose mislead `csv.Sniffer`."""
     fits = {}
     for delimiter in _DELIMITERS:
         with suppress(DocumentError):
@@ -65,18 +66,18 @@ def _delimiter(text: str) -> str:
 
 
 def sections(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
-    """One for each table of a sheet. Words after a blank row, with numbers below them, begin another."""
-    wide = [(at, [cell.text for cell in cells]) for at, (_, cells) in enumerate(rows) if len(cells) > 1]
+    """Split a sheet into tables. One starts where a blank row is followed by words, and then numbers."""
+    wide = [(index, [cell.text for cell in cells]) for index, (_, cells) in enumerate(rows) if len(cells) > 1]
     starts = [0]
-    for (end, above), (at, own), (_, below) in zip(wide, wide[1:], wide[2:], strict=False):
-        apart = rows[at][0] - rows[end][0] > at - end
-        if apart and has_quantity(above) and not has_quantity(own) and has_quantity(below):
+    for (end, above), (index, row), (_, below) in zip(wide, wide[1:], wide[2:], strict=False):
+        apart = rows[index][0] - rows[end][0] > index - end
+        if apart and has_quantity(above) and not has_quantity(row) and has_quantity(below):
             starts.append(end + 1)
-    return [own for start, end in pairwise([*starts, len(rows)]) for own in _table(rows[start:end])]
+    return [part for start, end in pairwise([*starts, len(rows)]) for part in _table(rows[start:end])]
 
 
 def _table(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
-    """A list of articles, which names a column "title", has a section for each."""
+    """Make one section of a table, or one of each row if a column is named "title"."""
     texts = [[cell.text for cell in cells] for _, cells in rows]
     start, names = max(enumerate(texts[:_SAMPLE_ROWS]), key=lambda row: len(row[1]), default=(0, []))
     lower, below = [name.lower() for name in names], texts[start + 1 :]
@@ -89,7 +90,5 @@ def _table(rows: Sequence[tuple[int, list[Cell]]]) -> list[Passage]:
         return found
     header, lines = table_lines([cells for _, cells in rows], placed=True)
     # The rows of a header may have become one line.
-    numbers = [number for number, _ in rows[:1]] + [
-        number for number, _ in rows[len(rows) - len(lines) + 1 :]
-    ]
+    numbers = [number for number, _ in [*rows[:1], *rows[len(rows) - len(lines) + 1 :]]]
     return [Section("\n".join(lines), headers=frozenset([header]), rows=tuple(numbers))] if lines else []

@@ -1,4 +1,4 @@
-"""Excel workbooks, with values as the sheet shows them."""
+"""Reading Excel workbooks, with each value formatted as the sheet shows it."""
 
 import io
 import re
@@ -21,17 +21,17 @@ _DEFAULT_NAME = re.compile(r"(sheet|tabelle|feuil|hoja|foglio|planilha|blad|ли
 _STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(\w+)/")
 _FILTERED = re.compile(rb'(<(?:\w+:)?(?:row|col)\b[^<>]*?) hidden="\w+"')
 _HIDDEN = re.compile(rb'<(?:\w+:)?sheet [^<>]*state="(?:hidden|veryHidden)"')
-_NUMBERS_AT_ONCE = 50_000
+_NUMBERS_PER_BATCH = 50_000
 
 
 def read_xlsx(data: bytes, warn: Warn) -> list[Passage]:
     with office.unpacked(data, ".xlsx", "an Excel workbook") as parts:
         for name in [name for name in parts if name.endswith((".xml", ".rels"))]:
-            parts[name] = _RUN.sub(_marked, _STRICT.sub(_transitional, parts[name]))
+            parts[name] = _RUN.sub(_mark_run, _STRICT.sub(_transitional, parts[name]))
         try:
             sheets = _sheets(parts)
-        except (TypeError, ValueError, LookupError):  # Openpyxl refuses much that Excel lets pass.
-            sheets = _loose_sheets(parts)
+        except (TypeError, ValueError, LookupError):  # Openpyxl rejects many files that Excel opens.
+            sheets = _fallback_sheets(parts)
             warn("it departs from Excel's format, so struck cells are not marked and rows are not numbered")
         cells = [xml for name, xml in parts.items() if name.startswith("xl/worksheets/")]
         drawings = [parts[name] for name in parts if re.fullmatch(r"xl/drawings/[^/]*\.xml", name)]
@@ -44,15 +44,15 @@ def read_xlsx(data: bytes, warn: Warn) -> list[Passage]:
         }
         office.warn_of(warn, lost)
     return [
-        replace(one, title=one.title or name, metadata={"sheet": title, **one.metadata})
+        replace(part, title=part.title or name, metadata={"sheet": title, **part.metadata})
         for title, sections in sheets.items()
         for name in [None if _DEFAULT_NAME.fullmatch(title) else title]
-        for one in sections
+        for part in sections
     ]
 
 
 def _transitional(strict: re.Match[bytes]) -> bytes:
-    """Strict Open XML has other names for the same namespaces."""
+    """Map a namespace of Strict Open XML to the usual (transitional) name for it."""
     return b"http://schemas.openxmlformats.org/%s/2006/" % strict[1]
 
 
@@ -61,7 +61,7 @@ def _sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
     from openpyxl.reader.excel import ExcelReader
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and validation, which it skips.
+        warnings.filterwarnings("ignore", module="openpyxl")  # About styles and validation that it skips.
         reader = ExcelReader(office.packed(parts), read_only=True, data_only=True)
         reader.read()
         xml = {sheet.name: parts.get(link.target, b"") for sheet, link in reader.parser.find_sheets()}
@@ -69,8 +69,8 @@ def _sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
         return {sheet.title: table.sections(_rows(sheet, xml[sheet.title])) for sheet in shown}
 
 
-def _loose_sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
-    """The same by Anydoc, which names the sheets only if there are several, and skips filtered rows."""
+def _fallback_sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
+    """Like `_sheets`, but with Anydoc. It names sheets only if there are several, and skips hidden rows."""
     listed = office.parse(parts["xl/workbook.xml"]).iter("{*}sheet")
     shown = [sheet.get("name") for sheet in listed if sheet.get("state", "visible") == "visible"]
     sheets, title = dict[str, list[Passage]]({name: [] for name in shown}), next(iter(shown), "")
@@ -79,26 +79,26 @@ def _loose_sheets(parts: dict[str, bytes]) -> dict[str, list[Passage]]:
         if block.table:
             # Anydoc does not say at which row a sheet begins.
             sheets[title] = [
-                Section(one.text, one.title, headers=getattr(one, "headers", frozenset()))
-                for one in table.sections(_loose_rows(block.table.grid))
+                Section(part.text, part.title, headers=getattr(part, "headers", frozenset()))
+                for part in table.sections(_fallback_rows(block.table.grid))
             ]
         else:
             title = _plain([block])
     return sheets
 
 
-def _loose_rows(grid: list[list[Any]]) -> list[tuple[int, list[Cell]]]:
+def _fallback_rows(grid: list[list[Any]]) -> list[tuple[int, list[Cell]]]:
     rows: list[list[Cell]] = []
     for slots in grid:
         rows.append([])
         for slot in slots:
-            own = slot.cell
+            source = slot.cell
             rows[-1].append(
-                Cell(_plain(own.blocks), own.col_span, own.row_span)
-                if own
+                Cell(_plain(source.blocks), source.col_span, source.row_span)
+                if source
                 else rows[slot.origin_row][slot.origin_col]
             )
-    ends = (max((at for at, cell in enumerate(row, 1) if cell.text), default=0) for row in rows)
+    ends = (max((col for col, cell in enumerate(row, 1) if cell.text), default=0) for row in rows)
     return [(number, rows[number][:end]) for number, end in enumerate(ends) if end]
 
 
@@ -107,21 +107,21 @@ def _plain(blocks: list[Any]) -> str:
 
 
 def _rows(sheet: Any, xml: bytes) -> list[tuple[int, list[Cell]]]:
-    """The rows that are not blank, in the columns that are used. A merged cell fills its places."""
+    """The rows that are not blank, in the columns that are used. A merged cell fills all that it covers."""
     from openpyxl.utils import range_boundaries
 
-    sheet.reset_dimensions()  # Some programs save the wrong ones.
+    sheet.reset_dimensions()  # Some programs save wrong dimensions.
     filled, count, size = [], 0, 0
     for cells in sheet.iter_rows():
-        filled += (own := [cell for cell in cells if cell.value is not None])
-        check_cells(count := count + (own[-1].column if own else 0))
-        check_unpacked_size(size := size + sum(len(str(cell.value)) for cell in own))
-    numbers = _formatted(
+        filled += (values := [cell for cell in cells if cell.value is not None])
+        check_cells(count := count + (values[-1].column if values else 0))
+        check_unpacked_size(size := size + sum(len(str(cell.value)) for cell in values))
+    numbers = _format_numbers(
         {(cell.value, cell.number_format) for cell in filled if type(cell.value) in (int, float)}
     )
     rows: dict[int, dict[int, Cell]] = {}
     for cell in filled:
-        if text := _shown(cell, numbers):
+        if text := _cell_text(cell, numbers):
             rows.setdefault(cell.row, {})[cell.column] = Cell(text)
     used = sorted({column for row in rows.values() for column in row})
     for reference in _MERGED.findall(xml):
@@ -132,17 +132,19 @@ def _rows(sheet: Any, xml: bytes) -> list[tuple[int, list[Cell]]]:
             merged = Cell(first.text, right - left + 1, bottom - top + 1)
             for number in filter(rows.__contains__, range(top, bottom + 1)):
                 rows[number].update(dict.fromkeys(range(left, right + 1), merged))
-    return [(n, [row.get(at, Cell("")) for at in used[: bisect(used, max(row))]]) for n, row in rows.items()]
+    return [
+        (n, [row.get(col, Cell("")) for col in used[: bisect(used, max(row))]]) for n, row in rows.items()
+    ]
 
 
-def _formatted(numbers: set[tuple[Any, str]]) -> dict[tuple[Any, str], str]:
-    """Anydoc knows Excel's formats. It would drop a sheet's filtered rows, so it gets only the numbers."""
+def _format_numbers(numbers: set[tuple[Any, str]]) -> dict[tuple[Any, str], str]:
+    """Apply Excel's number formats with Anydoc. It gets only the numbers, since it drops filtered rows."""
     import anydoc
     from openpyxl import Workbook
 
     texts, wanted = {}, [number for number in numbers if number[1] != "General"]
-    for start in range(0, len(wanted), _NUMBERS_AT_ONCE):
-        book, file, batch = Workbook(), io.BytesIO(), wanted[start : start + _NUMBERS_AT_ONCE]
+    for start in range(0, len(wanted), _NUMBERS_PER_BATCH):
+        book, file, batch = Workbook(), io.BytesIO(), wanted[start : start + _NUMBERS_PER_BATCH]
         for row, (value, code) in enumerate(batch, 1):
             book.active.append([row, value, row])
             book.active.cell(row, 2).number_format = code
@@ -155,7 +157,7 @@ def _formatted(numbers: set[tuple[Any, str]]) -> dict[tuple[Any, str], str]:
     return texts
 
 
-def _shown(cell: Any, numbers: dict[tuple[Any, str], str]) -> str:
+def _cell_text(cell: Any, numbers: dict[tuple[Any, str], str]) -> str:
     value = cell.value
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
@@ -172,8 +174,8 @@ def _shown(cell: Any, numbers: dict[tuple[Any, str], str]) -> str:
     return formatting.struck(text) if cell.font.strike else text
 
 
-def _marked(run: re.Match[bytes]) -> bytes:
-    """A part of a cell's text that has its own font. Openpyxl's streaming reader drops the font."""
+def _mark_run(run: re.Match[bytes]) -> bytes:
+    """Write a run's formatting into its text, since Openpyxl's streaming reader drops a run's font."""
     font, name = run[1], re.search(rb'<rFont val="([^"]*)', run[1])
     text = escape(formatting.in_font(unescape(run[2].decode()), name[1].decode() if name else None))
     if b"superscript" in font or b"subscript" in font:
