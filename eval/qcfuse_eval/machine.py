@@ -1,4 +1,4 @@
-"""This machine: its name, and the time and memory that work takes on it."""
+"""Measuring this machine: the name of its hardware, and the time and memory that work takes on it."""
 
 import os
 import platform
@@ -18,22 +18,17 @@ from qcfuse.prompt.messages import owner_of
 from qcfuse.types import Passage
 from qcfuse.utils.processor import release_freed_memory
 
-# Making a benchmark read stored KV from the disk itself.
-
 
 def drop_pages(folder: Path, passages: Iterable[Passage], tenant: str) -> None:
-    """Take these passages' KV files, and nothing else, out of the page cache."""
+    """Evict these passages' KV files from the page cache, so that the next read comes from the disk."""
     if not hasattr(os, "posix_fadvise"):
         raise RequestError("This system cannot drop files from its page cache. Time them warm.")
     for passage in passages:
         passage_id = owner_of(passage, tenant)
         for path in (folder / passage_id[:2]).glob(f"{passage_id}-*"):
             with path.open("rb") as file:
-                os.fsync(file.fileno())  # Unwritten pages would stay.
+                os.fsync(file.fileno())  # Dirty pages would not be evicted.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-# This machine: its name, and the time and memory that work takes on it.
 
 
 def hardware(device: torch.device) -> str:
@@ -47,7 +42,7 @@ def hardware(device: torch.device) -> str:
 
 
 def memory_in_use(device: torch.device, *, peak: bool = False) -> int:
-    """In bytes: the GPU's, or this process's own. Outside Linux, a process knows only its peak."""
+    """The bytes in use on the GPU, or by this process. Outside Linux, a process knows only its peak."""
     if device.type == "cuda":
         return (torch.cuda.max_memory_allocated if peak else torch.cuda.memory_allocated)(device)
     if sys.platform != "linux":
@@ -72,14 +67,14 @@ def reset_peak_memory(device: torch.device) -> None:
 def median_seconds(
     works: Sequence[Callable[[], object]], device: torch.device, calls: int = 1
 ) -> list[float]:
-    """The time of one call of each, taking turns, after an untimed round."""
+    """The median time of one call of each function. They take turns, and the first round is a warm-up."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(6):
-        for work, own in zip(works, times, strict=True):
+        for work, samples in zip(works, times, strict=True):
             started = perf_counter()
             for _ in range(calls):
                 work()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            own.append((perf_counter() - started) / calls)
-    return [median(own[1:]) for own in times]
+            samples.append((perf_counter() - started) / calls)
+    return [median(samples[1:]) for samples in times]

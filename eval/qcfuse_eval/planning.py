@@ -1,4 +1,7 @@
-"""What a deployment will need in bytes, and what it will give in time to first token."""
+"""`qcfuse plan`: the bytes that a deployment will need, and the time to first token that it will give.
+
+The rates come from a GPU's published figures, or are measured on this machine without weights or a store.
+"""
 
 import copy
 import os
@@ -23,36 +26,37 @@ from qcfuse.store.kv_files import DISK
 from qcfuse_eval.machine import median_seconds
 from qcfuse_eval.tables import table
 
-# The rates of a GPU that is not at hand, from its maker's published figures.
-
 DISK_BYTES_PER_S = 5 * 10**9
-"""Assumed of the NVMe drive beside such a card."""
-_OF_PEAK_FLOPS = 0.5
-"""What our own full prefill of 10,000 tokens reached on an H100."""
-_OF_PEAK_BANDWIDTH = 0.8
-"""Assumed."""
+"""The assumed read rate of the NVMe drive in a GPU server."""
+_FLOPS_UTILISATION = 0.5
+"""The share of peak FLOPS that QCFuse's full prefill of 10,000 tokens reached on an H100."""
+_BANDWIDTH_UTILISATION = 0.8
+"""The share of peak bandwidth that a transfer is assumed to reach."""
+_SAMPLE_BYTES = 64 << 20
 
 
 class Card(NamedTuple):
+    """A GPU's published figures, for forecasting on one that is not at hand."""
+
     tflops: float
-    """Dense, in 16 bits."""
+    """For dense 16-bit matrix products."""
     memory_bytes_per_s: float
     pcie_bytes_per_s: float
-    """One way."""
+    """In one direction."""
     batch_rows: int = 8192
-    """The most that SGLang prefills at once on it, by default."""
+    """The most tokens that SGLang prefills in one batch on this GPU, by default."""
 
     def compute(self, sizes: Sizes) -> Compute:
-        kv_spec, bandwidth = sizes.kv_spec, _OF_PEAK_BANDWIDTH * self.memory_bytes_per_s
+        kv_spec, bandwidth = sizes.kv_spec, _BANDWIDTH_UTILISATION * self.memory_bytes_per_s
         placed_bytes = (sizes.stored_token_bytes + kv_spec.token_bytes) / kv_spec.layers
         weight_bytes = sizes.layer_weights * kv_spec.dtype.itemsize
         return Compute(
-            _OF_PEAK_FLOPS * self.tflops * 1e12, weight_bytes / bandwidth, placed_bytes / bandwidth
+            _FLOPS_UTILISATION * self.tflops * 1e12, weight_bytes / bandwidth, placed_bytes / bandwidth
         )
 
     @property
     def copy_bytes_per_s(self) -> float:
-        return _OF_PEAK_BANDWIDTH * self.pcie_bytes_per_s
+        return _BANDWIDTH_UTILISATION * self.pcie_bytes_per_s
 
 
 CARDS = {
@@ -69,13 +73,8 @@ def card_named(name: str) -> Card:
     return CARDS[name.lower()]
 
 
-# Measuring this machine for `qcfuse plan`, with no weights and no store.
-
-_SAMPLE_BYTES = 64 << 20
-
-
 def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -> Compute:
-    """As the planner does, on a few of the model's layers with random weights."""
+    """Measure the compute rates as the planner does, on a few of the model's layers with random weights."""
     small, layers = copy.deepcopy(spec.config), layers_to_time(sizes, device)
     small.num_hidden_layers, small.vocab_size, small.pad_token_id = layers, 8, None
     if getattr(small, "layer_types", None):
@@ -89,7 +88,7 @@ def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -
 
 
 def measure_disk(folder: Path, read_bytes: int) -> float:
-    """Bytes a second from a file in `folder` that is not in the page cache, as a request would read it."""
+    """Measure the bytes a second that a request would read from `folder`, bypassing the page cache."""
     if not hasattr(os, "posix_fadvise"):
         raise RequestError("This system cannot drop a file from its page cache. Give --read-rate.")
     try:
@@ -109,11 +108,10 @@ def measure_disk(folder: Path, read_bytes: int) -> float:
         ) from error
 
 
-# What a deployment will need in bytes, and what it will give in time to first token.
-
-
 @dataclass(frozen=True)
 class Workload:
+    """The requests and the corpus that a deployment is planned for."""
+
     context_tokens: int
     question_tokens: int
     chunk_tokens: int
@@ -145,7 +143,7 @@ def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
 
 
 def _context_bytes(sizes: Sizes, work: Workload) -> int:
-    """With a hybrid's summaries, of which each chunk has one."""
+    """The stored size of a context's KV, including each chunk's state summary if the model is a hybrid."""
     summaries = sizes.chunk(1).kv_spec.summary_bytes * work.context_tokens // work.chunk_tokens
     return sizes.stored_token_bytes * work.context_tokens + summaries
 
@@ -157,7 +155,7 @@ def plan_times(
     compute: Compute,
     read_rates: Mapping[str, float | None],
 ) -> dict[str, Any]:
-    """A tier whose rate is None needs no read."""
+    """Forecast TTFT for each ratio and tier. A tier whose rate is None needs no read."""
     costs, context, question = Costs(sizes, compute, HOST_FLOOR), work.context_tokens, work.question_tokens
     whole = Work(0, context + question, question, context, 1.0, work.probe_depth)
     full_s, fused = costs.full(whole), []

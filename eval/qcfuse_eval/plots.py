@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 _MARKERS = "osD^v<>Ph*X"
 _EMBEDDED_FONTS: Any = {"pdf.fonttype": 42}
-"""As TrueType, since publishers refuse Type 3."""
+"""Fonts are embedded as TrueType, since publishers refuse Type 3."""
 _COLUMN_INCHES = 3.3
 _AXES = {
     "ratio": "share of passage tokens recomputed",
@@ -28,18 +28,20 @@ def _save(figure: Figure, title: str, path: Path, kind: str = "png") -> None:
 
 
 def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, path: Path) -> None:
-    """As PNG and PDF, which `path` gets as suffixes. Bars are 95% intervals: for a score, of its change."""
+    """Plot KL, F1 and ROUGE-L as PNG and PDF. Bars are 95% intervals (for a score, those of its change)."""
     full, fused = lines[0], [line for line in lines if line["encoding"]]
     figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, (score, label) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
         base, scale, field = (0, 1, score) if score == "kl" else (full[score], 100, f"{score}_change")
         for method, marker in zip(dict.fromkeys(line["method"] for line in fused), cycle(_MARKERS)):
-            own = sorted((line for line in fused if line["method"] == method), key=lambda line: line["ratio"])
-            across = [line[against] for line in own]
-            points = scale * (base + np.array([line[field] for line in own], float))  # None becomes NaN.
+            series = sorted(
+                (line for line in fused if line["method"] == method), key=lambda line: line["ratio"]
+            )
+            xs = [line[against] for line in series]
+            points = scale * (base + np.array([line[field] for line in series], float))  # None becomes NaN.
             values, lows, highs = points.clip(0, None if score == "kl" else scale).T
-            (curve,) = axes.plot(across, values, marker=marker, label=method)
-            axes.vlines(across, lows, highs, color=curve.get_color(), alpha=0.3)
+            (curve,) = axes.plot(xs, values, marker=marker, label=method)
+            axes.vlines(xs, lows, highs, color=curve.get_color(), alpha=0.3)
         axes.axhline(scale * base, color="black", linestyle=":", linewidth=1)
         for line in (line for line in lines if line["method"] == "shuffled"):
             axes.axhline(scale * (base + line[field][0]), color="grey", linestyle="--", label="shuffled")
@@ -54,16 +56,16 @@ def plot_quality(lines: Sequence[Mapping[str, Any]], against: str, title: str, p
 
 
 def plot_panel(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
-    """KL against TTFT at the width of a paper's column, as PNG and PDF. Each point has its ratio."""
+    """Plot KL against TTFT at the width of a paper's column, as PNG and PDF. Labels give the ratios."""
     fused = sorted((line for line in lines if line["encoding"]), key=lambda line: line["ratio"])
     with rc_context(_EMBEDDED_FONTS | {"font.size": 8}):
         figure = Figure(figsize=(_COLUMN_INCHES, 2.5), layout="constrained")
         axes = figure.subplots()
         for method, marker in zip(dict.fromkeys(line["method"] for line in fused), cycle(_MARKERS)):
-            own = [line for line in fused if line["method"] == method]
-            points = [(line["ttft_ms"], line["kl"][0]) for line in own]
+            series = [line for line in fused if line["method"] == method]
+            points = [(line["ttft_ms"], line["kl"][0]) for line in series]
             axes.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=method)
-            for line, point in zip(own, points, strict=True):
+            for line, point in zip(series, points, strict=True):
                 axes.annotate(f"{line['ratio']:g}", point, (3, 3), textcoords="offset points", fontsize=6)
         axes.plot(lines[0]["ttft_ms"], 0, "k*", label="full prefill", clip_on=False)
         axes.margins(0.12)
@@ -86,7 +88,7 @@ def plot_layers(shares: Sequence[float], chosen: Sequence[int], title: str, path
 
 
 def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
-    """Of `replay.compare`: hit rate against capacity and, if SAECache ran, its weights against time."""
+    """Plot `bench cache`: hit rate against capacity and, if SAECache ran, its weights against time."""
     rows, learned = sorted(result["capacities"], key=lambda row: row["capacity"]), result["learned"]
     capacity = result["capacities"][0]["capacity"]
     weights = [part for part in ("types", "queues") if learned and len(learned[-1][part]) > 1]
@@ -108,7 +110,7 @@ def plot_hit_rates(result: Mapping[str, Any], path: Path) -> None:
 
 
 def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
-    """A bar of phases for each case, as a share of the unfused time, with its floor."""
+    """Plot each case's phases as shares of the unfused time, and mark the floor (the best possible time)."""
     cases = result["cases"]
     labels = [f"{case['prompt_tokens']:,.0f} tokens, ratio {case['ratio']}" for case in cases]
     figure = Figure(figsize=(9, 1.8 + 0.5 * len(cases)), layout="constrained")
@@ -130,18 +132,15 @@ def plot_ttft(result: Mapping[str, Any], path: Path) -> None:
 
 
 def plot_estimate(result: Mapping[str, Any], path: Path) -> None:
-    """The gain as the log goes on, and against the disk budget."""
+    """Plot the estimated gain over the course of the log, and against the disk budget."""
     figure = Figure(figsize=(10, 4), layout="constrained")
-    (warming, sizing), steps, budgets = (
-        figure.subplots(1, 2),
-        result["warm_up"]["steps"],
-        result["disk_budgets"],
-    )
+    warming, sizing = figure.subplots(1, 2)
+    steps, budgets = result["warm_up"]["steps"], result["disk_budgets"]
     warming.plot([step["requests"] for step in steps], [step["gain"] for step in steps], marker="o")
     warming.set(xlabel="requests", ylabel="gain over a prefix cache alone")
-    sizes = [own["disk_budget"] / 1e9 for own in budgets]
+    sizes = [row["disk_budget"] / 1e9 for row in budgets]
     for name, label, marker in (("gain", "in requests", "o"), ("gain_with_encoding", "with encoding", "s")):
-        sizing.plot(sizes, [own[name] for own in budgets], marker=marker, label=label)
+        sizing.plot(sizes, [row[name] for row in budgets], marker=marker, label=label)
     sizing.axvline(result["fused"]["disk_budget"] / 1e9, color="grey", linestyle="--", label="this budget")
     sizing.set(xlabel="disk budget, GB", xscale="log" if sizes[0] else "linear")
     sizing.legend()

@@ -8,7 +8,7 @@ from rich.text import Text
 
 
 def table(columns: Mapping[str, str], rows: Iterable[Iterable[object]]) -> str:
-    """Each heading has a format, such as "{:.2f}x". Plain "{}" aligns left, and None is an empty cell."""
+    """Render a table. `columns` maps headings to formats. A plain "{}" aligns left, and None is blank."""
     headings = (Column(Text(name), justify="left" if f == "{}" else "right") for name, f in columns.items())
     grid = Table(*headings, box=None, pad_edge=False)
     for row in rows:

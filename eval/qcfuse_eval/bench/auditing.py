@@ -1,4 +1,4 @@
-"""What audits cost the requests around them."""
+"""How much audits slow down the requests around them."""
 
 import time
 from itertools import cycle, islice
@@ -11,11 +11,7 @@ from qcfuse import cli_options as options
 from qcfuse.config import check_number
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    AnyEngine,
-    Report,
-    report,
-)
+from qcfuse_eval.bench.harness import AnyEngine, Report, report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
 
@@ -49,13 +45,16 @@ def measure(
                 time.sleep(0.05)
             times[share] += map(ttft_ms, islice(cycle(examples), block))
     sides = [
-        {"audit_rate": share, "requests": len(own), "median_ms": median(own), "worst_ms": max(own)}
-        for share, own in times.items()
+        {
+            "audit_rate": share,
+            "requests": len(samples),
+            "median_ms": median(samples),
+            "worst_ms": max(samples),
+        }
+        for share, samples in times.items()
     ]
-    rise, audits = (
-        sides[1]["median_ms"] / sides[0]["median_ms"] - 1,
-        int(service.metrics.total("audit_divergence_count")),
-    )
+    rise = sides[1]["median_ms"] / sides[0]["median_ms"] - 1
+    audits = int(service.metrics.total("audit_divergence_count"))
     columns = {"audited": "{:.0%}", "requests": "{:d}", "median TTFT, ms": "{:,.0f}", "worst, ms": "{:,.0f}"}
     return report(
         service.runtime,

@@ -1,4 +1,4 @@
-"""What a speed-up on a CPU is also held against: llama.cpp, and the time of the matrix products alone."""
+"""The baselines that fusion is timed against: stock Transformers, llama.cpp, and the linear layers alone."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,14 +14,12 @@ from qcfuse.engines.embedded.model import without_cudnn
 from qcfuse.engines.packed_linear import PackedLinear
 from qcfuse.errors import RequestError
 
-# The baseline: unmodified Transformers, at its best.
-
-_SHORT_TRIAL = 256
+_SHORT_TRIAL_TOKENS = 256
 _CLEAR_LEAD = 1.5
 
 
 class Stock:
-    """SDPA, last-token logits only, and the KV kept as decoding would need it."""
+    """Unmodified Transformers at its best: SDPA, last-token logits only, and the KV kept for decoding."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -30,16 +28,16 @@ class Stock:
 
     @classmethod
     def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "Stock":
-        """In whichever dtype prefills `tokens` fastest here. Only one copy is loaded at a time."""
+        """Load the model in the dtype that prefills `tokens` fastest. Only one copy is loaded at a time."""
 
         def trial(dtype: torch.dtype, length: int) -> float:
             stock = cls(folder, device, dtype)
             return min(stock.ttft_ms(tokens[:length]) for _ in range(2))
 
-        if device.type == "cuda":  # Its two 16-bit types are equally fast, where it has both.
+        if device.type == "cuda":  # A GPU that has both 16-bit types runs them equally fast.
             native = torch.cuda.get_device_capability(device) >= (8, 0)
             return cls(folder, device, torch.bfloat16 if native else torch.float16)
-        for length in (_SHORT_TRIAL, len(tokens)):
+        for length in (_SHORT_TRIAL_TOKENS, len(tokens)):
             times = {dtype: trial(dtype, length) for dtype in (torch.bfloat16, torch.float32)}
             if max(times.values()) > _CLEAR_LEAD * min(times.values()):
                 break
@@ -71,11 +69,8 @@ class Stock:
         return steps / (perf_counter() - started)
 
 
-# What a speed-up on a CPU is also held against: llama.cpp, and the time of the matrix products alone.
-
-
 class LlamaCpp:
-    """On PyTorch's number of threads, with flash attention and last-token logits only."""
+    """llama.cpp on as many threads as PyTorch uses, with flash attention and last-token logits only."""
 
     def __init__(self, gguf: Path, window: int) -> None:
         try:
@@ -96,7 +91,7 @@ class LlamaCpp:
 
 
 def products_ms(model: nn.Module, work: Callable[[], object]) -> float:
-    """What `work` spends in the linear layers of a model on a CPU."""
+    """The time that `work` spends in the linear layers of a model on a CPU."""
     stamps: list[float] = []
     with ExitStack() as hooks:
         for module in model.modules():

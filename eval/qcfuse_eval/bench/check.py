@@ -1,7 +1,7 @@
 """Whether fusion is right on a device, at a real size. `scripts/gpu` runs this before it times anything.
 
 Usage: python -m qcfuse_eval.bench.check MODEL DEVICE TOKENS
-On a CPU this is only a rehearsal, since both sides then take the PyTorch path.
+On a CPU this is only a dry run, since both sides then take the PyTorch path.
 """
 
 import sys
@@ -22,23 +22,24 @@ from qcfuse_kernels import through
 
 _RATIO = 0.2
 _TOLERANCES = {2: 0.1, 4: 1e-3}
-"""By the bytes of the dtype. Sixteen bits round differently on each path, in every layer."""
+"""By the dtype's size in bytes. A 16-bit type rounds differently on each path, in every layer."""
 
 
 @dataclass(frozen=True)
-class _Given(Selector):
+class _FixedSelection(Selector):
     positions: Sequence[int]
 
     def score(self, context: Context) -> Tensor:
         return torch.isin(context.positions, torch.tensor(self.positions)).float()
 
 
-def _difference(ours: Tensor, theirs: Tensor) -> float:
-    """Between two sets of logits, over the spread of the second."""
-    return float((ours - theirs).std() / theirs.std())
+def _difference(logits: Tensor, reference: Tensor) -> float:
+    """The standard deviation of the error in `logits`, relative to that of `reference`."""
+    return float((logits - reference).std() / reference.std())
 
 
 def check(runtime: Runtime, tokens: int) -> bool:
+    """Print how far fusion's logits are from each reference, and return whether all are within tolerance."""
     (example,) = load_task("multi-key", Shape(1, tokens), lambda text: len(runtime.prompts.text_tokens(text)))
 
     def ask(method: str | Selector, ratio: float, *, kernels: bool = True) -> tuple[Answer, Tensor]:
@@ -51,7 +52,7 @@ def check(runtime: Runtime, tokens: int) -> bool:
         return answer, generation.scored[0]
 
     answer, fused = ask("qcfuse", _RATIO)
-    _, by_pytorch = ask(_Given(answer.recomputed_positions), _RATIO, kernels=False)
+    _, by_pytorch = ask(_FixedSelection(answer.recomputed_positions), _RATIO, kernels=False)
     stock = (
         Stock(runtime.spec.folder, runtime.device, runtime.dtype)
         .logits(answer.prompt_token_ids)
@@ -64,7 +65,7 @@ def check(runtime: Runtime, tokens: int) -> bool:
     }
     # On a GPU each request moves the chunks one tier up.
     for _ in range(2):
-        again, logits = ask(_Given(answer.recomputed_positions), _RATIO)
+        again, logits = ask(_FixedSelection(answer.recomputed_positions), _RATIO)
         differences[f"fused against the same from {again.stats.tier_hits}"] = _difference(logits, fused)
     tolerance = _TOLERANCES[runtime.dtype.itemsize]
     print(f"{len(answer.prompt_token_ids):,} tokens in {runtime.dtype} on {hardware(runtime.device)}")

@@ -1,4 +1,4 @@
-"""Decoding: its rate against stock Transformers', and what a KV budget saves and costs."""
+"""The decode rate against that of stock Transformers, and what a KV budget saves and costs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,26 +15,22 @@ from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import track
 from qcfuse_eval.bench.baselines import Stock
-from qcfuse_eval.bench.harness import (
-    Report,
-    Target,
-    report,
-)
+from qcfuse_eval.bench.harness import Report, Target, report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import live_memory
 from qcfuse_eval.quality.scores import grade
 from qcfuse_eval.tables import table
 
 
-def _answer(runtime: Runtime, example: Example, **asked: Any) -> dict[str, Any]:
-    """A budget frees its memory between the first token and the second."""
-    stream = runtime.generate(Query.of(example.question, passages=example.passages, **asked))
-    held: list[int] = []
+def _answer(runtime: Runtime, example: Example, **fields: Any) -> dict[str, Any]:
+    """Answer once, noting the memory that a KV budget frees between the first token and the second."""
+    stream = runtime.generate(Query.of(example.question, passages=example.passages, **fields))
+    memory: list[int] = []
     while stream.advance():
-        if "kv_budget" in asked and len(held) < min(2, len(stream.taken)):
-            held.append(live_memory(runtime.device))
+        if "kv_budget" in fields and len(memory) < min(2, len(stream.taken)):
+            memory.append(live_memory(runtime.device))
     answer = stream.finish()
-    saved = [before - after for before, after in pairwise(held)]
+    saved = [before - after for before, after in pairwise(memory)]
     return {"answer": answer, "rate": answer.stats.decode_tokens_per_s, "saved": saved}
 
 
@@ -48,28 +44,28 @@ def measure(
     method: options.Method = DEFAULT_METHOD,
     store: options.KeptStore = None,
 ) -> Report:
-    """Stock decodes as many tokens, after as long a prompt."""
+    """Stock Transformers decodes the same number of tokens after the same prompt."""
     shares = options.shares(kv_budgets, "KV budget") if kv_budgets else []
-    examples, asked = load_or_sample(data)[:limit], {"method": method, "max_tokens": max_tokens}
+    examples, fields = load_or_sample(data)[:limit], {"method": method, "max_tokens": max_tokens}
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
     with target.runtime(store) as runtime:
         baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
         for example in track(examples, "Decoding", enabled=True):
             if method != "full":
                 runtime.precompute(example.passages, lambda passage: passage, method, DEFAULT_TENANT)
-            own = {"no budget": _answer(runtime, example, **asked)}
-            whole = own["no budget"]["answer"]
+            by_budget = {"no budget": _answer(runtime, example, **fields)}
+            unbudgeted = by_budget["no budget"]["answer"]
             for share in shares:
-                budget = max(2, round(share * whole.stats.prompt_tokens))
-                own[f"budget {share:g}"] = _answer(runtime, example, kv_budget=budget, **asked)
-            for name, run in own.items():
+                budget = max(2, round(share * unbudgeted.stats.prompt_tokens))
+                by_budget[f"budget {share:g}"] = _answer(runtime, example, kv_budget=budget, **fields)
+            for name, run in by_budget.items():
                 scores = grade(run["answer"].text, example) if example.answers else {}
-                runs[name].append({**run, **scores, "same": run["answer"].text == whole.text})
-            if baseline and len(whole.token_ids) > 1:
+                runs[name].append({**run, **scores, "same": run["answer"].text == unbudgeted.text})
+            if baseline and len(unbudgeted.token_ids) > 1:
                 runs["stock"].append(
-                    {"rate": baseline.decode_rate(whole.prompt_token_ids, len(whole.token_ids) - 1)}
+                    {"rate": baseline.decode_rate(unbudgeted.prompt_token_ids, len(unbudgeted.token_ids) - 1)}
                 )
-    cases = {name: _summary(own) for name, own in runs.items()}
+    cases = {name: _summary(case_runs) for name, case_runs in runs.items()}
     figures = ("tokens_per_s", "mb_saved", "same", "f1", "rouge_l")
     columns = {"": "{}"} | dict.fromkeys(("tokens/s", "MB saved", "same, %", "F1", "ROUGE-L"), "{:.1f}")
     rows = table(columns, [(name, *map(case.get, figures)) for name, case in cases.items()])
@@ -78,7 +74,7 @@ def measure(
 
 
 def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """An answer of one token has no rate and no memory."""
+    """Average the runs. An answer of one token has neither a decode rate nor a memory saving."""
     columns: dict[str, tuple[Any, list[float]]] = {
         "tokens_per_s": (median, [run["rate"] for run in runs if run["rate"]]),
         "mb_saved": (median, [saved / 1e6 for run in runs for saved in run.get("saved", ())]),

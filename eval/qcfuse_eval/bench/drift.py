@@ -12,10 +12,10 @@ from qcfuse.prompt.messages import render
 from qcfuse.query import Query
 from qcfuse.types import Passage
 from qcfuse_eval.bench.harness import Json, Report, Target, report
-from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.bench.inputs import corpus_words, random_prose, random_question
 from qcfuse_eval.tables import table
 
-_CURRENT, _IN_A_PROMPT, _NEW_EVERY = 12, 5, 4
+_LIVE_PASSAGES, _PASSAGES_PER_PROMPT, _NEW_EVERY = 12, 5, 4
 _PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 600, 50
 _PAUSE_EVERY = 20
 _SIDES = {"with pauses": "find", "back to back": "find", "finding off": "none"}
@@ -23,12 +23,13 @@ _SIDES = {"with pauses": "find", "back to back": "find", "finding off": "none"}
 
 def _prompts(count: int) -> Iterator[str]:
     words, draw = corpus_words(), random.Random(0)
-    current = deque((Passage(prose(words, draw, _PASSAGE_CHARACTERS)) for _ in range(_CURRENT)), _CURRENT)
+    first = (Passage(random_prose(words, draw, _PASSAGE_CHARACTERS)) for _ in range(_LIVE_PASSAGES))
+    current = deque(first, _LIVE_PASSAGES)
     for number in range(count):
         if number % _NEW_EVERY == 0:
-            current.append(Passage(prose(words, draw, _PASSAGE_CHARACTERS)))
-        question = prose(words, draw, _QUESTION_CHARACTERS).replace(".", "")
-        yield f"{''.join(map(render, draw.sample(current, _IN_A_PROMPT)))}Question: {question}?"
+            current.append(Passage(random_prose(words, draw, _PASSAGE_CHARACTERS)))
+        question = random_question(words, draw, _QUESTION_CHARACTERS)
+        yield f"{''.join(map(render, draw.sample(current, _PASSAGES_PER_PROMPT)))}Question: {question}?"
 
 
 def measure(
@@ -53,7 +54,7 @@ def measure(
                 "requests_per_s": rate,
             }
     columns = {"": "{}", "chunk hit rate": "{:.2f}", "requests a second": "{:.2f}"}
-    rows = [(side, *own.values()) for side, own in sides.items()]
+    rows = [(side, *figures.values()) for side, figures in sides.items()]
     return report(
         runtime, f"{requests} requests, with a new passage in every fourth", sides, table(columns, rows)
     )

@@ -1,7 +1,7 @@
 """What every benchmark shares: its command, the model that it runs on, and its report.
 
-A benchmark is a function whose parameters are its options. But `target` stands for the options of its class,
-and `scratch` is a folder that goes when it returns.
+A benchmark is a function whose parameters become its command's flags. Two are special: `target` expands to a
+flag for each field of its class, and `scratch` is a temporary folder that is deleted afterwards.
 """
 
 import inspect
@@ -33,22 +33,24 @@ Json = dict[str, Any]
 
 
 class Report(NamedTuple):
+    """A benchmark's outcome: `result` is printed with `--json`, and `text` without it."""
+
     result: Json
     text: str
     files: Mapping[Path | None, Callable[[Path], object]] = {}
-    """How to write each file that was asked for. That comes last, so that a failure loses no figure."""
+    """A writer for each output file. They run after printing, so that a failed write loses no figure."""
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Not in the system's temporary folder, which is often in memory."""
+    """A temporary folder in the working directory, since the system's one is often in memory."""
     with TemporaryDirectory(prefix=".qcfuse-bench-", dir=".") as path:
         yield Path(path)
 
 
 @dataclass(frozen=True)
 class Target:
-    """A model on the embedded engine."""
+    """The model that a benchmark runs on, with the embedded engine."""
 
     model: options.TimedModel = Settings.model
     device: options.Device = "auto"
@@ -60,17 +62,17 @@ class Target:
 
     @property
     def arguments(self) -> list[str]:
-        """For `qcfuse serve`."""
+        """The flags that make `qcfuse serve` run this target."""
         return [*(f"--{name}={value}" for name, value in vars(self).items()), "--log-level=warning"]
 
     @contextmanager
     def runtime(
-        self, store: Path | None = None, embedder: str | None = None, tiers: bool = True, **given: Any
+        self, store: Path | None = None, embedder: str | None = None, tiers: bool = True, **overrides: Any
     ) -> Iterator[Runtime]:
-        """With the `given` settings, on `store` or else on a scratch folder."""
+        """Open a runtime on `store`, or else on a scratch folder. Keywords override its settings."""
         with nullcontext(store) if store else scratch_folder() as path:
             folder = StoreFolder(path)
-            settings = folder.settings.overridden(model=self.model, dtype=self.dtype, **given)
+            settings = folder.settings.overridden(model=self.model, dtype=self.dtype, **overrides)
             with closing(
                 Runtime.open(folder, settings, self.choice, self.device, embedder, tiers=tiers)
             ) as opened:
@@ -80,7 +82,7 @@ class Target:
     def service(
         self, ratio: float | None, tiers: bool = True
     ) -> Iterator[tuple["Service", Callable[..., Json]]]:
-        """In this process, with a function that asks it an example's question and returns the stats."""
+        """Start the service in this process. Also yields a function that asks it and returns the stats."""
         from fastapi.testclient import TestClient  # A GPU's machine may have no FastAPI.
 
         from qcfuse.server.app import create_app
@@ -99,6 +101,8 @@ class Target:
 
 @dataclass(frozen=True)
 class AnyEngine(Target):
+    """A target whose engine the user chooses with `--engine`."""
+
     engine: options.Engine = "transformers"
 
     @property
@@ -107,7 +111,7 @@ class AnyEngine(Target):
 
 
 def report(runtime: Runtime, about: str, result: Json, *parts: str) -> Report:
-    """Under a title that names the model and the hardware."""
+    """Make a `Report` whose title and result name the model and the hardware."""
     model, machine = runtime.spec.name, hardware(runtime.device)
     text = "\n\n".join([f"{model} on {machine}: {about}", *parts])
     return Report({"model": model, "hardware": machine, **result}, text)
@@ -122,27 +126,29 @@ def documents(example: Example) -> list[Json]:
 
 
 def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
-    """So that its peak memory is its own."""
+    """Call `function` in a new process, so that its peak memory is measured apart from this one's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def as_command(name: str, summary: str, measure: Callable[..., Report]) -> Any:
-    own = dict(inspect.signature(measure).parameters)
-    target = own.pop("target").annotation if "target" in own else None
-    shared, has_scratch = inspect.signature(target).parameters if target else {}, own.pop("scratch", None)
+    """Turn a benchmark's `measure` into a command. The module's docstring gives the rules."""
+    flags = dict(inspect.signature(measure).parameters)
+    target = flags.pop("target").annotation if "target" in flags else None
+    target_flags = inspect.signature(target).parameters if target else {}
+    has_scratch = flags.pop("scratch", None)
 
-    def command(as_json: options.Json = False, **given: Any) -> None:
+    def command(as_json: options.Json = False, **values: Any) -> None:
         if target:
-            given["target"] = target(**{option: given.pop(option) for option in shared})
+            values["target"] = target(**{option: values.pop(option) for option in target_flags})
         with scratch_folder() if has_scratch else nullcontext() as scratch:
-            result, text, files = measure(**given, **({"scratch": scratch} if scratch else {}))
+            result, text, files = measure(**values, **({"scratch": scratch} if scratch else {}))
         show(result, text, as_json)
         for path in filter(None, files):
             with writing(path):
                 files[path](path)
 
-    parameters = [*own.values(), *shared.values(), inspect.signature(command).parameters["as_json"]]
+    parameters = [*flags.values(), *target_flags.values(), inspect.signature(command).parameters["as_json"]]
     vars(command)["__signature__"], command.__annotations__ = inspect.Signature(parameters), {}
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command(name, help=summary)(command)

@@ -1,7 +1,8 @@
-"""The host's floor: what a fused request costs when the device's arithmetic costs nothing.
+"""The host's floor: the overhead that a fused request would have even if the device's arithmetic were free.
 
-The model has the depth of Llama-3.1-8B and almost no width. Each prompt has known passages in a new order,
-which are found in it. The unit is one eager pass of stock Transformers over one token of that model.
+The model has the depth of Llama-3.1-8B and almost no width. Each prompt holds known passages in a new order,
+for find mode to locate. Times are also given in passes: one is an eager forward pass of stock Transformers
+over one token of that model.
 """
 
 import json
@@ -43,21 +44,43 @@ from qcfuse.types import Passage
 from qcfuse.utils.trace import Trace
 from qcfuse_eval.bench.baselines import Stock
 from qcfuse_eval.bench.harness import Report, Target, user
-from qcfuse_eval.bench.indexing import corpus_words, prose, unique_passages
+from qcfuse_eval.bench.inputs import corpus_words, random_question, unique_passages
 from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.tables import table
 from qcfuse_kernels import triton_attention, triton_place
 
-# Instruments for `bench host`: a request's time, operations and waits for the device, by phase.
-
 Phases = dict[str, Counter[str]]
 """Each phase's `ms`, and its `operations` and `waits` if they were counted."""
 
-_READS = (Tensor.item, Tensor.tolist, Tensor.nonzero, Tensor.__bool__, Tensor.__int__, Tensor.__float__)
+_SYNCING_READS = (
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.nonzero,
+    Tensor.__bool__,
+    Tensor.__int__,
+    Tensor.__float__,
+)
+Ask = Callable[[Sequence[str], bool], Phases]
+"""Sends prompts as one batch and returns their phases. The flag says whether to count operations."""
+
+_TIERS = ("device", "cpu")
+_TIER_BYTES = 10**9
+_WARM_UPS = 3
+_QUESTION_CHARACTERS = 60
+_SETTLING_S = 0.3
+"""The pause in which SGLang's server learns from the prompts."""
+_PLUGIN = """
+from pathlib import Path
+from qcfuse import QueryAttention
+from qcfuse_eval.bench.host import watch_sglang
+
+watch_sglang(Path({log!r}), Path({counting!r}))
+METHOD = QueryAttention(name="unused")
+"""
 
 
-class _Operations(TorchDispatchMode):
+class _OperationCounter(TorchDispatchMode):
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
         self._counts = counts
@@ -67,22 +90,22 @@ class _Operations(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-class _Waits(TorchFunctionMode):
-    """Without a GPU, each request for a tensor's copy on the CPU counts, even of one that would be there."""
+class _SyncCounter(TorchFunctionMode):
+    """Counts waits for the device. Without a GPU it counts every `.cpu()`, even of a host tensor."""
 
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
         self._counts = counts
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.cpu or function in _READS:
+        if function is Tensor.cpu or function in _SYNCING_READS:
             self._counts["waits"] += (
                 args[0].is_cuda if torch.cuda.is_initialized() else function is Tensor.cpu
             )
         return function(*args, **kwargs or {})
 
 
-class _Launcher:
+class _LaunchCounter:
     """Counts a Triton kernel's launches. Without a GPU it launches nothing, and attention gives zeros."""
 
     def __init__(self, kernel: Any, counts: Counter[str]) -> None:
@@ -98,7 +121,7 @@ class _Launcher:
 
 
 class Meter:
-    """While it is installed, this process takes the Triton path on any device."""
+    """Measures a request by phase. While installed, this process takes the Triton path on any device."""
 
     def __init__(self) -> None:
         self._counts, self._last = Counter[str](), perf_counter()
@@ -119,15 +142,17 @@ class Meter:
                 patch.object(qcfuse_kernels, "_triton", SimpleNamespace(get=lambda _: True))
             )
         for module, name in ((triton_attention, "attention_kernel"), (triton_place, "place_kernel")):
-            patches.enter_context(patch.object(module, name, _Launcher(getattr(module, name), self._counts)))
+            patches.enter_context(
+                patch.object(module, name, _LaunchCounter(getattr(module, name), self._counts))
+            )
         return patches
 
     @contextmanager
     def running(self, rest: str, *, counting: bool) -> Iterator[Phases]:
-        """What follows the last lap is charged to `rest`. Counting spoils the times."""
+        """Measure a block, charging what follows the last phase to `rest`. Counting distorts the times."""
         self._phases = defaultdict(Counter)
         with ExitStack() as modes:
-            for mode in (_Operations, _Waits) if counting else ():
+            for mode in (_OperationCounter, _SyncCounter) if counting else ():
                 modes.enter_context(mode(self._counts))
             self._counts.clear()
             self._last = perf_counter()
@@ -170,30 +195,6 @@ def watch_sglang(log: Path, counting: Path) -> None:
         setattr(module, name, logged(getattr(module, name), rest))
 
 
-# The host's floor: what a fused request costs when the device's arithmetic costs nothing.
-#
-# The model has the depth of Llama-3.1-8B and almost no width. Each prompt has known passages in a new order,
-# which are found in it. The unit is one eager pass of stock Transformers over one token of that model.
-
-Ask = Callable[[Sequence[str], bool], Phases]
-"""Sends these prompts together, and says whether to count operations."""
-
-_TIERS = ("device", "cpu")
-_TIER_BYTES = 10**9
-_WARM_UPS = 3
-_PASSAGE_CHARACTERS, _QUESTION_CHARACTERS = 1000, 60
-_SETTLING_S = 0.3
-"""In which SGLang's server learns from the prompts."""
-_PLUGIN = """
-from pathlib import Path
-from qcfuse import QueryAttention
-from qcfuse_eval.bench.host import watch_sglang
-
-watch_sglang(Path({log!r}), Path({counting!r}))
-METHOD = QueryAttention(name="unused")
-"""
-
-
 @dataclass(frozen=True)
 class _Setup:
     spec: ModelSpec
@@ -213,7 +214,7 @@ def _embedded(setup: _Setup) -> Iterator[Ask]:
         with meter.running("first_token", counting=counting) as phases:
             generation = runtime.generate(query)
         assert generation.prefill.fused, generation.prefill.fallback_reason
-        measured = {name: Counter(own) for name, own in phases.items()}
+        measured = {name: Counter(counts) for name, counts in phases.items()}
         generation.finish()
         runtime.finder.finish(DEFAULT_TENANT)
         runtime.engine.chunks.cache.flush().result()
@@ -232,7 +233,7 @@ def _embedded(setup: _Setup) -> Iterator[Ask]:
 
 @contextmanager
 def _sglang(setup: _Setup) -> Iterator[Ask]:
-    """It counts the time within QCFuse's hooks, the model's passes among it, and not SGLang's own."""
+    """Measure on SGLang. Only the time in QCFuse's hooks counts, which includes the model's passes."""
     log, counting, plugin = (setup.store.with_name(name) for name in ("phases.jsonl", "counting", "meter.py"))
     plugin.write_text(_PLUGIN.format(log=str(log), counting=str(counting)))
 
@@ -246,8 +247,8 @@ def _sglang(setup: _Setup) -> Iterator[Ask]:
         sleep(_SETTLING_S)
         phases: Phases = defaultdict(Counter)
         for line in map(json.loads, log.read_text().splitlines()):
-            for name, own in line["phases"].items():
-                phases[name].update(own)
+            for name, figures in line["phases"].items():
+                phases[name].update(figures)
         return phases
 
     variables = {"QCFUSE_FIND": "1", "QCFUSE_PLANNER": "off", PLUGINS_VARIABLE: str(plugin)}
@@ -271,8 +272,8 @@ def _case(ask: Ask, stock: Stock, passages: Sequence[Passage], batch: int, repea
 
     def run(counting: bool = False) -> Phases:
         contexts = ("".join(map(render, draw.sample(passages, len(passages)))) for _ in range(batch))
-        questions = (prose(words, draw, _QUESTION_CHARACTERS).replace(".", "") for _ in range(batch))
-        # With a number of its own, no prompt resumes from an earlier one that had the same first passages.
+        questions = (random_question(words, draw, _QUESTION_CHARACTERS) for _ in range(batch))
+        # Each prompt opens with a random number, so that its passages never hit the prefix cache.
         pairs = zip(contexts, questions, strict=True)
         return ask(
             [f"Context {draw.randrange(10**6, 10**7)}:\n{c}Question: {q}?" for c, q in pairs], counting
@@ -281,11 +282,11 @@ def _case(ask: Ask, stock: Stock, passages: Sequence[Passage], batch: int, repea
     rounds = [(run(), min(stock.ttft_ms([1]) for _ in range(2))) for _ in range(_WARM_UPS + repeats)]
     runs, passes_ms = zip(*rounds[_WARM_UPS:], strict=True)
     phases = {
-        name: {"ms": median(own.get(name, Counter())["ms"] for own in runs)}
+        name: {"ms": median(sample.get(name, Counter())["ms"] for sample in runs)}
         | {count: counted[count] for count in ("operations", "waits")}
         for name, counted in run(counting=True).items()
     }
-    host_ms = median(sum(phase["ms"] for phase in own.values()) for own in runs)
+    host_ms = median(sum(phase["ms"] for phase in sample.values()) for sample in runs)
     return {
         "host_ms": host_ms,
         "pass_ms": median(passes_ms),
@@ -300,7 +301,7 @@ def _describe(cases: Sequence[dict[str, Any]]) -> str:
     rows = [
         [case[name] for name in ("tier", "tokens", "batch", "host_ms", "passes")]
         + [
-            (own := case["phases"].get(name)) and "{ms:.1f} / {operations} / {waits}".format(**own)
+            (phase := case["phases"].get(name)) and "{ms:.1f} / {operations} / {waits}".format(**phase)
             for name in names
         ]
         for case in cases
@@ -318,36 +319,31 @@ def measure(
     engine: options.Engine = "transformers",
     device: options.Device = "auto",
 ) -> Report:
-    lengths, batches = (
-        options.whole_numbers(context_tokens, "--context-tokens"),
-        options.whole_numbers(batch, "--batch"),
-    )
+    lengths = options.whole_numbers(context_tokens, "--context-tokens")
+    batches = options.whole_numbers(batch, "--batch")
     tiers = [options.one_of(_TIERS, name, "tier") for name in tier.split(",")]
     if (in_process := EngineChoice(engine).in_process) and batches != [1]:
         raise RequestError(
             "Only SGLang runs requests in batches. Give --engine sglang, or leave --batch out."
         )
-    where, cases = choose_device(device), list[dict[str, Any]]()
+    torch_device, cases = choose_device(device), list[dict[str, Any]]()
     spec = ModelSpec.find(str(save_random_model(scratch.resolve() / "model", "thin")))
-    prompts, stock = PromptBuilder(spec), Stock(spec.folder, where, torch.float32)
-    contexts = [
-        unique_passages(prompts, seed, tokens, _PASSAGE_CHARACTERS) for seed, tokens in enumerate(lengths)
-    ]
+    prompts, stock = PromptBuilder(spec), Stock(spec.folder, torch_device, torch.float32)
+    contexts = [unique_passages(prompts, seed, tokens) for seed, tokens in enumerate(lengths)]
     for name in tiers:
         save_random_calibration(folder := StoreFolder(scratch.resolve() / name), spec)
-        budgets = {f"{own}_budget": _TIER_BYTES * (own == name) for own in _TIERS}
-        setup = _Setup(
-            spec, prompts, folder.path, where, budgets, ratio, [p for own in contexts for p in own]
-        )
+        budgets = {f"{level}_budget": _TIER_BYTES * (level == name) for level in _TIERS}
+        known = [passage for context in contexts for passage in context]
+        setup = _Setup(spec, prompts, folder.path, torch_device, budgets, ratio, known)
         with (_embedded if in_process else _sglang)(setup) as ask:
             cases += [
                 {"tier": name, "tokens": tokens, "batch": size} | _case(ask, stock, passages, size, repeats)
                 for tokens, passages in zip(lengths, contexts, strict=True)
                 for size in batches
             ]
-    pass_ms = median(case["pass_ms"] for case in cases)
+    pass_ms, machine = median(case["pass_ms"] for case in cases), hardware(torch_device)
     return Report(
-        {"engine": engine, "hardware": hardware(where), "cases": cases},
-        f"The host's floor on {hardware(where)}, with the {engine} engine. One pass takes {pass_ms:.1f} ms.\n"
+        {"engine": engine, "hardware": machine, "cases": cases},
+        f"The host's floor on {machine}, with the {engine} engine. One pass takes {pass_ms:.1f} ms.\n"
         f"Each phase has its ms / operations / waits for the device.\n\n{_describe(cases)}",
     )

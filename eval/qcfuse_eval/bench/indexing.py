@@ -1,10 +1,8 @@
 """How the time and memory of indexing grow with the amount of text."""
 
 import random
-import re
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,50 +11,24 @@ from typer import Option
 
 from qcfuse import QCFuse
 from qcfuse.config import check_number, parse_size
-from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.types import Source
-from qcfuse_eval.bench.harness import (
-    Report,
-    in_own_process,
-)
+from qcfuse_eval.bench.harness import Report, in_own_process
+from qcfuse_eval.bench.inputs import corpus_words, random_prose
 from qcfuse_eval.bench.shapes import save_random_model
-from qcfuse_eval.data.sample import CORPUS
 from qcfuse_eval.machine import hardware, memory_in_use
 from qcfuse_eval.tables import table
 
 _FILE_BYTES = 20_000
 _TINY = "a tiny random model"
-_Named = Annotated[str | None, Option(help=f"A hub name or a folder.  [default: {_TINY}]")]
+_ModelOption = Annotated[str | None, Option(help=f"A hub name or a folder.  [default: {_TINY}]")]
 _COLUMNS = {"text MB": "{:.2f}", "chunks": "{:d}", "wall s": "{:.1f}", "CPU s": "{:.1f}", "peak MB": "{:.0f}"}
 
 
-def corpus_words() -> list[str]:
-    return re.findall(r"[a-z]+", " ".join(path.read_text() for path in sorted(CORPUS.iterdir())))
-
-
-def prose(words: Sequence[str], draw: random.Random, length: int) -> str:
-    text = ""
-    while len(text) < length:
-        sentence = " ".join(draw.choices(words, k=draw.randint(6, 24))).capitalize()
-        text += sentence + draw.choice([". ", ". ", ". ", ".\n\n"])
-    return text[:length]
-
-
-def unique_passages(prompts: PromptBuilder, seed: int | str, tokens: int, characters: int) -> list[Source]:
-    """The generated tasks will not do: their passages share sentences, and so seem edits of each other."""
-    words, draw, passages = corpus_words(), random.Random(f"passages {seed}"), []
-    while tokens > 0:
-        passages.append(Source(text := prose(words, draw, characters)))
-        tokens -= len(prompts.text_tokens(text))
-    return passages
-
-
 def _write_text(folder: Path, size: int, seed: int) -> Path:
-    """Seeded paragraphs of the sample corpus's words. No two are alike, so none is stored once for two."""
+    """Write `size` bytes of random paragraphs. No two are alike, so the store deduplicates none."""
     words, draw = corpus_words(), random.Random(seed)
     folder.mkdir()
     for start in range(0, size, _FILE_BYTES):
-        (folder / f"{start}.txt").write_text(prose(words, draw, min(_FILE_BYTES, size - start)))
+        (folder / f"{start}.txt").write_text(random_prose(words, draw, min(_FILE_BYTES, size - start)))
     return folder
 
 
@@ -81,15 +53,16 @@ def _index(size: int, model: str, embedder: str) -> dict[str, Any]:
 
 def measure(
     size: Annotated[str, Option("--size", metavar="SIZE", help="The smaller amount of text.")] = "1MB",
-    model: _Named = None,
-    embedder: _Named = None,
+    model: _ModelOption = None,
+    embedder: _ModelOption = None,
 ) -> Report:
     """Read, chunk, embed and encode each amount of text, in a process of its own with a new store."""
     check_number(smaller := parse_size(size, "size"), "size", 1, whole=True)
     with tempfile.TemporaryDirectory() as scratch:
         tiny = str(save_random_model(Path(scratch), "tiny"))
         runs = [
-            in_own_process(_index, own, model or tiny, embedder or tiny) for own in (smaller, 10 * smaller)
+            in_own_process(_index, amount, model or tiny, embedder or tiny)
+            for amount in (smaller, 10 * smaller)
         ]
     growth = {name: runs[1][name] / runs[0][name] for name in ("wall_s", "cpu_s", "peak_memory_bytes")}
     about = {

@@ -14,17 +14,15 @@ from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.models.spec import choose_device, named_dtype
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    Report,
-)
+from qcfuse_eval.bench.harness import Report
 from qcfuse_eval.machine import hardware, median_seconds
 from qcfuse_kernels import RowLayout, sparse_attention
 
 Work = Callable[[], Tensor]
 
-_CALLS_A_TIMING = {"cpu": 1, "cuda": 10}
-_USUAL_LENGTHS = {"cpu": (1024, 2048), "cuda": (8192, 16384, 32768)}
-_USUAL_DTYPE = {"cpu": "float32", "cuda": "bfloat16"}
+_CALLS_PER_TIMING = {"cpu": 1, "cuda": 10}
+_DEFAULT_LENGTHS = {"cpu": (1024, 2048), "cuda": (8192, 16384, 32768)}
+_DEFAULT_DTYPE = {"cpu": "float32", "cuda": "bfloat16"}
 _TOLERANCE = 0.05
 
 
@@ -32,13 +30,13 @@ def _batched(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1).contiguous()[None]
 
 
-def _ours(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
+def _qcfuse(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
     layout = RowLayout([rows.cpu()], [torch.arange(len(keys), device=keys.device)])
     return lambda: sparse_attention(queries, keys, values, layout, keys.shape[2] ** -0.5)
 
 
 def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor) -> Work:
-    """KV heads are repeated beforehand, since not every fused backend takes both a mask and groups."""
+    """Masked SDPA. KV heads are repeated beforehand, since not every backend takes both a mask and GQA."""
     later = torch.arange(len(keys), device=keys.device) > rows[:, None]
     mask = queries.new_zeros(later.shape).masked_fill_(later, -torch.inf)
     group = queries.shape[1] // keys.shape[1]
@@ -78,19 +76,18 @@ def measure(
     if heads % kv_heads:
         raise RequestError(f"{heads} heads cannot share {kv_heads} KV heads evenly. Give a multiple.")
     names = [options.one_of(PEERS, name.strip(), "peer") for name in peers.split(",")]
-    where, cases = choose_device(device), []
-    dtype, lengths = (
-        dtype or _USUAL_DTYPE[where.type],
-        options.whole_numbers(keys, "--keys") if keys else None,
-    )
-    lines = [f"{hardware(where)}, {dtype}, {heads} heads on {kv_heads} KV heads of size {head_size}", ""]
-    for length in track(lengths or _USUAL_LENGTHS[where.type], "Timing", enabled=True):
+    torch_device, cases = choose_device(device), []
+    dtype = dtype or _DEFAULT_DTYPE[torch_device.type]
+    lengths = options.whole_numbers(keys, "--keys") if keys else None
+    machine = hardware(torch_device)
+    lines = [f"{machine}, {dtype}, {heads} heads on {kv_heads} KV heads of size {head_size}", ""]
+    for length in track(lengths or _DEFAULT_LENGTHS[torch_device.type], "Timing", enabled=True):
         draw = torch.Generator().manual_seed(0)
         rows = torch.randperm(length, generator=draw)[: max(1, round(ratio * length))].sort().values
         shapes = [(len(rows), heads, head_size), *[(length, kv_heads, head_size)] * 2]
-        drawn = (torch.randn(shape, generator=draw).to(where, named_dtype(dtype)) for shape in shapes)
-        inputs = *drawn, rows.to(where)
-        works, failures = {"qcfuse": _ours(*inputs)}, {}
+        drawn = (torch.randn(shape, generator=draw).to(torch_device, named_dtype(dtype)) for shape in shapes)
+        inputs = *drawn, rows.to(torch_device)
+        works, failures = {"qcfuse": _qcfuse(*inputs)}, {}
         expected = works["qcfuse"]()
         for name in names:
             try:
@@ -102,16 +99,11 @@ def measure(
             if not difference <= _TOLERANCE:
                 raise EngineError(f"At {length} keys, the kernel and {name} differ by {difference}.")
             works[name] = work
-        seconds = median_seconds(list(works.values()), where, _CALLS_A_TIMING[where.type])
-        ms = {name: 1000 * own for name, own in zip(works, seconds, strict=True)}
+        seconds = median_seconds(list(works.values()), torch_device, _CALLS_PER_TIMING[torch_device.type])
+        ms = {name: 1000 * elapsed for name, elapsed in zip(works, seconds, strict=True)}
         cases.append({"keys": length, "rows": len(rows), "ms": ms, "failures": failures})
         times = "".join(f", {name} {ms[name]:.2f} ms ({ms[name] / ms['qcfuse']:.2f}x)" for name in [*ms][1:])
         lines.append(f"{length:7,} keys, {len(rows):6,} rows: qcfuse {ms['qcfuse']:.2f} ms{times}")
         lines += [f"  {name} did not run. {reason}" for name, reason in failures.items()]
-    result = {
-        "hardware": hardware(where),
-        "dtype": dtype,
-        "heads": (heads, kv_heads, head_size),
-        "cases": cases,
-    }
+    result = {"hardware": machine, "dtype": dtype, "heads": (heads, kv_heads, head_size), "cases": cases}
     return Report(result, "\n".join(lines))

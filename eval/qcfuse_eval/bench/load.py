@@ -1,4 +1,4 @@
-"""The host's share of a request: look-up, anchors, reads and checks, with the model's work left out."""
+"""The host's share of loading a request's KV: look-up, anchors, reads and checks, with no model running."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -36,10 +36,7 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.store.kv_files import DISK, PAGE_CACHE
 from qcfuse.types import Passage
 from qcfuse.utils.trace import Trace
-from qcfuse_eval.bench.harness import (
-    Report,
-    scratch_folder,
-)
+from qcfuse_eval.bench.harness import Report
 from qcfuse_eval.bench.shapes import shape_config
 from qcfuse_eval.machine import drop_pages, hardware
 from qcfuse_eval.tables import table
@@ -58,7 +55,7 @@ def _write_entries(store: ChunkStore, chunks: Sequence[Chunk]) -> None:
 
 
 def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, str | None]:
-    """Ask the store for what the default method does, in its order. Gives ms, and the first hit's tier."""
+    """Load what the default method would, in the same order. Returns the ms, and the first chunk's tier."""
     started, io_deadline = perf_counter(), IODeadline()
     pinned_entries = PinnedEntries.take(store, prompt, _ENCODE_PARAMS, io_deadline)
     source, layers = pinned_entries.source(pinned_entries.placed, Trace()), range(store.kv_spec.layers)
@@ -68,31 +65,31 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
     keys.result()
     del keys
     source.keys(min(_SINK_LAYER, layers[-1])).result()
-    done = 0
-    while done in layers:
-        done = source.stage(done)[0].stop
+    next_layer = 0
+    while next_layer in layers:
+        next_layer = source.stage(next_layer)[0].stop
     wait_for(store.cache.device)
     store.check(io_deadline)
     return 1000 * (perf_counter() - started), pinned_entries.found[0]
 
 
-def _raw_reader(paths: Sequence[Path], steps: Sequence[int], layers: int) -> Callable[[int], float]:
-    """Plain reads of the files' layers, `steps` bytes each, into as many buffers as a request has."""
-    starts = [path.stat().st_size - layers * step for path, step in zip(paths, steps, strict=True)]
-    ring = [[host_bytes(step, torch.device("cpu")) for step in steps] for _ in range(STAGES_AHEAD + 1)]
+def _raw_reader(paths: Sequence[Path], strides: Sequence[int], layers: int) -> Callable[[int], float]:
+    """Make a timer of plain reads of the files' layers, `strides` bytes each, with a request's buffers."""
+    starts = [path.stat().st_size - layers * step for path, step in zip(paths, strides, strict=True)]
+    ring = [[host_bytes(step, torch.device("cpu")) for step in strides] for _ in range(STAGES_AHEAD + 1)]
 
-    def share(first: int, threads: int) -> None:
+    def read_share(first: int, threads: int) -> None:
         files = {index: os.open(paths[index], os.O_RDONLY) for index in range(first, len(paths), threads)}
         for layer in range(layers):
             for index, file in files.items():
-                os.preadv(file, [ring[layer % len(ring)][index].data], starts[index] + layer * steps[index])
+                os.preadv(file, [ring[layer % len(ring)][index].data], starts[index] + layer * strides[index])
         for file in files.values():
             os.close(file)
 
     def read_ms(threads: int) -> float:
         started = perf_counter()
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(partial(share, threads=threads), range(threads)))
+            list(pool.map(partial(read_share, threads=threads), range(threads)))
         return 1000 * (perf_counter() - started)
 
     return read_ms
@@ -137,33 +134,32 @@ def _tiers(
     with closing((store := open_store()).cache):
         _write_entries(store, chunks)
     specs = [store.spec(chunk, _ENCODE_PARAMS) for chunk in chunks]
-    paths = [next((folder / "kv").glob(f"*/{own.name}.safetensors")) for own in specs]
-    steps, cores = [own.layer_bytes for own in specs], os.cpu_count() or 1
-    raw_ms = _raw_reader(paths, steps, kv_spec.layers)
+    paths = [next((folder / "kv").glob(f"*/{entry.name}.safetensors")) for entry in specs]
+    layer_bytes, cores = [entry.layer_bytes for entry in specs], os.cpu_count() or 1
+    raw_ms = _raw_reader(paths, layer_bytes, kv_spec.layers)
     thread_counts = sorted({min(len(paths), count) for count in (cores, 2 * cores, 8, 32)})
     tiers: dict[str, dict[str, float]] = {}
-    # From the disk no anchors are kept, so that they are read too.
+    # The disk case keeps no anchors in memory, so that they are read too.
     cases = {DISK: {"memory_budget": 0}, PAGE_CACHE: {}, "cpu": {"cpu_budget": room}}
-    for tier, budgets in (
-        cases | ({"device": {"device_budget": room}} if device.type == "cuda" else {})
-    ).items():
-        chill = partial(drop_pages, folder / "kv", passages if tier == DISK else (), "")
+    cases |= {"device": {"device_budget": room}} if device.type == "cuda" else {}
+    for tier, budgets in cases.items():
+        drop_cached_pages = partial(drop_pages, folder / "kv", passages if tier == DISK else (), "")
         host, raw = [], []
         with closing((store := open_store(**budgets)).cache):
             _request(store, prompt, critical)
             store.cache.flush().result()
             for _ in range(repeats):
-                chill()
-                ms, found = _request(store, prompt, critical)
-                assert found == ("disk" if tier in (DISK, PAGE_CACHE) else tier), found
+                drop_cached_pages()
+                ms, hit_tier = _request(store, prompt, critical)
+                assert hit_tier == ("disk" if tier in (DISK, PAGE_CACHE) else tier), hit_tier
                 host.append(ms)
                 for threads in thread_counts if tier in (DISK, PAGE_CACHE) else ():
-                    chill()
+                    drop_cached_pages()
                     raw.append((threads, raw_ms(threads)))
         # Both sides are medians, the raw one with its best number of threads.
         best = min((median(ms for n, ms in raw if n == threads) for threads, _ in raw), default=None)
         tiers[tier] = {
-            "bytes": kv_spec.layers * sum(steps),
+            "bytes": kv_spec.layers * sum(layer_bytes),
             "host_ms": median(host),
             "raw_ms": best or tiers[PAGE_CACHE]["raw_ms"],
         }
@@ -171,14 +167,14 @@ def _tiers(
 
 
 def measure(
+    scratch: Path,
     shape: Annotated[str, Option(help="A model's shape. It needs no weights.")] = "Llama-3.1-8B",
     context_tokens: Annotated[int, Option(min=1, help="Passage tokens, in chunks of 400.")] = 8000,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each side.")] = 5,
     device: options.Device = "auto",
     kv_dtype: Annotated[str, Option(help="Stored KV: bfloat16, float16, int8 or int4.")] = "auto",
 ) -> Report:
-    with scratch_folder() as folder:
-        tiers = _tiers(folder, shape, context_tokens, where := choose_device(device), kv_dtype, repeats)
+    tiers = _tiers(scratch, shape, context_tokens, where := choose_device(device), kv_dtype, repeats)
     columns = {
         "tier": "{}",
         "MB": "{:,.0f}",
@@ -187,8 +183,8 @@ def measure(
         "host / raw": "{:.2f}",
     }
     rows = [
-        (tier, own["bytes"] / 1e6, own["host_ms"], own["raw_ms"], own["host_ms"] / own["raw_ms"])
-        for tier, own in tiers.items()
+        (tier, row["bytes"] / 1e6, row["host_ms"], row["raw_ms"], row["host_ms"] / row["raw_ms"])
+        for tier, row in tiers.items()
     ]
     return Report(
         {"shape": shape, "context_tokens": context_tokens, "hardware": hardware(where), "tiers": tiers},

@@ -10,11 +10,7 @@ from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    Report,
-    Target,
-    report,
-)
+from qcfuse_eval.bench.harness import Report, Target, report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
 
@@ -32,7 +28,7 @@ def measure(
     ] = "25,50,100,200,500,2000",
     ratio: options.TimedRatio = DEFAULT_RATIO,
 ) -> Report:
-    """The planner is told nothing, and at each new rate its request goes first. A slowdown of 0 is no cap."""
+    """The planner is not told of the cap on reads, and goes first at each new one. Slowdown 0 is no cap."""
     caps = [0, *sorted(percent / 100 for percent in options.whole_numbers(slowdowns, "--slowdowns"))]
     examples, cases = load_or_sample(data)[:limit], []
     with target.service(ratio, tiers=False) as (service, stats_of):
@@ -49,16 +45,16 @@ def measure(
         tokens_per_s = median(1000 * stats["context_tokens"] / ms for ms, stats in full)
         for slowdown in track(caps, "Timing", enabled=True):
             readers.cap = tokens_per_s * chunks.kv_spec.token_bytes / slowdown if slowdown else None
-            turns: dict[str, list[float]] = {side: [] for side in _SIDES}
+            times: dict[str, list[float]] = {side: [] for side in _SIDES}
             plans = []
             for example in examples:
-                for side, own in turns.items():
-                    if side != "always" or not own or own[0] < _HOPELESS * turns["never"][0]:
+                for side, samples in times.items():
+                    if side != "always" or not samples or samples[0] < _HOPELESS * times["never"][0]:
                         ms, stats = ask(example, side)
-                        own.append(ms)
+                        samples.append(ms)
                         plans += [stats["plan"]] if side == "planned" else []
             shares = [plan["loaded"] / (plan["loaded"] + plan["computed"]) for plan in plans]
-            medians = {f"{side}_ms": median(own) for side, own in turns.items()}
+            medians = {f"{side}_ms": median(samples) for side, samples in times.items()}
             over = medians["planned_ms"] / min(medians["never_ms"], medians["always_ms"])
             case = {"slowdown": slowdown, "bytes_per_s": readers.cap, "loaded": median(shares)}
             cases.append(case | medians | {"over_the_better": over})

@@ -18,11 +18,8 @@ from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec, choose_device
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.messages import render
-from qcfuse_eval.bench.harness import (
-    Report,
-    Target,
-)
-from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.bench.harness import Report, Target
+from qcfuse_eval.bench.inputs import corpus_words, examples_of_length, random_prose
 from qcfuse_eval.bench.servers import (
     PLUGIN_OFF,
     PLUGIN_ON,
@@ -32,7 +29,6 @@ from qcfuse_eval.bench.servers import (
     product_s,
     sglang_server,
 )
-from qcfuse_eval.bench.ttft import at_length
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.tables import table
@@ -63,7 +59,7 @@ def _run(
         return len(texts) / (time.perf_counter() - started), replies
 
     words, draw = corpus_words(), random.Random(seed)
-    new = [prose(words, draw, _NEW_CHARACTERS) for _ in range(clients + requests)]
+    new = [random_prose(words, draw, _NEW_CHARACTERS) for _ in range(clients + requests)]
     with ThreadPoolExecutor(clients) as pool:
         under_load(new[:clients])
         products_s, waves_s, replies = [product_s()], [], []
@@ -101,7 +97,7 @@ def measure(
     """The first example only warms SGLang up."""
     prompts = PromptBuilder(ModelSpec.find(target.model))
     if context_tokens:
-        examples = at_length(prompts, data, limit + 1, context_tokens)
+        examples = examples_of_length(prompts, data, limit + 1, context_tokens)
     else:
         examples = load_or_sample(data)[: limit + 1]
     if len(examples) < 2:
@@ -111,20 +107,13 @@ def measure(
     for number, side in in_turns(list(_SIDES), rounds):
         with sglang_server(target, scratch / "store", _SIDES[side], sglang_args, passages) as http:
             runs[side].append(_run(http, examples, clients, requests, max_tokens, seed=number))
-    outputs = [[output for run in own for output in run.pop("outputs")] for own in runs.values()]
+    outputs = [[output for run in side_runs for output in run.pop("outputs")] for side_runs in runs.values()]
     same, machine = sum(map(eq, *outputs)), hardware(choose_device(target.device))
-    off, on = ({name: fmean(run[name] for run in own) for name in own[0]} for own in runs.values())
+    off, on = ({name: fmean(run[name] for run in group) for name in group[0]} for group in runs.values())
     rows = [(label, off[name], on[name], on[name] / off[name]) for name, label in _FIGURES.items()]
-    result = {
-        "model": target.model,
-        "hardware": machine,
-        "clients": clients,
-        "off": off,
-        "on": on,
-        "runs": runs,
-    }
+    result = {"model": target.model, "hardware": machine, "clients": clients, "off": off, "on": on}
     return Report(
-        result | {"outputs": len(outputs[0]), "same_outputs": same},
+        result | {"runs": runs, "outputs": len(outputs[0]), "same_outputs": same},
         f"{target.model} on {machine}, with {clients} clients\n\n"
         f"{table({'': '{}', 'plugin off': '{:.2f}', 'plugin on': '{:.2f}', 'on ÷ off': '{:.3f}'}, rows)}\n\n"
         f"With the plugin, {on['cached_share']:.0%} of the tokens of the timed prompts were not computed. "

@@ -16,28 +16,24 @@ from qcfuse.prompt.messages import render
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    AnyEngine,
-    Report,
-    report,
-)
+from qcfuse_eval.bench.harness import AnyEngine, Report, report
 from qcfuse_eval.data.generated import generate
 from qcfuse_eval.tables import table
 
 CASES = ("no cache", "prefix hit", "reordered, prefix cache", "reordered, fusion")
 
 
-def _ask(runtime: Runtime, question: str, passages: list[Source], **more: Any) -> Stats:
-    return runtime.generate(Query.of(question, passages=passages, max_tokens=1, **more)).finish().stats
+def _ask(runtime: Runtime, question: str, passages: list[Source], **fields: Any) -> Stats:
+    return runtime.generate(Query.of(question, passages=passages, max_tokens=1, **fields)).finish().stats
 
 
 def _round(runtime: Runtime, question: str, passages: list[Source], ratio: float) -> list[Stats]:
-    """Each case once. For the prefix cache the passages are part of the message."""
-    fresh = uuid.uuid4().hex
+    """Run each of `CASES` once. For the prefix cache, the passages are pasted into the message."""
+    new_tenant = uuid.uuid4().hex
 
     def inline(order: list[Source], asked: str) -> Stats:
         text = f"{''.join(map(render, order))}Question: {asked}"
-        return _ask(runtime, text, [], system=DEFAULT_SYSTEM, tenant=fresh)
+        return _ask(runtime, text, [], system=DEFAULT_SYSTEM, tenant=new_tenant)
 
     reordered = [*passages[1:], passages[0]]
     return [
@@ -70,8 +66,8 @@ def measure(
             ).prompt_tokens
             rounds = [_round(runtime, example.question, example.passages, ratio) for _ in range(repeats)]
             cases = dict(zip(CASES, zip(*rounds, strict=True), strict=True))
-            ttft_ms = {case: median(stats.ttft_ms for stats in own) for case, own in cases.items()}
-            cached = {case: own[0].cached_prefix_tokens for case, own in cases.items()}
+            ttft_ms = {case: median(stats.ttft_ms for stats in runs) for case, runs in cases.items()}
+            cached = {case: runs[0].cached_prefix_tokens for case, runs in cases.items()}
             rows.append({"prompt_tokens": tokens, "ttft_ms": ttft_ms, "cached_prefix_tokens": cached})
     if len(set(sizes := [row["prompt_tokens"] for row in rows])) < 2:
         raise RequestError(f"Every length gave a prompt of {sizes[0]} tokens. Give lengths further apart.")

@@ -43,42 +43,44 @@ from qcfuse_eval.tables import table
 
 _SEED = 1
 _BOUND_IN_PREFILLS = 5
-_STEP, _MAX_STEPS = 1.3, 6
+_RATE_STEP, _MAX_STEPS = 1.3, 6
 _OVERLOAD = 1.5
-"""A server that completes so much less than it is offered is at its limit."""
+"""A server that is offered this many times what it completes is saturated."""
 _FEW_ROWS, _REPEATS = 32, 3
 
 
 class Load(NamedTuple):
-    """One run, measured or forecast."""
+    """The throughput and TTFT of one run, measured or forecast."""
 
     offered: float
-    """In requests a second, as is the next."""
+    """In requests a second, as is `completed`."""
     completed: float
     median_s: float
     p90_s: float
 
 
-def _load(offered: float, duration_s: float, ttft_s: Seconds) -> Load:
+def _summarise_run(offered: float, duration_s: float, ttft_s: Seconds) -> Load:
     return Load(offered, len(ttft_s) / duration_s, *np.percentile(ttft_s, (50, 90)).tolist())
 
 
 def highest_rate(run: Callable[[float], Load], offered: float, bound_s: float) -> tuple[float, list[Load]]:
-    """Steps from the `offered` rate until two runs stand on either side of the bound, and interpolates.
+    """Find the highest rate at which 90% of first tokens come within the bound. Also returns the runs.
 
-    It counts completed requests, since a short run can be offered more than a server could keep up with.
+    It steps from `offered` until two runs straddle the bound, and interpolates. The rate counts completed
+    requests, since a short run can be offered more than a server could sustain.
     """
     loads = [run(offered)]
     is_within = loads[0].p90_s <= bound_s
     while (loads[-1].p90_s <= bound_s) == is_within:
         if len(loads) > _MAX_STEPS or (is_within and loads[-1].offered > _OVERLOAD * loads[-1].completed):
             return loads[-1].completed * is_within, loads
-        loads.append(run(loads[-1].offered * (_STEP if is_within else 1 / _STEP)))
+        loads.append(run(loads[-1].offered * (_RATE_STEP if is_within else 1 / _RATE_STEP)))
     low, high = sorted(loads[-2:], key=lambda load: load.p90_s)
     return float(np.interp(bound_s, (low.p90_s, high.p90_s), (low.completed, high.completed))), loads
 
 
 def _measured(http: httpx.Client, model: Path, log: Path, offered: float) -> Load:
+    """Run SGLang's load generator on the requests in `log`, at the `offered` rate."""
     (output := log.with_name("result.jsonl")).unlink(missing_ok=True)
     given = {
         "backend": "sglang-oai-chat",
@@ -98,20 +100,20 @@ def _measured(http: httpx.Client, model: Path, log: Path, offered: float) -> Loa
     result = json.loads(output.read_bytes())
     if error := next(filter(None, result["errors"]), None):
         raise EngineError(f"SGLang refused a request: {error[:500]}")
-    load = _load(offered, result["duration"], np.array(result["ttfts"]))
+    load = _summarise_run(offered, result["duration"], np.array(result["ttfts"]))
     notice(f"At {offered:.2f} requests a second, 90% of first tokens came within {load.p90_s:.2f} s.")
     return load
 
 
 def _forecast(queue: Queue, offered: float) -> Load:
-    """For the times at which the load generator sends the requests."""
+    """Forecast a run, with the same arrival times as SGLang's load generator draws."""
     gaps = np.random.RandomState(_SEED).exponential(1 / offered, len(queue.seconds))
     ttft_s = queue.ttft_s(arrivals := gaps.cumsum() - gaps)
-    return _load(offered, max(gaps.sum(), (arrivals + ttft_s).max()), ttft_s)
+    return _summarise_run(offered, max(gaps.sum(), (arrivals + ttft_s).max()), ttft_s)
 
 
-def _sglangs_rates(http: httpx.Client, sizes: Sizes, typical: range) -> Compute:
-    """From its prefills of a few random tokens and of `typical` ones. On a CPU its kernels are not ours."""
+def _measure_sglang_compute(http: httpx.Client, sizes: Sizes, typical: range) -> Compute:
+    """Time a short and a `typical` prefill on SGLang, whose CPU kernels differ from QCFuse's."""
     draw = partial(random.Random(0).choices, range(99))
 
     def timed(positions: range) -> tuple[range, float]:
@@ -125,10 +127,10 @@ def _sglangs_rates(http: httpx.Client, sizes: Sizes, typical: range) -> Compute:
 def _requests(
     data: Path | None, limit: int, prompts: PromptBuilder
 ) -> tuple[list[list[Json]], list[Passage]]:
-    """Each one's messages, and the passages that they hold."""
+    """Each request's messages, and all the passages that the requests hold."""
     if data and data.is_dir():
         pulse = RagPulse(data, prompts)
-        chats = [list(own.query.messages) for own in islice(pulse.requests(Defaults(), BadLines()), limit)]
+        chats = [list(line.query.messages) for line in islice(pulse.requests(Defaults(), BadLines()), limit)]
         text = "\n".join(chat[0]["content"] for chat in chats)
         return chats, [passage for passage in pulse.passages() if passage.text in text]
     examples = load_or_sample(data)[:limit]
@@ -144,8 +146,8 @@ def _replayed(log: Path, store: Path, spec: ModelSpec, sizes: Sizes, pool_tokens
     return replay
 
 
-def _side(run: Callable[[float], Load], queue: Queue, bound_s: float) -> Json:
-    """The runs start near the forecast's highest rate, so that two are likely to be enough."""
+def _run_side(run: Callable[[float], Load], queue: Queue, bound_s: float) -> Json:
+    """Find one side's highest rate. Runs start near the forecast's, so that two are usually enough."""
     expected, tried = highest_rate(partial(_forecast, queue), 1 / queue.seconds.mean(), bound_s)
     highest, loads = highest_rate(run, min(load.offered for load in tried[-2:]), bound_s)
     return {
@@ -204,22 +206,25 @@ def measure(
         raise RequestError("It needs two requests or more.")
     bodies = (json.dumps({"messages": chat, "max_tokens": 1}) for chat in chats)
     (log := scratch / "requests.jsonl").write_text("\n".join(bodies))
-    ours, store = Costs(sizes, in_own_process(measure_random_layers, spec, sizes, device)), scratch / "store"
+    qcfuse_costs = Costs(sizes, in_own_process(measure_random_layers, spec, sizes, device))
+    store = scratch / "store"
     # On a CPU, SGLang would hold a first token back until it had prefilled the next batch too.
-    shared = {"SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": "1"} if device.type == "cpu" else {}
-    with sglang_server(target, store, PLUGIN_ON | shared, sglang_args, passages) as http:
+    variables = {"SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": "1"} if device.type == "cpu" else {}
+    with sglang_server(target, store, PLUGIN_ON | variables, sglang_args, passages) as http:
         info = http.get("/server_info").json()
         replay = _replayed(log, store, spec, sizes, info["max_total_num_tokens"])
-        start, tokens = (round(fmean(own.alone[at] for own in replay.served)) for at in (0, 1))
-        theirs = Costs(sizes, _sglangs_rates(http, sizes, range(start, max(tokens, start + 2 * _FEW_ROWS))))
+        start, tokens = (round(fmean(served.alone[i] for served in replay.served)) for i in (0, 1))
+        typical = range(start, max(tokens, start + 2 * _FEW_ROWS))
+        sglang_costs = Costs(sizes, _measure_sglang_compute(http, sizes, typical))
         batch_rows = max(info["chunked_prefill_size"] or 0, 0) or info["max_prefill_tokens"]
-        alone, fused = (
-            Queue.of(works, theirs, ours, math.inf, batch_rows) for works in zip(*replay.served, strict=True)
+        prefix_only, fused = (
+            Queue.of(works, sglang_costs, qcfuse_costs, math.inf, batch_rows)
+            for works in zip(*replay.served, strict=True)
         )
-        bound_s = ttft_bound or _BOUND_IN_PREFILLS * float(alone.seconds.mean())
-        on = _side(partial(_measured, http, spec.folder, log), fused, bound_s)
-    with sglang_server(target, store, PLUGIN_OFF | shared, sglang_args) as http:
-        off = _side(partial(_measured, http, spec.folder, log), alone, bound_s)
+        bound_s = ttft_bound or _BOUND_IN_PREFILLS * float(prefix_only.seconds.mean())
+        on = _run_side(partial(_measured, http, spec.folder, log), fused, bound_s)
+    with sglang_server(target, store, PLUGIN_OFF | variables, sglang_args) as http:
+        off = _run_side(partial(_measured, http, spec.folder, log), prefix_only, bound_s)
     result: dict[str, Any] = {
         "model": target.model,
         "hardware": hardware(device),

@@ -13,22 +13,18 @@ from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse_eval.bench.harness import (
-    Report,
-    Target,
-)
-from qcfuse_eval.bench.indexing import corpus_words
-from qcfuse_eval.bench.search import fill
+from qcfuse_eval.bench.harness import Report, Target
+from qcfuse_eval.bench.inputs import corpus_words, fill_corpus
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.machine import hardware
 
-_CHUNKS_A_DOCUMENT = 1000
+_CHUNKS_PER_DOCUMENT = 1000
 _ANCHOR_BUDGET = 200_000
-"""Small enough that the questions overflow it."""
+"""This is small enough that the questions' anchors overflow it."""
 
 
 def _fill(runtime: Runtime, chunks: int, with_kv: int) -> None:
-    fill(runtime.corpus, chunks, -(-chunks // _CHUNKS_A_DOCUMENT))
+    fill_corpus(runtime.corpus, chunks, -(-chunks // _CHUNKS_PER_DOCUMENT))
     load = partial(runtime.corpus.catalogue.source, DEFAULT_TENANT)
     runtime.precompute(range(min(chunks, with_kv)), load, DEFAULT_METHOD, DEFAULT_TENANT, progress=True)
 
@@ -45,7 +41,7 @@ def measure(
     open_store = partial(Target(str(model), "cpu").runtime, embedder=embedder, memory_budget=_ANCHOR_BUDGET)
 
     def ask(runtime: Any) -> tuple[float, int]:
-        """The TTFT, and the anchors' bytes afterwards."""
+        """Ask a random question. Returns the TTFT, and the bytes of anchors in memory afterwards."""
         answer = runtime.generate(Query.of(" ".join(draw.choices(words, k=12)), max_tokens=1)).finish()
         return answer.stats.ttft_ms, runtime.engine.chunks.cache.anchor_bytes
 
@@ -60,8 +56,8 @@ def measure(
         open_s = perf_counter() - started
         first_ms, *later = (ask(runtime)[0] for _ in range(6))
     stores, lines = [], [f"A tiny random model on {hardware(runtime.device)}", ""]
-    for total, own in zip((chunks, 10 * chunks), zip(*turns, strict=True), strict=True):
-        times, held = zip(*own, strict=True)
+    for total, samples in zip((chunks, 10 * chunks), zip(*turns, strict=True), strict=True):
+        times, held = zip(*samples, strict=True)
         stores.append({"chunks": total, "ttft_ms": median(times), "most_anchor_bytes": max(held)})
         lines.append(
             f"{total:,} chunks: median TTFT {median(times):.1f} ms. "

@@ -6,43 +6,21 @@ from statistics import median
 from time import perf_counter
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from typer import Option
 
 from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_TENANT
 from qcfuse.query import Query
-from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
+from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.corpus import Corpus
-from qcfuse.types import Passage
-from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    Report,
-    user,
-)
-from qcfuse_eval.bench.indexing import corpus_words
+from qcfuse_eval.bench.harness import Report, user
+from qcfuse_eval.bench.inputs import corpus_words, fill_corpus
 from qcfuse_eval.machine import hardware, live_memory
 
 _CPU = torch.device("cpu")
 _DOCUMENTS = 400
-_WORDS_A_CHUNK = 100
-_WORDS_A_QUESTION = 12
-
-
-def fill(corpus: Corpus, chunks: int, documents: int) -> None:
-    """Vectors are random, which exact search does not notice. Text is drawn from the sample corpus's few
-    words, so that each is in many chunks, which is slow for BM25."""
-    words, draw, numbers = corpus_words(), random.Random(chunks), np.random.default_rng(chunks)
-    dimensions = corpus.embedder().query(["?"]).shape[1]
-    for name in track(range(documents), f"Storing {chunks:,} chunks", enabled=True):
-        texts = [" ".join(draw.choices(words, k=_WORDS_A_CHUNK)) for _ in range(name, chunks, documents)]
-        passages = [Passage(text, metadata={"half": name % 2}) for text in texts]
-        vectors = (numbers.standard_normal((len(texts), dimensions)) / dimensions**0.5).astype("<f4")
-        named = dict(zip(map(chunk_id, passages), map(bytes, vectors), strict=True))
-        corpus.catalogue.update(
-            DEFAULT_TENANT, put=[(Document(str(name), None, ""), passages)], vectors=named
-        )
+_WORDS_PER_QUESTION = 12
 
 
 def measure(
@@ -52,12 +30,12 @@ def measure(
     embedder: options.Embedder = None,
 ) -> Report:
     catalogue, words, draw = Catalogue(scratch), corpus_words(), random.Random(0)
-    fill(corpus := Corpus(catalogue, embedder=embedder, device="cpu"), chunks, _DOCUMENTS)
+    fill_corpus(corpus := Corpus(catalogue, embedder=embedder, device="cpu"), chunks, _DOCUMENTS)
 
-    def search(turns: int = 1, **more: Any) -> float:
-        messages = [user(" ".join(draw.choices(words, k=_WORDS_A_QUESTION))) for _ in range(turns)]
+    def search(turns: int = 1, **fields: Any) -> float:
+        messages = [user(" ".join(draw.choices(words, k=_WORDS_PER_QUESTION))) for _ in range(turns)]
         started = perf_counter()
-        corpus.search(Query.of(messages, **more))
+        corpus.search(Query.of(messages, **fields))
         return 1000 * (perf_counter() - started)
 
     def after_removal(name: int, *, elsewhere: bool) -> float:

@@ -1,4 +1,4 @@
-"""Starting SGLang's own server for a benchmark, with the plugin or without it."""
+"""Servers that benchmarks run as child processes: QCFuse's service, and SGLang with or without the plugin."""
 
 import subprocess
 import sys
@@ -20,12 +20,14 @@ from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.types import Passage
 from qcfuse_eval.bench.harness import Target
 
-# Running `qcfuse serve` or `qcfuse demo` as a child process.
+PLUGIN_OFF, PLUGIN_ON = {"SGLANG_PLUGINS": "qcfuse-cpu"}, {"QCFUSE_FIND": "1"}
+SGLangArguments = Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")]
+_TIMED_MATMULS = 50
 
 
 @contextmanager
 def local_service(arguments: Sequence[object], name: str = "serve") -> Iterator[str]:
-    """Yields the URL of a ready service, and stops it afterwards."""
+    """Run `qcfuse serve` (or the command `name`), yield its URL once it is ready, and stop it afterwards."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "qcfuse", name, "--port", str(port), *map(str, arguments)]
@@ -46,13 +48,6 @@ def _is_up(url: str) -> bool:
     return False
 
 
-# Starting SGLang's own server for a benchmark, with the plugin or without it.
-
-PLUGIN_OFF, PLUGIN_ON = {"SGLANG_PLUGINS": "qcfuse-cpu"}, {"QCFUSE_FIND": "1"}
-SGLangArguments = Annotated[list[str] | None, Argument(metavar="[-- SGLANG ARGS]")]
-_PRODUCTS = 50
-
-
 @contextmanager
 def sglang_server(
     target: Target,
@@ -61,7 +56,7 @@ def sglang_server(
     arguments: Sequence[str] | None,
     passages: Sequence[Passage] = (),
 ) -> Iterator[httpx.Client]:
-    """Gives a client of it. With the plugin on, the `passages` are precomputed first."""
+    """Run SGLang's server and yield a client of it. With the plugin on, `passages` are precomputed first."""
     spec, device = ModelSpec.find(target.model), choose_device(target.device)
     dtype, store = choose_dtype(target.dtype, device, spec), store.resolve()
     launched = launch(spec, store, Settings(), device, dtype, arguments or (), variables)
@@ -84,13 +79,13 @@ def generate(http: httpx.Client, max_tokens: int, **prompt: Any) -> dict[str, An
 
 
 def product_s() -> float:
-    """How fast the processor is just now. On a shared machine that drifts by more than the plugin costs."""
+    """Time one matrix product. A shared machine's speed drifts by more than the plugin costs."""
     matrix, started = torch.ones(1024, 1024), time.perf_counter()
-    for _ in range(_PRODUCTS):
+    for _ in range(_TIMED_MATMULS):
         matrix @ matrix
-    return (time.perf_counter() - started) / _PRODUCTS
+    return (time.perf_counter() - started) / _TIMED_MATMULS
 
 
 def in_turns(sides: Sequence[str], rounds: int) -> Iterator[tuple[int, str]]:
-    """One SGLang runs at a time, so the sides alternate in order: A, B, B, A, and so on."""
+    """Yield (round, side) in the order A, B, B, A and so on, since only one SGLang runs at a time."""
     return ((number, side) for number in range(rounds) for side in sides[:: -1 if number % 2 else 1])

@@ -21,14 +21,7 @@ from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import (
-    AnyEngine,
-    Json,
-    Report,
-    documents,
-    scratch_folder,
-    user,
-)
+from qcfuse_eval.bench.harness import AnyEngine, Json, Report, documents, scratch_folder, user
 from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
@@ -36,6 +29,8 @@ from qcfuse_eval.tables import table
 
 @dataclass(frozen=True)
 class Timing:
+    """One streamed reply, as its client saw it."""
+
     ttft_ms: float
     between_ms: list[float]
     text: str
@@ -44,6 +39,8 @@ class Timing:
 
 @dataclass
 class Side:
+    """The timings of all fused requests, or of all unfused ones."""
+
     timings: list[Timing] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -62,7 +59,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Load:
-    """Times are the client's. It removes the KV of the passages that it is given."""
+    """Sends and times concurrent requests. It makes the service forget the passages that it has sent."""
 
     http: httpx.Client
     method: str
@@ -71,7 +68,7 @@ class Load:
     clients: int
 
     def measure(self, examples: Sequence[Example], limit: int, rates: Sequence[float], turns: int) -> Json:
-        """`limit` questions at each of the hit `rates`, and then a chat of so many `turns`."""
+        """Ask `limit` questions at each of the hit `rates`, and then hold a chat of `turns` turns."""
         return {
             "model": self.http.get("/v1/models").raise_for_status().json()["data"][0]["id"],
             "method": self.method,
@@ -108,7 +105,7 @@ class Load:
         return [{"hits": rate, **{name: sides[rate][name].summary() for name in methods}} for rate in rates]
 
     def _chat(self, examples: Sequence[Example], turns: int) -> list[Json]:
-        """One chat on each side, with the same history, and other passages at each turn."""
+        """Hold one chat on each side, with the same history, and with new passages at each turn."""
         salts = {method: uuid.uuid4().hex for method in (self.method, "full")}
         history: list[Json] = []
         rows = []
@@ -123,15 +120,17 @@ class Load:
             rows.append(times | {"cached_prefix_tokens": fused.stats["cached_prefix_tokens"]})
         return rows
 
-    def _post(self, route: str, passages: list[Json], **more: str) -> None:
-        _check(self.http.post(f"/v1/{route}", json={"documents": passages, **more}))
+    def _post(self, route: str, passages: list[Json], **fields: str) -> None:
+        _check(self.http.post(f"/v1/{route}", json={"documents": passages, **fields}))
 
-    def _ask(self, messages: list[Json], passages: list[Json], method: str, salt: str, **more: Any) -> Timing:
+    def _ask(
+        self, messages: list[Json], passages: list[Json], method: str, salt: str, **overrides: Any
+    ) -> Timing:
         body = {"messages": messages, "documents": passages, "method": method, "cache_salt": salt}
         fields = {"ratio": self.ratio, "max_tokens": self.max_tokens, "stream": True}
         arrivals, text, stats = [], "", dict[str, Any]()
         started = perf_counter()
-        with self.http.stream("POST", "/v1/chat/completions", json=body | fields | more) as reply:
+        with self.http.stream("POST", "/v1/chat/completions", json=body | fields | overrides) as reply:
             for line in _check(reply).iter_lines():
                 if line.startswith("data: {"):
                     chunk = json.loads(line.removeprefix("data: "))
@@ -142,7 +141,7 @@ class Load:
                         arrivals.append(perf_counter())
                     text += delta.get("content", "")
                     stats = chunk.get("qcfuse", {}).get("stats", stats)
-        # The opening chunk leaves with the first token.
+        # The stream's opening chunk is sent together with the first token.
         return Timing((arrivals[0] - started) * 1000, (np.diff(arrivals[1:]) * 1000).tolist(), text, stats)
 
 

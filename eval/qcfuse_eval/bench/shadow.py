@@ -21,11 +21,11 @@ from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, in
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 
-_PASSAGES, _PASSAGES_A_PROMPT = 24, 5
+_PASSAGES, _PASSAGES_PER_PROMPT = 24, 5
 
 
 def _stream(http: httpx.Client, text: str, max_tokens: int) -> tuple[float, list[int]]:
-    """The time to the first token in ms, and the answer."""
+    """Stream one answer. Returns the time to its first token in ms, and its tokens."""
     body = {"text": text, "stream": True, "sampling_params": {"temperature": 0, "max_new_tokens": max_tokens}}
     started = time.perf_counter()
     with http.stream("POST", "/generate", json=body) as reply:
@@ -57,11 +57,9 @@ def measure(
 ) -> Report:
     """Each start has an empty store, so its callers also bear the learning and encoding of the passages."""
     examples, draw = load_or_sample(data), random.Random(0)
-    passages = list(dict.fromkeys(render(own) for example in examples for own in example.passages))[
-        :_PASSAGES
-    ]
+    passages = list(dict.fromkeys(render(p) for example in examples for p in example.passages))[:_PASSAGES]
     prompts = [
-        "".join(draw.sample(passages, min(len(passages), _PASSAGES_A_PROMPT)))
+        "".join(draw.sample(passages, min(len(passages), _PASSAGES_PER_PROMPT)))
         + draw.choice(examples).question
         for _ in range(limit)
     ]
@@ -72,16 +70,16 @@ def measure(
         with sglang_server(target, scratch / f"{side}-{number}", sides[side], arguments) as http:
             replies[side] += _ask_all(http, prompts, max_tokens, pause)
             shadowed += metrics.summarise(http.get("/metrics").text)["shadowed"]
-    ttft_ms = {side: median(ms for ms, _ in own) for side, own in replies.items()}
+    ttft_ms = {side: median(ms for ms, _ in timed) for side, timed in replies.items()}
     late_ms = {
-        side: median(ms for at, (ms, _) in enumerate(own) if at % limit >= limit // 2)
-        for side, own in replies.items()
+        side: median(ms for index, (ms, _) in enumerate(timed) if index % limit >= limit // 2)
+        for side, timed in replies.items()
     }
     result: dict[str, Any] = {
         "model": target.model,
         "hardware": hardware(choose_device(target.device)),
         "answers": len(replies["plain"]),
-        "same_answers": sum(map(eq, *([answer for _, answer in own] for own in replies.values()))),
+        "same_answers": sum(map(eq, *([answer for _, answer in timed] for timed in replies.values()))),
         "shadowed": shadowed,
         "median_ttft_ms": ttft_ms,
         "ratio": ttft_ms["shadow"] / ttft_ms["plain"],

@@ -40,9 +40,9 @@ SHAPES = {
     "thin": ("llama", 32, 16, 32, 2, 1, 2000),
     "tiny": ("llama", 2, 16, 32, 2, 1, 2000),
 }
-"""In the last two, the time goes to the host's work. The tiny one serves as an embedder too."""
+"""Each shape's `_FIELDS`. In "thin" and "tiny" the time goes to the host. "tiny" is also an embedder."""
 _CALIBRATED_RATIO, _CRITICAL_SHARE, _RANKER_UNITS = 0.1, 0.625, 128
-"""As calibration found or made them for SmolLM2-360M."""
+"""These are what calibration gave for SmolLM2-360M."""
 
 
 def _save_tokenizer(folder: Path, vocabulary: int) -> None:
@@ -60,7 +60,7 @@ def _save_tokenizer(folder: Path, vocabulary: int) -> None:
 
 
 def _save_weights(folder: Path, config: Any) -> None:
-    """A file for each layer. The numbers repeat, since drawing billions of them would take minutes."""
+    """Save a file for each layer. The random numbers repeat, since drawing billions would take minutes."""
     with torch.device("meta"):
         wanted = AutoModelForCausalLM.from_config(config).state_dict()
     draw = torch.Generator().manual_seed(0)
@@ -94,7 +94,7 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
 
 
 def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Path:
-    """With a tokenizer that is trained on the sample corpus."""
+    """Save a model of this shape with random weights, and a tokenizer trained on the sample corpus."""
     config = shape_config(shape, layers)
     config.save_pretrained(folder)
     _save_tokenizer(folder, config.vocab_size)
@@ -103,7 +103,7 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
 
 
 def save_random_calibration(folder: StoreFolder, spec: ModelSpec) -> None:
-    """A shift and a ranker of random numbers, which cost a request what fitted ones do."""
+    """Save a random shift and ranker, which cost a request as much time as fitted ones do."""
     kv_spec, draw = spec.kv_spec(torch.float32), torch.Generator().manual_seed(0)
     layers = layers_to_read(critical := round(_CRITICAL_SHARE * kv_spec.layers), kv_spec.layers)
     features = describe(*[torch.arange(8)] * 3).shape[1]

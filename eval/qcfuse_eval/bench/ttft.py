@@ -1,4 +1,4 @@
-"""Time to first token, over questions, ratios and lengths."""
+"""`qcfuse bench ttft`: time to first token over questions, ratios and lengths. `ttft_timer` measures it."""
 
 import json
 from collections.abc import Sequence
@@ -14,30 +14,29 @@ from typer import Option
 from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD, parse_size
 from qcfuse.errors import RequestError
-from qcfuse.example import Example
 from qcfuse.fusion.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
-from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.store.folder import StoreFolder
 from qcfuse.utils.trace import Interval
 from qcfuse_eval.bench.baselines import LlamaCpp
 from qcfuse_eval.bench.harness import AnyEngine, Report
-from qcfuse_eval.bench.indexing import unique_passages
+from qcfuse_eval.bench.inputs import examples_of_length
 from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
 from qcfuse_eval.bench.ttft_timer import Setup, Timer, measure_peaks
-from qcfuse_eval.data.datasets import Shape, load_or_sample, load_task
+from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.plots import plot_ttft
 from qcfuse_eval.tables import table
 from qcfuse_kernels.quantise import dtype_name
-
-# The results of `ttft`, as text and as a trace.
 
 _PEERS = {
     "own_ms": "Our own full prefill, with the same kernels,",
     "llama_cpp_ms": "llama.cpp",
 }
 _THREADS = ("phases", "layers", "reads")
+_BALANCED = "balanced"
+_TIERS = ("disk", "cpu", "device")
+_TIER_BYTES = 8 * 10**9
 
 
 def _describe_case(case: dict[str, Any], result: dict[str, Any]) -> list[str]:
@@ -94,7 +93,7 @@ def describe(result: dict[str, Any]) -> str:
 
 
 def chrome_trace(spans: Sequence[Interval]) -> dict[str, Any]:
-    """For chrome://tracing or Perfetto."""
+    """Convert a request's intervals to a trace for chrome://tracing or Perfetto."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": number, "args": {"name": name}}
         for number, name in enumerate(_THREADS)
@@ -107,25 +106,8 @@ def chrome_trace(spans: Sequence[Interval]) -> dict[str, Any]:
     return {"traceEvents": events}
 
 
-# Time to first token, over questions, ratios and lengths.
-
-_BALANCED = "balanced"
-_TIERS = ("disk", "cpu", "device")
-_PASSAGE_CHARACTERS = 1000
-_TIER_BYTES = 8 * 10**9
-
-
-def at_length(prompts: PromptBuilder, data: Path | None, limit: int, tokens: int) -> list[Example]:
-    if data:
-        return load_task(
-            str(data.resolve()), Shape(limit, tokens), lambda text: len(prompts.text_tokens(text))
-        )
-    contexts = (unique_passages(prompts, f"{tokens} {n}", tokens, _PASSAGE_CHARACTERS) for n in range(limit))
-    return [Example("What do these passages say about the harbour and its ferries?", own) for own in contexts]
-
-
 def _result(model: str, timer: Timer, cases: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first case's figures stand at the top level too."""
+    """Gather the result. The first case's figures are repeated at the top level."""
     runtime, setup = timer.runtime, timer.setup
     questions = [q for case in cases if case["ratio"] == cases[0]["ratio"] for q in case["questions"]]
     return {
@@ -187,7 +169,7 @@ def measure(
     kv_dtype: options.KVDtype = None,
     store: options.KeptStore = None,
 ) -> Report:
-    """The target's dtype is fusion's. Stock Transformers takes its own fastest."""
+    """The target's dtype applies to fusion. Stock Transformers uses whichever is fastest for it."""
     ratios = [None] if ratio is None else options.shares(ratio, "ratio")
     lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
@@ -214,8 +196,8 @@ def measure(
     with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
         setup = Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers)
         timer = Timer(runtime, setup, llama_cpp=LlamaCpp(gguf, runtime.spec.context_window) if gguf else None)
-        sweep = [at_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
-        cases = [case for own in sweep for case in timer.cases(own)]
+        sweep = [examples_of_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
+        cases = [case for questions in sweep for case in timer.cases(questions)]
     result, events = _result(label, timer, cases), json.dumps(chrome_trace(timer.spans))
     if memory:
         loaded = runtime.spec.folder, runtime.device, runtime.dtype

@@ -1,4 +1,4 @@
-"""The peak memory of one request, on each side, in a process of its own."""
+"""The measurements of `bench ttft`: fused and unfused TTFT in one interleaved run, and their peak memory."""
 
 import uuid
 from collections.abc import Sequence
@@ -26,34 +26,35 @@ from qcfuse_eval.bench.baselines import LlamaCpp, Stock, products_ms
 from qcfuse_eval.bench.harness import in_own_process
 from qcfuse_eval.machine import drop_pages, memory_in_use, reset_peak_memory
 
-# Time to first token, fused against unfused, in one interleaved run.
-
 Turn = dict[str, Any]
+"""The figures of one timed request."""
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What to time, and under which conditions."""
+
     method: str
     ratios: Sequence[float | None]
-    """None is the default."""
+    """None stands for the default ratio."""
     repeats: int
     cold: bool
     tier: str
     read_rate: float | str | None
-    """In bytes a second. A word makes loading alone take as long as computing alone."""
+    """A cap in bytes a second. "balanced" makes loading alone take as long as computing alone."""
     on_miss: str
     peers: bool = False
-    """Whether to time our own full prefill too, and on a CPU the matrix products."""
+    """Whether to time QCFuse's full prefill too, and on a CPU the linear layers alone."""
 
 
 @dataclass
 class Timer:
-    """The unfused side is stock Transformers or, on SGLang, its own prefill."""
+    """Times fusion against an unfused prefill: that of stock Transformers, or SGLang's on that engine."""
 
     runtime: Runtime
     setup: Setup
     spans: list[Interval] = field(default_factory=list)
-    """Of the last fused request."""
+    """The trace of the last fused request."""
     encoded_tokens: int = 0
     encoding_s: float = 0.0
     stock: Stock | None = None
@@ -61,16 +62,16 @@ class Timer:
     _warm: bool = False
 
     @property
-    def _meter(self) -> ReaderPool | None:
+    def _readers(self) -> ReaderPool | None:
         return self.runtime.engine.chunks.cache.readers if self.runtime.engine.chunks else None
 
     def cases(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
-        """One for each ratio."""
+        """Time the examples, and return a summary for each ratio."""
         questions = [self._question(example) for example in track(examples, "Timing", enabled=True)]
-        usual = self.runtime.profile.ratio_for(resolve_method(self.setup.method))
+        default = self.runtime.profile.ratio_for(resolve_method(self.setup.method))
         return [
-            _case(usual if ratio is None else ratio, own)
-            for ratio, own in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
+            _case(default if ratio is None else ratio, turns)
+            for ratio, turns in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
         ]
 
     def _question(self, example: Example) -> list[Turn]:
@@ -78,19 +79,19 @@ class Timer:
         self._prepare(example)
         rounds = []
         for _ in range(setup.repeats):
-            fused = [self._capped(example, ratio) for ratio in setup.ratios]
-            rounds.append((self._others_ms(example, fused[0]["prompt"]), fused))
-        others = {side: median(times[side] for times, _ in rounds) for side in rounds[0][0]}
+            fused = [self._time_fused(example, ratio) for ratio in setup.ratios]
+            rounds.append((self._baselines_ms(example, fused[0]["prompt"]), fused))
+        baselines = {side: median(times[side] for times, _ in rounds) for side in rounds[0][0]}
         by_ratio = zip(*(fused for _, fused in rounds), strict=True)
         middle = [sorted(turns, key=lambda turn: turn["fused_ms"])[setup.repeats // 2] for turns in by_ratio]
         if setup.peers and self.runtime.device.type == "cpu":
             module = cast(EmbeddedEngine, self.runtime.engine).model.module
             for turn, ratio in zip(middle, setup.ratios, strict=True):
                 turn["products_ms"] = products_ms(module, partial(self._ask, example, setup.method, ratio))
-        return [{k: v for k, v in turn.items() if k != "prompt"} | others for turn in middle]
+        return [{k: v for k, v in turn.items() if k != "prompt"} | baselines for turn in middle]
 
     def _prepare(self, example: Example) -> None:
-        """The offline step, and before the first question one untimed run of each side."""
+        """Precompute the example's KV. Before the first question, also run each side once to warm it up."""
         runtime, setup = self.runtime, self.setup
         if selector := resolve_method(setup.method):
             started = perf_counter()
@@ -106,45 +107,46 @@ class Timer:
         on_gpu = runtime.device.type == "cuda"
         if not self._warm or setup.tier != "disk" or on_gpu:
             prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
-        if not self._warm and self._meter:
+        if not self._warm and self._readers:
             self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
-        if not self._warm or on_gpu:  # There, cuDNN makes a plan for each new length.
-            self._others_ms(example, prompt)
+        if not self._warm or on_gpu:  # On a GPU, cuDNN makes a plan for each new length.
+            self._baselines_ms(example, prompt)
         self._warm = True
 
-    def _others_ms(self, example: Example, prompt: Sequence[int]) -> dict[str, float]:
-        times = {"stock_ms": self.stock.ttft_ms(prompt) if self.stock else self._own_ms(example)}
+    def _baselines_ms(self, example: Example, prompt: Sequence[int]) -> dict[str, float]:
+        times = {"stock_ms": self.stock.ttft_ms(prompt) if self.stock else self._full_prefill_ms(example)}
         if self.setup.peers:
-            times["own_ms"] = self._own_ms(example)
+            times["own_ms"] = self._full_prefill_ms(example)
         if self.llama_cpp:
             times["llama_cpp_ms"] = self.llama_cpp.ttft_ms(prompt)
         return times
 
-    def _own_ms(self, example: Example) -> float:
-        salt = uuid.uuid4().hex  # It foils the prefix cache.
+    def _full_prefill_ms(self, example: Example) -> float:
+        salt = uuid.uuid4().hex  # A new salt misses the prefix cache.
         return self._ask(example, "full", 1, salt)["fused_ms"]
 
-    def _capped(self, example: Example, ratio: float | None) -> Turn:
-        rate, meter, alone = self.setup.read_rate, self._meter, {}
-        if meter and rate:
-            meter.cap = None
-            free = self._ask(example, self.setup.method, ratio)
-            if not free["bytes_read"]:
+    def _time_fused(self, example: Example, ratio: float | None) -> Turn:
+        rate, readers, alone = self.setup.read_rate, self._readers, {}
+        if readers and rate:
+            readers.cap = None
+            uncapped = self._ask(example, self.setup.method, ratio)
+            if not uncapped["bytes_read"]:
                 raise RequestError("No KV is read from disk in this run, so there are no reads to cap.")
-            meter.cap = rate = free["bytes_read"] / free["fused_ms"] * 1000 if isinstance(rate, str) else rate
-            alone = {"compute_ms": free["fused_ms"], "load_ms": 1000 * free["bytes_read"] / float(rate)}
+            size, compute_ms = uncapped["bytes_read"], uncapped["fused_ms"]
+            readers.cap = rate = size / compute_ms * 1000 if isinstance(rate, str) else rate
+            alone = {"compute_ms": compute_ms, "load_ms": 1000 * size / float(rate)}
         if self.setup.cold:
             drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
         return self._ask(example, self.setup.method, ratio) | alone
 
     def _ask(self, example: Example, method: str, ratio: float | None, salt: str = "") -> Turn:
-        before = self._meter.bytes_read if self._meter else 0
+        before = self._readers.bytes_read if self._readers else 0
         options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
         options["on_miss"] = self.setup.on_miss
         query = Query.of(example.question, passages=example.passages, **options)
         stream = self.runtime.generate(query, trace := Trace())
         answer = stream.finish()
-        if self.runtime.engine.chunks:  # Chunks have moved up before the next timing.
+        if self.runtime.engine.chunks:  # Finish promoting chunks before the next timing.
             self.runtime.engine.chunks.cache.flush().result()
         stats = answer.stats
         self.spans = self.spans if salt else trace.intervals
@@ -160,12 +162,12 @@ class Timer:
             "rows": stats.prompt_tokens - stream.cached_tokens,
             "probe_rows": stream.prefill.selection_rows,
             "bytes_needed": stats.reused_tokens * self.runtime.engine.stored_kv_spec.token_bytes,
-            "bytes_read": self._meter.bytes_read - before if self._meter else None,
+            "bytes_read": self._readers.bytes_read - before if self._readers else None,
         }
 
 
 def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
-    """Medians. A floor is what the rows would cost at the unfused side's time for a row."""
+    """Take medians over the questions. A phase's floor is its rows times the unfused time for one row."""
     figures = [name for name, value in questions[0].items() if isinstance(value, int | float)]
     case = {"ratio": ratio, **{name: median(q[name] for q in questions) for name in figures}}
     phases = dict.fromkeys(phase for question in questions for phase in question["phases_ms"])
@@ -190,10 +192,7 @@ def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
     }
 
 
-# The peak memory of one request, on each side, in a process of its own.
-
-
-def _fused(
+def _fused_peak(
     store: Path, device: torch.device, example: Example, method: str, ratio: float | None
 ) -> tuple[int, list[int]]:
     with QCFuse(store=store, device=str(device)) as rag:
@@ -204,7 +203,7 @@ def _fused(
         return memory_in_use(device, peak=True), answer.prompt_token_ids
 
 
-def _stock(folder: Path, device: torch.device, dtype: torch.dtype, prompt: Sequence[int]) -> int:
+def _stock_peak(folder: Path, device: torch.device, dtype: torch.dtype, prompt: Sequence[int]) -> int:
     stock = Stock(folder, device, dtype)
     reset_peak_memory(device)  # Loading may hold the weights twice.
     stock.ttft_ms(prompt)
@@ -220,6 +219,6 @@ def measure_peaks(
     method: str,
     ratio: float | None,
 ) -> dict[str, int]:
-    """`store` has the example's KV, and remembers the model that is in `folder`."""
-    fused, prompt = in_own_process(_fused, store, device, example, method, ratio)
-    return {"fused": fused, "stock": in_own_process(_stock, folder, device, dtype, prompt)}
+    """Measure each side's peak memory in a new process. `store` has the example's KV and names the model."""
+    fused, prompt = in_own_process(_fused_peak, store, device, example, method, ratio)
+    return {"fused": fused, "stock": in_own_process(_stock_peak, folder, device, dtype, prompt)}

@@ -16,19 +16,14 @@ from typer import Option
 from qcfuse.config import check_number, parse_size
 from qcfuse.errors import EngineError
 from qcfuse.server.schemas import MAX_PASSAGES
-from qcfuse_eval.bench.harness import (
-    AnyEngine,
-    Report,
-    user,
-)
-from qcfuse_eval.bench.indexing import corpus_words, prose
+from qcfuse_eval.bench.harness import AnyEngine, Report, user
+from qcfuse_eval.bench.inputs import corpus_words, random_prose
 from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.tables import table
 
 _CHATTING = {"Authorization": "Bearer chatting"}
 _UPLOADING = {"Authorization": "Bearer uploading", "Content-Type": "application/json"}
-_CHUNK = 1000
-"""Characters: about a whole chunk."""
+_CHUNK_CHARACTERS = 1000
 _LONGEST_PAUSE_S = 2.0
 
 
@@ -38,7 +33,7 @@ def measure(
     size: Annotated[str, Option("--size", metavar="SIZE", help="The uploaded document's text.")] = "3MB",
     chats: Annotated[int, Option(min=1, help="Chats in each phase.")] = 10,
 ) -> Report:
-    """So many `chats` in each phase, at random moments. An upload's client leaves when they are done."""
+    """Send `chats` chats in each phase, at random moments. The uploader disconnects once they are done."""
     check_number(characters := parse_size(size, "size"), "size", 1, 15 * 10**6)
     keys = scratch / "keys.json"
     keys.write_text(json.dumps({name: name for name in ("chatting", "uploading")}))
@@ -50,7 +45,7 @@ def measure(
 
         def chat() -> float:
             time.sleep(draw.uniform(0, _LONGEST_PAUSE_S))
-            body = {"messages": [user(prose(words, draw, 60))], "max_tokens": 1}
+            body = {"messages": [user(random_prose(words, draw, 60))], "max_tokens": 1}
             return (
                 1000 * http.post("/v1/chat/completions", json=body).raise_for_status().elapsed.total_seconds()
             )
@@ -61,7 +56,7 @@ def measure(
                 upload.request("POST", route, json.dumps({"documents": texts}), _UPLOADING)
                 while len(times) < chats:
                     ms = chat()
-                    if select([upload.sock], [], [], 0)[0]:  # It has ended, so that chat does not count.
+                    if select([upload.sock], [], [], 0)[0]:  # The upload ended, so that chat does not count.
                         if (reply := upload.getresponse()).status != httpx.codes.OK:
                             raise EngineError(f"The upload failed: {reply.read().decode()}")
                         break
@@ -71,10 +66,10 @@ def measure(
         chat()
         phases = {
             "idle": [chat() for _ in range(chats)],
-            "embedding": during("/v1/documents", [prose(words, draw, characters)]),
+            "embedding": during("/v1/documents", [random_prose(words, draw, characters)]),
             # An upload's last phase, which would otherwise be minutes away.
             "computing KV": during(
-                "/v1/precompute", [prose(words, draw, _CHUNK) for _ in range(MAX_PASSAGES)]
+                "/v1/precompute", [random_prose(words, draw, _CHUNK_CHARACTERS) for _ in range(MAX_PASSAGES)]
             ),
             "clients left": [chat() for _ in range(chats)],
         }

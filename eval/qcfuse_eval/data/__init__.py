@@ -1,1 +1,5 @@
-"""Questions with passages: data sets, generated tasks and the sample corpus."""
+"""Questions with their passages and answers, for evaluations and benchmarks.
+
+`datasets` loads them by name or path, `formats` parses each public data set's layout, `generated` makes
+synthetic tasks, and `sample` locates the sample corpus.
+"""

@@ -1,4 +1,4 @@
-"""Questions with their passages and answers: from a file, from the Hub by name, or generated."""
+"""Loading questions with their passages and answers, from a file, the Hub or a generator. See `load_task`."""
 
 import json
 import logging
@@ -37,8 +37,6 @@ from qcfuse_eval.data.sample import CORPUS, QUESTIONS
 log = logging.getLogger(__name__)
 
 
-# Questions with their passages and answers: from a file, from the Hub by name, or generated.
-
 # The arguments of `datasets.load_dataset`. The test splits of these have no answers.
 HUB = {
     "hotpotqa": ("hotpotqa/hotpot_qa", "distractor"),
@@ -46,6 +44,22 @@ HUB = {
     "musique": ("dgslibisey/MuSiQue", None),
 }
 HUB_PREFIX = "hf:"
+_GENERATED_EXAMPLES = 100
+# Padding draws on this many records whatever the limit, so that a longer run can resume a shorter one.
+_POOL_EXAMPLES = 200
+
+Counter = Callable[[str], int]
+
+DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
+    "look-alikes": partial(look_alikes, "report"),
+    "edits": partial(edits, "report"),
+    "look-alikes-tuning": partial(look_alikes, "tuning"),
+    "edits-tuning": partial(edits, "tuning"),
+    "roles": partial(roles, "report"),
+    "roles-tuning": partial(roles, "tuning"),
+    "tables": tables,
+}
+"""Generated tasks of a fixed length."""
 
 
 def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
@@ -68,7 +82,7 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
 def _table(path: Path) -> list[tuple[str, Any]]:
     try:
         rows = read_rows(read_bytes(path), warner(path))
-        start = next((at for at, (_, row) in enumerate(rows) if "question" in map(str.lower, row)), 0)
+        start = next((index for index, (_, row) in enumerate(rows) if "question" in map(str.lower, row)), 0)
         if len(rows) <= start + 1:
             raise DocumentError("it has no rows")
         (_, names), *rows = rows[start:]
@@ -84,7 +98,7 @@ def _table(path: Path) -> list[tuple[str, Any]]:
 def load_examples(
     path: Path, *, answered: bool = False, distractors: int = DISTRACTORS, seed: int = 0
 ) -> list[Example]:
-    """With `answered`, a record without an answer is an error."""
+    """Load the questions in a file. With `answered`, a record without an answer is an error."""
     records = _table(path) if path.suffix.lower() in (".csv", ".tsv") else read_records(path)
     examples = with_distractors(_examples(path, records, answered), distractors, seed)
     named = re.fullmatch(r"\.[a-z]{2}", Path(path.stem).suffix)  # As in xquad.de.json.
@@ -94,7 +108,7 @@ def load_examples(
 def hub_examples(
     name: str, limit: int | None, distractors: int = DISTRACTORS, seed: int = 0
 ) -> list[Example]:
-    """A seeded sample of a name in `HUB`, or of hf:PATH[:CONFIG[:SPLIT]]."""
+    """Load a seeded sample of a data set that is named in `HUB`, or as hf:PATH[:CONFIG[:SPLIT]]."""
     import datasets
 
     path, config, split = (*HUB.get(name, name.removeprefix(HUB_PREFIX).split(":")), None, None)[:3]
@@ -127,7 +141,7 @@ def sample_examples(passages: int = 8) -> list[Example]:
 
 
 def written_examples(name: str) -> list[Example]:
-    """A set of written.toml, in which every question has all of the set's passages or tools."""
+    """Load a set from written.toml. Every question gets all of the set's passages or tools."""
     written = tomllib.loads(Path(__file__).with_name("written.toml").read_text("utf-8"))[name]
     return [from_record(written | question) for question in written["questions"]]
 
@@ -137,25 +151,6 @@ def load_or_sample(data: Path | None, *, answered: bool = False) -> list[Example
     return load_examples(data, answered=answered) if data else sample_examples()
 
 
-# From what the user names to the questions that are asked.
-
-
-_GENERATED_EXAMPLES = 100
-# Padding draws on this many records whatever the limit, so that a longer run can resume a shorter one.
-_POOL_EXAMPLES = 200
-
-Counter = Callable[[str], int]
-
-DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
-    "look-alikes": partial(look_alikes, "report"),
-    "edits": partial(edits, "report"),
-    "look-alikes-tuning": partial(look_alikes, "tuning"),
-    "edits-tuning": partial(edits, "tuning"),
-    "roles": partial(roles, "report"),
-    "roles-tuning": partial(roles, "tuning"),
-    "tables": tables,
-}
-"""Generated tasks of a fixed length."""
 WRITTEN: dict[str, Callable[[], list[Example]]] = {
     "sample": sample_examples,
     **{name: partial(written_examples, name) for name in ("tools", "german", "chinese")},
@@ -165,6 +160,8 @@ WRITTEN: dict[str, Callable[[], list[Example]]] = {
 
 @dataclass(frozen=True)
 class Shape:
+    """How many questions to load, and what sizes to bring their contexts and chunks to."""
+
     limit: int | None = None
     context_tokens: int | None = None
     chunk_tokens: int | None = None
@@ -173,18 +170,18 @@ class Shape:
 
 
 def _fit(example: Example, pool: Sequence[Source], shape: Shape, count: Counter) -> list[Source]:
-    """As many of its passages as fit, and then other questions' passages at seeded places among them.
+    """Trim an example's passages to the context length, or pad them at seeded places from `pool`.
 
     The supporting passages stay, even if they alone are too long.
     """
-    draw, own = random.Random(f"{shape.seed} {example.question}"), example.passages
+    draw, original = random.Random(f"{shape.seed} {example.question}"), example.passages
     kept = set(example.supporting or [0])
-    room = (shape.context_tokens or 0) - sum(count(render(own[at])) for at in kept)
-    for at in sorted(set(range(len(own))) - kept):
-        if (room := room - count(render(own[at]))) < 0:
-            return [own[at] for at in sorted(kept)]
-        kept.add(at)
-    passages = list(own)
+    room = (shape.context_tokens or 0) - sum(count(render(original[index])) for index in kept)
+    for index in sorted(set(range(len(original))) - kept):
+        if (room := room - count(render(original[index]))) < 0:
+            return [original[index] for index in sorted(kept)]
+        kept.add(index)
+    passages = list(original)
     for passage in draw.sample(pool, len(pool)):
         if passage not in passages:
             if (room := room - count(render(passage))) < 0:
@@ -212,7 +209,7 @@ def _rechunked(example: Example, tokens: int, count: Counter) -> Example:
 
 
 def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
-    """`name` is a file, a data set on the Hub, or a generated task."""
+    """Load the questions of `name`: a file, a data set on the Hub, or a built-in or generated task."""
     is_file = Path(name).is_file()
     if name in generated.TASKS and not is_file:
         tokens = shape.context_tokens or generated.DEFAULT_CONTEXT_TOKENS

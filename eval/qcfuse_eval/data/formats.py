@@ -1,4 +1,8 @@
-"""QMSum's layout: the transcript of a meeting, with queries and their summaries."""
+"""Parsing the layouts of public data sets into examples.
+
+`from_record` reads one question. SQuAD, TAT-QA, MTRAG and QMSum first need converting to a record for each
+question. Each has a converter below, which passes records of any other layout through unchanged.
+"""
 
 import ast
 import json
@@ -18,28 +22,32 @@ from qcfuse.types import Source
 log = logging.getLogger(__name__)
 
 
-# One record, in any of the layouts that data sets' authors use.
-
 HAN = r"[\u3400-\u9fff]"
-_PASSAGES = ("passages", "ctxs", "context")
-_CHAT = "its `{}` holds other turns of a chat, which can be read only as OpenAI's `messages`"
+_PASSAGE_FIELDS = ("passages", "ctxs", "context")
+_CHAT_ERROR = "its `{}` holds other turns of a chat, which can be read only as OpenAI's `messages`"
 _EARLIER_TURNS = {"history", "chat_history", "conversation_history", "previous_turns"}
 _ALL_TURNS = {"messages", "conversation", "conversations", "dialog", "dialogue", "turns"}
 _SUMMARIES = ("gov_report", "gov_report_e", "multi_news", "multi_news_e", "vcsum")
 """LongBench's data sets that ask for a summary, and so have no question."""
 _SUMMARISE = ("Summarise the passages.", "请总结以上内容。")
-_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+_JSON_SCHEMA_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+DISTRACTORS = 2
+_DRAWS_PER_DISTRACTOR = 20
+
+Records = Iterable[tuple[str, Any]]
+_ROLES = {"user": "user", "agent": "assistant"}
+_PASSAGE_WORDS = 300
 
 
 def _join(sentences: Any) -> str:
-    """HotpotQA's sentences bring their own leading spaces, and 2WikiMQA's do not."""
+    """Join sentences with one space. HotpotQA's bring leading spaces, and 2WikiMQA's do not."""
     if isinstance(sentences, str):
         return sentences
     return " ".join(check_text(sentence, "a sentence").strip() for sentence in sentences)
 
 
 def _split(context: str) -> list[Any]:
-    """LongBench has one text, with "Passage 1:" and a title above each passage. Others go by paragraph."""
+    """Split a context at LongBench's "Passage 1:" headings, each with a title, or else by paragraph."""
     before, *marked = re.split(r"^Passage \d+:\n", context, flags=re.MULTILINE)
     if before.strip() or not marked:
         return [part.strip() for part in re.split(r"\n\s*\n", context) if part.strip()]
@@ -50,7 +58,7 @@ def _split(context: str) -> list[Any]:
 def _passages(record: Mapping[str, Any]) -> Any:
     if "paragraphs" in record:  # MuSiQue
         return [{"title": p["title"], "text": p["paragraph_text"]} for p in record["paragraphs"]]
-    key = next((key for key in _PASSAGES if key in record), "passages")
+    key = next((key for key in _PASSAGE_FIELDS if key in record), "passages")
     given = record[key]
     if isinstance(given, str):
         return _split(given)
@@ -63,12 +71,16 @@ def _passages(record: Mapping[str, Any]) -> Any:
 
 
 def _supporting(record: Mapping[str, Any], passages: Sequence[Source], answers: Sequence[str]) -> set[int]:
-    """Those that the record marks, or else those that hold an answer."""
+    """The indices of the passages that the record marks as supporting, or else of those with an answer."""
     facts = record.get("supporting_facts") or ()
     titles = facts["title"] if isinstance(facts, Mapping) else [fact[0] for fact in facts if fact]
-    marked = {at for at, passage in enumerate(passages) if passage.title in titles}
-    marked |= {at for at, own in enumerate(record.get("paragraphs", ())) if own.get("is_supporting")}
-    return marked or {at for at, passage in enumerate(passages) if holds_answer(passage, answers)}
+    marked = {index for index, passage in enumerate(passages) if passage.title in titles}
+    marked |= {
+        index
+        for index, paragraph in enumerate(record.get("paragraphs", ()))
+        if paragraph.get("is_supporting")
+    }
+    return marked or {index for index, passage in enumerate(passages) if holds_answer(passage, answers)}
 
 
 def holds_answer(passage: Source, answers: Sequence[str]) -> bool:
@@ -76,7 +88,7 @@ def holds_answer(passage: Source, answers: Sequence[str]) -> bool:
 
 
 def _is_span(answers: Any) -> bool:
-    """Whether they are as SQuAD gives them: with their text under a key, beside their place."""
+    """Whether answers are in SQuAD's form, with their text under a key beside their offset."""
     first = answers[0] if isinstance(answers, list) and answers else answers
     return isinstance(first, Mapping) and "text" in first
 
@@ -94,22 +106,24 @@ def _texts(value: Any) -> list[str]:
 
 
 def _as_json_schema(part: Any) -> Any:
-    """BFCL names types as Python does."""
+    """Convert the type names in a BFCL function, which are Python's, to JSON Schema's."""
     if not isinstance(part, Mapping):
         return part
-    kind = {"type": _TYPES[part["type"]]} if str(part.get("type")) in _TYPES else {}
+    kind = {"type": _JSON_SCHEMA_TYPES[part["type"]]} if str(part.get("type")) in _JSON_SCHEMA_TYPES else {}
     return {key: _as_json_schema(value) for key, value in part.items()} | kind
 
 
 def _tool_call(record: Mapping[str, Any]) -> Example:
-    """BFCL's layout, with the `ground_truth` of its file of possible answers."""
+    """Read a BFCL record, which must include the `ground_truth` from BFCL's file of possible answers."""
     asked = record["question"]
     if not isinstance(asked, str) and len(asked) > 1:
-        raise ValueError(_CHAT.format("question"))
+        raise ValueError(_CHAT_ERROR.format("question"))
     turn = [{"content": asked}] if isinstance(asked, str) else [m for turn in asked[:1] for m in turn]
     question = "\n\n".join(check_text(message["content"], "the question") for message in turn)
     tools = tuple({"type": "function", "function": _as_json_schema(tool)} for tool in record["function"])
-    calls = tuple({name: dict(own) for name, own in dict(call).items()} for call in record["ground_truth"])
+    calls = tuple(
+        {name: dict(allowed) for name, allowed in dict(call).items()} for call in record["ground_truth"]
+    )
     if not (question.strip() and tools and calls and all(calls)):
         raise ValueError("it needs a question, a function and a call")
     name, allowed = next(iter(calls[0].items()))
@@ -119,7 +133,7 @@ def _tool_call(record: Mapping[str, Any]) -> Example:
 
 
 def _holds_turns(name: str, value: Any) -> bool:
-    """By its name, or by the roles in it. A chat of one message holds no more than the question."""
+    """Whether a field holds other turns of a chat, going by its name or its roles. One message is no chat."""
     turns = value if isinstance(value, list) else [value] * 2 * bool(value)
     spoken = any(
         isinstance(turn, Mapping) and not turn.keys().isdisjoint({"role", "speaker"}) for turn in turns
@@ -127,20 +141,20 @@ def _holds_turns(name: str, value: Any) -> bool:
     if name in _EARLIER_TURNS:
         return bool(turns)
     return len(turns) > 1 and (
-        name in _ALL_TURNS or (spoken and isinstance(value, list) and name not in _PASSAGES)
+        name in _ALL_TURNS or (spoken and isinstance(value, list) and name not in _PASSAGE_FIELDS)
     )
 
 
 def _without_history(record: Mapping[str, Any]) -> tuple[Mapping[str, Any], tuple[dict[str, str], ...]]:
-    """Where OpenAI's messages stand for the question: a record that asks the last, and those before it."""
+    """Split OpenAI's messages, if the record has them, into a record of the last one and the history."""
     key = next((key for key in ("messages", "question") if isinstance(record.get(key), list)), None)
     if key is None or not record[key] or "function" in record:
         return record, ()
     *history, last = (
-        {"role": own["role"], "content": check_text(own["content"], "a message's content")}
-        for own in record[key]
+        {"role": message["role"], "content": check_text(message["content"], "a message's content")}
+        for message in record[key]
     )
-    if last["role"] != "user" or any(own["role"] not in ("system", "user", "assistant") for own in history):
+    if last["role"] != "user" or any(turn["role"] not in ("system", "user", "assistant") for turn in history):
         raise ValueError(
             f"its `{key}` must end with a user's, and have only the roles system, user and assistant"
         )
@@ -150,12 +164,12 @@ def _without_history(record: Mapping[str, Any]) -> tuple[Mapping[str, Any], tupl
 
 
 def from_record(record: Any) -> Example:
-    """Raises `KeyError` for a missing field, and `TypeError` or `ValueError` for a wrong one."""
+    """Read one question. A missing field raises `KeyError`, and a bad one `TypeError` or `ValueError`."""
     if not isinstance(record, Mapping):
         raise TypeError(f"it is a {type(record).__name__}, not an object")
     record, history = _without_history(record)
     if chat := next((name for name, value in record.items() if _holds_turns(name, value)), None):
-        raise ValueError(_CHAT.format(chat))
+        raise ValueError(_CHAT_ERROR.format(chat))
     if "function" in record and "ground_truth" in record:
         return _tool_call(record)
     question = record["input" if "input" in record and "question" not in record else "question"]
@@ -164,8 +178,8 @@ def from_record(record: Any) -> Example:
     if not check_text(question, "the question").strip():
         raise ValueError("its question is empty")
     alone = _is_span(record.get("answers")) and isinstance(record.get("context"), str)
-    own = [{"text": record["context"], "title": record.get("title")}] if alone else _passages(record)
-    if not (passages := as_sources(own)):
+    given = [{"text": record["context"], "title": record.get("title")}] if alone else _passages(record)
+    if not (passages := as_sources(given)):
         raise ValueError("it has no passages")
     answers = _texts([record.get(key) for key in ("answer", "answers", "golden_answers", "answer_aliases")])
     supporting = frozenset(_supporting(record, passages, answers))
@@ -177,7 +191,7 @@ def from_record(record: Any) -> Example:
 
 
 def _cell(text: str) -> Any:
-    """A list, as JSON or as pandas writes one, or else the text itself."""
+    """Parse a cell that holds a list, as JSON or as pandas writes one. Other text is returned as it is."""
     if text.startswith("["):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
@@ -197,28 +211,19 @@ def from_row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     return record
 
 
-# One-hop questions in SQuAD's layouts, which give each question one passage and no distractor.
-
-
-DISTRACTORS = 2
-_DRAWS_A_DISTRACTOR = 20
-
-Records = Iterable[tuple[str, Any]]
-
-
-def _questions(articles: Any) -> Iterator[tuple[str, Any]]:
+def _squad_questions(articles: Any) -> Iterator[tuple[str, Any]]:
     for number, article in enumerate(articles, 1):
         if "paragraphs" not in article:  # The Hub's rows, saved under "data".
             yield f"record {number}", article
             continue
-        asked = ((paragraph, own) for paragraph in article["paragraphs"] for own in paragraph["qas"])
-        for count, (paragraph, own) in enumerate(asked, 1):
+        asked = ((paragraph, qa) for paragraph in article["paragraphs"] for qa in paragraph["qas"])
+        for count, (paragraph, qa) in enumerate(asked, 1):
             passage = {"title": article.get("title"), "context": paragraph["context"]}
-            yield f"article {number}, question {count}", passage | own
+            yield f"article {number}, question {count}", passage | qa
 
 
 def _unanswerable(record: Any) -> bool:
-    """As SQuAD 2.0 marks it, officially or on the Hub."""
+    """Whether SQuAD 2.0 marks the question as unanswerable, in its official layout or the Hub's."""
     if not isinstance(record, Mapping):
         return False
     answers = record.get("answers")
@@ -226,14 +231,14 @@ def _unanswerable(record: Any) -> bool:
 
 
 def flatten(origin: object, records: Records) -> list[tuple[str, Any]]:
-    """A record for each question that has an answer. Those in other layouts stay as they are."""
+    """Convert SQuAD's articles to a record for each question, leaving out the unanswerable ones."""
     flat: list[tuple[str, Any]] = []
     for place, record in records:
         if not isinstance(record, Mapping) or "data" not in record or "question" in record:
             flat.append((place, record))
             continue
         try:
-            flat += _questions(record["data"])
+            flat += _squad_questions(record["data"])
         except (KeyError, TypeError, AttributeError):
             raise DocumentError(
                 f"{origin}, {place}: its `data` is not in SQuAD's layout, in which each article has "
@@ -248,17 +253,17 @@ def flatten(origin: object, records: Records) -> list[tuple[str, Any]]:
 
 
 def with_distractors(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
-    """Each lone passage among `count` others that lack the answer.
+    """Give each question that has a lone passage `count` more, which lack the answer.
 
     A file of such questions is also shuffled, since its questions stand in the order of their articles.
     """
     pool = list({e.passages[0].text: e.passages[0] for e in examples if e.alone}.values())
 
     def surrounded(example: Example) -> Example:
-        draw, (own,) = random.Random(f"{seed} {example.question}"), example.passages
-        drawn = draw.sample(pool, min(len(pool), count * _DRAWS_A_DISTRACTOR))
-        passages = [p for p in drawn if p.text != own.text and not holds_answer(p, example.answers)][:count]
-        passages.insert(place := draw.randint(0, len(passages)), own)
+        draw, (gold,) = random.Random(f"{seed} {example.question}"), example.passages
+        drawn = draw.sample(pool, min(len(pool), count * _DRAWS_PER_DISTRACTOR))
+        passages = [p for p in drawn if p.text != gold.text and not holds_answer(p, example.answers)][:count]
+        passages.insert(place := draw.randint(0, len(passages)), gold)
         return replace(example, passages=passages, supporting=frozenset([place]))
 
     if pool and all(example.alone for example in examples):
@@ -268,46 +273,38 @@ def with_distractors(examples: Sequence[Example], count: int, seed: int) -> list
     return [surrounded(example) if example.alone else example for example in examples]
 
 
-# TAT-QA's layout: a table from a company's report, with its paragraphs and several questions.
-
-
 def _tatqa_questions(record: Mapping[str, Any]) -> Iterator[dict[str, Any] | None]:
-    """None stands for one whose answer has to be worked out, which says little about the cache."""
+    """Yield each question, or None for one that needs arithmetic, which says little about the cache."""
     table = "\n".join(f"| {' | '.join(row)} |" for row in record["table"]["table"])
     passages = [table, *(paragraph["text"] for paragraph in record["paragraphs"])]
-    for own in record["questions"]:
-        is_span = own["answer_type"] in ("span", "multi-span")
-        answer = ", ".join(own["answer"]) if is_span and isinstance(own["answer"], list) else own["answer"]
-        yield {"question": own["question"], "answer": answer, "passages": passages} if is_span else None
+    for qa in record["questions"]:
+        is_span = qa["answer_type"] in ("span", "multi-span")
+        answer = ", ".join(qa["answer"]) if is_span and isinstance(qa["answer"], list) else qa["answer"]
+        yield {"question": qa["question"], "answer": answer, "passages": passages} if is_span else None
 
 
 def by_question(origin: object, records: Records) -> Records:
-    """A record for each question, shuffled so that the first few cover many tables. Other layouts stay."""
+    """Convert TAT-QA's tables to a record for each question, shuffled so that a few cover many tables."""
     others, flat = [], []
     for place, record in records:
         if not isinstance(record, Mapping) or not {"table", "questions"} <= record.keys():
             others.append((place, record))
             continue
         try:
-            flat += [(f"{place}, question {n}", own) for n, own in enumerate(_tatqa_questions(record), 1)]
+            flat += [(f"{place}, question {n}", qa) for n, qa in enumerate(_tatqa_questions(record), 1)]
         except (KeyError, TypeError):
             raise DocumentError(
                 f"{origin}, {place}: it is not in TAT-QA's layout, which has a `table` with rows of text, "
                 "`paragraphs` with `text`, and `questions` with an `answer` and its `answer_type`."
             ) from None
-    kept = [(place, own) for place, own in flat if own]
+    kept = [(place, qa) for place, qa in flat if qa]
     if left_out := len(flat) - len(kept):
         log.warning("%s: %d questions that need arithmetic or counting are left out.", origin, left_out)
     return [*others, *random.Random(0).sample(kept, len(kept))]
 
 
-# MTRAG's layout: a turn of a chat, with the turns before it and the passages that it needs.
-
-_ROLES = {"user": "user", "agent": "assistant"}
-
-
 def as_chats(origin: object, records: Records) -> Records:
-    """With OpenAI's messages in place of its own. Other layouts stay."""
+    """Convert MTRAG's records, each a turn of a chat with its history and passages, to OpenAI's messages."""
     kept, left_out = [], 0
     for place, record in records:
         if not isinstance(record, Mapping) or not {"input", "contexts", "targets"} <= record.keys():
@@ -332,13 +329,8 @@ def as_chats(origin: object, records: Records) -> Records:
     return kept
 
 
-# QMSum's layout: the transcript of a meeting, with queries and their summaries.
-
-_PASSAGE_WORDS = 300
-
-
 def _meeting_passages(record: Mapping[str, Any]) -> Iterator[str]:
-    """Runs of whole turns."""
+    """Split a meeting's transcript into passages of whole turns."""
     lines, words = [], 0
     for turn in record["meeting_transcripts"]:
         lines.append(f"{turn['speaker']}: {turn['content']}")
@@ -350,7 +342,7 @@ def _meeting_passages(record: Mapping[str, Any]) -> Iterator[str]:
 
 
 def by_query(origin: object, records: Records) -> Records:
-    """A record for each query, shuffled so that the first few cover many meetings. Other layouts stay."""
+    """Convert QMSum's meetings to a record for each query, shuffled so that a few cover many meetings."""
     others, flat = [], []
     for place, record in records:
         if not isinstance(record, Mapping) or "meeting_transcripts" not in record:
@@ -358,8 +350,8 @@ def by_query(origin: object, records: Records) -> Records:
             continue
         try:
             passages = list(_meeting_passages(record))
-            for number, own in enumerate([*record["general_query_list"], *record["specific_query_list"]], 1):
-                asked = {"question": own["query"], "answer": own["answer"], "passages": passages}
+            for number, qa in enumerate([*record["general_query_list"], *record["specific_query_list"]], 1):
+                asked = {"question": qa["query"], "answer": qa["answer"], "passages": passages}
                 flat.append((f"{place}, query {number}", asked))
         except (KeyError, TypeError):
             raise DocumentError(

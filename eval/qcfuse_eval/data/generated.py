@@ -1,4 +1,9 @@
-"""Tasks in the style of RULER: a few facts hidden among unrelated passages."""
+"""Synthetic tasks, which need no download.
+
+`generate` hides a few facts among unrelated passages, in the style of RULER. The other tasks have passages
+that are hard to tell apart or have been edited. Each wording in forms.toml is crossed with `_LAYOUTS` and
+with its two questions. The passages of roles.toml fill one role, but need not share a wording.
+"""
 
 import calendar
 import random
@@ -15,19 +20,21 @@ from qcfuse.example import Example
 from qcfuse.types import Source
 from qcfuse_eval.data.sample import prose
 
-# Tasks in the style of RULER: a few facts hidden among unrelated passages.
-
 DEFAULT_CONTEXT_TOKENS = 1024
 
-_SENTENCES_A_PASSAGE = 5
-_FEWEST_PASSAGES = 4
+_SENTENCES_PER_PASSAGE = 5
+_MIN_PASSAGES = 4
 _COLOURS = ("amber", "black", "blue", "brown", "golden", "green", "grey", "purple", "red", "silver")
 _THINGS = ("badger", "basket", "candle", "falcon", "garden", "hammer", "ladder", "mirror", "saddle", "violin")
+_LAYOUTS = ("alike", "among prose", "within prose")
+"""All passages have one wording; or half do; or each is other prose, with one sentence of that wording."""
+_PASSAGES = 8
+_SENTENCES = 2
 
 
 class _Puzzle(NamedTuple):
     facts: list[str]
-    """In the order in which they must appear."""
+    """They must appear in this order."""
     question: str
     needles: list[str]
 
@@ -73,15 +80,15 @@ TASKS: dict[str, Callable[[random.Random], _Puzzle]] = {
 def generate(
     task: str, count: int, tokens: int, count_tokens: Callable[[str], int], seed: int
 ) -> list[Example]:
-    """Each example has about `tokens` of context, with each fact in a passage of its own."""
-    filler, examples = prose(_SENTENCES_A_PASSAGE), []
+    """Generate `count` examples with about `tokens` of context. Each fact goes in a different passage."""
+    filler, examples = prose(_SENTENCES_PER_PASSAGE), []
     for number in range(count):
         draw = random.Random(f"{task} {seed} {number}")
         facts, question, needles = TASKS[task](draw)
         order = draw.sample(filler, len(filler))
         passages: list[list[str]] = []
         size = count_tokens(" ".join(facts))
-        while size < tokens or len(passages) < _FEWEST_PASSAGES:
+        while size < tokens or len(passages) < _MIN_PASSAGES:
             passages.append(list(order[len(passages) % len(order)]))
             size += count_tokens(" ".join(passages[-1]))
         for fact, index in zip(facts, sorted(draw.sample(range(len(passages)), len(facts))), strict=True):
@@ -91,27 +98,16 @@ def generate(
     return examples
 
 
-# Generated questions on passages that are worded alike, and on passages that have been edited.
-#
-# Each wording of forms.toml is crossed with the layouts, and with its two ways to ask. In roles.toml, the
-# passages fill one role, but need not have one wording.
-
-_LAYOUTS = ("alike", "among prose", "within prose")
-"""All passages have one wording; or half do; or each is other prose, with one sentence of that wording."""
-_PASSAGES = 8
-_SENTENCES = 2
-
-
 class _Form(NamedTuple):
     value: str
     """The kind of value that is asked for."""
     keys: str
-    """The list of words that tell its passages apart."""
+    """The kind of value that tells the form's passages apart."""
     before: str
     fact: str
     after: str
     questions: list[str]
-    """One that quotes the fact, and one that does not."""
+    """The first quotes the fact, and the second does not."""
 
     def text(self, key: str, value: str, draw: random.Random, *, whole: bool = True) -> str:
         wording = f"{self.before}{self.fact}{self.after}" if whole else self.fact
@@ -154,6 +150,7 @@ def _example(form: _Form, key: str, value: str, quoting: bool, passages: list[st
 
 
 def look_alikes(group: str, number: int, draw: random.Random) -> Example:
+    """Generate a question about one of several passages that are worded alike."""
     forms = _forms()[group]
     rounds, which = divmod(number, len(forms))
     form, layout = _Form(**forms[which]), _LAYOUTS[(rounds + which) % len(_LAYOUTS)]
@@ -169,7 +166,7 @@ def look_alikes(group: str, number: int, draw: random.Random) -> Example:
 
 
 def _filled(wording: str, key: str, value: str, draw: random.Random) -> str:
-    """Each other blank gets a value of its own."""
+    """Fill in a wording. Each blank other than the key and the value gets a random value."""
     given = {"key": key, "Key": key.capitalize(), "value": value}
     return "".join(
         text + (format(given.get(blank) or _value(blank, draw), spec or "") if blank else "")
@@ -178,7 +175,7 @@ def _filled(wording: str, key: str, value: str, draw: random.Random) -> str:
 
 
 def roles(group: str, number: int, draw: random.Random) -> Example:
-    """The reply is opened with the key's name, since small models otherwise fail most of these anyway."""
+    """Generate a question on passages of one role. The reply is begun, or small models would mostly fail."""
     forms = _forms("roles.toml")[group]
     form = forms[number % len(forms)]
     keys, values = (_values(form[kind], _PASSAGES, draw) for kind in ("keys", "value"))
@@ -190,14 +187,14 @@ def roles(group: str, number: int, draw: random.Random) -> Example:
 
 
 def _changed(kind: str, old: str, draw: random.Random) -> str:
-    """A number may merely lose or gain a digit, which leaves most of its tokens as they were."""
+    """Pick a new value. A number may merely lose or gain a digit, which keeps most of its tokens."""
     near = [f"{old}0", f"1{old}", old[1:].lstrip("0")] if old.isdigit() else []
     others = [value for value in _values(kind, 3, draw) if value != old]
     return draw.choice([value for value in near + others if value])
 
 
 def edits(group: str, number: int, draw: random.Random) -> Example:
-    """The store knows a passage, and the prompt has it with another value."""
+    """Generate a question about an edited passage: the store has the old value, and the prompt the new."""
     forms = _forms()[group]
     rounds, which = divmod(number, len(forms))
     form = _Form(**forms[which])
@@ -211,10 +208,10 @@ def edits(group: str, number: int, draw: random.Random) -> Example:
 
 
 def tables(number: int, draw: random.Random) -> Example:
-    """One cell of a table, which stands among prose."""
+    """Generate a question about one cell of a table that stands among prose."""
     items, columns = _values("goods", 6, draw), _values("city", 3, draw)
     cells = _values("number", len(items) * len(columns), draw)
-    rows = [["crates sold", *columns], *([item, *cells[at :: len(items)]] for at, item in enumerate(items))]
+    rows = [["crates sold", *columns], *([item, *cells[i :: len(items)]] for i, item in enumerate(items))]
     passages = list(map(" ".join, draw.sample(prose(2 * _SENTENCES), 3)))
     passages.insert(number % 4, "\n".join(f"| {' | '.join(row)} |" for row in rows))
     row, column = draw.choice(rows[1:]), draw.randint(1, len(columns))

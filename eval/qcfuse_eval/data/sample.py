@@ -14,7 +14,7 @@ QUESTIONS = Path(_demo.origin).with_name("questions.json")
 
 @cache
 def prose(count: int) -> list[list[str]]:
-    """The corpus as runs of so many sentences."""
+    """Split the sample corpus into runs of `count` sentences."""
     text = " ".join(re.sub(r"(?m)^#.*", "", path.read_text("utf-8")) for path in sorted(CORPUS.glob("*.md")))
     sentences = re.split(r"(?<=[a-z]{2}\.) ", " ".join(text.split()))
     return [sentences[start : start + count] for start in range(0, len(sentences) - count + 1, count)]

@@ -1,4 +1,4 @@
-"""Running a log through a `Replay`, and saying what came of it."""
+"""The entry point of `qcfuse estimate`: replay a log, and report whether fusion would pay."""
 
 import gc
 import multiprocessing
@@ -22,12 +22,12 @@ from qcfuse_eval.planning import card_named
 from qcfuse_eval.tables import table
 from qcfuse_kernels.quantise import dtype_name
 
-_LONG_BYTES = 2 << 20
-_EVENTS_AT_ONCE = 64
-"""So that a slow request in one half does not hold up the other."""
-_STEPS = 20
-_WORTH_IT, _WARM = 1.1, 0.9
-_REQUESTS_A_NOTICE = 10_000
+_LONG_LOG_BYTES = 2 << 20
+_EVENTS_PER_BATCH = 64
+"""Events are sent in batches, so that a slow request in one process does not hold up the other."""
+_WARM_UP_STEPS = 20
+_MIN_GAIN, _WARM_SHARE = 1.1, 0.9
+_NOTICE_EVERY = 10_000
 _WORK = ("computed_tokens", "encoded_tokens", "probe_tokens")
 _PARTS = {
     "cached_prefix_tokens": "came from the prefix cache",
@@ -43,22 +43,22 @@ def _send_events(traffic: Traffic, pipe: Connection) -> None:
     gc.freeze()  # Each full collection would otherwise walk all that has been imported.
     events = events_of(traffic)
     try:
-        while batch := list(islice(events, _EVENTS_AT_ONCE)):
+        while batch := list(islice(events, _EVENTS_PER_BATCH)):
             pipe.send(batch)
     except QCFuseError as error:
         pipe.send([error])
 
 
 def _from_another_process(traffic: Traffic) -> Iterator[Event]:
-    """The two halves take about as long, so a second core halves the time."""
-    torch.set_num_threads(1)  # Its tensors are tiny, and more threads would only spin on the other's core.
+    """Find passages in a child process. That takes about as long as the replay, so it halves the time."""
+    torch.set_num_threads(1)  # The tensors are tiny, and more threads would only spin on the child's core.
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    with theirs:
-        (process := context.Process(target=_send_events, args=(traffic, theirs), daemon=True)).start()
+    receiver, sender = context.Pipe(duplex=False)
+    with sender:
+        (process := context.Process(target=_send_events, args=(traffic, sender), daemon=True)).start()
     gc.freeze()
     try:
-        events = chain.from_iterable(iter(ours.recv, None))
+        events = chain.from_iterable(iter(receiver.recv, None))
         while not isinstance(event := next(events), BadLines):
             if isinstance(event, QCFuseError):
                 raise event
@@ -75,10 +75,11 @@ def _from_another_process(traffic: Traffic) -> Iterator[Event]:
 
 
 def replay_log(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]], BadLines]:
-    """After each request: the seconds so far, and the tokens computed without fusion and with it."""
-    course, log = list[tuple[float, ...]](), traffic.log
+    """Replay a log. Returns (seconds, tokens computed without fusion, and with it) as of each request."""
+    totals, log = list[tuple[float, ...]](), traffic.log
     is_long = (
-        sum(file.stat().st_size for file in (log.glob("*.jsonl") if log.is_dir() else [log])) > _LONG_BYTES
+        sum(file.stat().st_size for file in (log.glob("*.jsonl") if log.is_dir() else [log]))
+        > _LONG_LOG_BYTES
     )
     for event in _from_another_process(traffic) if is_long else events_of(traffic):
         if isinstance(event, Encoded):
@@ -89,31 +90,31 @@ def replay_log(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]
             bad = event
         else:
             replay.serve(event)
-            course.append(
+            totals.append(
                 (event.seconds, replay.counts["prefix_tokens"], replay.disk.counts["computed_tokens"])
             )
-            if len(course) % _REQUESTS_A_NOTICE == 0:
-                notice(f"{len(course):,} requests so far.")
-    if not course:
+            if len(totals) % _NOTICE_EVERY == 0:
+                notice(f"{len(totals):,} requests so far.")
+    if not totals:
         causes = "".join(f" At line {lines[0]}, {cause}." for cause, lines in [*bad.lines.items()][:3])
         raise DocumentError(f"{traffic.log} has no request that can be served.{causes}")
-    return course, bad
+    return totals, bad
 
 
-def _warm_up(course: list[tuple[float, ...]]) -> dict[str, Any]:
-    """It is warm from the first stretch that has nine tenths of the saving of the log's second half."""
-    totals = [(0.0, 0.0, 0.0), *course]
+def _warm_up(history: list[tuple[float, ...]]) -> dict[str, Any]:
+    """Find when the cache is warm: the first stretch with 90% of the saving of the log's second half."""
+    totals = [(0.0, 0.0, 0.0), *history]
 
     def gain(first: int, last: int) -> float:
         return (totals[last][1] - totals[first][1]) / (totals[last][2] - totals[first][2])
 
-    edges = sorted({len(course) * step // _STEPS for step in range(_STEPS + 1)})
+    edges = sorted({len(history) * step // _WARM_UP_STEPS for step in range(_WARM_UP_STEPS + 1)})
     steps = [
         {"requests": last, "seconds": totals[last][0], "gain": gain(first, last)}
         for first, last in pairwise(edges)
     ]
-    late = gain(len(course) // 2, len(course))
-    warm = next((step for step in steps if 1 - 1 / step["gain"] >= _WARM * (1 - 1 / late)), steps[-1])
+    late = gain(len(history) // 2, len(history))
+    warm = next((step for step in steps if 1 - 1 / step["gain"] >= _WARM_SHARE * (1 - 1 / late)), steps[-1])
     return {
         "requests": warm["requests"],
         "seconds": warm["seconds"],
@@ -126,10 +127,10 @@ def _verdict(result: Mapping[str, Any]) -> str:
     fused, best = result["fused"], result["disk_budgets"][-1]
     if result["gain"] < 1:
         verdict = "Fusion does harm on this traffic: it computes more tokens than a prefix cache alone."
-    elif result["gain"] < _WORTH_IT:
+    elif result["gain"] < _MIN_GAIN:
         part = max(("unknown_tokens", "missed_tokens", "look_alike_tokens"), key=fused.get)
         verdict = f"Fusion will not pay on this traffic: most of the tokens that it computes {_PARTS[part]}."
-        if result["warm_up"]["gain_in_second_half"] >= _WORTH_IT:
+        if result["warm_up"]["gain_in_second_half"] >= _MIN_GAIN:
             verdict += " It does better in the second half, so try a longer log."
     elif result["gain_with_encoding"] < 1:
         verdict = (
@@ -143,7 +144,7 @@ def _verdict(result: Mapping[str, Any]) -> str:
         )
     else:
         verdict = "Fusion pays on this traffic."
-    if best["gain"] >= _WORTH_IT * result["gain"]:
+    if best["gain"] >= _MIN_GAIN * result["gain"]:
         verdict += (
             f" A disk budget of {decimal(best['disk_bytes'])} would raise the gain to {best['gain']:.2f}x."
         )
@@ -153,15 +154,15 @@ def _verdict(result: Mapping[str, Any]) -> str:
 def estimate(
     traffic: Traffic, device: str, gpu: str | None = None, ttft_bound_s: float = 1.0
 ) -> dict[str, Any]:
-    """With its folder's settings, calibration and passages. It writes nothing."""
+    """Estimate the gain with the store's settings, calibration and passages. It writes nothing."""
     spec = ModelSpec.find((settings := traffic.folder.settings).model)
     card = None if gpu is None else card_named(gpu)
     dtype = (
         gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, choose_device(device), spec)
     )
     kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
-    course, bad = replay_log(replay := Replay(traffic.folder, spec, spec.kv_spec(dtype), kv_dtype), traffic)
-    counts, alone = replay.counts, replay.counts["prefix_tokens"]
+    totals, bad = replay_log(replay := Replay(traffic.folder, spec, spec.kv_spec(dtype), kv_dtype), traffic)
+    counts, unfused = replay.counts, replay.counts["prefix_tokens"]
     budgets = [
         {
             "disk_budget": disk.budget,
@@ -169,9 +170,9 @@ def estimate(
             "computed_tokens": (computed := disk.counts["computed_tokens"]),
             "encoded_tokens": disk.counts["encoded_tokens"],
             "probe_tokens": disk.counts["probe_tokens"],
-            "gain": alone / computed,
+            "gain": unfused / computed,
             "busy": (work := {name: busy.counts[name] for name in _WORK}),
-            "gain_with_encoding": alone / sum(work.values()),
+            "gain_with_encoding": unfused / sum(work.values()),
         }
         for disk, busy in zip(replay.disks, replay.busy_disks, strict=True)
     ]
@@ -183,41 +184,41 @@ def estimate(
         "requests": counts["requests"],
         "bad_lines": {"count": bad.counts.total(), "causes": bad.listed()},
         "prompt_tokens": counts["prompt_tokens"],
-        "prefix": {"computed_tokens": alone},
+        "prefix": {"computed_tokens": unfused},
         **{name: fused.pop(name) for name in ("gain", "gain_with_encoding")},
         "fused": fused
         | {name: counts[name] for name in _PARTS}
         | {"requests": counts["fused_requests"], "indexed_tokens": replay.disk.counts["indexed_tokens"]},
-        "warm_up": _warm_up(course),
+        "warm_up": _warm_up(totals),
         "disk_budgets": budgets,
     }
     if card:
-        arrivals = [seconds for seconds, *_ in course]
+        arrivals = [seconds for seconds, *_ in totals]
         times = forecast.forecast(
             replay.served, arrivals, Sizes.of(spec, dtype, kv_dtype), card, ttft_bound_s
         )
         result["forecast"] = {"gpu": str(gpu).lower(), **times}
-    least_gain = min(result["gain"], result["forecast"]["time_gain"]) if card else result["gain"]
-    result["pays"] = least_gain >= _WORTH_IT and result["gain_with_encoding"] >= 1
+    min_gain = min(result["gain"], result["forecast"]["time_gain"]) if card else result["gain"]
+    result["pays"] = min_gain >= _MIN_GAIN and result["gain_with_encoding"] >= 1
     return result | {"verdict": _verdict(result)}
 
 
 def describe(result: Mapping[str, Any]) -> str:
-    fused, whole, warm = result["fused"], result["prompt_tokens"], result["warm_up"]
-    alone, computed = result["prefix"]["computed_tokens"], fused["computed_tokens"]
+    fused, total, warm = result["fused"], result["prompt_tokens"], result["warm_up"]
+    unfused, computed = result["prefix"]["computed_tokens"], fused["computed_tokens"]
     columns = {"disk budget": "{}", "used": "{}", "encoded tokens": "{:,}"}
     columns |= {"gain": "{:.2f}x", "with encoding": "{:.2f}x"}
     names = ("encoded_tokens", "gain", "gain_with_encoding")
     rows = [
-        (decimal(own["disk_budget"]), decimal(own["disk_bytes"]), *map(own.get, names))
-        for own in result["disk_budgets"]
+        (decimal(budget["disk_budget"]), decimal(budget["disk_bytes"]), *map(budget.get, names))
+        for budget in result["disk_budgets"]
     ]
     lines = [
-        f"{result['requests']:,} requests have {whole:,} prompt tokens for {result['model']}.",
-        f"With a prefix cache alone, {alone:,} are computed ({alone / whole:.0%}).",
-        f"With fusion, {computed:,} are ({computed / whole:.0%}), for a gain of {result['gain']:.2f}x.",
+        f"{result['requests']:,} requests have {total:,} prompt tokens for {result['model']}.",
+        f"With a prefix cache alone, {unfused:,} are computed ({unfused / total:.0%}).",
+        f"With fusion, {computed:,} are ({computed / total:.0%}), for a gain of {result['gain']:.2f}x.",
         "Of all tokens,",
-        *(f"  {fused[part] / whole:6.1%} {wording}" for part, wording in _PARTS.items()),
+        *(f"  {fused[part] / total:6.1%} {wording}" for part, wording in _PARTS.items()),
         f"Probing takes {fused['probe_tokens']:,} more, and encoding {fused['encoded_tokens']:,} when idle.",
         f"A server that is never idle encodes only {fused['busy']['encoded_tokens']:,}. "
         f"With all its work counted, it gains {result['gain_with_encoding']:.2f}x.",
@@ -228,7 +229,7 @@ def describe(result: Mapping[str, Any]) -> str:
     ]
     if "forecast" in result:
         lines.append(forecast.describe(result["forecast"]))
-    for own in result["bad_lines"]["causes"]:
-        named = ", ".join([*map(str, own["lines"]), *["..."] * (own["count"] > len(own["lines"]))])
-        lines.append(f"Lines left out: {own['count']:,}, since {own['cause']}: {named}")
+    for entry in result["bad_lines"]["causes"]:
+        named = ", ".join([*map(str, entry["lines"]), *["..."] * (entry["count"] > len(entry["lines"]))])
+        lines.append(f"Lines left out: {entry['count']:,}, since {entry['cause']}: {named}")
     return "\n".join([*lines, result["verdict"]])

@@ -1,4 +1,7 @@
-"""The first half of an estimate: a log's prompts through the service's own finder."""
+"""The first half of an estimate: running a log's prompts through the service's finder, to get events.
+
+The finder works on an in-memory passage index and on the log's clock, so the real store is never changed.
+"""
 
 import threading
 from collections import defaultdict
@@ -30,20 +33,21 @@ from qcfuse_eval.estimating.ragpulse import RagPulse
 T = TypeVar("T")
 
 
-# A store's index of passages and its forgetting, in memory alone and on the log's clock.
-
-
 _HEAD_BYTES = 16
-"""Of a key. A scan names at least so many of them, or none."""
+"""Scanned keys are grouped by this many leading bytes. A scan's prefix is at least as long, or empty."""
+_START_S = 1.0
+"""The clock starts here, because the index takes a time of 0 to mean none."""
+_SWEEPS_PER_TTL = 100
+"""The service sweeps for expired text once a minute, but that would be most of an estimate's work."""
 
 
 def _is_scanned(table: str, key: bytes) -> bool:
-    """Such a row has no value, and is looked for by the start of its key."""
+    """Whether a row is one of those that have no value, and are looked up by a prefix of their key."""
     return table in ("marks", "owners") or key.startswith(ALIKE)
 
 
-class _Tables:
-    """As much of a `Transaction` as the index uses. Its numbers only grow, so rows stay in order."""
+class _MemoryTables:
+    """As much of a `Transaction` as the index uses. Its numbers only grow, so appended rows stay sorted."""
 
     def __init__(self) -> None:
         self._values: dict[str, dict[bytes, bytes]] = defaultdict(dict)
@@ -60,9 +64,9 @@ class _Tables:
 
     def delete(self, table: str, key: bytes) -> None:
         self._values[table].pop(key, None)
-        if _is_scanned(table, key) and (own := self._keys[table].get(head := key[:_HEAD_BYTES])):
-            own.remove(key)
-            if not own:
+        if _is_scanned(table, key) and (keys := self._keys[table].get(head := key[:_HEAD_BYTES])):
+            keys.remove(key)
+            if not keys:
                 del self._keys[table][head]
 
     def scan(self, table: str, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
@@ -72,15 +76,15 @@ class _Tables:
             (key, b"") for key in self._keys[table].get(prefix[:_HEAD_BYTES], ()) if key.startswith(prefix)
         )
 
-    def first_keys(self, table: str, prefixes: Iterable[bytes], most: int) -> list[list[bytes]]:
-        """Each prefix is a whole head."""
-        return [keys[:most] for keys in map(self._keys[table].get, prefixes) if keys]
+    def first_keys(self, table: str, prefixes: Iterable[bytes], limit: int) -> list[list[bytes]]:
+        """The first `limit` keys for each prefix, which must be exactly `_HEAD_BYTES` long."""
+        return [keys[:limit] for keys in map(self._keys[table].get, prefixes) if keys]
 
 
-class _Index(PassageIndex):
+class _MemoryIndex(PassageIndex):
     def __init__(self) -> None:
         super().__init__(Path())
-        self._rows, self._lock = PassageTables(cast(Any, _Tables())), threading.Lock()
+        self._rows, self._lock = PassageTables(cast(Any, _MemoryTables())), threading.Lock()
 
     def exists(self) -> bool:
         return True
@@ -91,10 +95,10 @@ class _Index(PassageIndex):
 
 
 class Imagined(PassageRemover):
-    """It takes the folder's settings, and touches none of its files."""
+    """A `PassageRemover` that takes the store's settings, but runs on the log's clock and touches no file."""
 
     def __init__(self, folder: StoreFolder, forget_kv: ForgetKV) -> None:
-        super().__init__(folder, forget_kv, _Index())
+        super().__init__(folder, forget_kv, _MemoryIndex())
         self.time = 0.0
 
     def now(self) -> float:
@@ -104,17 +108,9 @@ class Imagined(PassageRemover):
         return 0
 
 
-# The first half of an estimate: a log's prompts through the service's own finder.
-
-_START_S = 1.0
-"""The index takes a time of 0 for none."""
-_SWEEPS_A_LIFE = 100
-"""The service looks for expired text once a minute, which would be most of an estimate's work."""
-
-
 @dataclass(frozen=True)
 class Traffic:
-    """A log, and the service that is imagined to get it."""
+    """A log of requests, and the settings of the simulated service that receives them."""
 
     log: Path
     folder: StoreFolder
@@ -126,6 +122,8 @@ class Traffic:
 
 
 class Asked(NamedTuple):
+    """The event of a request, with the passages that were found in its prompt."""
+
     seconds: float
     prompt: Prompt
     method: str
@@ -134,6 +132,8 @@ class Asked(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """The event of passages becoming due for encoding. `beforehand` means indexed before the log starts."""
+
     chunks: list[Chunk]
     method: str
     salt: str = ""
@@ -141,6 +141,8 @@ class Encoded(NamedTuple):
 
 
 class Expired(NamedTuple):
+    """The event of passages expiring, which removes their KV."""
+
     passage_ids: set[str]
 
 
@@ -176,7 +178,7 @@ def _prompt(query: Query, prompts: PromptBuilder, window: ContextWindow, finder:
 
 
 def events_of(traffic: Traffic) -> Iterator[Event]:
-    """What a request teaches is encoded before the next one comes. The bad lines come last."""
+    """Yield a log's events, and last its bad lines. Learned passages are encoded before the next request."""
     log, folder, defaults = traffic.log, traffic.folder, traffic.defaults
     prompts, bad = PromptBuilder(spec := ModelSpec.find(folder.settings.model)), BadLines()
     window, due = ContextWindow(spec.context_window, "context window"), list[Event]()
@@ -205,7 +207,7 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
             else:
                 clock.read(line, time)
             store.time = _START_S + clock.seconds
-            if store.time - swept > folder.settings.learned_ttl / _SWEEPS_A_LIFE:
+            if store.time - swept > folder.settings.learned_ttl / _SWEEPS_PER_TTL:
                 swept = store.time
                 store.expire()
                 finder.sweep()

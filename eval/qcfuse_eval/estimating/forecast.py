@@ -1,4 +1,4 @@
-"""From the tokens that each request of a log computes, to its time to first token under load."""
+"""Forecasting time to first token under load, from the tokens that each request of a log computes."""
 
 import math
 from collections import deque
@@ -12,16 +12,16 @@ from qcfuse.cache.costs import HOST_FLOOR, Costs, Sizes, Work
 from qcfuse_eval.planning import DISK_BYTES_PER_S, Card
 from qcfuse_eval.tables import table
 
-_SIMULATED = 20_000
+_MIN_SIMULATED_REQUESTS = 20_000
 """A shorter log is repeated, so that a queue has time to build up."""
-_HALVINGS = 12
+_BISECTION_STEPS = 12
 _SIDES = {"prefix": "a prefix cache alone", "fused": "fusion"}
 
 Seconds = NDArray[np.float64]
 
 
 class Served(NamedTuple):
-    """One request's work."""
+    """One request's work, without fusion and with it."""
 
     alone: Work
     """With a prefix cache alone."""
@@ -29,20 +29,20 @@ class Served(NamedTuple):
 
 
 class Queue(NamedTuple):
-    """Requests before one server that, like SGLang, prefills all that wait in one batch."""
+    """A simulated queue at one server that, like SGLang, prefills all waiting requests in one batch."""
 
     seconds: Seconds
-    """Each one's prefill."""
+    """The prefill time of each request."""
     rows: NDArray[np.float64]
-    """The tokens that each computes."""
+    """The tokens that each request computes."""
     batch_rows: int
-    """A request that does not fit in a batch goes on in the next."""
+    """The most tokens in a batch. A request that does not fit continues in the next batch."""
 
     @classmethod
     def of(
         cls, works: Sequence[Work], ordinary: Costs, fusing: Costs, read_bytes_per_s: float, batch_rows: int
     ) -> "Queue":
-        """The planner loads KV only where that is quicker."""
+        """Cost each request as the planner would: fused only where that is quicker than a full prefill."""
 
         def prefill(work: Work) -> tuple[float, float]:
             options = [(ordinary.full(work), work.end - work.start + 0.0)]
@@ -55,7 +55,7 @@ class Queue(NamedTuple):
         return cls(seconds, rows, batch_rows)
 
     def ttft_s(self, arrivals: Seconds) -> Seconds:
-        """The requests of a batch all get their first token when it ends."""
+        """Each request's TTFT, given the arrival times. A batch's first tokens all come when it ends."""
         waiting = deque(zip(arrivals.tolist(), self.seconds.tolist(), self.rows.tolist(), strict=True))
         ends, now = list[float](), -math.inf
         while waiting:
@@ -72,12 +72,12 @@ class Queue(NamedTuple):
         return np.array(ends) - arrivals
 
     def most_rate(self, host_s: Seconds, bound_s: float) -> float:
-        """In requests a second, arriving at random, of which 99% get their first token within the bound."""
-        count = max(_SIMULATED, len(self.seconds))
+        """The most requests a second, arriving at random, at which 99% have a TTFT within the bound."""
+        count = max(_MIN_SIMULATED_REQUESTS, len(self.seconds))
         queue = Queue(np.resize(self.seconds, count), np.resize(self.rows, count), self.batch_rows)
         arrivals, host_s = np.random.default_rng(0).exponential(size=count).cumsum(), np.resize(host_s, count)
         low, high = 0.0, 1 / self.seconds.mean()
-        for _ in range(_HALVINGS):
+        for _ in range(_BISECTION_STEPS):
             rate = (low + high) / 2
             is_within = np.percentile(queue.ttft_s(arrivals / rate) + host_s, 99) <= bound_s
             low, high = (rate, high) if is_within else (low, rate)
@@ -87,6 +87,7 @@ class Queue(NamedTuple):
 def forecast(
     served: Sequence[Served], arrivals: Sequence[float], sizes: Sizes, card: Card, bound_s: float
 ) -> dict[str, Any]:
+    """Forecast TTFT and the highest rate on one GPU, with a prefix cache alone and with fusion."""
     result: dict[str, Any] = {"ttft_bound_ms": 1000 * bound_s}
     costs, total_s = Costs(sizes, card.compute(sizes), HOST_FLOOR), {}
     for side, works in zip(_SIDES, zip(*served, strict=True), strict=True):

@@ -1,4 +1,4 @@
-"""A log of OpenAI requests, read one line at a time and as the service would read each."""
+"""Reading a log of OpenAI requests, as batch files, LiteLLM or SGLang write it, into queries."""
 
 import ast
 import json
@@ -22,20 +22,48 @@ from qcfuse.server.schemas import MAX_BODY_BYTES, Chat, Completion, Respond
 from qcfuse.server.service import Defaults
 from qcfuse.utils.terminal import notice
 
-# The time that passes in a log, whose own clock may start again.
-
 _SLACK_S = 3600
-"""Lines are often written as their answers end, so one may be a little behind the one before."""
+"""How far a timestamp may go back. Lines are often written as their answers end, so not quite in order."""
+Json = dict[str, Any]
+
+_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)[^\]]*\] ")
+_EVENTS = {"Receive OpenAI": "request.received.openai", "Receive": "request.received"}
+_EVENTS |= {"Finish": "request.finished"}
+_PRINTED = re.compile(rf"({'|'.join(_EVENTS)}): (obj=.*)", re.DOTALL)
+_PRINTED_CUT = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\])( \.\.\. )?""")
+_TRUNCATED_AT = 1024
+"""By default SGLang logs only this many characters or tokens from each end of a prompt."""
+_GENERATION_ROUTE = re.compile(r"(completions?|responses|generate)/?(\?.*)?$")
+_NO_GENERATION = "it asks for embeddings, or is otherwise no chat, completion or response"
+_TRUNCATED = "SGLang did not log its whole prompt (use --log-requests-level 3)"
+_MAX_LISTED_LINES = 20
+_MAX_CAUSES = 20
+_TIME = TypeAdapter(datetime)
+_MAX_TIMESTAMP_S = 2e10
+"""A greater timestamp is taken to be in milliseconds, or in a finer unit still."""
+_PROMPT_FIELDS = {
+    *("messages", "prompt", "input", "instructions", "tools", "tool_choice", "chat_template_kwargs"),
+    *("enable_thinking", "thinking", "reasoning", "reasoning_effort", "add_generation_prompt"),
+    *("continue_final_message", "context", "documents", "template", "query", "filter", "min_score"),
+    *("method", "ratio", "cache_salt"),
+    # The service refuses these, and without them the prompt would be another.
+    *("previous_response_id", "conversation", "context_management", "functions", "system", "suffix"),
+    *("chat_template", "truncate_prompt_tokens", "passages", "images", "files", "data_sources"),
+    *("session_params", "lora_path", "tenant"),
+}
+"""The fields that decide a prompt's tokens, or which KV serves them. All others shape only the answer."""
 
 
 class Clock:
+    """The seconds that have passed in a log, whose timestamps may start again."""
+
     def __init__(self, log: Path) -> None:
         self.seconds = 0.0
         self._log, self._restarted_at = log, 0.0
         self._origin: float | None = None
 
     def read(self, line: int, time: float) -> float:
-        """Where the log's clock starts again, as it does in RAGPulse's second week, the lines follow on."""
+        """Advance to a line's time. Where timestamps restart, as in RAGPulse's second week, carry on."""
         if self._origin is None:
             self._origin = time - self.seconds
         elif time - self._origin < self.seconds - _SLACK_S:
@@ -49,28 +77,12 @@ class Clock:
         return self.seconds
 
 
-# The requests in a line of a log, as batch files, LiteLLM and SGLang write them.
-
-Json = dict[str, Any]
-
-_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)[^\]]*\] ")
-_EVENTS = {"Receive OpenAI": "request.received.openai", "Receive": "request.received"}
-_EVENTS |= {"Finish": "request.finished"}
-_PRINTED = re.compile(rf"({'|'.join(_EVENTS)}): (obj=.*)", re.DOTALL)
-_PRINTED_CUT = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\])( \.\.\. )?""")
-_CUT_AT = 1024
-"""By default SGLang logs only so many of a text's first characters or tokens, and as many of its last."""
-_GENERATING = re.compile(r"(completions?|responses|generate)/?(\?.*)?$")
-_NO_GENERATION = "it asks for embeddings, or is otherwise no chat, completion or response"
-_CUT = "SGLang did not log its whole prompt (use --log-requests-level 3)"
-
-
 class LeftOut(Exception):
-    """A line holds no request that reached a language model whole. The message is the cause."""
+    """Raised for a line that holds no whole request to a language model. The message is the cause."""
 
 
 def parse(line: str) -> Any:
-    """JSON, or one of SGLang's lines, which begin with the time and by default hold Python's own notation."""
+    """Parse a line of JSON, or one of SGLang's, which begins with the time and by default holds a `repr`."""
     if not (stamp := _STAMP.match(line)):
         return json.loads(line)
     if not (printed := _PRINTED.match(line, stamp.end())):
@@ -84,7 +96,7 @@ def parse(line: str) -> Any:
 
 
 def _literal(node: ast.expr) -> Any:
-    """Nothing is run. An object gives its fields, and a value that was cut gives `...`."""
+    """Read a `repr` without running it. An object becomes a dict, and a truncated value becomes `...`."""
     if isinstance(node, ast.Call):
         return {field.arg: _literal(field.value) for field in node.keywords}
     if isinstance(node, ast.Dict):
@@ -97,16 +109,16 @@ def _literal(node: ast.expr) -> Any:
 
 
 class Requests:
-    """Gives each request once, however many of a log's lines tell of it."""
+    """Extracts request bodies from a log's records, once each, however many lines mention a request."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._converting = 0
 
     def bodies(self, record: Json) -> list[Any]:
-        """A completion may have several prompts, and each is a request to the model."""
+        """The requests in a record. A completion with several prompts counts as one for each prompt."""
         route = record.get("url") or record.get("call_type")
-        if isinstance(route, str) and not _GENERATING.search(route):
+        if isinstance(route, str) and not _GENERATION_ROUTE.search(route):
             raise LeftOut(_NO_GENERATION)
         if str(record.get("event")) in _EVENTS.values() and isinstance(record.get("obj"), dict):
             body = self._from_sglang(record["event"], record["obj"])
@@ -121,7 +133,7 @@ class Requests:
         return [body]
 
     def _from_sglang(self, event: str, logged: Json) -> Json | None:
-        """It logs a request as the client sent it, then as it was converted, and again at its end."""
+        """SGLang logs a request as sent, as converted and at its end. Return it only the first time."""
         if event == "request.received.openai":
             self._converting += 1
             body = logged
@@ -138,12 +150,14 @@ class Requests:
                 raise LeftOut(_NO_GENERATION)
             prompt = logged.get("text") or logged.get("input_ids") or ...
             body = {"prompt": prompt, "cache_salt": logged.get("cache_salt")}
-        if _is_cut([body.get(name) for name in ("messages", "prompt", "input", "instructions", "tools")]):
-            raise LeftOut(_CUT)
+        if _is_truncated(
+            [body.get(name) for name in ("messages", "prompt", "input", "instructions", "tools")]
+        ):
+            raise LeftOut(_TRUNCATED)
         return body
 
     def _from_litellm(self, record: Json) -> Any:
-        """Its standard logging payload, or a row of its spend logs."""
+        """Read LiteLLM's standard logging payload, or a row of its spend logs."""
         if str(record.get("cache_hit")).lower() == "true":
             raise LeftOut("the gateway answered it from its own cache")
         if record.get("status") == "failure":
@@ -154,11 +168,8 @@ class Requests:
             self._logged.add(name)
         if sent := record.get("proxy_server_request"):
             return sent
-        given, kind, options = (
-            record.get("messages"),
-            str(record["call_type"]),
-            record.get("model_parameters"),
-        )
+        given, kind = record.get("messages"), str(record["call_type"])
+        options = record.get("model_parameters")
         if not given or given == [{"role": "user", "content": "redacted-by-litellm"}]:
             raise LeftOut("the gateway did not log its prompt")
         field = "input" if kind.endswith("responses") else "prompt" if isinstance(given, str) else "messages"
@@ -166,7 +177,7 @@ class Requests:
 
 
 def _is_for_embeddings(body: Json) -> bool:
-    """With no route, only this tells it from a request to the Responses API, which has an `input` too."""
+    """Tell a request for embeddings from one to the Responses API, which also has an `input`."""
     given = body.get("input")
     return given is not None and (
         not body.keys().isdisjoint({"encoding_format", "dimensions"})
@@ -175,35 +186,19 @@ def _is_for_embeddings(body: Json) -> bool:
     )
 
 
-def _is_cut(value: Any) -> bool:
+def _is_truncated(value: Any) -> bool:
     if isinstance(value, str):
-        return len(value) == 2 * _CUT_AT + 3 and value.startswith("...", _CUT_AT)
+        return len(value) == 2 * _TRUNCATED_AT + 3 and value.startswith("...", _TRUNCATED_AT)
     if isinstance(value, list):
-        return (len(value) == 2 * _CUT_AT + 1 and value[_CUT_AT] == "...") or any(map(_is_cut, value))
-    return value is ... or (isinstance(value, dict) and any(map(_is_cut, value.values())))
-
-
-# A log of OpenAI requests, read one line at a time and as the service would read each.
-
-_NAMED_LINES = 20
-_MAX_CAUSES = 20
-_TIME = TypeAdapter(datetime)
-_LATEST_S = 2e10
-"""A greater number counts thousandths of a second, or finer parts still."""
-_OF_THE_PROMPT = {
-    *("messages", "prompt", "input", "instructions", "tools", "tool_choice", "chat_template_kwargs"),
-    *("enable_thinking", "thinking", "reasoning", "reasoning_effort", "add_generation_prompt"),
-    *("continue_final_message", "context", "documents", "template", "query", "filter", "min_score"),
-    *("method", "ratio", "cache_salt"),
-    # The service refuses these, and without them the prompt would be another.
-    *("previous_response_id", "conversation", "context_management", "functions", "system", "suffix"),
-    *("chat_template", "truncate_prompt_tokens", "passages", "images", "files", "data_sources"),
-    *("session_params", "lora_path", "tenant"),
-}
-"""The fields that decide a prompt's tokens, or which KV serves them. All others shape only the answer."""
+        return (len(value) == 2 * _TRUNCATED_AT + 1 and value[_TRUNCATED_AT] == "...") or any(
+            map(_is_truncated, value)
+        )
+    return value is ... or (isinstance(value, dict) and any(map(_is_truncated, value.values())))
 
 
 class Logged(NamedTuple):
+    """One request of a log."""
+
     line: int
     time: float | None
     """In seconds."""
@@ -212,7 +207,7 @@ class Logged(NamedTuple):
 
 @dataclass
 class BadLines:
-    """By cause. No cause quotes the log, whose text must not reach a report."""
+    """The lines that were left out, by cause. No cause quotes the log, whose text must not reach a report."""
 
     counts: Counter[str] = field(default_factory=Counter)
     lines: dict[str, list[int]] = field(default_factory=dict)
@@ -220,11 +215,11 @@ class BadLines:
     def add(self, line: int, cause: str) -> None:
         cause = cause if cause in self.counts or len(self.counts) < _MAX_CAUSES else "it has another fault"
         self.counts[cause] += 1
-        if self.counts[cause] <= _NAMED_LINES:
+        if self.counts[cause] <= _MAX_LISTED_LINES:
             self.lines.setdefault(cause, []).append(line)
 
     def refuse(self, path: Path) -> None:
-        """For a file that is of no use unless it is whole."""
+        """Raise if any line was bad. This is for a file that is of no use unless it is whole."""
         for cause, lines in self.lines.items():
             raise DocumentError(f"Cannot read line {lines[0]} of {path}: {cause}.")
 
@@ -262,14 +257,16 @@ def _object(line: str, number: int, bad: BadLines) -> dict[str, Any] | None:
 def _seconds(given: Any) -> float:
     with suppress(TypeError, ValueError, OverflowError):
         number = float(given)
-        given = next((own for unit in (1, 1e3, 1e6, 1e9) if (own := number / unit) < _LATEST_S), given)
+        given = next(
+            (scaled for unit in (1, 1e3, 1e6, 1e9) if (scaled := number / unit) < _MAX_TIMESTAMP_S), given
+        )
     when = _TIME.validate_python(given)
     return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
 
 
 def _query(body: Any, defaults: Defaults, prompts: PromptBuilder) -> Query:
     if isinstance(body, dict):
-        body = {name: value for name, value in body.items() if name in _OF_THE_PROMPT}
+        body = {name: value for name, value in body.items() if name in _PROMPT_FIELDS}
     if isinstance(body, dict) and "prompt" in body and "input" not in body:
         return completion_query(Completion.model_validate(body), defaults, DEFAULT_TENANT)
     is_response = isinstance(body, dict) and "input" in body
@@ -278,6 +275,7 @@ def _query(body: Any, defaults: Defaults, prompts: PromptBuilder) -> Query:
 
 
 def read_log(path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLines) -> Iterator[Logged]:
+    """Yield a log's requests as the service would read them, and note unusable lines in `bad`."""
     requests = Requests()
     for number, record in lines_of(path, bad):
         try:
@@ -297,6 +295,6 @@ def read_log(path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLin
 
 
 def cause_of(error: QCFuseError) -> str:
-    """A message's first words, before it could quote anything, and without its counts."""
+    """Reduce an error to its first words, with no quoted text and no numbers, so that like causes group."""
     words = re.split(r"""[.:] | ['"\[{]""", str(error))[0].rstrip(".")
     return f"it is refused ({re.sub(r'[0-9][0-9,]*', 'N', words)[:120]})"

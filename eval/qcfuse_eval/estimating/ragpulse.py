@@ -1,4 +1,4 @@
-"""RAGPulse (arXiv 2511.12979) as requests. It has each part's id and length, so the words are made up.
+"""The RAGPulse trace (arXiv 2511.12979) as requests. It has only ids and lengths, so the words are made up.
 
 The system message has the instructions and then the passages. The history follows, and the last message has
 the search results and the question. A part has the same words wherever it stands.
@@ -27,7 +27,7 @@ _TABLES = {
     "user_input": ("4_user_input.jsonl", "user_input_id"),
     "web_search": ("5_web_search.jsonl", "web_search_id"),
 }
-_LONGEST_PART = 100_000
+_MAX_PART_TOKENS = 100_000
 _SENTENCE_TOKENS, _TURN_TOKENS = 20, 12
 _MAX_TURNS = 16
 
@@ -42,16 +42,16 @@ def _lengths(path: Path, name: str) -> dict[int, int]:
     bad, lengths = BadLines(), {}
     for number, record in lines_of(path, bad):
         part, length = record.get(name), record.get("token_length")
-        if isinstance(part, int) and isinstance(length, int) and 0 <= length <= _LONGEST_PART:
+        if isinstance(part, int) and isinstance(length, int) and 0 <= length <= _MAX_PART_TOKENS:
             lengths[part] = length
         else:
-            bad.add(number, f"it needs `{name}`, and a `token_length` of up to {_LONGEST_PART:,}")
+            bad.add(number, f"it needs `{name}`, and a `token_length` of up to {_MAX_PART_TOKENS:,}")
     bad.refuse(path)
     return lengths
 
 
 def passages_asked(folder: Path) -> Iterator[tuple[float, int]]:
-    """The time and the id of each passage of each request."""
+    """Yield the time and the id of each passage of each request."""
     clock = Clock(folder)
     for number, record in lines_of(folder / _TRACE, bad := BadLines()):
         try:
@@ -64,6 +64,8 @@ def passages_asked(folder: Path) -> Iterator[tuple[float, int]]:
 
 
 class RagPulse:
+    """RAGPulse's folder, read as passages and chat requests."""
+
     def __init__(self, folder: Path, prompts: PromptBuilder) -> None:
         if not (folder / _TRACE).is_file():
             raise DocumentError(f"{folder} has no {_TRACE}. Give RAGPulse's folder, or a file of requests.")
@@ -73,14 +75,14 @@ class RagPulse:
         words = [w for w in spelled if re.fullmatch(" [A-Za-z]{3,}", w)]
         self._words = [word for word in words if len(prompts.text_tokens(word)) == 1]
         self._openings = [word for word in self._words if word.istitle()] or self._words
-        self._text = lru_cache(1 << 14)(self._make_up)
+        self._text = lru_cache(1 << 14)(self._random_text)
 
-    def _make_up(self, kind: str, part: int, fewer: int = 0) -> str:
-        """Of as many tokens as the part has, with the line break behind it."""
+    def _random_text(self, kind: str, part: int, fewer: int = 0) -> str:
+        """Make up a part's text. With the line break after it, it has the part's length less `fewer`."""
         draw, count = random.Random(f"{kind} {part}"), max(self._lengths[kind][part] - fewer - 2, 1)
         words = draw.choices(self._words, k=count)
-        for at in range(_SENTENCE_TOKENS, count - 2, _SENTENCE_TOKENS):
-            words[at : at + 2] = ".", draw.choice(self._openings)
+        for index in range(_SENTENCE_TOKENS, count - 2, _SENTENCE_TOKENS):
+            words[index : index + 2] = ".", draw.choice(self._openings)
         return "".join(words) + ("?" if kind == "user_input" else ".")
 
     def passages(self) -> list[Passage]:
@@ -101,7 +103,7 @@ class RagPulse:
             yield Logged(number, request.timestamp, query)
 
     def _messages(self, parts: dict[str, list[int]], asked: Sequence[int]) -> list[dict[str, str]]:
-        """The history has what its session has `asked`, so that they count as one conversation."""
+        """Build a request's messages. Its session's earlier questions, `asked`, make it one conversation."""
 
         def joined(*kinds: str) -> str:
             return "\n".join(self._text(kind, part) for kind in kinds for part in parts.get(kind, ()))
@@ -110,7 +112,7 @@ class RagPulse:
         if history := parts.get("history"):
             earlier = [self._text("user_input", part) for part in asked[-_MAX_TURNS:]] or ["Hello."]
             fewer = sum(self._lengths["user_input"][part] + _TURN_TOKENS for part in asked[-_MAX_TURNS:])
-            replies = [self._text("history", part, fewer * (not at)) for at, part in enumerate(history)]
+            replies = [self._text("history", part, fewer * (not i)) for i, part in enumerate(history)]
             turns += [turn for question in earlier for turn in (("user", question), ("assistant", "So."))]
             turns[-1] = "assistant", "\n".join(replies)
         turns.append(("user", joined("web_search", "user_input")))

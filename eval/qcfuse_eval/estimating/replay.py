@@ -1,4 +1,4 @@
-"""The second half of an estimate: the service's own prefix cache and rules, with tokens in place of KV."""
+"""The second half of an estimate: replaying events through the service's cache rules, counting tokens."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
@@ -37,17 +37,18 @@ def _entry(chunk: Chunk, encode_params: EncodeParams) -> tuple[str, str, bool]:
 
 
 class Disk:
-    """KV files by their owners and namespaces. As on the real disk, the least recently used goes."""
+    """A simulated disk tier, which keeps only the sizes of KV files. Like the real one, it evicts by LRU."""
 
     def __init__(self, budget: int, stored: KVSpec, demand: ReuseEstimator | None = None) -> None:
-        """With a `demand` it is that of a server that is never idle, which encodes only what will pay."""
-        self._demand = demand
+        """With `demand`, it belongs to a server that is never idle, which encodes only what will pay."""
+        self._reuse = demand
         self.budget, self.bytes, self.most_bytes, self._stored = budget, 0, 0, stored
         self.counts: Counter[str] = Counter()
         self._sizes: OrderedDict[tuple[str, str, bool], int] = OrderedDict()
         self._admission = Admission()
 
     def use(self, chunk: Chunk, encode_params: EncodeParams) -> bool:
+        """Whether the chunk's KV is on the disk. A hit counts as a use."""
         if is_there := (name := _entry(chunk, encode_params)) in self._sizes:
             self._sizes.move_to_end(name)
         return is_there
@@ -57,10 +58,8 @@ class Disk:
         self.encode_later([chunk for chunk in missed if self._admits(chunk, encode_params)], encode_params)
 
     def encode_later(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
-        if demand := self._demand:
-            chunks = [
-                own for own in chunks if demand.sightings(name_of(own, encode_params)) >= demand.paying_from
-            ]
+        if demand := self._reuse:
+            chunks = [c for c in chunks if demand.sightings(name_of(c, encode_params)) >= demand.paying_from]
         self.encode(chunks, encode_params)
 
     def _admits(self, chunk: Chunk, encode_params: EncodeParams) -> bool:
@@ -88,20 +87,17 @@ class Disk:
 
 
 class Replay:
-    """One replica with a prefix cache alone, and one that also fuses. The second has several disks."""
+    """Simulates two replicas: one with only a prefix cache, and one that also fuses, at many disk budgets."""
 
     def __init__(self, folder: StoreFolder, spec: ModelSpec, kv_spec: KVSpec, kv_dtype: torch.dtype) -> None:
         settings, stored = folder.settings, kv_spec.stored_as(kv_dtype)
-        self._prompts, self._profile, self._kv_spec = (
-            PromptBuilder(spec),
-            load_profile(folder, spec),
-            kv_spec,
-        )
+        self._prompts, self._profile = PromptBuilder(spec), load_profile(folder, spec)
+        self._kv_spec = kv_spec
         self.disks = [Disk(round(share * settings.disk_budget), stored) for share in _BUDGET_SHARES]
-        self._demand = ReuseEstimator()
-        self.busy_disks = [Disk(disk.budget, stored, self._demand) for disk in self.disks]
+        self._reuse = ReuseEstimator()
+        self.busy_disks = [Disk(disk.budget, stored, self._reuse) for disk in self.disks]
         self.disk = self.disks[_BUDGET_SHARES.index(1)]
-        self._alone, self._beside = (
+        self._prefix_only, self._with_fusion = (
             BlockIndex(settings.prefix_budget, make_policy(settings.eviction)) for _ in range(2)
         )
         self.counts: Counter[str] = Counter()
@@ -110,7 +106,7 @@ class Replay:
     def encode(self, event: Encoded) -> None:
         encode_params = self._encode_params(resolve_method(event.method), event.salt)
         if not event.beforehand:
-            self._demand.see(sightings(event.chunks, encode_params, ()))
+            self._reuse.see(sightings(event.chunks, encode_params, ()))
         for disk in (*self.disks, *self.busy_disks):
             if event.beforehand:
                 disk.encode(event.chunks, encode_params, "indexed_tokens")
@@ -127,10 +123,10 @@ class Replay:
         request = Request(prompt=plain, encode_params=self._encode_params(selector, event.salt))
         self.counts["requests"] += 1
         self.counts["prompt_tokens"] += len(prompt.tokens)
-        cached = self._alone.start_of(request).length
+        cached = self._prefix_only.start_of(request).length
         alone = Work(cached * (cached >= MIN_HIT), len(prompt.tokens), 0, 0, 1.0, 0)
         self.counts["prefix_tokens"] += alone.end - alone.start
-        self._alone.admit(request.prefix_namespace, plain, (), self._kv_spec.token_bytes, event.seconds)
+        self._prefix_only.admit(request.prefix_namespace, plain, (), self._kv_spec.token_bytes, event.seconds)
         request = replace(request, prompt=prompt)
         request = plan_fusion(
             request,
@@ -146,42 +142,43 @@ class Replay:
         return EncodeParams.of(selector or Reuse(), self._prompts, DEFAULT_TENANT, salt)
 
     def _fuse(self, request: Request, now: float) -> Work:
-        _, cached, exact, needs_prefill = self._beside.start_of(request)
+        """Count a request's tokens on the fusing replica, for each disk. Returns the work on `self.disk`."""
+        _, cached, exact, needs_prefill = self._with_fusion.start_of(request)
         rest, counts = request.prompt.beyond(cached), self.counts
         spans = rest.spans if request.selector else ()
-        doubted = (
+        forced = (
             {*request.forced_positions}.intersection(rest.context) if request.forced_positions else set[int]()
         )
-        is_safe = not needs_prefill and len(doubted) <= MAX_FORCED_SHARE * sum(span.length for span in spans)
+        is_safe = not needs_prefill and len(forced) <= MAX_FORCED_SHARE * sum(span.length for span in spans)
         corrected = bool(request.correction)
         ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
         usable = [self._usable(span) for span in spans]
-        trusted = [len(own) - len(doubted.intersection(own) if doubted else ()) for own in usable]
+        reusable = [len(rows) - len(forced.intersection(rows) if forced else ()) for rows in usable]
         depth = (probed := self._profile.probe_depth(self._kv_spec.layers)) / self._kv_spec.layers
         is_looked_up = bool(spans) and not needs_prefill
         if is_looked_up:
-            self._demand.see(sightings((), request.encode_params, spans))
+            self._reuse.see(sightings((), request.encode_params, spans))
         for disk in (*self.disks, *self.busy_disks):
-            hits = [at for at, span in enumerate(spans) if disk.use(span.chunk, request.encode_params)]
-            reused = round((1 - ratio) * sum(map(trusted.__getitem__, hits))) * is_safe
+            hits = [index for index, span in enumerate(spans) if disk.use(span.chunk, request.encode_params)]
+            reused = round((1 - ratio) * sum(map(reusable.__getitem__, hits))) * is_safe
             start = cached if (hits and is_safe) or cached >= MIN_HIT else 0
             disk.counts["computed_tokens"] += len(rest.tokens) - start - reused
             if hits and is_safe:
                 disk.counts["probe_tokens"] += round(len(rest.question) * depth * bool(ratio))
             if disk is self.disk:
                 is_fused = bool(hits) and is_safe
-                loaded = sum(map(trusted.__getitem__, hits)) * is_safe
+                loaded = sum(map(reusable.__getitem__, hits)) * is_safe
                 work = Work(start, len(rest.tokens), len(rest.question), loaded, ratio, probed)
                 counts["cached_prefix_tokens"] += start
                 counts["reused_tokens"] += reused
-                counts["look_alike_tokens"] += sum(map(len, usable)) - sum(trusted) * is_safe
-                counts["missed_tokens"] += (sum(trusted) - sum(map(trusted.__getitem__, hits))) * is_safe
+                counts["look_alike_tokens"] += sum(map(len, usable)) - sum(reusable) * is_safe
+                counts["missed_tokens"] += (sum(reusable) - sum(map(reusable.__getitem__, hits))) * is_safe
                 counts["unknown_tokens"] += len(rest.tokens) - start - sum(map(len, usable))
             if is_looked_up and len(hits) < len(spans):
                 disk.after_misses([span.chunk for span in spans], request.encode_params)
         counts["fused_requests"] += is_fused
         exact_end = exact if cached > exact else rest.extent.start if is_fused else None
-        self._beside.admit(
+        self._with_fusion.admit(
             request.prefix_namespace,
             request.prompt,
             (),
@@ -193,7 +190,7 @@ class Replay:
         return work
 
     def _usable(self, span: Span) -> range:
-        """Its positions that could have their KV from the store."""
+        """The prompt positions in a span whose KV could come from the store."""
         rows = range(span.first, span.first + span.length)
         rows = summarised(rows, len(span.chunk.tokens)) if self._kv_spec.summary_bytes else rows
         return range(span.start + rows.start - span.first, span.start + rows.stop - span.first)

@@ -1,4 +1,4 @@
-"""Calibration's `Examiner`: the trials of an evaluation, so that a calibration too can resume."""
+"""Calibration's `Evaluator`. It runs the trials of an evaluation, so that a calibration can resume too."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ _ANSWER_TOKENS = 12
 
 @dataclass(frozen=True)
 class TrialEvaluator:
-    """It leaves the runtime with the last profile that it was given."""
+    """Evaluates profiles with a `TrialRunner`. The runtime is left with the last profile that was given."""
 
     runtime: Runtime
     runner: TrialRunner

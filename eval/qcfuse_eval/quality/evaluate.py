@@ -1,4 +1,4 @@
-"""A whole evaluation: every question with every method."""
+"""The entry point of `qcfuse eval`: ask every question with every method, and write the report."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -34,18 +34,19 @@ from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
 from qcfuse_eval.quality.variants import CONTROLS, Variant, variants
 
-# FusionRAG with its offline step: each passage is encoded behind the passages that are most like it.
-#
-# A passage's KV then holds something of their text, whoever may see them. So only an evaluation offers this.
-
 NAME = "fusionrag-neighbours"
 _NEIGHBOURS, _MAX_TOKENS = 3, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class FusionRag(QueryAttention):
+    """FusionRAG with its offline step: each passage is encoded behind the passages that are most like it.
+
+    Its KV then holds something of their text, whoever may see them, so only an evaluation offers this method.
+    """
+
     primers: Path
-    """A JSON file with the neighbours' tokens, by a hash of each passage's own."""
+    """A JSON file that maps the hash of each passage's tokens to its neighbours' tokens."""
 
     @cached_property
     def _by_passage(self) -> dict[str, list[int]]:
@@ -56,19 +57,16 @@ class FusionRag(QueryAttention):
 
 
 def with_neighbours(passages: Sequence[Passage], prompts: PromptBuilder, file: Path) -> FusionRag:
-    """The method for a pool of passages, whose neighbours it keeps in `file`. The nearest stands last."""
-    by_text = {render(own): prompts.chunk(own, "").tokens for own in passages}
+    """Make the method for a pool of passages, and save their neighbours in `file`, with the nearest last."""
+    by_text = {render(passage): prompts.chunk(passage, "").tokens for passage in passages}
     texts, tokens = list(by_text), list(by_text.values())
     vectors, primers = Embedder(DEFAULT_EMBEDDER, "cpu").documents(texts), {}
-    for number, own in enumerate(tokens):
-        nearest = [at for at in np.argsort(vectors @ vectors[number]).tolist() if at != number][-_NEIGHBOURS:]
-        primers[digest(own)] = list(chain.from_iterable(tokens[at] for at in nearest))[-_MAX_TOKENS:]
+    for number, passage_tokens in enumerate(tokens):
+        nearest = [i for i in np.argsort(vectors @ vectors[number]).tolist() if i != number][-_NEIGHBOURS:]
+        primers[digest(passage_tokens)] = list(chain.from_iterable(tokens[i] for i in nearest))[-_MAX_TOKENS:]
     file.write_text(json.dumps(primers))
     settings: dict[str, Any] = {**settings_of(resolve_method("fusionrag")), "name": NAME}
     return FusionRag(**settings, primers=file)
-
-
-# A whole evaluation: every question with every method.
 
 
 class Setup(NamedTuple):
@@ -92,7 +90,7 @@ def evaluation(
     out: Path,
 ) -> dict[str, list[Line]]:
     """Run what the journal in `out` lacks, write the report there, and return its summary."""
-    methods = [(own, r) for name, r in methods for own in (registry.methods() if name == "all" else [name])]
+    methods = [(m, r) for name, r in methods for m in (registry.methods() if name == "all" else [name])]
     for name in dict(methods).keys() - {*CONTROLS, NAME}:
         registry.resolve_method(name)
     with ExitStack() as stack:
@@ -101,7 +99,7 @@ def evaluation(
         settings = folder.settings.overridden(model=setup.model, dtype=setup.dtype, kv_dtype=setup.kv_dtype)
         prompts = PromptBuilder(ModelSpec.find(settings.model))
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
-        examples, fitted = [example for own in tasks.values() for example in own], []
+        examples, fitted = [example for task in tasks.values() for example in task], []
         if NAME in dict(methods):
             passages = [passage for example in examples for passage in example.passages]
             fitted.append(with_neighbours(passages, prompts, out / "journal" / "neighbours.json"))
@@ -109,10 +107,8 @@ def evaluation(
         # Memory tiers would favour whichever method goes last.
         runtime = Runtime.open(folder, settings, EngineChoice(setup.engine), setup.device, tiers=False)
         stack.enter_context(closing(runtime))
-        runner, compared = (
-            TrialRunner(runtime, journal, conditions),
-            variants(runtime.profile, methods, fitted),
-        )
+        runner = TrialRunner(runtime, journal, conditions)
+        compared = variants(runtime.profile, methods, fitted)
         with runner.pool(examples):
             rows = run_all(runner, tasks, compared)
         described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
@@ -122,7 +118,7 @@ def evaluation(
 def run_all(
     runner: TrialRunner, tasks: Mapping[str, Sequence[Example]], fused: Sequence[Variant]
 ) -> list[Row]:
-    """The data sets take turns, so that a run that is stopped has covered them evenly."""
+    """Run every question. The data sets take turns, so that an interrupted run has covered them evenly."""
     questions = [(n, name, e) for name, examples in tasks.items() for n, e in enumerate(examples, 1)]
     rows: dict[str, list[Row]] = {name: [] for name in tasks}
     for number, name, example in track(sorted(questions, key=lambda q: q[0]), "Asking", enabled=True):
@@ -131,4 +127,4 @@ def run_all(
             rows[name] += [about | row for row in runner.run(example, fused)]
         except RequestError as error:
             raise RequestError(f"{name}, question {number}: {error}") from error
-    return [row for own in rows.values() for row in own]
+    return [row for task_rows in rows.values() for row in task_rows]

@@ -1,4 +1,4 @@
-"""Showing where a method's answer parts from full prefill's, and which cached tokens may have caused that."""
+"""Showing where a method's answer diverges from full prefill's, and which cached tokens may be the cause."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -19,49 +19,52 @@ from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
 from qcfuse_eval.quality.variants import FULL, Variant
 from qcfuse_eval.tables import table
 
-_LIKELIEST, _SUSPECTS, _TOKENS_BEFORE = 5, 10, 6
+_TOP_LOGPROBS, _SUSPECTS, _TOKENS_BEFORE = 5, 10, 6
 
 
-def _suspects(runtime: Runtime, ours: Generation, shared: list[int]) -> list[dict[str, Any]]:
-    """The cached tokens whose error, times the attention that they get after the `shared` tokens, is most."""
-    prompt = ours.request.prompt
+def _suspects(runtime: Runtime, fused: Generation, shared: list[int]) -> list[dict[str, Any]]:
+    """Rank the cached tokens by their error times the attention that they get after the `shared` tokens."""
+    prompt = fused.request.prompt
     longer = replace(prompt, tokens=(*prompt.tokens, *shared), question=(*prompt.question, *shared))
-    request = replace(ours.request, prompt=longer, forced_positions=(), scored=(), is_shadow=True)
+    request = replace(fused.request, prompt=longer, forced_positions=(), scored=(), is_shadow=True)
     context = runtime.engine.inspect(request).context
     attention, error = context.draft(1).attention[0], context.drift(max(context.critical_layers)).sqrt()
-    decode, recomputed = runtime.prompts.tokenizer.decode, set(ours.prefill.recomputed)
+    decode, recomputed = runtime.prompts.tokenizer.decode, set(fused.prefill.recomputed)
     return [
         {
-            "position": (at := int(context.positions[row])),
-            "before": decode(prompt.tokens[max(0, at - _TOKENS_BEFORE) : at]),
-            "token": decode([prompt.tokens[at]]),
+            "position": (position := int(context.positions[row])),
+            "before": decode(prompt.tokens[max(0, position - _TOKENS_BEFORE) : position]),
+            "token": decode([prompt.tokens[position]]),
             "attention": float(attention[row]),
             "error": float(error[row] / error.mean().clamp(min=1e-12)),
-            "recomputed": at in recomputed,
+            "recomputed": position in recomputed,
         }
         for row in (attention * error).argsort(descending=True)[:_SUSPECTS].tolist()
     ]
 
 
-def _compared(runtime: Runtime, full: Generation, ours: Generation) -> dict[str, Any]:
-    answers = {"full": full.finish(), "method": ours.finish()}
-    result: dict[str, Any] = {"answers": {side: own.text for side, own in answers.items()}, "parting": None}
-    pairs = zip(*(own.token_ids for own in answers.values()), strict=False)
-    if (place := next((at for at, (first, second) in enumerate(pairs) if first != second), None)) is None:
-        return result
-    shared, spell = answers["full"].token_ids[:place], runtime.prompts.offset_decoder.token
-    likeliest = {
-        side: [[spell(token), logprob] for token, logprob in own.top_logprobs[place].items()]
-        for side, own in answers.items()
+def _compared(runtime: Runtime, full: Generation, fused: Generation) -> dict[str, Any]:
+    answers = {"full": full.finish(), "method": fused.finish()}
+    result: dict[str, Any] = {
+        "answers": {side: answer.text for side, answer in answers.items()},
+        "parting": None,
     }
-    suspects = _suspects(runtime, ours, shared) if ours.prefill.fused else []
+    pairs = zip(*(answer.token_ids for answer in answers.values()), strict=False)
+    if (place := next((i for i, (first, second) in enumerate(pairs) if first != second), None)) is None:
+        return result
+    shared, token_text = answers["full"].token_ids[:place], runtime.prompts.offset_decoder.token
+    likeliest = {
+        side: [[token_text(token), logprob] for token, logprob in answer.top_logprobs[place].items()]
+        for side, answer in answers.items()
+    }
+    suspects = _suspects(runtime, fused, shared) if fused.prefill.fused else []
     return result | {"parting": {"token": place, "likeliest": likeliest, "suspects": suspects}}
 
 
 def explain(
     results: Path, number: int, data: str | None, method: str | None, store: Path | None, device: str
 ) -> dict[str, Any]:
-    """It asks that question again, greedily and on the embedded engine."""
+    """Ask a finished run's question again, greedily and on the embedded engine, and compare the answers."""
     rows, settings = read_results(results)
     data = settings["data"][0] if data is None else data
     asked = [row for row in rows if (row["data"], row["number"]) == (data, number) and row["encoding"]]
@@ -74,7 +77,7 @@ def explain(
     variant = Variant(
         row["method"], resolve_method(row["method"].partition("@")[0]), row["ratio"], by_default
     )
-    given = {own.name: settings[own.name] for own in fields(Conditions) if own.name in settings}
+    given = {field.name: settings[field.name] for field in fields(Conditions) if field.name in settings}
     conditions = replace(Conditions(**given, keep_kv=False), temperature=0.0)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix=".kv-", dir=results)))
@@ -83,7 +86,7 @@ def explain(
             **{name: settings[name] for name in ("model", "dtype", "kv_dtype")}
         )
         runtime = stack.enter_context(closing(Runtime.open(folder, chosen, device=device, tiers=False)))
-        shape = Shape(**{own.name: settings[own.name] for own in fields(Shape)})
+        shape = Shape(**{field.name: settings[field.name] for field in fields(Shape)})
         tasks = {
             name: load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
             for name in settings["data"]
@@ -94,8 +97,8 @@ def explain(
         stack.enter_context(runner.pool([example for examples in tasks.values() for example in examples]))
         example = tasks[data][number - 1]
         stack.callback(runtime.forget, [*example.passages, *example.known], TENANT)
-        full, ours = (runner.ask(example, own, top_logprobs=_LIKELIEST) for own in (FULL, variant))
-        return {"question": row["question"], "method": row["method"], **_compared(runtime, full, ours)}
+        full, fused = (runner.ask(example, side, top_logprobs=_TOP_LOGPROBS) for side in (FULL, variant))
+        return {"question": row["question"], "method": row["method"], **_compared(runtime, full, fused)}
 
 
 def describe(result: Mapping[str, Any]) -> str:
@@ -104,8 +107,8 @@ def describe(result: Mapping[str, Any]) -> str:
     if not (parting := result["parting"]):
         return "\n".join([*lines, "The answers do not part."])
     likeliest = [
-        (repr(theirs), their_logprob, repr(ours), our_logprob)
-        for (theirs, their_logprob), (ours, our_logprob) in zip(*parting["likeliest"].values(), strict=False)
+        (repr(full_token), full_logprob, repr(token), logprob)
+        for (full_token, full_logprob), (token, logprob) in zip(*parting["likeliest"].values(), strict=False)
     ]
     columns = {
         "full prefill": "{}",
@@ -119,9 +122,9 @@ def describe(result: Mapping[str, Any]) -> str:
     ]
     if parting["suspects"]:
         rows = [
-            (own["position"], repr(own["before"]), repr(own["token"]), own["attention"], own["error"], mark)
-            for own in parting["suspects"]
-            for mark in ["yes" if own["recomputed"] else "no"]
+            (s["position"], repr(s["before"]), repr(s["token"]), s["attention"], s["error"], mark)
+            for s in parting["suspects"]
+            for mark in ["yes" if s["recomputed"] else "no"]
         ]
         columns = {"position": "{}", "after": "{}", "token": "{}", "attention": "{:.1%}", "error": "{:.1f}x"}
         lines += [

@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 
 def method_digest(selector: Selector | None) -> str:
-    """Of a selector's settings, the files of its classes, and the code that decides what they reuse."""
+    """Hash a selector's settings, the files of its classes, and the code that decides what is reused."""
     if selector is None:
         return "full"
     files = {Path(inspect.getfile(kind)) for kind in type(selector).__mro__ if issubclass(kind, Selector)}
@@ -39,13 +39,15 @@ def method_digest(selector: Selector | None) -> str:
 
 
 def correction_digest(fitted: Fitted | None) -> str:
-    """A store's correction is named by its content. A shipped one keeps its name when it is remade."""
+    """Hash a correction. A store's is named by its content, but a shipped one keeps its name if refitted."""
     if fitted is None:
         return ""
     return digest(fitted.name, *(path.read_bytes() for path in SHIPPED.glob(file_name(fitted.name))))
 
 
 class Journal:
+    """An append-only file of trials' rows by key, with full prefill's log-probabilities beside it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / "trials.jsonl"
         self._rows: dict[str, Row] = {}
@@ -76,7 +78,7 @@ class Journal:
 
 @contextmanager
 def open_journal(out: Path) -> Iterator[Journal]:
-    """One run at a time can have it."""
+    """Open the journal in `out`, and lock it against other runs."""
     folder = out / "journal"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The files that report an evaluation."""
+"""Writing an evaluation's files: its results and plots, and its tables in Markdown, LaTeX and CSV."""
 
 import csv
 import io
@@ -20,18 +20,34 @@ from qcfuse_eval.quality.variants import Variant
 log = logging.getLogger(__name__)
 
 
-# A summary's lines as tables: in Markdown, LaTeX and CSV.
-
 Cells = dict[str, str]
+"""One row of a table: the text under each heading."""
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "÷": r"$\div$"}
     | {"<": "$<$", ">": "$>$", "|": "$|$", "`": "", "\n": " "}
 )
+_MIN_SCORE = 0.2
+_SAMPLES = 3
+_NO_CHOICE = {"speed-up": "no ratio tried is within it", "ratio": "", "loss": "", "on others like them": ""}
+_LEGEND = f"""\
+KL is from full prefill, in nats, summed over the gold answer's tokens. With long answers it is the mean
+over the first 128 of them. "First" is the line after full prefill's.
+"Geometric" compares paired geometric means, which a few bad questions sway less than they do a mean.
+"Same" is the share of answers identical to full prefill's. "Recomputed" counts passage tokens, and "rows"
+all that ran after the system prompt and before the first token, selection included. Scores are out of 100,
+with their change from full prefill. "Found" is the share of gold answers, or of a generated task's facts,
+that the answer contains. "Score" is F1, or "found" for a generated task. A question needs the passages if
+full prefill scores 50 or more on it, and no-context less. TTFT is a median, and the rest are means.
+An answer is right if it scores 50 or more. A fact is lost if full prefill's answer is right and the method's
+is not, and won the other way round. "Old value" counts answers with what a passage said before its edit.
+"Not fused" is the share of the questions that got an ordinary prefill.
+Brackets hold 95% paired bootstrap intervals. Fewer than {MIN_QUESTIONS} questions get none."""
 
 
 def bounded(interval: Interval | None, style: str, scale: float = 1) -> str:
+    """Format a value with its interval, as in "1.2 [1.0, 1.4]"."""
     if interval is None:
         return ""
     value, *ends = (format(scale * number, style) for number in interval if number is not None)
@@ -86,7 +102,7 @@ def facts(line: Line) -> Cells:
 
 
 def controls(line: Line) -> Cells:
-    """Empty if no control was run."""
+    """A line's comparison with the controls. It is empty if no control was run."""
     cells = {}
     if "kl_over_shuffled" in line:
         cells["KL ÷ shuffled's, geometric"] = bounded(line["kl_over_shuffled"], ".2f")
@@ -100,7 +116,7 @@ def controls(line: Line) -> Cells:
 
 
 def side_by_side(line: Line) -> Cells:
-    """Quality and time, as a paper would give them."""
+    """A line's quality and time in one row, as a paper would give them."""
     return {
         "Method": f"`{line['method']}`",
         "Ratio": f"{line['ratio']:g}",
@@ -119,15 +135,15 @@ def grids(lines: Sequence[Line]) -> list[list[Cells]]:
 
 
 def markdown(grid: Sequence[Cells]) -> str:
-    rows = [list(grid[0]), ["---"] * len(grid[0]), *(list(own.values()) for own in grid)]
+    rows = [list(grid[0]), ["---"] * len(grid[0]), *(list(cells.values()) for cells in grid)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def latex(caption: str, grid: Sequence[Cells]) -> str:
-    """It needs the booktabs package."""
+    """Render a table in LaTeX, which needs the booktabs package."""
     heading, *rows = (
         " & ".join(cell.translate(_LATEX) for cell in row) + r" \\"
-        for row in (grid[0], *(own.values() for own in grid))
+        for row in (grid[0], *(cells.values() for cells in grid))
     )
     parts = [r"\begin{table}", rf"\caption{{{caption.translate(_LATEX)}}}"]
     parts += [rf"\begin{{tabular}}{{ll{'r' * (len(grid[0]) - 2)}}}", r"\toprule", heading, r"\midrule"]
@@ -145,33 +161,12 @@ def _fields(line: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def as_csv(summary: Mapping[str, Sequence[Line]]) -> str:
-    """Every field at full precision. An interval has three columns."""
+    """Render every field at full precision. An interval takes three columns."""
     rows = [dict(_fields({"data": name, **line})) for name, lines in summary.items() for line in lines]
     writer = csv.DictWriter(text := io.StringIO(), {name: None for row in reversed(rows) for name in row})
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-# The files that report an evaluation.
-
-
-_MIN_SCORE = 0.2
-_SAMPLES = 3
-_NO_CHOICE = {"speed-up": "no ratio tried is within it", "ratio": "", "loss": "", "on others like them": ""}
-_KEY = f"""\
-KL is from full prefill, in nats, summed over the gold answer's tokens. With long answers it is the mean
-over the first 128 of them. "First" is the line after full prefill's.
-"Geometric" compares paired geometric means, which a few bad questions sway less than they do a mean.
-"Same" is the share of answers identical to full prefill's. "Recomputed" counts passage tokens, and "rows"
-all that ran after the system prompt and before the first token, selection included. Scores are out of 100,
-with their change from full prefill. "Found" is the share of gold answers, or of a generated task's facts,
-that the answer contains. "Score" is F1, or "found" for a generated task. A question needs the passages if
-full prefill scores 50 or more on it, and no-context less. TTFT is a median, and the rest are means.
-An answer is right if it scores 50 or more. A fact is lost if full prefill's answer is right and the method's
-is not, and won the other way round. "Old value" counts answers with what a passage said before its edit.
-"Not fused" is the share of the questions that got an ordinary prefill.
-Brackets hold 95% paired bootstrap intervals. Fewer than {MIN_QUESTIONS} questions get none."""
 
 
 def _headline(lines: Sequence[Line], tolerance: Tolerance) -> Iterator[str]:
@@ -199,7 +194,7 @@ def _choice(line: Line, tolerance: Tolerance) -> Cells:
 
 
 def _quoted(text: str) -> str:
-    """As code, so that no Markdown or HTML in it takes effect."""
+    """Quote text as code, so that no Markdown or HTML in it takes effect."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {json.dumps(text, ensure_ascii=False)} {fence}"
 
@@ -224,8 +219,8 @@ def _section(name: str, lines: Sequence[Line], rows: Sequence[Row], short: bool)
         log.warning(warning)
         yield f"**{warning}**"
     yield from map(markdown, grids(lines))
-    if own := [row for row in rows if row["data"] == name]:
-        yield f"The first answers:\n\n{_samples(own)}"
+    if task_rows := [row for row in rows if row["data"] == name]:
+        yield f"The first answers:\n\n{_samples(task_rows)}"
 
 
 def write_up(
@@ -258,7 +253,7 @@ def read_results(out: Path) -> tuple[list[Row], dict[str, Any]]:
 
 
 def write_report(out: Path, rows: Sequence[Row], settings: dict[str, Any]) -> dict[str, list[Line]]:
-    """The tables and the plots, which need no model."""
+    """Write the tables and the plots, which need no model, and return the summary."""
     tolerance = Tolerance(**settings["tolerance"])
     summary, model = summarise(rows), Path(settings["model"]).name
     for lines in summary.values():
@@ -278,10 +273,10 @@ def write_report(out: Path, rows: Sequence[Row], settings: dict[str, Any]) -> di
         "summary.csv": as_csv(summary),
         "summary.tex": "".join(
             latex(f"{model}, {Path(data).name}", grid) + "\n\n"
-            for data, own in summary.items()
-            for grid in grids(own)
+            for data, task_lines in summary.items()
+            for grid in grids(task_lines)
         ),
-        "report.md": "\n\n".join([*parts, _KEY]) + "\n",
+        "report.md": "\n\n".join([*parts, _LEGEND]) + "\n",
     }
     for file, text in files.items():
         (out / file).write_text(text, "utf-8", "backslashreplace")

@@ -1,4 +1,4 @@
-"""How good an answer is, and how sure a mean is."""
+"""Grading answers and tool calls, and the statistics that say how certain a difference is."""
 
 import json
 import re
@@ -19,9 +19,28 @@ from torch import Tensor
 from qcfuse.example import Example
 from qcfuse_eval.data.formats import HAN
 
-# Whether an answer calls the right tools, by BFCL's rules.
-
 _OPTIONAL = ""
+"""Among an argument's allowed values, this one means that it may be left out."""
+_ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
+_BY_SPACES = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
+_ARTICLES = {
+    "en": "a|an|the",
+    "de": "ein|eine|einen|einem|eines|einer|der|die|das|den|dem|des",
+    "es": "un|una|unos|unas|el|la|los|las",
+}
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ALL_OR_NOTHING = ("yes", "no", "noanswer")
+_NUMBER, _LIST_MARK = re.compile(r"(?<!\w)\d+(?:[.,]\d+)*"), re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
+_INNER_WORD = re.compile(r"(?<=[\w,;] )\w+")
+_RESAMPLES = 10_000
+_TAIL = 0.025
+MIN_QUESTIONS = 20
+"""Resampling fewer questions than this gives an interval that is far too narrow."""
+_MIN_KL = 1e-4
+"""Below this, rounding would sway a geometric mean."""
+MAX_LOST = 0.1
+KEEPS, LOSES = "keeps the facts", "loses facts"
+_Z, _SIGNIFICANCE = 1.96, 0.05
 
 
 def _calls(text: str) -> Iterator[tuple[Any, Any]]:
@@ -37,7 +56,7 @@ def _calls(text: str) -> Iterator[tuple[Any, Any]]:
 
 def _is_allowed(value: Any, allowed: Any) -> bool:
     if isinstance(value, Mapping) and isinstance(allowed, Mapping):
-        return _fits(value, allowed)
+        return _arguments_match(value, allowed)
     if isinstance(value, list) and isinstance(allowed, list):
         return len(value) == len(allowed) and all(map(_is_allowed, value, allowed))
     if isinstance(value, str) and isinstance(allowed, str):
@@ -45,48 +64,28 @@ def _is_allowed(value: Any, allowed: Any) -> bool:
     return bool(value == allowed)
 
 
-def _fits(arguments: Mapping[str, Any], allowed: Mapping[str, Any]) -> bool:
-    choices = {key: own if isinstance(own, list) else [own] for key, own in allowed.items()}
+def _arguments_match(arguments: Mapping[str, Any], allowed: Mapping[str, Any]) -> bool:
+    choices = {key: values if isinstance(values, list) else [values] for key, values in allowed.items()}
     return arguments.keys() <= choices.keys() and all(
-        any(_is_allowed(arguments.get(key, _OPTIONAL), value) for value in own or [_OPTIONAL])
-        for key, own in choices.items()
+        any(_is_allowed(arguments.get(key, _OPTIONAL), value) for value in values or [_OPTIONAL])
+        for key, values in choices.items()
     )
 
 
 def calls_rightly(text: str, wanted: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether an answer makes exactly the `wanted` tool calls, by BFCL's rules."""
     made = list(_calls(text))
     return len(made) == len(wanted) and all(
-        any(name == tool and _fits(arguments, allowed) for name, arguments in made)
+        any(name == tool and _arguments_match(arguments, allowed) for name, arguments in made)
         for call in wanted
         for tool, allowed in call.items()
     )
 
 
-# How good an answer is, and how sure a mean is.
-
-_ROUGE = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
-_BY_SPACES = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
-_ARTICLES = {
-    "en": "a|an|the",
-    "de": "ein|eine|einen|einem|eines|einer|der|die|das|den|dem|des",
-    "es": "un|una|unos|unas|el|la|los|las",
-}
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ALL_OR_NOTHING = ("yes", "no", "noanswer")
-_NUMBER, _LIST_MARK = re.compile(r"(?<!\w)\d+(?:[.,]\d+)*"), re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
-_INNER_WORD = re.compile(r"(?<=[\w,;] )\w+")
-_RESAMPLES = 10_000
-_TAIL = 0.025
-MIN_QUESTIONS = 20
-"""Resampling fewer gives an interval that is far too narrow."""
-_MIN_KL = 1e-4
-"""Below this, rounding would sway a geometric mean."""
-
-
 def normalise(text: str, language: str = "en") -> str:
-    """As the official scripts do: lower case, with no punctuation, articles or extra spaces.
+    """Normalise as the official scripts do: lower case, with no punctuation, articles or extra spaces.
 
-    Beyond English it follows MLQA's, in which each Chinese character is a word.
+    Beyond English it follows MLQA's script, in which each Chinese character is a word.
     """
     text = text.lower().translate(_NO_PUNCTUATION)
     if language != "en":
@@ -96,28 +95,28 @@ def normalise(text: str, language: str = "en") -> str:
     return " ".join(text.split())
 
 
-def _holds(text: str, value: str) -> bool:
-    """As a whole, so that 150 is not found in 1500 or in 150.5."""
+def _contains(text: str, value: str) -> bool:
+    """Whether `text` has `value` as a whole, so that 150 is not found in 1500 or in 150.5."""
     return bool(re.search(rf"(?<![0-9a-z])(?<!\d[.,]){re.escape(value.lower())}(?![.,]?\d)", text.lower()))
 
 
 def _f1(answer: str, gold: str) -> float:
-    """Of normalised texts. HotpotQA and 2WikiMQA give no partial credit around a yes or a no."""
+    """The F1 of normalised texts. HotpotQA and 2WikiMQA give no partial credit around a yes or a no."""
     if answer != gold and (answer in _ALL_OR_NOTHING or gold in _ALL_OR_NOTHING):
         return 0.0
-    ours, theirs = answer.split(), gold.split()
-    shared = (Counter(ours) & Counter(theirs)).total()
-    return 2 * shared / (len(ours) + len(theirs)) if shared else 0.0
+    words, gold_words = answer.split(), gold.split()
+    shared = (Counter(words) & Counter(gold_words)).total()
+    return 2 * shared / (len(words) + len(gold_words)) if shared else 0.0
 
 
 def grade(text: str, example: Example) -> dict[str, float]:
-    """Each from 0 to 1, against whichever alias suits it best. `score` is the task's own measure."""
+    """Score an answer from 0 to 1 in each metric, against its best alias. `score` is the task's main one."""
     if example.calls:
         right = float(calls_rightly(text, example.calls))
         return dict.fromkeys(("f1", "exact_match", "rouge_l", "found", "score"), right) | {"stale": 0.0}
-    answer, *golds = (normalise(own, example.language) for own in (text, *example.answers))
+    answer, *golds = (normalise(raw, example.language) for raw in (text, *example.answers))
     if example.needles:
-        found = sum(_holds(text, needle) for needle in example.needles) / len(example.needles)
+        found = sum(_contains(text, needle) for needle in example.needles) / len(example.needles)
     else:
         found = float(any(f" {gold} " in f" {answer} " for gold in golds))
     f1 = max(_f1(answer, gold) for gold in golds)
@@ -133,7 +132,7 @@ def grade(text: str, example: Example) -> dict[str, float]:
         "rouge_l": float(max(overlap["rougeL"].fmeasure for overlap in overlaps)),
         "found": found,
         "score": found if example.needles else f1,
-        "stale": float(bool(example.stale) and _holds(text, example.stale)),
+        "stale": float(bool(example.stale) and _contains(text, example.stale)),
     }
 
 
@@ -144,7 +143,7 @@ def terms_lost(text: str, reference: str) -> dict[str, Any]:
     """
     terms = set(_NUMBER.findall(_LIST_MARK.sub("", reference)))
     terms |= {word for word in _INNER_WORD.findall(reference) if word[0].isupper() and len(word) > 1}
-    return {"terms": len(terms), "terms_lost": sorted(term for term in terms if not _holds(text, term))}
+    return {"terms": len(terms), "terms_lost": sorted(term for term in terms if not _contains(text, term))}
 
 
 def kl(reference: Tensor, other: Tensor) -> float:
@@ -154,17 +153,18 @@ def kl(reference: Tensor, other: Tensor) -> float:
 
 
 class Interval(NamedTuple):
+    """A value with its 95% bootstrap interval, whose ends are None if there are too few questions."""
+
     value: float
     low: float | None = None
     high: float | None = None
-    """With `low`, the 95% bootstrap interval. None if there are too few questions for one."""
 
 
 Statistic = Callable[..., Any]
 
 
 def _resampled(values: Sequence[float], statistic: Statistic) -> NDArray[np.float64]:
-    """The draws depend only on the length, which pairs equally long lists."""
+    """Bootstrap a statistic. The draws depend only on the length, so equally long lists are paired."""
     draw, data = np.random.default_rng(0), np.asarray(values, np.float64)
     batches = (draw.integers(len(data), size=(500, len(data))) for _ in range(_RESAMPLES // 500))
     return np.concatenate([statistic(data[batch], axis=1) for batch in batches])
@@ -184,9 +184,9 @@ def difference(values: Sequence[float], others: Sequence[float]) -> Interval:
 
 
 def score_change(scores: Sequence[float], others: Sequence[float]) -> Interval:
-    """The difference of scores from 0 to 1, which leaves room for a loss or a win too rare to have come up.
+    """The paired difference of scores from 0 to 1, widened for a loss or a win too rare to have come up.
 
-    Resampling knows only of those that did, and gives no width at all where no answer changed.
+    Resampling knows only of changes that occurred, and gives no width at all where no answer changed.
     """
     value, low, high = change = difference(scores, others)
     if low is None or high is None or scores is others:
@@ -198,7 +198,7 @@ def score_change(scores: Sequence[float], others: Sequence[float]) -> Interval:
 def quotient(
     values: Sequence[float], others: Sequence[float], statistic: Statistic = np.mean
 ) -> Interval | None:
-    """Paired. None where some resample would divide by 0."""
+    """The ratio of a statistic of two paired lists, or None if some resample would divide by 0."""
     above, below = _resampled(values, statistic), _resampled(others, statistic)
     return (
         _interval(statistic(values) / statistic(others), above / below, len(values)) if below.all() else None
@@ -209,15 +209,8 @@ def geometric_mean(divergences: Any, axis: int | None = None) -> Any:
     return np.exp(np.log(np.maximum(divergences, _MIN_KL)).mean(axis))
 
 
-# What counts of facts lost and won say about a method, allowing for chance.
-
-MAX_LOST = 0.1
-KEEPS, LOSES = "keeps the facts", "loses facts"
-_Z, _CHANCE = 1.96, 0.05
-
-
 class Facts(NamedTuple):
-    """Among the questions that were fused. An ordinary prefill says nothing about fusion."""
+    """Counts of facts kept, lost and won, among fused questions: a full prefill says nothing of fusion."""
 
     questions: int
     kept: int
@@ -242,7 +235,7 @@ class Facts(NamedTuple):
     def verdict(self) -> str:
         if not self.questions:
             return "never fused"
-        if self.stale or _mid_p(self.lost, self.won) < _CHANCE:  # Only a cache can know an old value.
+        if self.stale or _mid_p(self.lost, self.won) < _SIGNIFICANCE:  # Only a cache can know an old value.
             return LOSES
         if not self.kept + self.lost:
             return "full prefill fails too"

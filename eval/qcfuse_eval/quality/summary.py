@@ -1,4 +1,4 @@
-"""From per-question rows to means with intervals."""
+"""Aggregating the rows of single questions into a line for each method, with means and intervals."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,13 @@ RIGHT = 0.5
 """The score from which an answer counts as right."""
 
 Line = dict[str, Any]
-"""One method at one ratio, over a set of questions."""
+"""The summary of one method at one ratio, over a set of questions."""
 _Columns = Mapping[str, Sequence[Any]]
 
 
 class Tolerance(NamedTuple):
+    """The largest mean loss in one metric that the user accepts."""
+
     metric: str
     most: float
     """In nats for KL, and in points for a score."""
@@ -40,13 +42,13 @@ def fused_facts(line: Line) -> Facts:
     return Facts(*(line[f"fused_{name}"] for name in Facts._fields))
 
 
-def _against_full(own: _Columns, full: _Columns) -> Line:
-    right = [score >= RIGHT for score in own["score"]]
-    right_in_full = right if own is full else [score >= RIGHT for score in full["score"]]
+def _against_full(method: _Columns, full: _Columns) -> Line:
+    right = [score >= RIGHT for score in method["score"]]
+    right_in_full = right if method is full else [score >= RIGHT for score in full["score"]]
     pairs = list(zip(right, right_in_full, strict=True))
-    fused = [pair for pair, unfused in zip(pairs, own["unfused"], strict=True) if not unfused]
+    fused = [pair for pair, unfused in zip(pairs, method["unfused"], strict=True) if not unfused]
     outcomes = map(fused.count, [(True, True), (False, True), (True, False)])
-    stale = sum(old for old, unfused in zip(own["stale"], own["unfused"], strict=True) if not unfused)
+    stale = sum(old for old, unfused in zip(method["stale"], method["unfused"], strict=True) if not unfused)
     return {
         "right": sum(right),
         "lost": pairs.count((False, True)),
@@ -56,40 +58,40 @@ def _against_full(own: _Columns, full: _Columns) -> Line:
             f"fused_{name}": n
             for name, n in zip(Facts._fields, [len(fused), *outcomes, round(stale)], strict=True)
         },
-        "stale": round(sum(own["stale"])),
-        "unfused": fmean(own["unfused"]),
-        "encoding": own["encoding"][0],
-        "questions": len(own["kl"]),
-        **{name: fmean(own[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
-        **{f"{name}_change": score_change(own[name], full[name]) for name in SCORES},
-        "cut_short": fmean(reason == "length" for reason in own["finish_reason"]),
-        "cost": sum(own["rows"]) / sum(full["rows"]),
-        "kl": estimate(own["kl"]),
-        "typical_kl": float(geometric_mean(own["kl"])),
-        "median_kl": median(own["kl"]),
-        "ttft_ms": median(own["ttft_ms"]),
-        "ttft_interval": estimate(own["ttft_ms"], np.median),
-        "mean_speedup": sum(full["ttft_ms"]) / sum(own["ttft_ms"]),
-        "speedup": median(full["ttft_ms"]) / median(own["ttft_ms"]),
-        "speedup_interval": quotient(full["ttft_ms"], own["ttft_ms"], np.median),
+        "stale": round(sum(method["stale"])),
+        "unfused": fmean(method["unfused"]),
+        "encoding": method["encoding"][0],
+        "questions": len(method["kl"]),
+        **{name: fmean(method[name]) for name in (*SCORES, "same", "recomputed_tokens", "rows")},
+        **{f"{name}_change": score_change(method[name], full[name]) for name in SCORES},
+        "cut_short": fmean(reason == "length" for reason in method["finish_reason"]),
+        "cost": sum(method["rows"]) / sum(full["rows"]),
+        "kl": estimate(method["kl"]),
+        "typical_kl": float(geometric_mean(method["kl"])),
+        "median_kl": median(method["kl"]),
+        "ttft_ms": median(method["ttft_ms"]),
+        "ttft_interval": estimate(method["ttft_ms"], np.median),
+        "mean_speedup": sum(full["ttft_ms"]) / sum(method["ttft_ms"]),
+        "speedup": median(full["ttft_ms"]) / median(method["ttft_ms"]),
+        "speedup_interval": quotient(full["ttft_ms"], method["ttft_ms"], np.median),
     }
 
 
-def _against_shuffled(own: _Columns, shuffled: _Columns) -> Line:
+def _against_shuffled(method: _Columns, shuffled: _Columns) -> Line:
     return {
-        "kl_over_shuffled": quotient(own["kl"], shuffled["kl"], geometric_mean),
-        "score_over_shuffled": score_change(own["score"], shuffled["score"]),
+        "kl_over_shuffled": quotient(method["kl"], shuffled["kl"], geometric_mean),
+        "score_over_shuffled": score_change(method["score"], shuffled["score"]),
     }
 
 
-def _against_no_context(own: _Columns, full: _Columns, blind: _Columns) -> Line:
-    needed = [n for n, score in enumerate(full["score"]) if score >= RIGHT > blind["score"][n]]
-    ours, fulls = ([columns["score"][n] for n in needed] for columns in (own, full))
+def _against_no_context(method: _Columns, full: _Columns, no_context: _Columns) -> Line:
+    needed = [n for n, score in enumerate(full["score"]) if score >= RIGHT > no_context["score"][n]]
+    scores, full_scores = ([columns["score"][n] for n in needed] for columns in (method, full))
     return {
-        "score_over_no_context": score_change(own["score"], blind["score"]),
+        "score_over_no_context": score_change(method["score"], no_context["score"]),
         "needed_questions": len(needed),
-        "needed_score": fmean(ours) if needed else None,
-        "needed_score_change": score_change(ours, fulls) if needed else None,
+        "needed_score": fmean(scores) if needed else None,
+        "needed_score_change": score_change(scores, full_scores) if needed else None,
     }
 
 
@@ -97,27 +99,29 @@ def _lines(rows: Sequence[Row]) -> list[Line]:
     groups: dict[tuple[str, float], list[Row]] = defaultdict(list)
     for row in rows:
         groups[row["method"], row["ratio"]].append(row)
-    columns = {key: {name: [row[name] for row in own] for name in own[0]} for key, own in groups.items()}
+    columns = {
+        key: {name: [row[name] for row in group] for name in group[0]} for key, group in groups.items()
+    }
     full, *others = columns.values()
-    shuffled, blind = (columns.get((control.name, control.ratio)) for control in (SHUFFLED, NO_CONTEXT))
+    shuffled, no_context = (columns.get((control.name, control.ratio)) for control in (SHUFFLED, NO_CONTEXT))
     lines = []
-    for (method, ratio), own in columns.items():
-        line = {"method": method, "ratio": ratio, **_against_full(own, full)}
-        if "terms" in own:
-            line |= {"terms": sum(own["terms"]), "terms_lost": sum(map(len, own["terms_lost"]))}
-        compared = own is not full and own is not others[0]
-        line["first_kl_share"] = quotient(others[0]["kl"], own["kl"]) if compared else None
+    for (method, ratio), variant in columns.items():
+        line = {"method": method, "ratio": ratio, **_against_full(variant, full)}
+        if "terms" in variant:
+            line |= {"terms": sum(variant["terms"]), "terms_lost": sum(map(len, variant["terms_lost"]))}
+        compared = variant is not full and variant is not others[0]
+        line["first_kl_share"] = quotient(others[0]["kl"], variant["kl"]) if compared else None
         line["first_typical_kl_share"] = (
-            quotient(others[0]["kl"], own["kl"], geometric_mean) if compared else None
+            quotient(others[0]["kl"], variant["kl"], geometric_mean) if compared else None
         )
-        line |= _against_shuffled(own, shuffled) if shuffled else {}
-        line |= _against_no_context(own, full, blind) if blind else {}
+        line |= _against_shuffled(variant, shuffled) if shuffled else {}
+        line |= _against_no_context(variant, full, no_context) if no_context else {}
         lines.append(line)
     return lines
 
 
 def summarise(rows: Sequence[Row]) -> dict[str, list[Line]]:
-    """By data set, and pooled if there are several. Each list begins with full prefill."""
+    """Summarise each data set, and all pooled if there are several. Each list begins with full prefill."""
     names = dict.fromkeys(row["data"] for row in rows)
     summary = {POOLED: _lines(rows)} if len(names) > 1 else {}
     return summary | {name: _lines([row for row in rows if row["data"] == name]) for name in names}

@@ -29,16 +29,18 @@ from qcfuse_eval.quality.variants import FULL, Variant, Wording
 from qcfuse_kernels.quantise import dtype_name
 
 TENANT = "qcfuse-eval"
-"""Keeps the KV apart from that of the store's own documents."""
+"""This tenant keeps an evaluation's KV apart from that of the store's documents."""
 NO_THINKING = {"enable_thinking": False}
-_OF_STORED_KV = ("kv_dtype", "tier", "equal", "context")
+_FUSION_SETTINGS = ("kv_dtype", "tier", "equal", "context")
 _CALL_TOKENS = 128
 _MAX_SCORED = 128
-"""Of a long gold answer, since each token takes a row as wide as the vocabulary."""
+"""The most tokens of a long gold answer that are scored, since each takes a vocabulary-wide row."""
 
 
 @dataclass(frozen=True)
 class Conditions:
+    """The settings that all trials of an evaluation share."""
+
     max_tokens: int
     system: str | None
     tier: str
@@ -56,14 +58,14 @@ class Conditions:
 
 
 def _rows(generation: Generation) -> float:
-    """What ran before the first token, from the first passage on, and what the method ran after it."""
+    """The tokens computed from the first passage to the first token, plus the method's extra rows."""
     prompt, prefill = generation.request.prompt, generation.prefill
     method_rows = prefill.selection_rows + generation.taken[-1].refreshed_rows
     return len(prompt.tokens) - len(prompt.prefix) - prefill.loaded(prompt) + method_rows
 
 
 class TrialRunner:
-    """A loaded engine, and the trials that have been run on it."""
+    """Runs trials on a loaded engine and journals them. A trial is one question with one variant."""
 
     def __init__(self, runtime: Runtime, journal: Journal, conditions: Conditions) -> None:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
@@ -99,11 +101,10 @@ class TrialRunner:
 
     @contextmanager
     def pool(self, examples: Sequence[Example]) -> Iterator[None]:
-        """Make all their passages known, in a seeded order, so that none gets its company from its prompt."""
+        """Make all passages known in a seeded order, so that none gets a template primer from its prompt."""
         runtime = self._runtime
-        passages = list(
-            {render(own): own for e in examples if not self._finds(e) for own in e.passages}.values()
-        )
+        given = (p for example in examples if not self._uses_find_mode(example) for p in example.passages)
+        passages = list({render(passage): passage for passage in given}.values())
         random.Random(0).shuffle(passages)
         runtime.finder.add(runtime.prompts.chunks(passages, TENANT), TENANT, "")
         try:
@@ -113,7 +114,7 @@ class TrialRunner:
                 runtime.forget(passages, TENANT)
 
     def run(self, example: Example, fused: Sequence[Variant]) -> list[Row]:
-        """Full prefill's row and then each variant's, running only what the journal lacks."""
+        """Return full prefill's row and then each variant's, running only what the journal lacks."""
         journal, question = self._journal, self._question_key(example)
         is_long = self._conditions.answers == "long"
         keys = [self._key(question, variant) for variant in fused]
@@ -123,7 +124,9 @@ class TrialRunner:
             row, reference = self._trial(example, FULL)
             journal.put_reference(question, reference)
             journal.put(question, row | {"kl": 0.0})
-        for variant in (variant for _, variant in due if variant.selector and not self._finds(example)):
+        for variant in (
+            variant for _, variant in due if variant.selector and not self._uses_find_mode(example)
+        ):
             self._prepare(example, variant)
         turn = int(question, 16) % max(1, len(due))  # So that no method always goes first.
         for key, variant in due[turn:] + due[:turn]:
@@ -150,7 +153,7 @@ class TrialRunner:
         ]
 
     def query(self, example: Example, variant: Variant) -> Query:
-        passages, finds = variant.passages(example), self._finds(example)
+        passages, finds = variant.passages(example), self._uses_find_mode(example)
         options: dict[str, Any] = {"context": "find"} if finds else {"passages": passages}
         sampling: dict[str, Any] = {"seed": 0} if self._conditions.temperature else {}
         if example.tools:
@@ -175,7 +178,7 @@ class TrialRunner:
             temperature=self._conditions.temperature,
         )
 
-    def _finds(self, example: Example) -> bool:
+    def _uses_find_mode(self, example: Example) -> bool:
         return self._conditions.context == "find" or bool(example.known or example.tools)
 
     @staticmethod
@@ -190,7 +193,7 @@ class TrialRunner:
 
     def _question_key(self, example: Example) -> str:
         prompt = self._prompt(query := self.query(example, FULL))
-        settings = {name: value for name, value in self.settings.items() if name not in _OF_STORED_KV}
+        settings = {name: value for name, value in self.settings.items() if name not in _FUSION_SETTINGS}
         starts, known = [span.start for span in prompt.spans], map(render, example.known)
         return digest(json.dumps(settings), prompt.tokens, starts, query.scored, *known)
 
@@ -204,11 +207,11 @@ class TrialRunner:
             self._runtime.profile.critical_layers,
             correction_digest(self._runtime.profile.correction_for(variant.selector)),
             repr(variant.ratio) + " by default" * variant.by_default,
-            *(self.settings[name] for name in _OF_STORED_KV),
+            *(self.settings[name] for name in _FUSION_SETTINGS),
         )
 
     def _prepare(self, example: Example, variant: Variant) -> None:
-        """The offline step: KV on disk and, where it can be arranged, anchors in memory."""
+        """Precompute the example's KV and, if the engine is in this process, load its anchors into memory."""
         runtime, engine = self._runtime, self._runtime.engine
         assert variant.selector is not None
         runtime.precompute(example.passages, lambda passage: passage, variant.selector, TENANT)
@@ -216,12 +219,12 @@ class TrialRunner:
             chunks = runtime.chunks(example.passages, TENANT, "")
             engine.chunks.load_anchors(chunks, runtime.encode_params(variant.selector, TENANT, ""))
 
-    def _may_be_prefilled(self, query: Query) -> bool:
+    def _may_fall_back(self, query: Query) -> bool:
         request, _ = self._runtime.request(query, Trace())
         return len(request.forced_positions) > MAX_FORCED_SHARE * len(request.prompt.context)
 
     def _make_known(self, example: Example, query: Query) -> None:
-        """The offline step for a trial that has a salt of its own, since it may leave exact KV behind."""
+        """Precompute under a trial's new salt, which it has because it may leave exact KV behind."""
         runtime, known = self._runtime, self._known(example)
         if not example.tools:
             runtime.precompute(known, lambda passage: passage, query.method, TENANT, query.salt)
@@ -233,13 +236,13 @@ class TrialRunner:
             runtime.finder.find(self._prompt(earlier), TENANT, query.salt, lambda _: None, wait=True)
 
     def _cache_prefix(self, query: Query) -> None:
-        """So that no method pays for the system prompt or earlier turns, as none would in a service."""
+        """Prefill the system prompt and earlier turns, so that no method pays for them, as in a service."""
         self._runtime.generate(
             replace(query, passages=[Source("-")], method="full", max_tokens=1, scored=())
         ).finish()
 
     def _within_cost(self, query: Query) -> Query:
-        """With the ratio at which all its rows, those of selection too, come to its share of full's."""
+        """Lower the ratio until all the rows, selection included, are that share of full prefill's."""
 
         def rows_at(ratio: float) -> tuple[float, Prompt]:
             generation = self._runtime.generate(replace(query, ratio=ratio, max_tokens=1, scored=()))
@@ -248,14 +251,14 @@ class TrialRunner:
 
         share = query.ratio or 0.0
         rows, prompt = rows_at(share)
-        least = 1 / len(prompt.context)
-        slope = (rows - rows_at(least)[0]) / (share - least) if share > least else 0
+        min_ratio = 1 / len(prompt.context)
+        slope = (rows - rows_at(min_ratio)[0]) / (share - min_ratio) if share > min_ratio else 0
         excess = rows - share * (len(prompt.tokens) - len(prompt.prefix))
         return replace(query, ratio=min(max(share - excess / slope, 0), 1)) if slope else query
 
     def ask(self, example: Example, variant: Variant, top_logprobs: int) -> Generation:
-        """As a trial does, but for the caller to look into."""
-        if variant.selector and not self._finds(example):
+        """Run a trial without saving it, and return its generation for the caller to inspect."""
+        if variant.selector and not self._uses_find_mode(example):
             self._prepare(example, variant)
         (generation := self._generate(example, variant, top_logprobs)).finish()
         return generation
@@ -265,7 +268,7 @@ class TrialRunner:
             self._runtime.generate(replace(self.query(example, variant), salt=uuid.uuid4().hex)).close()
             self._warm = True
         query = self.query(example, variant)
-        if variant.selector and (self._finds(example) or self._may_be_prefilled(query)):
+        if variant.selector and (self._uses_find_mode(example) or self._may_fall_back(query)):
             query = replace(query, salt=uuid.uuid4().hex)
             self._make_known(example, query)
         elif variant.selector and self._conditions.equal == "cost" and 0 < variant.ratio < 1:

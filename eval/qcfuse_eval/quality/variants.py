@@ -1,4 +1,4 @@
-"""What an evaluation compares: fusion methods at their ratios, full prefill, and two controls."""
+"""What an evaluation compares (methods at their ratios, full prefill, two controls), and how it asks."""
 
 import json
 import random
@@ -16,20 +16,29 @@ from qcfuse.prompt.messages import Message, render
 from qcfuse.request import Ratio
 from qcfuse.types import Passage, Source
 
-# What an evaluation compares: fusion methods at their ratios, full prefill, and two controls.
+_SHORT = {
+    "en": ("Answer in a few words.", "The answer is "),
+    "de": ("Antworte mit wenigen Worten auf Deutsch.", "Die Antwort ist "),
+    "zh": ("请用几个字的中文回答。", "答案是"),
+}
+"""What follows the question, and how the reply is begun. Another language gets the English."""
+_CLOSING = '"'
+_CALL = 'Call one of these tools, as {"name": ..., "arguments": {...}}.'
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One thing to compare: a method at a ratio, a full prefill or a control."""
+
     name: str
     selector: Selector | None
-    """None is an ordinary prefill."""
+    """None stands for a full prefill."""
     ratio: float
     by_default: bool = False
-    """The ratio is not asked for, so that the engine may raise it as it would a user's."""
+    """Whether the request leaves the ratio out, so that the engine may raise it as it would a user's."""
 
     def passages(self, example: Example) -> list[Source]:
-        """The ones that it is shown."""
+        """The passages that this variant is shown. The controls get none, or get them shuffled."""
         passages = [] if self == NO_CONTEXT else list(example.passages)
         draw = random.Random(example.question)
         while self == SHUFFLED and passages == example.passages and any(p != passages[0] for p in passages):
@@ -39,16 +48,16 @@ class Variant:
 
 FULL = Variant("full", None, 1.0)
 SHUFFLED = Variant("shuffled", None, 1.0)
-"""Shows how much the model differs from itself."""
+"""This control shows how much the model differs from itself when the passages change order."""
 NO_CONTEXT = Variant("no-context", None, 0.0)
-"""Shows what the model knows anyway."""
+"""This control shows what the model knows without the passages."""
 CONTROLS = {control.name: control for control in (SHUFFLED, NO_CONTEXT)}
 
 
 def variants(
     profile: ModelProfile, methods: Sequence[tuple[str, float | None]], unregistered: Sequence[Selector] = ()
 ) -> list[Variant]:
-    """The distinct ones among (name, ratio) pairs, with the controls last. None is the profile's ratio."""
+    """Turn (name, ratio) pairs into distinct variants, controls last. None is the profile's ratio."""
     found, by_name = {}, {selector.name: selector for selector in unregistered}
     for name, ratio in methods:
         if name not in CONTROLS and (selector := resolve_method(by_name.get(name, name))) is not None:
@@ -64,19 +73,9 @@ def variants(
     return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]
 
 
-# How a question is put, so that the answer is free or short. It is the same for every method.
-
-_SHORT = {
-    "en": ("Answer in a few words.", "The answer is "),
-    "de": ("Antworte mit wenigen Worten auf Deutsch.", "Die Antwort ist "),
-    "zh": ("请用几个字的中文回答。", "答案是"),
-}
-"""What follows the question, and how the reply is begun. Another language gets the English."""
-_CLOSING = '"'
-_CALL = 'Call one of these tools, as {"name": ..., "arguments": {...}}.'
-
-
 class Wording:
+    """Words the messages of a question, for a free or a short answer. It is the same for every method."""
+
     def __init__(
         self,
         prompts: PromptBuilder,
@@ -94,7 +93,7 @@ class Wording:
         self.end_tokens = prompts.end_tokens | {n for spelled, n in vocabulary.items() if _CLOSING in spelled}
 
     def messages(self, example: Example, pasted: Sequence[Passage] = ()) -> list[Message]:
-        """Passages that are `pasted` stand in the user's message, as an application would put them."""
+        """The messages that ask a question. `pasted` passages go in the user's, as an application's would."""
         instruction, opening = _SHORT.get(example.language, _SHORT["en"])
         asked, opened = example.question, example.opening
         if self._short and not opened:
@@ -108,7 +107,7 @@ class Wording:
         return [*system, *example.history, {"role": "user", "content": asked}, *begun]
 
     def with_tools(self, question: str, tools: Sequence[Any]) -> tuple[list[Message], dict[str, Any]]:
-        """The messages and the template's variables. If it shows no tools, the system prompt lists them."""
+        """The messages and template variables. If the template omits tools, the system prompt lists them."""
         asked, variables = [{"role": "user", "content": question}], {"tools": list(tools)}
         if self._prompts.build(asked, (), variables).tokens != self._prompts.build(asked, (), {}).tokens:
             return asked, variables
