@@ -1,4 +1,4 @@
-"""Encoding missed chunks later: any while the engine is idle, and at once those that will repay it."""
+"""Encoding cache misses in the background: at once if they are likely to be reused, and else when idle."""
 
 import logging
 import threading
@@ -17,42 +17,44 @@ from qcfuse.utils.hashing import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
-
-# How often passages come again, and so whether encoding one will save more than it costs.
-
-_REMEMBERED = 1 << 14
+_MAX_CHUNKS = 4096
+_POLL_S = 0.05
+_IDLE_AFTER_S = 0.25
+"""The engine counts as idle once it has had no request for this long."""
+_MAX_TRACKED_PASSAGES = 1 << 14
 _MAX_SIGHTINGS = 16
-"""Passages that have come more often than this are not told apart."""
+"""Passages that were seen more often than this are counted together."""
 _HALF_LIFE_TOKENS = 10**6
-_BREAK_EVEN = 2
-"""Later uses. One saves less than encoding costs, since a part is recomputed and the question is probed."""
+_BREAK_EVEN_USES = 2
+"""The later uses that repay an encoding. One does not, since each use still probes and recomputes."""
 _PRIOR_TOKENS = 256
-"""It reckons with one more passage that never came again, so that a single one sets no rule."""
+"""The estimate includes one imaginary passage that was never reused, so that one real one sets no rule."""
 
 
 class ReuseEstimator:
-    """It expects of a passage what those did that had come as often. Safe to share between threads.
+    """Estimates how often a passage must be seen before encoding it is likely to pay off. Thread-safe.
 
-    A sighting is a passage's being learned, or its standing in a prompt beyond the cached prefix.
+    A passage seen n times is expected to recur as often as earlier ones did after their nth sighting. It is
+    sighted when it is learned, and whenever it stands in a prompt beyond the cached prefix.
     """
 
     def __init__(self) -> None:
-        self._sightings: LRUCache[Hashable, int] = LRUCache(_REMEMBERED)
+        self._sightings: LRUCache[Hashable, int] = LRUCache(_MAX_TRACKED_PASSAGES)
         self._tokens = np.zeros(_MAX_SIGHTINGS + 1)
-        """Of first sightings, of second ones, and so on. Older ones count for less."""
+        """The tokens of all first sightings, of all second ones, and so on, with exponential decay."""
         self.paying_from = _MAX_SIGHTINGS
-        """A passage with so many sightings is expected to repay its encoding."""
+        """A passage with at least this many sightings is expected to repay its encoding."""
         self._lock = threading.Lock()
 
     def see(self, tokens: Mapping[Hashable, int]) -> None:
-        """Note a sighting of each of these passages, with so many of its tokens."""
+        """Record one sighting of each passage. `tokens` says how many of its tokens were seen."""
         with self._lock:
             self._tokens *= 0.5 ** (sum(tokens.values()) / _HALF_LIFE_TOKENS)
             for name, count in tokens.items():
                 self._sightings[name] = (earlier := self._sightings.get(name, 0)) + 1
                 self._tokens[min(earlier, _MAX_SIGHTINGS)] += count
             later = self._tokens.sum() - self._tokens.cumsum()
-            paying = np.flatnonzero(later[:-1] > _BREAK_EVEN * (self._tokens[:-1] + _PRIOR_TOKENS))
+            paying = np.flatnonzero(later[:-1] > _BREAK_EVEN_USES * (self._tokens[:-1] + _PRIOR_TOKENS))
             self.paying_from = int(paying[0]) + 1 if len(paying) else _MAX_SIGHTINGS
 
     def sightings(self, name: Hashable) -> int:
@@ -60,26 +62,17 @@ class ReuseEstimator:
             return self._sightings.get(name, 0)
 
 
-# Encoding missed chunks later: any while the engine is idle, and at once those that will repay it.
-
-
-_MAX_CHUNKS = 4096
-_POLL_S = 0.05
-_QUIET_S = 0.25
-"""The engine counts as idle once it has had no request for this long."""
-
-
 def name_of(chunk: Chunk, encode_params: EncodeParams) -> tuple[str, str]:
-    """For `ReuseEstimator`, which is to hold none of the text."""
+    """A passage's key in `ReuseEstimator`, which must hold none of its text."""
     return chunk.passage_id, encode_params.namespace
 
 
 def sightings(
     chunks: Sequence[Chunk], encode_params: EncodeParams, spans: Sequence[Span]
 ) -> dict[Hashable, int]:
-    """For `ReuseEstimator`: the spans of a prompt beyond its cached prefix, or else chunks that were just learned.
+    """Count each passage's tokens in `spans`, or else in the newly learned `chunks`, for `ReuseEstimator`.
 
-    The prefix cache ends at a block's edge, and the scrap of a passage that it may leave is no new use.
+    Less than a block is ignored: it may only be what the prefix cache left over at a block's edge.
     """
     tokens = Counter[Hashable]()
     for span in spans or [Span(chunk, 0, 0, len(chunk.tokens)) for chunk in chunks]:
@@ -88,14 +81,14 @@ def sightings(
 
 
 class BackgroundEncoder:
-    """A bounded queue, worked one chunk at a time so that a new request waits for one at most."""
+    """A bounded queue of chunks, encoded one at a time so that a new request waits for one at most."""
 
     def __init__(
         self, encode: Callable[[Sequence[Chunk], EncodeParams], object], busy: Callable[[], bool]
     ) -> None:
-        self._encode, self._busy, self._demand = encode, busy, ReuseEstimator()
+        self._encode, self._busy, self._reuse = encode, busy, ReuseEstimator()
         self._waiting: dict[tuple[Chunk, EncodeParams], int] = {}
-        """Each with its sightings when it was last queued."""
+        """The queue, with each chunk's number of sightings when it was last added."""
         self._lock, self._encoding = threading.Lock(), threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -103,12 +96,12 @@ class BackgroundEncoder:
     def add(self, chunks: Sequence[Chunk], encode_params: EncodeParams, spans: Sequence[Span] = ()) -> None:
         """Queue `chunks`, which are the misses among a request's `spans` or else have just been learned.
 
-        A full queue drops its oldest, which comes back if it is missed again.
+        A full queue drops its oldest chunk, which is queued again at its next miss.
         """
-        self._demand.see(sightings(chunks, encode_params, spans))
+        self._reuse.see(sightings(chunks, encode_params, spans))
         with self._lock:
             self._waiting |= {
-                (own, encode_params): self._demand.sightings(name_of(own, encode_params)) for own in chunks
+                (c, encode_params): self._reuse.sightings(name_of(c, encode_params)) for c in chunks
             }
             for item in list(islice(self._waiting, max(0, len(self._waiting) - _MAX_CHUNKS))):
                 del self._waiting[item]
@@ -117,7 +110,7 @@ class BackgroundEncoder:
                 self._thread.start()
 
     def cancel(self, passage_ids: Iterable[str]) -> None:
-        """Once this returns, none of these passages is queued or being encoded."""
+        """Take these passages out of the queue, and wait for any encoding that is in progress."""
         gone = set(passage_ids)
         with self._encoding, self._lock:
             self._waiting = {item: n for item, n in self._waiting.items() if item[0].passage_id not in gone}
@@ -132,19 +125,19 @@ class BackgroundEncoder:
         while self._has_work():
             if self._busy():
                 last_busy = monotonic()
-            if (item := self._next(is_idle=monotonic() - last_busy >= _QUIET_S)) is None:
+            if (item := self._next(is_idle=monotonic() - last_busy >= _IDLE_AFTER_S)) is None:
                 self._closed.wait(_POLL_S)
                 continue
-            # In a thread that then ends: while its OpenMP team lives, all CPU work in the process is slower.
-            turn = threading.Thread(target=self._encode_one, args=item, name="qcfuse-encode", daemon=False)
-            turn.start()
-            turn.join()
+            # A short-lived thread is used, since its OpenMP team slows all other CPU work while it lives.
+            job = threading.Thread(target=self._encode_one, args=item, name="qcfuse-encode", daemon=False)
+            job.start()
+            job.join()
 
     def _next(self, *, is_idle: bool) -> tuple[Chunk, EncodeParams] | None:
-        """The chunk that has come most often, if it is due."""
+        """The most often seen chunk, if the engine is idle or that chunk is worth encoding at once."""
         with self._lock:
             item, seen = max(self._waiting.items(), key=itemgetter(1), default=(None, 0))
-        return item if is_idle or seen >= self._demand.paying_from else None
+        return item if is_idle or seen >= self._reuse.paying_from else None
 
     def _has_work(self) -> bool:
         with self._lock:

@@ -1,4 +1,4 @@
-"""What an engine offers, and what it answers."""
+"""The interface that the embedded engine and the SGLang engine both implement."""
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -19,52 +19,52 @@ TOO_COMPLEX = "A JSON schema in the request is too complex to follow. Make it sm
 
 
 class Engine(Protocol):
-    """Safe to call from several threads."""
+    """Runs the model on tokenised requests, and owns their cached KV. Thread-safe."""
 
     stored_kv_spec: KVSpec
     """The shape and dtype of stored KV, all ranks together."""
     memory: str
-    """Says how much KV is kept in memory."""
+    """A description, for the user, of how much KV is kept in memory."""
     window: ContextWindow
 
     @property
     def chunks(self) -> ChunkStore | None:
-        """Its KV store, if that is in this process. Measurements look into it."""
+        """The engine's KV store if it is in this process, so that benchmarks can inspect it."""
 
     def generate(self, request: Request, trace: Trace) -> TokenStream:
-        """One step a token, the end token included. Closing it cancels the request."""
+        """Stream one output for each token, the end token too. Closing the stream cancels the request."""
 
     def score(self, request: Request) -> tuple[PrefillInfo | None, Tensor]:
-        """The `Scores` alone. A token that is not among the likeliest may have minus infinity."""
+        """Return the log-probabilities along `request.scored`. Unlikely tokens may get minus infinity."""
 
     def swap_out(self, request: Request, folder: Path) -> bool:
-        """Free a request's memory until its next step, with a file in `folder`. False if it cannot."""
+        """Move a request's KV to a file in `folder` until its next step. Return False if it cannot."""
 
     def inspect(self, request: Request) -> Scored:
         """Run a request only until its method has scored the cached tokens."""
 
     def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
-        """Store the KV of those chunks that lack it, and return how many did."""
+        """Encode and store the chunks that have no KV yet, and return how many there were."""
 
     def encode_later(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
-        """Like `precompute`, when the engine has time."""
+        """Queue the chunks for encoding in the background."""
 
     def forget(self, passage_ids: Sequence[str]) -> int:
-        """Remove these passages' KV, and return the number of entries."""
+        """Remove these passages' KV, and return the number of entries removed."""
 
     def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
-        """Keep nothing that is in the store's log of removals, and no prefix but of these eras."""
+        """Drop the KV of all passages in the store's removal log, and prefixes of other cache epochs."""
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
-        """Whether it has that correction, and that suits its weights."""
+        """Whether the engine has the named correction, and that correction suits its weights."""
 
     def warm_up(self) -> None:
-        """Do now what would slow the first request."""
+        """Do the one-time work that would otherwise slow the first request."""
 
     def check(self) -> None:
-        """Raise `EngineError` unless it can take requests."""
+        """Raise `EngineError` unless the engine can take requests."""
 
     def require_alive(self) -> None:
-        """Raise `EngineError` if it has stopped, and nothing will bring it back."""
+        """Raise `EngineError` if the engine has stopped for good."""
 
     def close(self) -> None: ...

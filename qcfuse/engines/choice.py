@@ -1,4 +1,4 @@
-"""Which engine runs the model, and whether it runs in this process. Imports no torch."""
+"""Choosing and opening an engine. Importing this module does not import torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EngineChoice:
+    """The engine that the user asked for. SGLang is reached at `url`, or else launched with `arguments`."""
+
     name: str = "transformers"
     url: str | None = None
     arguments: Sequence[str] = ()
@@ -30,7 +32,7 @@ class EngineChoice:
 
     @property
     def in_process(self) -> bool:
-        """If so, its work takes the caller's threads and device. Otherwise the caller only waits for it."""
+        """Whether the model runs in this process, and so uses the caller's threads and device."""
         return self.name == "transformers"
 
     def open(
@@ -43,18 +45,18 @@ class EngineChoice:
         tokenizer: "Tokenizer",
         tiers: bool,
     ) -> "Engine":
-        """Without `tiers`, KV is kept in no memory tier, whatever the settings say."""
+        """Open the engine. `tiers=False` turns the KV memory tiers off, whatever the settings say."""
         from qcfuse.engines.embedded.engine import EmbeddedEngine
         from qcfuse.engines.embedded.model import TransformersModel
         from qcfuse.engines.sglang.client import SGLangEngine
         from qcfuse.engines.sglang.launch import launch
 
-        in_force = settings if tiers else settings.overridden(cpu_budget=0, device_budget=0)
+        effective = settings if tiers else settings.overridden(cpu_budget=0, device_budget=0)
         if self.in_process:
             model = TransformersModel.load(spec, device, dtype)
-            folder.save(settings)  # Its KV needs a store to go into.
-            return EmbeddedEngine.open(spec, model, folder, in_force, tokenizer)
+            folder.save(settings)  # The store must exist before KV is written to it.
+            return EmbeddedEngine.open(spec, model, folder, effective, tokenizer)
         if self.url:
             return SGLangEngine.connect(self.url, spec)
-        launched = launch(spec, folder.path, in_force, device, dtype, self.arguments)
+        launched = launch(spec, folder.path, effective, device, dtype, self.arguments)
         return SGLangEngine.connect(launched.url, spec, launched)

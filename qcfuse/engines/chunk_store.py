@@ -1,4 +1,4 @@
-"""The KV entries of one request: finding them, encoding the missing, and dropping the damaged."""
+"""Finding and encoding KV entries: `ChunkStore` for a whole model, and `PinnedEntries` for one request."""
 
 import logging
 import random
@@ -31,15 +31,12 @@ from qcfuse_kernels.quantise import pack
 log = logging.getLogger(__name__)
 
 
-# One model's view of the KV cache: naming entries, finding them, and encoding those that are missing.
-
-
 _BATCH_TOKENS = 1024
-_OPENS_A_THREAD = 16
+_OPENS_PER_THREAD = 16
 
 
 def warn_if_not_kept(written: Future[Any]) -> None:
-    """For a write that nobody waits for."""
+    """Log a warning if this write fails, since nobody waits for its result."""
 
     def warn(_: object) -> None:
         if error := written.exception():
@@ -49,7 +46,7 @@ def warn_if_not_kept(written: Future[Any]) -> None:
 
 
 def batches(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[list[Chunk]]:
-    """Runs of chunks with at most `tokens` in all. A longer chunk goes alone."""
+    """Group consecutive chunks into batches of at most `tokens` tokens. A longer chunk goes alone."""
     batch: list[Chunk] = []
     size = 0
     for chunk in chunks:
@@ -63,7 +60,10 @@ def batches(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[li
 
 
 class ChunkStore:
-    """With several ranks, all must make the same calls. Waits for the disk go through a guard."""
+    """One model's view of the KV cache. It names the chunks' entries, finds them, and encodes new ones.
+
+    Under tensor parallelism all ranks must make the same calls. Waits for the disk use an `IODeadline`.
+    """
 
     def __init__(self, model: Model, cache: KVCache, fingerprint: str, kv_dtype: torch.dtype) -> None:
         self.model, self.cache, self.fingerprint = model, cache, fingerprint
@@ -73,6 +73,7 @@ class ChunkStore:
         self._primed = lru_cache(4)(partial(prime, model))
 
     def spec(self, chunk: Chunk, encode_params: EncodeParams) -> EntrySpec:
+        """The name and shape of the chunk's entry. The name hashes everything that affects its KV."""
         anchors = anchor_count(len(chunk.tokens), encode_params.anchor_share)
         content = digest(
             self._identity,
@@ -86,6 +87,7 @@ class ChunkStore:
         return EntrySpec(f"{chunk.passage_id}-{content}", self.kv_spec, len(chunk.tokens), anchors)
 
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it. Every rank must call this at the same point."""
         return (self.model.mean_over_ranks(torch.tensor(flags, dtype=torch.float32)) > 0).tolist()
 
     def find(
@@ -96,43 +98,42 @@ class ChunkStore:
         *,
         serving: bool = False,
     ) -> dict[Chunk, Entry]:
-        """The entries that every rank has: on disk or, when `serving` a request, in any tier."""
+        """Return the entries that every rank has. Memory tiers count only when `serving` a request."""
         cache, specs = self.cache, {chunk: self.spec(chunk, encode_params) for chunk in chunks}
         opened: dict[Chunk, Entry | None] = {c: cache.hold(s) if serving else None for c, s in specs.items()}
-        # A few to a thread, since waking one costs more than opening a file.
+        # Each thread opens several files, since waking a thread costs more than opening a file.
         absent, threads = [chunk for chunk in specs if not opened[chunk]], cache.readers.threads[DISK]
-        shares = [absent[start : start + _OPENS_A_THREAD] for start in range(0, len(absent), _OPENS_A_THREAD)]
-        for work in [
-            threads.submit(lambda own: {c: cache.open(specs[c]) for c in own}, own) for own in shares
+        groups = [absent[i : i + _OPENS_PER_THREAD] for i in range(0, len(absent), _OPENS_PER_THREAD)]
+        for future in [
+            threads.submit(lambda group: {c: cache.open(specs[c]) for c in group}, group) for group in groups
         ]:
-            opened |= io_deadline.wait(work) or {}
+            opened |= io_deadline.wait(future) or {}
         if serving:
             cache.served(entry.spec for entry in opened.values() if entry)
         missing = self.on_any_rank([entry is None for entry in opened.values()])
         return {c: e for (c, e), gone in zip(opened.items(), missing, strict=True) if e and not gone}
 
     def load_anchors(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
-        """Into memory, where a first request would otherwise bring them."""
+        """Read the chunks' anchors into memory now, so that the first request does not have to."""
         for entry in self.find(chunks, encode_params, IODeadline()).values():
             self.cache.keep_anchors(entry.spec.name, entry.read_anchors(self.kv_spec.layers))
 
     def encode(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> list[MemoryEntry]:
+        """Compute the chunks' entries, in order, without storing them."""
         entries: dict[Chunk, MemoryEntry] = {}
         for template_primer in dict.fromkeys(map(encode_params.chunk_primer, chunks)):
-            kin = [chunk for chunk in chunks if encode_params.chunk_primer(chunk) == template_primer]
-            entries.update(zip(kin, self._encode_kin(kin, encode_params), strict=True))
+            group = [chunk for chunk in chunks if encode_params.chunk_primer(chunk) == template_primer]
+            entries.update(zip(group, self._encode_group(group, encode_params), strict=True))
         return [entries[chunk] for chunk in chunks]
 
     @torch.inference_mode()
-    def _encode_kin(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> list[MemoryEntry]:
-        """They have one company. Keys are moved back, so that every entry starts where the primer ends."""
+    def _encode_group(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> list[MemoryEntry]:
+        """Encode chunks with one template primer, and shift their keys back to the plain primer's end."""
         primed, template_primer = self._primed(encode_params.primer), encode_params.chunk_primer(chunks[0])
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
         watch = (
-            (lambda _, own: queries.append(own.clone()))
-            if encode_params.anchor_rule in NEED_QUERIES
-            else None
+            (lambda _, q: queries.append(q.clone())) if encode_params.anchor_rule in NEED_QUERIES else None
         )
         method, adapter = encode_params.method, None
         if method and method.encode_adapter:
@@ -144,7 +145,7 @@ class ChunkStore:
             watch,
             adapter,
         )
-        by_chunk = [layer.split([len(own) for own in tokens]) for layer in queries]
+        by_chunk = [layer.split([len(ids) for ids in tokens]) for layer in queries]
         entries = []
         for index, (chunk, (exact, summary)) in enumerate(zip(chunks, encoded, strict=True)):
             shaped, scores = shape_entry(method, self.model, exact)
@@ -157,10 +158,10 @@ class ChunkStore:
                     self.model, torch.full([len(chunk.tokens)], -len(template_primer))
                 ).moved(shaped)
             packed = (
-                pack(own, self.kv_spec.dtype, quant_scales_of(self.model, slice(None), half))
-                for half, own in enumerate(shaped)
+                pack(tensor, self.kv_spec.dtype, quant_scales_of(self.model, slice(None), half))
+                for half, tensor in enumerate(shaped)
             )
-            kv = KV(*(own.cpu().contiguous() for own in packed))
+            kv = KV(*(tensor.cpu().contiguous() for tensor in packed))
             anchors = choose_anchors(scores, kv, encode_params.anchor_share)
             summary = None if summary is None else summary.to("cpu", self.kv_spec.summary_dtype)
             entries.append(MemoryEntry(self.spec(chunk, encode_params), kv, anchors, summary))
@@ -173,7 +174,7 @@ class ChunkStore:
     def precompute(
         self, chunks: Sequence[Chunk], encode_params: EncodeParams, io_deadline: IODeadline
     ) -> Future[int]:
-        """Encode the chunks that lack KV. The result, which comes once it is written, is how many did."""
+        """Encode and store the chunks that lack KV. The future gives their number once they are written."""
         count, writes = 0, []
         for batch in batches(list(dict.fromkeys(chunks))):
             found = self.find(batch, encode_params, io_deadline)
@@ -184,22 +185,20 @@ class ChunkStore:
         return when_all([*writes, self.cache.flush()], lambda: count)
 
     def check(self, io_deadline: IODeadline) -> None:
-        """Raise on every rank, if the guard of any has seen a failure."""
+        """Raise on every rank if the `io_deadline` of any rank has recorded a failure."""
         if self.on_any_rank([io_deadline.failure is not None])[0]:
             raise io_deadline.failure or StoreError("the KV store of another rank failed")
 
 
-# The KV entries of one request: finding them, encoding the missing, and dropping the damaged.
-
-
-def _body(span: PlacedEntry) -> PlacedEntry | None:
+def _summarised_part(span: PlacedEntry) -> PlacedEntry | None:
+    """The part of a hybrid model's span that its entry's summary can stand for, if there is one."""
     rows = summarised(span.rows, span.entry.spec.tokens)
     return PlacedEntry(span.entry, rows, span.start + rows.start - span.rows.start) if rows else None
 
 
 @dataclass(frozen=True)
 class PinnedEntries:
-    """The entries stay readable while it lives, whatever is evicted."""
+    """The KV entries of one request. They stay readable while this object lives, even if evicted."""
 
     _store: ChunkStore
     _prompt: Prompt
@@ -207,21 +206,16 @@ class PinnedEntries:
     _io_deadline: IODeadline
     _entries: dict[Chunk, Entry]
     _tiers: dict[Chunk, str]
-    """Of the hits."""
+    """The tier in which each cache hit was found."""
 
     @classmethod
     def take(
         cls, store: ChunkStore, prompt: Prompt, encode_params: EncodeParams, io_deadline: IODeadline
     ) -> "PinnedEntries":
+        """Look up the prompt's chunks, and pin the entries that are found."""
         entries = store.find(prompt.chunks, encode_params, io_deadline, serving=True)
-        return cls(
-            store,
-            prompt,
-            encode_params,
-            io_deadline,
-            entries,
-            {chunk: own.tier for chunk, own in entries.items()},
-        )
+        tiers = {chunk: entry.tier for chunk, entry in entries.items()}
+        return cls(store, prompt, encode_params, io_deadline, entries, tiers)
 
     @property
     def missing(self) -> list[Chunk]:
@@ -234,15 +228,16 @@ class PinnedEntries:
 
     @property
     def placed(self) -> list[PlacedEntry]:
+        """The prompt's spans that have an entry, each with its rows and its position in the prompt."""
         placed = [
             PlacedEntry(entry, range(span.first, span.first + span.length), span.start)
             for span in self._prompt.spans
             if (entry := self._entries.get(span.chunk))
         ]
-        return list(filter(None, map(_body, placed))) if self._store.model.is_hybrid else placed
+        return list(filter(None, map(_summarised_part, placed))) if self._store.model.is_hybrid else placed
 
     def to_encode_later(self) -> list[Chunk]:
-        """Ask once for a request, since it counts the misses."""
+        """The missing chunks that the cache admits. Call it once per request, since it counts the misses."""
         return [
             chunk
             for chunk in self.missing
@@ -256,19 +251,19 @@ class PinnedEntries:
             warn_if_not_kept(self._store.cache.put(entries))
 
     def drop_damaged(self, first: Exception | None) -> None:
-        """Turn `first` into a miss, and any other damaged entry, so that one restart is enough."""
-        damaged = []
+        """Drop the entry that the error `first` names and all other corrupt ones, so one retry suffices."""
+        corrupt = []
         for entry in self._entries.values():
             try:
                 if isinstance(first, DamagedEntry) and entry.spec.name == first.name:
                     raise first
                 if isinstance(entry, StoredEntry):
                     entry.verify()
-                damaged.append(False)
-            except DamagedEntry as damage:
-                self._store.cache.discard(damage)
-                damaged.append(True)
-        for chunk, gone in zip(list(self._entries), self._store.on_any_rank(damaged), strict=True):
+                corrupt.append(False)
+            except DamagedEntry as error:
+                self._store.cache.discard(error)
+                corrupt.append(True)
+        for chunk, gone in zip(list(self._entries), self._store.on_any_rank(corrupt), strict=True):
             if gone:
                 del self._entries[chunk]
                 self._tiers.pop(chunk, None)
@@ -277,7 +272,7 @@ class PinnedEntries:
         return KVLoader(spans, len(self._encode_params.primer), self._store.cache, self._io_deadline, trace)
 
     def sample_reads(self) -> None:
-        """Start reading one layer's keys, so that the rate of a disk that is not being used stays known."""
+        """Start reading one layer's keys, so that the planner still knows the speed of an unused disk."""
         if self._store.cache.readers.idle and (
             files := [s for s in self.placed if isinstance(s.entry, StoredEntry)]
         ):

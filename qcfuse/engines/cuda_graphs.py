@@ -1,8 +1,8 @@
-"""Replaying a model's passes from CUDA graphs, on either engine.
+"""Replaying a model's forward passes from CUDA graphs, on either engine.
 
-A GPU computes a few hundred rows sooner than Python can launch their operations. So a pass is captured in
+A GPU computes a few hundred rows faster than Python can launch their kernels. So a pass is captured in
 segments, each from one layer's attention to the next, for a few sizes to which the rows are padded. Attention
-itself stays outside of the graphs, and so can be any function.
+itself stays outside the graphs, and so can be any function.
 """
 
 import gc
@@ -22,16 +22,16 @@ from qcfuse.fusion.interface import KV, AttentionFn, ForwardOptions
 log = logging.getLogger(__name__)
 
 Run = Callable[[Tensor, Tensor, AttentionFn], Tensor | None]
-"""An eager pass, as in `Model.run`."""
+"""An eager forward pass, with the signature of `Model.run`."""
 
 BUCKETS = (1, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 2049, 128))
-"""The numbers of rows that are captured. With more rows than these, the device is slower than the host."""
+"""The row counts that are captured. Beyond the largest, the device is the bottleneck and not the host."""
 _CHECKED_ROWS = 32
 _TOLERANCE = 0.02
 
 
 class _Buffers(NamedTuple):
-    """What a layer's attention reads and writes. Layers of one shape share them."""
+    """The static inputs and output of a layer's attention. Layers of the same shape share them."""
 
     queries: Tensor
     keys: Tensor
@@ -39,13 +39,13 @@ class _Buffers(NamedTuple):
     attended: Tensor
 
 
-def _stand_in(_: int, queries: Tensor, __: KV) -> Tensor:
+def _dummy_attention(_: int, queries: Tensor, __: KV) -> Tensor:
     return queries
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
-    """Within a capture, a wait for the device would fail in a way that CUDA does not recover from well."""
+def _forbid_syncs() -> Iterator[None]:
+    """Make a device sync raise. Within a capture it would fail in a way that CUDA recovers from badly."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
@@ -56,15 +56,15 @@ def _refusing_waits() -> Iterator[None]:
 
 
 class Graphs:
-    """All sizes share their inputs, outputs and memory, so only one pass may run at a time."""
+    """The captured graphs of one model. All sizes share their memory, so only one pass may run at a time."""
 
     def __init__(self, run: Run, device: torch.device) -> None:
         self._tokens, self._positions = torch.zeros(2, BUCKETS[-1], dtype=torch.int64, device=device)
         self._buffers: list[_Buffers] = []
-        self._shapes: list[int] = []
-        """Which of the buffers each layer has."""
+        self._buffer_index: list[int] = []
+        """For each layer, the index of its buffers in `_buffers`."""
         self._pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        gc.collect()  # Freeing another model's graphs would end a capture.
+        gc.collect()  # Freeing another model's graphs would abort a capture.
         stream.wait_stream(torch.cuda.current_stream(device))
         try:
             with torch.cuda.stream(stream):
@@ -77,16 +77,16 @@ class Graphs:
             stream.synchronize()
 
     def _allocate(self, _: int, queries: Tensor, fresh: KV) -> Tensor:
-        parts, known = (queries, *fresh, queries), [[t.shape[1:] for t in own] for own in self._buffers]
+        parts, known = (queries, *fresh, queries), [[t.shape[1:] for t in buffer] for buffer in self._buffers]
         if (shape := [part.shape[1:] for part in parts]) not in known:
             self._buffers.append(_Buffers(*(part.new_zeros(BUCKETS[-1], *part.shape[1:]) for part in parts)))
-        self._shapes.append([*known, shape].index(shape))
+        self._buffer_index.append([*known, shape].index(shape))
         return queries
 
     def _views(self, rows: int) -> list[_Buffers]:
-        """For each layer."""
-        views = [_Buffers(*(whole[:rows] for whole in own)) for own in self._buffers]
-        return [views[shape] for shape in self._shapes]
+        """Each layer's buffers, cut to `rows` rows."""
+        views = [_Buffers(*(whole[:rows] for whole in buffers)) for buffers in self._buffers]
+        return [views[shape] for shape in self._buffer_index]
 
     def _capture(self, run: Run, rows: int) -> list[torch.cuda.CUDAGraph]:
         segments, views, inputs = [], self._views(rows), (self._tokens[:rows], self._positions[:rows])
@@ -102,8 +102,8 @@ class Graphs:
             begin()
             return views[layer].attended
 
-        with _refusing_waits():  # Libraries choose and compile their kernels for a size at its first pass.
-            run(*inputs, _stand_in)
+        with _forbid_syncs():  # Warm up: libraries choose and compile kernels at a size's first pass.
+            run(*inputs, _dummy_attention)
         begin()
         try:
             hidden = run(*inputs, attend)
@@ -115,38 +115,38 @@ class Graphs:
 
     @staticmethod
     def serve(rows: int, forward_options: ForwardOptions | None) -> bool:
-        """Whether such a pass can be replayed. It then spares no row a layer's MLP."""
+        """Whether such a pass can be replayed. A replay runs each MLP on all rows, even unwanted ones."""
         return rows <= BUCKETS[-1] and not (forward_options and forward_options.adapters)
 
     def replay(self, tokens: Tensor, positions: Tensor, attend: AttentionFn) -> Tensor | None:
-        """As in `Model.run`."""
+        """Run a pass from the graphs, with the same arguments and result as `Model.run`."""
         rows = len(tokens)
         *segments, last = self._segments[padded := BUCKETS[bisect_left(BUCKETS, rows)]]
         self._tokens[:rows], self._positions[:rows] = tokens, positions
         if rows < padded:  # So that nothing of another request stays in the padding.
-            for whole in (self._tokens, self._positions, *(own.attended for own in self._buffers)):
+            for whole in (self._tokens, self._positions, *(b.attended for b in self._buffers)):
                 whole[rows:padded].zero_()
-        for layer, (segment, own) in enumerate(zip(segments, self._views(rows), strict=True)):
+        for layer, (segment, buffers) in enumerate(zip(segments, self._views(rows), strict=True)):
             segment.replay()
-            if (attended := attend(layer, own.queries, KV(own.keys, own.values))) is None:
+            if (attended := attend(layer, buffers.queries, KV(buffers.keys, buffers.values))) is None:
                 return None
-            own.attended.copy_(attended)
+            buffers.attended.copy_(attended)
         last.replay()
         return self._hidden[:rows].clone()
 
 
 @torch.inference_mode()
 def capture(run: Run, device: torch.device) -> Graphs | None:
-    """None without a GPU, or with a warning if a replay fails to give what the eager pass does."""
+    """Capture the graphs. Return None without a GPU, or with a warning if capturing or its check fails."""
     if device.type != "cuda" or os.environ.get("QCFUSE_GRAPHS") == "off":
         return None
     try:
         with torch.cuda.device(device):
             graphs, rows = Graphs(run, device), torch.arange(_CHECKED_ROWS, device=device)
-            eager, replayed = (own(rows, 3 * rows, _stand_in) for own in (run, graphs.replay))
+            eager, replayed = (fn(rows, 3 * rows, _dummy_attention) for fn in (run, graphs.replay))
         assert eager is not None and replayed is not None
-        if not (share := float((replayed - eager).float().norm() / eager.float().norm())) <= _TOLERANCE:
-            raise RuntimeError(f"their result differs from the eager pass's by {share:.0%}")
+        if not (deviation := float((replayed - eager).float().norm() / eager.float().norm())) <= _TOLERANCE:
+            raise RuntimeError(f"their result differs from the eager pass's by {deviation:.0%}")
     except Exception as error:  # The code of a model that we do not know can fail in any way.
         log.warning("QCFuse runs this model without CUDA graphs, so short passes are slower: %.200s", error)
         return None

@@ -1,4 +1,4 @@
-"""Carrying out a pass's `ForwardOptions`, with hooks on the modules of either engine's model."""
+"""Applying a pass's `ForwardOptions` through PyTorch hooks on the modules of either engine's model."""
 
 import re
 from collections.abc import Container, Iterator, Mapping
@@ -15,15 +15,15 @@ from qcfuse.fusion.interface import ForwardOptions, LoRAAdapter
 Place = tuple[int, str]
 """A layer's number, and a module's name within it."""
 
-_PLACE = re.compile(r"(?:.*\.)?layers\.(\d+)\.(.+)")
+_MODULE_PATH = re.compile(r"(?:.*\.)?layers\.(\d+)\.(.+)")
 _MLPS = ("shared_mlp", "mlp")
-_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-"""SGLang has one module for several of Transformers'."""
+_MERGED_PROJECTIONS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+"""SGLang merges several of Transformers' linear layers into one module."""
 
 
 @contextmanager
 def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
-    """Within it, `mlp` runs on the `wanted` rows, and gives zeros for the others."""
+    """Within this context, `mlp` computes only the `wanted` rows, and gives zeros for the others."""
     shapes: list[Size] = []
 
     def gather(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -35,7 +35,7 @@ def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
     def scatter(_: nn.Module, __: Any, output: Any) -> Any:
         if not shapes:
             return output
-        rows, *others = output if isinstance(output, tuple) else [output]  # Some add their router's scores.
+        rows, *others = output if isinstance(output, tuple) else [output]  # An MoE may add router scores.
         whole = rows.new_zeros(shapes.pop()).index_copy_(-2, wanted, rows)
         return (whole, *others) if others else whole
 
@@ -45,18 +45,21 @@ def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Layers:
+    """The modules of a model's decoder layers, by layer number and name, ready to be hooked."""
+
     modules: Mapping[Place, nn.Module]
     count: int
     narrowed: Container[int]
-    """Those whose MLP may be given only some of the rows. Sparing the rest only saves time."""
+    """The layers whose MLP may be run on only the wanted rows. Skipping the others only saves time."""
 
     @classmethod
     def of(cls, model: nn.Module, count: int, narrowed: Container[int]) -> "Layers":
-        named = ((_PLACE.fullmatch(name), module) for name, module in model.named_modules())
+        named = ((_MODULE_PATH.fullmatch(name), module) for name, module in model.named_modules())
         return cls({(int(place[1]), place[2]): module for place, module in named if place}, count, narrowed)
 
     @contextmanager
     def tailored(self, forward_options: ForwardOptions | None) -> Iterator[None]:
+        """Within this context, the MLPs skip unwanted rows and the options' LoRA adapters are applied."""
         wanted, adapters, _ = forward_options or ForwardOptions()
         unused: dict[Place, LoRAAdapter] = {}
         with ExitStack() as hooks:
@@ -68,28 +71,28 @@ class Layers:
                 for place in adapter.weights:
                     module, columns = self._linear(adapter, place)
                     gates = [gate, *([gate[wanted[place[0]]]] if place[0] in wanted else [])]
-                    add = partial(_add, adapter, place, columns, gates, unused)
+                    add = partial(_add_lora, adapter, place, columns, gates, unused)
                     hooks.enter_context(module.register_forward_hook(add))
                     if place[0] < self.count - 1:  # A pass may stop within the last layer.
                         unused[place] = adapter
             yield
         for place, adapter in unused.items():
-            raise _misfit(adapter, place, "which this engine computes without calling it")
+            raise _adapter_error(adapter, place, "which this engine computes without calling it")
 
     def _linear(self, adapter: LoRAAdapter, place: Place) -> tuple[nn.Module, slice]:
-        """The module that computes this one's output, and in which of its columns."""
+        """Return the module that computes the linear layer at `place`, and its columns of that output."""
         if place in self.modules:
             return self.modules[place], slice(None)
         parent, _, name = place[1].rpartition(".")
-        for joined, parts in _JOINED.items():
+        for joined, parts in _MERGED_PROJECTIONS.items():
             module: Any = self.modules.get((place[0], f"{parent}.{joined}"))
             if name in parts and (sizes := getattr(module, "output_sizes", None)):
                 start = sum(sizes[: parts.index(name)])
                 return module, slice(start, start + sizes[parts.index(name)])
-        raise _misfit(adapter, place, "which the model lacks")
+        raise _adapter_error(adapter, place, "which the model lacks")
 
 
-def _add(
+def _add_lora(
     adapter: LoRAAdapter,
     place: Place,
     columns: slice,
@@ -99,17 +102,17 @@ def _add(
     arguments: tuple[Any, ...],
     output: Any,
 ) -> None:
-    """`gates` has one for all the rows, and perhaps one for those that a narrowed MLP gets."""
+    """A forward hook that adds LoRA's term. `gates` has a mask for all rows, and perhaps for the wanted."""
     rows, (down, up) = arguments[0], adapter.weights[place]
     result = (output[0] if isinstance(output, tuple) else output)[..., columns]
-    gate = next((own for own in gates if isinstance(rows, Tensor) and len(own) == rows.shape[-2]), None)
+    gate = next((mask for mask in gates if isinstance(rows, Tensor) and len(mask) == rows.shape[-2]), None)
     if gate is None or (rows.shape[-1], result.shape[-1]) != (len(down), up.shape[1]):
-        raise _misfit(adapter, place, "whose input or output has another shape")
+        raise _adapter_error(adapter, place, "whose input or output has another shape")
     result += (rows @ down * gate) @ up
     unused.pop(place, None)
 
 
-def _misfit(adapter: LoRAAdapter, place: Place, why: str) -> RequestError:
+def _adapter_error(adapter: LoRAAdapter, place: Place, why: str) -> RequestError:
     return RequestError(
         f"The adapter of method {adapter.method!r} is for {place[1]} of layer {place[0]}, {why}."
     )

@@ -1,4 +1,4 @@
-"""Holding a CPU model's weights as its matrix products read them. No value changes.
+"""Prepacking a CPU model's weights into the layout that its matrix products read. No value changes.
 
 A pass of few rows otherwise spends much of its time fetching the weights and rearranging them for each
 product. With AVX-512, oneDNN keeps them rearranged. With AVX2, FBGEMM also keeps float32 in half the bytes.
@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from qcfuse.utils.processor import multiplies_bfloat16, release_freed_memory
 
 _ops = torch.ops.quantized
-_HIGHEST_EXPONENT = 15
-"""Of float16. The nearer a matrix is scaled to it, the smaller the weights that keep all their bits."""
+_FLOAT16_MAX_EXPONENT = 15
+"""A matrix is scaled up to this exponent, so that its small weights keep as many bits as possible."""
 _USUAL_ROWS = 256
 _MIN_WEIGHTS = 1 << 16
 """For a smaller matrix, oneDNN takes longer to plan for a new number of rows than it saves."""
 
 
 class PackedLinear(nn.Module, ABC):
+    """A linear layer whose weight is prepacked for this CPU."""
+
     bias: Tensor | None
 
     @abstractmethod
@@ -34,7 +36,7 @@ class PackedLinear(nn.Module, ABC):
     @cached_property
     @torch.inference_mode(False)
     def weight(self) -> Tensor:
-        """Unpacked only for a backward pass, or for a model that reads it."""
+        """The plain weight, unpacked only when a backward pass or the model's code reads it."""
         return self._unpacked()
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ class PackedLinear(nn.Module, ABC):
         return self._product(rows)
 
 
-class _Blocked(PackedLinear):
+class _OneDNNLinear(PackedLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)  # noqa: SLF001
@@ -56,8 +58,8 @@ class _Blocked(PackedLinear):
         return self._packed.to_dense()
 
 
-class _Halved(PackedLinear):
-    """Made from a weight that was multiplied by `scale`, a power of two. It still adds in float32."""
+class _Float16Linear(PackedLinear):
+    """Holds a weight in float16, times `scale`, a power of two. It still accumulates in float32."""
 
     def __init__(self, scaled: Tensor, scale: float, bias: Tensor | None) -> None:
         super().__init__()
@@ -72,32 +74,32 @@ class _Halved(PackedLinear):
 
 
 def blocked(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
-    return _Blocked(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
+    return _OneDNNLinear(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
 
 
 def halved(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
-    """None unless float16 can hold every weight exactly, as it can those of a 16-bit checkpoint."""
-    scale = 2.0 ** (_HIGHEST_EXPONENT - math.frexp(weight.abs().max())[1])
+    """Pack into float16 if that holds every weight exactly, as it does for a 16-bit checkpoint."""
+    scale = 2.0 ** (_FLOAT16_MAX_EXPONENT - math.frexp(weight.abs().max())[1])
     scaled = weight * scale
-    return None if (scaled - scaled.half()).any() else _Halved(scaled, scale, bias)
+    return None if (scaled - scaled.half()).any() else _Float16Linear(scaled, scale, bias)
 
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> PackedLinear | None:
-    """In the way that is quickest on this processor. None if that is to leave it as it is."""
-    single, instructions = weight.dtype == torch.float32, torch.backends.cpu.get_cpu_capability()
+    """Pack a weight in the way that is fastest on this CPU. Return None if it is best left as it is."""
+    is_float32, isa = weight.dtype == torch.float32, torch.backends.cpu.get_cpu_capability()
     if not weight.is_cpu:
         return None
-    if instructions == "AVX512" and torch.backends.mkldnn.is_available():
-        quick = single or (weight.dtype == torch.bfloat16 and multiplies_bfloat16())
-        return blocked(weight, bias) if quick else None
+    if isa == "AVX512" and torch.backends.mkldnn.is_available():
+        is_faster = is_float32 or (weight.dtype == torch.bfloat16 and multiplies_bfloat16())
+        return blocked(weight, bias) if is_faster else None
     # PyTorch is removing its quantised operations.
     has_fbgemm = hasattr(_ops, "linear_prepack_fp16") and torch.backends.quantized.engine in ("x86", "fbgemm")
-    return halved(weight, bias) if instructions == "AVX2" and single and has_fbgemm else None
+    return halved(weight, bias) if isa == "AVX2" and is_float32 and has_fbgemm else None
 
 
 def pack_linears(module: nn.Module) -> None:
-    """Replace each linear layer that can be packed. It goes by name, so that each is freed in its turn."""
-    for name in [name for name, own in module.named_modules() if type(own) is nn.Linear]:
+    """Replace each linear layer that can be packed. Only names are listed, so each is freed at once."""
+    for name in [name for name, child in module.named_modules() if type(child) is nn.Linear]:
         linear = cast(nn.Linear, module.get_submodule(name))
         if packed := pack(linear.weight, linear.bias):
             module.set_submodule(name, packed)

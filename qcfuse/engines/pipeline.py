@@ -1,8 +1,9 @@
 """The path of a fused request, on either engine: look up, probe, select, recompute.
 
-An engine hands over the windows of one forward pass, each as an ordinary prefill would compute it. The
-embedded engine has one window, with the whole prompt. SGLang has a batch, in which a long prompt may
-take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
+An engine calls `Pipeline.run` once for each forward pass, with a `FusionTask` and a `PrefillWindow` for each
+request. The window holds the positions that a full prefill would compute in that pass. On the embedded engine
+one window covers the prompt, while SGLang batches requests and may split a long prompt over several passes.
+All tensor-parallel ranks make the same calls here, and reach the same decisions.
 """
 
 from bisect import bisect_left
@@ -38,19 +39,28 @@ from qcfuse.utils.trace import Trace
 from qcfuse_kernels import uses_triton
 
 T = TypeVar("T")
+Fused = tuple[list[PrefillWindow], Tensor | None]
+"""The result of a fused pass: the windows as they were computed, and their rows' final hidden states."""
 
-
-# A request's way through the pipeline. On SGLang its prefill may take several windows.
+LOOK_ALIKES = "the passages look too much alike to be fused safely"
+MAX_FORCED_SHARE = 0.6
+"""If more than this share of the context tokens is forced, fusing the rest would save nothing."""
+_HOOKS_NEEDING_SCORES = ("correct_kv", "recompute_while_decoding")
+"""A method with one of these hooks scores the tokens even at ratio 0."""
+_SHORT_PREFIX_CPU, _SHORT_PREFIX_GPU = 32, 256
+"""Running this many prefix tokens through the probe's layers costs about as much as a separate pass."""
 
 
 @dataclass(eq=False)
 class FusionTask:
+    """The state of one request in the pipeline. On SGLang it may last for several forward passes."""
+
     request: Request
     trace: Trace
     cached_prefix: int
-    """So many tokens have their KV already. It is fused if the request has `resumed` a chat."""
+    """How many leading tokens the prefix cache supplied. With `resumed`, some of that KV is fused."""
     wanted_from: int
-    """As in `PrefillWindow`."""
+    """The first position whose final hidden state the engine needs, as in `PrefillWindow`."""
     resumed: bool = False
 
     # What the pipeline finds and decides, in that order.
@@ -64,19 +74,19 @@ class FusionTask:
     features: PromptCorrection | None = None
     selection: Selection | None = None
 
-    # How it went.
+    # The outcome.
     fallback_reason: str | None = None
     fused: bool = False
-    """Whether any of its KV in the pool came from the store."""
+    """Whether any of the request's KV in the pool came from the store."""
     repaired: bool = False
-    """If so, its time does not say what such a request costs."""
+    """Whether a corrupt entry forced a retry, which makes the timing useless to the planner."""
     waited_s: float = 0.0
     spared: int = 0
-    """The rows that the engine's scheduler was told it would not compute."""
+    """How many of its rows SGLang's scheduler left out of the batch's token budget."""
 
     @cached_property
     def prompt(self) -> Prompt:
-        """With only the spans that the cached prefix leaves."""
+        """The request's prompt, with only the spans that lie beyond the cached prefix."""
         return self.request.prompt.beyond(self.cached_prefix)
 
     @cached_property
@@ -85,29 +95,29 @@ class FusionTask:
 
     @property
     def adapted(self) -> range:
-        """The positions that the method's row adapter is on for. Ratio 1 stays exact."""
+        """The positions to which the method's row adapter applies. At ratio 1 it is off, to stay exact."""
         selector, prompt = self.request.selector, self.prompt
         is_on = selector and selector.row_adapter and prompt.spans and self.request.ratio.share < 1
         return range(prompt.extent.start, len(prompt.tokens)) if is_on else range(0)
 
     def fall_back(self, reason: str) -> None:
+        """Give up fusion for a full prefill. Only the first reason is kept."""
         self.fallback_reason = self.fallback_reason or reason
 
     def wants(self, positions: range) -> bool:
-        """Whether the KV of any of these positions might differ from an ordinary prefill's."""
+        """Whether fusion might give any of these positions other KV than a full prefill would."""
         extent = self.adapted or self.prompt.extent
         return not self.fallback_reason and positions.start < extent.stop and positions.stop > extent.start
 
     def rows_spared(self, positions: range) -> int:
-        """At least so many of these positions will not run through the model."""
+        """A lower bound on how many of these positions will not run through the model."""
         spans = self.loaded or ()
-        chosen = round(self.ratio * sum(len(span.rows) for span in spans)) + len(
-            self.request.forced_positions
-        )
-        return max(0, sum(len(span.within(positions).rows) for span in spans) - chosen)
+        forced = len(self.request.forced_positions)
+        recomputed = round(self.ratio * sum(len(span.rows) for span in spans)) + forced
+        return max(0, sum(len(span.within(positions).rows) for span in spans) - recomputed)
 
     def record(self, window: PrefillWindow, waited_s: float) -> None:
-        """Note a fused pass that stood, and how long it waited for the disk."""
+        """Record a fused pass that succeeded, and how long it waited for the disk."""
         self.waited_s += waited_s
         rows = window.rows
         self._reused[window.positions.start : window.positions.stop] = True
@@ -116,7 +126,7 @@ class FusionTask:
         self.trace.lap("recompute")
 
     def refresher(self) -> Refresher | None:
-        """For a prefill that is done, if its method recomputes while decoding."""
+        """After the prefill, return a `Refresher` if the method also recomputes while decoding."""
         if not (self.fused and self.request.refreshes):
             return None
         assert self.request.selector and self.source and self.selection and self.selection.scores is not None
@@ -126,6 +136,7 @@ class FusionTask:
         )
 
     def outcome(self) -> PrefillInfo:
+        """Summarise the finished prefill for the request's stats."""
         if not self.fused and not self.resumed:
             self.fall_back("the prefix cache held the passages' exact KV")
         context = as_ids(self.prompt.context)
@@ -142,42 +153,26 @@ class FusionTask:
         )
 
 
-# The path of a fused request, on either engine: look up, probe, select, recompute.
-#
-# An engine hands over the windows of one forward pass, each as an ordinary prefill would compute it. The
-# embedded engine has one window, with the whole prompt. SGLang has a batch, in which a long prompt may
-# take several passes. Tensor-parallel ranks all make the same calls here, and reach the same decisions.
-
-Fused = tuple[list[PrefillWindow], Tensor | None]
-"""The windows as they were computed, and their rows' final hidden states."""
-
-LOOK_ALIKES = "the passages look too much alike to be fused safely"
-MAX_FORCED_SHARE = 0.6
-"""With more than this share of the tokens to compute in any case, fusing the rest would save nothing."""
-_NEED_SCORES = ("correct_kv", "recompute_while_decoding")
-"""A method with one of these hooks scores the tokens even at ratio 0."""
-_MAX_LEAD_ON_A_CPU, _MAX_LEAD_ON_A_GPU = 32, 256
-"""Running so many rows of a prefix through the probe's layers costs about as much as one more pass."""
-
-
-def _probers(prompts: Mapping[FusionTask, CachedPrompt]) -> dict[FusionTask, SharedProbe]:
-    """Requests share a probe if they will ask for the same layers, as far as can be told beforehand."""
-    kinds: list[object] = []
+def _share_probes(prompts: Mapping[FusionTask, CachedPrompt]) -> dict[FusionTask, SharedProbe]:
+    """Give each task a probe, shared between tasks that are expected to ask for the same layers."""
+    keys: list[object] = []
     groups: dict[int, list[FusionTask]] = defaultdict(list)
     for task, prompt in prompts.items():
         request, end = task.request, prompt.question_start + len(prompt.question)
-        alike = request.selector, request.critical_layers, request.correction
-        kinds.append(kind := alike if can_share_a_probe(prompt.model, end) else task)
-        groups[kinds.index(kind)].append(task)
-    probers: dict[FusionTask, SharedProbe] = {}
+        settings = request.selector, request.critical_layers, request.correction
+        keys.append(key := settings if can_share_a_probe(prompt.model, end) else task)
+        groups[keys.index(key)].append(task)
+    probes: dict[FusionTask, SharedProbe] = {}
     for group in groups.values():
         selector = cast(Selector, group[0].request.selector)
-        probers |= dict.fromkeys(group, SharedProbe([prompts[task] for task in group], selector.anchor_rule))
-    return probers
+        probes |= dict.fromkeys(group, SharedProbe([prompts[task] for task in group], selector.anchor_rule))
+    return probes
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Runs fused prefills with one model and its chunk store, and writes their KV into `pool`."""
+
     store: ChunkStore
     corrections: Corrections
     pool: KVPool
@@ -185,9 +180,10 @@ class Pipeline:
     io_deadline: IODeadline
 
     def run(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> Fused | None:
-        """None if any task is not to be fused after all, which leaves the pass to the engine.
+        """Run one fused pass over the `ordinary` windows, which are those of a full prefill.
 
-        The device may still be at work when it returns.
+        Returns None if any task cannot be fused after all, and the engine must then run the pass itself. The
+        device may still be working when this returns.
         """
         fused = self._retry_on_corruption(lambda: self._fuse(ordinary, tasks), tasks)
         for task, window in zip(tasks, fused[0] if fused else (), strict=False):
@@ -195,101 +191,99 @@ class Pipeline:
                 task.record(window, self.io_deadline.waited_s / len(tasks))
         return fused
 
-    def _fuse(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> Fused | None:
-        windows = list(ordinary)
-        due = {at: task for at, task in enumerate(tasks) if task.wants(windows[at].positions)}
-        for task in due.values():
+    def _fuse(self, full_windows: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> Fused | None:
+        windows = list(full_windows)
+        to_fuse = {index: task for index, task in enumerate(tasks) if task.wants(windows[index].positions)}
+        for task in to_fuse.values():  # 1. Look up.
             if task.loaded is None:
                 self._look_up(task, may_encode=True)
-        if not due or not all(task.loaded for task in due.values()):
+        if not to_fuse or not all(task.loaded for task in to_fuse.values()):
             return None
         prompts: dict[FusionTask, CachedPrompt] = {}
-        for at, task in due.items():
+        for index, task in to_fuse.items():
             if task.selection is None:
-                windows[at], prompts[task] = self._begin(task, windows[at])
-        probers = _probers({task: prompt for task, prompt in prompts.items() if task.selection is None})
-        for task, prober in probers.items():
-            task.selection = self._select(task, prompts[task], prober)
-        for at, task in due.items():
-            windows[at] = self._narrow(task, windows[at])
-        if self._failed():
+                windows[index], prompts[task] = self._prepare_probe(task, windows[index])
+        probes = _share_probes({task: prompt for task, prompt in prompts.items() if task.selection is None})
+        for task, probe in probes.items():  # 2. Probe and select.
+            task.selection = self._select(task, prompts[task], probe)
+        for index, task in to_fuse.items():
+            windows[index] = self._plan_window(task, windows[index])
+        if self._any_rank_failed():
             return None
-        for task in due.values():
+        for task in to_fuse.values():
             task.trace.skip()
-        return windows, recompute(
-            self.store.model, self.pool, windows, watch=tasks[min(due)].trace.mark_layer
+        return windows, recompute(  # 3. Recompute.
+            self.store.model, self.pool, windows, watch=tasks[min(to_fuse)].trace.mark_layer
         )
 
     def _look_up(self, task: FusionTask, *, may_encode: bool) -> None:
-        """Set the task's ratio and what it loads, or make it fall back."""
+        """Pin the task's entries, and decide its ratio and which spans to load, or make it fall back."""
         request, prompt = task.request, task.prompt
         task.trace.skip()
         if request.correction:
             task.correction = self.corrections(request.correction, request.encode_params.primer)
         task.ratio = request.ratio.served(len(prompt.context), corrected=bool(task.correction))
-        pinned_entries = task.pinned_entries = task.pinned_entries or PinnedEntries.take(
+        pinned = task.pinned_entries = task.pinned_entries or PinnedEntries.take(
             self.store, prompt, request.encode_params, self.io_deadline
         )
         task.trace.lap("lookup")
-        if self._failed():
+        if self._any_rank_failed():
             return
-        if request.on_miss == "inline" and pinned_entries.missing:
+        if request.on_miss == "inline" and pinned.missing:
             if not may_encode:
                 return
-            pinned_entries.encode_missing()
+            pinned.encode_missing()
             task.trace.lap("encode")
-        doubted = (
-            len(request.forced_positions) - bisect_left(request.forced_positions, task.cached_prefix)
-        ) / len(prompt.context)
-        if doubted > MAX_FORCED_SHARE:
+        forced = request.forced_positions
+        forced_share = (len(forced) - bisect_left(forced, task.cached_prefix)) / len(prompt.context)
+        if forced_share > MAX_FORCED_SHARE:
             task.fall_back(LOOK_ALIKES)
-        elif not pinned_entries.placed:
-            task.fall_back(
-                "no whole passage was cached" if any(pinned_entries.found) else "no passage was cached"
-            )
+        elif not pinned.placed:
+            task.fall_back("no whole passage was cached" if any(pinned.found) else "no passage was cached")
         elif request.on_miss == "inline" or not self.planner.enabled:
-            task.loaded = pinned_entries.placed
+            task.loaded = pinned.placed
         else:
             ranker = task.correction and task.correction.ranker
             depth = max(ranker.layers.tolist() if ranker else request.critical_layers, default=0)
-            share = min(task.ratio + doubted, 1)
+            share = min(task.ratio + forced_share, 1)
             work = Work(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
-            task.decision = self.planner.decide(pinned_entries.placed, work)
+            task.decision = self.planner.decide(pinned.placed, work)
             task.loaded = task.decision.loaded
             if not task.loaded:
                 task.fall_back(task.decision.plan.reason)
-                pinned_entries.sample_reads()
+                pinned.sample_reads()
         task.trace.lap("lookup")
 
-    def _begin(self, task: FusionTask, window: PrefillWindow) -> tuple[PrefillWindow, CachedPrompt]:
-        """Open the cached KV, and select nothing if that is the ratio. Returns what is left of the window.
+    def _prepare_probe(self, task: FusionTask, window: PrefillWindow) -> tuple[PrefillWindow, CachedPrompt]:
+        """Open the task's cached KV for a probe, and return the rest of the window and the probe's input.
 
-        A probe attends to the prefix. A short one runs within the probe and then again with the other rows,
-        which costs less than a pass of its own.
+        If the ratio selects no token, the selection is set here and no probe runs. The probe attends to the
+        prefix, so any uncached part of that is computed first. A short one instead runs inside the probe and
+        again with the other rows, which costs less than a separate pass.
         """
         assert task.pinned_entries and task.loaded
         task.trace.skip()
         model, prompt, tokens = self.store.model, task.prompt, as_ids(task.prompt.tokens)
         source = task.source = task.pinned_entries.source(task.loaded, task.trace)
-        needs_scores = any(overrides(task.request.selector, hook) for hook in _NEED_SCORES)
+        needs_scores = any(overrides(task.request.selector, hook) for hook in _HOOKS_NEEDING_SCORES)
         if round(task.ratio * len(source.positions)) == 0 and not needs_scores:
             task.selection = Selection(source.positions[:0], task.ratio)
-        lead = range(window.positions.start, prompt.extent.start)
-        shares = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))
-        is_short = len(lead) <= (_MAX_LEAD_ON_A_GPU if uses_triton(model.device) else _MAX_LEAD_ON_A_CPU)
-        if lead and (model.is_hybrid or not (task.selection or (shares and is_short))):
-            recompute(model, self.pool, [replace(window, positions=lead)], kv_only=True)
-            window = replace(window, positions=range(lead.stop, window.positions.stop))
+        uncached = range(window.positions.start, prompt.extent.start)
+        can_share = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))
+        is_short = len(uncached) <= (_SHORT_PREFIX_GPU if uses_triton(model.device) else _SHORT_PREFIX_CPU)
+        if uncached and (model.is_hybrid or not (task.selection or (can_share and is_short))):
+            recompute(model, self.pool, [replace(window, positions=uncached)], kv_only=True)
+            window = replace(window, positions=range(uncached.stop, window.positions.stop))
             task.trace.lap("prefix")
         if task.correction:
             task.features = task.correction.of_prompt(tokens, source.positions, source.offsets)
         task.trace.lap("select")
-        # It is the whole prompt: under chunked prefill, the question is in a later window.
+        # The probe gets the whole prompt, since under chunked prefill the question is in a later window.
         return window, CachedPrompt(
             model,
             self.pool,
-            prefix_slots=window.slots[: min(window.positions.start, lead.stop)],
-            prefix_length=lead.stop,
+            prefix_slots=window.slots[: min(window.positions.start, uncached.stop)],
+            prefix_length=uncached.stop,
             tokens=tokens,
             question=as_ids(prompt.question),
             question_start=prompt.extent.stop,
@@ -298,9 +292,9 @@ class Pipeline:
             state=(window.states or {}).get(window.positions.start, {}),
         )
 
-    def _select(self, task: FusionTask, prompt: CachedPrompt, prober: SharedProbe) -> Selection:
+    def _select(self, task: FusionTask, prompt: CachedPrompt, probe: SharedProbe) -> Selection:
         assert task.request.selector
-        scored, trace = self._score(task, prompt, prober), task.trace
+        scored, trace = self._score(task, prompt, probe), task.trace
         if trace.observe and not self.io_deadline.failure:
             trace.lap("select")
             trace.observe(scored)
@@ -309,22 +303,20 @@ class Pipeline:
         trace.lap("select")
         return selection
 
-    def _score(self, task: FusionTask, prompt: CachedPrompt, prober: SharedProbe) -> Scored:
+    def _score(self, task: FusionTask, prompt: CachedPrompt, probe: SharedProbe) -> Scored:
         assert task.request.selector
         task.trace.skip()
-        return score(task.request.selector, prompt, task.request.critical_layers, task.features, prober)
+        return score(task.request.selector, prompt, task.request.critical_layers, task.features, probe)
 
-    def _narrow(self, task: FusionTask, window: PrefillWindow) -> PrefillWindow:
-        """The window, less the rows whose KV the store supplies."""
+    def _plan_window(self, task: FusionTask, window: PrefillWindow) -> PrefillWindow:
+        """Return the window with a plan that leaves out the rows whose KV the store supplies."""
         model, selection, selector = self.store.model, task.selection, task.request.selector
         assert task.source and selection and selector
         task.trace.skip()
-        # After a retraction the window runs on past the prompt, into the answer so far.
-        length, forced_positions = (
-            max(window.positions.stop, len(task.prompt.tokens)),
-            as_ids(task.request.forced_positions),
-        )
-        computed = torch.cat([selection.positions, forced_positions])
+        # If SGLang has retracted the request, the window also covers the answer so far.
+        length = max(window.positions.stop, len(task.prompt.tokens))
+        forced = as_ids(task.request.forced_positions)
+        computed = torch.cat([selection.positions, forced])
         if model.is_hybrid:
             if selection.depths is not None:
                 raise RequestError(
@@ -335,12 +327,12 @@ class Pipeline:
                     f"Method {selector.name!r} recomputes while decoding, which a hybrid cannot."
                 )
             computed = whole_spans(
-                [own.positions for own in task.source.cached_spans()], selection.positions, forced_positions
+                [span.positions for span in task.source.cached_spans()], selection.positions, forced
             )
         plan = make_plan(length, task.source.positions, computed)
         if selection.depths is not None:
             depths = torch.full((length,), model.kv_spec.layers)
-            depths[selection.positions], depths[forced_positions] = selection.depths, model.kv_spec.layers
+            depths[selection.positions], depths[forced] = selection.depths, model.kv_spec.layers
             window = replace(window, depths=depths)
         if selector.row_adapter and task.adapted:
             adapter = read_adapter(selector.row_adapter, selector.name, model)
@@ -355,48 +347,47 @@ class Pipeline:
             correction=task.features,
         )
 
-    # Parts of that path, for those who need no more of it.
-
     def prepare(self, task: FusionTask) -> None:
-        """Decide ahead of its pass what it will load, unless there are passages to encode first."""
+        """Do the look-up before the task is batched. It stays undecided if misses must be encoded first."""
         self._retry_on_corruption(lambda: self._look_up(task, may_encode=False), [task])
 
     def inspect(self, window: PrefillWindow, task: FusionTask) -> Scored:
+        """Run the task only until its method has scored the cached tokens."""
+
         def work() -> Scored:
             self._look_up(task, may_encode=True)
             if not task.loaded:
                 raise RequestError(f"The request has no scores, since {task.fallback_reason}.")
-            task.ratio = 1.0  # With none to select, it would not prepare for a probe.
-            _, prompt = self._begin(task, window)
-            return self._score(task, prompt, _probers({task: prompt})[task])
+            task.ratio = 1.0  # At ratio 0, `_prepare_probe` would not prepare for a probe.
+            _, prompt = self._prepare_probe(task, window)
+            return self._score(task, prompt, _share_probes({task: prompt})[task])
 
         return self._retry_on_corruption(work, [task])
 
     def learn(self, task: FusionTask, passes_s: float) -> None:
-        """Tell the planner what a fused prefill took."""
+        """Tell the planner how long a fused prefill took, less its waits for the disk."""
         if task.decision and task.fused and not task.repaired:
             self.planner.observe(task.decision, passes_s - task.waited_s)
 
-    # Starting again after damaged KV.
-
     @torch.inference_mode()
     def _retry_on_corruption(self, work: Callable[[], T], tasks: Sequence[FusionTask]) -> T:
+        """Run `work`, and run it again for as long as it meets corrupt entries, which become misses."""
         while True:
             self.io_deadline.reset()
             try:
                 with self.store.model.in_step():
                     result = work()
-            except Exception as error:  # Zeros in place of a failed read may have caused it.
+            except Exception as error:  # A failed read gives zeros, so it may be the real cause.
                 self.io_deadline.failure = self.io_deadline.failure or error
-            if not self._failed():
+            if not self._any_rank_failed():
                 return result
             self._repair(tasks)
 
-    def _failed(self) -> bool:
+    def _any_rank_failed(self) -> bool:
         return self.store.on_any_rank([self.io_deadline.failure is not None])[0]
 
     def _repair(self, tasks: Sequence[FusionTask]) -> None:
-        """Turn damaged entries into misses, for another try. Any other failure is raised."""
+        """Turn corrupt entries into misses and reset the tasks for a retry. Raise any other failure."""
         if not self.store.on_any_rank([isinstance(self.io_deadline.failure, DamagedEntry)])[0]:
             self.store.check(self.io_deadline)
         for task in tasks:

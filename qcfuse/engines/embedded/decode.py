@@ -1,4 +1,4 @@
-"""Ordinary prefill and decoding, over a request's own contiguous KV."""
+"""Full prefill, sampling and decoding on the embedded engine, over one request's contiguous KV."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -34,12 +34,12 @@ from qcfuse_kernels import serves
 
 log = logging.getLogger(__name__)
 
-
-# Keeping an answer to a grammar, with llguidance.
+SPARE_TOKENS = 512
+_GREEDY_BELOW = 1e-5
 
 
 class Matcher:
-    """One answer's place in its grammar."""
+    """Constrains one answer to a grammar, with an llguidance matcher."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
@@ -55,7 +55,7 @@ class Matcher:
 
 
 class Grammars:
-    """llguidance is loaded, and reads the vocabulary, when the first grammar comes."""
+    """Makes each request's `Matcher`. llguidance is imported, and reads the vocabulary, on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         @lru_cache(4)
@@ -75,13 +75,8 @@ class Grammars:
         return Matcher(LLMatcher(self._read(sampling.end_tokens), sampling.grammar, log_level=0))
 
 
-# Ordinary prefill and decoding, over a request's own contiguous KV.
-
-_GREEDY_BELOW = 1e-5
-
-
 def last_row(hidden: Tensor | None) -> Tensor:
-    """[1, hidden size], of a pass that ran to its end."""
+    """Copy the last hidden state, [1, hidden size], of a pass that ran through all layers."""
     assert hidden is not None
     return hidden[-1:].clone()
 
@@ -89,20 +84,17 @@ def last_row(hidden: Tensor | None) -> Tensor:
 def extend(
     model: TransformersModel, kv: KV, tokens: Sequence[int], start: int, states: States | None = None
 ) -> Tensor:
-    """Add `tokens` to the stacked `kv`, which holds `start` already, and return the last one's state.
+    """Append `tokens` to the stacked `kv`, which holds `start` tokens, and return the last hidden state.
 
-    A hybrid needs its `states`.
+    This is both the full prefill and the decode step. A hybrid model needs its `states`.
     """
     end = start + len(tokens)
     needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
-    quicker = len(tokens) > 1 and serves(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
+    has_kernel = len(tokens) > 1 and serves(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
     if (
         needs_mask
-        or quicker
-        or any(
-            attention_options.cap or attention_options.sinks is not None
-            for attention_options in model.attention_options
-        )
+        or has_kernel
+        or any(layer.cap or layer.sinks is not None for layer in model.attention_options)
     ):
         slots = torch.arange(end, device=model.device)
         window = PrefillWindow(
@@ -113,11 +105,11 @@ def extend(
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         keys, values = kv.keys[layer, :end], kv.values[layer, :end]
         keys[start:], values[start:] = fresh
-        seen = slice(-(model.windows[layer] or end), None)
-        kept, attention_options = KV(keys[seen], values[seen]), model.attention_options[layer]
-        if start and isinstance(attention_options.packing, Latent):
-            return attention_options.packing.attend_last(queries, kept, model.scale)
-        keys, values = (half.transpose(0, 1)[None] for half in attention_options.expand(kept))
+        visible = slice(-(model.windows[layer] or end), None)
+        kept, options = KV(keys[visible], values[visible]), model.attention_options[layer]
+        if start and isinstance(options.packing, Latent):
+            return options.packing.attend_last(queries, kept, model.scale)
+        keys, values = (half.transpose(0, 1)[None] for half in options.expand(kept))
         if start == 0:
             return scaled_dot_product_attention(
                 queries.transpose(0, 1)[None],
@@ -148,7 +140,7 @@ def score(
     answer: Sequence[int],
     states: States,
 ) -> Tensor:
-    """[answer, vocabulary]: the log-probabilities along `answer`, from a prefilled prompt's `logits`."""
+    """Return the log-probabilities [answer, vocabulary] along `answer`, given the prefill's `logits`."""
     tokens = torch.tensor([*prompt, *answer[:-1]])
     slots = torch.arange(len(tokens), device=model.device)
     hidden = recompute(
@@ -159,9 +151,9 @@ def score(
 
 
 class Sampler:
-    """It follows SGLang, so that both engines draw from one distribution.
+    """Samples one answer's tokens by SGLang's rules, so that both engines draw from the same distribution.
 
-    The penalties count only the answer's tokens, and top-p is taken before top-k narrows the choice.
+    The penalties count only the answer's tokens, and top-p is applied before top-k.
     """
 
     def __init__(self, sampling: SamplingParams, matcher: Matcher | None, device: torch.device) -> None:
@@ -216,7 +208,7 @@ def decode(
     hidden: Tensor,
     sampler: Sampler,
 ) -> Iterator[TokenOutput]:
-    """From the last hidden state of `start` tokens. `advance` adds a token at a position, and gives its."""
+    """Yield an answer's tokens. `advance(token, position)` runs one, and returns its final hidden state."""
     yield (step := sampler.step(model.next_logits(hidden)))
     for position in range(start, start + sampler.sampling.max_tokens - 1):
         if step.ends:
@@ -224,13 +216,9 @@ def decode(
         yield (step := sampler.step(model.next_logits(advance(step.token, position))))
 
 
-# A running request's KV, which grows with its answer and can wait on the disk.
-
-
-SPARE_TOKENS = 512
-
-
 class SequenceKV:
+    """A running request's KV, which grows with its answer and can be swapped out to disk."""
+
     def __init__(self, model: TransformersModel, kv: KV, prompt_tokens: int, states: States) -> None:
         self._model, self._states, self._prompt_tokens = model, states, prompt_tokens
         self._kv: KV | IO[bytes] = kv
@@ -240,7 +228,7 @@ class SequenceKV:
 
     @property
     def kv(self) -> KV:
-        """Stacked, and back on the device if it was swapped out."""
+        """The stacked KV, read back to the device first if it was swapped out."""
         if not isinstance(self._kv, KV):
             with self._kv as file:
                 file.seek(0)
@@ -261,14 +249,14 @@ class SequenceKV:
         return hidden
 
     def score_in_steps(self, hidden: Tensor, answer: Sequence[int]) -> Tensor:
-        """[answer, vocabulary]: log-probabilities along an answer, decoded on a copy of the KV."""
+        """Like `score`, but token by token on a copy of the KV, so that the refresher can run."""
         copy = SequenceKV(self._model, self._with_room(self.kv), self._length, self._states)
         copy.refresher = self.refresher and replace(self.refresher)
-        later = (copy.advance(token, at) for at, token in enumerate(answer[:-1], self._length))
+        later = (copy.advance(token, position) for position, token in enumerate(answer[:-1], self._length))
         return torch.stack(list(map(self._model.next_logits, (hidden, *later)))).log_softmax(-1).cpu()
 
     def swap_out(self, folder: Path) -> bool:
-        """Into a file that has no name, and so goes with it. False if the KV must stay in memory."""
+        """Move the KV to an anonymous temporary file. Return False if it has to stay in memory."""
         if isinstance(self._kv, KV):
             try:
                 file = TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed when it is read, or dropped)
@@ -281,8 +269,8 @@ class SequenceKV:
         return True
 
     @torch.inference_mode()
-    def _with_room(self, full: KV) -> KV:
+    def _with_room(self, old: KV) -> KV:
         room = max(self._length - self._prompt_tokens, SPARE_TOKENS)
         kv = self._model.kv_spec.pool(self._length + room, self._model.device)
-        kv.write(torch.arange(self._length, device=self._model.device), full.rows(slice(self._length)))
+        kv.write(torch.arange(self._length, device=self._model.device), old.rows(slice(self._length)))
         return kv

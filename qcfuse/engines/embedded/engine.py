@@ -1,4 +1,4 @@
-"""The embedded engine: a request's KV buffer, its prefix cache, the pipeline, and decoding."""
+"""The embedded engine, which takes a request through the prefix cache, the fusion pipeline and decoding."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -57,16 +57,18 @@ _FUSED_PHASES = ("prefix", "probe", "drift", "select", "recompute")
 
 
 class _Prefilled(NamedTuple):
+    """The result of a prefill, whether fused or full."""
+
     hidden: Tensor
-    """Of the prompt's last token."""
+    """The final hidden state of the prompt's last token."""
     prefill: PrefillInfo
     exact: int | None = None
-    """If it was fused, where its exact KV ends."""
+    """Where the exact KV ends, or None if all of it is exact."""
     refresher: Refresher | None = None
 
 
 class EmbeddedEngine:
-    """Safe to call from several threads: each request has its own KV."""
+    """The `Engine` on a Transformers model in this process. Thread-safe: each request has its own KV."""
 
     def __init__(
         self,
@@ -84,8 +86,8 @@ class EmbeddedEngine:
         self.stored_kv_spec, self.memory = chunks.kv_spec, chunks.cache.budgets.description
         self._spare: KV | None = None
         self._sequences: dict[int, SequenceKV] = {}
-        """By the identity of their requests."""
-        running: set[object] = set()  # Not reached through `self`, a cycle that would keep the model alive.
+        """The KV of each running request, by `id(request)`."""
+        running: set[object] = set()  # The callbacks avoid `self`: that cycle would keep the model alive.
         self._running = running
         self._lock = threading.Lock()
         self._background_encoder = BackgroundEncoder(
@@ -105,10 +107,8 @@ class EmbeddedEngine:
         tokenizer: Tokenizer,
     ) -> "EmbeddedEngine":
         fingerprint, dtype = spec.fingerprint(), model.kv_spec.dtype
-        cache, kv_dtype = (
-            KVCache.on_disk(folder.kv, settings, model.device),
-            choose_kv_dtype(settings.kv_dtype, dtype),
-        )
+        cache = KVCache.on_disk(folder.kv, settings, model.device)
+        kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
         if kv_dtype == INT4:
             model.quant_scales = find_quant_scales(model, PromptBuilder(spec).primer(None))
         topic = Topic(tokenizer) if settings.eviction == "lpc" else None
@@ -128,9 +128,9 @@ class EmbeddedEngine:
             yield from (self._answer_within_budget if request.kv_budget else self._answer)(request, trace)
         finally:
             self._running.remove(ticket)
-        moved = self.chunks.cache.flush()
-        if request.on_miss == "inline":  # So that the next request finds the same store in every run.
-            moved.result()
+        flushed = self.chunks.cache.flush()
+        if request.on_miss == "inline":  # Wait, so that the next request sees the same store in every run.
+            flushed.result()
 
     def score(self, request: Request) -> tuple[PrefillInfo | None, Tensor]:
         first, *_, last = self.generate(request, Trace())
@@ -138,14 +138,14 @@ class EmbeddedEngine:
         return first.prefill, last.logprobs
 
     def swap_out(self, request: Request, folder: Path) -> bool:
-        sequence = self._sequences.get(id(request))  # One with a `kv_budget` has little to free.
+        sequence = self._sequences.get(id(request))  # None with a `kv_budget`: there is little to free.
         return sequence is None or sequence.swap_out(folder)
 
     def inspect(self, request: Request) -> Scored:
-        """The result keeps the request's KV, so that is not used again."""
-        kv, states = self._allocate(length := len(request.prompt.tokens)), self._states(request)
+        """Score the cached tokens. The result refers to the KV buffer, so that buffer is not reused."""
+        kv, states = self._allocate(length := len(request.prompt.tokens)), self._state_checkpoints(request)
         task = FusionTask(request, Trace(), self._restore_prefix(request, kv, states).length, length)
-        return self._pipeline(kv).inspect(self._whole_prompt(task, states), task)
+        return self._pipeline(kv).inspect(self._prompt_window(task, states), task)
 
     def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
         return self.chunks.precompute(chunks, encode_params, IODeadline()).result()
@@ -159,7 +159,7 @@ class EmbeddedEngine:
         return self.chunks.cache.forget(passage_ids).result()
 
     def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
-        """It is never down, so `forget` has told it all that is in the log."""
+        """Drop only stale prefixes. This engine is never down, so it has missed no call of `forget`."""
         self.prefixes.keep_only(epochs)
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
@@ -169,7 +169,7 @@ class EmbeddedEngine:
         self.planner.warm_up()
 
     def check(self) -> None:
-        """It lives and dies with its process."""
+        """There is nothing to check, since the engine runs for as long as this process does."""
 
     require_alive = check
 
@@ -178,21 +178,22 @@ class EmbeddedEngine:
         self.chunks.cache.close()
 
     def _answer(self, request: Request, trace: Trace) -> TokenStream:
+        """Prefill the prompt, stream the answer, and offer the KV to the prefix cache."""
         model, prompt, scored = self.model, request.prompt, request.scored
-        sampler, length, states = self._sampler(request), len(prompt.tokens), self._states(request)
-        room = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
-        sequence = self._sequences[id(request)] = SequenceKV(model, self._allocate(room), length, states)
+        sampler, length, states = self._sampler(request), len(prompt.tokens), self._state_checkpoints(request)
+        capacity = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
+        sequence = self._sequences[id(request)] = SequenceKV(model, self._allocate(capacity), length, states)
         try:
             hidden, prefill, exact, sequence.refresher = self._prefill(request, sequence.kv, states, trace)
-            # Decoding will change the prompt's KV, so another answer is scored first.
+            # A refresher changes the prompt's KV while decoding, so `scored` has to be scored first.
             logprobs = sequence.score_in_steps(hidden, scored) if scored and sequence.refresher else None
             steps = decode(model, sequence.advance, length, hidden, sampler)
             answer: list[int] = []
             try:
                 for step in steps:
                     answer.append(step.token)
-                    first = prefill if len(answer) == 1 else None
-                    yield replace(step, prefill=first, refreshed_rows=sequence.refreshed_rows)
+                    info = prefill if len(answer) == 1 else None
+                    yield replace(step, prefill=info, refreshed_rows=sequence.refreshed_rows)
             finally:
                 self._publish(request, answer[:-1], sequence.kv, hidden, exact, states)
             if logprobs is not None:
@@ -205,11 +206,9 @@ class EmbeddedEngine:
             self._spare = sequence.kv
 
     def _answer_within_budget(self, request: Request, trace: Trace) -> TokenStream:
-        """The prompt's whole KV is freed after the first token."""
+        """Like `_answer`, but after the first token it keeps the KV of only `request.kv_budget` tokens."""
         assert request.kv_budget
-        if self.model.is_hybrid or any(
-            attention_options.packing for attention_options in self.model.attention_options
-        ):
+        if self.model.is_hybrid or any(layer.packing for layer in self.model.attention_options):
             raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
         if request.refreshes:
             raise RequestError(
@@ -219,7 +218,11 @@ class EmbeddedEngine:
         sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
         hidden, prefill, exact, _ = self._prefill(request, kv, {}, trace)
         steps = decode(
-            self.model, lambda token, at: kept.advance(token, at), len(prompt.tokens), hidden, sampler
+            self.model,
+            lambda token, position: kept.advance(token, position),
+            len(prompt.tokens),
+            hidden,
+            sampler,
         )
         yield replace(first := next(steps), prefill=prefill)
         self._publish(request, (), kv, hidden, exact, {})
@@ -229,15 +232,15 @@ class EmbeddedEngine:
             del kv
             yield from steps
 
-    def _states(self, request: Request) -> States:
-        """A hybrid keeps its state before the passages and the question, where a later prompt may differ."""
+    def _state_checkpoints(self, request: Request) -> States:
+        """Choose where a hybrid model saves its state for reuse: before the passages and the question."""
         if not self.model.is_hybrid:
             return {}
         prompt = request.prompt
-        asked = max((at for at, role in prompt.roles if role == "user"), default=0)
-        shared = [asked] if prompt.found or not prompt.spans else []
-        shared += [prompt.extent.start] if prompt.spans else []
-        return {at - at % BLOCK_TOKENS: dict[int, RecurrentState]() for at in shared} | {
+        question_start = max((start for start, role in prompt.roles if role == "user"), default=0)
+        shared_ends = [question_start] if prompt.found or not prompt.spans else []
+        shared_ends += [prompt.extent.start] if prompt.spans else []
+        return {end - end % BLOCK_TOKENS: dict[int, RecurrentState]() for end in shared_ends} | {
             0: dict(enumerate(self.model.initial_states))
         }
 
@@ -245,7 +248,7 @@ class EmbeddedEngine:
         return Sampler(request.sampling, self._grammars.matcher(request.sampling), self.model.device)
 
     def _allocate(self, tokens: int) -> KV:
-        """Stacked KV with room for `tokens`. The last request's is reused, since new pages are slow."""
+        """Return stacked KV for `tokens` tokens. It reuses the last request's, since new pages are slow."""
         with self._lock:
             kv, self._spare = self._spare, None
         if kv is not None and kv.keys.shape[1] >= tokens:
@@ -254,7 +257,7 @@ class EmbeddedEngine:
         return self.model.kv_spec.pool(tokens + SPARE_TOKENS, self.model.device)
 
     def _prefill(self, request: Request, kv: KV, states: States, trace: Trace) -> _Prefilled:
-        """Fill `kv` with the prompt."""
+        """Fill `kv` with the prompt's KV: from the prefix cache, then by fusion or else by a full prefill."""
         prompt, length = request.prompt, len(request.prompt.tokens)
         _, cached, exact, needs_prefill = self._restore_prefix(request, kv, states)
         task = FusionTask(request, trace, cached, length, resumed=cached > exact)
@@ -263,14 +266,14 @@ class EmbeddedEngine:
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
             trace.lap("lookup")
-            fused = pipeline.run([self._whole_prompt(task, states)], [task])
+            fused = pipeline.run([self._prompt_window(task, states)], [task])
             if task.pinned_entries:
                 self._background_encoder.add(
                     task.pinned_entries.to_encode_later(), request.encode_params, task.prompt.spans
                 )
         if fused:
             hidden = last_row(fused[1])
-            wait_for(self.model.device)  # Else the phase would end when its kernels had only been queued.
+            wait_for(self.model.device)  # Otherwise the phase would end when its kernels were only queued.
             trace.lap("recompute")
             pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
@@ -287,11 +290,11 @@ class EmbeddedEngine:
 
     def _restore_prefix(self, request: Request, kv: KV, states: States) -> PrefixMatch:
         """Copy what the prefix cache has of the prompt into `kv`."""
-        start = self.prefixes.start_of(request, needs_state=self.model.is_hybrid)
-        if self.model.is_hybrid and start.blocks:
-            states.setdefault(start.length, {}).update(start.blocks[-1].state or {})
-        restore(start.blocks, kv)
-        return start
+        match = self.prefixes.start_of(request, needs_state=self.model.is_hybrid)
+        if self.model.is_hybrid and match.blocks:
+            states.setdefault(match.length, {}).update(match.blocks[-1].state or {})
+        restore(match.blocks, kv)
+        return match
 
     def _publish(
         self,
@@ -310,7 +313,7 @@ class EmbeddedEngine:
     def _pipeline(self, kv: KV) -> Pipeline:
         return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, IODeadline())
 
-    def _whole_prompt(self, task: FusionTask, states: States) -> PrefillWindow:
+    def _prompt_window(self, task: FusionTask, states: States) -> PrefillWindow:
         tokens = as_ids(task.request.prompt.tokens)
         slots = torch.arange(len(tokens), device=self.model.device)
         return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)), states=states)

@@ -11,17 +11,17 @@ from qcfuse.fusion.attention import weights_of
 from qcfuse.fusion.interface import KV
 
 _OBSERVED_ROWS = 32
-"""The prompt's last tokens, whose attention starts the totals. Fusion never runs most of the others."""
+"""The attention of this many final prompt tokens seeds the totals. Fusion never runs most of the others."""
 _UNUSED = -1
 
 
-def _weights(model: TransformersModel, layer: int, queries: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
-    """[KV heads, rows, heads that share it, slots]. `hidden` [KV heads or 1, rows or 1, slots] masks keys."""
+def _weights(model: TransformersModel, layer: int, queries: Tensor, keys: Tensor, masked: Tensor) -> Tensor:
+    """Attention weights [KV heads, rows, group, slots]. `masked` is [KV heads or 1, rows or 1, slots]."""
     grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1) * model.scale
     scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).unflatten(1, grouped.shape[1:3]).float()
     cap, sinks, _ = model.attention_options[layer]
     return weights_of(
-        scores, hidden[:, :, None], cap, None if sinks is None else sinks.view(len(scores), 1, -1, 1)
+        scores, masked[:, :, None], cap, None if sinks is None else sinks.view(len(scores), 1, -1, 1)
     )
 
 
@@ -31,11 +31,11 @@ def _attended(weights: Tensor, values: Tensor) -> Tensor:
 
 
 class HeavyHitters:
-    """Each KV head keeps `budget` tokens: half the most recent, and half the most attended to so far."""
+    """A request's KV, cut to `budget` tokens per KV head: half the latest, and half the most attended to."""
 
     @torch.inference_mode()
     def __init__(self, model: TransformersModel, kv: KV, prompt: Sequence[int], budget: int) -> None:
-        """Copies what it keeps of the prompt's stacked `kv`."""
+        """Choose the tokens to keep, and copy their rows out of the prompt's stacked `kv`."""
         self._model, self._recent = model, budget // 2
         windows = [window or torch.iinfo(torch.int32).max for window in model.windows]
         self._windows = torch.tensor(windows, device=model.device)[:, None, None]
@@ -54,7 +54,7 @@ class HeavyHitters:
 
     @torch.inference_mode()
     def advance(self, token: int, position: int) -> Tensor:
-        """Add a token in place of one that it cannot see, or the least attended. Returns its state."""
+        """Decode a token, evicting an out-of-window or least attended one. Return its hidden state."""
         recent = self._positions > position - self._recent
         first_seen = (position + 1 - self._windows).clamp(min=0)
         worth = self._totals.masked_fill(recent, torch.inf).masked_fill_(
@@ -78,14 +78,18 @@ class HeavyHitters:
         return _attended(weights, held.values)
 
     def _observe(self, kv: KV, prompt: Sequence[int]) -> Tensor:
-        """[layers, KV heads, tokens]: the attention that each token gets. It changes no KV."""
+        """Return the attention that each token gets, [layers, KV heads, tokens], without changing any KV."""
         device, totals = self._model.device, []
         positions = torch.arange(len(prompt), device=device)
-        back = positions[None, -_OBSERVED_ROWS:, None] - positions
+        distance = positions[None, -_OBSERVED_ROWS:, None] - positions
 
         def attend(layer: int, queries: Tensor, _: KV) -> Tensor:
             weights = _weights(
-                self._model, layer, queries, kv.keys[layer], (back < 0) | (back >= self._windows[layer])
+                self._model,
+                layer,
+                queries,
+                kv.keys[layer],
+                (distance < 0) | (distance >= self._windows[layer]),
             )
             totals.append(weights.sum((1, 2)))
             return _attended(weights, kv.values[layer])

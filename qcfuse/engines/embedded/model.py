@@ -1,4 +1,8 @@
-"""The seam, on a Transformers model."""
+"""The model interface (`qcfuse.fusion.interface.Model`) on a Transformers model.
+
+The model keeps its own code. QCFuse registers an attention implementation that calls the pass's
+`AttentionFn`, and replaces the `forward` of each recurrent layer of a hybrid model.
+"""
 
 import inspect
 import threading
@@ -51,33 +55,30 @@ from qcfuse.fusion.interface import (
 from qcfuse.models.architecture import attention_layers, declared
 from qcfuse.models.spec import ModelSpec
 
-# PyTorch's RMS norm in place of Transformers' own, which takes a GPU eight kernels.
+_MIN_SCAN_BLOCK, _MAX_SCAN_BLOCK = 8, 64
+_IGNORED_ARGUMENTS = ("position_ids", "cache_position")
 
 
-def _as_pytorchs(own: nn.Module) -> nn.RMSNorm | None:
-    """None unless it gives the same result. Some norms add one to their weight, or take a gate."""
-    weight, epsilon = getattr(own, "weight", None), getattr(own, "variance_epsilon", None)
-    if weight is None or epsilon is None or len(inspect.signature(own.forward).parameters) != 1:
+def _as_torch_norm(module: nn.Module) -> nn.RMSNorm | None:
+    """Return an equivalent `nn.RMSNorm`, or None. Some norms add one to their weight, or take a gate."""
+    weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
+    if weight is None or epsilon is None or len(inspect.signature(module.forward).parameters) != 1:
         return None
     norm = nn.RMSNorm(weight.shape, epsilon, device="meta")
     norm.weight = weight
     rows = torch.linspace(-1, 3, 2 * weight.numel()).view(2, *weight.shape).to(weight)
-    return norm if torch.allclose(norm(rows), own(rows), rtol=4 * torch.finfo(weight.dtype).eps) else None
+    return norm if torch.allclose(norm(rows), module(rows), rtol=4 * torch.finfo(weight.dtype).eps) else None
 
 
 def fuse_norms(module: nn.Module) -> None:
-    for name, own in list(module.named_modules()):
-        if norm := _as_pytorchs(own):
+    """Replace Transformers' RMS norms, which take eight kernels on a GPU, with PyTorch's."""
+    for name, child in list(module.named_modules()):
+        if norm := _as_torch_norm(child):
             module.set_submodule(name, norm)
 
 
-# The recurrent layers of a Transformers model, as functions from one state to the next.
-
-_MIN_BLOCK, _LONGEST_BLOCK = 8, 64
-
-
 class _CacheLayer(LinearAttentionCacheLayerMixin):
-    """One layer's state, for one call. Transformers' own would overwrite it, and we may still need it."""
+    """Holds a recurrent layer's state for one call. Transformers' cache would overwrite it in place."""
 
     def __init__(self, state: RecurrentState | None) -> None:
         super().__init__()
@@ -101,20 +102,20 @@ class _CacheLayer(LinearAttentionCacheLayerMixin):
 
 
 class Mixer:
-    """A `Mix`. It keeps the module's own `forward`, so that the module can be given another."""
+    """A recurrent layer as a `MixerFn`. It saves the module's `forward`, which is then replaced."""
 
     def __init__(self, module: Any) -> None:
         self.module, self._forward = module, module.forward
 
     def __call__(self, rows: Tensor, state: RecurrentState | None) -> tuple[Tensor, RecurrentState]:
-        if state and (len(rows) == 1 or torch.is_grad_enabled()):  # The step for one token works in place.
+        if state and (len(rows) == 1 or torch.is_grad_enabled()):  # The one-token step works in place.
             state = RecurrentState(state.tail.clone(), state.memory.clone())
         layer, options = _CacheLayer(state), dict[str, int]()
-        if not rows.is_cuda:  # The scan pads the rows to whole blocks, and a block costs its square.
-            block = min(max(_MIN_BLOCK, len(rows)), _LONGEST_BLOCK)
+        if not rows.is_cuda:  # The scan pads the rows to whole blocks, whose cost is quadratic in size.
+            block = min(max(_MIN_SCAN_BLOCK, len(rows)), _MAX_SCAN_BLOCK)
             (vars(self.module) if hasattr(self.module, "chunk_size") else options)["chunk_size"] = block
         cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
-        output = self._forward(rows[None], cache, **options)  # By position: its name differs by release.
+        output = self._forward(rows[None], cache, **options)  # The cache's keyword differs by release.
         return output[0], RecurrentState(layer.conv_states[0][0], layer.recurrent_states[0][0])
 
     def initial_state(self, row: Tensor) -> RecurrentState:
@@ -122,13 +123,8 @@ class Mixer:
 
 
 def find_mixers(decoder: nn.Module) -> list[Mixer]:
-    """Mamba-2 and the gated delta rule both start with a short convolution, as no other layer does."""
+    """Find the recurrent layers by their short convolution, which Mamba-2 and the gated delta rule have."""
     return [Mixer(module) for module in decoder.modules() if hasattr(module, "conv1d")]
-
-
-# The seam, on a Transformers model.
-
-_NOT_FOR_ATTENTION = ("position_ids", "cache_position")
 
 
 def _attention(
@@ -146,10 +142,11 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """The attention that Transformers calls. It refuses what fusion lacks, and calls the `AttentionFn`."""
     model, attend = qcfuse
     layer = model.numbers[module.layer_idx]
     for name, given in (others | {"attention_mask": attention_mask}).items():
-        if name not in _NOT_FOR_ATTENTION and (isinstance(given, Tensor) or given):
+        if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes an argument that ours lacks ({name})")
     if not (module.is_causal if is_causal is None else is_causal):
         raise Unsupported("its attention is not causal")
@@ -169,13 +166,16 @@ def _attention(
     return (attended[..., : module.v_head_dim] if latent else attended)[None], None
 
 
-def _mix(model: "TransformersModel", layer: int, mixer: Mixer, hidden_states: Tensor, **_: Any) -> Tensor:
+def _recurrent_forward(
+    model: "TransformersModel", layer: int, mixer: Mixer, hidden_states: Tensor, **_: Any
+) -> Tensor:
     if model.recur:
         return model.recur(layer, hidden_states[0], mixer)[None]
     return mixer(hidden_states[0], model.initial_states[layer])[0][None]
 
 
 def _folding(fresh: KV, kv_spec: KVSpec) -> Folded | None:
+    """Say how to fold a layer's KV heads into the shape of `kv_spec`, or return None if they have it."""
     _, heads, size = fresh.keys.shape
     if (heads, size) == (kv_spec.kv_heads, kv_spec.head_size):
         return None
@@ -187,7 +187,7 @@ def _folding(fresh: KV, kv_spec: KVSpec) -> Folded | None:
 
 @torch.no_grad()
 def _keep_latent(module: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Have a layer of latent attention hand over its latent, and learn how it would have expanded that."""
+    """Make a latent attention (MLA) layer pass on its latent unexpanded, and record how it would expand."""
     sizes = module.kv_lora_rank, module.qk_rope_head_dim
     units = torch.eye(sum(sizes), device=device, dtype=dtype)[None, None]
     expanded = module.expand_kv(*units.split(sizes, dim=-1))
@@ -212,13 +212,13 @@ def _from_pretrained(spec: ModelSpec, device: torch.device, dtype: torch.dtype) 
             spec.folder, use_safetensors=True, device_map=device, **options
         )
     # Given a folder, the loader maps its files, which then stay in memory beside the weights that are cast
-    # or packed from them. So where it needs no folder, it gets tensors that are read when their turn comes.
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    # or packed from them. So where it needs no folder, it gets lazy tensors that are read one at a time.
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config = config if isinstance(config, model_class.config_class) else config.get_text_config()
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in spec.weight_files()]
         weights = {name: file.get_slice(name) for file in files for name in file.offset_keys()}
-        return kind.from_pretrained(None, config=config, state_dict=weights, **options)
+        return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
 
 
 def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
@@ -237,7 +237,7 @@ def _load(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 class TransformersModel:
-    """Every pass, decoding included, goes through `run`, so Transformers' masks and caches are never used."""
+    """A Transformers model as a `Model`. Even decoding uses `run`, and not Transformers' masks or caches."""
 
     rank, ranks = 0, 1
     rotations: RopeParams
@@ -246,22 +246,21 @@ class TransformersModel:
 
     def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.module, self._decoder = module, module.get_decoder()
-        self._one_pass = threading.Lock()  # Two at once would only fight over the same cores.
+        self._pass_lock = threading.Lock()  # Two passes at once would only compete for the same cores.
         self.kv_spec = spec.kv_spec(dtype)
         self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
         self.attention_options: list[AttentionOptions] = []
-        self.numbers = {own: number for number, own in enumerate(attention_layers(spec.config))}
+        self.numbers = {layer_idx: n for n, layer_idx in enumerate(attention_layers(spec.config))}
+        """Maps Transformers' `layer_idx` to the layer's number among the attention layers."""
         scales = (
-            own.scaling
-            for own in self._decoder.modules()
-            if hasattr(own, "is_causal") and hasattr(own, "scaling")
+            m.scaling for m in self._decoder.modules() if hasattr(m, "is_causal") and hasattr(m, "scaling")
         )
         self.scale: float = next(scales, self.kv_spec.head_size**-0.5)
         self.initial_states: Sequence[RecurrentState] = ()
         self.is_hybrid = False
         self.recur: RecurrentFn | None = None
-        """That of the pass in hand."""
+        """The `RecurrentFn` of the pass that is running."""
         depth = spec.config.num_hidden_layers
         self._layers = Layers.of(self._decoder, depth, range(depth) if depth == self.kv_spec.layers else ())
 
@@ -269,21 +268,21 @@ class TransformersModel:
     def load(
         cls, spec: ModelSpec, device: torch.device, dtype: torch.dtype, module: Any = None
     ) -> "TransformersModel":
-        """And check that fusion can serve it. `module` stands in for the model's own weights."""
+        """Load the model, and check that fusion can serve it. A given `module` is used instead of loading."""
         module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
         with checking(spec.name):
             pack_linears(module.get_decoder())
             if device.type == "cuda":
                 fuse_norms(module.get_decoder())
             model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
-            expected = model._own_logits(check_tokens(vocabulary, model.device))
-            model._take_over()
+            expected = model._reference_logits(check_tokens(vocabulary, model.device))
+            model._patch_layers()
             candidates = stored_frequencies(model._decoder)
             model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
             check_logits(model, vocabulary, model.logits, lambda *_: expected)
             if model.is_hybrid:
                 check_summaries(model, vocabulary)
-        if not model.is_hybrid:  # A hybrid runs each stretch of its rows apart, which no graph can follow.
+        if not model.is_hybrid:  # A hybrid runs its rows in varying segments, which a graph cannot replay.
             model.graphs = capture(model.run, model.device)
         return model
 
@@ -296,7 +295,7 @@ class TransformersModel:
         forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
         if self.graphs and self.graphs.serve(len(tokens), forward_options):
-            with self._one_pass, without_cudnn():
+            with self._pass_lock, without_cudnn():
                 return self.graphs.replay(tokens, positions, attend)
         return self.run_with_gradients(tokens, positions, attend, forward_options)
 
@@ -308,7 +307,7 @@ class TransformersModel:
         forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
         with (
-            self._one_pass,
+            self._pass_lock,
             without_cudnn(),
             self._layers.tailored(forward_options),
             suppress(ForwardStopped),
@@ -328,29 +327,29 @@ class TransformersModel:
 
     @torch.inference_mode()
     def next_logits(self, hidden: Tensor | None) -> Tensor:
-        """[vocabulary], float32, from the last of the hidden states of a whole pass."""
+        """Return the next token's logits, [vocabulary] in float32, from a pass's final hidden states."""
         assert hidden is not None
         return self.logits(hidden[-1:])[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary], float32."""
+        """Return the logits of final hidden states, [rows, vocabulary] in float32."""
         logits = self.module.lm_head(hidden).float() / (declared(self.module.config, "logits_scaling") or 1)
         cap = declared(self.module.config, "final_logit_softcapping")
         return (logits / cap).tanh() * cap if cap else logits
 
     @torch.inference_mode()
-    def _own_logits(self, tokens: Tensor) -> Tensor:
+    def _reference_logits(self, tokens: Tensor) -> Tensor:
         self._decoder.set_attn_implementation("eager")  # SDPA would leave out a soft cap.
         return self.module(input_ids=tokens[None], use_cache=False).logits[0]
 
-    def _take_over(self) -> None:
+    def _patch_layers(self) -> None:
         self._decoder.set_attn_implementation("qcfuse")
         for module in self._decoder.modules():
             if hasattr(module, "expand_kv"):
                 _keep_latent(module, self.device, self.kv_spec.dtype)
         row = torch.zeros(1, self._decoder.config.hidden_size, device=self.device, dtype=self.kv_spec.dtype)
         for layer, mixer in enumerate(mixers := find_mixers(self._decoder)):
-            mixer.module.forward = partial(_mix, proxy(self), layer, mixer)
+            mixer.module.forward = partial(_recurrent_forward, proxy(self), layer, mixer)
         self.initial_states = [mixer.initial_state(row) for mixer in mixers]
         self.is_hybrid = bool(mixers)
         if len(self.initial_states) != self.kv_spec.summary[0]:

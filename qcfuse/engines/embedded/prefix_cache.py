@@ -1,4 +1,8 @@
-"""The prefix cache: copying the KV of its blocks in and out."""
+"""The embedded engine's prefix cache. `BlockIndex` tracks the blocks, and `PrefixCache` adds their KV.
+
+Each block is named by a hash of its tokens and the block before it, starting from a namespace that keeps
+callers apart. Fused KV is chained under a separate fused namespace, so exact requests never get it.
+"""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -16,32 +20,31 @@ from qcfuse.prompt.tokens import Prompt
 from qcfuse.request import Request, should_leave_exact_kv
 from qcfuse.utils.hashing import BLOCK_TOKENS, block_kinds, block_names, digest
 
-# Which blocks of tokens the prefix cache holds: exact ones, and apart from them those of fused requests.
-
 MIN_HIT = 64
-"""An ordinary prefill passes over a shorter hit, which would cost it the plain causal kernel."""
+"""A full prefill ignores a shorter hit, since any cached prefix rules out the plain causal kernel."""
 
 
 @dataclass(slots=True)
 class Block:
+    """Up to `BLOCK_TOKENS` consecutive tokens of a cached prefix, with their stacked KV."""
+
     positions: range
     epoch: str
     state: dict[int, RecurrentState] | None = None
-    """Of a hybrid: its recurrent layers' after this block, if that was kept."""
+    """For a hybrid model, each recurrent layer's state after this block, if it was saved."""
     kv: KV | None = None
-    """Stacked."""
 
 
 class PrefixMatch(NamedTuple):
-    """The cached start of a prompt."""
+    """The leading tokens of a prompt that the prefix cache can supply."""
 
     blocks: list[Block]
-    """They may run on past `length`."""
+    """The blocks that hold those tokens. They may extend past `length`."""
     length: int
     exact: int
-    """How many of its tokens are exact."""
+    """How many of the tokens have exact KV. The rest have fused KV."""
     needs_prefill: bool = False
-    """Whether the rest is to be computed in full, so that later requests can go on from it."""
+    """Whether the rest needs a full prefill, so that later requests can reuse its exact KV."""
 
 
 def _end(blocks: Sequence[Block]) -> int:
@@ -49,7 +52,7 @@ def _end(blocks: Sequence[Block]) -> int:
 
 
 class BlockIndex:
-    """Safe to share between threads. A chain starts from its namespace, which keeps callers apart."""
+    """Tracks which blocks are cached, and evicts them within a budget of bytes. Thread-safe."""
 
     def __init__(self, budget: int, policy: Policy) -> None:
         self._blocks = BudgetedCache[str, Block](budget, policy)
@@ -60,36 +63,42 @@ class BlockIndex:
         return self._blocks.used
 
     def start_of(self, request: Request, *, needs_state: bool = False) -> PrefixMatch:
-        """What a request is to use. A hybrid can go on only from where its state was kept."""
+        """Return the prefix that the request should reuse. With `needs_state`, it ends at a saved state."""
         prompt = request.prompt
         # The last token must run, for its logits.
         reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
-        start = self.find(request.prefix_namespace, reusable, request.fused_namespace)
-        if request.resumes_before is not None and start.exact <= request.resumes_before < start.length:
+        match = self.find(request.prefix_namespace, reusable, request.fused_namespace)
+        # Where fused KV covers look-alikes that decide the answer, reuse only exact KV or earlier turns.
+        if request.resumes_before is not None and match.exact <= request.resumes_before < match.length:
             exact = self.find(request.prefix_namespace, reusable)
             if exact.length >= prompt.history:
-                start = exact._replace(needs_prefill=should_leave_exact_kv(start.length, len(prompt.tokens)))
+                match = exact._replace(needs_prefill=should_leave_exact_kv(match.length, len(prompt.tokens)))
             else:
-                start = start._replace(length=prompt.history)
+                match = match._replace(length=prompt.history)
         if needs_state:
-            while start.blocks and (_end(start.blocks) > start.length or not start.blocks[-1].state):
-                start.blocks.pop()
-            return start._replace(length=_end(start.blocks), exact=min(start.exact, _end(start.blocks)))
+            while match.blocks and (_end(match.blocks) > match.length or not match.blocks[-1].state):
+                match.blocks.pop()
+            return match._replace(length=_end(match.blocks), exact=min(match.exact, _end(match.blocks)))
         return (
-            start if start.length >= MIN_HIT else start._replace(length=min(start.exact, len(prompt.prefix)))
+            match if match.length >= MIN_HIT else match._replace(length=min(match.exact, len(prompt.prefix)))
         )
 
     def find(self, namespace: str, tokens: Sequence[int], fused_namespace: str = "") -> PrefixMatch:
-        """The longest cached start of `tokens`: exact KV, and after that the fused KV of a `fused_namespace`."""
+        """Return the longest cached prefix of `tokens`: exact KV, then fused KV of `fused_namespace`."""
         with self._lock:
             exact = self._chain(namespace, tokens, 0)
-            whole = _end(exact) // BLOCK_TOKENS
-            fused = self._chain(digest(namespace, fused_namespace), tokens, whole) if fused_namespace else []
+            full_blocks = _end(exact) // BLOCK_TOKENS
+            fused = (
+                self._chain(digest(namespace, fused_namespace), tokens, full_blocks)
+                if fused_namespace
+                else []
+            )
         if _end(fused) <= _end(exact):
             return PrefixMatch(exact, _end(exact), _end(exact))
-        return PrefixMatch(exact[:whole] + fused, _end(fused), whole * BLOCK_TOKENS)
+        return PrefixMatch(exact[:full_blocks] + fused, _end(fused), full_blocks * BLOCK_TOKENS)
 
     def keep_only(self, epochs: Collection[str]) -> None:
+        """Drop the blocks of all other cache epochs."""
         with self._lock:
             for name in [
                 n for n in self._blocks if (block := self._blocks.peek(n)) and block.epoch not in epochs
@@ -97,11 +106,11 @@ class BlockIndex:
                 self._blocks.pop(name)
 
     def _chain(self, root: str, tokens: Sequence[int], first: int) -> list[Block]:
-        """The blocks that are held under `root`, from number `first` on."""
+        """Return the cached blocks that match `tokens` under `root`, from block number `first` on."""
         found, name = [], [root, *block_names(root, tokens[: first * BLOCK_TOKENS])][-1]
         for start in range(first * BLOCK_TOKENS, len(tokens), BLOCK_TOKENS):
             block = tokens[start : start + BLOCK_TOKENS]
-            # The last block of what was published may be a short one.
+            # A chain may end in a partial block, so try each length, longest first.
             names = (digest(name, block[:length]) for length in range(len(block), 0, -1))
             name = next(filter(self._blocks.peek, names), "")
             if not (held := self._blocks.peek(name)):
@@ -124,12 +133,13 @@ class BlockIndex:
         epoch: str = "",
         states: States | None = None,
     ) -> dict[str, Block]:
-        """Offer a request's blocks. Returns those that are new and that the policy has kept, by their names.
+        """Offer a request's blocks to the eviction policy, and return the new ones that it kept, by name.
 
-        If only the first `exact` tokens are exact, the rest is kept apart under its `fused_namespace`, or not at all.
+        If only the first `exact` tokens are exact, the rest go under `fused_namespace`, or are dropped if
+        there is none.
         """
         tokens = (*prompt.tokens, *answer)
-        # Passages that we put in are gone from the next turn's history.
+        # Passages that QCFuse inserted are not in the next turn's history, so only the prefix can recur.
         if prompt.spans and not prompt.found:
             tokens, exact = prompt.prefix, None
         elif exact is not None and not fused_namespace:
@@ -146,22 +156,21 @@ class BlockIndex:
             self._blocks.see(Visit(now, names, kinds, prefilled, hidden))
             new = [index for index, name in enumerate(names) if not self._blocks.peek(name)]
             for index in new:
-                own = range(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, len(tokens)))
-                size, state = len(own) * token_bytes, states.get(own.stop) if states else None
+                rows = range(index * BLOCK_TOKENS, min((index + 1) * BLOCK_TOKENS, len(tokens)))
+                size, state = len(rows) * token_bytes, states.get(rows.stop) if states else None
                 size += sum(part.nbytes for layer in state.values() for part in layer) if state else 0
                 self._blocks.put(
-                    names[index], Block(own, epoch, state), size, names[index - 1] if index else None
+                    names[index], Block(rows, epoch, state), size, names[index - 1] if index else None
                 )
             self._blocks.make_room()
             return {names[index]: block for index in new if (block := self._blocks.peek(names[index]))}
 
 
-# The prefix cache: copying the KV of its blocks in and out.
-
-
 class PrefixCache(BlockIndex):
+    """A `BlockIndex` whose blocks hold their KV."""
+
     def __init__(self, budget: int, policy: Policy, topic: Callable[[Prompt], Tensor] | None = None) -> None:
-        """The policy is shown a prompt's `topic`, if that is given, in place of its last hidden state."""
+        """With `topic`, the eviction policy sees a prompt's topic in place of its last hidden state."""
         super().__init__(budget, policy)
         self._topic = topic
 
@@ -178,7 +187,7 @@ class PrefixCache(BlockIndex):
         epoch: str = "",
         states: States | None = None,
     ) -> None:
-        """Offer a request's stacked `kv`. `hidden` is the prompt's last hidden state. See `admit`."""
+        """Cache the blocks of the stacked `kv` that `admit` accepts. `hidden` is the prompt's last state."""
         hidden = self._topic(prompt) if self._topic else hidden
         shown, token_bytes = None if hidden is None else hidden.flatten().cpu(), 2 * kv.keys[:, 0].nbytes
         with self._lock:
@@ -199,7 +208,7 @@ class PrefixCache(BlockIndex):
                     block.kv = KV(
                         *map(torch.clone, kv.rows(slice(block.positions.start, block.positions.stop)))
                     )
-            finally:  # Memory may have run out.
+            finally:  # If memory ran out, drop the blocks that got no KV.
                 for name in reversed([name for name, block in new.items() if block.kv is None]):
                     self._blocks.pop(name)
 

@@ -1,11 +1,12 @@
-"""Fusion inside stock SGLang. Three kinds of process take part:
+"""Fusion inside stock SGLang, as a plugin. A job passes through three kinds of process:
 
-- the caller's: `client` sends jobs, in the terms of `wire`, to an SGLang that `launch` may have started;
-- SGLang's HTTP server: `endpoint` passes a job on, as a request or a control message, `finding` gives
-  SGLang's own requests a job, and `observer` logs and counts them;
-- each scheduler rank: `admission` keeps fused requests in batches of their own, `batch` finds the jobs in a
-  forward pass, and `worker` runs the pipeline on `model`.
+1. The caller's: `client` sends a job, as `protocol` defines it, to an SGLang that `launch` may have started.
+2. SGLang's HTTP server: `endpoint` passes the job on as a request or a control message. In find mode,
+   `finding` attaches a job to SGLang's ordinary requests. `observer` logs and counts both.
+3. Each scheduler rank: `scheduler` batches fused requests and takes over their prefill, and `worker` runs the
+   pipeline on `model`, which uses `attention` and `staged_pool`. `radix_cache` keeps fused KV for later
+   requests, and `grammars` compiles their grammars.
 
-`plugin` puts the `hooks` in place. `internals` lists all that we need of SGLang, and `support` says under
-which of its options nothing is fused.
+`plugin` installs the `hooks`, `internals` lists all that they need of SGLang, and `support` has the settings
+and the options that turn fusion off. `cpu_platform` lets SGLang run on any CPU.
 """

@@ -1,4 +1,4 @@
-"""Our attention in place of SGLang's backend: in our passes, and where its plain backend lacks something."""
+"""QCFuse's attention in place of SGLang's: in our passes, and where torch_native lacks a feature."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +14,8 @@ from qcfuse.fusion.interface import KV, AttentionFn, AttentionOptions, ForwardSt
 from qcfuse_kernels import RowLayout, sparse_attention
 
 
-def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
-    """What SGLang's backends would do for this call, and ours does not."""
+def _unsupported_features(layer: Any, arguments: dict[str, Any]) -> list[str]:
+    """List what SGLang's backends would do for this call that our attention does not."""
     asked = {
         "a cap of another kind": layer.logit_cap and layer.logit_capping_method != "tanh",
         "a mask that is not causal": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
@@ -29,9 +29,10 @@ def _features(layer: Any, arguments: dict[str, Any]) -> list[str]:
 
 
 def _latent_of(layer: Any, like: Tensor) -> Latent:
-    rank, turning = layer.kv_lora_rank, layer.qk_rope_head_dim
-    units = torch.eye(rank + turning, dtype=like.dtype, device=like.device)
-    expanded = pad(layer.kv_b_proj(units[:rank, :rank].contiguous())[0], (0, 0, 0, turning))
+    """Find how an MLA layer expands its latent into keys and values, by projecting unit vectors."""
+    rank, rope_size = layer.kv_lora_rank, layer.qk_rope_head_dim
+    units = torch.eye(rank + rope_size, dtype=like.dtype, device=like.device)
+    expanded = pad(layer.kv_b_proj(units[:rank, :rank].contiguous())[0], (0, 0, 0, rope_size))
     keys, values = expanded.unflatten(1, (layer.num_local_heads, -1)).split(
         [layer.qk_nope_head_dim, layer.v_head_dim], -1
     )
@@ -39,9 +40,9 @@ def _latent_of(layer: Any, like: Tensor) -> Latent:
 
 
 class Backend:
-    """Stands in for SGLang's attention backend during one pass."""
+    """Stands in for SGLang's attention backend during one pass, and calls that pass's `AttentionFn`."""
 
-    # By this name, a layer of latent attention takes the path that offers `prepare_prefill_qkv`.
+    # With this backend name, an MLA layer takes the path that calls `prepare_prefill_qkv`.
     prefill_attention_backend_str = decode_attention_backend_str = "triton"
 
     def __init__(
@@ -57,7 +58,7 @@ class Backend:
     def prepare_prefill_qkv(
         self, *, q: Tensor, q_pe: Tensor, kv_a: Tensor, k_pe: Tensor, positions: Tensor, layer: Any, **_: Any
     ) -> tuple[Tensor, None, None]:
-        """Takes a latent before it is expanded."""
+        """Keep an MLA layer's latent for `forward`, before SGLang would expand it."""
         if layer.attn_mha.layer_id == len(self._attention_options):
             self._attention_options.append(AttentionOptions(packing=_latent_of(layer, kv_a)))
         if layer.rotary_emb is not None:
@@ -77,7 +78,7 @@ class Backend:
         sinks: Tensor | None = None,
         **arguments: Any,
     ) -> Tensor:
-        if features := _features(layer, arguments):
+        if features := _unsupported_features(layer, arguments):
             raise Unsupported(f"its attention takes {features[0]}, which ours lacks")
         if layer.scaling != self._scale:
             raise Unsupported(f"layer {layer.layer_id} scales its attention unlike the first")
@@ -96,7 +97,7 @@ class Backend:
 def with_cap_and_sinks(
     backend: Any, layer: Any, batch: Any, sinks: Tensor | None, run: Callable[[], Tensor]
 ) -> Tensor:
-    """`run` is a step of SGLang's plain backend, which ignores a soft cap and takes no sinks."""
+    """Call `run`, a step of the torch_native backend, with attention that applies a soft cap and sinks."""
     ends = batch.seq_lens.tolist()
     lengths = batch.extend_seq_lens.tolist() if batch.forward_mode.is_extend() else [1] * len(ends)
     rows = [torch.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
@@ -106,9 +107,9 @@ def with_cap_and_sinks(
     ) -> None:
         layout = RowLayout(rows, slots[batch.req_pool_indices, : max(ends)].long().unbind())
         kv = (half[layout.flat_slots].to(queries.dtype) for half in (keys, values))
-        window, own = layer.sliding_window_size + 1 or None, None if sinks is None else sinks.float()
+        window, sinks32 = layer.sliding_window_size + 1 or None, None if sinks is None else sinks.float()
         output[:] = sparse_attention(
-            queries, next(kv), next(kv), layout.gathered, layer.scaling, window, layer.logit_cap, own
+            queries, next(kv), next(kv), layout.gathered, layer.scaling, window, layer.logit_cap, sinks32
         )
 
     vars(backend).update(

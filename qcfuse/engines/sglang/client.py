@@ -1,4 +1,4 @@
-"""The SGLang engine, as its caller sees it: a worker or a router behind a URL."""
+"""The SGLang engine as its caller sees it: an HTTP client of an SGLang worker or router."""
 
 import json
 import logging
@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 
 _KEY_VARIABLE = "QCFUSE_SGLANG_API_KEY"
 _TIMEOUT = httpx.Timeout(600, connect=10)
-_TRIES = 3
+_MAX_TRIES = 3
 
 
-def _message(reply: str) -> str:
+def _error_message(reply: str) -> str:
     try:
         body = json.loads(reply)
         return str(body.get("error", body)["message"])
@@ -41,13 +41,13 @@ def _message(reply: str) -> str:
 
 
 def _affinity(request: Request) -> str:
-    """The router sends like text to one worker. This is alike for one chat, and for one set of passages."""
+    """A dummy prompt that is alike for one chat or set of passages, so a router picks the same worker."""
     passage_ids = sorted(chunk.passage_id[:8] for chunk in request.prompt.chunks)
     return digest(request.encode_params.namespace, request.prompt.prefix)[:8] + "".join(passage_ids)
 
 
 class SGLangEngine:
-    """Safe to call from several threads. Closing it stops `launched`."""
+    """The `Engine` that sends jobs to SGLang. Thread-safe. Closing it stops an SGLang that it `launched`."""
 
     stored_kv_spec: KVSpec
     memory: str
@@ -69,21 +69,18 @@ class SGLangEngine:
 
     @classmethod
     def connect(cls, url: str, spec: ModelSpec, launched: Launched | None = None) -> "SGLangEngine":
-        """Checks that every worker has the plugin and this model."""
+        """Connect, and check that every worker has the plugin and serves this model."""
         engine = cls(url, launched)
         try:
-            greetings = [engine._greet(worker, spec) for worker in engine._workers()]
+            infos = [engine._handshake(worker, spec) for worker in engine._workers()]
         except BaseException:
             engine.close()
             raise
         limits = [(spec.context_window, "context")]
-        limits += [(own.sliding_limit, "sliding") for own in greetings if own.sliding_limit]
-        limits += [(own.context_length, "context") for own in greetings if own.context_length]
-        (tokens, kind), kv_dtype = min(limits), getattr(torch, greetings[0].kv_dtype)
-        engine.window, engine.memory = (
-            ContextWindow(tokens, f"{kind} window of {spec.name}"),
-            greetings[0].memory,
-        )
+        limits += [(info.sliding_limit, "sliding") for info in infos if info.sliding_limit]
+        limits += [(info.context_length, "context") for info in infos if info.context_length]
+        (tokens, kind), kv_dtype = min(limits), getattr(torch, infos[0].kv_dtype)
+        engine.window, engine.memory = ContextWindow(tokens, f"{kind} window of {spec.name}"), infos[0].memory
         engine.stored_kv_spec = spec.kv_spec(torch.float32).stored_as(kv_dtype)
         return engine
 
@@ -111,7 +108,7 @@ class SGLangEngine:
         return last.scores(request)
 
     def swap_out(self, request: Request, folder: Path) -> bool:
-        """SGLang goes on decoding whether or not its tokens are taken."""
+        """Nothing can be swapped out, since SGLang decodes whether or not its tokens are read."""
         return False
 
     def inspect(self, request: Request) -> Scored:
@@ -127,24 +124,24 @@ class SGLangEngine:
         return self._tell_all(protocol.Forget(passage_ids=list(passage_ids)))
 
     def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
-        """SGLang's prefixes of other eras are out of reach, and it evicts them in time."""
+        """Replay removals to the workers. Prefixes of older epochs cannot be hit, and are evicted in time."""
         self._removed = removed
         with suppress(EngineError):  # A worker that misses this is told before it serves.
             for worker in self._workers() if removed(None).end else ():
                 with suppress(EngineError):
-                    self._bring_up(worker)
+                    self._replay_removals(worker)
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
         if (name, primer) not in self._corrects:
             reports = [
-                self._tell(worker, protocol.Handshake(correction=(name, primer)))
+                self._call(worker, protocol.Handshake(correction=(name, primer)))
                 for worker in self._workers()
             ]
-            self._corrects[name, primer] = all(own.greeting and own.greeting.corrects for own in reports)
+            self._corrects[name, primer] = all(r.greeting and r.greeting.corrects for r in reports)
         return self._corrects[name, primer]
 
     def warm_up(self) -> None:
-        """Each worker has done so by the time that it greets us."""
+        """There is nothing to do, since each worker warms up before it answers the handshake."""
 
     def check(self) -> None:
         self._workers()
@@ -160,7 +157,7 @@ class SGLangEngine:
             self._launched.stop()
 
     def _workers(self) -> list[str]:
-        """A router's healthy workers, or the URL itself if it is a worker's."""
+        """List a router's healthy workers, or the URL itself if it is a worker's."""
         try:
             reply = self._http.get(f"{self._url}/workers", timeout=10)
             self._require_key(self._url, reply)
@@ -173,53 +170,53 @@ class SGLangEngine:
             raise EngineError(f"The router at {self._url} has no healthy worker. Start one, or wait for it.")
         return workers
 
-    def _greet(self, worker: str, spec: ModelSpec) -> protocol.WorkerInfo:
-        greeting = self._tell(worker, protocol.Handshake()).greeting
-        if greeting is None or greeting.protocol != protocol.PROTOCOL:
+    def _handshake(self, worker: str, spec: ModelSpec) -> protocol.WorkerInfo:
+        info = self._call(worker, protocol.Handshake()).greeting
+        if info is None or info.protocol != protocol.PROTOCOL:
             raise EngineError(f"SGLang at {worker} has another version of QCFuse. Install this one there.")
-        if greeting.signature != spec.signature():
+        if info.signature != spec.signature():
             raise EngineError(
-                f"SGLang at {worker} serves {greeting.model}, whose config is not that of {spec.name}. "
+                f"SGLang at {worker} serves {info.model}, whose config is not that of {spec.name}. "
                 "Name the same model on both sides."
             )
-        if greeting.unfused:
-            log.warning("SGLang at %s serves every request unfused: %s.", worker, greeting.unfused)
-        return greeting
+        if info.unfused:
+            log.warning("SGLang at %s serves every request unfused: %s.", worker, info.unfused)
+        return info
 
-    def _mark(self) -> protocol.LogPosition:
+    def _log_position(self) -> protocol.LogPosition:
         log, end, *_ = self._removed(None)
         return protocol.LogPosition(log=log, end=end)
 
-    def _bring_up(self, worker: str) -> None:
-        """Have it drop the KV of all that was removed since it was last told."""
-        mark = self._mark()
-        if (
-            since := self._tell(worker, protocol.Forget(passage_ids=[], mark=mark, since=mark.end)).behind
-        ) is not None:
+    def _replay_removals(self, worker: str) -> None:
+        """Ask a worker for its position in the removal log, and have it drop the KV removed since then."""
+        mark = self._log_position()
+        since = self._call(worker, protocol.Forget(passage_ids=[], mark=mark, since=mark.end)).behind
+        if since is not None:
             log, end, passage_ids, complete = self._removed(since)
             mark, lost = protocol.LogPosition(log=log, end=end), bool(since) and not complete
-            self._tell(
+            self._call(
                 worker,
                 protocol.Forget(passage_ids=list(passage_ids), everything=lost, mark=mark, since=since),
             )
 
     def _run(self, job: protocol.Generate) -> Generator[protocol.Frame, None, None]:
-        job.mark = self._mark()
-        for _ in range(_TRIES):
+        """Stream a job's frames. If the worker is behind on removals, replay them and try again."""
+        job.mark = self._log_position()
+        for _ in range(_MAX_TRIES):
             with closing(self._send(self._url, job, _affinity(job.request))) as frames:
                 first = next(frames)
                 if not first.report or first.report.behind is None:
                     yield first
                     yield from frames
                     return
-            for worker in self._workers():  # A router does not say which it was.
-                self._bring_up(worker)
+            for worker in self._workers():  # A router does not say which worker replied.
+                self._replay_removals(worker)
         raise EngineError("An SGLang worker has not dropped the KV of removed text. Look at its log.")
 
     def _tell_all(self, job: protocol.Job) -> int:
-        return max(self._tell(worker, job).count for worker in self._workers())
+        return max(self._call(worker, job).count for worker in self._workers())
 
-    def _tell(self, worker: str, job: protocol.Job) -> protocol.JobReport:
+    def _call(self, worker: str, job: protocol.Job) -> protocol.JobReport:
         first, *_ = self._send(worker, job, job.op)
         assert first.report is not None
         return first.report
@@ -232,14 +229,14 @@ class SGLangEngine:
                 "POST",
                 f"{url}/v1/completions",
                 json={**body, "custom_params": {protocol.KEY: job.model_dump_json()}},
-                # A worker that has not yet got ready hashes its weights before it answers.
+                # If fusion has not started yet, the worker hashes its weights before it answers.
                 timeout=httpx.Timeout(3600, connect=10) if job.op == "hello" else _TIMEOUT,
             ) as reply:
                 self._require_key(url, reply)
                 if reply.is_error:
                     kind = RequestError if reply.status_code == httpx.codes.BAD_REQUEST else EngineError
                     raise kind(
-                        f"SGLang refused the request: {_message(reply.read().decode(errors='replace'))}"
+                        f"SGLang refused the request: {_error_message(reply.read().decode(errors='replace'))}"
                     )
                 complete = False
                 for line in reply.iter_lines():

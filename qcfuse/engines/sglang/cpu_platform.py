@@ -1,4 +1,4 @@
-"""Lets stock SGLang run on any CPU, on PyTorch's own operations."""
+"""An SGLang platform that lets stock SGLang run on any CPU, with PyTorch's own operations."""
 
 import os
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
 from qcfuse.utils.processor import multiplies_bfloat16
 
 
-def _name_the_device(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """SGLang would ask the platform, and then fail on the answer, which is not a string."""
+def _set_default_device(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Set the device to "cpu". SGLang would ask the platform, and fail because the answer is no string."""
     from sglang.srt.arg_groups.overrides import declare_resolution
 
     declare_resolution(server_args, "qcfuse-cpu", device=server_args.device or "cpu")
@@ -27,7 +27,7 @@ class PlainCpuPlatform(CpuSRTPlatform):
     def __init__(self) -> None:
         from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-        register_resolution_hook("handle_missing_default_values")(_name_the_device)
+        register_resolution_hook("handle_missing_default_values")(_set_default_device)
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
@@ -35,11 +35,11 @@ class PlainCpuPlatform(CpuSRTPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
         if server_args.dtype == "auto" and not server_args.quantization and not multiplies_bfloat16():
             server_args.dtype = "float32"
-        # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
+        # SGLang would otherwise take most of the memory, and spin on a core while it is idle.
         if not server_args.max_total_tokens:
             server_args.max_total_tokens = max(CPU_POOL_TOKENS, server_args.context_length or 0)
         server_args.sleep_on_idle = True
-        # glibc would give each layer's activations back to the system, or not, by the chance of what was
-        # loaded before them. Faulting them in again takes up to a tenth of the scheduler's time.
+        # Depending on what was loaded earlier, glibc may return each layer's activations to the system.
+        # Faulting them in again takes up to a tenth of the scheduler's time.
         os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 30))
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))

@@ -1,4 +1,4 @@
-"""In SGLang's HTTP server: check a job, run it as one of SGLang's own requests, and stream the result."""
+"""The job endpoint in SGLang's HTTP server: it checks a job, submits it, and streams the reply."""
 
 import asyncio
 import base64
@@ -37,12 +37,13 @@ from qcfuse.store.kv_files import EntryFiles, passage_id_in
 
 T = TypeVar("T")
 
-
-# In SGLang's HTTP server: how far this worker has followed each caller's log of removals.
+_NOT_LOADED = "The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log."
+_WRITE_DEADLINE_FACTOR = 10
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 
 class Following:
-    """The positions are kept in the worker's store. One that is lost only makes it follow the log again."""
+    """How far this worker has applied each caller's removal log. Losing a position only causes a replay."""
 
     def __init__(self) -> None:
         self._positions: dict[str, int] = {}
@@ -60,14 +61,11 @@ class Following:
             (folder := open_store()).write(folder.path / f"followed-{mark.log}", str(end))
 
 
-# In SGLang's HTTP server: the jobs besides generating, under an option with which nothing is fused.
-
-
 def control_unfused(job: protocol.Job, arguments: Any, reason: str) -> protocol.JobReport:
-    """Nothing is encoded. KV from an earlier start is still removed when its text is."""
+    """Answer a job other than `Generate` when fusion is off. KV from earlier runs is still removed."""
     if isinstance(job, protocol.Handshake):
         spec = ModelSpec.find(arguments.model_path, arguments.revision, arguments.download_dir)
-        greeting = protocol.WorkerInfo(
+        info = protocol.WorkerInfo(
             protocol=protocol.PROTOCOL,
             model=spec.name,
             signature=spec.signature(),
@@ -75,20 +73,12 @@ def control_unfused(job: protocol.Job, arguments: Any, reason: str) -> protocol.
             memory="No KV is kept.",
             unfused=reason,
         )
-        return protocol.JobReport(greeting=greeting)
+        return protocol.JobReport(greeting=info)
     if isinstance(job, protocol.Forget) and (folder := open_store().kv).exists():
         files = EntryFiles(folder).recover()
         passage_ids = list(map(passage_id_in, files.names())) if job.everything else job.passage_ids
         return protocol.JobReport(count=len(files.forget(passage_ids)))
     return protocol.JobReport()
-
-
-# In SGLang's HTTP server: check a job, run it as one of SGLang's own requests, and stream the result.
-
-
-_NOT_LOADED = "The QCFuse plugin did not load in SGLang's scheduler. Look at SGLang's log."
-_WRITE_DEADLINE_FACTOR = 10
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 
 def _sampling_params(sampling: SamplingParams) -> dict[str, Any]:
@@ -106,11 +96,11 @@ def _sampling_params(sampling: SamplingParams) -> dict[str, Any]:
     }
 
 
-def _scored(meta: dict[str, Any], vocabulary: int) -> str:
-    """SGLang lists each place's tokens by rank, and has nothing for the first place that was asked for."""
-    places = [*meta["input_top_logprobs"][1:], *meta["output_top_logprobs"]]
-    logprobs = np.full((len(places), vocabulary), -np.inf, np.float32)
-    for row, ranked in zip(logprobs, places, strict=True):
+def _encode_logprobs(meta: dict[str, Any], vocabulary: int) -> str:
+    """Pack SGLang's top log-probabilities as `Frame.scored`. Its first input position has none."""
+    positions = [*meta["input_top_logprobs"][1:], *meta["output_top_logprobs"]]
+    logprobs = np.full((len(positions), vocabulary), -np.inf, np.float32)
+    for row, ranked in zip(logprobs, positions, strict=True):
         values, tokens, _ = zip(*ranked, strict=True)
         row[list(tokens)] = values
     return base64.b64encode(logprobs.tobytes()).decode()
@@ -120,29 +110,27 @@ def _event(frame: protocol.Frame) -> str:
     return f'data: {{"{protocol.KEY}": {frame.model_dump_json()}}}\n\n'
 
 
-def _checked(report: protocol.JobReport) -> protocol.JobReport:
+def _raise_on_error(report: protocol.JobReport) -> protocol.JobReport:
     if report.error:
         raise EngineError(report.error)
     return report
 
 
-def _only(report: protocol.JobReport) -> Response:
+def _single_frame(report: protocol.JobReport) -> Response:
     return Response(_event(protocol.Frame(report=report, last=True)), media_type="text/event-stream")
 
 
 class Endpoint:
-    """The queue of missed chunks is here, and not with the client, so that it works behind a router."""
+    """Serves jobs. The background encoder is here, not in the client, so that it works behind a router."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._loop = manager, asyncio.get_running_loop()
-        self.background_encoder, self.metrics = (
-            BackgroundEncoder(self._encode_from_thread, self.is_busy),
-            Metrics(),
-        )
-        self._following, self._unfused = Following(), why_unfused(manager.server_args)
+        self.background_encoder = BackgroundEncoder(self._encode_from_thread, self.is_busy)
+        self.metrics = Metrics()
+        self._log_positions, self._unfused = Following(), why_unfused(manager.server_args)
         self._arguments = resolving_view(manager.server_args)
         # Under data parallelism, each replica has its own memory, and all share the store's folder.
-        self._encoders = cycle(range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None])
+        self._dp_ranks = cycle(range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None])
 
     def is_busy(self) -> bool:
         return bool(self._manager.rid_to_state)
@@ -155,31 +143,32 @@ class Endpoint:
             )
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
+        """Run the job in the JSON `text`, unless this worker is behind on the caller's removal log."""
         try:
             job = protocol.JOB.validate_json(text)
             self._check(job)
             if isinstance(job, protocol.Precompute) and job.later:
                 self.background_encoder.add([] if self._unfused else job.chunks, job.encode_params)
-                return _only(protocol.JobReport())
+                return _single_frame(protocol.JobReport())
             if isinstance(job, protocol.Generate | protocol.Forget) and job.mark:
-                position = self._following.position(job.mark)
+                position = self._log_positions.position(job.mark)
                 if position < (job.since if isinstance(job, protocol.Forget) else job.mark.end):
-                    return _only(protocol.JobReport(behind=position))
+                    return _single_frame(protocol.JobReport(behind=position))
                 if isinstance(job, protocol.Forget) and position >= job.mark.end:
-                    return _only(protocol.JobReport())
+                    return _single_frame(protocol.JobReport())
             if isinstance(job, protocol.Forget):
                 await asyncio.to_thread(self.background_encoder.cancel, job.passage_ids)
             if not isinstance(job, protocol.Generate):
                 report = await self.settle(job)
                 if report.greeting:
-                    report.greeting.context_length = self._window()
+                    report.greeting.context_length = self._max_tokens()
                 if isinstance(job, protocol.Forget) and job.mark and not report.error:
-                    await asyncio.to_thread(self._following.reach, job.mark)
-                return _only(report)
+                    await asyncio.to_thread(self._log_positions.reach, job.mark)
+                return _single_frame(report)
             frames = self.run(job, raw_request)
             first = await anext(frames)
         except EngineError as error:  # Not an HTTP error, which a router would hold against the worker.
-            return _only(protocol.JobReport(error=str(error)))
+            return _single_frame(protocol.JobReport(error=str(error)))
         except ValueError as error:
             message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
             return JSONResponse(
@@ -194,26 +183,22 @@ class Endpoint:
 
         return StreamingResponse(events(), media_type="text/event-stream")
 
-    def _window(self) -> int:
-        """The most tokens of a prompt and its answer. SGLang's KV pool may hold fewer than its context."""
+    def _max_tokens(self) -> int:
+        """The limit on a prompt plus its answer. SGLang's KV pool may hold less than its context length."""
         manager = self._manager
         return min(manager.max_req_len - manager.num_reserved_tokens, manager.max_req_input_len + 1)
 
     def _check(self, job: protocol.Job) -> None:
-        """Refuse here whatever would raise in the scheduler."""
+        """Raise `ValueError` for any job that would otherwise fail inside the scheduler."""
         if isinstance(job, protocol.Control):
             return
         config = self._manager.model_config
         if isinstance(job, protocol.Precompute):
-            chunks, encode_params, runs = job.chunks, job.encode_params, []
+            chunks, encode_params, id_lists = job.chunks, job.encode_params, []
         else:
-            prompt, encode_params, sampling = (
-                job.request.prompt,
-                job.request.encode_params,
-                job.request.sampling,
-            )
-            chunks = prompt.chunks
-            runs = [prompt.tokens, prompt.question, job.request.scored, tuple(sampling.end_tokens)]
+            prompt, sampling = job.request.prompt, job.request.sampling
+            chunks, encode_params = prompt.chunks, job.request.encode_params
+            id_lists = [prompt.tokens, prompt.question, job.request.scored, tuple(sampling.end_tokens)]
             if job.request.selector and not (chunks or prompt.found):
                 raise ValueError("The prompt has no passages to fuse.")
             if not 0 <= sampling.top_logprobs <= config.vocab_size or sampling.max_tokens < 1:
@@ -221,8 +206,8 @@ class Endpoint:
             seeded = sampling.seed is not None and sampling.temperature > 0
             if seeded and not self._arguments.enable_deterministic_inference:
                 raise ValueError("SGLang honours `seed` only with --enable-deterministic-inference.")
-        runs += [encode_params.primer, *(chunk.template_primer + chunk.tokens for chunk in chunks)]
-        if any(run and not 0 <= min(run) <= max(run) < config.vocab_size for run in runs):
+        id_lists += [encode_params.primer, *(chunk.template_primer + chunk.tokens for chunk in chunks)]
+        if any(ids and not 0 <= min(ids) <= max(ids) < config.vocab_size for ids in id_lists):
             raise ValueError("A token id is outside the model's vocabulary.")
         if encode_params.anchor_rule not in STORED_RULES or not 0 <= encode_params.anchor_share <= 1:
             raise ValueError("The anchor rule or share is wrong.")
@@ -238,6 +223,7 @@ class Endpoint:
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
     def _request(self, job: protocol.Work) -> Any:
+        """Build the SGLang request that carries a job to the scheduler."""
         custom = {"custom_params": protocol.as_parameters(job)}
         if isinstance(job, protocol.Generate):
             fuses = job.request.selector and not self._unfused
@@ -259,7 +245,7 @@ class Endpoint:
                 request.qcfuse_watched = ObservedRequest(
                     asked, self.metrics, partial(self.queue_misses, asked)
                 )
-        else:  # So that it takes its turn with the forward passes, and SGLang fetches its LoRA adapter.
+        else:  # A dummy request queues the encoding like any pass, and has SGLang fetch its LoRA adapter.
             request = GenerateReqInput(
                 input_ids=[0], sampling_params={"max_new_tokens": 1, **custom}, cache_salt=protocol.KEY
             )
@@ -272,7 +258,7 @@ class Endpoint:
     async def run(
         self, job: protocol.Work, raw_request: Any = None, **fields: Any
     ) -> AsyncGenerator[protocol.Frame, None]:
-        """`fields` are set on SGLang's request."""
+        """Run a job as an SGLang request, on which `fields` are set, and yield the reply's frames."""
         request, sent = self._request(job), 0
         vars(request).update(fields)
         try:
@@ -289,7 +275,7 @@ class Endpoint:
                 steps = self._steps(output, 0 if get_serving().incremental_streaming_output else sent)
                 if isinstance(job, protocol.Generate) and job.request.scored:
                     if finish:
-                        scored = _scored(meta, self._manager.model_config.vocab_size)
+                        scored = _encode_logprobs(meta, self._manager.model_config.vocab_size)
                         yield protocol.Frame(report=self._report(job, meta), scored=scored, last=True)
                 elif steps or finish:
                     report = None if sent else self._report(job, meta)
@@ -299,13 +285,13 @@ class Endpoint:
             self._manager.abort_request(request.rid)  # Does nothing to a finished request.
 
     async def _encode(self, job: protocol.Precompute) -> list[protocol.JobReport]:
-        """On any one replica."""
-        first, *_ = [frame async for frame in self.run(job, routed_dp_rank=next(self._encoders))]
+        """Run an encoding job on the next data-parallel replica."""
+        first, *_ = [frame async for frame in self.run(job, routed_dp_rank=next(self._dp_ranks))]
         assert first.report is not None
         return [first.report]
 
-    async def _tell(self, job: protocol.Control) -> list[protocol.JobReport]:
-        """Every replica. The call is shielded, since a reply that nobody took would pass for the next's."""
+    async def _broadcast(self, job: protocol.Control) -> list[protocol.JobReport]:
+        """Send a job to every replica. It is shielded, or the next call would take an unread reply."""
         message = DumperControlReqInput(method=protocol.KEY, body={protocol.KEY: job.model_dump_json()})
         replies = await asyncio.shield(self._manager.dumper_control(message))
         if not all(reply.success for reply in replies):
@@ -313,10 +299,10 @@ class Endpoint:
         return [protocol.JobReport.model_validate_json(reply.response[0][protocol.KEY]) for reply in replies]
 
     async def settle(self, job: protocol.Precompute | protocol.Control) -> protocol.JobReport:
-        """The job's report, once its work on the disk is done. The scheduler does not wait for that."""
+        """Run a job, and poll until its disk work is done, since the scheduler does not wait for that."""
         if self._unfused:
             return await asyncio.to_thread(control_unfused, job, self._arguments, self._unfused)
-        latest = await (self._encode(job) if isinstance(job, protocol.Precompute) else self._tell(job))
+        latest = await (self._encode(job) if isinstance(job, protocol.Precompute) else self._broadcast(job))
         reports, pause_s, allowed_s = list(latest), _FIRST_PAUSE_S, _WRITE_DEADLINE_FACTOR * disk_deadline_s()
         deadline = self._loop.time() + allowed_s
         while any(report.pending for report in latest) and not isinstance(job, protocol.Handshake):
@@ -325,9 +311,9 @@ class Endpoint:
                     f"SGLang's KV store failed: the disk missed its deadline of {allowed_s:g} s"
                 )
             await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
-            reports += (latest := await self._tell(protocol.Poll(ticket=job.ticket)))
-        report = next((own for own in reports if own.error), reports[-1])
-        return report.model_copy(update={"count": sum(own.count for own in reports)})
+            reports += (latest := await self._broadcast(protocol.Poll(ticket=job.ticket)))
+        report = next((r for r in reports if r.error), reports[-1])
+        return report.model_copy(update={"count": sum(r.count for r in reports)})
 
     @staticmethod
     def _steps(output: dict[str, Any], first: int) -> list[TokenOutput]:
@@ -356,11 +342,13 @@ class Endpoint:
 
     def forget_from_thread(self, passage_ids: Sequence[str]) -> int:
         self.background_encoder.cancel(passage_ids)
-        return _checked(self._from_thread(self.settle(protocol.Forget(passage_ids=list(passage_ids))))).count
+        return _raise_on_error(
+            self._from_thread(self.settle(protocol.Forget(passage_ids=list(passage_ids))))
+        ).count
 
     def _encode_from_thread(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
-        """It does not wait for the write, so that the backlog is charged only for the model's time."""
-        _checked(
+        """Encode without waiting for the write, so that the background encoder waits only for the model."""
+        _raise_on_error(
             *self._from_thread(
                 self._encode(protocol.Precompute(chunks=list(chunks), encode_params=encode_params))
             )

@@ -1,4 +1,4 @@
-"""In SGLang's HTTP server, with $QCFUSE_FIND: giving its own requests a job if they hold known passages."""
+"""Find mode in SGLang's HTTP server ($QCFUSE_FIND): fusing and auditing requests to SGLang's own routes."""
 
 import asyncio
 import logging
@@ -40,12 +40,19 @@ from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 
-
-# In SGLang's HTTP server: auditing the fused answers of its own routes.
+_ATTRIBUTE = "qcfuse_finding"
+_LEARN_DELAY_S = 0.01
+_FIRST_EPOCH = epoch_after(0, DEFAULT_TENANT)
+# A request that sets any of these needs every row of its prompt, or has inputs besides its tokens.
+_NOT_FOR_FUSION = (
+    *("input_embeds", "mm_inputs", "positional_embed_overrides", "session_id", "session_params"),
+    *("return_hidden_states", "return_routed_experts", "return_indexer_topk"),
+    *("multi_item_delimiter_indices", "token_indices_to_pool", "decision_layout"),
+)
 
 
 def number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
-    """From the environment."""
+    """Read a number between `low` and `high` from an environment variable."""
     if not (text := os.environ.get(variable)):
         return default
     try:
@@ -57,7 +64,7 @@ def number(variable: str, default: float | None, low: float = 0, high: float = 1
 
 
 def controller_from_environment(ratio: float, min_ratio: float) -> Controller | None:
-    """`ratio` is the default."""
+    """Return a controller that steers the ratio from `ratio` on, if $QCFUSE_AUDIT_TOLERANCE is set."""
     if not (tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6)):
         return None
     if not number("QCFUSE_AUDIT_RATE", 0.0):
@@ -67,21 +74,24 @@ def controller_from_environment(ratio: float, min_ratio: float) -> Controller | 
 
 
 class Audits:
+    """Runs audits and shadow prefills on SGLang. Each is dropped if its cache epoch has ended."""
+
     def __init__(self, endpoint: Endpoint, controller: Controller | None, epoch: Callable[[], str]) -> None:
-        """`epoch` gives the store's present one."""
+        """`epoch` returns the store's current cache epoch."""
         self.shadow: float = number("QCFUSE_SHADOW", 0.0)
         self.auditor = Auditor(endpoint.metrics, self.shadow or number("QCFUSE_AUDIT_RATE", 0.0), controller)
-        self._endpoint, self._epoch, self._busy_at = endpoint, epoch, 0.0
+        self._endpoint, self._epoch, self._last_busy = endpoint, epoch, 0.0
         self._turns = for_audits(self._idle_for)
 
     async def compare(self, keys: dict[str, Any], request: Request) -> Comparison | None:
-        """`keys` lead to the prefix that the request itself was given."""
-        self._busy_at = monotonic()
+        """Score a request fused and in full. `keys` let the fused run hit the prefix that the request had."""
+        self._last_busy = monotonic()
         fused, full = await self._score(request, keys), await self._score(unfused(request), {})
         return None if fused is None or full is None else await asyncio.to_thread(compare, full, fused)
 
     async def rehearse(self, request: Request) -> ShadowPrefill | None:
-        self._busy_at = monotonic()
+        """Run and time a shadow prefill."""
+        self._last_busy = monotonic()
         async with self._turns.step(""):
             if self._epoch() != request.epoch:
                 return None
@@ -101,22 +111,8 @@ class Audits:
 
     def _idle_for(self, seconds: float) -> bool:
         if self._endpoint.is_busy():
-            self._busy_at = monotonic()
-        return monotonic() - self._busy_at >= seconds
-
-
-# In SGLang's HTTP server, with $QCFUSE_FIND: giving its own requests a job if they hold known passages.
-
-
-_ATTRIBUTE = "qcfuse_finding"
-_AFTER_AN_ANSWER_S = 0.01
-_FIRST_EPOCH = epoch_after(0, DEFAULT_TENANT)
-# A request that sets any of these needs every row of its prompt, or has more to it than its tokens.
-_NOT_FOR_FUSION = (
-    *("input_embeds", "mm_inputs", "positional_embed_overrides", "session_id", "session_params"),
-    *("return_hidden_states", "return_routed_experts", "return_indexer_topk"),
-    *("multi_item_delimiter_indices", "token_indices_to_pool", "decision_layout"),
-)
+            self._last_busy = monotonic()
+        return monotonic() - self._last_busy >= seconds
 
 
 def _can_fuse(request: Any) -> bool:
@@ -130,6 +126,8 @@ def _can_fuse(request: Any) -> bool:
 
 @dataclass
 class Finding:
+    """The state of find mode in one HTTP server."""
+
     endpoint: Endpoint
     prompts: PromptBuilder
     profile: ModelProfile
@@ -140,7 +138,7 @@ class Finding:
     audits: Audits
     rollout: Rollout
     is_on: bool
-    """If not, the scheduler's log has said why. What was learned still expires."""
+    """False if fusion is off, as the scheduler's log explains. Learned passages still expire."""
 
     @classmethod
     def start(cls, manager: Any) -> "Finding":
@@ -150,15 +148,15 @@ class Finding:
         if (selector := resolve_method(os.environ.get("QCFUSE_METHOD", DEFAULT_METHOD))) is None:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
         warn_if_uncalibrated(folder, spec, profile := load_profile(folder, spec))
-        usual, least = (
+        default_ratio, min_ratio = (
             Ratio.of(profile, selector, *given).served(
                 math.inf, corrected=bool(profile.correction_for(selector))
             )
             for given in ((ratio, None), (0.0, 1.0 if ratio is None else ratio))
         )
-        endpoint.metrics.ratio.set(usual)
+        endpoint.metrics.ratio.set(default_ratio)
         remover = PassageRemover(folder, endpoint.forget_from_thread)
-        controller = controller_from_environment(usual, least)
+        controller = controller_from_environment(default_ratio, min_ratio)
         audits = Audits(endpoint, controller, partial(remover.epoch, DEFAULT_TENANT))
         finder, is_on = Finder(folder, prompts, remover), not why_unfused(arguments)
         rollout = Rollout(folder, shadows=audits.shadow > 0)
@@ -172,9 +170,9 @@ class Finding:
         self.finder.sweep()
 
     def enter_epoch(self, tokenized: Any) -> tuple[str, str]:
-        """Keep a request, fused or not, from all that the radix cache got before the last removal.
+        """Salt a request, fused or not, so that it misses all that was cached before the last removal.
 
-        Returns its caller's salt, and the era. Until something is removed, its keys stay as they came.
+        Returns the caller's salt and the cache epoch. Until something is removed, the request is unchanged.
         """
         # SGLang keeps callers apart by either field.
         salt, extra = tokenized.cache_salt, tokenized.extra_key
@@ -184,14 +182,14 @@ class Finding:
         return repr((salt, extra)) if extra else salt or "", epoch
 
     def request(self, tokenized: Any, salt: str, epoch: str, adapter: str) -> Request:
-        """Its sampling is not used: SGLang samples by its own request's parameters."""
+        """Find the prompt's passages and plan its fusion. SGLang samples by its own request's parameters."""
         encode_params = replace(
             EncodeParams.of(self.selector, self.prompts, DEFAULT_TENANT, salt), adapter=adapter
         )
-        later = partial(self.endpoint.background_encoder.add, encode_params=encode_params)
+        encode_later = partial(self.endpoint.background_encoder.add, encode_params=encode_params)
         prompt = Prompt(tuple(tokenized.input_ids))
         learns = not salt_was_dropped() and epoch == self.remover.epoch(DEFAULT_TENANT)
-        prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, later, wait=False, learns=learns)
+        prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, encode_later, wait=False, learns=learns)
         asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
         ratio, steered_from = self.ratio, None
         if controller := self.audits.auditor.controller:
@@ -203,6 +201,7 @@ class Finding:
         return request if learns else replace(request, fused_namespace="")
 
     def watch(self, request: Request, tokenized: Any) -> ObservedRequest:
+        """Observe a request on the fused side, to queue its misses and offer its answer for an audit."""
         endpoint, auditor = self.endpoint, self.audits.auditor
         keys = {name: getattr(tokenized, name) for name in ("cache_salt", "extra_key", "routed_dp_rank")}
 
@@ -219,7 +218,7 @@ class Finding:
         return ObservedRequest(request, endpoint.metrics, on_report, on_answer, "fused")
 
     def watch_exact(self, request: Callable[[], Request]) -> ObservedRequest:
-        """The `request` is made only once its caller has the answer, so that finding delays no token."""
+        """Observe an exact request. `request` is called after the answer, so finding delays no token."""
         audits, context = self.audits, copy_context()
 
         def learn(answer: Sequence[int]) -> None:
@@ -231,7 +230,7 @@ class Finding:
                 log.error("QCFuse learned nothing from a request: %r", error)
 
         def on_answer(answer: Sequence[int]) -> None:
-            asyncio.get_running_loop().call_later(_AFTER_AN_ANSWER_S, learn, answer, context=context)
+            asyncio.get_running_loop().call_later(_LEARN_DELAY_S, learn, answer, context=context)
 
         return ObservedRequest(
             None, self.endpoint.metrics, lambda _: None, side="exact", on_exact_answer=on_answer
@@ -239,10 +238,10 @@ class Finding:
 
 
 def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> None:
-    """Whatever goes wrong here, the request runs as it would without us."""
+    """Give a tokenised request a job if it has known passages. On any error it runs as an ordinary one."""
     try:
         if not hasattr(manager, _ATTRIBUTE):
-            setattr(manager, _ATTRIBUTE, None)  # If it cannot start, that is said once.
+            setattr(manager, _ATTRIBUTE, None)  # So that a failure to start is logged only once.
             setattr(manager, _ATTRIBUTE, Finding.start(manager))
         finding = getattr(manager, _ATTRIBUTE)
         if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):

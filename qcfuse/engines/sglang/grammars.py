@@ -1,6 +1,6 @@
-"""In the scheduler: our requests' grammars go to SGLang's llguidance backend, whichever others use.
+"""Compiling the grammars of QCFuse's requests with llguidance, whatever SGLang's grammar backend is.
 
-So both engines allow the same tokens, and the service's check of a grammar holds here too.
+Both engines then allow the same tokens, and the service's grammar validation holds here too.
 """
 
 import json
@@ -17,11 +17,11 @@ from qcfuse.engines.sglang.support import GRAMMAR_MARK
 
 
 class _Grammar(GuidanceGrammar):
-    # The masks of both have one layout, and llguidance's own kernel would first have to be compiled.
+    # XGrammar's masks have the same layout, and llguidance's own kernel would first have to be compiled.
     apply_vocab_mask = staticmethod(XGrammarGrammarBackend.apply_vocab_mask)
 
     def fill_vocab_mask(self, vocab_mask: Tensor, idx: int) -> None:
-        """An error here would stop the scheduler. It comes again with the token, and ends that request."""
+        """Ignore an error, which would stop the scheduler. It recurs at the token, and ends that request."""
         with suppress(ValueError):
             super().fill_vocab_mask(vocab_mask, idx)
 
@@ -32,7 +32,7 @@ class _Grammar(GuidanceGrammar):
 
 
 def compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
-    """It takes a grammar whose first line has our mark and the tokens that end an answer."""
+    """Return a function that compiles a grammar whose first line is `GRAMMAR_MARK` and the end tokens."""
 
     @lru_cache(4)
     def backend(ends: str) -> Any:
@@ -42,8 +42,8 @@ def compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
 
     def compile(text: str) -> _Grammar:
         ends, _, grammar = text.removeprefix(GRAMMAR_MARK).partition("\n")
-        known = backend(ends).llguidance_tokenizer
+        vocab = backend(ends).llguidance_tokenizer
         limits = LLParserLimits(verbose_errors=False)  # SGLang logs an error, which would quote the answer.
-        return _Grammar(known, grammar, ll_matcher=LLMatcher(known, grammar, log_level=0, limits=limits))
+        return _Grammar(vocab, grammar, ll_matcher=LLMatcher(vocab, grammar, log_level=0, limits=limits))
 
     return compile

@@ -1,7 +1,8 @@
-"""Where the plugin meets SGLang. Each hook wraps the function that `internals` names for it.
+"""The plugin's hooks. Each wraps a function of SGLang's, which it is given as `original`.
 
-State hangs on SGLang's own objects, as their `qcfuse` attribute, and so lives and dies with them. The rest of
-the plugin is imported only once there is work for it.
+`internals._HOOKED` refers to the hooks by name, and SGLang passes some of their arguments by keyword. The
+plugin keeps its state in `qcfuse*` attributes of SGLang's objects, so it lives as long as they do. The rest
+of the plugin is imported only once there is work for it.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _opted_out = ContextVar("opted_out", default=False)
 
 
 async def complete(original: Original, serving: Any, request: Any, raw_request: Any) -> Any:
+    """Hand a `/v1/completions` request to our endpoint if it carries a job."""
     if (text := job_text(request.custom_params)) is None:
         return await original(serving, request, raw_request)
     from qcfuse.engines.sglang.endpoint import endpoint_of
@@ -36,6 +38,7 @@ def validate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
 
 
 def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any) -> Any:
+    """In find mode, note what the HTTP request shows: a dropped salt, or an opt-out header."""
     if finds():
         from qcfuse.monitoring.rollout import opts_out
 
@@ -45,6 +48,7 @@ def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **k
 
 
 def tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """In find mode, look for cached passages in one of SGLang's ordinary requests."""
     result = original(manager, request, *args, **kwargs)
     if finds() and not hasattr(request, KEY):
         from qcfuse.engines.sglang.finding import attach_job
@@ -56,6 +60,7 @@ def tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwar
 def add_meta(
     original: Original, manager: Any, meta: Any, state: Any, info: Any, index: int, *args: Any, **kwargs: Any
 ) -> Any:
+    """Pass the scheduler's report to the request's observer, and keep it out of ordinary replies."""
     if KEY in info and (watched := getattr(state.obj, "qcfuse_watched", None)):
         watched.take(info[KEY][index])
     if not hasattr(state.obj, KEY):  # SGLang pads our reports out to every request of the batch.
@@ -74,7 +79,8 @@ def responses(original: Original, manager: Any, obj: Any, *args: Any, **kwargs: 
 
 
 def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    # The plain backend fails on latent attention, unless that takes the path which expands nothing.
+    """Once the model has loaded, start the worker if fusion is to be ready before SGLang serves."""
+    # The torch_native backend fails on latent attention, except on the MLA path, which expands no KV.
     internals.AttentionBackendRegistry.register("torch_native", lambda *_: internals.AttnForwardMethod.MLA)
     result = original(scheduler, *args, **kwargs)
     scheduler.tp_worker.model_runner.qcfuse_scheduler = scheduler
@@ -88,12 +94,13 @@ def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
 def grammars(
     original: Original, server_args: Any, tokenizer: Any, vocabulary: int, *args: Any, **kwargs: Any
 ) -> Any:
+    """Route the grammars of QCFuse's requests to llguidance, and leave the others to SGLang's backend."""
     if (backend := original(server_args, tokenizer, vocabulary, *args, **kwargs)) is not None:
         from qcfuse.engines.sglang.grammars import compiler
 
-        inner: Any = getattr(backend, "grammar_backend", backend)  # One for reasoning models wraps it.
-        ours, theirs = compiler(tokenizer, vocabulary), inner.dispatch_ebnf
-        inner.dispatch_ebnf = lambda text: (ours if text.startswith(GRAMMAR_MARK) else theirs)(text)
+        inner: Any = getattr(backend, "grammar_backend", backend)  # Reasoning models have a wrapper.
+        guidance, default = compiler(tokenizer, vocabulary), inner.dispatch_ebnf
+        inner.dispatch_ebnf = lambda text: (guidance if text.startswith(GRAMMAR_MARK) else default)(text)
     return backend
 
 
@@ -106,7 +113,7 @@ def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) ->
 
 
 def control(original: Original, scheduler: Any, message: Any) -> Any:
-    """Of SGLang's control messages, only this one can carry a body of any shape to every rank."""
+    """Run a control job. It travels as a dumper message, the only kind that takes any body to every rank."""
     if message.method != KEY:
         return original(scheduler, message)
     from qcfuse.engines.sglang.scheduler import run_control_job
@@ -117,19 +124,20 @@ def control(original: Original, scheduler: Any, message: Any) -> Any:
 
 
 def schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    mixes = scheduler.is_mixed_chunk  # Admitting a fused request turns it off.
+    """Form a batch, and then restore `is_mixed_chunk`, which admitting a fused request turns off."""
+    was_mixed = scheduler.is_mixed_chunk
     try:
         return original(scheduler, *args, **kwargs)
     finally:
-        scheduler.is_mixed_chunk = mixes
+        scheduler.is_mixed_chunk = was_mixed
 
 
-def _job_waits(scheduler: Any) -> bool:
+def _has_waiting_job(scheduler: Any) -> bool:
     return any(has_job(req) for req in (scheduler.chunked_req, *scheduler.waiting_queue) if req)
 
 
 def adder_class(original: Original, scheduler: Any) -> Any:
-    if not _job_waits(scheduler):
+    if not _has_waiting_job(scheduler):
         return original(scheduler)
     from qcfuse.engines.sglang.scheduler import adder_for
 
@@ -137,11 +145,11 @@ def adder_class(original: Original, scheduler: Any) -> Any:
 
 
 def finish_early(original: Original, scheduler: Any, last_batch: Any) -> bool:
-    """A fused pass holds the scheduler while it probes, so the prefill before it sends its token first."""
+    """Send the last prefill's token before a fused pass, whose probe would hold up the scheduler."""
     if original(scheduler, last_batch):
         return True
-    is_due = last_batch is not None and hasattr(scheduler.tp_worker.model_runner, KEY)
-    return is_due and last_batch.forward_mode.is_extend() and _job_waits(scheduler)
+    is_active = last_batch is not None and hasattr(scheduler.tp_worker.model_runner, KEY)
+    return is_active and last_batch.forward_mode.is_extend() and _has_waiting_job(scheduler)
 
 
 def weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,6 +160,7 @@ def weights_changed(original: Original, scheduler: Any, *args: Any, **kwargs: An
 
 
 def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Attach the batch's requests to its `ForwardBatch` if `forward` will need them."""
     forward_batch = original(cls, batch, *args, **kwargs)
     if forward_batch.forward_mode.is_extend() and any(map(has_job, batch.reqs)):
         forward_batch.qcfuse = list(batch.reqs)
@@ -161,6 +170,7 @@ def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: An
 
 
 def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run any refreshers, and pass a prefill batch to `scheduler.prefill` once fusion is in use."""
     if reqs := getattr(batch, "qcfuse_refreshed", None):
         from qcfuse.engines.sglang.scheduler import refresh
 
@@ -184,6 +194,7 @@ def plain_extend(
     sinks: Any = None,
     **kwargs: Any,
 ) -> Any:
+    """Add the soft cap and the attention sinks that SGLang's torch_native backend lacks."""
     run = partial(original, backend, q, k, v, layer, forward_batch, *args, **kwargs)
     if not layer.logit_cap and sinks is None:
         return run()
@@ -195,7 +206,7 @@ def plain_extend(
 plain_decode = plain_extend
 
 
-# In its radix cache.
+# In the scheduler's radix cache.
 
 
 def match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, **kwargs: Any) -> Any:
@@ -205,7 +216,7 @@ def match(original: Original, req: Any, tree_cache: Any, token_ids: Any = None, 
 
 
 def _publish_prefix(req: Any, tree_cache: Any) -> None:
-    """A fused request is barred from the radix cache, but what stands before its passages is exact."""
+    """Cache the exact KV before a fused request's passages, since SGLang inserts none of that request."""
     task = getattr(req, KEY, None)
     if task and task.fused and req.kv.holds_kv and radix_cache.fork_of(req) is None:
         exact = task.prompt.extent.start
@@ -219,16 +230,19 @@ def checkpoint(original: Original, req: Any, tree_cache: Any) -> Any:
 
 
 def release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) -> Any:
+    """Before a request's KV is freed, cache what may be kept, and tell the eviction policy."""
     if checkpoint:
         _publish_prefix(req, tree_cache)
     if checkpoint and req.kv.holds_kv and req.finished():
-        task, left = getattr(req, KEY, None), None
+        task, cached = getattr(req, KEY, None), None
         if task and (task.fused or radix_cache.fork_of(req) is not None):
             exact = task.prompt.extent.start
-            left = radix_cache.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
+            cached = radix_cache.publish(req, tree_cache, exact) or req.origin_input_ids[:exact]
         policy = getattr(getattr(tree_cache, "tree_core", None), "eviction_strategy", None)
         if isinstance(policy, radix_cache.RadixPolicy):
-            tokens = [*req.origin_input_ids, *req.output_ids][: req.owned_kv_len()] if left is None else left
+            tokens = (
+                [*req.origin_input_ids, *req.output_ids][: req.owned_kv_len()] if cached is None else cached
+            )
             policy.see(req, list(tokens), task.prompt.roles if task else (), tree_cache.tree_core.root_node)
     return original(req, tree_cache, checkpoint=checkpoint)
 
@@ -238,5 +252,5 @@ def make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any
 
 
 def choose_tree(original: Original, name: str, params: Any) -> str:
-    """The tree that is written in Rust runs only its own policies."""
+    """Choose the Python radix tree for our eviction policy, since the Rust one runs only built-in ones."""
     return "python" if params.eviction_policy == radix_cache.NAME else original(name, params)

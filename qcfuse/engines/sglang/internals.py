@@ -1,7 +1,7 @@
-"""All that the plugin needs of SGLang beyond its public interface, and the check that it is there.
+"""Everything that the plugin needs of SGLang beyond its public interface, and a check that it is there.
 
-No other module imports SGLang, but for the CPU platform, which is one of its extension points. They import
-its names from here, and each name is loaded when it is first used.
+Other modules import SGLang's names from here, and each name is loaded when it is first used. Only
+`cpu_platform`, which is one of SGLang's extension points, imports SGLang directly.
 """
 
 import dis
@@ -25,6 +25,7 @@ _RUNNER = "model_executor.model_runner.ModelRunner"
 _PLAIN = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
 _BATCH = "model_executor.forward_batch_info.ForwardBatch"
 
+# The names that can be imported from here, by their module under `sglang.srt`.
 _MODULES = {
     "arg_groups.choices": "add_radix_eviction_policy_choices",
     "arg_groups.model_override_base": "resolving_view",
@@ -46,7 +47,7 @@ _MODULES = {
 }
 _NAMES = {name: f"{module}.{name}" for module, names in _MODULES.items() for name in names.split()}
 
-# Each function of `hooks`, the one that it wraps, and that one's first parameters.
+# By the name of a function in `hooks`: the SGLang function that it wraps, and the latter's first parameters.
 _HOOKED = {
     "complete": (
         "entrypoints.openai.serving_completions.OpenAIServingCompletion.handle_request",
@@ -122,11 +123,11 @@ def _changed(how: str) -> EngineError:
     return EngineError(f"This build of SGLang {how}. Install a release of SGLang{VERSIONS}.")
 
 
-def _members(kind: type) -> Iterator[str]:
-    """With the attributes that only its instances have, which its methods set."""
-    for own in kind.__mro__:
-        yield from (*vars(own), *inspect.get_annotations(own))
-        for method in filter(inspect.isfunction, vars(own).values()):
+def _members(cls: type) -> Iterator[str]:
+    """Yield a class's attribute names, including the instance attributes that its methods set."""
+    for base in cls.__mro__:
+        yield from (*vars(base), *inspect.get_annotations(base))
+        for method in filter(inspect.isfunction, vars(base).values()):
             steps = dis.get_instructions(inspect.unwrap(method))
             yield from (step.argval for step in steps if step.opname == "STORE_ATTR")
 
@@ -144,7 +145,7 @@ def check_version() -> None:
 
 
 def check() -> None:
-    """Raise `EngineError`, with the name of the first thing that is not as we expect it."""
+    """Raise `EngineError`, naming the first part of SGLang that is not as the plugin expects."""
     check_version()
     for path in _NAMES.values():
         _find(path)
@@ -165,7 +166,7 @@ def register(hooks: Mapping[str, Callable[..., Any]]) -> None:
 
 
 def require_hooks() -> None:
-    """SGLang only logs a hook that it could not apply."""
+    """Raise `EngineError` if a hook was not applied, which SGLang itself would only log."""
     for path, _ in _HOOKED.values():
         if f"sglang.srt.{path}" not in __getattr__("HookRegistry")._patched:  # noqa: SLF001
             raise EngineError(f"SGLang did not accept the hook on {path}. Look at its log.")

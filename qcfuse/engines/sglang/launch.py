@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _START_S = 1800
 _STOP_S = 15
-_OURS = ("--model", "--model-path", "--host", "--port")
+_RESERVED_OPTIONS = ("--model", "--model-path", "--host", "--port")
 
 
 def free_port() -> int:
@@ -52,7 +52,7 @@ def _stop(process: subprocess.Popen[bytes], scratch: Scratch) -> None:
 
 @dataclass(frozen=True)
 class Launched:
-    """An SGLang worker, with every socket on loopback."""
+    """An SGLang server that QCFuse started, with every socket on loopback."""
 
     url: str
     api_key: str | None
@@ -74,9 +74,9 @@ def launch(
     arguments: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
 ) -> Launched:
-    """Returns once it is ready. `arguments` override our defaults."""
+    """Start SGLang, and return once it is ready. `arguments` override QCFuse's defaults."""
     check_version()
-    if clash := [argument for argument in arguments if argument.split("=")[0] in _OURS]:
+    if clash := [argument for argument in arguments if argument.split("=")[0] in _RESERVED_OPTIONS]:
         raise EngineError(f"QCFuse sets SGLang's {clash[0]} itself. Start SGLang yourself and give its URL.")
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--api-key")
@@ -89,7 +89,7 @@ def launch(
     command += ["--device", device.type, "--dtype", str(dtype).removeprefix("torch.")]
     command += ["--disable-hybrid-swa-memory"]  # Fusion needs one pool for all layers.
     if device.type == "cpu":
-        # It would otherwise take most of the memory, and spin on a core while it has nothing to do.
+        # SGLang would otherwise take most of the memory, and spin on a core while it is idle.
         command += ["--max-total-tokens", str(CPU_POOL_TOKENS), "--sleep-on-idle"]
     elif device.index:
         command += ["--base-gpu-id", str(device.index)]

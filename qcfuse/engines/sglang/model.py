@@ -1,4 +1,4 @@
-"""The seam, on the model that SGLang has loaded."""
+"""The model interface (`qcfuse.fusion.interface.Model`) on the model that SGLang has loaded."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +55,10 @@ from qcfuse.fusion.interface import (
 from qcfuse.fusion.recompute import PrefillWindow
 from qcfuse.models.spec import ModelSpec
 
-# Packed copies of SGLang's weights, for our passes alone. Its own passes keep its own weights.
+# ruff: noqa: SLF001 (SGLang's own internals)
+
+_SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
+"""These attention backends store KV divided by the layer's scales. torch_native ignores the scales."""
 
 
 class _PackedMethod(UnquantizedLinearMethod):
@@ -68,6 +71,8 @@ class _PackedMethod(UnquantizedLinearMethod):
 
 
 class PackedCopies:
+    """Prepacked copies of SGLang's CPU weights, which are swapped in only during QCFuse's passes."""
+
     def __init__(self, modules: Sequence[Any]) -> None:
         self._methods = [
             (module, module.quant_method, _PackedMethod(packed))
@@ -79,22 +84,13 @@ class PackedCopies:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        for module, _, ours in self._methods:
-            module.quant_method = ours
+        for module, _, packed in self._methods:
+            module.quant_method = packed
         try:
             yield
         finally:
-            for module, own, _ in self._methods:
-                module.quant_method = own
-
-
-# The seam, on the model that SGLang has loaded.
-
-# ruff: noqa: SLF001 (SGLang's own internals)
-
-
-_SCALING_BACKENDS = ("fa3", "flashinfer", "triton")
-"""They store KV divided by the layer's scales. The plain one ignores those."""
+            for module, original, _ in self._methods:
+                module.quant_method = original
 
 
 class _OtherRankFailed(EngineError):
@@ -110,7 +106,7 @@ def _stop_at_head(_: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def _frequencies(model: Any) -> Iterator[Tensor]:
-    """As its rotary modules compute them. Their tables will not do: they may be rounded to 16 bits."""
+    """Yield candidate RoPE frequencies, computed afresh since SGLang's tables may be rounded to 16 bits."""
     yield from stored_frequencies(model)
     for rope in model.modules():
         kind = type(rope).__name__
@@ -131,8 +127,8 @@ def _kv_scales(layers: Sequence[Any], backend: str) -> list[tuple[float, float]]
     return scales
 
 
-def _batch(tokens: Tensor, positions: Tensor) -> Any:
-    """Only attention cares where one request ends, so to the rest of the model the rows are one."""
+def _forward_batch(tokens: Tensor, positions: Tensor) -> Any:
+    """Wrap rows in a `ForwardBatch` as a single request, since only attention cares where each one ends."""
     return ForwardBatch(
         forward_mode=ForwardMode.EXTEND,
         batch_size=1,
@@ -145,13 +141,13 @@ def _batch(tokens: Tensor, positions: Tensor) -> Any:
         extend_prefix_lens_cpu=[0],
         extend_num_tokens=len(tokens),
         capture_hidden_mode=CaptureHiddenMode.NULL,
-        # Some models write their KV while they rotate it. SGLang keeps slot 0 for writes that do not count.
+        # Some models write their KV while they rotate it. SGLang keeps slot 0 for such dummy writes.
         out_cache_loc=torch.zeros_like(positions),
     )
 
 
 class SGLangModel:
-    """It is ready once `check` has passed."""
+    """SGLang's loaded model as a `Model`. It is ready for use once `check` has passed."""
 
     rotations: RopeParams
     quant_scales: QuantScales | None = None
@@ -188,49 +184,50 @@ class SGLangModel:
         modules = list(runner.model.modules())
         # A model that SGLang runs through Transformers keeps its attention apart from its modules.
         layers = list(getattr(runner.model, "attention_instances", {}).values())
-        layers = layers or [
-            *{own.layer_id: own for own in modules if isinstance(own, RadixAttention)}.values()
-        ]
+        layers = layers or [*{m.layer_id: m for m in modules if isinstance(m, RadixAttention)}.values()]
         self.scale: float = layers[0].scaling
         self.attention_options: list[AttentionOptions] = []
         # SGLang's window does not count the row's own key.
         self.windows: Sequence[int | None] = [layer.sliding_window_size + 1 or None for layer in layers]
-        lacking = [
-            named for named, own in zip(spec.sliding_windows, self.windows, strict=False) if named != own
+        unapplied = [
+            declared
+            for declared, actual in zip(spec.sliding_windows, self.windows, strict=False)
+            if declared != actual
         ]
+        # If SGLang does not apply a sliding window of the config, requests must fit within that window.
         self.sliding_limit = min(
-            (size for size in lacking if size and size < spec.context_window), default=None
+            (size for size in unapplied if size and size < spec.context_window), default=None
         )
         self._processor = next(module for module in modules if isinstance(module, LogitsProcessor))
         is_staged = keys.dtype != runner.dtype
         self._scales = _kv_scales(layers, runner.prefill_attention_backend_str) if is_staged else None
         self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
-        depth = self.kv_spec.layers  # Between layers, ranks may put off adding up what their MLPs give.
+        depth = self.kv_spec.layers  # With several ranks, an MLP's all-reduce may wait for the next layer.
         self._layers = Layers.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
         self._packed = PackedCopies(modules)
 
     def check(self) -> None:
-        """Every rank must call it."""
+        """Find the RoPE parameters, and check our logits against SGLang's. Every rank must call it."""
         vocabulary = self._spec.config.vocab_size
 
-        def own(tokens: Tensor, attend: AttentionFn) -> Tensor:
-            batch = _batch(tokens, torch.arange(len(tokens), device=self.device))
+        def reference_logits(tokens: Tensor, attend: AttentionFn) -> Tensor:
+            batch = _forward_batch(tokens, torch.arange(len(tokens), device=self.device))
             batch.extend_seq_lens = batch.seq_lens.to(self.device)
             return self._forward(batch, attend).next_token_logits
 
         with self.in_step(), checking(self._spec.name):
             candidates = _frequencies(self._runner.model)
             self.rotations = find_rotations(self, candidates, vocabulary, self._spec.context_window)
-            check_logits(self, vocabulary, self.logits, own)
+            check_logits(self, vocabulary, self.logits, reference_logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = torch.arange(len(hidden), device=self.device)
         return self._process(
-            replace(_batch(rows, rows), forward_mode=ForwardMode.DECODE), hidden
+            replace(_forward_batch(rows, rows), forward_mode=ForwardMode.DECODE), hidden
         ).next_token_logits
 
     def capture_graphs(self) -> None:
-        """Not with several ranks, which talk within a pass, or with LoRA, which is set up for each."""
+        """Capture CUDA graphs, unless ranks must communicate within a pass or LoRA is set up for each."""
         if self.ranks == 1 and self._loras is None:
             self._graphs = capture(self.run, self.device)
 
@@ -242,7 +239,7 @@ class SGLangModel:
     def pool_for(
         self, windows: Sequence[PrefillWindow], read_up_to: Sequence[int]
     ) -> Iterator[tuple[KVPool, Sequence[PrefillWindow]]]:
-        """A pool in the model's type, and the windows as they lie in it. The rest is as in `StagedPool`."""
+        """Yield a pool in the model's dtype and the windows' slots in it, using a `StagedPool` if needed."""
         if self._scales is None:
             yield self.pool, windows
             return
@@ -252,14 +249,14 @@ class SGLangModel:
             staged.store()
 
     def under(self, adapter: str) -> "SGLangModel":
-        """The model with that LoRA adapter, which SGLang must have fetched for the batch in hand."""
+        """Return this model with a LoRA adapter, which SGLang must have fetched for the current batch."""
         adapted = copy(self)
-        # An adapter is told the rows of the whole pass.
+        # SGLang's LoRA layers expect every row of the pass, so no MLP may skip rows.
         adapted._adapter, adapted._layers = adapter, replace(self._layers, narrowed=())
         return adapted
 
     def fingerprint_of(self, adapter: str) -> str:
-        """A hash of its weights, since a name or a path may stand for others after the next loading."""
+        """Hash an adapter's weights, since its name or path may mean other weights after a reload."""
         lora = self._loras.loras[adapter]
         if not hasattr(lora, "qcfuse"):
             state = xxhash.xxh3_128(repr(lora.scaling).encode())
@@ -280,6 +277,7 @@ class SGLangModel:
         return torch.zeros(1, size, dtype=self.kv_spec.dtype, device=self.device)
 
     def slots(self, req: Any, end: int) -> Tensor:
+        """The pool slots of the request's first `end` positions."""
         return self._runner.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
 
     @torch.inference_mode()
@@ -298,7 +296,7 @@ class SGLangModel:
             self._packed.in_use(),
         ):
             try:
-                self._forward(_batch(tokens, positions), attend)
+                self._forward(_forward_batch(tokens, positions), attend)
             except ForwardStopped:
                 return None
             except _ReachedHead as reached:
@@ -307,7 +305,7 @@ class SGLangModel:
         raise Unsupported("it makes its logits without SGLang's processor")
 
     def _forward(self, batch: Any, attend: AttentionFn) -> Any:
-        self._check_in()
+        self._sync_failures()
         if self._adapter:
             batch.lora_ids, batch.extend_seq_lens = [self._adapter], batch.seq_lens.to(self.device)
             self.adapt(batch)
@@ -329,25 +327,25 @@ class SGLangModel:
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks == 1:
             return tensor
-        self._check_in()
+        self._sync_failures()
         total = tensor.to("cpu", copy=True)
         torch.distributed.all_reduce(total, group=self._ranks.cpu_group)
         return (total / self.ranks).to(tensor.device)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """A rank that fails checks in once more, and so meets the others at their next check-in."""
+        """Raise an error of one rank on all. A failed rank meets the others at their next sync."""
         try:
             yield
         except _OtherRankFailed:
             raise
         except Exception:
-            self._check_in(failed=True)
+            self._sync_failures(failed=True)
             raise
-        self._check_in()
+        self._sync_failures()
 
-    def _check_in(self, failed: bool = False) -> None:
-        """Comes before each of our collective calls, and each pass with SGLang's own."""
+    def _sync_failures(self, failed: bool = False) -> None:
+        """Tell all ranks whether any has failed. It precedes each collective call and each forward pass."""
         if self.ranks > 1:
             failures = torch.tensor([int(failed)])
             torch.distributed.all_reduce(failures, group=self._ranks.cpu_group)
@@ -355,10 +353,10 @@ class SGLangModel:
                 raise _OtherRankFailed("fusion failed on another rank; its log has the cause")
 
     def output(self, batch: Any, hidden: list[Tensor]) -> Any:
-        """SGLang's output for `batch`, from each request's hidden states.
+        """Build SGLang's output for `batch` from each request's final hidden states.
 
         A fused request has only some of its rows. It asks for log-probabilities, if at all, only from its
-        question on, and from there it has them all.
+        question on, and from there it has every row.
         """
         lengths = [len(rows) for rows in hidden]
         starts = batch.extend_logprob_start_lens_cpu
@@ -369,7 +367,7 @@ class SGLangModel:
             extend_seq_lens_cpu=lengths,
             extend_num_tokens=sum(lengths),
             extend_logprob_start_lens_cpu=starts
-            and [start - gone for start, gone in zip(starts, left_out, strict=True)],
+            and [start - skipped for start, skipped in zip(starts, left_out, strict=True)],
         )
         self.adapt(pruned)
         return ModelRunnerOutput(logits_output=self._process(pruned, torch.cat(hidden)), can_run_graph=False)

@@ -18,26 +18,26 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class ObservedRequest:
-    """One request. The log line holds nothing that its caller wrote, but for the id."""
+    """Follows one request to its end. Its log line holds nothing that the caller wrote, except the id."""
 
     request: Request | None
-    """None if it is answered exactly."""
+    """None if the request is on the exact side of the rollout."""
     metrics: Metrics
     on_report: Callable[[protocol.JobReport], object]
     on_answer: Callable[[PrefillInfo, Sequence[int]], object] | None = None
     side: Side | None = None
-    """Of the rollout, on SGLang's own routes."""
+    """The request's side of the rollout, if it came through one of SGLang's own routes."""
     on_exact_answer: Callable[[Sequence[int]], object] | None = None
     _report: protocol.JobReport | None = None
 
     def take(self, reports: Sequence[str | None]) -> None:
-        """The scheduler's report comes with the first token."""
+        """Receive the scheduler's report, which comes with the first token."""
         for report in map(protocol.JobReport.model_validate_json, filter(None, reports)):
             self._report = report
             self.on_report(report)
 
     async def follow(self, outputs: AsyncGenerator[Any, None], state: Any) -> AsyncGenerator[Any, None]:
-        """Passes SGLang's `outputs` on. Its callers need not ask for more once they have the last."""
+        """Relay SGLang's `outputs`. The end is recorded before the last, where callers may stop reading."""
         ended = False
         try:
             async with aclosing(outputs):
@@ -60,10 +60,10 @@ class ObservedRequest:
         prefill = self._report and self._report.prefill
         if not (self._report and prefill and self.request) or self.request.is_shadow:
             return
-        first_at = times.first_token_time if state.obj.stream else self._report.made_at
-        decode_s = perf_counter() - first_at
+        first_time = times.first_token_time if state.obj.stream else self._report.made_at
+        decode_s = perf_counter() - first_time
         rate = (len(answer) - 1) / decode_s if len(answer) > 1 and decode_s > 0 else 0.0
-        ttft_ms = 1000 * max(first_at - times.created_time, 0)
+        ttft_ms = 1000 * max(first_time - times.created_time, 0)
         stats = prefill.stats(self.request, {"engine": ttft_ms}, rate)
         self.metrics.record(stats)
         fields = {

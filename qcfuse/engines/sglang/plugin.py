@@ -13,6 +13,7 @@ _PLATFORM = "qcfuse-cpu"
 
 
 def register() -> None:
+    """Install the hooks, or warn and leave SGLang as it is if this build of it is not supported."""
     try:
         internals.check()
     except EngineError as error:
@@ -25,7 +26,7 @@ def register() -> None:
 
 
 def choose_platform() -> str | None:
-    """Our plain CPU platform, unless there is an accelerator or the user has chosen SGLang's CPU build."""
+    """Name QCFuse's CPU platform, unless there is an accelerator or the user has chosen another platform."""
     import torch
 
     others = [point for point in entry_points(group="sglang.srt.platforms") if point.name != _PLATFORM]

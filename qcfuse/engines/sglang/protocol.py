@@ -1,6 +1,6 @@
-"""What travels between the client and the plugin.
+"""The messages between the client and the plugin.
 
-A job rides as one JSON string in the `custom_params` of `/v1/completions`, the only route on which
+A job travels as one JSON string in the `custom_params` of `/v1/completions`, the only route on which
 sglang-router passes them on. The reply is a stream of server-sent events, each holding a `Frame`.
 """
 
@@ -21,68 +21,74 @@ from qcfuse.request import EncodeParams, Request
 
 PROTOCOL = 10
 AUDITED_LIKELIEST = 1024
-"""An audit scores only so many tokens at each place, since SGLang is slow to list a whole vocabulary."""
+"""An audit scores only this many top tokens per position, since SGLang is slow to list a whole vocabulary."""
 
 PassageId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 class LogPosition(BaseModel):
-    """Where the log of removals of the caller's store ends."""
+    """The end of the removal log of the caller's store. `log` tells one store's log from another's."""
 
     log: Annotated[str, Field(pattern="^([0-9a-f]{16})?$")] = ""
     end: int = 0
 
 
 class Generate(BaseModel):
-    """With `request.scored` the job generates nothing, and reports the log-probabilities along them."""
+    """A job that answers a request or, with `request.scored`, only scores those tokens."""
 
     op: Literal["generate"] = "generate"
     request: Request
     likeliest: Annotated[int, Field(ge=1)] | None = None
-    """Score only so many tokens at each place. The others get minus infinity."""
+    """Score only this many top tokens at each position. The others get minus infinity."""
     mark: LogPosition = LogPosition()
-    """A worker that has not caught up with it serves nothing, and says how far it is."""
+    """A worker that has not applied the removals up to here serves nothing, and replies with `behind`."""
 
 
 class _Ticketed(BaseModel):
     ticket: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    """Names its work on the disk, for which the scheduler does not wait."""
+    """Identifies the job's disk work, which the scheduler does not wait for. See `Poll`."""
 
 
 class Precompute(_Ticketed):
+    """A job that encodes and stores chunks."""
+
     op: Literal["precompute"] = "precompute"
     chunks: list[Chunk]
     encode_params: EncodeParams
     later: bool = False
-    """Only queue them."""
+    """Whether only to queue the chunks for the background encoder."""
 
 
 class Forget(_Ticketed):
+    """A job that removes the KV of some passages, or of all."""
+
     op: Literal["forget"] = "forget"
     passage_ids: list[PassageId]
     everything: bool = False
     mark: LogPosition | None = None
-    """Set to bring a worker up to this mark. The owners are then those that were removed `since`."""
+    """Set to bring a worker up to this log position. `passage_ids` are then those removed after `since`."""
     since: int = 0
 
 
 class Poll(BaseModel):
-    """Asks after a job whose work on the disk was still going on."""
+    """A job that asks whether an earlier job's disk work has finished."""
 
     op: Literal["poll"] = "poll"
     ticket: str
 
 
 class Handshake(BaseModel):
+    """A job that asks for the worker's `WorkerInfo`."""
+
     op: Literal["hello"] = "hello"
     correction: tuple[CorrectionName, tuple[int, ...]] | None = None
-    """A name and a primer, to ask whether it can use that."""
+    """The name and the primer of a correction, to ask whether the worker can use it."""
 
 
 Work = Generate | Precompute
-"""These run the model, so they wait in the scheduler's queue, each as one of SGLang's requests."""
+"""Jobs that run the model, and so wait in the scheduler's queue, each as one of SGLang's requests."""
 Control = Forget | Poll | Handshake
-"""These go to every rank as a control message."""
+"""Jobs that go to every rank as a control message."""
 Job = Work | Control
 WORK: TypeAdapter[Work] = TypeAdapter(Annotated[Work, Field(discriminator="op")])
 CONTROL: TypeAdapter[Control] = TypeAdapter(Annotated[Control, Field(discriminator="op")])
@@ -90,13 +96,15 @@ JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 
 
 def as_parameters(job: Work) -> dict[str, Any]:
-    """For SGLang's scheduler, which looks into its radix cache before any job is read."""
+    """Pack a job into `custom_params`. `CHAT` is separate, since prefix matching precedes job parsing."""
     request = job.request if isinstance(job, Generate) and job.request.fused_namespace else None
     chat = request and [request.fused_namespace, request.resumes_before, request.prompt.history]
     return {KEY: job.model_dump_json(), CHAT: chat}
 
 
 class WorkerInfo(BaseModel):
+    """A worker's answer to a `Handshake`."""
+
     protocol: int
     model: str
     signature: str
@@ -106,11 +114,11 @@ class WorkerInfo(BaseModel):
     corrects: bool = False
     context_length: int | None = None
     unfused: str | None = None
-    """Why it fuses nothing, if it does not."""
+    """Why the worker serves every request unfused, if it does."""
 
 
 class JobReport(BaseModel):
-    """What the scheduler says of a job."""
+    """The result of a job, apart from any generated tokens."""
 
     error: str | None = None
     refused: bool = False
@@ -118,28 +126,29 @@ class JobReport(BaseModel):
     greeting: WorkerInfo | None = None
     count: int = 0
     behind: int | None = None
-    """How far it has followed the log of removals, if that is not far enough for the job."""
+    """The worker's position in the removal log, if that is too early for the job."""
     pending: bool = False
-    """Set while the job's work on the disk goes on."""
+    """Whether the job's disk work is still going on."""
     prefill: PrefillInfo | None = None
     phases_ms: dict[str, float] = Field(default_factory=dict)
     missing: list[int] = Field(default_factory=list)
-    """Which of the prompt's spans are still to be encoded."""
+    """The indices of the prompt's spans whose chunks should be encoded in the background."""
     made_at: float = Field(default_factory=perf_counter)
-    """By the clock of the host, which the first rank shares with the HTTP server."""
+    """When the report was made, on the host's clock, which rank 0 shares with the HTTP server."""
     off: bool = False
-    """Set if it can fuse nothing until it is restarted."""
+    """Whether the worker can fuse nothing until it is restarted."""
 
 
 class Frame(BaseModel):
+    """One event of a reply. Only the first has a `report`."""
+
     report: JobReport | None = None
-    """Comes in the first frame."""
     steps: list[TokenOutput] = Field(default_factory=list)
     scored: str | None = None
-    """[scored, vocabulary] in float32, as Base64."""
+    """Log-probabilities, [scored tokens, vocabulary] in float32, as Base64."""
     last: bool = False
 
     def scores(self, request: Request) -> tuple[PrefillInfo | None, torch.Tensor]:
-        """Of the last frame, for a request that has `scored` tokens."""
+        """Decode the last frame of a request that has `scored` tokens."""
         data = torch.frombuffer(bytearray(base64.b64decode(self.scored or "")), dtype=torch.float32)
         return self.report.prefill if self.report else None, data.view(len(request.scored), -1)

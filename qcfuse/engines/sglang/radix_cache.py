@@ -1,4 +1,9 @@
-"""SAECache as a policy of SGLang's radix cache."""
+"""Two additions to SGLang's radix cache: keeping fused KV in it, and SAECache as its eviction policy.
+
+Fused KV goes into the tree under its tokens, but the first token that is not exact is replaced by an id that
+no vocabulary has, derived from the fused namespace. The path *forks* there from the exact one, so only
+requests of that namespace can reach it.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,30 +16,26 @@ from qcfuse.cache.eviction.policy import Order, Visit
 from qcfuse.request import should_leave_exact_kv
 from qcfuse.utils.hashing import BLOCK_TOKENS, Roles, block_kinds, block_names, digest
 
-# Keeping a request's fused KV in SGLang's radix cache, where only requests of its lineage can reach it.
-#
-# The KV goes into the tree under its tokens, but with the first one that is not exact replaced by an id that no
-# vocabulary has. The path *forks* there from the exact one, and no ordinary request can take the fork.
-
 CHAT = "qcfuse_chat"
-"""In a request's `custom_params`: our `Request`'s `fused_namespace` and `resumes_before`, and its `history`."""
-
-_NO_TOKEN = 1 << 30
+"""The key in `custom_params` of a request's `fused_namespace`, `resumes_before` and `prompt.history`."""
+NAME = "saecache"
+_FIRST_FAKE_TOKEN = 1 << 30
 _MAX_FORKS = 1 << 16
+_REQUESTS_PER_SCAN = 32
 
 
 def fork_of(req: Any) -> int | None:
-    """Where the prefix that a request has matched stops being exact."""
+    """The position at which the request's matched prefix stops being exact, or None if all of it is."""
     return getattr(req, "qcfuse_fork", None)
 
 
 def needs_prefill(req: Any) -> bool:
-    """Whether the rest of its prompt is to be computed in full, so that later requests can go on from it."""
+    """Whether the rest of the prompt needs a full prefill, so that later requests can reuse its exact KV."""
     return getattr(req, "qcfuse_needs_prefill", False)
 
 
 def _forks(tree: Any) -> LRUCache[str, set[int]]:
-    """The places of the forks within each block, by the name of the block before it."""
+    """The fork positions within each block, by the hash of the block before it."""
     if not hasattr(tree, "qcfuse_forks"):
         tree.qcfuse_forks = LRUCache(_MAX_FORKS)
     return tree.qcfuse_forks
@@ -46,41 +47,39 @@ def _fused_block_hashes(req: Any, fused_namespace: str, tokens: Sequence[int]) -
 
 
 def _forked(tokens: Sequence[int], fork: int, fused_namespace: str) -> "array[int]":
+    """Return `tokens` as a tree key, with the token at `fork` replaced by the namespace's fake id."""
     key = array("q", tokens)
-    key[fork] = _NO_TOKEN + int(digest(fused_namespace, [key[fork]]), 16) % _NO_TOKEN
+    key[fork] = _FIRST_FAKE_TOKEN + int(digest(fused_namespace, [key[fork]]), 16) % _FIRST_FAKE_TOKEN
     return key
 
 
 def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] | None) -> Any:
-    """Give `req` its longest prefix, exact or fused. `adopt` is SGLang's own way to match a key."""
+    """Give `req` its longest cached prefix, exact or fused. `adopt` is SGLang's own prefix matching."""
     result, req.qcfuse_fork, req.qcfuse_needs_prefill = adopt(tokens), None, False
-    fused_namespace, before, history = req.sampling_params.custom_params.get(CHAT) or ("", None, 0)
+    fused_namespace, resumes_before, history = req.sampling_params.custom_params.get(CHAT) or ("", None, 0)
     if not fused_namespace:
         return result
-    exact, past = req.prefix_len, req.origin_input_ids[:-1]  # Its last token must run, for its logits.
-    places = {
-        at
-        for name in _fused_block_hashes(req, fused_namespace, past[:exact])
-        for at in _forks(tree).get(name, ())
-    }
+    exact, reusable = req.prefix_len, req.origin_input_ids[:-1]  # The last token must run, for logits.
+    names = _fused_block_hashes(req, fused_namespace, reusable[:exact])
+    forks = {position for name in names for position in _forks(tree).get(name, ())}
     lengths = {}
-    for fork in sorted(at for at in places if at < len(past)):
-        adopt(_forked(past, fork, fused_namespace))
+    for fork in sorted(position for position in forks if position < len(reusable)):
+        adopt(_forked(reusable, fork, fused_namespace))
         lengths[fork] = req.prefix_len
     longest = max(lengths.values(), default=0)
-    if before is not None and exact <= before < longest:
-        req.qcfuse_needs_prefill = history <= exact and should_leave_exact_kv(longest, len(past) + 1)
-        longest, past = history, past[:history]
+    if resumes_before is not None and exact <= resumes_before < longest:
+        req.qcfuse_needs_prefill = history <= exact and should_leave_exact_kv(longest, len(reusable) + 1)
+        longest, reusable = history, reusable[:history]
     if longest <= exact:
         return adopt(tokens) if lengths else result
     req.qcfuse_fork, req.skip_radix_cache_insert = max(lengths, key=lengths.__getitem__), True
-    return adopt(_forked(past, req.qcfuse_fork, fused_namespace))
+    return adopt(_forked(reusable, req.qcfuse_fork, fused_namespace))
 
 
 def publish(req: Any, tree: Any, exact: int) -> Sequence[int] | None:
-    """Leave all of a finished request's KV, which is `exact` so far unless it has taken a fork.
+    """Insert a finished request's KV under a fork: the one that it took, or else a new one at `exact`.
 
-    Returns its key, or None if it may leave no fused KV.
+    Returns its key in the tree, or None if the request may not leave fused KV.
     """
     if not (chat := req.sampling_params.custom_params.get(CHAT)):
         return None
@@ -90,33 +89,26 @@ def publish(req: Any, tree: Any, exact: int) -> Sequence[int] | None:
         return None
     req.refresh_fill_ids()
     # The tree takes its keys from these two fields.
-    real = req.origin_input_ids, req.full_untruncated_fill_ids
+    saved = req.origin_input_ids, req.full_untruncated_fill_ids
     req.origin_input_ids, req.full_untruncated_fill_ids = (
-        _forked(own, fork, fused_namespace) for own in real
+        _forked(ids, fork, fused_namespace) for ids in saved
     )
     try:
         tree.checkpoint(req, up_to=(length := req.owned_kv_len()))
         key = req.full_untruncated_fill_ids[:length]
     finally:
-        req.origin_input_ids, req.full_untruncated_fill_ids = real
-    _forks(tree).setdefault(_fused_block_hashes(req, fused_namespace, real[0][:fork])[-1], set()).add(fork)
+        req.origin_input_ids, req.full_untruncated_fill_ids = saved
+    _forks(tree).setdefault(_fused_block_hashes(req, fused_namespace, saved[0][:fork])[-1], set()).add(fork)
     return key
 
 
-# SAECache as a policy of SGLang's radix cache.
-
-NAME = "saecache"
-
-_REQUESTS_A_CENSUS = 32
-
-
 def _block_hashes(key: Any, tokens: list[int]) -> list[str]:
-    """Of the whole blocks. `key` is a request or a node's key: both say whose tokens they are."""
+    """Hash the full blocks of `tokens`. `key`, a request or a node's key, gives the salt and extra key."""
     return block_names(repr((key.extra_key, key.cache_salt or None)), tokens)[: len(tokens) // BLOCK_TOKENS]
 
 
-def _own_blocks(node: Any) -> list[str]:
-    """The blocks that end within a node. A split shortens a node, and changes it in no other way."""
+def _node_blocks(node: Any) -> list[str]:
+    """The hashes of the blocks that end within a node, cached until a split shortens the node."""
     length, names = getattr(node, "qcfuse", (0, []))
     if length != len(node.key):
         path = [node]
@@ -129,7 +121,7 @@ def _own_blocks(node: Any) -> list[str]:
 
 
 class RadixPolicy:
-    """An `EvictionStrategy`. Its clock counts requests, since all ranks must evict alike."""
+    """SAECache as SGLang's `EvictionStrategy`. Its clock counts requests, so that all ranks evict alike."""
 
     def __init__(self) -> None:
         self._policy = make_policy(NAME)
@@ -137,30 +129,30 @@ class RadixPolicy:
         self._requests = 0
 
     def get_priority(self, node: Any) -> Order:
-        """A node goes whole, so it is worth as much as its first block."""
-        return self._policy.priority(next(iter(_own_blocks(node)), None))
+        """SGLang evicts a node whole, so the node has the priority of its first block."""
+        return self._policy.priority(next(iter(_node_blocks(node)), None))
 
     def see(self, req: Any, tokens: list[int], roles: Roles, root: Any) -> None:
-        """`req` has finished, and left `tokens` in the tree."""
+        """Tell the policy that `req` has finished and left `tokens` in the tree."""
         if not (names := _block_hashes(req, tokens)):
             return
         self._requests += 1
         prefilled = min(len(names), len(req.origin_input_ids) // BLOCK_TOKENS)
         self._policy.see(Visit(self._requests, names, block_kinds(roles, len(names)), prefilled))
-        self._hold(set(names) - self._held)
-        if self._requests % _REQUESTS_A_CENSUS == 0:
-            self._count(root)
+        self._mark_stored(set(names) - self._held)
+        if self._requests % _REQUESTS_PER_SCAN == 0:
+            self._scan_tree(root)
 
-    def _hold(self, names: set[str]) -> None:
+    def _mark_stored(self, names: set[str]) -> None:
         self._held |= names
         for name in sorted(names):  # The order of a set differs from rank to rank.
             self._policy.stored(name)
 
-    def _count(self, root: Any) -> None:
-        """Find out what has been evicted or flushed, of which SGLang tells a strategy nothing."""
+    def _scan_tree(self, root: Any) -> None:
+        """Find which blocks were evicted or flushed, since SGLang does not tell its strategy."""
         present, nodes = set(), list(root.children.values())
         while nodes:
-            present.update(_own_blocks(node := nodes.pop()))
+            present.update(_node_blocks(node := nodes.pop()))
             nodes += node.children.values()
         for name in self._held - present:
             self._policy.dropped(name)

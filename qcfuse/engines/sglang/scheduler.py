@@ -1,4 +1,9 @@
-"""In each of SGLang's scheduler ranks: a method's turn before each step of decoding its request."""
+"""The plugin's work in each of SGLang's scheduler ranks: start-up, batching and the forward pass.
+
+The hooks call these functions with SGLang's `ModelRunner` (`runner`), `Req` (`req`) and `ForwardBatch`
+(`batch`). An error in fusion must never stop the scheduler, so it is reported to the caller or the request
+falls back to a full prefill.
+"""
 
 import logging
 import threading
@@ -20,40 +25,43 @@ from qcfuse.utils.trace import Trace
 
 log = logging.getLogger(__name__)
 
-
-# In each of SGLang's scheduler ranks: getting fusion ready, within SGLang's own start-up if it can.
-
-
 _HEARTBEAT_S = 0.25
+_ORDINARY = "ordinary"
+
+
+# Starting the worker.
 
 
 def set_memory_aside(runner: Any) -> None:
-    """Hold the device tier's memory while SGLang sizes its pool, so that it is not the activations'."""
-    with suppress(QCFuseError, torch.OutOfMemoryError):  # The worker will meet the cause again, and say it.
+    """Reserve the device tier's memory while SGLang sizes its KV pool, to leave room for activations."""
+    with suppress(QCFuseError, torch.OutOfMemoryError):  # The worker will hit it again, and report it.
         if runner.device != "cuda" or why_unfused(runner.server_args):
             return
         device = torch.device("cuda", torch.cuda.current_device())
-        (free, host), whole = free_memory(device), torch.cuda.mem_get_info(device)[1]
-        room = max(1, free - round(whole * (1 - internals.get_schedule().mem_fraction_static)))
-        budgets = runner.qcfuse_budgets = choose_budgets(open_store().settings, room, host, _ranks(runner))
+        (free, host), total = free_memory(device), torch.cuda.mem_get_info(device)[1]
+        room = max(1, free - round(total * (1 - internals.get_schedule().mem_fraction_static)))
+        budgets = runner.qcfuse_budgets = choose_budgets(
+            open_store().settings, room, host, _host_ranks(runner)
+        )
         runner.qcfuse_aside = torch.empty(budgets.device + budgets.anchors, dtype=torch.uint8, device=device)
 
 
-def _ranks(runner: Any) -> int:
-    """Those that share the host's memory."""
+def _host_ranks(runner: Any) -> int:
+    """The number of ranks that share the host's memory."""
     resolved = internals.resolving_view(runner.server_args)
     return resolved.tp_size * resolved.dp_size
 
 
 def start_early(runner: Any) -> None:
+    """Start the worker during SGLang's start-up, so that the first job does not wait for it."""
     runner.qcfuse_aside = None
     with suppress(EngineError):
         worker_of(runner)
 
 
 @contextmanager
-def _seen_to_be_alive(scheduler: Any) -> Iterator[None]:
-    """Hashing large weights from a slow disk takes longer than SGLang's watchdog waits."""
+def _feeding_watchdog(scheduler: Any) -> Iterator[None]:
+    """Keep SGLang's watchdog fed, since hashing large weights on a slow disk outlasts its timeout."""
     done = threading.Event()
 
     def beat() -> None:
@@ -68,14 +76,14 @@ def _seen_to_be_alive(scheduler: Any) -> Iterator[None]:
 
 
 def worker_of(runner: Any) -> Worker:
-    """`runner.qcfuse` holds the worker, or the reason why there can be none."""
+    """Return the worker, starting it on first use. `runner.qcfuse` holds it, or why it cannot start."""
     if not hasattr(runner, KEY):
         try:
             internals.require_hooks()
             if reason := why_unfused(runner.server_args):
                 raise EngineError(reason)
-            with _seen_to_be_alive(runner.qcfuse_scheduler):
-                runner.qcfuse = Worker.start(runner, _ranks(runner))
+            with _feeding_watchdog(runner.qcfuse_scheduler):
+                runner.qcfuse = Worker.start(runner, _host_ranks(runner))
         except Exception as error:
             known, parallel = isinstance(error, QCFuseError), internals.get_parallel()
             runner.qcfuse = str(error) if known else f"fusion failed with {error!r}"
@@ -87,22 +95,23 @@ def worker_of(runner: Any) -> Worker:
 
 
 def run_control_job(runner: Any, text: Any) -> protocol.JobReport:
-    """Answer a control message, between two batches. An error of ours must not stop the scheduler."""
+    """Run a control job between two batches. Any error goes into the report."""
     try:
         return worker_of(runner).control(protocol.CONTROL.validate_json(text))
     except Exception as error:
         return protocol.JobReport(error=explain(error))
 
 
-# In each of SGLang's scheduler ranks: the job that one of its requests carries, and the reply to it.
+# The job that a request carries, and the reply to it.
 
 
 def reply(req: Any, report: protocol.JobReport) -> None:
+    """Attach a report to the request. SGLang sends it to the HTTP server with the next output."""
     req.customized_info = {**(req.customized_info or {}), protocol.KEY: [report.model_dump_json()]}
 
 
 def job_of(req: Any) -> protocol.Work | None:
-    """None if it has none, or one that cannot be read. The caller is then told so."""
+    """Parse the request's job once. Return None if it has none, or an invalid one, which is reported."""
     if not hasattr(req, "qcfuse_job"):
         req.qcfuse_job = None
         try:
@@ -114,10 +123,10 @@ def job_of(req: Any) -> protocol.Work | None:
 
 
 def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
-    """The request's task, if it asks for fusion. Its KV is in the pool up to `start`.
+    """Return the request's `FusionTask`, if it asks for fusion. Its KV is in the pool up to `start`.
 
-    While it waits, its prefix may change, and passages that it lacked may be encoded. So until its first pass
-    `begins`, a task that is out of date is made anew.
+    While a request waits, its cached prefix may change and its missing passages may be encoded. So a stale
+    task is replaced, until its first pass `begins`.
     """
     if not isinstance(job := job_of(req), protocol.Generate):
         return None
@@ -135,25 +144,24 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
     return req.qcfuse
 
 
-# In each of SGLang's scheduler ranks: which requests share a prefill, and what a fused one is charged.
-#
-# A fused pass runs every row of its batch through our attention. So it is decided here whether a request will
-# be fused, and one that will shares its batch only with others that will.
-
-_ORDINARY = "ordinary"
+# Forming a prefill batch.
 
 
-def _remaining(req: Any) -> range:
-    """A prefix in host memory is still to be loaded, unless the request is between two of its chunks."""
+def _positions_left(req: Any) -> range:
+    """The positions still to prefill. A prefix in host memory counts as cached until the first chunk."""
     loading = 0 if req.kv.holds_kv else req.host_hit_length
     return range(req.prefix_len + loading, len(req.full_untruncated_fill_ids))
 
 
 def _kind(runner: Any, req: Any) -> Hashable:
-    """Only requests of one kind share a batch. One that has other work to do first is a kind of its own."""
+    """Decide whether a request will be fused, and return a key that all requests of a batch must share.
+
+    A fused pass runs every row of its batch through our attention, so fused and ordinary requests never mix.
+    A request that has passages to encode first gets a batch of its own.
+    """
     if not has_job(req):
         return _ORDINARY
-    if (task := task_of(req, (positions := _remaining(req)).start)) is None:
+    if (task := task_of(req, (positions := _positions_left(req)).start)) is None:
         return req.rid
     if task.wants(positions) and task.loaded is None and (worker := started(runner)):
         try:
@@ -169,11 +177,12 @@ def _kind(runner: Any, req: Any) -> Hashable:
 
 @cache
 def adder_for(scheduler: Any, base: Any) -> Any:
+    """Subclass SGLang's `PrefillAdder` to batch by `_kind`, and charge fused requests less."""
     runner = scheduler.tp_worker.model_runner
 
     class Adder(base):
         kind: Hashable = None
-        """Of the requests in the batch."""
+        """The `_kind` of the requests in the batch."""
 
         def should_defer(self, req: Any) -> bool:
             kind = _kind(runner, req)
@@ -190,24 +199,24 @@ def adder_for(scheduler: Any, base: Any) -> Any:
             return self._add(super().add_chunked_req, req, *args, **kwargs)
 
         def _add(self, add: Callable[..., Any], req: Any, *args: Any, **kwargs: Any) -> Any:
-            """It is charged only for the rows that it computes, if then all the rest of it fits."""
+            """Add a request. If that lets all the rest of it fit, charge only the rows that it computes."""
             if self.kind == _ORDINARY:
                 return add(req, *args, **kwargs)
-            positions, task = _remaining(req), getattr(req, "qcfuse", None)
+            positions, task = _positions_left(req), getattr(req, "qcfuse", None)
             spared = task.rows_spared(positions) if task else 0
             if self.ceil_paged_tokens(len(positions)) - spared > (self.rem_chunk_tokens or positions.stop):
                 spared = 0
-            self._grant(spared)
+            self._add_to_budget(spared)
             result = add(req, *args, **kwargs)
             if req not in self.can_run_list or req.extend_end < positions.stop:
-                self._grant(-spared)
+                self._add_to_budget(-spared)
             elif task:
                 task.spared = spared
             if req in self.can_run_list:
                 scheduler.is_mixed_chunk = False
             return result
 
-        def _grant(self, rows: int) -> None:
+        def _add_to_budget(self, rows: int) -> None:
             self.rem_input_tokens += rows
             if self.rem_chunk_tokens is not None:
                 self.rem_chunk_tokens += rows
@@ -215,11 +224,11 @@ def adder_for(scheduler: Any, base: Any) -> Any:
     return Adder
 
 
-# In each of SGLang's scheduler ranks: the forward pass of a prefill batch.
+# Running a batch.
 
 
-def _encode(runner: Any, req: Any) -> None:
-    """Carry out a job that only has passages to encode."""
+def _run_precompute_job(runner: Any, req: Any) -> None:
+    """Encode the request's chunks and reply, if its job is a `Precompute`."""
     if isinstance(job := job_of(req), protocol.Precompute):
         req.qcfuse_job = None
         try:
@@ -231,11 +240,11 @@ def _encode(runner: Any, req: Any) -> None:
 def _fuse(
     runner: Any, batch: Any, reqs: Sequence[Any], tasks: Sequence[FusionTask | None], windows: Sequence[range]
 ) -> Any:
-    """The batch's output, or None to leave it to SGLang."""
-    due = [task for task, window in zip(tasks, windows, strict=True) if task and task.wants(window)]
+    """Run the batch as a fused pass and return its output, or return None to leave it to SGLang."""
+    to_fuse = [task for task, window in zip(tasks, windows, strict=True) if task and task.wants(window)]
     output, reason = None, "a request in its batch could not be fused"
     try:
-        if due and all(task and not task.fallback_reason for task in tasks):
+        if to_fuse and all(task and not task.fallback_reason for task in tasks):
             worker = worker_of(runner)
             limit = worker.model.sliding_limit or worker.spec.context_window
             if max(window.stop for window in windows) > limit:
@@ -245,20 +254,16 @@ def _fuse(
             output = worker.fuse(batch, reqs, list(filter(None, tasks)), windows)
     except Exception as error:
         reason = explain(error)
-    for task in due if output is None else ():
+    for task in to_fuse if output is None else ():
         task.fall_back(reason)
     return output
 
 
-def _report(runner: Any, req: Any, task: FusionTask) -> None:
-    """Its prefill is done."""
+def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
+    """Report a finished prefill to the caller, register its refresher, and queue its timing."""
     worker, outcome = started(runner), task.outcome()
-    missing = list(
-        map(
-            task.request.prompt.chunks.index,
-            task.pinned_entries.to_encode_later() if task.pinned_entries else (),
-        )
-    )
+    to_encode = task.pinned_entries.to_encode_later() if task.pinned_entries else ()
+    missing = list(map(task.request.prompt.chunks.index, to_encode))
     phases_ms = task.trace.phases_ms
     off = isinstance(getattr(runner, protocol.KEY, None), str)
     reply(req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
@@ -270,38 +275,35 @@ def _report(runner: Any, req: Any, task: FusionTask) -> None:
 
 
 def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[], Any]) -> Any:
-    """The batch's output. `ordinary` is SGLang's own pass. An error of ours must not stop the scheduler.
+    """Run a prefill batch, fused if possible, and return its output.
 
-    There are `reqs` only if one of them has a job.
+    `ordinary` runs SGLang's own pass. `reqs` is empty unless a request in the batch has a job.
     """
     if not reqs and not started(runner):
         return ordinary()
     lengths = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
     windows = [range(start, start + length) for start, length in lengths]
     for req in reqs:
-        _encode(runner, req)
+        _run_precompute_job(runner, req)
     tasks = [task_of(req, window.start, begins=True) for req, window in zip(reqs, windows, strict=False)]
-    watch = Stopwatch(batch.positions.device)
+    stopwatch = Stopwatch(batch.positions.device)
     output = _fuse(runner, batch, reqs, tasks, windows) if reqs else None
     if output is None:
         worker = started(runner)
         output = worker.prefill(batch, reqs, windows, ordinary) if worker else ordinary()
-    watch.stop()
+    stopwatch.stop()
     for req, task, window in zip(reqs, tasks, windows, strict=False):
         if task:
             task.spared = 0
         if task and not req.output_ids:
-            req.qcfuse_passes.append((watch, len(window) / sum(batch.extend_seq_lens_cpu)))
+            req.qcfuse_passes.append((stopwatch, len(window) / sum(batch.extend_seq_lens_cpu)))
             if window.start < len(task.prompt.tokens) <= window.stop:
-                _report(runner, req, task)
+                _finish_prefill(runner, req, task)
     return output
 
 
-# In each of SGLang's scheduler ranks: a method's turn before each step of decoding its request.
-
-
 def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
-    """A method that fails is named in the log, and its request is decoded over the KV as it stands."""
+    """Run each request's refresher before a decode step. One that fails is logged and then dropped."""
     worker, lengths = worker_of(runner), batch.extend_seq_lens_cpu or [1] * len(reqs)
     for req, length, end in zip(reqs, lengths, accumulate(lengths), strict=True):
         if (refresher := REFRESHERS.get(req)) is None or length > 1:

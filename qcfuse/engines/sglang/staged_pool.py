@@ -1,4 +1,4 @@
-"""Fusing into a pool that holds another type than the model computes in, such as FP8."""
+"""Fusing into a KV pool whose dtype is not the model's, such as FP8."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from qcfuse.fusion.recompute import PrefillWindow
 
 
 class StagedPool:
-    """A `KVPool` for one pass. It has one layer at a time in the model's type, and stores it on moving on."""
+    """A `KVPool` for one pass, which holds one layer at a time in the model's dtype and writes it back."""
 
     def __init__(
         self,
@@ -21,21 +21,21 @@ class StagedPool:
         windows: Sequence[PrefillWindow],
         read_up_to: Sequence[int],
     ) -> None:
-        """The pool holds each layer's keys and values divided by its `scales`.
+        """Wrap `pool`, which holds each layer's keys and values divided by that layer's `scales`.
 
-        Of each request, the pass reads no KV that it has not just written, but for that before `read_up_to`.
+        For each window, only KV before its `read_up_to` is read from the pool. The pass writes the rest.
         """
         device = windows[0].slots.device
         bounds = list(pairwise(accumulate((len(window.slots) for window in windows), initial=0)))
         self.windows = [
-            replace(window, slots=torch.arange(*own, device=device), layer_by_layer=True)
-            for window, own in zip(windows, bounds, strict=True)
+            replace(window, slots=torch.arange(*bound, device=device), layer_by_layer=True)
+            for window, bound in zip(windows, bounds, strict=True)
         ]
-        """Those to run, in place of the ones given."""
+        """The windows to run in place of the given ones. Their slots index the staging buffer."""
         self._pool, self._scales = pool, scales
         self._slots = torch.cat([window.slots for window in windows])
-        self._read = torch.cat([own.slots[:end] for own, end in zip(self.windows, read_up_to, strict=True)])
-        self._written = torch.cat([own.slots[own.positions.start :] for own in self.windows])
+        self._read = torch.cat([w.slots[:end] for w, end in zip(self.windows, read_up_to, strict=True)])
+        self._written = torch.cat([w.slots[w.positions.start :] for w in self.windows])
         self._staged = KV(
             *map(torch.zeros_like, replace(kv_spec, layers=1).empty(bounds[-1][1], device).layer(0))
         )
@@ -53,12 +53,12 @@ class StagedPool:
         return self._staged
 
     def store(self) -> None:
-        """Call it after the pass, for the last layer."""
+        """Write the staged layer back to the pool. Call it after the pass too, for the last layer."""
         if (layer := self._layer) is not None:
             for staged, stored, scale in zip(
                 self._staged, self._pool(layer), self._scales[layer], strict=True
             ):
-                most = torch.finfo(stored.dtype).max  # A larger value would become NaN.
-                rows = (staged[self._written].float() / scale).clamp_(-most, most).to(stored.dtype)
+                limit = torch.finfo(stored.dtype).max  # A larger value would become NaN.
+                rows = (staged[self._written].float() / scale).clamp_(-limit, limit).to(stored.dtype)
                 stored.view(torch.uint8)[self._slots[self._written]] = rows.view(torch.uint8)
         self._layer = None

@@ -1,4 +1,4 @@
-"""How SGLang must be set up for fusion to run in it."""
+"""What the plugin's processes share: environment variables, the store, and the supported SGLang options."""
 
 import logging
 import os
@@ -13,16 +13,13 @@ from qcfuse.store.folder import StoreFolder
 
 log = logging.getLogger(__name__)
 
-
-# How SGLang must be set up for fusion to run in it.
-
 KEY = "qcfuse"
-"""Names our field in SGLang's requests, and our attribute on its objects."""
+"""The name of QCFuse's field in SGLang's requests, and of its attribute on SGLang's objects."""
 GRAMMAR_MARK = "// qcfuse "
-"""Opens the grammar of one of our requests."""
+"""The prefix that marks a grammar as that of a QCFuse request."""
 CPU_POOL_TOKENS = 32768
 REFRESHERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-"""By SGLang's request, if its method recomputes while decoding. Other requests decode as without us."""
+"""The `Refresher` of each SGLang request whose method recomputes while decoding."""
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the
 # plugin does not follow, each with the values that it may have.
@@ -57,7 +54,7 @@ def _is_on(variable: str) -> bool:
 
 
 def why_unfused(server_args: Any) -> str | None:
-    """The option, if there is one, under which SGLang is left to serve every request by itself."""
+    """If a server option rules fusion out, return a message that names it."""
     resolved = internals.resolving_view(server_args)
     for name, allowed in _ALLOWED.items():
         if (value := getattr(resolved, name, allowed[0])) not in allowed:
@@ -70,12 +67,12 @@ def disk_deadline_s() -> float:
 
 
 def finds() -> bool:
-    """Whether SGLang's own routes are to find passages."""
+    """Whether find mode is on, in which cached passages are found in requests to SGLang's own routes."""
     return _is_on("QCFUSE_FIND")
 
 
 def is_wanted() -> bool:
-    """Whether fusion gets ready before SGLang serves. Otherwise it does so when the first job comes."""
+    """Whether to start fusion before SGLang serves. Otherwise it starts when the first job comes."""
     return finds() or "QCFUSE_STORE" in os.environ
 
 
@@ -87,33 +84,31 @@ def has_job(req: Any) -> bool:
     return bool(job_text(req.sampling_params.custom_params))
 
 
-# Telling whether a request has come through a router that drops `cache_salt`.
-#
-# sglang-router 0.3 reads a request into fields of its own, and writes them all out again. So the salt is gone
-# without a trace, but the request has a set of fields that no client sends.
-
-
-_ALWAYS_WRITTEN = (
+_ROUTER_FIELDS = (
     "no_stop_trim ignore_eos continue_final_message separate_reasoning stream_reasoning return_hidden_states",
     "return_text_in_logprobs log_metrics return_hidden_states background no_logs return_bytes return_entropy",
     "input store stream temperature top_p priority top_k min_p repetition_penalty",
 )
-"""For a chat, `/generate` and `/v1/responses`. A completion keeps its salt."""
+"""What sglang-router always writes for a chat, `/generate` and `/v1/responses`. Completions keep the salt."""
 
-_dropped = ContextVar("salt_was_dropped", default=False)
+_salt_dropped = ContextVar("salt_was_dropped", default=False)
 
 
 def note_request(raw_request: Any) -> None:
-    """For the task that serves it."""
+    """Note, for the current asyncio task, whether the request came through a router that drops its salt.
+
+    sglang-router 0.3 parses a request into its own fields and writes them all out again. `cache_salt` is lost
+    without a trace, but the request then has a set of fields that no client sends.
+    """
     body = getattr(raw_request, "_body", b"")
-    rewritten = any(all(f'"{name}":'.encode() in body for name in own.split()) for own in _ALWAYS_WRITTEN)
-    _dropped.set(rewritten and b'"cache_salt":' not in body)
+    rewritten = any(all(f'"{name}":'.encode() in body for name in names.split()) for names in _ROUTER_FIELDS)
+    _salt_dropped.set(rewritten and b'"cache_salt":' not in body)
 
 
 def salt_was_dropped() -> bool:
-    if _dropped.get():
+    if _salt_dropped.get():
         _warn_once()
-    return _dropped.get()
+    return _salt_dropped.get()
 
 
 @cache
@@ -124,11 +119,8 @@ def _warn_once() -> None:
     )
 
 
-# The store of an SGLang worker, which each of its processes opens.
-
-
 def open_store(model: str | None = None) -> StoreFolder:
-    """With the environment's settings in place of its own. Given a `model`, it is made if it is not there."""
+    """Open the worker's store, with the environment's settings. Given a `model`, create it if need be."""
     folder = StoreFolder(os.environ.get("QCFUSE_STORE", DEFAULT_STORE))
     settings = folder.settings.with_environment(os.environ)
     if model and not folder.exists():

@@ -1,4 +1,4 @@
-"""In each of SGLang's scheduler ranks: the store, the planner and the pipeline, on SGLang's model."""
+"""The `Worker` of each scheduler rank, which runs the fusion pipeline on the model that SGLang has loaded."""
 
 import logging
 from collections import deque
@@ -38,12 +38,12 @@ from qcfuse_kernels.quantise import INT4
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-
-# Timing passes for the planner, without ever waiting for the device.
+_MAX_TICKETS = 4096
+_MAX_ADAPTERS = 256
 
 
 class Stopwatch:
-    """It runs from when it is made."""
+    """Times a pass from construction to `stop`. On a GPU it uses events, so that the host never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -53,7 +53,7 @@ class Stopwatch:
         self._end = self._now()
 
     def seconds(self) -> float | None:
-        """None while the device is still at work."""
+        """The elapsed time, or None while the device is still working."""
         if not self._on_gpu:
             return self._end - self._start
         return self._start.elapsed_time(self._end) / 1000 if self._end.query() else None
@@ -66,11 +66,11 @@ class Stopwatch:
 
 
 Passes = Sequence[tuple[Stopwatch, float]]
-"""Each with the share of it that counts."""
+"""The forward passes of one prefill, each with the share of its time that belongs to that prefill."""
 
 
 class PendingTimings:
-    """Times that the planner is to learn once they are known."""
+    """A queue of timings, each of which goes to its callback once the device has finished its passes."""
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Passes, Callable[[float], None]]] = deque()
@@ -80,19 +80,14 @@ class PendingTimings:
         self.settle()
 
     def settle(self) -> None:
+        """Run the callbacks of the timings that are now known, in order."""
         while self._waiting and self._waiting[0][0][-1][0].seconds() is not None:
             passes, learn = self._waiting.popleft()
             learn(sum(share * (watch.seconds() or 0) for watch, share in passes))
 
 
-# In each of SGLang's scheduler ranks: the store, the planner and the pipeline, on SGLang's model.
-
-
-_MAX_TICKETS = 4096
-_MAX_ADAPTERS = 256
-
-
 def explain(error: Exception) -> str:
+    """Log an error, with a traceback if it is unexpected, and return a message for the caller."""
     if isinstance(error, QCFuseError):
         log.warning("QCFuse: %s", error)
         return str(error)
@@ -101,13 +96,13 @@ def explain(error: Exception) -> str:
 
 
 def _on_every_rank(work: Callable[[], T]) -> T:
-    """If `work` fails on any rank, all raise."""
-    ranks, failure = internals.get_parallel().tp_group, None
+    """Run `work` on this rank, and raise on all ranks if it fails on any."""
+    group, failure = internals.get_parallel().tp_group, None
     try:
         result = work()
     except Exception as error:
         failure = str(error) if isinstance(error, QCFuseError) else explain(error)
-    for reason in ranks.all_gather_object(failure) if ranks.world_size > 1 else [failure]:
+    for reason in group.all_gather_object(failure) if group.world_size > 1 else [failure]:
         if reason:
             raise EngineError(reason)
     return result
@@ -115,18 +110,18 @@ def _on_every_rank(work: Callable[[], T]) -> T:
 
 @dataclass
 class Worker:
-    """Every rank runs the same calls on it, and so reaches the same decisions."""
+    """One rank's KV cache, planner and pipelines. All ranks make the same calls, and so decide alike."""
 
     spec: ModelSpec
     model: SGLangModel
-    _store: Path
+    _store_path: Path
     _cache: KVCache
     _kv_dtype: torch.dtype
     _fingerprint: str
     _planner: Planner
     lessons: PendingTimings = field(default_factory=PendingTimings)
-    _adapted: LRUCache[str, Pipeline] = field(default_factory=lambda: LRUCache(_MAX_ADAPTERS))
-    _pending: LRUCache[str, Future[int]] = field(default_factory=lambda: LRUCache(_MAX_TICKETS))
+    _lora_pipelines: LRUCache[str, Pipeline] = field(default_factory=lambda: LRUCache(_MAX_ADAPTERS))
+    _disk_work: LRUCache[str, Future[int]] = field(default_factory=lambda: LRUCache(_MAX_TICKETS))
 
     @classmethod
     def start(cls, runner: Any, ranks_on_host: int) -> "Worker":
@@ -135,6 +130,7 @@ class Worker:
         return worker
 
     def get_ready(self) -> None:
+        """Do the part of start-up that needs all ranks: check the model, capture graphs and warm up."""
         self._fingerprint = internals.get_parallel().tp_group.broadcast_object(self._fingerprint)
         self.model.check()
         self.model.capture_graphs()
@@ -146,7 +142,7 @@ class Worker:
 
     @classmethod
     def _open(cls, runner: Any, ranks_on_host: int) -> "Worker":
-        """All that needs no other rank. The first rank alone hashes the weights."""
+        """Do the part of start-up that needs no other rank. Only rank 0 hashes the weights."""
         config = runner.model_config
         spec = ModelSpec.find(config.model_path, config.revision, runner.server_args.download_dir)
         model, folder = SGLangModel(runner, spec), open_store(spec.name)
@@ -168,25 +164,27 @@ class Worker:
 
     @cached_property
     def base(self) -> Pipeline:
+        """The pipeline for requests with no LoRA adapter."""
         return self._pipeline(self.model, self._fingerprint)
 
     def _pipeline(self, model: SGLangModel, fingerprint: str) -> Pipeline:
         store = ChunkStore(model, self._cache, fingerprint, self._kv_dtype)
-        corrections = corrections_for(model, self._store, fingerprint)
+        corrections = corrections_for(model, self._store_path, fingerprint)
         return Pipeline(store, corrections, model.pool, self._planner, IODeadline(disk_deadline_s()))
 
     def _pipeline_of(self, adapter: str | None) -> Pipeline:
-        """A LoRA adapter has KV of its own, named by its weights."""
+        """Return the pipeline for a LoRA adapter, whose KV entries are separate and named by its weights."""
         if adapter is None:
             return self.base
         weights = digest(self._fingerprint, self.model.fingerprint_of(adapter))
-        if (key := adapter + weights) not in self._adapted:
-            self._adapted[key] = self._pipeline(self.model.under(adapter), weights)
-        return self._adapted[key]
+        if (key := adapter + weights) not in self._lora_pipelines:
+            self._lora_pipelines[key] = self._pipeline(self.model.under(adapter), weights)
+        return self._lora_pipelines[key]
 
     def control(self, job: protocol.Control) -> protocol.JobReport:
+        """Answer a handshake, start removing KV, or say how a ticket's disk work is going."""
         if isinstance(job, protocol.Handshake):
-            greeting = protocol.WorkerInfo(
+            info = protocol.WorkerInfo(
                 model=self.spec.name,
                 signature=self.spec.signature(),
                 kv_dtype=str(self._kv_dtype).removeprefix("torch."),
@@ -195,29 +193,29 @@ class Worker:
                 corrects=bool(job.correction and self.base.corrections(*job.correction)),
                 protocol=protocol.PROTOCOL,
             )
-            return protocol.JobReport(greeting=greeting)
+            return protocol.JobReport(greeting=info)
         with self.model.in_step():
             if isinstance(job, protocol.Forget):
-                self._pending[job.ticket] = self._cache.forget(None if job.everything else job.passage_ids)
+                self._disk_work[job.ticket] = self._cache.forget(None if job.everything else job.passage_ids)
             return self._progress(job.ticket)
 
     def precompute(self, job: protocol.Precompute, adapter: str | None) -> protocol.JobReport:
         store = self._pipeline_of(adapter).store
         with self.model.in_step():
-            self._pending[job.ticket] = store.precompute(
+            self._disk_work[job.ticket] = store.precompute(
                 job.chunks, job.encode_params, IODeadline(disk_deadline_s())
             )
-            warn_if_not_kept(self._pending[job.ticket])
+            warn_if_not_kept(self._disk_work[job.ticket])
             return self._progress(job.ticket)
 
     def _progress(self, ticket: str) -> protocol.JobReport:
-        """Of a job's work on the disk. Another replica's ticket has none here."""
-        if ticket not in self._pending:
+        """Report on a ticket's disk work. The ticket of another replica gets an empty report."""
+        if ticket not in self._disk_work:
             return protocol.JobReport()
-        if self.base.store.on_any_rank([not self._pending[ticket].done()])[0]:
+        if self.base.store.on_any_rank([not self._disk_work[ticket].done()])[0]:
             return protocol.JobReport(pending=True)
-        # Ranks share a folder, so between them they remove every shard of what is forgotten.
-        done = torch.tensor(float(self._pending.pop(ticket).result()))
+        # Ranks share a folder, and any may remove any shard, so the mean is the number of entries.
+        done = torch.tensor(float(self._disk_work.pop(ticket).result()))
         return protocol.JobReport(count=round(float(self.model.mean_over_ranks(done))))
 
     def prepare(self, task: FusionTask, adapter: str | None) -> None:
@@ -227,10 +225,10 @@ class Worker:
     def fuse(
         self, batch: Any, reqs: Sequence[Any], tasks: Sequence[FusionTask], windows: Sequence[range]
     ) -> Any:
-        """The batch's output, or None if it is not fused after all."""
+        """Run a fused pass and return the batch's output, or None if it cannot be fused after all."""
         read_up_to = [max(w.start, t.prompt.extent.start) for t, w in zip(tasks, windows, strict=True)]
-        with self.model.pool_for(self._ordinary(reqs, windows), read_up_to) as (pool, ordinary):
-            fused = replace(self._pipeline_of(reqs[0].lora_id), pool=pool).run(ordinary, tasks)
+        with self.model.pool_for(self._full_windows(reqs, windows), read_up_to) as (pool, full):
+            fused = replace(self._pipeline_of(reqs[0].lora_id), pool=pool).run(full, tasks)
         self._cache.flush()
         if fused is None:
             return None
@@ -239,48 +237,53 @@ class Worker:
             req.skip_radix_cache_insert |= window.source is not None
         blank = self.model.blank_row(self.spec.config.hidden_size)
         parts = (blank[:0] if hidden is None else hidden).split([len(window.rows) for window in computed])
-        # A window with no rows is not its prompt's last, so SGLang throws its logits away.
+        # A window with no rows is not its prompt's last, so SGLang discards the logits of its blank row.
         return self.model.output(batch, [part if len(part) else blank for part in parts])
 
     def refresh(self, req: Any, refresher: Refresher, token: int, position: int) -> None:
-        """Before that token of the answer is decoded at that position."""
+        """Let the refresher recompute some of the prompt's KV before `token` is decoded at `position`."""
         if len(refresher.positions):
             changed = range(int(refresher.positions.min()), position + 1)
             window = PrefillWindow(refresher.prompt, self.model.slots(req, changed.stop), changed)
-            with self.model.in_step(), self.model.pool_for([window], [position]) as (pool, (own,)):
-                refresher.before(token, self._pipeline_of(req.lora_id).store.model, pool, own.slots)
+            with self.model.in_step(), self.model.pool_for([window], [position]) as (pool, (staged,)):
+                refresher.before(token, self._pipeline_of(req.lora_id).store.model, pool, staged.slots)
 
     def prefill(
         self, batch: Any, reqs: Sequence[Any], windows: Sequence[range], own_pass: Callable[[], Any]
     ) -> Any:
-        """The output of a batch that is not fused, from SGLang's `own_pass` if it has room for it."""
+        """Run an unfused batch with SGLang's `own_pass`, or in parts if it exceeds SGLang's token budget.
+
+        It can exceed the budget if a request was admitted as fused, and then fell back.
+        """
         schedule = internals.get_schedule()
-        most = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
+        max_rows = max(schedule.chunked_prefill_size or 0, 0) or schedule.max_prefill_tokens
         was_spared = any((task := getattr(req, protocol.KEY, None)) and task.spared for req in reqs)
-        if was_spared and sum(map(len, windows)) > most:
-            ordinary = zip(reqs, self._ordinary(reqs, windows), strict=True)
-            return self.model.output(batch, [self._in_parts(req, window, most) for req, window in ordinary])
+        if was_spared and sum(map(len, windows)) > max_rows:
+            pairs = zip(reqs, self._full_windows(reqs, windows), strict=True)
+            return self.model.output(
+                batch, [self._prefill_in_parts(req, window, max_rows) for req, window in pairs]
+            )
         if reqs:
-            self.model.adapt(batch)  # In place of our last pass.
-        watch, output = Stopwatch(self.model.device), own_pass()
-        watch.stop()
+            self.model.adapt(batch)  # Our last pass may have changed the LoRA set-up.
+        stopwatch, output = Stopwatch(self.model.device), own_pass()
+        stopwatch.stop()
         if not batch.return_logprob:
-            self.lessons.add([(watch, 1)], partial(self._planner.observe_ordinary, windows))
+            self.lessons.add([(stopwatch, 1)], partial(self._planner.observe_ordinary, windows))
         return output
 
-    def _in_parts(self, req: Any, window: PrefillWindow, most: int) -> Tensor:
-        """The exact hidden states of a request that was admitted for fewer rows than it now needs."""
+    def _prefill_in_parts(self, req: Any, window: PrefillWindow, max_rows: int) -> Tensor:
+        """Prefill a window exactly, `max_rows` at a time, and return the hidden states that are needed."""
         model, positions, kept = self._pipeline_of(req.lora_id).store.model, window.positions, []
         wanted_from = min(req.qcfuse.wanted_from, positions.stop - 1)
-        for part in (positions[start : start + most] for start in range(0, len(positions), most)):
-            own = replace(window, positions=part, slots=window.slots[: part.stop])
-            with self.model.pool_for([own], [part.start]) as (pool, windows):
+        for part in (positions[start : start + max_rows] for start in range(0, len(positions), max_rows)):
+            part_window = replace(window, positions=part, slots=window.slots[: part.stop])
+            with self.model.pool_for([part_window], [part.start]) as (pool, windows):
                 hidden = recompute(model, pool, windows)
             assert hidden is not None
             kept.append(hidden[max(0, wanted_from - part.start) :].clone())
         return torch.cat(kept)
 
-    def _ordinary(self, reqs: Sequence[Any], windows: Sequence[range]) -> list[PrefillWindow]:
+    def _full_windows(self, reqs: Sequence[Any], windows: Sequence[range]) -> list[PrefillWindow]:
         return [
             PrefillWindow(
                 as_ids(req.full_untruncated_fill_ids[: window.stop]),
@@ -292,5 +295,6 @@ class Worker:
 
 
 def started(runner: Any) -> Worker | None:
+    """Return the runner's worker if it is running, without trying to start it."""
     found = getattr(runner, protocol.KEY, None)
     return found if isinstance(found, Worker) else None
