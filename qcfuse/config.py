@@ -14,9 +14,9 @@ DEFAULT_TENANT = "default"
 DEFAULT_METHOD = "qcfuse"
 DEFAULT_RATIO = 0.3
 PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
-"""Lists files of selectors. Being in the environment, it reaches the SGLang that we start."""
+"""Lists the files that define selectors. An SGLang server that QCFuse starts inherits the variable."""
 AUTOMATIC = ("cpu_budget", "device_budget")
-"""The budgets that may be left to the device. Callers write "auto" for that."""
+"""The budgets that callers may give as "auto", to have them sized from the free memory."""
 POLICIES = ("saecache", "lru", "lfu", "lpc")
 """The eviction policies, which `qcfuse.cache.eviction` implements."""
 
@@ -66,7 +66,7 @@ def parse_time(time: int | float | str, name: str) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/python.md and docs/tuning.md describe them. Budgets are in bytes, and times in seconds."""
+    """A store's settings, in bytes and seconds. docs/python.md and docs/tuning.md describe them."""
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     dtype: str = "auto"
@@ -79,18 +79,18 @@ class Settings:
     eviction: str = "auto"
     learned_ttl: int = 24 * 3600
     shared_store: str = field(default="", compare=False, repr=False)
-    """A URL. It may hold a password, so a store does not remember it."""
+    """The shared store's URL. It may hold a password, so a store does not remember it."""
 
     def remembered(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "shared_store"}
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a function's arguments that are settings."""
-        return {own.name: arguments[own.name] for own in fields(cls) if own.name in arguments}
+        """Pick out those of a function's arguments that are settings."""
+        return {setting.name: arguments[setting.name] for setting in fields(cls) if setting.name in arguments}
 
     def overridden(self, **given: Any) -> "Settings":
-        """With the values that are not None, as callers write them: sizes, paths, torch dtypes."""
+        """A copy with the values that are not None, parsed from sizes, times, paths or torch dtypes."""
         changes: dict[str, Any] = {}
         for name, value in given.items():
             if value is not None and name.endswith("budget"):
@@ -103,7 +103,7 @@ class Settings:
         return replace(self, **changes)
 
     def as_environment(self) -> dict[str, str]:
-        """For an SGLang worker, which takes its model and dtype from SGLang instead."""
+        """The variables for an SGLang worker, which takes its model and dtype from SGLang instead."""
         given = {name: value for name, value in asdict(self).items() if name not in ("model", "dtype")}
         return {f"QCFUSE_{name.upper()}": "auto" if v is None else str(v) for name, v in given.items()}
 

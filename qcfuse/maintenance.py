@@ -1,4 +1,4 @@
-"""Checking, repairing and tidying both sides of a store. Safe while other processes use it."""
+"""Verifies, repairs and garbage-collects a store. It is safe while other processes use the store."""
 
 import fcntl
 import shutil
@@ -25,13 +25,15 @@ Embed = Callable[[str, Sequence[int]], None]
 @dataclass(frozen=True)
 class Problem:
     kind: str
-    """One of "text", "catalogue", "vectors", "ledger" and "kv"."""
+    """One of "text", "catalogue", "vectors", "passages", "ledger" and "kv"."""
     detail: str
     repaired: bool
 
 
 @dataclass
 class Verdict:
+    """What `verify` checked, and the problems that it found."""
+
     chunks: int = 0
     kv_entries: int = 0
     problems: list[Problem] = field(default_factory=list)
@@ -48,7 +50,7 @@ class Collected:
 
 
 def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = False) -> Verdict:
-    """Read every row and every KV file. Without `repair`, none of them is changed."""
+    """Check every row and every KV file. Without `repair`, none of them is changed."""
     verdict = Verdict()
     try:
         _verify_catalogue(Catalogue(folder.catalogue), repair, embed, verdict)
@@ -69,7 +71,7 @@ def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = Fal
 
 
 def collect(folder: StoreFolder, passages: bool) -> Collected:
-    """Remove leftovers, other models' KV and what was learned; with `passages`, all KV of no document."""
+    """Remove leftovers, other models' KV and learned passages; with `passages`, all KV of no document."""
     catalogue, files = Catalogue(folder.catalogue), EntryFiles(folder.kv)
     files.ledger.database.require_writable()
     before = _sizes(files)
@@ -99,7 +101,7 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
 
 
 def scrub(folder: StoreFolder, *, always: bool = False) -> None:
-    """Rid the files of the bytes of all that has been removed."""
+    """Erase the bytes of all removed text from the store's files."""
     if not folder.exists() or not (catalogue := Catalogue(folder.catalogue)).database.writable:
         return
     if not catalogue.database.read(Transaction.is_clean) and any(
@@ -172,7 +174,7 @@ def _verify_kv(files: EntryFiles, repair: bool, progress: bool, verdict: Verdict
 
 
 def _was_deleted(files: EntryFiles, name: str) -> bool:
-    """Rather than never finished, or evicted by another process while we looked."""
+    """Whether a missing file was deleted from outside, rather than never finished or just evicted."""
     record = files.ledger.record(name)
     missing = not files.ledger.path(name).exists()
     return bool(record and record.written and missing and files.ledger.record(name) == record)

@@ -1,4 +1,4 @@
-"""The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates."""
+"""The cost model: the time of a full or a fused prefill, from a model's sizes and a machine's rates."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -18,17 +18,19 @@ from qcfuse.models.architecture import query_width
 from qcfuse.models.spec import ModelSpec
 from qcfuse_kernels.cpu import BLOCK_ROWS
 
-# A model's bytes and arithmetic, from its config alone.
+_ANCHOR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """A model's sizes in weights, bytes and FLOPs, derived from its config alone."""
+
     kv_spec: KVSpec
-    """As the model computes."""
+    """The KV in the model's compute dtype. It is stored as `kv_dtype`."""
     kv_dtype: torch.dtype
     query_width: int
     layer_weights: int
-    """Those that one row is multiplied by, in the mean layer: of its experts, only the row's own."""
+    """The weights that one token meets in an average layer. Of experts, only its active ones count."""
     head_weights: int
     weights: int
     windows: tuple[int | None, ...]
@@ -60,7 +62,7 @@ class Sizes:
         return self.kv_spec.stored_as(self.kv_dtype).token_bytes
 
     def layer_flops(self, rows: float, keys: float) -> float:
-        """In the mean layer, for `rows` that stand evenly through a prompt, behind `keys` on average."""
+        """An average layer's FLOPs for `rows` spread evenly in a prompt, behind `keys` on average."""
         seen = fmean(w - w * w / (4 * keys) if w and w < 2 * keys else keys for w in self.windows)
         return rows * (2 * self.layer_weights + 4 * self.query_width * seen)
 
@@ -69,66 +71,63 @@ class Sizes:
         return EntrySpec("", self.kv_spec.stored_as(self.kv_dtype), tokens, anchors)
 
 
-# The time of a prefill, ordinary or fused, from a model's sizes and a machine's rates.
-
-_ANCHOR_SHARE = 0.1
-
-
 class Compute(NamedTuple):
+    """How fast the device runs a model."""
+
     flops_per_s: float
     layer_s: float = 0.0
-    """What a layer costs however few its rows: streaming its weights, and launching its operations."""
+    """The fixed cost of a layer: streaming its weights, and launching its operations."""
     place_s: float = 0.0
-    """Converting, rotating and placing one token's stored KV, at one layer."""
+    """The cost of converting, rotating and placing one token's stored KV at one layer."""
 
     @classmethod
     def between(
         cls, sizes: Sizes, layers: int, few: tuple[range, float], many: tuple[range, float]
     ) -> "Compute":
-        """From two prefills through so many layers, each given as its positions and its seconds."""
+        """Fit the rates to a short and a long prefill of `layers`, each given as (positions, seconds)."""
         few_flops, many_flops = (
-            layers * sizes.layer_flops(len(own), (own.start + own.stop) / 2) for own, _ in (few, many)
+            layers * sizes.layer_flops(len(rows), (rows.start + rows.stop) / 2) for rows, _ in (few, many)
         )
         rate = (many_flops - few_flops) / max(many[1] - few[1], many[1] / 10)
         return cls(rate, max(0.0, few[1] - few_flops / rate) / layers)
 
 
 class Host(NamedTuple):
-    """What Python costs beside a GPU, however quick that is."""
+    """The Python overhead on the host, which a faster GPU does not reduce."""
 
     layer_s: float = 0.0
-    """Launching a layer. It overlaps the device's work."""
+    """Launching one layer. This overlaps the device's work."""
     select_s: float = 0.0
-    """Looking up, scoring and selecting. The device waits meanwhile, as it does for the next."""
+    """Looking up, scoring and selecting for one request. The device waits meanwhile."""
     token_s: float = 0.0
-    """Tokenising, finding and checking a token of the prompt."""
+    """Tokenising, finding and checking one token of the prompt. The device waits for this too."""
 
 
 HOST_FLOOR = Host(layer_s=2.4e-4, select_s=1e-2, token_s=2.1e-6)
-"""From the phases of `qcfuse bench ttft` on an H100 with a Xeon, with CUDA graphs."""
+"""Measured from the phases of `qcfuse bench ttft` on an H100 with a Xeon, with CUDA graphs."""
 
 
 class Work(NamedTuple):
-    """A prompt, in tokens."""
+    """The size of one prefill, in tokens."""
 
     start: int
-    """Those before this one have exact KV already."""
+    """The tokens before this position have exact KV already."""
     end: int
     question: int
     loaded: int
-    """Those whose KV is loaded."""
+    """How many tokens have their KV loaded from the cache."""
     ratio: float
     probe_depth: int
 
     @property
     def rows(self) -> float:
-        """Those that run through the model if it is fused."""
+        """How many tokens run through the model if the request is fused."""
         return self.end - self.start - (1 - self.ratio) * self.loaded
 
 
 @dataclass(frozen=True)
 class Costs:
-    """All times are in seconds."""
+    """Predicts the time of each phase of a prefill, in seconds."""
 
     sizes: Sizes
     compute: Compute
@@ -138,9 +137,9 @@ class Costs:
         return self.ordinary([range(work.start, work.end)])
 
     def ordinary(self, windows: Sequence[range]) -> float:
-        """One pass over these positions of each of its requests."""
+        """A batched full prefill, which computes one window of positions for each request."""
         rows = sum(map(len, windows))
-        return self._whole_pass(rows, sum(len(own) * (own.start + own.stop) / 2 for own in windows) / rows)
+        return self._whole_pass(rows, sum(len(w) * (w.start + w.stop) / 2 for w in windows) / rows)
 
     def probe(self, work: Work) -> float:
         keys = work.start + work.loaded * _ANCHOR_SHARE
@@ -148,19 +147,22 @@ class Costs:
 
     def recompute(self, work: Work) -> float:
         rows = work.rows
-        # The question meets every key. The other rows of a block all meet those that its last one sees.
+        # The question attends to every key. Other rows cost as much as the last row of their kernel block.
         spread = (work.end - work.start) * (rows + work.question + BLOCK_ROWS) / 2 / rows
         placing = self.sizes.kv_spec.layers * work.loaded * self.compute.place_s
         return self._whole_pass(rows, min(work.end, work.start + spread)) + placing
 
     def fused(self, probe_s: float, recompute_s: float, read_s: float) -> float:
-        """`read_s` is for all layers. The selection waits for the first few, and the rest overlap."""
+        """The time of a fused prefill, given `read_s` for reading all layers.
+
+        The selection waits for the first few layers' reads, and the rest overlap the compute.
+        """
         depth = self.sizes.kv_spec.layers
         first_s = read_s * min(STAGES_AHEAD + 0.5, depth) / depth
         return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
 
     def of_host(self, work: Work) -> float:
-        """The host's share of a fused request, from its text on."""
+        """The host's part of a fused request's time, starting from its text."""
         layers = self.sizes.kv_spec.layers + work.probe_depth * bool(work.ratio)
         return (
             layers * self.host.layer_s + self.host.select_s * bool(work.ratio) + work.end * self.host.token_s

@@ -1,4 +1,4 @@
-"""One chunk's KV, in memory or in a backend."""
+"""A cache entry is one chunk's KV and anchors, held either in memory or as a stored safetensors file."""
 
 import json
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class EntrySpec:
-    """What an entry must hold. A file's own word is never taken for it."""
+    """The name and shape that an entry must have. Reads go by this, and not by the file's header."""
 
     name: str
     kv_spec: KVSpec
@@ -62,15 +62,15 @@ def _layer_names(layer: int) -> tuple[str, str]:
 
 @dataclass(frozen=True, eq=False)
 class MemoryEntry:
-    """KV as its file has it, in the CPU's memory or the device's."""
+    """An entry in CPU or device memory, in the same dtype as its file."""
 
     spec: EntrySpec
     kv: KV
     anchors: Anchors
     summary: Tensor | None = None
-    """Of a hybrid."""
+    """A hybrid model's summary of the chunk for its recurrent layers."""
     tier: str = "disk"
-    """It is "disk" while it waits to be written."""
+    """The tier that served this hit. An entry that waits to be written counts as "disk"."""
 
     @property
     def place(self) -> str:
@@ -84,7 +84,7 @@ class MemoryEntry:
         return self.summary
 
     def serialise(self) -> list[memoryview]:
-        """The parts of its safetensors file. The library would copy all of the KV while it held the GIL."""
+        """Build its safetensors file in parts. The library would copy all the KV, holding the GIL."""
         name, layers = self.spec.name, self.spec.kv_spec.layers
         stacked = {"anchors.keys": self.anchors.kv.keys, "anchors.values": self.anchors.kv.values}
         tensors = {"anchors.rows": self.anchors.rows, **stacked}
@@ -92,19 +92,21 @@ class MemoryEntry:
         for layer, halves in enumerate(self.kv.layers()):
             tensors.update(zip(_layer_names(layer), halves, strict=True))
         data = {key: as_bytes(tensor) for key, tensor in tensors.items()}
-        sums = {key: checksum(name, key, own) for key, own in data.items()}
-        sums |= {BY_LAYER.format(key): layer_checksums(name, key, data[key], layers) for key in stacked}
+        checksums = {key: checksum(name, key, raw) for key, raw in data.items()}
+        checksums |= {BY_LAYER.format(key): layer_checksums(name, key, data[key], layers) for key in stacked}
         offsets = pairwise(accumulate(map(len, data.values()), initial=0))
-        described = {
+        tensor_headers = {
             key: {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": bounds}
             for (key, tensor), bounds in zip(tensors.items(), offsets, strict=True)
         }
-        header = json.dumps({"__metadata__": sums, **described}, separators=(",", ":")).encode()
+        header = json.dumps({"__metadata__": checksums, **tensor_headers}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         return [memoryview(len(header).to_bytes(8, "little") + header), *data.values()]
 
 
 class StoredEntry(TensorFile):
+    """An entry in a backend, whose tensors are read and checked only when they are asked for."""
+
     def __init__(self, spec: EntrySpec, blob: Blob) -> None:
         super().__init__(spec.name, blob)
         self.spec, self.tier = spec, SHARED if blob.place == SHARED else DISK
@@ -120,7 +122,7 @@ class StoredEntry(TensorFile):
         return self.blob.place
 
     def read_anchors(self, depth: int) -> Anchors:
-        """The anchors at the first `depth` layers. Without checksums by layer, all are read."""
+        """Read the anchors of the first `depth` layers. Without per-layer checksums, all are read."""
         spec, by_layer = self.spec, BY_LAYER.format("anchors.keys") in self._checksums
         kv_spec = replace(spec.kv_spec, layers=depth) if by_layer else spec.kv_spec
         rows = torch.empty(spec.anchors, dtype=torch.int64)
@@ -136,13 +138,12 @@ class StoredEntry(TensorFile):
         kv_spec = self.spec.kv_spec
         if not kv_spec.summary_bytes:
             return None
-        self._read(
-            ["summary"], [as_bytes(summary := torch.empty(kv_spec.summary, dtype=kv_spec.summary_dtype))]
-        )
+        summary = torch.empty(kv_spec.summary, dtype=kv_spec.summary_dtype)
+        self._read(["summary"], [as_bytes(summary)])
         return summary
 
     def load(self, device: torch.device) -> MemoryEntry:
-        """All of it, in host memory that `device` can copy from."""
+        """Read the whole entry into host memory that `device` can copy from."""
         spec, kv_spec = self.spec, self.spec.kv_spec
         data = host_bytes(spec.tokens * kv_spec.token_bytes, device)
         for layer, halves in enumerate(data.reshape(2, kv_spec.layers, -1).swapaxes(0, 1)):

@@ -1,4 +1,4 @@
-"""The KV cache: a backend, the memory tiers above it, and anchors on the device, each within a budget."""
+"""The KV cache: a storage backend, memory tiers above it and anchors on the device, each with a budget."""
 
 import logging
 import threading
@@ -28,20 +28,20 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-# Sizing the caches in memory from what is free, and holding new KV to the disk's budget.
-
-
-# The rest is for activations, running requests' KV, and whatever else the machine runs.
+# Shares of free memory. The rest is for activations, running requests' KV and other programs.
 _TIER_SHARE = 0.25
 _ANCHOR_SHARE = 0.1
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
 )
+_REMEMBERED_MISSES = 300
+"""On the RAGPulse trace, remembering more misses only causes more encoding."""
+_MAX_UNWRITTEN_BYTES = 4 * 10**9
 
 
 class Budgets(NamedTuple):
-    """In bytes, for one rank."""
+    """The bytes that one rank may use for its device tier, its CPU tier and its anchors."""
 
     device: int
     cpu: int
@@ -50,17 +50,20 @@ class Budgets(NamedTuple):
 
 
 def free_memory(device: torch.device) -> tuple[int, int]:
-    """The device's, which is 0 for the CPU, and the host's within a container's limit."""
+    """The free bytes on the device (0 for a CPU), and on the host within any container's limit."""
     host = psutil.virtual_memory().available
     for names in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # There is no such group, or it has no limit.
+        with suppress(OSError, ValueError):  # There is no such cgroup, or it has no limit.
             limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
             host = min(host, max(limit - used, limit // 4))  # Much of what is used is page cache.
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0), host
 
 
 def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: int = 1) -> Budgets:
-    """Without a GPU the tiers stay off, since the page cache is then about as quick as they would be."""
+    """Resolve the settings to budgets, and size those that are automatic from the free memory.
+
+    Without a GPU, automatic tiers stay off, since the page cache is about as fast as they would be.
+    """
     device = cpu = 0
     anchors = settings.memory_budget // ranks
     if free_device:
@@ -86,7 +89,10 @@ def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: 
 
 
 def first_that_fits(sizes: Sequence[int], budget: int, progress: bool) -> int:
-    """From which of these entries on the disk holds them all. Encoding more would only evict them again."""
+    """The index of the first entry to encode, such that it and all later ones fit in `budget`.
+
+    Encoding the earlier ones would be wasted, since the later ones would evict them.
+    """
     total, first = sum(sizes), 0
     if progress:
         notice(f"The KV of {len(sizes):,} chunks takes {decimal(total)} of a budget of {decimal(budget)}.")
@@ -101,31 +107,19 @@ def first_that_fits(sizes: Sequence[int], budget: int, progress: bool) -> int:
     return first
 
 
-# Which missed passages are worth encoding.
-
-_REMEMBERED = 300
-"""On RAGPulse, remembering more misses only encodes more."""
-
-
 class Admission:
-    """On a full disk, most passages would be evicted before their next use. Safe to share between threads."""
+    """Thread-safe admission control. On a full disk, most passages would be evicted before any reuse."""
 
     def __init__(self) -> None:
-        self._missed: FIFOCache[Hashable, bool] = FIFOCache(_REMEMBERED)
+        self._missed: FIFOCache[Hashable, bool] = FIFOCache(_REMEMBERED_MISSES)
         self._lock = threading.Lock()
 
     def admits(self, name: Hashable, *, fits: bool) -> bool:
-        """One that `fits` without evicting another, or else one that was missed a short while ago too."""
+        """Admit an entry if it `fits` without an eviction, or if this is its second recent miss."""
         with self._lock:
             if not (admitted := self._missed.pop(name, False) or fits):
                 self._missed[name] = True
             return admitted
-
-
-# The KV cache: a backend, the memory tiers above it, and anchors on the device, each within a budget.
-
-
-_MAX_UNWRITTEN_BYTES = 4 * 10**9
 
 
 def _anchor_bytes(anchors: Anchors) -> int:
@@ -133,23 +127,23 @@ def _anchor_bytes(anchors: Anchors) -> int:
 
 
 class KVCache:
-    """Safe to share between threads.
+    """Finds, stores and removes the KV entries of chunks. It is thread-safe.
 
-    All that changes the backend or moves KV between tiers is queued for one thread of its own, in order.
-    So a caller waits for it only by asking a future for its result.
+    One background thread makes all changes to the backend and all moves between tiers, in order. A caller
+    waits for that work only if it asks a future for its result.
     """
 
     def __init__(self, backend: Backend, budgets: Budgets, eviction: str, device: torch.device) -> None:
         self._backend, self.budgets, self.device = backend, budgets, device
         self.tiers = Tiers(device, budgets.device, budgets.cpu, eviction) or None
         self.readers, self.buffers = ReaderPool(device), HostBuffers(device)
-        self._keeper = device_threads(1, "keep", device)
+        self._writer = device_threads(1, "keep", device)
         self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
         self._unwritten: dict[str, MemoryEntry] = {}
-        self._used: dict[str, None] = {}
+        self._used: dict[str, None] = {}  # This and the next two are ordered sets.
         self._served: dict[EntrySpec, None] = {}
-        self._rising: dict[EntrySpec, None] = {}
-        self._open: WeakSet[StoredEntry] = WeakSet()
+        self._to_promote: dict[EntrySpec, None] = {}
+        self._open_entries: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.Lock()
         self._admission, self._room = Admission(), backend.room()
 
@@ -157,6 +151,7 @@ class KVCache:
     def on_disk(
         cls, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
     ) -> "KVCache":
+        """A cache in `folder`, with the shared store behind it if the settings name one."""
         budgets = budgets or choose_budgets(settings, *free_memory(device))
         disk = DiskBackend.recovered(folder, settings.disk_budget)
         if not settings.shared_store:
@@ -177,11 +172,11 @@ class KVCache:
         return int(self._anchors.currsize)
 
     def hold(self, spec: EntrySpec) -> MemoryEntry | None:
-        """The entry, if a memory tier has it. It stays there while the result lives."""
+        """Look the entry up in the memory tiers, and pin it there for as long as the result lives."""
         return self.tiers.hold(spec.name) if self.tiers else None
 
     def open(self, spec: EntrySpec) -> Entry | None:
-        """The entry on disk or on its way there, or None for a miss. Only its header is checked here."""
+        """Look the entry up in pending writes and the backend, or return None. Checks only its header."""
         if waiting := self._unwritten.get(spec.name):
             return waiting
         if (blob := self._backend.open(spec.name)) is None:
@@ -192,31 +187,32 @@ class KVCache:
             self.discard(damage)
             return None
         with self._lock:
-            self._open.add(entry)
-            self._use(spec.name)
+            self._open_entries.add(entry)
+            self._mark_used(spec.name)
         return entry
 
     def admits(self, spec: EntrySpec) -> bool:
-        """Note a miss, and say whether the entry is worth making now."""
+        """Record a miss, and say whether the entry is worth encoding now."""
         return self._admission.admits(spec.name, fits=spec.max_file_bytes <= self._room)
 
     def served(self, specs: Iterable[EntrySpec]) -> None:
-        """Note a request's hits, which `flush` then moves up."""
+        """Record a request's cache hits, which `flush` later promotes to a faster tier."""
         with self._lock:
             for spec in specs:
                 self._served[spec] = None
-                self._use(spec.name)
+                self._mark_used(spec.name)
 
     def anchors(self, name: str, depth: int) -> Anchors | None:
         """An entry's anchors at the first `depth` layers, if they are on the device."""
         with self._lock:
-            held = self._anchors.get(name)
-        if held is None or len(held.kv.keys) < depth:
+            cached = self._anchors.get(name)
+        if cached is None or len(cached.kv.keys) < depth:
             return None
-        return held if len(held.kv.keys) == depth else Anchors(held.rows, KV(*(h[:depth] for h in held.kv)))
+        kv = cached.kv
+        return cached if len(kv.keys) == depth else Anchors(cached.rows, KV(*(half[:depth] for half in kv)))
 
     def keep_anchors(self, name: str, anchors: Anchors) -> Anchors:
-        """On the device, and as a copy if they are part of a larger tensor."""
+        """Cache anchors on the device. A view of a larger tensor is copied, so as not to keep that."""
         whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
         held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
         with self._lock:
@@ -225,11 +221,11 @@ class KVCache:
         return held
 
     def later(self, work: Callable[[], T]) -> Future[T]:
-        """Run `work` after all that has been queued so far."""
-        return self._keeper.submit(work)
+        """Run `work` on the background thread, after all that has been queued so far."""
+        return self._writer.submit(work)
 
     def put(self, entries: Sequence[MemoryEntry]) -> Future[None]:
-        """Write entries atomically, evicting the least recently used. Until then they serve from memory."""
+        """Queue atomic writes, with LRU eviction. Until they finish, the entries serve from memory."""
         with self._lock:
             if sum(entry.spec.tensor_bytes for entry in self._unwritten.values()) > _MAX_UNWRITTEN_BYTES:
                 refused: Future[None] = Future()
@@ -244,25 +240,25 @@ class KVCache:
             return
         log.warning("KV entry %s is damaged (%s); recomputing it.", damage.name, damage)
         self._drop_anchors([damage.name])
-        # If it fails, the next reader finds it.
+        # If this removal fails, the next reader finds the corrupt entry again.
         self.later(partial(self._backend.discard, damage.name, damage.place))
 
     def forget(self, passage_ids: Iterable[str] | None) -> Future[int]:
-        """Remove every entry of these passages or of all, whatever the model. Gives how many there were."""
+        """Remove these passages' entries (None: all) for every model. The future gives their count."""
         return self.later(partial(self._forget, None if passage_ids is None else set(passage_ids)))
 
     def flush(self) -> Future[None]:
-        """Act on the hits since the last flush. Call it after the first token."""
+        """Record and promote the hits since the last flush. Call it after the first token."""
         with self._lock:
             served, self._served = self._served, {}
-            self._rising |= served
+            self._to_promote |= served
         if self.tiers:  # On this thread, since a policy may use torch.
             self.tiers.see([spec.name for spec in served])
-        return self.later(self._move_up)
+        return self.later(self._promote_hits)
 
     def close(self) -> None:
         self.flush()
-        self._keeper.shutdown()
+        self._writer.shutdown()
         self.readers.close()
 
     def _write(self, entries: Sequence[MemoryEntry]) -> None:
@@ -270,7 +266,7 @@ class KVCache:
             self._record_hits()
             contents = {entry.spec.name: entry.serialise() for entry in entries}
             with self._lock:
-                in_use = {entry.spec.name for entry in self._open}
+                in_use = {entry.spec.name for entry in self._open_entries}
             self._backend.write(contents, in_use)
             self._room = self._backend.room()
         finally:
@@ -288,13 +284,13 @@ class KVCache:
         self._drop_anchors(name for name in anchored if passage_id_in(name) in passage_ids)
         return len({*stored, *(self.tiers.forget(passage_ids) if self.tiers else ())})
 
-    def _move_up(self) -> None:
+    def _promote_hits(self) -> None:
         self._record_hits()
         with self._lock:
-            rising, self._rising = self._rising, {}
-        for spec in rising:
+            specs, self._to_promote = self._to_promote, {}
+        for spec in specs:
             try:
-                # One that has been evicted meanwhile is a miss next time.
+                # An entry that has been evicted meanwhile is skipped, and is a miss next time.
                 if (
                     self.tiers
                     and not self.tiers.promote(spec.name)
@@ -306,7 +302,7 @@ class KVCache:
             except (OSError, RuntimeError) as error:
                 log.warning("KV entry %s did not move to a memory tier: %s", spec.name, error)
 
-    def _use(self, name: str) -> None:
+    def _mark_used(self, name: str) -> None:
         self._used.pop(name, None)
         self._used[name] = None
 

@@ -1,4 +1,4 @@
-"""Bringing a prompt's cached spans to the device in the background, in stages of one or more layers."""
+"""Loads a prompt's cached KV to the device in the background, in stages of one or more layers."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,17 +20,17 @@ from qcfuse.utils.trace import Trace
 
 T = TypeVar("T")
 _Read = Future[PendingUpload]
-"""What is not on the model's device yet: the files' buffer, if there are any, and then the entries' KV."""
+"""A read in flight. Its tensors are the files' buffer, if any, and then the KV of CPU-tier entries."""
 
 STAGES_AHEAD = 4
 _STAGE_LAYERS, _STAGE_BYTES = 8, 128 << 20
-"""The most that goes from CPU memory to a GPU at once. A stage costs the host two copies an entry."""
+"""The most that is copied to a GPU at once. Each stage costs the host two copy calls for each entry."""
 _MIN_SHARE_BYTES = 2 << 20
-"""A thread gets at least this much of a layer: for less, waking it costs more than it saves."""
+"""A reader thread gets at least this much of a layer: for less, waking it costs more than it saves."""
 
 
 class PlacedEntry(NamedTuple):
-    """Some of an entry's tokens, and the position in the prompt of the first of them."""
+    """A range of an entry's tokens, and the position in the prompt at which that range starts."""
 
     entry: Entry
     rows: range
@@ -42,7 +42,7 @@ class PlacedEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Reading(Generic[T]):
+class _DeferredRead(Generic[T]):
     """A read whose last step, which uses torch, is left to the thread that asks for the result."""
 
     result: Callable[[], T]
@@ -50,10 +50,10 @@ class _Reading(Generic[T]):
 
 @dataclass
 class KVLoader:
-    """A `KVSource` over store entries. Rather than wrong bytes, it gives zeros and tells its guard.
+    """A `KVSource` over cache entries. If a read fails, it gives zeros and `io_deadline` has the error.
 
-    The reader threads must run no parallel torch operation. One is enough to start a second OpenMP
-    team, after which the first sleeps between operations and the whole process slows down.
+    The reader threads must run no parallel torch operation. One is enough to start a second OpenMP team,
+    after which the first sleeps between operations and the whole process slows down.
     """
 
     spans: Sequence[PlacedEntry]
@@ -64,16 +64,16 @@ class KVLoader:
     trace: Trace
 
     def __post_init__(self) -> None:
-        self._ahead: dict[range, _Read] = {}
+        self._prefetched: dict[range, _Read] = {}
         entries = dict.fromkeys(span.entry for span in self.spans)
         self._files = [entry for entry in entries if isinstance(entry, StoredEntry)]
         self._to_upload = [
-            own
-            for own in entries
-            if isinstance(own, MemoryEntry) and own.place == "cpu" and self.cache.uploader
+            entry
+            for entry in entries
+            if isinstance(entry, MemoryEntry) and entry.place == "cpu" and self.cache.uploader
         ]
         self._bounds = [0, *accumulate(entry.spec.tokens for entry in self._files)]
-        """Each file's rows in the keys, or the values, of a layer that has been read."""
+        """The row at which each file starts, in the buffer that a layer's keys or values are read into."""
         table = [(span.start, len(span.rows), span.rows.start) for span in self.spans]
         starts, lengths, firsts = np.array(table, np.int64).reshape(-1, 3).T
         positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
@@ -90,21 +90,22 @@ class KVLoader:
             if held[entry] is None
         }
         if reads:
-            self.read_ahead()  # Behind the anchors, and without waiting for them.
+            self.read_ahead()  # Queue the first layers behind the anchors, before waiting for those.
         for entry, read in reads.items():
             if anchors := self.io_deadline.wait(read):
                 held[entry] = cache.keep_anchors(entry.spec.name, anchors)
-        self._anchors = held  # A GPU may still be reading them when the cache lets them go.
-        rows, pieces, done = [], [], 0
+        self._anchors = held  # A GPU may still be reading them when the cache evicts them.
+        rows, pieces, tokens_before = [], [], 0
         for entry, span, _ in self.spans:
             if (anchors := held[entry]) is None:
                 return self.positions[:0], [entry.spec.kv_spec.empty(0, cache.device)]
-            own, kv = anchors.rows.numpy(), anchors.kv
-            if (within := slice(*own.searchsorted([span.start, span.stop]).tolist())) != slice(0, len(own)):
-                own, kv = own[within], kv.rows(within)
-            rows.append(own + (done - span.start))
+            anchor_rows, kv = anchors.rows.numpy(), anchors.kv
+            within = slice(*anchor_rows.searchsorted([span.start, span.stop]).tolist())
+            if within != slice(0, len(anchor_rows)):
+                anchor_rows, kv = anchor_rows[within], kv.rows(within)
+            rows.append(anchor_rows + (tokens_before - span.start))
             pieces.append(kv)
-            done += len(span)
+            tokens_before += len(span)
         return torch.from_numpy(np.concatenate(rows)), pieces
 
     def cached_spans(self) -> list[CachedSpan]:
@@ -120,32 +121,38 @@ class KVLoader:
             cached_spans.append(CachedSpan(range(start, start + len(rows)), summary.to(self.cache.device)))
         return cached_spans
 
-    def keys(self, layer: int) -> _Reading[list[Tensor]]:
-        halves = 2 if (layers := range(layer, layer + 1)) in self._ahead else 1
-        read = self._ahead.get(layers) or self._read(layers, 1)
-        return _Reading(lambda: [piece[0] for piece in self._finish(read, layers, halves, stacked=False)])
+    def keys(self, layer: int) -> _DeferredRead[list[Tensor]]:
+        halves = 2 if (layers := range(layer, layer + 1)) in self._prefetched else 1
+        read = self._prefetched.get(layers) or self._read(layers, 1)
+        return _DeferredRead(
+            lambda: [piece[0] for piece in self._finish(read, layers, halves, stacked=False)]
+        )
 
-    def layer(self, layer: int) -> _Reading[list[KV]]:
+    def layer(self, layer: int) -> _DeferredRead[list[KV]]:
         read = self._take(layers := range(layer, layer + 1))
-        return _Reading(lambda: [KV(*piece) for piece in self._finish(read, layers, 2, stacked=False)])
+        return _DeferredRead(lambda: [KV(*piece) for piece in self._finish(read, layers, 2, stacked=False)])
 
     def stage(self, layer: int) -> tuple[range, list[KV]]:
         layers = self._stages[layer // len(self._stages[0])]
         return layers, [KV(*piece) for piece in self._finish(self._take(layers), layers, 2, stacked=True)]
 
     def read_ahead(self) -> None:
-        self._read_from(0)
+        self._prefetch_from(0)
 
     def touching(self, window: range) -> "KVLoader":
         spans = [part for span in self.spans if (part := span.within(window)).rows]
         if spans == self.spans:
             return self
-        self._ahead = {}  # Each part reads for itself.
+        self._prefetched = {}  # The loader of each window makes its own reads.
         return replace(self, spans=spans)
 
     @cached_property
     def _stages(self) -> list[range]:
-        """Files are read a layer at a time. A CPU attends to each while it is in the processor's cache."""
+        """Group the layers into stages, each of which is loaded at once.
+
+        Files are read a layer at a time. A CPU also takes one layer at a time, so that it attends to the
+        layer while that is in the processor's cache.
+        """
         layers = range(self.spans[0].entry.spec.kv_spec.layers)
         if self._files or not self.cache.uploader:
             size = 1
@@ -156,46 +163,48 @@ class KVLoader:
         return [layers[first : first + size] for first in layers[::size]]
 
     def _take(self, layers: range) -> _Read:
-        read = self._ahead.pop(layers, None) or self._read(layers, 2)
+        read = self._prefetched.pop(layers, None) or self._read(layers, 2)
         if layers in self._stages:
-            self._read_from(self._stages.index(layers) + 1)
+            self._prefetch_from(self._stages.index(layers) + 1)
         return read
 
-    def _read_from(self, stage: int) -> None:
+    def _prefetch_from(self, stage: int) -> None:
         stages = self._stages[stage : stage + STAGES_AHEAD]
-        self._ahead = {layers: self._ahead.get(layers) or self._read(layers, 2) for layers in stages}
+        self._prefetched = {
+            layers: self._prefetched.get(layers) or self._read(layers, 2) for layers in stages
+        }
 
     def _read(self, layers: range, halves: int) -> _Read:
-        """Start on some layers' keys, or on their keys and values. Several threads share the files."""
+        """Start reading these layers' keys (`halves` is 1), or their keys and values (2)."""
         reads: list[Future[None]] = []
-        parts = [half[layers.start : layers.stop] for own in self._to_upload for half in own.kv[:halves]]
+        parts = [half[layers.start : layers.stop] for entry in self._to_upload for half in entry.kv[:halves]]
         if self._files:
             kv_spec = self.spans[0].entry.spec.kv_spec
             row_bytes = kv_spec.token_bytes // kv_spec.layers // 2
-            # As large for keys alone, so that any buffer will do for any read.
+            # Take a full-size buffer even for keys alone, so that any buffer can be reused for any read.
             size = self._bounds[-1] * row_bytes
             data = self.cache.buffers.take(2 * size)[: halves * size]
             shape = halves, 1, -1, kv_spec.kv_heads, kv_spec.head_size
             parts.insert(0, torch.from_numpy(data).view(kv_spec.dtype).view(shape))
-            for place, share, tokens in self._shares:
+            for place, share, tokens in self._thread_shares:
                 work = partial(self._fill, share, layers[0], data.reshape(halves, -1), row_bytes)
                 reads.append(self.cache.readers.read(place, halves * tokens * row_bytes, work))
         uploader = self.cache.uploader
         return when_all(reads, partial(uploader.upload if uploader and parts else PendingUpload, parts))
 
     @cached_property
-    def _shares(self) -> list[tuple[str, list[int], int]]:
-        """What each thread reads of a layer: from where, which of the files, and how many tokens."""
+    def _thread_shares(self) -> list[tuple[str, list[int], int]]:
+        """Split the files among reader threads. Each gets a place, file indices and a token count."""
         shares = []
         for place, threads in THREADS.items():
-            own = [index for index, entry in enumerate(self._files) if entry.place == place]
-            size = sum(self._files[index].spec.layer_bytes for index in own)
-            count = min(len(own), threads, max(1, size // _MIN_SHARE_BYTES))
-            shares += [(place, own[first::count]) for first in range(count)]
-        return [(place, own, sum(self._files[i].spec.tokens for i in own)) for place, own in shares]
+            files = [index for index, entry in enumerate(self._files) if entry.place == place]
+            size = sum(self._files[index].spec.layer_bytes for index in files)
+            count = min(len(files), threads, max(1, size // _MIN_SHARE_BYTES))
+            shares += [(place, files[first::count]) for first in range(count)]
+        return [(place, files, sum(self._files[i].spec.tokens for i in files)) for place, files in shares]
 
     def _fill(self, files: Sequence[int], layer: int, halves: Bytes, row_bytes: int) -> None:
-        """With no torch call, each of which would pass the GIL to the compute thread and back."""
+        """Read one layer of these files. It avoids torch calls, each of which would hand over the GIL."""
         views = [half.data for half in halves]
         with self.trace.interval("read" if len(views) == 2 else "read keys", layer):
             for index in files:
@@ -203,12 +212,12 @@ class KVLoader:
                 self._files[index].read(layer, [view[start:end] for view in views])
 
     def _finish(self, read: _Read, layers: range, halves: int, *, stacked: bool) -> list[Sequence[Tensor]]:
-        """Each span's keys, and perhaps values. Unless they are `stacked`, they are of one layer."""
-        arriving, kv_spec = self.io_deadline.wait(read), self.spans[0].entry.spec.kv_spec
-        if self.io_deadline.failure or arriving is None:
+        """Wait for a read, and split it by span. The tensors have a layer axis only if `stacked`."""
+        upload, kv_spec = self.io_deadline.wait(read), self.spans[0].entry.spec.kv_spec
+        if self.io_deadline.failure or upload is None:
             blank = replace(kv_spec, layers=len(layers)).empty(len(self.positions), self.cache.device)
             return [[(half if stacked else half[0]).zero_() for half in blank]]
-        parts, arrived = iter(arriving.claim()), dict[Entry, Sequence[Tensor]]()
+        parts, arrived = iter(upload.claim()), dict[Entry, Sequence[Tensor]]()
         if self._files:
             buffer = next(parts).unbind()
             if len(self._files) == len(self.spans) and self._bounds[-1] == len(self.positions):
@@ -222,6 +231,6 @@ class KVLoader:
             whole, first = (
                 (arrived[entry], 0) if entry in arrived else (cast(MemoryEntry, entry).kv, layers[0])
             )
-            own = slice(first, first + len(layers)) if stacked else first
-            pieces.append([half[own, rows.start : rows.stop] for half in whole[:halves]])
+            layer_index = slice(first, first + len(layers)) if stacked else first
+            pieces.append([half[layer_index, rows.start : rows.stop] for half in whole[:halves]])
         return pieces

@@ -1,7 +1,7 @@
-"""Keeping shared KV's bytes in Mooncake, and only a ticket for them in Redis.
+"""Keeps the bytes of shared KV in Mooncake, with only a ticket for each entry in Redis.
 
-Mooncake can neither list its keys nor expire them. So each entry is encrypted with a key that only its ticket
-has, and deleting the ticket, or letting it expire, leaves nothing that can be read.
+Mooncake can neither list its keys nor expire them. So each entry is encrypted with a secret that only its
+ticket holds, and deleting the ticket, or letting it expire, leaves nothing that can be read.
 """
 
 import logging
@@ -40,7 +40,7 @@ _DEFAULTS = {
 
 
 class Mooncake:
-    """Safe to share between threads. Its client has no short timeouts, so it runs on threads of its own."""
+    """A thread-safe Mooncake client. The library has no short timeouts, so calls run in a thread pool."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -52,36 +52,37 @@ class Mooncake:
             raise RequestError("Mooncake's URL must be like mooncake://HOST:PORT, with its master's address.")
         self._master = master[1], int(master[2])
         self._settings = _DEFAULTS | host | dict(parse_qsl(parts.query), master_server_addr=parts.netloc)
-        self._threads, self._own = ThreadPoolExecutor(THREADS[SHARED], "qcfuse-mooncake"), threading.local()
+        self._threads = ThreadPoolExecutor(THREADS[SHARED], "qcfuse-mooncake")
+        self._per_thread = threading.local()
         self._new_client, self._paused_until = MooncakeDistributedStore, 0.0
         self._client = self._threads.submit(self._connect)
 
     def put(self, parts: Sequence[memoryview]) -> bytes:
-        """Returns the secret that opens it."""
+        """Encrypt and store an entry, and return the secret that names and decrypts it."""
         cipher = _cipher(secret := secrets.token_bytes(32), 0)
-        hidden = [cipher.update(part) for part in parts]
-        self._run(lambda client: _checked(client.put_parts(_key(secret), *hidden)), _WRITE_S)
+        encrypted = [cipher.update(part) for part in parts]
+        self._run(lambda client: _checked(client.put_parts(_key(secret), *encrypted)), _WRITE_S)
         return secret
 
     def size(self, secret: bytes) -> int:
-        """0 if Mooncake has evicted it."""
+        """The entry's size in bytes, or 0 if Mooncake has evicted it."""
         return max(0, self._run(lambda client: _checked(client.get_size(_key(secret)), _NOT_FOUND), _READ_S))
 
     def fetch(self, secret: bytes, start: int, end: int) -> bytes:
         def work(offset: int, size: int, client: Any) -> bytes:
-            if not hasattr(self._own, "buffer"):  # RDMA writes only to memory that it has been told of.
+            if not hasattr(self._per_thread, "buffer"):  # RDMA writes only to registered memory.
                 buffer = np.empty(_PIECE_BYTES, np.uint8)
                 _checked(client.register_buffer(buffer.ctypes.data, _PIECE_BYTES))
-                self._own.buffer = buffer
-            address, key = self._own.buffer.ctypes.data, _key(secret)
+                self._per_thread.buffer = buffer
+            address, key = self._per_thread.buffer.ctypes.data, _key(secret)
             (((count,),),) = client.get_into_ranges([address], [[key]], [[[0]]], [[[offset]]], [[[size]]])
-            return _cipher(secret, offset).update(self._own.buffer.data[: _checked(count)])
+            return _cipher(secret, offset).update(self._per_thread.buffer.data[: _checked(count)])
 
         pieces = (partial(work, at, min(_PIECE_BYTES, end - at)) for at in range(start, end, _PIECE_BYTES))
         return b"".join(self._run(piece, _READ_S) for piece in pieces)
 
     def _connect(self) -> Any:
-        """Its `setup` would hold up every thread for minutes, unless the master answers. So that is tried."""
+        """Probe the master first: if it does not answer, `setup` blocks every thread for minutes."""
         with socket.create_connection(self._master, _READ_S) as trial:
             trial.shutdown(socket.SHUT_WR)
             trial.recv(1)
@@ -110,7 +111,7 @@ def _key(secret: bytes) -> str:
 
 
 def _cipher(secret: bytes, offset: int) -> Any:
-    """It both hides and reveals, from any offset. The entry's own checksums tell of damage."""
+    """A cipher that both encrypts and decrypts from `offset` on. The entry's checksums catch corruption."""
     block, within = divmod(offset, _BLOCK_BYTES)
     cipher = Cipher(algorithms.AES(secret), modes.CTR(block.to_bytes(_BLOCK_BYTES, "big"))).encryptor()
     cipher.update(bytes(within))

@@ -1,4 +1,8 @@
-"""The backend that has a shared store behind the local disk. What it lacks is read from there, and kept."""
+"""A KV backend that has Redis behind the local disk, so that replicas share their KV.
+
+An entry has one key, so Redis evicts, expires and deletes it as a whole. A large one is a list of parts,
+since Redis closes the socket on a string beyond its limit, and serves nobody else while it copies a long one.
+"""
 
 import logging
 import math
@@ -20,18 +24,20 @@ from qcfuse.store.shared.connection import KV, PREFIX, Connection, Unavailable, 
 log = logging.getLogger(__name__)
 
 
-# An entry's bytes under one key of Redis: a string or, if they are many, a list of parts.
-#
-# Redis closes the socket on a value beyond its limit, and serves nobody else while it copies a long one.
-# One key is still evicted, expired and deleted as a whole.
-
 LONGEST_STRING = 10**6
-"""Redis's limit cannot be set lower."""
+"""Redis's limit on a string cannot be set lower than this."""
 PART_BYTES = (64 << 10) - 64
-"""With its header, a part fills a block of Redis's allocator. The first one holds a file's header."""
+"""With its header, a part fills one block of Redis's allocator. The first part holds the file's header."""
 
-_PARTS_A_CALL = 128
-_DRAFT_S = 60
+_PARTS_PER_CALL = 128
+_DRAFT_TTL_S = 60
+_READ_ALLOWANCE_S = 5.0
+_TIMED_BYTES = 8 << 20
+_PAUSE_WHEN_FULL_S = 10.0
+_TICKET = b"mooncake"
+"""The prefix of a value that holds only the secret of an entry whose bytes are in Mooncake."""
+
+Fetch = Callable[[int, int], bytes | memoryview]
 
 
 class Value(NamedTuple):
@@ -41,7 +47,7 @@ class Value(NamedTuple):
 
 
 def look_up_value(client: Any, key: str) -> Value | None:
-    """It asks for both kinds at once, and Redis refuses the wrong one."""
+    """Get a key's size and first bytes. It asks as for a string and a list, and Redis refuses one."""
     asked = client.pipeline(False).strlen(key).getrange(key, 0, PART_BYTES - 1).lrange(key, 0, 1)
     size, head, parts = asked.execute(raise_on_error=False)
     if size == 0 or parts == []:
@@ -50,22 +56,22 @@ def look_up_value(client: Any, key: str) -> Value | None:
         return Value(size, head, False)
     if isinstance(parts, list) and len(parts) == 2:
         return Value(int.from_bytes(parts[0][:8], "big"), parts[1], True)
-    return Value(0, b"", False)  # It is damaged, as reading it will tell.
+    return Value(0, b"", False)  # The value is corrupt, which reading it will report.
 
 
 def fetch_value(client: Any, key: str, value: Value, start: int, end: int) -> bytes | memoryview:
     if not value.in_parts:
         return client.getrange(key, start, end - 1)
     first, stop, parts = start // PART_BYTES, -(-end // PART_BYTES), list[bytes]()
-    for at in range(first, stop, _PARTS_A_CALL):
-        parts += (more := client.lrange(key, 1 + at, min(at + _PARTS_A_CALL, stop)))
+    for index in range(first, stop, _PARTS_PER_CALL):
+        parts += (more := client.lrange(key, 1 + index, min(index + _PARTS_PER_CALL, stop)))
         if not more:
             break
     return memoryview(b"".join(parts))[start - first * PART_BYTES : end - first * PART_BYTES]
 
 
 def store_value(client: Any, key: str, pieces: Sequence[bytes | memoryview], ttl: int) -> None:
-    """Wholly or not at all, unless the key is there."""
+    """Store the value atomically, unless the key exists already."""
     if (size := sum(map(len, pieces))) <= LONGEST_STRING:
         client.set(key, b"".join(pieces), ex=ttl, nx=True)
         return
@@ -73,12 +79,12 @@ def store_value(client: Any, key: str, pieces: Sequence[bytes | memoryview], ttl
         return
     draft, parts = f"{PREFIX}draft:{secrets.token_hex(16)}", _parts(pieces)
     try:
-        client.pipeline().rpush(draft, size.to_bytes(8, "big")).expire(draft, _DRAFT_S).execute()
-        while some := list(islice(parts, _PARTS_A_CALL)):
+        client.pipeline().rpush(draft, size.to_bytes(8, "big")).expire(draft, _DRAFT_TTL_S).execute()
+        while batch := list(islice(parts, _PARTS_PER_CALL)):
             pipeline = client.pipeline(False)
-            for part in some:
+            for part in batch:
                 pipeline.rpushx(draft, part)
-            if not pipeline.expire(draft, _DRAFT_S).execute()[-1]:  # It has been evicted.
+            if not pipeline.expire(draft, _DRAFT_TTL_S).execute()[-1]:  # The draft has been evicted.
                 return
         client.pipeline(False).renamenx(draft, key).expire(key, ttl).execute(raise_on_error=False)
     finally:
@@ -98,18 +104,6 @@ def _parts(pieces: Sequence[bytes | memoryview]) -> Iterator[bytes]:
         yield bytes(part)
 
 
-# The backend that has a shared store behind the local disk. What it lacks is read from there, and kept.
-
-
-_PATIENCE_S = 5.0
-_TIMED_BYTES = 8 << 20
-_FULL_S = 10.0
-_TICKET = b"mooncake"
-"""Opens a value that is only the secret of an entry in Mooncake."""
-
-Fetch = Callable[[int, int], bytes | memoryview]
-
-
 def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
     data = memoryview(data)
     for buffer, (start, end) in zip(into, pairwise(accumulate(map(len, into), initial=0)), strict=True):
@@ -118,22 +112,22 @@ def _fill(into: Sequence[memoryview], data: bytes | memoryview) -> int:
     return len(data)
 
 
-class _Remote:
-    """A `Blob`. If the store fails or drops it meanwhile, a read raises `Unavailable`."""
+class _RemoteBlob:
+    """A `Blob` in the shared store. If the store fails or evicts it, a read raises `Unavailable`."""
 
     place = SHARED
 
     def __init__(self, connection: Connection, fetch: Fetch, size: int, head: bytes | memoryview) -> None:
         self._connection, self._fetch, self.size, self.head = connection, fetch, size, head
-        self._patience_s = _PATIENCE_S + size / MIN_SHARED_RATE
+        self._time_left_s = _READ_ALLOWANCE_S + size / MIN_SHARED_RATE
 
     def read(self, offset: int, into: Sequence[memoryview]) -> int:
         if (end := offset + sum(map(len, into))) <= max(len(self.head), offset):
             return _fill(into, memoryview(self.head)[offset:end])
         started = monotonic()
         data = self.fetch(offset, end)
-        self._patience_s -= monotonic() - started
-        if self._patience_s < 0:
+        self._time_left_s -= monotonic() - started
+        if self._time_left_s < 0:
             self._connection.give_up("it delivers KV too slowly")
         return _fill(into, data)
 
@@ -144,14 +138,14 @@ class _Remote:
             raise Unavailable("the shared store has dropped it")
         return data
 
-    def whole(self) -> "_Remote":
-        """With all of it in `head`."""
+    def whole(self) -> "_RemoteBlob":
+        """Download it all, and return a blob that has every byte in `head`."""
         data = self.fetch(0, self.size)
-        return _Remote(self._connection, lambda start, end: data[start:end], len(data), data)
+        return _RemoteBlob(self._connection, lambda start, end: data[start:end], len(data), data)
 
 
 class SharedBackend:
-    """An entry stays in the shared store until no replica has used it for `ttl` seconds."""
+    """A `Backend` whose local misses go to Redis, where an entry expires after `ttl` seconds unused."""
 
     def __init__(self, local: DiskBackend, url: str, ttl: int) -> None:
         self._local, self._connection, self._ttl = local, Connection(url), ttl
@@ -177,11 +171,11 @@ class SharedBackend:
                     self._upload(name, parts)
 
     def room(self) -> float:
-        """What the local disk evicts is still in the shared store."""
+        """There is always room, since what the local disk evicts is still in the shared store."""
         return math.inf
 
     def touch(self, names: Collection[str]) -> None:
-        """Whichever side lacks an entry that is in use gets it, so a store that was emptied fills again."""
+        """Renew these entries, and copy each to whichever side lacks it, so an emptied store refills."""
         self._local.touch(names)
 
         def keep(client: Any) -> list[bool]:
@@ -201,7 +195,7 @@ class SharedBackend:
                         self._upload(name, [data])
 
     def names(self, passage_ids: Collection[str] | None) -> list[str]:
-        """Of all, only the local ones: the rest is the other replicas' too."""
+        """List these passages' entries. None lists only local ones, as other replicas use the rest."""
         names = self._local.names(passage_ids)
         with suppress(Unavailable):
             names += self._connection.run(lambda client: entries_of(client, passage_ids or ()))
@@ -212,7 +206,7 @@ class SharedBackend:
         self._local.remove(names)
 
     def discard(self, name: str, place: str) -> None:
-        """The other copy may be sound."""
+        """Remove only the corrupt copy, since the other one may be valid."""
         self._delete([name]) if place == SHARED else self._local.discard(name, place)
 
     def time_reads(self, readers: ReaderPool) -> None:
@@ -228,7 +222,7 @@ class SharedBackend:
             with suppress(Unavailable):
                 self._connection.run(lambda client: client.delete(*(KV + name for name in names)))
 
-    def _remote(self, key: str) -> _Remote | None:
+    def _remote(self, key: str) -> _RemoteBlob | None:
         def fetch(start: int, end: int) -> bytes | memoryview:
             return connection.run(lambda client: fetch_value(client, key, value, start, end))
 
@@ -236,13 +230,13 @@ class SharedBackend:
         if (found := connection.ask(partial(look_up_value, key=key))) is None:
             return None
         if not (head := (value := found).head).startswith(_TICKET):
-            return _Remote(connection, fetch, value.size, head)
+            return _RemoteBlob(connection, fetch, value.size, head)
         if mooncake is None:
             log.warning("KV entry %s is in Mooncake, which this replica's shared store does not name.", key)
         elif size := mooncake.size(secret := head.removeprefix(_TICKET)):
-            hidden = partial(mooncake.fetch, secret)
-            return _Remote(connection, hidden, size, hidden(0, min(size, PART_BYTES)))
-        else:  # So that a replica that has it sends it again.
+            fetch_decrypted = partial(mooncake.fetch, secret)
+            return _RemoteBlob(connection, fetch_decrypted, size, fetch_decrypted(0, min(size, PART_BYTES)))
+        else:  # Mooncake has evicted it. Drop the ticket, so that a replica that has it uploads it again.
             connection.run(lambda client: client.delete(key))
         return None
 
@@ -250,8 +244,8 @@ class SharedBackend:
         def work(client: Any) -> None:
             try:
                 store_value(client, KV + name, value, self._ttl)
-            except redis.ResponseError as refusal:  # Reads go on.
-                self._full_until = monotonic() + _FULL_S
+            except redis.ResponseError as refusal:  # Only uploads pause. Reads go on.
+                self._full_until = monotonic() + _PAUSE_WHEN_FULL_S
                 log.warning("The shared store takes no new KV: %s", refusal)
 
         if monotonic() > self._full_until:

@@ -1,4 +1,4 @@
-"""Whole KV entries held above the disk, in CPU memory and in the device's."""
+"""The memory tiers, which hold whole KV entries above the disk, in CPU memory and in device memory."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -21,13 +21,13 @@ from qcfuse.store.kv_files import passage_id_in
 class _Resident:
     entry: MemoryEntry
     holds: WeakSet[MemoryEntry] = field(default_factory=WeakSet)
-    """Each request that uses the entry has an object of its own. While one lives, the entry stays."""
+    """One copy of the entry object for each request that uses it. While any lives, it is pinned."""
 
 
 class Tiers:
-    """An entry is in one tier at most. Each hit moves it a tier up, and eviction moves it a tier down.
+    """The CPU and device tiers. An entry is in one at most: a hit promotes it, and eviction demotes it.
 
-    One thread at a time may move entries. It copies outside the lock, so that no request waits for it.
+    Only one thread at a time may move entries. It copies outside the lock, so that no request waits for it.
     """
 
     def __init__(self, device: torch.device, device_budget: int, cpu_budget: int, eviction: str) -> None:
@@ -60,14 +60,14 @@ class Tiers:
         return None
 
     def see(self, names: Sequence[str]) -> None:
-        """Tell the policies that these entries have served a request."""
+        """Tell the eviction policies that these entries have served a request."""
         with self._lock:
             for tier in self._tiers.values():
                 for name in names:
                     tier.see(Visit(monotonic(), [name], ["passage"], 1))
 
     def promote(self, name: str) -> bool:
-        """Move an entry up if there is room to be made. Returns whether it is in any tier."""
+        """Move an entry from the CPU to the device if room can be made. Returns whether a tier has it."""
         with self._lock:
             resident = self._tiers["cpu"].peek(name) if len(self._tiers) == 2 else None
             held = any(tier.peek(name) for tier in self._tiers.values())
@@ -76,11 +76,9 @@ class Tiers:
         return held
 
     def admit(self, entry: StoredEntry) -> None:
-        """Read an entry that is in no tier into the lowest that is large enough."""
-        if quant_scales := [
-            level for level, tier in self._tiers.items() if entry.spec.tensor_bytes <= tier.budget
-        ]:
-            self._move(entry.spec, quant_scales[-1], lambda: entry.load(self._device))
+        """Read an entry that is in no tier into the lowest tier whose budget is large enough."""
+        if levels := [level for level, tier in self._tiers.items() if entry.spec.tensor_bytes <= tier.budget]:
+            self._move(entry.spec, levels[-1], lambda: entry.load(self._device))
 
     def forget(self, passage_ids: Collection[str]) -> list[str]:
         with self._lock:
@@ -90,14 +88,13 @@ class Tiers:
             return [name for tier, name in gone if tier.pop(name)]
 
     def _move(self, spec: EntrySpec, level: str, source: Callable[[], MemoryEntry]) -> None:
-        """Into a tier, if it can make room. What the device's tier evicts for it moves down."""
+        """Move an entry into a tier that can make room. What the device tier evicts goes to the CPU."""
         with self._lock:
             if (evicted := self._tiers[level].make_room(spec.tensor_bytes)) is None:
                 return
         entry = source()
-        summary = (
-            None if entry.summary is None else entry.summary.to(self._device if level == "device" else "cpu")
-        )
+        device = self._device if level == "device" else "cpu"
+        summary = None if entry.summary is None else entry.summary.to(device)
         moved = _Resident(MemoryEntry(spec, self._copied(entry.kv, level), entry.anchors, summary))
         with self._lock:
             for tier in self._tiers.values():
@@ -112,4 +109,5 @@ class Tiers:
         if not kv.keys.is_cuda:
             return kv
         pinned = torch.from_numpy(host_bytes(2 * kv.keys.nbytes, self._device)).view(kv.keys.dtype)
-        return KV(*(own.copy_(half) for own, half in zip(pinned.view(2, *kv.keys.shape), kv, strict=True)))
+        targets = pinned.view(2, *kv.keys.shape)
+        return KV(*(target.copy_(half) for target, half in zip(targets, kv, strict=True)))

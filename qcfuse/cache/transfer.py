@@ -1,4 +1,4 @@
-"""Copying KV to a GPU beside the compute, with the host waiting for neither."""
+"""Moves KV bytes: reader threads, a deadline for reads, pinned host buffers and copies to the GPU."""
 
 import mmap
 import os
@@ -21,29 +21,28 @@ from qcfuse.errors import StoreError
 from qcfuse.store.kv_files import DISK, PAGE_CACHE, SHARED
 
 T = TypeVar("T")
-
-
-# The threads that read KV files, and how fast they have lately been.
-
+Bytes = NDArray[np.uint8]
 
 # An SSD needs many reads at once. The page cache needs only a thread for each core.
 THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1), SHARED: 8}
 MIN_SHARED_RATE = 5e6
-"""Bytes a second. A shared store that is slower is left alone."""
+"""In bytes a second. A shared store that is slower than this is treated as unavailable."""
 _OVERSLEPT_S = 0.002
+_BUFFER_STEP_BYTES = 2 << 20
+_MAX_FREE_BUFFERS = 8
 
 
 def device_threads(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
-    """A thread that did not choose its GPU would make a context on the first one."""
+    """A thread pool bound to `device`. An unbound thread would make a CUDA context on the first GPU."""
     choose = None if device.index is None else lambda: torch.cuda.set_device(device)
     return ThreadPoolExecutor(count, f"qcfuse-{name}", choose)
 
 
 def when_all(parts: Sequence[Future[Any]], then: Callable[[], T]) -> Future[T]:
-    """`then` runs on the thread that finishes the last part, unless a part failed."""
+    """A future for `then`, which runs on the thread that finishes the last part, unless a part failed."""
     whole: Future[T] = Future()
     left, lock = set(parts), threading.Lock()
-    held = [then]  # Let go once it has run: a future keeps its callbacks, and `then` holds a buffer.
+    held = [then]  # Dropped once it has run: a future keeps its callbacks, and `then` holds a buffer.
 
     def finished(part: Future[Any]) -> None:
         with lock:
@@ -66,13 +65,13 @@ def when_all(parts: Sequence[Future[Any]], then: Callable[[], T]) -> Future[T]:
 
 
 class ReaderPool:
-    """Reads from the disk, the page cache and a shared store have separate threads, and separate rates."""
+    """The threads that read KV. The disk, page cache and shared store each have a pool and a rate."""
 
     def __init__(self, device: torch.device) -> None:
         self.threads = {place: device_threads(count, place, device) for place, count in THREADS.items()}
         self.bytes_read = 0
         self.cap: float | None = None
-        """For benchmarks: the most bytes a second."""
+        """A limit in bytes a second, with which benchmarks imitate a slower disk."""
         self._lock = threading.Lock()
         self._running: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
@@ -90,9 +89,9 @@ class ReaderPool:
         return self.threads[place].submit(self._timed, place, size, work)
 
     def rate(self, place: str) -> float | None:
-        """Bytes a second while any read was running, or None before the first.
+        """The recent bytes a second of a place while it was busy, or None before its first read.
 
-        A shared store counts as slow until it has been timed, since a request would wait for any mistake.
+        A shared store counts as slow until it has been timed, since an overestimate makes a request wait.
         """
         with self._lock:
             if self._bytes[place]:
@@ -112,7 +111,7 @@ class ReaderPool:
             if not self._running[place]:
                 self._counted_to[place] = started
             self._running[place] += 1
-            if self.cap:  # An idle disk saves up no credit. A sleep that ran a little over is made good.
+            if self.cap:  # Idle time earns no credit, but a sleep that overran slightly is made up for.
                 behind = started < self._free_at + _OVERSLEPT_S
                 self._free_at = (self._free_at if behind else started) + size / self.cap
             due = self._free_at
@@ -132,14 +131,12 @@ class ReaderPool:
                 self.bytes_read += delivered
 
 
-# Holding the disk to a deadline, and keeping tensor-parallel ranks in step when a read fails.
-#
-# Ranks must make the same collective calls, so one whose read fails cannot simply raise. It notes the
-# failure here and goes on with zeros. Afterwards all ranks agree that the pass is void.
-
-
 class IODeadline:
-    """Allows each forward pass `deadline_s` of waiting for the disk in all, or with None any time."""
+    """Limits a forward pass to `deadline_s` of waiting for reads in total. None sets no limit.
+
+    Tensor-parallel ranks must make the same collective calls, so a rank whose read fails cannot raise. It
+    records the failure here and goes on with zeros. Afterwards all ranks agree to discard the pass.
+    """
 
     def __init__(self, deadline_s: float | None = None) -> None:
         self._deadline_s = deadline_s
@@ -150,12 +147,12 @@ class IODeadline:
         self.waited_s = 0.0
 
     def wait(self, work: Future[T]) -> T | None:
-        """The result, or None if this or any earlier work of the pass has failed."""
+        """Wait for the result. Returns None if this or any earlier read of the pass has failed."""
         started, deadline_s = monotonic(), self._deadline_s
         try:
             if self.failure is None:
                 return work.result(None if deadline_s is None else max(deadline_s - self.waited_s, 0))
-        except Exception as error:  # Whatever it is, this rank must keep step.
+        except Exception as error:  # Whatever the error, this rank must stay in step with the others.
             self.failure = (
                 error if work.done() else StoreError(f"the disk missed its deadline of {deadline_s:g} s")
             )
@@ -165,18 +162,10 @@ class IODeadline:
         return None
 
 
-# Host memory for KV: pinned for a GPU, and used again so that no request waits for new pages.
-
-Bytes = NDArray[np.uint8]
-
-_STEP = 2 << 20
-_KEPT = 8
-
-
 def host_bytes(size: int, device: torch.device) -> Bytes:
-    """Memory that `device` can copy from by itself.
+    """Allocate host memory, which is pinned if `device` is a GPU.
 
-    Torch's own pinned memory comes in powers of 2, and is never given back. This has the size that is
+    Torch's pinned memory comes in powers of 2, and is never given back. This has exactly the size that is
     asked for, and goes back to the system with its last view.
     """
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -192,34 +181,35 @@ def host_bytes(size: int, device: torch.device) -> Bytes:
 
 
 class HostBuffers:
-    """A buffer comes back by itself when its last view goes, so none is handed out while it is in use."""
+    """Reuses host buffers, so that no request waits for new pages. Each returns when its last view dies."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: deque[Bytes] = deque(maxlen=_KEPT)
+        self._free: deque[Bytes] = deque(maxlen=_MAX_FREE_BUFFERS)
 
     def take(self, size: int) -> Bytes:
         block = np.empty(0, np.uint8)
         try:
             while len(block) < size:  # The latest is the likeliest to be in the processor's cache.
                 block = self._free.pop()
-        except IndexError:  # With room to spare, so that a slightly longer prompt needs no new ones.
-            block = host_bytes(-(-(size + size // 4) // _STEP) * _STEP, self._device)
+        except IndexError:  # Allocate extra, so that a slightly longer prompt needs no new buffer.
+            block = host_bytes(
+                -(-(size + size // 4) // _BUFFER_STEP_BYTES) * _BUFFER_STEP_BYTES, self._device
+            )
         lent = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lent, self._free.append, block)
         return lent
 
 
-# Copying KV to a GPU beside the compute, with the host waiting for neither.
-
-
 class PendingUpload(NamedTuple):
+    """Tensors that an `Uploader` may still be filling."""
+
     tensors: Sequence[Tensor]
     event: Any = None
-    """Marks the end of the copies that fill them, if there are any. They are then parts of one tensor."""
+    """Marks the end of the copies, if there are any. The tensors are then views of one allocation."""
 
     def claim(self) -> Sequence[Tensor]:
-        """The tensors, for use on this thread's stream, which is made to wait for them."""
+        """Make this thread's stream wait for the copies, and return the tensors."""
         if self.event is not None and (first := self.tensors[0]).is_cuda:
             stream = torch.cuda.current_stream(first.device)
             stream.wait_event(self.event)
@@ -228,18 +218,18 @@ class PendingUpload(NamedTuple):
 
 
 class Uploader:
-    """A stream of its own for copies to `device`. The CPU will do as one, and copies at once."""
+    """Copies to `device` on a separate stream, beside the compute. To a CPU, it copies synchronously."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._backend = device, torch.get_device_module(device)
         self._stream = self._backend.Stream(device) if device.type == "cuda" else self._backend.Stream()
         self._copying: list[tuple[Any, Sequence[Tensor]]] = []
-        """Parts are kept until their copies have ended, so that their memory is not used again too soon."""
+        """The sources of unfinished copies, which are kept so that their memory is not reused too soon."""
         self._lock = threading.Lock()
 
     @torch.inference_mode()
     def upload(self, parts: Sequence[Tensor]) -> PendingUpload:
-        """Each of the `parts` is contiguous, and in pinned memory unless it is new."""
+        """Start copying `parts`. Each must be contiguous, and pinned unless it is newly encoded."""
         sizes = [part.numel() for part in parts]
         with self._lock, self._backend.stream(self._stream):
             self._copying = [pair for pair in self._copying if not pair[0].query()]

@@ -1,4 +1,8 @@
-"""LMDB, made safe to share between threads, objects and processes."""
+"""LMDB with checksums on its rows, made safe to share between threads, objects and processes.
+
+LMDB memory-maps its files, so a hole or a bad page in one kills the process with a signal. That is why files
+are made whole before they are renamed into place, and a suspect one is read in a subprocess first.
+"""
 
 import os
 import shutil
@@ -22,16 +26,12 @@ from qcfuse.errors import StoreError
 from qcfuse.utils.files import create, file_mode, locked, make_folder
 
 T = TypeVar("T")
-
-
-# An LMDB environment's files. LMDB maps them, so a hole or a bad page there is a signal, not an error.
-
 Batch = tuple[str, list[tuple[bytes, bytes]]]
 """A table's name, and its next rows."""
 
 DATA, LOCK = "data.mdb", "lock.mdb"
 CLEAN = b"clean"
-"""A key beside the tables' names. It stands until a row is deleted, whose bytes then linger in the file."""
+"""A key beside the tables' names. It is there until a row is deleted, whose bytes then linger in the file."""
 
 _DRAFT, _DRAFT_LOCK = "draft", "draft-lock"
 _LOCK_BYTES = 8192
@@ -56,10 +56,13 @@ try:
 except (lmdb.CorruptedError, lmdb.PageNotFoundError):
     sys.exit({_BAD_PAGE})
 """
+_CHECKSUM_BYTES = 8
+_FIRST_MAP_BYTES = 16 << 20
+_ROWS_PER_BATCH = 1024
 
 
 def prepare(folder: Path, tables: Sequence[str]) -> None:
-    """Make whichever file is missing. Neither a kill nor a full disk leaves half of one."""
+    """Create whichever of LMDB's two files is missing. Neither a kill nor a full disk leaves half of one."""
     if (folder / DATA).exists() and ((folder / LOCK).exists() or not os.access(folder, os.W_OK)):
         return
     make_folder(folder)
@@ -77,7 +80,7 @@ def rewrite(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> None:
     """
     try:
         drafts = {LOCK: _draft_lock(folder), DATA: _draft_data(folder, tables, rows)}
-        # The lock file goes first. It follows its data, and a new one suits any.
+        # Replace the lock file first: an old one suits only its own data file, but a new one suits any.
         for name, draft in drafts.items():
             old = (folder / name).stat()
             for user in (-1, old.st_uid):
@@ -92,7 +95,7 @@ def rewrite(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> None:
 
 def _draft_lock(folder: Path) -> Path:
     with create(folder / _DRAFT_LOCK) as file:
-        file.write(bytes(_LOCK_BYTES))  # LMDB's own is sparse: fatal on a full disk.
+        file.write(bytes(_LOCK_BYTES))  # LMDB would make a sparse file, which is fatal on a full disk.
     return folder / _DRAFT_LOCK
 
 
@@ -116,56 +119,51 @@ def is_writable(folder: Path) -> bool:
 
 
 def may_be_truncated(folder: Path, env: Any) -> bool:
-    """Only may be: a sound file can end in free pages that were never written."""
+    """Whether the file ends before its last page. A valid one may, if those are unwritten free pages."""
     return (env.info()["last_pgno"] + 1) * env.stat()["psize"] > (folder / DATA).stat().st_size
 
 
 def has_bad_pages(folder: Path, tables: Sequence[str]) -> bool:
-    """Read it all in another process, which can be left to die of a signal."""
+    """Read every page in a subprocess, so that a bad page kills that process and not this one."""
     command = [sys.executable, "-P", "-c", _VISIT_EVERY_PAGE, str(folder), str(is_writable(folder)), *tables]
     status = subprocess.run(command, capture_output=True, check=False).returncode
     return -status in (signal.SIGBUS, signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE) or status == _BAD_PAGE
 
 
-# Rows with checksums. LMDB has none, and would hand back a flipped byte as if it were sound.
-
-_CHECKSUM_BYTES = 8
-
-
 class DamagedDatabase(StoreError):
-    """As opposed to one that is read-only, or whose disk is full."""
+    """The database is corrupt, as opposed to read-only or on a full disk."""
 
     cause = ""
 
 
 class DamagedRow(Exception):
-    """`Database` turns this into a `DamagedDatabase` that names the folder."""
+    """A row is corrupt. `Database` turns this into a `DamagedDatabase` that names the folder."""
 
 
 def _checksum(table: str, key: bytes, value: bytes) -> bytes:
     return xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(table.encode() + key))
 
 
-def _unsealed(table: str, key: bytes, saved: bytes) -> bytes | None:
+def _verified_value(table: str, key: bytes, saved: bytes) -> bytes | None:
     value = saved[:-_CHECKSUM_BYTES]
     return value if saved[-_CHECKSUM_BYTES:] == _checksum(table, key, value) else None
 
 
-def _sound(table: str, value: bytes | None) -> bytes:
+def _require_valid(table: str, value: bytes | None) -> bytes:
     if value is None:
         raise DamagedRow(f"a row of {table} fails its checksum")
     return value
 
 
 class Transaction:
-    """A transaction over tables named by strings."""
+    """An LMDB transaction over named tables. It gives each row a checksum, since LMDB has none."""
 
     def __init__(self, inner: Any, tables: dict[str, Any]) -> None:
         self._inner, self._tables = inner, tables
 
     def get(self, table: str, key: bytes) -> bytes | None:
         saved = self._inner.get(key, db=self._tables[table])
-        return None if saved is None else _sound(table, _unsealed(table, key, saved))
+        return None if saved is None else _require_valid(table, _verified_value(table, key, saved))
 
     def put(self, table: str, key: bytes, value: bytes) -> None:
         self._inner.put(key, value + _checksum(table, key, value), db=self._tables[table])
@@ -177,28 +175,28 @@ class Transaction:
     def is_clean(self) -> bool:
         return self._inner.get(CLEAN) is not None
 
-    def saved(self, table: str, start: bytes, most: int) -> list[tuple[bytes, bytes]]:
-        """Rows from `start` on, as they are in the file."""
+    def saved(self, table: str, start: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+        """Up to `limit` rows from the key `start` on, unchecked and with their checksums."""
         cursor = self._inner.cursor(db=self._tables[table])
-        return list(islice(cursor, most)) if cursor.set_range(start) else []
+        return list(islice(cursor, limit)) if cursor.set_range(start) else []
 
     def count(self, table: str) -> int:
         return self._inner.stat(self._tables[table])["entries"]
 
     def scan(self, table: str, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
         """In order, the items whose keys begin with `prefix`, from `prefix + start` on."""
-        return ((key, _sound(table, value)) for key, value in self.inspect(table, prefix, start))
+        return ((key, _require_valid(table, value)) for key, value in self.inspect(table, prefix, start))
 
-    def first_keys(self, table: str, prefixes: Iterable[bytes], most: int) -> list[list[bytes]]:
-        """For each prefix that any key has, the first `most`. It is quicker than a `scan` of each."""
+    def first_keys(self, table: str, prefixes: Iterable[bytes], limit: int) -> list[list[bytes]]:
+        """The first `limit` keys of each prefix that has any. This is faster than a `scan` of each."""
         cursor, found = self._inner.cursor(db=self._tables[table]), []
         for prefix in prefixes:
             keys: list[bytes] = []
             more = cursor.set_range(prefix)
             while more and (key := cursor.key()).startswith(prefix):
-                _sound(table, _unsealed(table, key, cursor.value()))
+                _require_valid(table, _verified_value(table, key, cursor.value()))
                 keys.append(key)
-                more = len(keys) < most and cursor.next()
+                more = len(keys) < limit and cursor.next()
             if keys:
                 found.append(keys)
         return found
@@ -206,21 +204,16 @@ class Transaction:
     def inspect(
         self, table: str, prefix: bytes = b"", start: bytes = b""
     ) -> Iterator[tuple[bytes, bytes | None]]:
-        """Like `scan`, but a damaged value is None."""
+        """Like `scan`, but it gives None for a corrupt value and does not raise."""
         cursor = self._inner.cursor(db=self._tables[table])
         if cursor.set_range(prefix + start):
             for key, saved in cursor:
                 if not key.startswith(prefix):
                     return
-                yield key, _unsealed(table, key, saved)
+                yield key, _verified_value(table, key, saved)
 
 
-# LMDB, made safe to share between threads, objects and processes.
-
-
-_FIRST_MAP_BYTES = 16 << 20
-_ROWS_A_BATCH = 1024
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     *(DamagedRow, lmdb.BadDbiError, lmdb.BadTxnError, lmdb.CorruptedError, lmdb.CursorFullError),
     *(lmdb.IncompatibleError, lmdb.InvalidError, lmdb.NotFoundError, lmdb.PageNotFoundError),
     lmdb.VersionMismatchError,
@@ -228,12 +221,12 @@ _DAMAGE = (
 
 
 class Database:
-    """One LMDB environment. It closes when its last holder lets go.
+    """One LMDB environment, which closes when its last reference goes.
 
     LMDB allows one open environment for a path in a process, none across a fork, and no live
     transaction while the map grows. Hence `open`, the process check and the lock.
 
-    Any process may replace the files, so each transaction first looks whether they are still the same.
+    Any process may replace the files, so each transaction first checks that they are still the same.
     Whoever writes, opens or replaces them locks the folder. Readers go on meanwhile.
     """
 
@@ -244,7 +237,7 @@ class Database:
     def open(cls, folder: Path, tables: Sequence[str]) -> "Database":
         try:
             prepare(folder, tables)
-            # By inode, since a moved store has a new path, and a deleted one may have a successor.
+            # The key is the inode: a moved store has a new path, and a deleted one's path may be reused.
             status = folder.stat()
         except (OSError, lmdb.Error) as error:
             raise StoreError(
@@ -277,7 +270,7 @@ class Database:
         return self._run(work, write=True)
 
     def scrub(self, *, always: bool = False) -> None:
-        """Rid the file of the bytes of deleted rows, if there may be any. A kill loses nothing."""
+        """Rewrite the file to erase the bytes of deleted rows, if it may have any. A kill loses nothing."""
         if self.read(Transaction.is_clean) and not always:
             return
         self.require_writable()
@@ -286,12 +279,12 @@ class Database:
             for name in self._names:
                 start = b""
                 while batch := self._transact(
-                    partial(Transaction.saved, table=name, start=start, most=_ROWS_A_BATCH)
+                    partial(Transaction.saved, table=name, start=start, limit=_ROWS_PER_BATCH)
                 ):
                     yield name, batch
                     start = batch[-1][0] + b"\0"
 
-        with self._explaining("rewrite"), locked(self._handle):
+        with self._as_store_errors("rewrite"), locked(self._handle):
             self._connect()
             rewrite(self._folder, self._names, rows())
             os.fsync(self._handle)
@@ -324,7 +317,7 @@ class Database:
         self._env, self._opened_as = None, ()
 
     def _identity(self) -> tuple[int, ...]:
-        """Of the process and the files. Files that have only been deleted go on serving."""
+        """The process id and the files' inodes. Files that are deleted but not replaced stay in use."""
         try:
             names = (DATA, LOCK)[: 1 + self.writable]
             return os.getpid(), *(os.stat(name, dir_fd=self._handle).st_ino for name in names)
@@ -332,7 +325,7 @@ class Database:
             return os.getpid(), *self._opened_as[1:]
 
     def _connect(self) -> None:
-        """Unless it is connected to the files that are there. The caller locks the folder."""
+        """Open the current files, unless they are open already. The caller locks the folder."""
         with self._lock:
             if (identity := self._identity()) == self._opened_as:
                 return
@@ -355,7 +348,7 @@ class Database:
             self._opened_as = identity
 
     def _run(self, work: Callable[[Transaction], T], *, write: bool) -> T:
-        with self._explaining("write" if write else "read"):
+        with self._as_store_errors("write" if write else "read"):
             needs_lock = write or self._identity() != self._opened_as
             with locked(self._handle) if needs_lock else nullcontext():
                 if needs_lock:
@@ -376,11 +369,13 @@ class Database:
                     self._env.set_mapsize(0)  # Take the size that another process set.
 
     @contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
+    def _as_store_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except (DamagedRow, lmdb.Error, OSError) as error:
-            if isinstance(error, _DAMAGE) or "LMDB data format" in str(error):  # It has no class.
+            if isinstance(error, _CORRUPTION_ERRORS) or "LMDB data format" in str(
+                error
+            ):  # That has no class.
                 raise self._damaged(error) from error
             raise StoreError(
                 f"Cannot {action} {self._folder} ({error}). "

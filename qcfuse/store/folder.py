@@ -18,11 +18,11 @@ CATALOGUE_TABLES = ("settings", "tenants", "documents", "chunks", "numbers", "us
 
 
 class LostCatalogue(StoreError):
-    """Making a new one would pass the loss off as an empty store."""
+    """The store has a manifest but no catalogue. Making a new one would hide the loss."""
 
 
 class StoreFolder:
-    """Opening one reads the manifest and writes nothing."""
+    """The paths and settings of a store. Opening one reads the manifest and writes nothing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
@@ -52,7 +52,7 @@ class StoreFolder:
         return self
 
     def make(self) -> None:
-        """A new store is its owner's alone. A folder that holds other things too is left as it is."""
+        """Create the store, private to its user. A folder that holds other things keeps its permissions."""
         if not self.catalogue.exists():
             self.path.mkdir(parents=True, exist_ok=True)
             if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
@@ -64,14 +64,14 @@ class StoreFolder:
         if not self.exists() or (settings != self.settings and os.access(self.path, os.W_OK)):
             with self._writing():
                 self.make()
-                # First, so that a manifest without a catalogue is always damage.
+                # The catalogue comes first, so that a manifest without one always means a loss.
                 Database.open(self.catalogue, CATALOGUE_TABLES)
             chosen = {name: value for name, value in settings.remembered().items() if value is not None}
             self.write(self._manifest, json.dumps({"format": FORMAT, **chosen}, indent=2))
         self.settings = settings
 
     def write(self, path: Path, content: str | bytes) -> None:
-        """Replace a small file in the folder, wholly or not at all."""
+        """Atomically replace a small file in the folder."""
         draft = self.path / f".{MANIFEST}.{uuid.uuid4().hex}"
         with self._writing():
             try:

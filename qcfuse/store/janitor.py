@@ -1,4 +1,4 @@
-"""What a process that has a store open does to it by itself."""
+"""The background thread that expires and scrubs removed text while a process has a store open."""
 
 import logging
 import threading
@@ -8,15 +8,14 @@ from weakref import WeakMethod
 
 log = logging.getLogger(__name__)
 
-
 ROUND_S = 60.0
 _SHORTEST_ROUND_S = 1.0
 _SCRUBBING_SHARE = 0.05
-"""Of the time. A large store is therefore scrubbed less often than once a round."""
+"""The largest share of the time that scrubbing may take, so a large store is not scrubbed every round."""
 
 
 class Janitor:
-    """Calls `sweep` once a round, and then `scrub`. It does not keep the owner of `sweep` alive."""
+    """Calls `sweep` and then `scrub` periodically. It holds the method `sweep` by a weak reference."""
 
     def __init__(self, learned_ttl: int, sweep: Callable[[], object], scrub: Callable[[], object]) -> None:
         self._ttl, self._sweep, self._scrub = learned_ttl or ROUND_S, WeakMethod(sweep), scrub

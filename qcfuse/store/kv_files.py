@@ -1,4 +1,8 @@
-"""The backend that keeps KV in a store's folder."""
+"""The interface of a KV backend, the format of a KV file, and the backend on disk. It needs no torch.
+
+A backend sees only names and bytes. An entry's name starts with its passage id. The bytes carry their own
+checksums, so a backend that loses or corrupts them costs time, but never changes an answer.
+"""
 
 import json
 import logging
@@ -23,13 +27,12 @@ from qcfuse.utils.files import create, locked, make_folder
 
 log = logging.getLogger(__name__)
 
-
-# What the KV cache asks of the place where entries are kept. A backend sees only names and bytes.
-#
-# An entry's name starts with its owner, which names the passage and its tenant. The bytes carry their own
-# checksums, so a backend may lose or damage them at the cost of time alone.
-
 DISK, PAGE_CACHE, SHARED = "disk", "page-cache", "shared"
+_MAX_HEADER_BYTES = 1 << 20
+_CHECKSUM_DIGITS = 16
+BY_LAYER = "{}.layers"
+"""The metadata key of a tensor's `layer_checksums`. A file need not have them."""
+_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.safetensors")
 
 
 def passage_id_in(name: str) -> str:
@@ -43,45 +46,40 @@ class Blob(Protocol):
 
     @property
     def place(self) -> str:
-        """Where reads of it come from. Each place has its own threads, and its own rate for the planner."""
+        """Where its reads come from. Each place has its own threads, and its own rate for the planner."""
 
     def read(self, offset: int, into: Sequence[memoryview]) -> int:
-        """Fill the buffers one after another, and count the bytes. Several threads may call it at once."""
+        """Fill the buffers in order, and return the number of bytes read. It is thread-safe."""
 
 
 class Backend(Protocol):
-    """Any thread may `open`, and requests wait for that. The rest is called by one thread, in order."""
+    """Where the KV cache keeps its entries.
+
+    Any thread may call `open`, and requests wait for it. One thread calls all the other methods, in order.
+    """
 
     def open(self, name: str) -> Blob | None: ...
 
     def write(self, contents: Mapping[str, Sequence[memoryview]], in_use: Container[str]) -> None:
-        """Store each entry wholly or not at all. To make room, evict others sooner than those `in_use`."""
+        """Store each entry atomically. To make room, prefer to evict entries that are not `in_use`."""
 
     def room(self) -> float:
-        """The bytes that it can take without evicting."""
+        """How many more bytes it can take without evicting."""
 
     def touch(self, names: Collection[str]) -> None:
         """Note that these entries have been used, in this order."""
 
     def names(self, passage_ids: Collection[str] | None) -> list[str]:
-        """Of the entries of these owners, or of all."""
+        """List the entries of these passages, or with None all entries."""
 
     def remove(self, names: Collection[str]) -> None: ...
 
     def discard(self, name: str, place: str) -> None:
-        """Remove the copy of an entry that came damaged from that place."""
-
-
-# A safetensors file whose tensors are read and checked one by one. Needs no torch.
-
-_MAX_HEADER_BYTES = 1 << 20
-_CHECKSUM_DIGITS = 16
-BY_LAYER = "{}.layers"
-"""Names a tensor's `layer_checksums` in the metadata. A file need not have them."""
+        """Remove the copy of an entry that was corrupt when it was read from that place."""
 
 
 class DamagedEntry(Exception):
-    """Its `place` has the damaged copy. None means that a shared store did not deliver: a mere miss."""
+    """An entry is corrupt at `place`. If that is None, a shared store failed to deliver: only a miss."""
 
     def __init__(self, name: str, reason: str, place: str | None) -> None:
         super().__init__(reason)
@@ -89,18 +87,18 @@ class DamagedEntry(Exception):
 
 
 def checksum(entry: str, tensor: str, data: memoryview) -> str:
-    # Seeded with both names, so that sound bytes in the wrong place fail too.
+    # Seeded with both names, so that valid bytes in the wrong place fail too.
     return xxhash.xxh3_64_hexdigest(data, seed=xxhash.xxh3_64_intdigest(f"{entry}/{tensor}".encode()))
 
 
 def layer_checksums(entry: str, tensor: str, data: memoryview, layers: int) -> str:
-    """One for each of a stacked tensor's layers, end to end, so that its first layers can be read alone."""
+    """Join a checksum for each layer of a stacked tensor, so that its first layers can be read alone."""
     size = len(data) // max(layers, 1)
     return "".join(checksum(entry, f"{tensor}/{n}", data[n * size : (n + 1) * size]) for n in range(layers))
 
 
 class TensorFile:
-    """Making one reads its header, and raises `DamagedEntry` if that is not sound."""
+    """A safetensors file, read and checked tensor by tensor. A bad header raises `DamagedEntry` at once."""
 
     def __init__(self, name: str, blob: Blob) -> None:
         self._name, self.blob, self.size = name, blob, blob.size
@@ -141,27 +139,21 @@ class TensorFile:
         try:
             offset = self._data_start + self._header[names[0]]["data_offsets"][0]
             complete = self.blob.read(offset, into) == sum(map(len, into))
-            # The last first: it is the likeliest to be in the processor's cache still.
+            # Check the last buffer first: it is the likeliest to be in the processor's cache still.
             for name, buffer in zip(names[::-1], into[::-1], strict=True):
                 if layers:
                     sums = layer_checksums(self._name, name, buffer, layers)
-                    sound = self._checksums[BY_LAYER.format(name)][: len(sums)] == sums
+                    valid = self._checksums[BY_LAYER.format(name)][: len(sums)] == sums
                 else:
-                    sound = checksum(self._name, name, buffer) == self._checksums[name]
-                if not (complete and sound):
+                    valid = checksum(self._name, name, buffer) == self._checksums[name]
+                if not (complete and valid):
                     raise self.damage(f"{name} fails its checksum")
         except (OSError, LookupError, TypeError, OverflowError) as error:
             raise self.damage(f"cannot read {names[0]}: {error!r}", error) from error
 
 
-# The KV files as files: writing, removing and tidying them. Needs no model, and no torch.
-
-
-_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.safetensors")
-
-
 class OpenFile:
-    """A `Blob`. It is held open, so that eviction cannot take it from a running request.
+    """A `Blob` on the local disk. It is held open, so that eviction cannot take it from a running request.
 
     Reads go straight into the caller's buffer, without the GIL. They are not memory-mapped, because
     a mapped file that shrinks kills the process.
@@ -174,10 +166,10 @@ class OpenFile:
 
     @cached_property
     def place(self) -> str:
-        """Judged by a few bytes. It is the disk where the system cannot tell."""
+        """The page cache if three sampled bytes are there. Otherwise, or if that is unknown, the disk."""
         with suppress(OSError, AttributeError):
-            places = (self.size // 3, 2 * self.size // 3, self.size - 1)
-            if all(os.preadv(self._file, [bytearray(1)], at, os.RWF_NOWAIT) for at in places):
+            offsets = (self.size // 3, 2 * self.size // 3, self.size - 1)
+            if all(os.preadv(self._file, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets):
                 return PAGE_CACHE
         return DISK
 
@@ -186,6 +178,8 @@ class OpenFile:
 
 
 class EntryFiles:
+    """Writes, removes and tidies the KV files in a folder, and keeps the ledger in step with them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._drafts = folder, folder / "drafts"
         self.ledger = Ledger(folder)
@@ -205,12 +199,12 @@ class EntryFiles:
         return self
 
     def names(self, start: str = "??") -> list[str]:
-        """The entries that have files, of all names or of those with these first two characters."""
+        """List the entries that have files: all, or those whose names have these first two characters."""
         files = self._folder.glob(f"{start}/*")
         return [f.stem for f in files if _FILE.fullmatch(f.name) and f.name.startswith(f.parent.name)]
 
     def strays(self) -> list[str]:
-        """Files that the ledger does not know. The second look leaves out those evicted meanwhile."""
+        """List the files that the ledger does not know. The `exists` leaves out any evicted meanwhile."""
         return [
             name for name in self.names() if not self.ledger.knows(name) and self.ledger.path(name).exists()
         ]
@@ -251,24 +245,24 @@ class EntryFiles:
         finally:
             _unlink(drafts.values())
 
-    def numbers_of(self, passage_ids: Iterable[str]) -> list[str]:
-        """It goes by the files, so that a passage's KV is found even if the ledger has lost it."""
+    def names_of(self, passage_ids: Iterable[str]) -> list[str]:
+        """List these passages' entries from the files, so that even those the ledger lost are found."""
         wanted = set(passage_ids)
         starts = {passage_id[:2] for passage_id in wanted}
         return [name for start in starts for name in self.names(start) if passage_id_in(name) in wanted]
 
     def forget(self, passage_ids: Iterable[str]) -> list[str]:
         """Remove every entry of these passages, whatever the model, and return their names."""
-        if names := self.numbers_of(passage_ids):
+        if names := self.names_of(passage_ids):
             self.ledger.remove(names)
         return names
 
     def no_writers(self, *, wait: bool = True) -> AbstractContextManager[None]:
-        """While this is held, a draft or an unwritten entry can only be a killed writer's."""
+        """Lock out writers. Any draft or unwritten entry that is then left is a killed writer's."""
         return locked(self._folder, wait=wait)
 
     def sweep_drafts(self, *, wait: bool) -> int:
-        """Delete what killed writers left, and return its bytes."""
+        """Delete the drafts that killed writers left, and return their size in bytes."""
         with suppress(OSError), self.no_writers(wait=wait):
             drafts = list(self._drafts.iterdir())
             size = sum(draft.stat().st_size for draft in drafts)
@@ -288,21 +282,18 @@ def _unlink(paths: Iterable[Path]) -> None:
             path.unlink()
 
 
-# The backend that keeps KV in a store's folder.
-
-
 @dataclass(frozen=True)
 class DiskBackend:
-    """Many processes may share its folder. Beyond the budget, the least recently used entries go."""
+    """A `Backend` in a folder that many processes may share, with LRU eviction beyond the budget."""
 
     files: EntryFiles
     budget: int
     _missed: deque[tuple[str, str | None]] = field(default_factory=deque)
-    """With their causes. `touch` looks them up, since a request must not wait for the ledger."""
+    """Failed opens and their causes. `touch` checks them in the ledger, so that no request waits for it."""
 
     @classmethod
     def recovered(cls, folder: Path, budget: int) -> "DiskBackend":
-        """It reads no KV."""
+        """Open the folder, tidy it after any crash and evict down to the budget, without reading KV."""
         files = EntryFiles(folder).recover()
         if files.ledger.writable and files.ledger.usage()[1] > budget:
             files.ledger.reserve({}, budget)
@@ -340,7 +331,7 @@ class DiskBackend:
             log.warning("Cache hits were not recorded. %s", error)
 
     def names(self, passage_ids: Collection[str] | None) -> list[str]:
-        return self.files.names() if passage_ids is None else self.files.numbers_of(passage_ids)
+        return self.files.names() if passage_ids is None else self.files.names_of(passage_ids)
 
     def remove(self, names: Collection[str]) -> None:
         if names:

@@ -1,4 +1,4 @@
-"""The size, last use and model of every KV file, shared by all processes."""
+"""The ledger, which records the size, last use and model of every KV file for all processes."""
 
 import struct
 from collections.abc import Container, Iterable, Mapping
@@ -23,12 +23,12 @@ class Record(NamedTuple):
     size: int
     tick: int
     written: bool
-    """Whether the file has appeared. If it has and is not there now, something else deleted it."""
+    """Whether the file has appeared. If it has and is now missing, something else deleted it."""
     model: bytes
     """A hash of the name of the model that last used it."""
 
 
-class _Book:
+class _LedgerTables:
     """The ledger within one transaction."""
 
     def __init__(self, tables: Transaction) -> None:
@@ -51,7 +51,7 @@ class _Book:
         self.tables.put("doomed", name.encode(), b"")
 
     def append(self, name: str, size: int, written: bool, model: bytes) -> None:
-        """Make it the most recently used."""
+        """Record the entry as the most recently used."""
         self.drop(name)
         self.tick += 1
         self.bytes += size
@@ -71,11 +71,11 @@ class _Book:
 
 
 class Ledger:
-    """Files change only inside its write transactions, so no two processes race over one.
+    """The LRU record of KV files. They change only inside its write transactions, so processes do not race.
 
     Each change is announced in one transaction and made in the next: an entry is recorded as unwritten
-    before its file appears, and is doomed before its file goes. So a kill leaves no file that the
-    ledger does not know, and nothing that looks like damage.
+    before its file appears, and as "doomed" before its file is deleted. So a kill leaves no file that the
+    ledger does not know, and nothing that looks like corruption.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -85,7 +85,7 @@ class Ledger:
 
     @cached_property
     def model(self) -> bytes:
-        """The store's model. It is read at first use, since a store remembers one only once it has loaded."""
+        """The hash of the store's model. It is read late, since a store saves a model only once loaded."""
         store = StoreFolder(self.folder.parent)
         return bytes.fromhex(digest(store.settings.model)) if store.exists() else UNKNOWN_MODEL
 
@@ -93,11 +93,11 @@ class Ledger:
         return self.folder / name[:2] / f"{name}.safetensors"
 
     def usage(self) -> tuple[int, int]:
-        """Entries and bytes."""
-        return self.database.read(lambda tables: (tables.count("entries"), _Book(tables).bytes))
+        """The number of entries, and their total bytes."""
+        return self.database.read(lambda tables: (tables.count("entries"), _LedgerTables(tables).bytes))
 
     def record(self, name: str) -> Record | None:
-        return self.database.read(lambda tables: _Book(tables).get(name))
+        return self.database.read(lambda tables: _LedgerTables(tables).get(name))
 
     def knows(self, name: str) -> bool:
         key = name.encode()
@@ -116,7 +116,7 @@ class Ledger:
             total = sum(record.size for record in records.values())
             if (
                 order != {record.tick: name for name, record in records.items()}
-                or total != _Book(tables).bytes
+                or total != _LedgerTables(tables).bytes
             ):
                 raise DamagedRow("its tables disagree")
             return records
@@ -127,53 +127,53 @@ class Ledger:
         model = self.model
 
         def work(tables: Transaction) -> None:
-            book = _Book(tables)
+            ledger = _LedgerTables(tables)
             for name in names:
-                if record := book.get(name):
-                    book.append(name, record.size, record.written, model)
+                if record := ledger.get(name):
+                    ledger.append(name, record.size, record.written, model)
 
         self.database.write(work)
 
     def reserve(self, sizes: Mapping[str, int], budget: int, in_use: Container[str] = ()) -> None:
         """Record new entries, then evict the least recently used until all fit in `budget`.
 
-        The new entries go sooner than those `in_use`, which go only if they alone are too many.
+        The new entries are evicted before those `in_use`, which go only if they alone exceed the budget.
         """
         model = self.model if sizes else UNKNOWN_MODEL
 
         def work(tables: Transaction) -> None:
-            book = _Book(tables)
+            ledger = _LedgerTables(tables)
             for name, size in sizes.items():
-                book.append(name, size, False, model)
-            while book.bytes > budget:
-                spared = in_use if any(name not in in_use and book.get(name) for name in sizes) else ()
-                book.doom(book.oldest(spared))
+                ledger.append(name, size, False, model)
+            while ledger.bytes > budget:
+                spared = in_use if any(name not in in_use and ledger.get(name) for name in sizes) else ()
+                ledger.doom(ledger.oldest(spared))
 
         self.database.write(work)
         self.purge()
 
     def publish(self, drafts: Mapping[str, Path]) -> None:
-        """Move finished files into place, but for those that have been evicted since `reserve`."""
+        """Move finished files into place, except those that have been evicted since `reserve`."""
 
         def work(tables: Transaction) -> None:
-            book = _Book(tables)
+            ledger = _LedgerTables(tables)
             for name, draft in drafts.items():
-                if record := book.get(name):
+                if record := ledger.get(name):
                     if draft.exists():  # It has moved already if this transaction is running again.
                         make_folder(self.path(name).parent)
                         draft.replace(self.path(name))
-                    book.append(name, record.size, True, record.model)
+                    ledger.append(name, record.size, True, record.model)
 
         self.database.write(work)
 
     def adopt(self, names: Iterable[str]) -> None:
-        """Record files that are there already, the oldest first."""
+        """Record files that exist already, the oldest first."""
 
         def work(tables: Transaction) -> None:
-            book = _Book(tables)
+            ledger = _LedgerTables(tables)
             found = [(name, self.path(name).stat()) for name in names if self.path(name).exists()]
             for name, status in sorted(found, key=lambda pair: pair[1].st_mtime):
-                book.append(name, status.st_size, True, UNKNOWN_MODEL)
+                ledger.append(name, status.st_size, True, UNKNOWN_MODEL)
 
         self.database.write(work)
 
@@ -181,9 +181,9 @@ class Ledger:
         names = list(names)
 
         def work(tables: Transaction) -> None:
-            book = _Book(tables)
+            ledger = _LedgerTables(tables)
             for name in names:
-                book.doom(name)
+                ledger.doom(name)
 
         self.database.require_writable()
         try:
@@ -195,7 +195,7 @@ class Ledger:
         self.purge()
 
     def purge(self) -> None:
-        """Delete the files of doomed entries."""
+        """Delete the files of the entries that are marked for deletion."""
 
         def work(tables: Transaction) -> None:
             for name, _ in list(tables.scan("doomed")):

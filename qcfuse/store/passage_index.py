@@ -1,4 +1,4 @@
-"""The tokens of every passage that can be found, by their marks."""
+"""The passage index: the tokens of every passage that find mode can find, looked up by fingerprint."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 MAX_LEARNED_TOKENS = 10**7
 SHORT_TOKENS = 2 * MIN_SHARED
-"""A text with fewer tokens may stand in another without sharing a mark with it."""
+"""A text with fewer tokens than this may occur inside another without sharing a fingerprint with it."""
 
 _PASSAGES_PER_FINGERPRINT = 4
 _FINGERPRINTS_PER_CANDIDATE = 2
@@ -39,18 +39,18 @@ _MIN_INNER_TOKENS = 3
 _INDEXED = b"documents of "
 
 
-def _shares(text: HashedTokens, other: HashedTokens) -> bool:
-    """Whether enough of one stands in the other to be found there."""
+def _overlaps(text: HashedTokens, other: HashedTokens) -> bool:
+    """Whether enough of one text occurs in the other to be found there."""
     return sum(run.length for run in text.runs(other) if run.length >= GRAM) >= MIN_SHARED
 
 
 def epoch_after(count: int, tenant: str) -> str:
-    """Of a tenant whose text has been forgotten so many times."""
+    """The cache epoch of a tenant after `count` removals of its text."""
     return digest(tenant, [count])
 
 
 def trim(rows: PassageTables) -> list[str]:
-    """Keep the learned passages within their bound. Returns the owners of the oldest, if some had to go."""
+    """Evict the oldest learned passages beyond `MAX_LEARNED_TOKENS`, and return their ids."""
     gone = []
     while rows.counter(b"learned tokens") > MAX_LEARNED_TOKENS:
         gone.append(rows.remove(*rows.numbers("learned", b"", 1)))
@@ -59,7 +59,7 @@ def trim(rows: PassageTables) -> list[str]:
 
 
 class PassageIndex:
-    """Safe to share between threads, and its folder between processes. It is made at its first use."""
+    """A store's passage index, which is created at its first write. Threads and processes may share it."""
 
     def __init__(self, folder: Path, scratch: Scratch | None = None) -> None:
         self._folder, self._scratch = folder, scratch
@@ -67,7 +67,7 @@ class PassageIndex:
 
     @classmethod
     def writable(cls, folder: Path) -> "PassageIndex":
-        """Of a read-only store, a copy that lasts as long as the object."""
+        """Open the index or, if the store is read-only, a temporary copy that lasts as long as the object."""
         if os.access(folder.parent, os.W_OK):
             return cls(folder)
         scratch = Scratch()
@@ -80,7 +80,7 @@ class PassageIndex:
         return (self._folder / DATA).exists()
 
     def candidates(self, scope: bytes, namespace: bytes, text: HashedTokens) -> list[PassageRecord]:
-        """The passages that share most marks with `text`. The work follows its length alone."""
+        """The passages that share most fingerprints with `text`. The work depends only on its length."""
         keys = [key + namespace for key in fingerprint_keys(scope, text)]
 
         def work(rows: PassageTables) -> list[PassageRecord]:
@@ -88,16 +88,14 @@ class PassageIndex:
             for found in rows.tables.first_keys("marks", keys, _PASSAGES_PER_FINGERPRINT):
                 for key in found:
                     votes[key[-8:]] += 1 if len(found) > 1 else _PASSAGES_PER_FINGERPRINT
-            best = (
-                rows.get(number)
-                for number, _ in votes.most_common(len(keys) // _FINGERPRINTS_PER_CANDIDATE + 1)
-            )
-            return [known for known in best if (known.scope, known.namespace) == (scope, namespace)]
+            limit = len(keys) // _FINGERPRINTS_PER_CANDIDATE + 1
+            best = (rows.get(number) for number, _ in votes.most_common(limit))
+            return [record for record in best if (record.scope, record.namespace) == (scope, namespace)]
 
         return self.read(work) or []
 
     def version(self) -> tuple[int, int] | None:
-        """Changes whenever a passage comes or goes."""
+        """A value that changes whenever a passage is added or removed."""
         return self.read(lambda rows: (rows.last_number(), passage_tables.since(rows, None).end))
 
     def indexed(self, scope: bytes) -> int:
@@ -110,29 +108,29 @@ class PassageIndex:
         templates: Templates,
         indexed: tuple[bytes, int] | None = None,
     ) -> list[PassageRecord]:
-        """Precomputed passages or, with a scope and how far that is now `indexed`, chunks of documents.
+        """Add precomputed passages or, given a scope and how far it is now `indexed`, document chunks.
 
-        Returns the earlier passages that turn out to be of their kind.
+        Returns the earlier passages that turn out to share a template with them.
         """
 
         def work(rows: PassageTables) -> list[PassageRecord]:
             if indexed:
                 rows.set_counter(_INDEXED + indexed[0], indexed[1])
-            return sort_into_kinds(
-                rows, [rows.add(known, document=bool(indexed)) for known in passages], templates
-            )
+            numbers = [rows.add(record, document=bool(indexed)) for record in passages]
+            return sort_into_kinds(rows, numbers, templates)
 
         return self.write(work)
 
     def learn(
         self, passages: Sequence[PassageRecord], templates: Templates, tenant: str, epoch: str
     ) -> list[str]:
-        """Add them, unless their era is over. Returns the owners of the oldest ones, if some had to go."""
+        """Add learned passages, unless `epoch` has ended. Returns the ids of those evicted for room."""
 
         def work(rows: PassageTables) -> list[str]:
-            for known in passages if epoch == epoch_after(passage_tables.count(rows, tenant), tenant) else ():
-                rows.set_tenant(known.scope, tenant_key(tenant))
-                sort_into_kinds(rows, [rows.add(known)], templates)
+            is_current = epoch == epoch_after(passage_tables.count(rows, tenant), tenant)
+            for record in passages if is_current else ():
+                rows.set_tenant(record.scope, tenant_key(tenant))
+                sort_into_kinds(rows, [rows.add(record)], templates)
             return trim(rows)
 
         return self.write(work)
@@ -140,7 +138,7 @@ class PassageIndex:
     def template_primers(
         self, passage_ids: Sequence[str], scope: bytes, namespace: bytes
     ) -> list[tuple[int, ...]]:
-        """Empty for one that is unknown, or of no kind."""
+        """Each passage's template primer, which is empty if it is unknown or has no template."""
 
         def work(rows: PassageTables) -> list[tuple[int, ...]]:
             numbers = (rows.number_of(passage_id, scope, namespace) for passage_id in passage_ids)
@@ -151,16 +149,15 @@ class PassageIndex:
 
     def touch(self, passage_ids: Collection[str], now: float) -> None:
         """Note that these learned passages were found."""
-        self.write(lambda rows: rows.touch([n for o in passage_ids for n in rows.numbers_of(o)], now))
+        self.write(lambda rows: rows.touch([n for id_ in passage_ids for n in rows.numbers_of(id_)], now))
 
     def unused(self, before: float, now: float) -> set[str]:
-        """The owners of the learned passages that have not been found since `before`."""
+        """The ids of learned passages not found since `before`. Any without a time is stamped `now`."""
 
         def work(rows: PassageTables) -> tuple[set[str], list[bytes]]:
             uses = rows.uses().items()
-            return {rows.get(n).passage_id for n, at in uses if 0 < at < before}, [
-                n for n, at in uses if not at
-            ]
+            expired = {rows.get(number).passage_id for number, used in uses if 0 < used < before}
+            return expired, [number for number, used in uses if not used]
 
         passage_ids, undated = self.read(work) or (set(), [])
         if undated:
@@ -171,30 +168,21 @@ class PassageIndex:
         return self.read(lambda rows: list(map(rows.get, rows.uses()))) or []
 
     def passage_ids(self) -> set[str]:
-        return (
-            self.read(lambda rows: {rows.get(n).passage_id for n in rows.numbers("passages", b"")}) or set()
-        )
+        found = self.read(lambda rows: {rows.get(n).passage_id for n in rows.numbers("passages", b"")})
+        return found or set()
 
     def absent(self, passage_ids: Collection[str]) -> list[str]:
-        return (
-            self.read(
-                lambda rows: [passage_id for passage_id in passage_ids if not rows.numbers_of(passage_id)]
-            )
-            or []
-        )
+        return self.read(lambda rows: [id_ for id_ in passage_ids if not rows.numbers_of(id_)]) or []
 
     def texts(self, passage_ids: Iterable[str]) -> list[tuple[bytes, HashedTokens]]:
-        """With their scopes."""
+        """The scope and tokens of each row that these passages have."""
         found = (
-            self.read(
-                lambda rows: [rows.get(n) for passage_id in passage_ids for n in rows.numbers_of(passage_id)]
-            )
-            or []
+            self.read(lambda rows: [rows.get(n) for id_ in passage_ids for n in rows.numbers_of(id_)]) or []
         )
-        return [(known.scope, known.text) for known in found]
+        return [(record.scope, record.text) for record in found]
 
     def learned_from(self, texts: Sequence[tuple[bytes, HashedTokens]]) -> set[str]:
-        """The owners of the learned passages, under any salt, that hold a part of one of these texts."""
+        """The ids of the learned passages, under any salt, that hold a part of one of these texts."""
 
         def near(scope: bytes, text: HashedTokens, rows: PassageTables) -> list[PassageRecord]:
             found = {number for key in fingerprint_keys(scope, text) for number in rows.numbers("marks", key)}
@@ -204,24 +192,26 @@ class PassageIndex:
         for scope, text in texts:
             alike = self.read(partial(near, scope, text)) or []
             passage_ids |= {
-                known.passage_id for known in alike if known.scope == scope and _shares(text, known.text)
+                record.passage_id
+                for record in alike
+                if record.scope == scope and _overlaps(text, record.text)
             }
             # A text's first and last tokens merge with what stands around it.
             if _MIN_INNER_TOKENS <= len(inner := text.tokens[1:-2]) < SHORT_TOKENS:
                 short.add((scope, inner.tobytes()))
-        for known in self.learned() if short else ():
-            tokens = known.text.tokens.tobytes()
-            if any(scope == known.scope and inner in tokens for scope, inner in short):
-                passage_ids.add(known.passage_id)
+        for record in self.learned() if short else ():
+            tokens = record.text.tokens.tobytes()
+            if any(scope == record.scope and inner in tokens for scope, inner in short):
+                passage_ids.add(record.passage_id)
         return passage_ids
 
     def learned_outside(self, scopes: Collection[bytes], tenant: str) -> set[str]:
-        """The owners of what the tenant has taught models with other tokenizers."""
+        """The ids of the tenant's learned passages in other scopes, that is, of other tokenizers."""
         others = (self.read(lambda rows: rows.scopes_of(tenant_key(tenant))) or set()).difference(scopes)
         return {known.passage_id for known in self.learned() if known.scope in others} if others else set()
 
     def remove(self, passage_ids: Collection[str], *, documents: bool = False) -> None:
-        """Also those that it does not know go into the log."""
+        """Remove these passages, and log them all, even those that the index does not have."""
 
         def work(rows: PassageTables) -> None:
             rows.remove_passages(passage_ids, documents=documents)
@@ -251,14 +241,14 @@ class PassageIndex:
         self._database = None
 
     def read(self, work: Callable[[PassageTables], T]) -> T | None:
-        """None if there is no index yet."""
+        """Run `work` in a read transaction. Returns None if there is no index yet."""
         return self._run(work, write=False) if self.exists() else None
 
     def write(self, work: Callable[[PassageTables], T]) -> T:
         return self._run(work, write=True)
 
     def sharing(self) -> AbstractContextManager[None]:
-        """Held by the one thread, of all processes, that exchanges with a shared store."""
+        """The lock that lets only one thread, of all processes, sync with the shared store."""
         make_folder(self._folder / "sharing")
         return locked(self._folder / "sharing")
 

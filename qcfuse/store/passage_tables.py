@@ -1,8 +1,12 @@
-"""What a store knows of every forgetting on any replica. It has no text.
+"""The LMDB tables of the passage index, as seen within one transaction. docs/store.md gives their rows.
 
-A *version vector* has the last forgetting of each tenant by each process. Every learned passage in the index
-is clear of all of them: it was learned afterwards, or whoever forgot had looked into it. A *tombstone* gives
-the time at which an owner was removed, for precomputed passages and KV, which no other replica can look into.
+Besides the passages, they hold three records of removals, none of which has any text:
+
+- The *removal log* lists removed passages, for the processes and workers that hold their KV.
+- The *version vector* has each process's last removal for each tenant, on any replica. Every learned passage
+  is clear of all of them: it was learned afterwards, or the remover searched it for the removed text.
+- A *tombstone* has the time at which a passage was removed. It covers precomputed passages and KV, which no
+  other replica can search.
 """
 
 import secrets
@@ -23,8 +27,6 @@ from qcfuse.prompt.similarity import Kind, Templates, Tokens
 from qcfuse.store.database import Transaction
 from qcfuse.utils.hashing import digest
 
-# The rows of the index of passages. docs/store.md gives the tables.
-
 TABLES = ("passages", "marks", "owners", "learned", "counters")
 ANYWHERE, NOT_FIRST, NOT_LAST = bytes(8), b"\x01" * 8, b"\xff" * 8
 
@@ -37,7 +39,7 @@ _HEAD = struct.Struct(">16s8s8s?8s")
 
 class PassageRecord(NamedTuple):
     passage_id: str
-    """Names its KV entries."""
+    """The hash of its tenant and text, with which the names of its KV entries start."""
     scope: bytes
     """8 bytes that name its tenant and its tokenizer."""
     namespace: bytes
@@ -45,9 +47,9 @@ class PassageRecord(NamedTuple):
     text: HashedTokens
     learned: bool = False
     place: bytes = ANYWHERE
-    """Where among a message's passages it may be fused. A value that has no name means `NOT_FIRST`."""
+    """Where among a message's passages it may be fused. Any unknown value means `NOT_FIRST`."""
     used: float = 0.0
-    """When it was last found, if it was learned, or else precomputed. In seconds since 1970, or 0."""
+    """When it was last found (if learned) or precomputed, in seconds since 1970. 0 means unknown."""
 
     def row(self) -> bytes:
         head = _HEAD.pack(
@@ -72,11 +74,11 @@ def _seconds(saved: bytes | None) -> float:
 
 def fingerprint_keys(scope: bytes, text: HashedTokens) -> Iterator[bytes]:
     salt = int.from_bytes(scope, "big")
-    return ((mark ^ salt).to_bytes(8, "big") for mark in text.fingerprints)
+    return ((fingerprint ^ salt).to_bytes(8, "big") for fingerprint in text.fingerprints)
 
 
 class PassageTables:
-    """The index within one transaction."""
+    """The passage index within one transaction. A passage's `number` is its 8-byte row id."""
 
     def __init__(self, tables: Transaction) -> None:
         self.tables = tables
@@ -85,6 +87,7 @@ class PassageTables:
         self.tables.put("counters", name, _number(value))
 
     def counter(self, name: bytes, step: int = 0) -> int:
+        """Add `step` to a counter, and return its value."""
         value = int.from_bytes(self.tables.get("counters", name) or b"", "big") + step
         if step:
             self.set_counter(name, value)
@@ -105,9 +108,9 @@ class PassageTables:
     def numbers_of(self, passage_id: str) -> list[bytes]:
         return self.numbers("owners", bytes.fromhex(passage_id))
 
-    def numbers(self, table: str, prefix: bytes, most: int | None = None) -> list[bytes]:
-        """Of keys that end with a passage's number."""
-        return [key[-8:] for key, _ in islice(self.tables.scan(table, prefix), most)]
+    def numbers(self, table: str, prefix: bytes, limit: int | None = None) -> list[bytes]:
+        """The passage numbers at the ends of the keys that start with `prefix`."""
+        return [key[-8:] for key, _ in islice(self.tables.scan(table, prefix), limit)]
 
     def last_number(self) -> int:
         return self.counter(b"passages")
@@ -119,15 +122,15 @@ class PassageTables:
         return bool(self.counter(_DOCUMENT + number))
 
     def precomputed_at(self, number: bytes) -> int:
-        """In microseconds since 1970."""
+        """When the passage was last precomputed, in microseconds since 1970."""
         return self.counter(_PRECOMPUTED + number)
 
     def tenant_of(self, scope: bytes) -> bytes:
-        """Its key. A store that has never noted it takes the scope for any tenant's."""
+        """The key of a scope's tenant, or `ANY_TENANT` if the store has never recorded it."""
         return self.tables.get("counters", _TENANT + scope) or ANY_TENANT
 
     def scopes_of(self, tenant: bytes) -> set[bytes]:
-        return {key[-8:] for key, own in self.tables.scan("counters", _TENANT) if own == tenant}
+        return {key[-8:] for key, saved in self.tables.scan("counters", _TENANT) if saved == tenant}
 
     def set_tenant(self, scope: bytes, tenant: bytes) -> None:
         if tenant not in (ANY_TENANT, self.tenant_of(scope)):
@@ -152,63 +155,61 @@ class PassageTables:
             for key in self._alike_keys(number):
                 self.tables.put("counters", key + number, b"")
 
-    def sharing_a_hash(self, number: bytes, most: int) -> list[bytes]:
-        """For each hash in a passage's sketch, at `most` so many of its tenant and salt that have it."""
-        return [other for key in self._alike_keys(number) for other in self.numbers("counters", key, most)]
+    def sharing_a_hash(self, number: bytes, limit: int) -> list[bytes]:
+        """For each hash in a passage's sketch, up to `limit` passages of its tenant and salt with it."""
+        return [other for key in self._alike_keys(number) for other in self.numbers("counters", key, limit)]
 
     def _alike_keys(self, number: bytes) -> list[bytes]:
-        sketch, known = self.tables.get("counters", _SKETCH + number) or b"", self.get(number)
-        return [
-            ALIKE + sketch[at : at + 8] + known.scope + known.namespace for at in range(0, len(sketch), 8)
-        ]
+        sketch, record = self.tables.get("counters", _SKETCH + number) or b"", self.get(number)
+        return [ALIKE + sketch[i : i + 8] + record.scope + record.namespace for i in range(0, len(sketch), 8)]
 
-    def add(self, known: PassageRecord, *, document: bool = False) -> bytes:
-        """Returns its number, which one that is there already keeps."""
-        there = self.number_of(known.passage_id, known.scope, known.namespace)
-        number = there or _number(self.counter(b"passages", 1))
-        if not there:
-            self.tables.put("passages", number, known.row())
-            for table, key in self._keys(known):
+    def add(self, record: PassageRecord, *, document: bool = False) -> bytes:
+        """Add a passage and return its number. A passage that is there already keeps its number."""
+        existing = self.number_of(record.passage_id, record.scope, record.namespace)
+        number = existing or _number(self.counter(b"passages", 1))
+        if not existing:
+            self.tables.put("passages", number, record.row())
+            for table, key in self._keys(record):
                 self.tables.put(table, key + number, b"")
-            if known.learned:
-                self.touch([number], known.used)
-            self.counter(b"learned tokens", known.learned * len(known.text.tokens))
+            if record.learned:
+                self.touch([number], record.used)
+            self.counter(b"learned tokens", record.learned * len(record.text.tokens))
         if document:
             self.set_counter(_DOCUMENT + number, 1)
-        elif not known.learned:
-            self.set_counter(_PRECOMPUTED + number, round(1e6 * known.used))
+        elif not record.learned:
+            self.set_counter(_PRECOMPUTED + number, round(1e6 * record.used))
         return number
 
     def remove_passages(self, passage_ids: Iterable[str], *, documents: bool = False) -> None:
-        """A passage that is in a document stays, unless the `documents` have let it go."""
+        """Remove these passages. Those that are in a document stay, unless `documents` is set."""
         for number in [number for passage_id in passage_ids for number in self.numbers_of(passage_id)]:
             if documents or not self.is_document(number):
                 self.remove(number)
 
     def remove(self, number: bytes) -> str:
-        known = self.get(number)
+        record = self.get(number)
         for table, key in [
             ("passages", b""),
             ("counters", _DOCUMENT),
             ("counters", _PRECOMPUTED),
             *(("counters", key) for key in (_KIND, _SKETCH, *self._alike_keys(number))),
-            *self._keys(known),
+            *self._keys(record),
         ]:
             self.tables.delete(table, key + number)
-        self.counter(b"learned tokens", -known.learned * len(known.text.tokens))
-        return known.passage_id
+        self.counter(b"learned tokens", -record.learned * len(record.text.tokens))
+        return record.passage_id
 
     @staticmethod
-    def _keys(known: PassageRecord) -> Iterator[tuple[str, bytes]]:
-        yield "owners", bytes.fromhex(known.passage_id) + known.scope + known.namespace
-        yield from (("marks", key + known.namespace) for key in fingerprint_keys(known.scope, known.text))
-        if known.learned:
+    def _keys(record: PassageRecord) -> Iterator[tuple[str, bytes]]:
+        yield "owners", bytes.fromhex(record.passage_id) + record.scope + record.namespace
+        yield from (("marks", key + record.namespace) for key in fingerprint_keys(record.scope, record.text))
+        if record.learned:
             yield "learned", b""
 
 
-# Sorting the passages of a tenant and salt into kinds as they arrive. The work for each is bounded.
+# Grouping the passages of a tenant and salt by template as they arrive. The work for each is bounded.
 
-_PASSAGES_A_HASH = 16
+_PASSAGES_PER_HASH = 16
 _MAX_COMPARED = 12
 _MIN_VOTES = 2
 
@@ -218,8 +219,8 @@ def _tokens(rows: PassageTables, number: bytes) -> Tokens:
 
 
 def _neighbours(rows: PassageTables, number: bytes) -> list[bytes]:
-    """The most alike first."""
-    votes = Counter(rows.sharing_a_hash(number, _PASSAGES_A_HASH))
+    """The passages whose sketches overlap this one's, the most similar first."""
+    votes = Counter(rows.sharing_a_hash(number, _PASSAGES_PER_HASH))
     del votes[number]
     return [other for other, count in votes.most_common(_MAX_COMPARED) if count >= _MIN_VOTES]
 
@@ -227,7 +228,7 @@ def _neighbours(rows: PassageTables, number: bytes) -> list[bytes]:
 def sort_into_kinds(
     rows: PassageTables, numbers: Sequence[bytes], templates: Templates
 ) -> list[PassageRecord]:
-    """Returns the earlier passages that gain a kind along with these. A passage that has one keeps it."""
+    """Give these passages a template if they have none. Returns the earlier ones that gain one too."""
     gained: list[bytes] = []
     for number in numbers:
         rows.set_sketch(number, templates.sketch(_tokens(rows, number)))
@@ -244,66 +245,59 @@ def sort_into_kinds(
     return [rows.get(number) for number in gained if number not in numbers]
 
 
-# A log of the removed passages, for the processes and workers that hold their KV. It has no text.
+# The removal log.
 
 MAX_LOGGED = 100_000
 
-_ENTRY, _END, _NAME = b"removed owner", b"removed owners", b"name of the log"
+_LOG_ENTRY, _LOG_END, _LOG_NAME = b"removed owner", b"removed owners", b"name of the log"
 
 
 class Removed(NamedTuple):
-    """What the log holds after some position."""
+    """What the removal log holds after some position."""
 
     log: str = ""
-    """Tells it from the logs of other stores. Empty until something is removed."""
+    """The log's random name, which tells it from other stores' logs. Empty until something is removed."""
     end: int = 0
     passage_ids: Collection[str] = ()
-    """Without those that have been added again."""
+    """The removed passages, except those that have been added again."""
     complete: bool = True
     """False if the log no longer reaches back that far."""
 
 
-def _key(position: int) -> bytes:
-    return _ENTRY + position.to_bytes(8, "big")
+def _log_key(position: int) -> bytes:
+    return _LOG_ENTRY + position.to_bytes(8, "big")
 
 
 def log_removed(rows: PassageTables, passage_ids: Collection[str]) -> None:
-    if passage_ids and not rows.counter(_NAME):
-        rows.set_counter(_NAME, secrets.randbits(64))
-    for position, passage_id in enumerate(
-        passage_ids, rows.counter(_END, len(passage_ids)) - len(passage_ids)
-    ):
-        rows.tables.put("counters", _key(position), bytes.fromhex(passage_id))
+    if passage_ids and not rows.counter(_LOG_NAME):
+        rows.set_counter(_LOG_NAME, secrets.randbits(64))
+    start = rows.counter(_LOG_END, len(passage_ids)) - len(passage_ids)
+    for position, passage_id in enumerate(passage_ids, start):
+        rows.tables.put("counters", _log_key(position), bytes.fromhex(passage_id))
         if position >= MAX_LOGGED:
-            rows.tables.delete("counters", _key(position - MAX_LOGGED))
+            rows.tables.delete("counters", _log_key(position - MAX_LOGGED))
 
 
 def since(rows: PassageTables, position: int | None) -> Removed:
-    """None asks only where the log ends."""
-    name, end = rows.counter(_NAME), rows.counter(_END)
+    """Read the removal log from `position` on. None asks only where the log ends."""
+    name, end = rows.counter(_LOG_NAME), rows.counter(_LOG_END)
     start = end if position is None else position
-    saved = (rows.tables.get("counters", _key(at)) for at in range(max(start, end - MAX_LOGGED), end))
-    passage_ids = {
-        passage_id.hex() for passage_id in saved if passage_id and not rows.numbers_of(passage_id.hex())
-    }
+    saved = (rows.tables.get("counters", _log_key(i)) for i in range(max(start, end - MAX_LOGGED), end))
+    passage_ids = {raw_id.hex() for raw_id in saved if raw_id and not rows.numbers_of(raw_id.hex())}
     return Removed(f"{name:016x}" if name else "", end, passage_ids, end - start <= MAX_LOGGED)
 
 
-# What a store knows of every forgetting on any replica. It has no text.
-#
-# A *version vector* has the last forgetting of each tenant by each process. Every learned passage in the index
-# is clear of all of them: it was learned afterwards, or whoever forgot had looked into it. A *tombstone* gives
-# the time at which an owner was removed, for precomputed passages and KV, which no other replica can look into.
+# Cache epochs, the version vector and tombstones.
 
 MAX_TOMBSTONES = 100_000
 
 Vector = dict[bytes, int]
-"""By a tenant's key and the name of a process."""
+"""The time of the last removal, keyed by a tenant's key followed by the name of a process."""
 Tombstones = dict[str, int]
-"""By owner, in microseconds since 1970."""
+"""The time of removal by passage id, in microseconds since 1970."""
 
 _EPOCH, _VECTOR, _CHECKSUM = b"forgettings", b"last forgetting ", b"checksum of forgettings"
-_TOMBSTONE, _TIME, _TOMBSTONES_END = b"tombstone ", b"removed at ", b"tombstones"
+_TOMBSTONE, _REMOVED_AT, _TOMBSTONES_END = b"tombstone ", b"removed at ", b"tombstones"
 _TENANT_BYTES = len(ANY_TENANT)
 
 
@@ -312,11 +306,12 @@ def tenant_key(tenant: str | None) -> bytes:
 
 
 def concerns(tenants: Collection[bytes], tenant: bytes) -> bool:
-    """Whether the forgettings of these tenants may have been of that one's text."""
+    """Whether a removal for any of `tenants` may have been of `tenant`'s text."""
     return bool(tenants) and (tenant == ANY_TENANT or ANY_TENANT in tenants or tenant in tenants)
 
 
 def count(rows: PassageTables, tenant: str) -> int:
+    """How many removals have covered this tenant, which determines its cache epoch."""
     return rows.counter(_EPOCH) + rows.counter(_EPOCH + tenant_key(tenant))
 
 
@@ -330,17 +325,20 @@ def vector(rows: PassageTables) -> Vector:
 
 
 def checksum_of(entries: Mapping[bytes, int]) -> int:
-    hashes = (xxhash.xxh3_64_intdigest(key + at.to_bytes(8, "big")) for key, at in entries.items() if at)
+    hashes = (
+        xxhash.xxh3_64_intdigest(key + when.to_bytes(8, "big")) for key, when in entries.items() if when
+    )
     return reduce(xor, hashes, 0)
 
 
 def checksum(rows: PassageTables) -> int:
-    """Of the vector."""
+    """The checksum of this store's version vector."""
     return rows.counter(_CHECKSUM)
 
 
-def beyond(ours: Vector, theirs: Vector) -> Vector:
-    return {key: at for key, at in ours.items() if at > theirs.get(key, 0)}
+def beyond(entries: Vector, other: Vector) -> Vector:
+    """The entries of a version vector that are later than those of `other`."""
+    return {key: when for key, when in entries.items() if when > other.get(key, 0)}
 
 
 def tenants_of(entries: Vector) -> set[bytes]:
@@ -349,15 +347,15 @@ def tenants_of(entries: Vector) -> set[bytes]:
 
 def advance(rows: PassageTables, entries: Vector) -> None:
     before = {key: rows.counter(_VECTOR + key) for key in entries}
-    for key, at in entries.items():
-        rows.set_counter(_VECTOR + key, at)
+    for key, when in entries.items():
+        rows.set_counter(_VECTOR + key, when)
     rows.set_counter(_CHECKSUM, checksum(rows) ^ checksum_of(before) ^ checksum_of(entries))
 
 
 def record_shared_removal(
     rows: PassageTables, tenant: bytes, process: bytes, passage_ids: Collection[str]
 ) -> None:
-    """A forgetting here. It is later than all that the store knows of, even if the clock says otherwise."""
+    """Record a local removal for the replicas, as later than any known one, whatever the clock says."""
     now = time.time_ns() // 1000
     advance(rows, {tenant + process: max(now, rows.counter(_VECTOR + tenant + process) + 1)})
     add_tombstones(
@@ -366,7 +364,7 @@ def record_shared_removal(
 
 
 def removed_at(rows: PassageTables, passage_id: str) -> int:
-    return rows.counter(_TIME + bytes.fromhex(passage_id))
+    return rows.counter(_REMOVED_AT + bytes.fromhex(passage_id))
 
 
 def tombstones_end(rows: PassageTables) -> int:
@@ -382,14 +380,13 @@ def add_tombstones(rows: PassageTables, new: Tombstones) -> None:
     def key(position: int) -> bytes:
         return _TOMBSTONE + position.to_bytes(8, "big")
 
-    for position, (passage_id, at) in enumerate(
-        new.items(), rows.counter(_TOMBSTONES_END, len(new)) - len(new)
-    ):
-        rows.tables.put("counters", key(position), bytes.fromhex(passage_id) + at.to_bytes(8, "big"))
-        rows.set_counter(_TIME + bytes.fromhex(passage_id), at)
+    start = rows.counter(_TOMBSTONES_END, len(new)) - len(new)
+    for position, (passage_id, when) in enumerate(new.items(), start):
+        rows.tables.put("counters", key(position), bytes.fromhex(passage_id) + when.to_bytes(8, "big"))
+        rows.set_counter(_REMOVED_AT + bytes.fromhex(passage_id), when)
         if position >= MAX_TOMBSTONES and (
             old := rows.tables.get("counters", key(position - MAX_TOMBSTONES))
         ):
             rows.tables.delete("counters", key(position - MAX_TOMBSTONES))
-            if rows.tables.get("counters", _TIME + old[:-8]) == old[-8:]:
-                rows.tables.delete("counters", _TIME + old[:-8])
+            if rows.tables.get("counters", _REMOVED_AT + old[:-8]) == old[-8:]:
+                rows.tables.delete("counters", _REMOVED_AT + old[:-8])

@@ -1,4 +1,4 @@
-"""Removing passages from the index and from every holder of their KV. Needs no model."""
+"""Removes passages from the index and from everything that holds their KV. It needs no model."""
 
 import logging
 import secrets
@@ -19,9 +19,8 @@ from qcfuse.store.shared import local_state
 
 log = logging.getLogger(__name__)
 
-
 ForgetKV = Callable[[Sequence[str]], int]
-"""Removes these owners' KV from an engine, and gives the number of entries."""
+"""Removes these passages' KV from an engine, and returns the number of entries."""
 
 UNSHARED = (
     "The removal has not reached the other replicas, which may still find the text. "
@@ -30,12 +29,12 @@ UNSHARED = (
 
 
 class Removal(NamedTuple):
-    """One that has begun."""
+    """A removal that `PassageRemover.begin` has started."""
 
     tenant: str | None
-    """None stands for all."""
+    """None stands for all tenants."""
     last_number: int
-    """Of the passages that were there then. It may not have looked into later ones."""
+    """The last passage's number when it began. Later passages may not have been searched."""
 
 
 def scrub_cache(folder: StoreFolder, index: PassageIndex, *, always: bool = False) -> None:
@@ -46,7 +45,7 @@ def scrub_cache(folder: StoreFolder, index: PassageIndex, *, always: bool = Fals
 
 
 class PassageRemover:
-    """Safe to share between threads. Other processes learn of a removal from the store."""
+    """Removes and expires passages, thread-safely. Other processes learn of a removal from the store."""
 
     def __init__(
         self, folder: StoreFolder, forget_kv: ForgetKV = lambda _: 0, index: PassageIndex | None = None
@@ -88,7 +87,7 @@ class PassageRemover:
             Janitor.attempt(self.scrub)
 
     def _follow_soon(self) -> None:
-        """On SGLang's event loop, waiting for the engine would never end."""
+        """Run `follow` in a thread, since on SGLang's event loop a wait for the engine would deadlock."""
         if self.index.removed(None)[:2] == self._followed[:2]:
             return
         threading.Thread(
@@ -96,14 +95,14 @@ class PassageRemover:
         ).start()
 
     def epoch(self, tenant: str) -> str:
-        """Changes whenever any process removes text of the tenant's.
+        """The tenant's cache epoch, which changes whenever any process removes some of its text.
 
-        What a process keeps of whole prompts, in which the text may stand, serves only within its era.
+        Whatever a process caches of whole prompts may hold that text, so it is valid only within its epoch.
         """
         return self.index.epoch(tenant)
 
     def begin(self, tenant: str | None) -> Removal:
-        """Before text is looked for, so that no prompt from before teaches it again."""
+        """Start a new epoch before the text is searched for, so no earlier prompt can teach it again."""
 
         def work(rows: PassageTables) -> Removal:
             passage_tables.begin_epoch(rows, tenant_key(tenant))
@@ -123,19 +122,19 @@ class PassageRemover:
         """Remove these passages, and all that was learned from their text or from `texts`."""
         texts = [*texts, *self.index.texts(passage_ids)]
         gone = {*passage_ids, *self.index.learned_from(texts)}
-        if texts and removal.tenant is not None:  # Another tokenizer's ids cannot be looked into.
+        if texts and removal.tenant is not None:  # Another tokenizer's ids cannot be searched.
             gone |= self.index.learned_outside({scope for scope, _ in texts}, removal.tenant)
         return self.finish(removal, gone, documents=documents)
 
     def finish(self, removal: Removal, passage_ids: Collection[str], *, documents: bool = False) -> int:
-        """Remove just these, on every replica. Counts KV entries, which go first as they do in `remove`."""
+        """Remove just these passages on every replica, KV first. Returns the number of KV entries."""
         tenant = tenant_key(removal.tenant)
 
         def work(rows: PassageTables) -> None:
             late = map(rows.get, rows.learned_after(removal.last_number))
             gone = {
                 *passage_ids,
-                *(own.passage_id for own in late if concerns([tenant], rows.tenant_of(own.scope))),
+                *(record.passage_id for record in late if concerns([tenant], rows.tenant_of(record.scope))),
             }
             if self._exchange or local_state.is_shared(rows):
                 local_state.join(rows)
@@ -153,7 +152,7 @@ class PassageRemover:
                     log.warning(UNSHARED)
 
     def release(self, passage_ids: Collection[str], tenant: str | None) -> None:
-        """Forget chunks that have left the documents of a tenant, or of any."""
+        """Forget chunks that are no longer in any document of this tenant (None: of any tenant)."""
         try:
             removal = self.begin(tenant)
         except QCFuseError:  # Their KV can go even if the index cannot be written.
@@ -162,22 +161,25 @@ class PassageRemover:
         self.forget(removal, passage_ids, documents=True)
 
     def remove(self, passage_ids: Collection[str]) -> None:
-        """From this store alone. The KV goes first, so that a kill leaves none without its row."""
+        """Remove passages from this store only. KV goes first, so a kill leaves none without its row."""
         try:
             self._forget_kv(passage_ids)
         finally:
             self.index.remove(passage_ids)
 
     def expire(self) -> None:
-        """Each replica does so for itself, since one that was cut off has not heard of the latest uses."""
+        """Remove the learned passages that have gone unused for their TTL, from this store only.
+
+        Each replica does this for itself, since one that was cut off has not heard of the latest uses.
+        """
         self.catch_up()
         now = self.now()
         self.remove(self.index.unused(now - self._folder.settings.learned_ttl, now))
 
     def follow(self) -> None:
-        """Drop the KV of what has been removed since the last time, by any process.
+        """Drop the KV of the passages that any process has removed since the last call.
 
-        Its own removals count too, since a request that was running may have brought their KV back.
+        This process's removals count too, since a request that was running may have brought their KV back.
         """
         with self._lock:
             removed = self.index.removed(self._followed.end)
@@ -193,7 +195,7 @@ class PassageRemover:
         scrub_cache(self._folder, self.index)
 
     def _forget_kv(self, passage_ids: Collection[str]) -> int:
-        """A remote engine has a store of its own, and this one may have KV too."""
+        """Remove KV from the engine and from this store's files. A remote engine has its own store."""
         if not passage_ids:
             return 0
         try:

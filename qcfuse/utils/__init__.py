@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of fusion."""
+"""Helpers that know nothing of fusion: hashing, files, tracing, fair queues, the terminal and the CPU."""

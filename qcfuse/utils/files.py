@@ -1,4 +1,4 @@
-"""Temporary folders that do not pile up, even if their process is killed."""
+"""File locks, the permissions of a store's files, and temporary folders that are cleared after a kill."""
 
 import fcntl
 import os
@@ -10,12 +10,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-# Locks between processes, which the system releases when their holder is killed.
+CATALOGUE = "catalogue"
+PRIVATE = 0o700
+_SCRATCH_PREFIX = "qcfuse-"
+_SCRATCH_MARKER = ".qcfuse-scratch"
 
 
 @contextmanager
 def locked(folder: Path | int, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """`folder` may be a handle on one. Without `wait`, a busy lock raises `BlockingIOError`."""
+    """Lock a folder, given by path or descriptor, between processes. A killed holder releases it.
+
+    Without `wait`, a busy lock raises `BlockingIOError`.
+    """
     handle = (
         os.open(".", os.O_RDONLY, dir_fd=folder) if isinstance(folder, int) else os.open(folder, os.O_RDONLY)
     )
@@ -29,14 +35,11 @@ def locked(folder: Path | int, *, shared: bool = False, wait: bool = True) -> It
         os.close(handle)
 
 
-# Who may read a store. A new one is its owner's alone, and all that is added to one is like the rest.
-
-CATALOGUE = "catalogue"
-PRIVATE = 0o700
-
-
 def _mode_within(folder: Path) -> int:
-    """The top folder may hold other things and be open to all, so there the catalogue sets the example."""
+    """The permissions that new contents of `folder` inherit.
+
+    A store's top folder may hold other things and be open to all, so there the catalogue's are used.
+    """
     return (folder / CATALOGUE if (folder / CATALOGUE).exists() else folder).stat().st_mode & 0o777
 
 
@@ -51,32 +54,30 @@ def make_folder(path: Path) -> None:
 
 
 def create(path: Path) -> BinaryIO:
+    """Open a file for writing, with the permissions of the store around it."""
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, file_mode(path.parent)))
 
 
-# Temporary folders that do not pile up, even if their process is killed.
-
-_PREFIX = "qcfuse-"
-_MARK = ".qcfuse-scratch"
-
-
 def _clear_abandoned() -> None:
-    """A folder is marked only once it is locked, so a marked one that is not locked has lost its process."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    """Delete the scratch folders of dead processes.
+
+    A folder is marked only once it is locked, so a marked one that is not locked has lost its process.
+    """
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
         with suppress(OSError):
-            if folder.lstat().st_uid == os.geteuid() and (folder / _MARK).exists():
+            if folder.lstat().st_uid == os.geteuid() and (folder / _SCRATCH_MARKER).exists():
                 with locked(folder, wait=False):
                     shutil.rmtree(folder)
 
 
 class Scratch:
-    """A folder that goes at `remove`, with this object, or else when any process makes the next one."""
+    """A temporary folder. It goes at `remove`, with this object, or after a kill when the next is made."""
 
     def __init__(self) -> None:
         _clear_abandoned()
         held = ExitStack()
         self.remove = weakref.finalize(self, held.close)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self.path = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
         held.enter_context(locked(self.path))
         held.callback(shutil.rmtree, self.path, ignore_errors=True)
-        (self.path / _MARK).touch()
+        (self.path / _SCRATCH_MARKER).touch()

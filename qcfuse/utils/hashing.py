@@ -1,4 +1,4 @@
-"""Names derived from content."""
+"""Content hashes of values, of files and of blocks of tokens."""
 
 import hashlib
 import time
@@ -10,9 +10,11 @@ from pathlib import Path
 
 from qcfuse.errors import RequestError
 
-# Names derived from content.
-
 _CLOCK_STEP_NS = 2 * 10**9
+BLOCK_TOKENS = 16
+
+Roles = tuple[tuple[int, str], ...]
+"""Pairs of a position and the kind of the tokens from there on, in ascending order."""
 
 
 def digest(*fields: str | bytes | Sequence[int]) -> str:
@@ -38,7 +40,7 @@ def _file_digest(path: Path, _version: tuple[int, ...]) -> str:
 
 
 def content_digest(path: Path) -> str:
-    """Of a file, or of all the files in a folder. One is read again only once it has changed."""
+    """Hash a file, or all the files in a folder. A file is read again only once it has changed."""
     parts = []
     for file in sorted(filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])):
         status = file.stat()
@@ -50,16 +52,8 @@ def content_digest(path: Path) -> str:
     return digest(*parts)
 
 
-# A sequence of tokens as a chain of blocks, each named by a hash of all the tokens up to its end.
-
-BLOCK_TOKENS = 16
-
-Roles = tuple[tuple[int, str], ...]
-"""Ascending: a position, and the kind of the tokens from there on."""
-
-
 def block_names(namespace: str, tokens: Sequence[int]) -> list[str]:
-    """The last block may be a short one."""
+    """Name each block of tokens by a hash of all the tokens up to its end. The last may be short."""
     names = [namespace]
     for start in range(0, len(tokens), BLOCK_TOKENS):
         names.append(digest(names[-1], tokens[start : start + BLOCK_TOKENS]))
@@ -67,6 +61,6 @@ def block_names(namespace: str, tokens: Sequence[int]) -> list[str]:
 
 
 def block_kinds(roles: Roles, count: int) -> list[str]:
-    """A block has the kind of its first token."""
+    """The kind of each of `count` blocks, which is that of its first token."""
     starts, kinds = [start for start, _ in roles], ["unknown", *(kind for _, kind in roles)]
     return [kinds[bisect(starts, index * BLOCK_TOKENS)] for index in range(count)]

@@ -1,4 +1,4 @@
-"""Writing to a terminal."""
+"""Progress, results and logs for a terminal. Rich is imported late, so that `--help` does not wait for it."""
 
 import json
 import logging
@@ -15,8 +15,9 @@ from qcfuse.errors import RequestError
 
 T = TypeVar("T")
 
-
-# Progress and notices, on standard error. Rich is imported late, so that `--help` does not wait for it.
+# Control characters but for tab and newline, line separators, direction overrides, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN = re.compile(r"[\w./:{}-]+")
 
 
 def track(items: Sequence[T], label: str, *, enabled: bool) -> Iterable[T]:
@@ -35,27 +36,20 @@ def notice(text: str) -> None:
     Console(stderr=True).print(text, markup=False, highlight=False, soft_wrap=True)
 
 
-# Writing to a terminal.
-
-# Control characters but for tab and newline, line separators, direction overrides, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_PLAIN = re.compile(r"[\w./:{}-]+")
-
-
 def printable(text: str) -> str:
-    """Text from a document or a model, with whatever would steer a terminal spelled out."""
+    """Escape whatever could control a terminal, in text from a document or a model."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def one_line(text: object) -> str:
-    """For a file's name or an id, which could otherwise forge a line of our output."""
+    """Escape a file's name or an id, newlines too, so that it cannot forge a line of output."""
     return printable(str(text)).replace("\n", "\\n")
 
 
 def show(result: Any, description: str, as_json: bool) -> None:
-    """A command's ending: its result for a program, or its description for a person."""
+    """Print a command's result as JSON for a program, or its description for a person."""
     print(json.dumps(result, default=vars) if as_json else printable(description))
 
 
@@ -68,16 +62,16 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
-    """A record may have `fields`, which follow its message."""
+    """Formats a record as one line of text, followed by its `fields` as name=value pairs."""
 
     def format(self, record: logging.LogRecord) -> str:
-        pairs = (f"{name}={_word(value)}" for name, value in getattr(record, "fields", {}).items())
+        pairs = (f"{name}={_field_value(value)}" for name, value in getattr(record, "fields", {}).items())
         line = one_line(" ".join([f"{record.levelname.capitalize()}: {record.getMessage()}", *pairs]))
         trace = self.formatException(record.exc_info) if record.exc_info else ""
         return f"{line}\n{indent(printable(trace), '  ')}".removesuffix("\n")
 
 
-def _word(value: Any) -> str:
+def _field_value(value: Any) -> str:
     return (
         value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value, ensure_ascii=False)
     )

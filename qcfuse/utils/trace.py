@@ -1,4 +1,4 @@
-"""Where a request's time goes."""
+"""Times the phases of a request."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,9 +15,9 @@ class Interval(NamedTuple):
 
 
 class Trace:
-    """Charges every moment since it started to exactly one phase. Intervals within phases may overlap.
+    """A request's timeline. Each moment counts for one phase, and intervals within phases may overlap.
 
-    `observe` is shown the request's `Scored`, if that is made in this process.
+    `observe` is a callback that gets the request's `Scored`, if that is made in this process.
     """
 
     def __init__(self, observe: Callable[[Any], object] | None = None) -> None:
@@ -32,7 +32,7 @@ class Trace:
         return (perf_counter() - self._started) * 1000
 
     def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
-        """Charge the time since the last lap to `phase`, but for the parts of it timed elsewhere."""
+        """Charge the time since the last lap to `phase`, except the `parts_ms` that were timed apart."""
         self.mark_layer(None)
         now_ms, parts_ms = self.now_ms(), parts_ms or {}
         rest_ms = now_ms - self._last_ms - sum(parts_ms.values())
@@ -42,7 +42,7 @@ class Trace:
         self._last_ms = now_ms
 
     def mark_layer(self, layer: int | None, *_: object) -> None:
-        """A layer runs from its attention to the next layer's. On a GPU these are the host's times."""
+        """Start timing a layer, from its attention to the next layer's. On a GPU these are host times."""
         if self._layer:
             self.intervals.append(Interval("layer", *self._layer, self.now_ms()))
         self._layer = None if layer is None else (layer, self.now_ms())
@@ -53,7 +53,7 @@ class Trace:
 
     @contextmanager
     def interval(self, name: str, layer: int) -> Iterator[None]:
-        """Safe to use from any thread."""
+        """Record how long the block takes. It is safe to use from any thread."""
         start_ms = self.now_ms()
         yield
         self.intervals.append(Interval(name, layer, start_ms, self.now_ms()))

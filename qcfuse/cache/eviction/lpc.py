@@ -1,9 +1,8 @@
-"""Learned Prefix Caching (NeurIPS 2025).
+"""Learned Prefix Caching (NeurIPS 2025), which keeps the conversations that are likely to continue.
 
-A conversation's blocks score p * d / (p * d + 1 - p), where p is its chance of another turn, and d decays
-with its idle time. Ours predicts p with SAECache's network, from the turn's number and the embedding in
-`topic.py`. With no text, as in the memory tiers, it has only the number and the times. It does not count how
-often a block is shared, so a burst of other prompts can push out a system prompt.
+This version predicts the next turn with SAECache's network, from the turn's number and the embedding that
+`Topic` makes. With no text, as in the memory tiers, it has only the number and the times. It does not count
+how often a block is shared, so a burst of other prompts can push out a system prompt.
 """
 
 import math
@@ -20,10 +19,11 @@ from qcfuse.cache.eviction.predictor import ContinuationPredictor, ConversationT
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.prompt.tokens import Prompt
 
-# What LPC knows of a conversation's text.
-
 _MESSAGES = 5
 _WORDS = 512
+_VISITS_PER_STEP = 8
+_GRADES_PER_NAT = 4
+_MIN_CHANCE = 1e-4
 
 
 class Topic:
@@ -39,21 +39,9 @@ class Topic:
         return torch.from_numpy(self._embedder.query(pieces)[0])
 
 
-# Learned Prefix Caching (NeurIPS 2025).
-#
-# A conversation's blocks score p * d / (p * d + 1 - p), where p is its chance of another turn, and d decays
-# with its idle time. Ours predicts p with SAECache's network, from the turn's number and the embedding in
-# `topic.py`. With no text, as in the memory tiers, it has only the number and the times. It does not count how
-# often a block is shared, so a burst of other prompts can push out a system prompt.
-
-_VISITS_A_STEP = 8
-_GRADES_A_NAT = 4
-_MIN_CHANCE = 1e-4
-
-
 class _Block(NamedTuple):
     grade: int
-    """The log-odds of another turn, in steps, so that blocks of one grade go in order of age."""
+    """The rounded log-odds of another turn. Blocks of one grade are evicted in order of age."""
     tick: int
     turn: ConversationTurn
     chain: Sequence[Key]
@@ -64,17 +52,14 @@ class _Block(NamedTuple):
 
 
 class LPC(Policy):
-    """A block scores p d / (p d + 1 - p). p is the chance of another turn, and d = exp(-idle / mean gap).
+    """Scores a block p d / (p d + 1 - p), for a chance p of another turn and d = exp(-idle / mean gap).
 
-    The score's log-odds are those of p less idle / mean gap, which ranks alike and cannot underflow.
+    It ranks by the score's log-odds, logit(p) - idle / mean gap, which order alike and cannot underflow.
     """
 
     def __init__(self) -> None:
-        self._gaps, self._predictor, self._blocks = (
-            Gaps(4.15, 0.97),
-            ContinuationPredictor(1),
-            History[_Block](),
-        )
+        self._gaps, self._predictor = Gaps(4.15, 0.97), ContinuationPredictor(1)
+        self._blocks = History[_Block]()
         self._outdated: list[Key] = []
         self._now, self._tick, self._visits = 0.0, 0, 0
 
@@ -91,7 +76,7 @@ class LPC(Policy):
             self._now, last.turn.number + 1 if last else 1, max(known, visit.prefilled), self._gaps
         )
         chance = self._predictor.chance(turn, describe([math.log(turn.number)], visit.hidden))
-        grade = round(_GRADES_A_NAT * math.log((chance + _MIN_CHANCE) / (1 - chance + _MIN_CHANCE)))
+        grade = round(_GRADES_PER_NAT * math.log((chance + _MIN_CHANCE) / (1 - chance + _MIN_CHANCE)))
         for offset, key in reversed(list(enumerate(visit.keys))):
             self._tick += 1
             shared = offset < known and (last is None or self._blocks.get(key, last).shared)
@@ -102,7 +87,7 @@ class LPC(Policy):
                 self._blocks[key] = block._replace(outdated=True)
                 self._outdated.append(key)
         self._visits += 1
-        if self._visits % _VISITS_A_STEP == 0:
+        if self._visits % _VISITS_PER_STEP == 0:
             self._predictor.learn(self._now)
 
     def moved(self) -> Sequence[Key]:
@@ -116,4 +101,4 @@ class LPC(Policy):
         block = self._blocks.get(key)
         if block is None or block.outdated:
             return -math.inf, block.tick if block else 0
-        return block.grade / _GRADES_A_NAT - (self._now - block.turn.time) / self._gaps.mean, block.tick
+        return block.grade / _GRADES_PER_NAT - (self._now - block.turn.time) / self._gaps.mean, block.tick

@@ -1,4 +1,4 @@
-"""The eviction interface, and the two plain policies."""
+"""The interface of eviction policies, LRU and LFU, and a mapping that a policy keeps within a budget."""
 
 import heapq
 from abc import ABC, abstractmethod
@@ -12,10 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
-
-
-# The eviction interface, and the two plain policies.
-
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
 Key = Hashable
 Order = tuple[float, ...]
 
@@ -26,24 +24,24 @@ _REMEMBERED_BLOCKS = 1 << 18
 
 @dataclass(frozen=True)
 class Visit:
-    """One use of a chain of blocks, each of which is no use without those before it.
+    """One access to a chain of blocks, each of which is useless without those before it.
 
-    A passage's KV serves in any place, so it is a chain of one.
+    A passage's KV can be used at any position, so it is a chain of one block.
     """
 
     time: float
-    """In seconds. It never goes back."""
+    """In seconds, on a monotonic clock."""
     keys: Sequence[Key]
     kinds: Sequence[str]
     """For each block, one of `KINDS`."""
     prefilled: int
     """How many blocks are whole blocks of the prompt. The rest are part-filled or generated."""
     hidden: "Tensor | None" = None
-    """On the CPU: the model's last state for the prompt or, for LPC, an embedding of the user's messages."""
+    """A CPU tensor: the prompt's last hidden state or, for LPC, an embedding of the user's messages."""
 
 
 class History(OrderedDict[Key, T]):
-    """What a policy knows of the blocks that were used last, cached or not."""
+    """A policy's records of the most recently used blocks, whether or not they are still cached."""
 
     def note(self, key: Key, record: T) -> None:
         self[key] = record
@@ -53,33 +51,33 @@ class History(OrderedDict[Key, T]):
 
 
 class Policy(ABC):
-    """Serves one cache, which tells it of every visit and of what comes and goes."""
+    """Ranks the blocks of one cache, which reports every visit, insertion and eviction to it."""
 
     @abstractmethod
     def see(self, visit: Visit) -> None:
-        """Called for hits and misses alike, before any of the missed blocks is stored."""
+        """Record a visit, hit or miss. It is called before any of the missed blocks is stored."""
 
     @abstractmethod
     def place(self, key: Key) -> tuple[Hashable, Order]:
-        """A block's line, and its place there. The lowest goes first. Both hold until it is seen or moved."""
+        """A block's queue and its order there, lowest first. Both hold until it is seen or `moved`."""
 
     def moved(self) -> Sequence[Key]:
-        """The blocks whose place the last visit changed, though they were no part of it."""
+        """The blocks outside the last visit whose `place` that visit changed."""
         return ()
 
     def priority(self, key: Key) -> Order:
-        """As of the last visit. Of the blocks at the heads of the lines, the lowest goes."""
+        """A block's priority as of the last visit. Of the queues' heads, the lowest is evicted."""
         return self.place(key)[1]
 
     def stored(self, key: Key) -> None:  # noqa: B027
-        """The cache now holds the block."""
+        """Called when the cache has stored the block."""
 
     def dropped(self, key: Key) -> None:  # noqa: B027
-        """It no longer does."""
+        """Called when the cache has dropped the block."""
 
 
 class LFU(Policy):
-    """The least often used goes, and of those the least recent. Counts outlast eviction."""
+    """Evicts the least frequently used block, and of those the least recent. Counts outlast eviction."""
 
     def __init__(self) -> None:
         self._uses = History[tuple[int, int]]()
@@ -95,16 +93,10 @@ class LFU(Policy):
 
 
 class LRU(LFU):
-    """The least recently used goes."""
+    """Evicts the least recently used block."""
 
     def place(self, key: Key) -> tuple[Hashable, Order]:
         return None, self._uses.get(key, (0, 0))[1:]
-
-
-# A mapping that keeps to a budget.
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 
 @dataclass(slots=True)
@@ -112,20 +104,20 @@ class _Item(Generic[K, V]):
     value: V
     size: int
     parent: K | None
-    line: Hashable = None
+    queue: Hashable = None
     ticket: int = -1
-    """Names its one valid entry in the lines, if it has one."""
+    """Identifies the item's one current heap entry. Entries with another ticket are stale."""
 
 
 class BudgetedCache(Generic[K, V]):
-    """The policy says what goes, but never a parent or what is `in_use`. Its owner must lock around it."""
+    """A mapping with a size budget that never evicts a parent or a value `in_use`. Not thread-safe."""
 
     def __init__(self, budget: int, policy: Policy, in_use: Callable[[V], bool] = lambda _: False) -> None:
         self.budget, self.used = budget, 0
         self._policy, self._in_use = policy, in_use
         self._items: dict[K, _Item[K, V]] = {}
         self._children: Counter[K | None] = Counter()
-        self._lines: dict[Hashable, list[tuple[Order, int, K]]] = defaultdict(list)
+        self._lines: dict[Hashable, list[tuple[Order, int, K]]] = defaultdict(list)  # A heap per queue.
         self._tickets = count()
 
     def __iter__(self) -> Iterator[K]:
@@ -138,15 +130,15 @@ class BudgetedCache(Generic[K, V]):
         self._policy.see(visit)
         for key in (*visit.keys, *self._policy.moved()):
             if key in self._items:
-                self._line_up(key)
+                self._enqueue(key)
 
     def put(self, key: K, value: V, size: int, parent: K | None = None) -> None:
-        """For a new key. Make room before, or afterwards to let the policy turn it away."""
+        """Insert a new key. Call `make_room` before, or afterwards to let the policy reject it."""
         self._items[key] = _Item(value, size, parent)
         self.used += size
         self._children[parent] += 1
         self._policy.stored(key)
-        self._line_up(key)
+        self._enqueue(key)
 
     def pop(self, key: K) -> V | None:
         if (item := self._items.pop(key, None)) is None:
@@ -157,11 +149,14 @@ class BudgetedCache(Generic[K, V]):
         if not self._children[item.parent]:
             del self._children[item.parent]
             if item.parent in self._items:
-                self._line_up(item.parent)
+                self._enqueue(item.parent)
         return item.value
 
     def make_room(self, size: int = 0) -> list[V] | None:
-        """Evict until `size` more fits, and return what went. If it cannot fit, evict nothing."""
+        """Evict until `size` more fits, and return the evicted values.
+
+        If it cannot fit, this evicts nothing and returns None.
+        """
         if not self._can_free(self.used + size - self.budget):
             return None
         evicted: list[V] = []
@@ -169,13 +164,13 @@ class BudgetedCache(Generic[K, V]):
         heads: list[tuple[Order, int, K]] = []
         changed = set(self._lines)
         while self.used + size > self.budget:
-            for line in (self._lines[name] for name in changed):
-                while line and not self._stands(line[0]):
-                    heapq.heappop(line)
-                if line:
-                    heapq.heappush(heads, (self._policy.priority(line[0][2]), *line[0][1:]))
+            for heap in (self._lines[name] for name in changed):
+                while heap and not self._is_current(heap[0]):
+                    heapq.heappop(heap)
+                if heap:
+                    heapq.heappush(heads, (self._policy.priority(heap[0][2]), *heap[0][1:]))
             changed.clear()
-            if not self._stands(head := heapq.heappop(heads)):
+            if not self._is_current(head := heapq.heappop(heads)):
                 continue
             item = self._items[key := head[2]]
             if self._in_use(item.value):
@@ -184,9 +179,9 @@ class BudgetedCache(Generic[K, V]):
             else:
                 self.pop(key)
                 evicted.append(item.value)
-            changed = {item.line, self._items.get(item.parent, item).line}  # type: ignore[arg-type]
+            changed = {item.queue, self._items.get(item.parent, item).queue}  # type: ignore[arg-type]
         for key in spared:
-            self._line_up(key)
+            self._enqueue(key)
         return evicted
 
     def _can_free(self, amount: int) -> bool:
@@ -196,15 +191,15 @@ class BudgetedCache(Generic[K, V]):
             amount -= 0 if self._in_use(item.value) else item.size
         return amount <= 0
 
-    def _line_up(self, key: K) -> None:
+    def _enqueue(self, key: K) -> None:
         if key in self._children:
             return
         item = self._items[key]
-        (item.line, place), item.ticket = self._policy.place(key), next(self._tickets)
-        heapq.heappush(line := self._lines[item.line], (place, item.ticket, key))
-        if len(line) > 2 * len(self._items):
-            line[:] = sorted(filter(self._stands, line))
+        (item.queue, order), item.ticket = self._policy.place(key), next(self._tickets)
+        heapq.heappush(heap := self._lines[item.queue], (order, item.ticket, key))
+        if len(heap) > 2 * len(self._items):
+            heap[:] = sorted(filter(self._is_current, heap))
 
-    def _stands(self, entry: tuple[Order, int, K]) -> bool:
+    def _is_current(self, entry: tuple[Order, int, K]) -> bool:
         _, ticket, key = entry
         return key in self._items and self._items[key].ticket == ticket and key not in self._children

@@ -1,4 +1,4 @@
-"""Predicting whether a request will get another turn."""
+"""What the learned policies estimate from recent traffic: gaps, reuse rates and the chance of a next turn."""
 
 import math
 import random
@@ -14,29 +14,37 @@ from numpy.typing import NDArray
 from torch import Tensor, nn, optim
 from torch.nn.functional import binary_cross_entropy, pad
 
-# The statistics that SAECache keeps up as it goes. Each leans to the recent.
-
 G = TypeVar("G", bound=Hashable)
+Features = NDArray[np.float32]
 
-_KEPT_A_GAP = 0.998
+_DECAY_PER_GAP = 0.998
 _PRIOR_GAPS = 8
 _SHORTEST_GAP_S = 0.1
 _MIN_SIGMA = 0.3
-_KEPT_A_ROUND = 0.95
+_DECAY_PER_ROUND = 0.95
 _PRIOR_BASE = 10
 _GAMMAS = [2 ** (step / 4) for step in range(-24, 13)]
+_FOLDED_STATE = 64
+_STATE_SCALE = 0.08
+"""Together with the weight decay, this keeps the network from memorising noise in the hidden state."""
+_WIDTH = 32
+_MAX_SAMPLES = 4096
+_BATCH = 128
+_LEARNING_RATE = 0.003
+_WEIGHT_DECAY = 0.3
+_SHARE_CONTINUED = 0.75
 
 
 class Gaps:
-    """A log-normal of the time from one turn to the next, fitted by maximum likelihood."""
+    """A log-normal distribution of the time between two turns, fitted online by maximum likelihood."""
 
     def __init__(self, mu: float, sigma: float) -> None:
         self.mu, self.sigma = mu, sigma
         self._weight = float(_PRIOR_GAPS)
 
     def add(self, seconds: float) -> None:
-        self._weight = self._weight * _KEPT_A_GAP + 1
-        share, error = 1 / self._weight, self._score(seconds) * self.sigma
+        self._weight = self._weight * _DECAY_PER_GAP + 1
+        share, error = 1 / self._weight, self._z_score(seconds) * self.sigma
         self.mu += share * error
         self.sigma = max(_MIN_SIGMA, math.sqrt((1 - share) * (self.sigma**2 + share * error**2)))
 
@@ -45,81 +53,68 @@ class Gaps:
         return math.exp(self.mu + self.sigma**2 / 2)
 
     def survival(self, seconds: float) -> float:
-        return math.erfc(self._score(seconds) / math.sqrt(2)) / 2
+        return math.erfc(self._z_score(seconds) / math.sqrt(2)) / 2
 
     def log_likelihood(self, seconds: float) -> float:
-        """Up to a term that is the same for any `Gaps`."""
-        return -(self._score(seconds) ** 2) / 2 - math.log(self.sigma)
+        """The log-likelihood of a gap, without a term that is the same for any `Gaps`."""
+        return -(self._z_score(seconds) ** 2) / 2 - math.log(self.sigma)
 
-    def _score(self, seconds: float) -> float:
+    def _z_score(self, seconds: float) -> float:
         return (math.log(max(seconds, _SHORTEST_GAP_S)) - self.mu) / self.sigma
 
 
 class Rates(Generic[G]):
-    """For each group, a moving average of events for each unit of its base."""
+    """A moving average for each group, of its `events` (such as hits) per unit of its `base`."""
 
     def __init__(self) -> None:
         self.events: dict[G, float] = defaultdict(float)
         self.base: dict[G, float] = defaultdict(float)
 
     def relative(self) -> dict[G, float]:
-        """Each group's rate over that of all together, near 1 where little is known. It ends a round."""
+        """End a round, and give each group's rate over the overall rate. With little data it is near 1."""
         events, base = sum(self.events.values()), sum(self.base.values())
         if not (events and base):
             return {}
         prior = _PRIOR_BASE * events / base
         rates = {
-            group: (self.events[group] + prior) / (own * events / base + prior)
-            for group, own in self.base.items()
+            group: (self.events[group] + prior) / (group_base * events / base + prior)
+            for group, group_base in self.base.items()
         }
         for sums in (self.events, self.base):
             for group in sums:
-                sums[group] *= _KEPT_A_ROUND
+                sums[group] *= _DECAY_PER_ROUND
         return rates
 
 
 def decay(place: float, gamma: float) -> float:
-    """`place` is an offset over the largest one."""
+    """The relative hit rate at `place`, which is a block's offset divided by the largest offset."""
     return 1 - place**gamma
 
 
 def fit_gamma(rates: Mapping[float, float]) -> float:
-    """The `decay` that is nearest to the hit rates at some places, as shares of the rate at place 0."""
+    """The gamma whose `decay` best fits these hit rates by place, relative to the rate at place 0."""
     if len(rates) < 2 or 0 not in rates:
         return 1.0
-    return min(_GAMMAS, key=lambda g: sum((decay(at, g) - r / rates[0]) ** 2 for at, r in rates.items()))
-
-
-# Predicting whether a request will get another turn.
-
-Features = NDArray[np.float32]
-
-_FOLDED_STATE = 64
-_STATE_SCALE = 0.08
-"""With the weight decay, it keeps the network from learning the state's noise by heart."""
-_WIDTH = 32
-_REMEMBERED = 4096
-_BATCH = 128
-_LEARNING_RATE = 0.003
-_WEIGHT_DECAY = 0.3
-_SHARE_CONTINUED = 0.75
+    return min(
+        _GAMMAS, key=lambda g: sum((decay(place, g) - r / rates[0]) ** 2 for place, r in rates.items())
+    )
 
 
 @dataclass(slots=True, eq=False)
 class ConversationTurn:
-    """A visit, as a part of its conversation."""
+    """One visit, seen as a turn of its conversation."""
 
     time: float
     number: int
     """Counted from 1 within its conversation."""
     length: int
-    """The blocks that a next turn would begin with."""
+    """How many blocks a next turn would begin with."""
     gaps: Gaps
     continued: bool = False
 
 
 def continues(turn: ConversationTurn, repeated: int, kind: str) -> bool:
-    """Whether a visit that repeats so many of a turn's blocks, the last of this kind, is its sequel.
+    """Whether a visit that repeats this many of a turn's blocks, the last of `kind`, is the next turn.
 
     It must repeat more than the system prompt or, where blocks have no types, most of the turn.
     """
@@ -128,7 +123,7 @@ def continues(turn: ConversationTurn, repeated: int, kind: str) -> bool:
 
 
 def describe(facts: Sequence[float], hidden: Tensor | None) -> Features:
-    """The predictor's input. A state of any size is folded to a fixed size and variance."""
+    """Build the predictor's input. A hidden state of any size is folded to a fixed size and variance."""
     features = np.zeros(len(facts) + _FOLDED_STATE, np.float32)
     features[: len(facts)] = facts
     if hidden is not None:
@@ -140,15 +135,15 @@ def describe(facts: Sequence[float], hidden: Tensor | None) -> Features:
 
 
 def usual_chance(number: int) -> float:
-    """Before anything is learned: the longer a conversation has gone on, the likelier it is to go on."""
+    """The prior chance of another turn: the longer a conversation is, the likelier it is to go on."""
     return number / (number + 2)
 
 
 class ContinuationPredictor:
-    """A three-layer perceptron, which learns a correction to `usual_chance`. It is deterministic."""
+    """A deterministic three-layer perceptron, which learns a correction to `usual_chance`."""
 
     def __init__(self, facts: int) -> None:
-        self._samples: deque[tuple[ConversationTurn, Features]] = deque(maxlen=_REMEMBERED)
+        self._samples: deque[tuple[ConversationTurn, Features]] = deque(maxlen=_MAX_SAMPLES)
         self._random = random.Random(0)
         draw = torch.Generator().manual_seed(0)
         with torch.inference_mode(False):
@@ -165,7 +160,7 @@ class ContinuationPredictor:
         )
 
     def chance(self, turn: ConversationTurn, features: Features) -> float:
-        """It keeps the turn, to learn from what becomes of it."""
+        """Predict the chance of another turn, and keep this turn as a training sample."""
         self._samples.append((turn, features))
         for weight, bias in self._views:  # For one row, NumPy's calls are several times quicker.
             features = np.maximum(total := weight @ features + bias, 0)
@@ -173,7 +168,10 @@ class ContinuationPredictor:
         return (1 + math.tanh((float(total[0]) + math.log(usual / (1 - usual))) / 2)) / 2
 
     def learn(self, now: float) -> None:
-        """One step. A turn with no sequel yet counts against itself only as far as one is overdue."""
+        """Take one training step.
+
+        A turn with no next turn yet counts as a negative example only to the extent that one is overdue.
+        """
         turns, features = zip(*self._random.choices(self._samples, k=_BATCH), strict=True)
         with torch.inference_mode(False), torch.enable_grad():
             due = torch.tensor([1.0 if t.continued else 1 - t.gaps.survival(now - t.time) for t in turns])

@@ -1,15 +1,15 @@
 """SAECache (Fang et al., arXiv 2605.18825).
 
 A block is in one of four queues: evict-first, structural, chat or agent. In the last three, its priority is
-queue weight * type weight * survival / idle time. That much is the paper's. These rules are ours:
+queue weight * type weight * survival / idle time. That much is the paper's. These rules are QCFuse's:
 
 - A structural block is one that two conversations share. Its survival is 1 - (offset / largest) ** gamma.
 - A turn is an agent's if it has tool output, or if its gap is likelier under the agents' log-normal. Survival
-  in both queues is a log-normal that is fitted to recent gaps, times the odds of a sequel.
-- Evict-first has generated and part-filled blocks, and turns whose chance of a sequel, over their stay, is
-  below that at which the best recent turns would have filled the cache.
-- A type's weight is its rate of reuse, and a queue's its hits for each block held, each over that of all.
-- The rule for what is a next turn, and the predictor of one, in `continuation.py`.
+  in both queues is a log-normal that is fitted to recent gaps, times the odds of a next turn.
+- Evict-first has generated and part-filled blocks, and turns of low worth. Worth is the chance of a next turn
+  per second in the cache. It is low if recent turns of higher worth would have filled the cache.
+- A type's weight is its rate of reuse, and a queue's is its hits per block, each relative to the average.
+- `predictor.py` decides what counts as a next turn, and predicts whether one will come.
 """
 
 import math
@@ -32,13 +32,13 @@ from qcfuse.cache.eviction.predictor import (
 
 LEARNED = ("predictor", "survival", "position", "types", "queues")
 
-_FIRST, _STRUCTURAL = "evict-first", "structural"
+_EVICT_FIRST, _STRUCTURAL = "evict-first", "structural"
 _FACTS = 5 + len(KINDS)
-_VISITS_A_STEP = 8
-_VISITS_A_ROUND = 32
+_VISITS_PER_STEP = 8
+_VISITS_PER_ROUND = 32
 _VISITS_WEIGHED = 1024
 _STAY_IN_GAPS = 1.5
-"""How long a block must be able to stay, in median gaps, to be worth a place."""
+"""How long a block must be able to stay in the cache, in median gaps, to be worth caching."""
 _MIN_AGE_S = 1e-3
 
 
@@ -46,7 +46,7 @@ class _Block(NamedTuple):
     queue: str
     kind: str
     grade: int
-    """Structural: its offset, down to a power of 2. Else: its turn's odds of a sequel, in half octaves."""
+    """If structural, its offset rounded down to a power of 2. Otherwise 2 log2(odds of a next turn)."""
     tick: int
     turn: ConversationTurn
 
@@ -58,10 +58,7 @@ class _Bid(NamedTuple):
 
 
 class SAECache(Policy):
-    """A block's priority is queue weight x type weight x survival / age, once evict-first is empty.
-
-    For chat and agent blocks we scale the survival by the odds that there is a next turn at all.
-    """
+    """Evicts from the evict-first queue, and then by the priority that the module's docstring gives."""
 
     def __init__(self, without: Collection[str] = ()) -> None:
         """The parts of `LEARNED` that are in `without` keep their starting values."""
@@ -70,7 +67,7 @@ class SAECache(Policy):
         self.gamma = 1.0
         self.type_weights: dict[str, float] = {}
         self.queue_weights: dict[str, float] = {}
-        self._least_worth = 0.0
+        self._min_worth = 0.0
         self._predictor = ContinuationPredictor(_FACTS)
         self._by_type, self._by_queue, self._by_offset = Rates[str](), Rates[str](), Rates[int]()
         self._blocks = History[_Block]()
@@ -92,7 +89,7 @@ class SAECache(Policy):
             if offset < shared:
                 block = _Block(_STRUCTURAL, kind, 1 << offset.bit_length() >> 1, self._tick, turn)
             else:
-                block = _Block(queue if offset < turn.length else _FIRST, kind, grade, self._tick, turn)
+                block = _Block(queue if offset < turn.length else _EVICT_FIRST, kind, grade, self._tick, turn)
             self._blocks.note(key, block)
             if key in self._held:
                 self._sizes[self._held[key]] -= 1
@@ -101,13 +98,13 @@ class SAECache(Policy):
 
     def place(self, key: Key) -> tuple[Hashable, Order]:
         block = self._blocks.get(key)
-        if block is None or block.queue == _FIRST:
-            return _FIRST, (block.tick if block else 0,)
+        if block is None or block.queue == _EVICT_FIRST:
+            return _EVICT_FIRST, (block.tick if block else 0,)
         return block[:3], (block.tick,)
 
     def priority(self, key: Key) -> Order:
         block = self._blocks.get(key)
-        if block is None or block.queue == _FIRST:
+        if block is None or block.queue == _EVICT_FIRST:
             return -1, block.tick if block else 0
         age = max(self._now - block.turn.time, _MIN_AGE_S)
         if gaps := self.gaps.get(block.queue):
@@ -119,7 +116,7 @@ class SAECache(Policy):
 
     def stored(self, key: Key) -> None:
         block = self._blocks.get(key)
-        self._held[key] = group = (block.queue, block.grade) if block else (_FIRST, 0)
+        self._held[key] = group = (block.queue, block.grade) if block else (_EVICT_FIRST, 0)
         self._sizes[group] += 1
 
     def dropped(self, key: Key) -> None:
@@ -134,7 +131,7 @@ class SAECache(Policy):
                 break
             known.append(block)
             self._by_type.events[block.kind] += 1
-            if block.queue != _FIRST and key in self._held:
+            if block.queue != _EVICT_FIRST and key in self._held:
                 self._by_queue.events[block.queue] += 1
                 if block.queue == _STRUCTURAL:
                     self._by_offset.events[block.grade] += 1
@@ -149,7 +146,7 @@ class SAECache(Policy):
     def _turn(
         self, visit: Visit, previous: ConversationTurn | None, known: int, shared: int
     ) -> tuple[ConversationTurn, str, int]:
-        """The visit as a turn of its conversation, and the queue and grade of that one's own blocks."""
+        """Record the visit as a turn, and choose the queue and grade of the blocks that it does not share."""
         gap = self._now - previous.time if previous else 0.0
         queue = "agent" if "tool" in visit.kinds else "chat"
         if previous and queue == "chat":
@@ -161,7 +158,7 @@ class SAECache(Policy):
         number, length = previous.number + 1 if previous else 1, max(known, visit.prefilled)
         turn = ConversationTurn(self._now, number, length, self.gaps[queue])
         if length == shared:
-            return turn, _FIRST, 0
+            return turn, _EVICT_FIRST, 0
         chance = usual_chance(number)
         if "predictor" in self._learns:
             facts = [math.log1p(count) / 2 for count in (number - 1, gap, length, length - known, shared)]
@@ -170,30 +167,30 @@ class SAECache(Policy):
         stay = _STAY_IN_GAPS * math.exp(turn.gaps.mu)
         self._bids.append(bid := _Bid(chance / stay, (length - shared) * stay, self._now))
         grade = round(2 * math.log2((chance + 0.01) / (1.01 - chance)))
-        return turn, queue if bid.worth >= self._least_worth else _FIRST, grade
+        return turn, queue if bid.worth >= self._min_worth else _EVICT_FIRST, grade
 
     def _learn(self) -> None:
         self._visits += 1
-        if self._visits % _VISITS_A_STEP == 0 and self._bids and "predictor" in self._learns:
+        if self._visits % _VISITS_PER_STEP == 0 and self._bids and "predictor" in self._learns:
             self._predictor.learn(self._now)
-        if self._visits % _VISITS_A_ROUND:
+        if self._visits % _VISITS_PER_ROUND:
             return
         for (queue, grade), size in self._sizes.items():
-            if queue != _FIRST:
+            if queue != _EVICT_FIRST:
                 self._by_queue.base[queue] += size
             if queue == _STRUCTURAL:
                 self._by_offset.base[grade] += size
-        self._least_worth = self._cut_off()
+        self._min_worth = self._worth_threshold()
         if "types" in self._learns:
             self.type_weights = {kind: min(max(r, 0.1), 5) for kind, r in self._by_type.relative().items()}
         if "queues" in self._learns:
             self.queue_weights = {name: min(max(r, 0.1), 3) for name, r in self._by_queue.relative().items()}
         if "position" in self._learns:
             rates = self._by_offset.relative()
-            self.gamma = fit_gamma({at / self._largest_offset: rate for at, rate in rates.items()})
+            self.gamma = fit_gamma({offset / self._largest_offset: rate for offset, rate in rates.items()})
 
-    def _cut_off(self) -> float:
-        """The worth at which the best of the recent turns would have filled the cache."""
+    def _worth_threshold(self) -> float:
+        """The worth above which the recent turns would just have filled the cache."""
         if self._bids and self._now > self._bids[0].time:
             room = self._capacity * (self._now - self._bids[0].time)
             for bid in sorted(self._bids, reverse=True):

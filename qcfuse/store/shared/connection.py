@@ -1,4 +1,4 @@
-"""The connection to a shared store. One that is down or slow is left alone until it is well again."""
+"""The connection to the shared store, with a circuit breaker for a server that is down or slow."""
 
 import logging
 import threading
@@ -28,15 +28,16 @@ _CHECKSUM_BYTES = 8
 
 
 class Unavailable(OSError):
-    """The log has said why."""
+    """The shared store cannot serve this call. The cause has been logged already."""
 
 
 def seal(key: str, value: bytes) -> bytes:
+    """Append a checksum, seeded with the key, to a value."""
     return value + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key.encode()))
 
 
 def unseal(key: str, saved: bytes | None) -> bytes | None:
-    """None if it is absent or damaged."""
+    """Check and strip the checksum that `seal` added. Returns None if the value is absent or corrupt."""
     if saved is not None and seal(key, value := saved[:-_CHECKSUM_BYTES]) == saved:
         return value
     if saved is not None:
@@ -45,23 +46,20 @@ def unseal(key: str, saved: bytes | None) -> bytes | None:
 
 
 def keys_after(client: Any, start: str) -> list[str]:
-    """What follows `start` in each key that has it."""
+    """List the keys that begin with `start`, without that prefix."""
     return [key.decode(errors="replace")[len(start) :] for key in client.scan_iter(f"{start}*", 5000)]
 
 
 def entries_of(client: Any, passage_ids: Collection[str]) -> list[str]:
-    """It looks at every key, since the store might evict any list that we kept."""
-    return (
-        [name for name in keys_after(client, KV) if name.partition("-")[0] in passage_ids]
-        if passage_ids
-        else []
-    )
+    """List these passages' KV entries. It scans every key, since Redis might evict a list of them."""
+    names = keys_after(client, KV) if passage_ids else []
+    return [name for name in names if name.partition("-")[0] in passage_ids]
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """That of Redis, and that of Mooncake or nothing."""
-    ours, mark, theirs = url.partition(",mooncake://")
-    return ours, mark[1:] + theirs
+    """Split a shared store's URL into that of Redis and that of Mooncake, which may be empty."""
+    redis_url, separator, rest = url.partition(",mooncake://")
+    return redis_url, separator[1:] + rest
 
 
 def _client(url: str, timeout_s: float) -> Any:
@@ -80,14 +78,14 @@ def _client(url: str, timeout_s: float) -> Any:
 
 
 class Connection:
-    """Safe to share between threads."""
+    """A thread-safe Redis client. After a failure it refuses calls until a background ping is fast."""
 
     def __init__(self, url: str) -> None:
         self._reader, self._writer = _client(url, _READ_S), _client(url, _WRITE_S)
         self._lock, self._is_up, self._slow_calls = threading.Lock(), True, 0
 
     def run(self, work: Callable[[Any], T], *, bulky: bool = False) -> T:
-        """A `bulky` write may take longer. Raises `Unavailable`."""
+        """Call `work` with a client, or raise `Unavailable`. A `bulky` write gets a longer timeout."""
         if not self._is_up:
             raise Unavailable("the shared store is unavailable")
         try:
@@ -97,7 +95,7 @@ class Connection:
             raise Unavailable(f"the shared store failed: {error}") from error
 
     def ask(self, work: Callable[[Any], T]) -> T:
-        """For one short exchange that a request waits for."""
+        """Run a short call that a request waits for. Too many slow ones in a row trip the breaker."""
         started, result = monotonic(), self.run(work)
         self._slow_calls = self._slow_calls + 1 if monotonic() - started > _SLOW_S else 0
         if self._slow_calls >= _MAX_SLOW_CALLS:
@@ -127,6 +125,6 @@ def repeat(method: Callable[[], Callable[[], bool] | None], pause_s: float) -> N
     """Call a weakly held method now and then, until it returns true or its object has gone."""
     while True:
         sleep(pause_s)
-        if (own := method()) is None or own():
+        if (bound := method()) is None or bound():
             return
-        del own
+        del bound

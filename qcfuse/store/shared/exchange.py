@@ -1,9 +1,9 @@
-"""Sharing learned passages and removals. An exchange merges a replica's state with the server's.
+"""Shares learned passages and removals. An exchange merges a replica's state with the server's.
 
-Each side has a version vector of the forgettings that it knows, and learned passages that are clear of them
-all. A passage that only one side has may hold the text of a forgetting that only the other side knows, and is
-then dropped. No order of merges can bring text back, so the server may lose or roll back anything.
-While the two vectors are the same, the log tells what is new, and nothing else need be compared.
+Each side has a version vector of the removals that it knows, and learned passages that are clear of them all.
+A passage that only one side has may hold the text of a removal that only the other side knows, and is then
+dropped. No order of merges can bring text back, so the server may lose or roll back anything. While the two
+vectors are the same, the log tells what is new, and nothing else need be compared.
 """
 
 import logging
@@ -34,33 +34,32 @@ _ENTRIES_FREED = 8
 def _merge(
     ours: Changes, learned: dict[str, PassageRecord], theirs: Changes, shared: set[str], vector: Vector
 ) -> None:
-    """Amend what each side is to take, given all that is `learned` here, and what the server has."""
+    """Amend the changes to send (`ours`) and to take in (`theirs`) by comparing both sides in full.
 
-    def clear(
+    `learned` has all the local passages. `shared` and `vector` are the server's passage ids and vector.
+    """
+
+    def clear_of(
         known: dict[str, PassageRecord], tenants: dict[bytes, bytes], unknown: Vector
     ) -> dict[str, PassageRecord]:
-        forgot = tenants_of(unknown)
+        affected = tenants_of(unknown)
         return {
-            passage_id: own
-            for passage_id, own in known.items()
-            if (passage_id in learned and passage_id in shared) or not concerns(forgot, tenants[own.scope])
+            id_: record
+            for id_, record in known.items()
+            if (id_ in learned and id_ in shared) or not concerns(affected, tenants[record.scope])
         }
 
-    theirs.vector, only_ours = beyond(vector, ours.vector), beyond(ours.vector, vector)
-    kept = clear(learned, ours.tenants, theirs.vector)
-    theirs.known = clear(theirs.known, theirs.tenants, only_ours)
+    theirs.vector, only_local = beyond(vector, ours.vector), beyond(ours.vector, vector)
+    kept = clear_of(learned, ours.tenants, theirs.vector)
+    theirs.known = clear_of(theirs.known, theirs.tenants, only_local)
     theirs.dropped = learned.keys() - kept.keys()
-    ours.dropped = shared - learned.keys() - theirs.known.keys() if only_ours else set()
-    ours.known = {
-        passage_id: own
-        for passage_id, own in kept.items()
-        if passage_id in ours.known or passage_id not in shared
-    }
-    ours.vector = vector | only_ours if only_ours else {}
+    ours.dropped = shared - learned.keys() - theirs.known.keys() if only_local else set()
+    ours.known = {id_: record for id_, record in kept.items() if id_ in ours.known or id_ not in shared}
+    ours.vector = vector | only_local if only_local else {}
 
 
 class Exchange:
-    """Safe to share between threads. It keeps its place in the index, so any process may do the work."""
+    """Syncs an index with the server, thread-safely. Progress is in the index, so any process may sync."""
 
     def __init__(
         self,
@@ -82,16 +81,16 @@ class Exchange:
         self._used.update(passage_ids)
 
     def catch_up(self) -> None:
-        """Exchange, if the log has news. That is one short question to the shared store."""
+        """Exchange if the shared log has new entries. Finding that out takes one short call."""
         with suppress(Unavailable):
             if self._connection.ask(redis_state.end_of_log) != self._index.read(local_state.place_of):
                 self.run()
 
     def run(self) -> None:
-        """What cannot be shared now waits in the index."""
+        """Exchange now. Changes that cannot be shared stay in the index for the next time."""
         try:
             with suppress(Unavailable), self._index.sharing():
-                self._connection.run(self._try_until_alone)
+                self._connection.run(self._exchange_with_retries)
         except (StoreError, OSError) as error:
             log.warning("Learned passages and removals were not shared. %s", error)
 
@@ -100,27 +99,27 @@ class Exchange:
         self._round(is_last=True)
 
     def _round(self, *, is_last: bool = False) -> bool:
-        with self._round_lock, suppress(StoreError):  # The next request meets it, and says so.
+        with self._round_lock, suppress(StoreError):  # The next request will report the error.
             if not self._closed:
                 self._closed = is_last
                 is_due = self._used or not self._index.read(local_state.is_all_shared)
                 self.run() if is_due else self.catch_up()
         return self._closed
 
-    def _try_until_alone(self, client: Any) -> None:
+    def _exchange_with_retries(self, client: Any) -> None:
         redis_state.clear_damage(client)
         for _ in range(_TRIES):
             try:
                 with suppress(redis.WatchError), client.pipeline() as transaction:
                     if self._exchange(client, transaction):
                         return
-            except redis.OutOfMemoryError:  # KV must not keep a removal from the other replicas.
+            except redis.OutOfMemoryError:  # Evict KV, so that a full server cannot block a removal.
                 if not (names := keys_after(client, KV)[:_ENTRIES_FREED]):
                     raise
                 client.delete(*(KV + name for name in names))
 
     def _exchange(self, client: Any, transaction: Any) -> bool:
-        """False if a forgetting came in between, here or on the server."""
+        """Try one exchange. Returns False if a removal came in between, here or on the server."""
         used = self._used.copy()
         news = News.read(client, self._index.read(local_state.place_of) or Place())
         ours, sent, learned = self._index.write(
@@ -133,23 +132,21 @@ class Exchange:
         )
         wanted = shared if news.is_lost else (shared - (learned or {}).keys()) | news.known
         tombstones = redis_state.tombstones(client) if news.is_lost else news.tombstones
-        # Only now, after the long reads, or a busy log would never leave it alone for long enough.
+        # Watch only after the long reads, or on a busy log the transaction would never succeed.
         transaction.watch(redis_state.LOG)
         late = News.read(client, news.end)
         if late.end != news.end and (late.is_lost or late.checksum != news.checksum):
             return False
         theirs = redis_state.passages(client, wanted | late.known if self._ttl or ours.vector else ())
         theirs.tombstones = redis_state.latest(tombstones, late.tombstones)
-        removed = {
-            passage_id for passage_id, at in ours.tombstones.items() if at > tombstones.get(passage_id, 0)
-        }
+        removed = {id_ for id_, when in ours.tombstones.items() if when > tombstones.get(id_, 0)}
         ours.tombstones = {passage_id: ours.tombstones[passage_id] for passage_id in removed}
         if learned is not None:
             _merge(ours, learned, theirs, shared | late.known, vector)
         end, checksum = late.end, sent.checksum if learned is None else checksum_of(ours.vector or vector)
         if ours.known or ours.tombstones or ours.vector or checksum != news.checksum:
             end = redis_state.publish(client, transaction, ours, checksum, end, self._ttl)
-        gone = {o for o in removed - theirs.known.keys() if not self._index.texts([o])} | ours.dropped
+        gone = {id_ for id_ in removed - theirs.known.keys() if not self._index.texts([id_])} | ours.dropped
         if names := entries_of(client, gone):
             client.delete(*(KV + name for name in names))
         theirs.known = theirs.known if self._ttl else {}

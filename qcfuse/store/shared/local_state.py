@@ -1,4 +1,4 @@
-"""The index's side of sharing: what has changed here since the last exchange, and taking in the others'."""
+"""The replica's side of an exchange: finding local changes (`ours`), and applying the server's (`theirs`)."""
 
 import secrets
 from collections.abc import Collection
@@ -26,15 +26,15 @@ class Place(NamedTuple):
 
     position: int = 0
     seal: int = 0
-    """Tells it from another entry that took its position after the log was lost."""
+    """The entry's checksum, which tells it from one that took its position after the log was lost."""
 
 
 class Progress(NamedTuple):
+    """How far an index has got: its last passage's number, its tombstone count and its vector's checksum."""
+
     number: int
-    """Of the last passage."""
     tombstones: int
     checksum: int
-    """Of the version vector."""
 
 
 @dataclass
@@ -42,11 +42,11 @@ class Changes:
     """What one side is to take from the other."""
 
     known: dict[str, PassageRecord] = field(default_factory=dict)
-    """By their owners: learned passages that are new, or have been used."""
+    """The learned passages that are new or have been used, by passage id."""
     tenants: dict[bytes, bytes] = field(default_factory=dict)
-    """By those passages' scopes."""
+    """The tenant key for each of those passages' scopes."""
     dropped: set[str] = field(default_factory=set)
-    """Learned passages that are not clear of the `vector`."""
+    """The learned passages that may hold the text of a removal in `vector`."""
     tombstones: Tombstones = field(default_factory=dict)
     vector: Vector = field(default_factory=dict)
 
@@ -55,7 +55,7 @@ class Snapshot(NamedTuple):
     unshared: Changes
     progress: Progress
     learned: dict[str, PassageRecord] | None
-    """All of them, where a list of changes will not do. `unshared` then has the whole vector."""
+    """All learned passages, if a full comparison is needed. `unshared` then has the whole vector."""
 
 
 def is_shared(rows: PassageTables) -> bool:
@@ -63,10 +63,10 @@ def is_shared(rows: PassageTables) -> bool:
 
 
 def join(rows: PassageTables) -> None:
-    """What a store removed before it first shared anything is its own affair."""
+    """Mark the index as shared. The removals from before it first shared anything are not passed on."""
     if rows.tables.get("counters", _CHECKSUM) is not None:
         return
-    if is_shared(rows):  # It shared before stores had a vector, so it may have forgotten anything.
+    if is_shared(rows):  # It was shared by a release without vectors, so it may have removed anything.
         passage_tables.record_shared_removal(rows, ANY_TENANT, secrets.token_bytes(8), ())
         passage_tables.add_tombstones(
             rows, dict.fromkeys(passage_tables.since(rows, rows.counter(_REMOVALS)).passage_ids, 1)
@@ -89,52 +89,49 @@ def has_unshared_removals(rows: PassageTables) -> bool:
 def snapshot(
     rows: PassageTables, used: Collection[str], their_checksum: int | None, *, is_lost: bool
 ) -> Snapshot:
-    """If its place in the log `is_lost`, so may be all that it has shared."""
+    """Gather the changes to send. If the place in the log `is_lost`, the server may need everything."""
     join(rows)
     progress, shared = _progress(rows), _shared(rows)
-    numbers = [
-        *rows.learned_after(shared.number),
-        *(n for passage_id in used for n in rows.numbers_of(passage_id)),
-    ]
+    numbers = [*rows.learned_after(shared.number), *(n for id_ in used for n in rows.numbers_of(id_))]
     unshared = Changes(
-        {known.passage_id: known for known in map(rows.get, numbers) if known.learned},
+        {record.passage_id: record for record in map(rows.get, numbers) if record.learned},
         tombstones=passage_tables.tombstones(rows, 0 if is_lost else shared.tombstones),
     )
     learned = None
     if is_lost or progress.checksum != their_checksum:
-        learned = {known.passage_id: known for known in map(rows.get, rows.learned_after(0))}
+        learned = {record.passage_id: record for record in map(rows.get, rows.learned_after(0))}
         unshared.vector = passage_tables.vector(rows)
-    scopes = {known.scope for known in (learned or unshared.known).values()}
+    scopes = {record.scope for record in (learned or unshared.known).values()}
     unshared.tenants = {scope: rows.tenant_of(scope) for scope in scopes}
     return Snapshot(unshared, progress, learned)
 
 
 def doomed(rows: PassageTables, theirs: Changes) -> set[str]:
-    """The owners of which taking these in would leave nothing."""
-    buried = {
+    """The ids of the passages that `take_in` would remove entirely, so that their KV can go first."""
+    removed = {
         passage_id
-        for passage_id, at in _new_tombstones(rows, theirs).items()
-        if all(_is_buried(rows, number, at) for number in rows.numbers_of(passage_id))
+        for passage_id, when in _new_tombstones(rows, theirs).items()
+        if all(_tombstone_applies(rows, number, when) for number in rows.numbers_of(passage_id))
     }
-    return theirs.dropped | (buried - theirs.known.keys())
+    return theirs.dropped | (removed - theirs.known.keys())
 
 
 def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) -> bool:
-    """False, and nothing is taken, if text has been forgotten here since `sent`: that could not look into it.
+    """Apply the server's changes. Local changes since `sent` are left for the next exchange.
 
-    What else another thread or process has changed since then is left for the next exchange.
+    If one of those is a removal, it has not searched `theirs`, so this applies nothing and returns False.
     """
     if (before := _progress(rows)).checksum != sent.checksum:
         return False
     tenants, tombstones = tenants_of(theirs.vector), _new_tombstones(rows, theirs)
     late = map(rows.get, rows.learned_after(sent.number))
     dropped = theirs.dropped | {
-        own.passage_id for own in late if concerns(tenants, rows.tenant_of(own.scope))
+        record.passage_id for record in late if concerns(tenants, rows.tenant_of(record.scope))
     }
     rows.remove_passages(dropped)
-    for passage_id, at in tombstones.items():
+    for passage_id, when in tombstones.items():
         for number in rows.numbers_of(passage_id):
-            if _is_buried(rows, number, at):
+            if _tombstone_applies(rows, number, when):
                 rows.remove(number)
     passage_tables.log_removed(rows, {*dropped, *tombstones})
     passage_tables.add_tombstones(rows, tombstones)
@@ -143,10 +140,11 @@ def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) 
         passage_tables.begin_epoch(rows, tenant)
     for scope, tenant in theirs.tenants.items():
         rows.set_tenant(scope, tenant)
-    for known in theirs.known.values():
-        rows.add(known)
+    for incoming in theirs.known.values():
+        rows.add(incoming)
         rows.touch(
-            [n for n in rows.numbers_of(known.passage_id) if rows.get(n).used < known.used], known.used
+            [n for n in rows.numbers_of(incoming.passage_id) if rows.get(n).used < incoming.used],
+            incoming.used,
         )
     trim(rows)
     after = _progress(rows)
@@ -158,15 +156,18 @@ def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) 
 
 def _new_tombstones(rows: PassageTables, theirs: Changes) -> Tombstones:
     return {
-        passage_id: at
-        for passage_id, at in theirs.tombstones.items()
-        if at > passage_tables.removed_at(rows, passage_id)
+        id_: when for id_, when in theirs.tombstones.items() if when > passage_tables.removed_at(rows, id_)
     }
 
 
-def _is_buried(rows: PassageTables, number: bytes, at: int) -> bool:
-    """The vector decides about a learned passage, and this store's catalogue about a document's."""
-    return not rows.get(number).learned and not rows.is_document(number) and rows.precomputed_at(number) <= at
+def _tombstone_applies(rows: PassageTables, number: bytes, when: int) -> bool:
+    """Whether a tombstone of this time removes the passage, which it does only to a precomputed one.
+
+    The version vector decides about a learned passage, and this store's catalogue about a document's.
+    """
+    return (
+        not rows.get(number).learned and not rows.is_document(number) and rows.precomputed_at(number) <= when
+    )
 
 
 def _progress(rows: PassageTables) -> Progress:

@@ -1,4 +1,4 @@
-"""The server's side of sharing: the keys that hold learned passages and removals, and the log of changes."""
+"""The server's side of an exchange: the Redis keys for learned passages, removals and the log of changes."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _MAX_LOGGED = 10_000
 
 
 def _place(entries: Sequence[Any]) -> Place:
-    """Of the last of these."""
+    """The place of the last of these log entries."""
     if not entries:
         return Place()
     name, fields = entries[-1]
@@ -30,7 +30,7 @@ def _place(entries: Sequence[Any]) -> Place:
 
 
 def end_of_log(client: Any) -> Place | None:
-    """None if its key holds something else."""
+    """The place of the log's last entry, or None if its key holds another type of value."""
     (entries,) = client.pipeline(False).xrevrange(LOG, count=1).execute(raise_on_error=False)
     if isinstance(entries, Exception) and "WRONGTYPE" not in str(entries):
         raise entries
@@ -38,7 +38,7 @@ def end_of_log(client: Any) -> Place | None:
 
 
 def clear_damage(client: Any) -> None:
-    """The log goes too, so that every replica sends what it has again."""
+    """Delete keys of the wrong type, and the log with them, so that every replica sends its state again."""
     pipeline = client.pipeline(False)
     for key in _TYPES:
         pipeline.type(key)
@@ -50,13 +50,13 @@ def clear_damage(client: Any) -> None:
 
 @dataclass
 class News:
-    """What the log says beyond a place."""
+    """The changes that the shared log holds after some place."""
 
     end: Place
     is_lost: bool
-    """Whether the log does not lead from that place to its end. It then tells nothing but its `checksum`."""
+    """Whether the log fails to lead from that place to its end. Only `checksum` is then of use."""
     checksum: int | None = None
-    """Of the server's vector."""
+    """The checksum of the server's version vector."""
     known: set[str] = field(default_factory=set)
     tombstones: Tombstones = field(default_factory=dict)
 
@@ -66,20 +66,20 @@ class News:
         if is_lost := not entries or _place(entries[:1]) != since:
             entries = client.xrevrange(LOG, count=1)
         news = cls(_place(entries), is_lost)
-        for at, (_, fields) in enumerate(entries):
+        for index, (_, fields) in enumerate(entries):
             if (saved := unseal(LOG, fields.get(_FIELD))) is None:
                 news.is_lost, news.checksum = True, None
                 continue
             known, tombstones, news.checksum, _ = json.loads(saved)
-            if at:
+            if index:
                 news.known.update(known)
                 news.tombstones = latest(news.tombstones, tombstones)
         return news
 
 
 def latest(ours: Tombstones, theirs: Tombstones) -> Tombstones:
-    """It changes `ours`."""
-    ours.update((passage_id, at) for passage_id, at in theirs.items() if at > ours.get(passage_id, 0))
+    """Merge `theirs` into `ours` in place, keeping the later time for each passage."""
+    ours.update((id_, when) for id_, when in theirs.items() if when > ours.get(id_, 0))
     return ours
 
 
@@ -89,46 +89,44 @@ def passage_ids(client: Any) -> set[str]:
 
 def vector(client: Any) -> Vector:
     saved = json.loads(unseal(_VECTOR, client.get(_VECTOR)) or b"{}")
-    return {bytes.fromhex(key): at for key, at in saved.items()}
+    return {bytes.fromhex(key): when for key, when in saved.items()}
 
 
 def tombstones(client: Any) -> Tombstones:
     saved = client.zrange(_TOMBSTONES, 0, -1, withscores=True)
-    return {passage_id.hex(): int(at) for member, at in saved if (passage_id := unseal(_TOMBSTONES, member))}
+    return {raw_id.hex(): int(when) for member, when in saved if (raw_id := unseal(_TOMBSTONES, member))}
 
 
 def passages(client: Any, wanted: Collection[str]) -> Changes:
-    """Those that are there and sound, with their tenants."""
+    """Fetch the wanted passages that are present and valid, with their tenants."""
     found, keys = Changes(), [_KNOWN + passage_id for passage_id in wanted]
     for saved in filter(None, map(unseal, keys, client.mget(keys) if keys else ())):
-        known = PassageRecord.of_row(saved[8:], int.from_bytes(saved[:8], "big") / 1000)
-        found.known[known.passage_id] = known
-    if scopes := list({known.scope for known in found.known.values()}):
+        record = PassageRecord.of_row(saved[8:], int.from_bytes(saved[:8], "big") / 1000)
+        found.known[record.passage_id] = record
+    if scopes := list({record.scope for record in found.known.values()}):
         for scope, saved in zip(scopes, client.hmget(_TENANTS, scopes), strict=True):
             found.tenants[scope] = unseal(_TENANTS + scope.hex(), saved) or ANY_TENANT
     return found
 
 
 def publish(client: Any, transaction: Any, ours: Changes, checksum: int, end: Place, ttl: int) -> Place:
-    """`transaction` watches the log. A vector among `ours` is the whole of it."""
-    if ours.dropped:  # First, and by itself: a full store takes nothing else.
+    """Send `ours` in `transaction`, which watches the log. Any vector in it replaces the server's."""
+    if ours.dropped:  # Delete first, outside the transaction: a full server accepts nothing else.
         client.delete(*(_KNOWN + passage_id for passage_id in ours.dropped))
     transaction.multi()
-    for passage_id, known in ours.known.items():
-        used = known.used or time.time()
+    for passage_id, record in ours.known.items():
+        used = record.used or time.time()
         if (left_ms := round(1000 * (used + ttl - time.time()))) > 0:
-            row = round(1000 * used).to_bytes(8, "big") + known.row()
+            row = round(1000 * used).to_bytes(8, "big") + record.row()
             transaction.set(_KNOWN + passage_id, seal(_KNOWN + passage_id, row), px=left_ms)
-    for scope in {known.scope for known in ours.known.values()}:
+    for scope in {record.scope for record in ours.known.values()}:
         if (tenant := ours.tenants[scope]) != ANY_TENANT:
             transaction.hset(_TENANTS, scope, seal(_TENANTS + scope.hex(), tenant))
     if ours.vector:
-        text = json.dumps({key.hex(): at for key, at in ours.vector.items()})
+        text = json.dumps({key.hex(): when for key, when in ours.vector.items()})
         transaction.set(_VECTOR, seal(_VECTOR, text.encode()))
     if ours.tombstones:
-        members = {
-            seal(_TOMBSTONES, bytes.fromhex(passage_id)): at for passage_id, at in ours.tombstones.items()
-        }
+        members = {seal(_TOMBSTONES, bytes.fromhex(id_)): when for id_, when in ours.tombstones.items()}
         transaction.zadd(_TOMBSTONES, members, gt=True).zremrangebyrank(_TOMBSTONES, 0, -MAX_TOMBSTONES - 1)
     entry = seal(LOG, json.dumps([[*ours.known], ours.tombstones, checksum, secrets.token_hex(8)]).encode())
     transaction.xadd(LOG, {_FIELD: entry}, f"{end.position + 1}-0", maxlen=_MAX_LOGGED)
