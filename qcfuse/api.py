@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The Python API: `QCFuse` checks each call's arguments and hands the work to a `Runtime`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,10 +20,10 @@ from qcfuse.utils.trace import Trace
 
 
 class QCFuse:
-    """A model, and a store of documents with their KV. Safe to call from several threads.
+    """A model, and a store of documents with their cached KV. It is thread-safe.
 
-    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction`, `learned_ttl` and `embedder`:
-    one that is left out keeps its last value there. A budget is in bytes, or a size such as "2GB".
+    The store remembers `model`, `dtype`, `kv_dtype`, the budgets, `eviction`, `learned_ttl` and `embedder`,
+    so one that you leave out keeps its last value. A budget is a number of bytes, or a size such as "2GB".
     """
 
     def __init__(
@@ -50,13 +50,13 @@ class QCFuse:
         folder = StoreFolder(store)
         settings = folder.settings.overridden(**Settings.among(locals()))
         choice = EngineChoice(engine, sglang_url, sglang_args)
-        self._open: Runtime | None = Runtime.open(folder, settings, choice, device, embedder)
-        self._open.announce()
+        self._open_runtime: Runtime | None = Runtime.open(folder, settings, choice, device, embedder)
+        self._open_runtime.announce()
 
     def add(
         self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False
     ) -> IndexReport:
-        """Index files and folders, doing only what has changed since they were last added."""
+        """Index files and folders. Files that have not changed since the last `add` are not indexed again."""
         roots = absolute_paths(paths, must_exist=True)
         return self._runtime.add(roots, check_tenant(tenant), precompute=precompute, progress=progress)
 
@@ -92,14 +92,14 @@ class QCFuse:
         min_score: float | None = None,
         tenant: str | None = None,
     ) -> list[Source]:
-        """The chunks that `ask` would retrieve, best first."""
+        """Return the chunks that `ask` would retrieve, best first."""
         checked = Query.of(query, top_k=top_k, filter=filter, min_score=min_score, tenant=tenant)
         sources = self._runtime.search(checked)
         warn_of_outdated(self._runtime.corpus.catalogue, checked.tenant, sources)
         return sources
 
     def ask(self, question: Question, **options: Any) -> Answer:
-        """Answer a question, or the last of a list of chat messages. docs/python.md lists the options."""
+        """Answer a question, given as a string or as chat messages. docs/python.md lists the options."""
         return self._generate(question, options).finish()
 
     def stream(self, question: Question, **options: Any) -> Stream:
@@ -107,18 +107,18 @@ class QCFuse:
         return Stream(self._generate(question, options))
 
     def score(self, question: Question, answer: str, **options: Any) -> Score:
-        """The log-probability of each token of `answer`, as a reply to the question, with `ask`'s options."""
+        """Return the log-probability of each token of `answer` as the reply. It takes `ask`'s options."""
         if not (tokens := self._runtime.prompts.text_tokens(check_text(answer, "The answer"))):
             raise RequestError("The answer is empty. Give the text to score.")
         generation = self._generate(question, options | {"max_tokens": 1}, tokens)
-        asked = generation.finish()
+        result = generation.finish()
         assert generation.scored is not None
         logprobs = generation.scored[range(len(tokens)), list(tokens)].tolist()
-        return Score(list(tokens), logprobs, asked.sources, asked.stats)
+        return Score(list(tokens), logprobs, result.sources, result.stats)
 
     def close(self) -> None:
         """Release the model and the store."""
-        runtime, self._open = self._open, None
+        runtime, self._open_runtime = self._open_runtime, None
         if runtime:
             runtime.close()
 
@@ -141,6 +141,6 @@ class QCFuse:
 
     @property
     def _runtime(self) -> Runtime:
-        if self._open is None:
+        if self._open_runtime is None:
             raise RequestError("This QCFuse has been closed. Make a new one.")
-        return self._open
+        return self._open_runtime

@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Each message names the cause and the remedy."""
+"""Errors that the user can fix. Each message names the cause and the remedy."""
 
 
 class QCFuseError(Exception):
@@ -10,7 +10,7 @@ class RequestError(QCFuseError, ValueError):
 
 
 class TooLongError(RequestError):
-    """A prompt is longer than the model's window, which holds so many `tokens`."""
+    """A prompt does not fit in the model's context window. `tokens` is the size of the window."""
 
     tokens: int = 0
 

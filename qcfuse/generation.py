@@ -1,4 +1,4 @@
-"""An engine's steps as text, and then as an `Answer`."""
+"""Turning an engine's token stream into text, and finally into an `Answer`."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _LOOP_TOKENS, _LOOP_REPEATS = 256, 4
 
 
 def ends_in_a_loop(tokens: Sequence[int]) -> bool:
-    """Whether the last 256 tokens or more are one run of tokens, four or more times over."""
+    """Whether the tokens end in one sequence repeated at least four times, over at least 256 tokens."""
     for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
         length = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
         may_repeat = length <= len(tokens) and tokens[-1] == tokens[-1 - period]
@@ -29,27 +29,25 @@ def ends_in_a_loop(tokens: Sequence[int]) -> bool:
 
 @dataclass(eq=False)
 class Generation:
-    """One answer in the making: how the service, the demo and the evaluation follow a request."""
+    """An answer in progress. Call `advance` for each token, or `finish` for the whole `Answer`."""
 
     request: Request
     sources: list[Source]
     prefill: PrefillInfo
     _phases_ms: dict[str, float]
-    _first: TokenOutput | None
-    """Until it is taken."""
+    _first: TokenOutput | None  # The first token, until `advance` has returned it.
     _steps: TokenStream
     _detokenizer: Detokenizer
-    _max_tokens: int | None
-    """The caller's own."""
-    _first_at: float = field(default_factory=perf_counter)
+    _max_tokens: int | None  # The limit that the caller gave, if any.
+    _first_token_time: float = field(default_factory=perf_counter)
     _decode_s: float = 0.0
     _closed: bool = False
-    taken: list[TokenOutput] = field(default_factory=list)
+    taken: list[TokenOutput] = field(default_factory=list)  # The tokens generated so far.
     scored: Tensor | None = None
-    """As in `Scores`, once the answer has ended."""
+    """`Scores.logprobs` for the request's `scored` tokens. It is set when the answer ends."""
     answer: Answer | None = None
     cuts_loops: bool = False
-    """Whether to end an answer that only repeats itself, as a small model's can until the window is full."""
+    """Whether to end an answer that only repeats itself, as a small model's may until the window fills."""
 
     def close(self) -> None:
         """Stop generating."""
@@ -57,7 +55,7 @@ class Generation:
         self._steps.close()
 
     def advance(self) -> tuple[Piece, TokenOutput | None] | None:
-        """One token and its text; at the end, any text held back; and after that None."""
+        """Return the next token with its text. After the last, return any held-back text, and then None."""
         if self._closed:
             return None
         try:
@@ -82,7 +80,7 @@ class Generation:
     def _next_step(self) -> TokenOutput | None:
         for event in () if self._detokenizer.stopped or self._is_looping() else self._steps:
             if isinstance(event, TokenOutput):
-                self._decode_s = perf_counter() - self._first_at
+                self._decode_s = perf_counter() - self._first_token_time
                 return event
             self.scored = event.logprobs
         return None
@@ -95,19 +93,17 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        """The prompt tokens that did not run through the model."""
+        """How many prompt tokens did not run through the model."""
         return self.prefill.cached_prefix + self.prefill.loaded(self.request.prompt)
 
     def stats(self) -> Stats:
-        """As they stand, if the answer is not finished."""
+        """The request's statistics so far. The answer need not be finished."""
         rate = (len(self.taken) - 1) / self._decode_s if self._decode_s else 0.0
         stats = self.prefill.stats(self.request, self._phases_ms, rate)
         if self.request.prompt.spans:
             return stats
-        unfused = (
-            "the template shows no passage as it is" if self.sources else "there are no passages to fuse"
-        )
-        return replace(stats, fallback_reason=unfused)
+        reason = "the template shows no passage as it is" if self.sources else "there are no passages to fuse"
+        return replace(stats, fallback_reason=reason)
 
     def _answer(self) -> Answer:
         request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
@@ -125,7 +121,7 @@ class Generation:
 
 
 class Stream:
-    """An answer's text, piece by piece. `answer` is None until the last piece has been taken."""
+    """Iterates over an answer's text. `answer` is None until the last piece has been read."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation

@@ -1,4 +1,7 @@
-"""A request as the caller put it, checked before any heavy work. Imports no torch."""
+"""`Query`: a request as the caller gave it, validated before any heavy work. Imports no torch.
+
+Metadata filters are here too. They compare values as text, so that "3" on the command line finds page 3.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,13 +20,19 @@ if TYPE_CHECKING:
     from qcfuse.prompt.grammar import OutputFormat
 
 
-# Choosing chunks by their metadata. Values are compared as text, so that "3" in a command finds page 3.
-
+DEFAULT_TOP_K = 5
 MAX_FILTER_VALUES = 1024
+_SCALAR = (str, int, float, type(None))
+
+# These control `apply_chat_template` itself, or would replace what we pass to the template.
+_RESERVED_TEMPLATE_KWARGS = {
+    *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
+    *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
+    *("self", "tokenize", "tokenizer_kwargs", "truncation"),
+}
 
 Filter = Mapping[str, Any]
-
-_SCALAR = (str, int, float, type(None))
+ContextMode = Literal["retrieve", "find", "none"]
 
 
 def check_filter(wanted: Any) -> None:
@@ -39,7 +48,7 @@ def check_filter(wanted: Any) -> None:
 
 
 def labels(metadata: Mapping[str, Any]) -> list[set[int]]:
-    """For each field, a hash of its name with each of its values."""
+    """For each metadata field, the hashes of its name paired with each of its values."""
     return [
         {_label(name, value) for value in _listed(values) if isinstance(value, _SCALAR)}
         for name, values in metadata.items()
@@ -47,9 +56,9 @@ def labels(metadata: Mapping[str, Any]) -> list[set[int]]:
 
 
 def matches(metadata: Mapping[str, Any], wanted: list[set[int]]) -> bool:
-    """Whether it has one of the `labels` of each field of a filter."""
-    held = set().union(*labels(metadata))
-    return all(choices & held for choices in wanted)
+    """Whether the metadata passes a filter, given as its `labels`: one value of each field must match."""
+    present = set().union(*labels(metadata))
+    return all(choices & present for choices in wanted)
 
 
 def _listed(values: Any) -> Any:
@@ -63,20 +72,6 @@ def _label(name: str, value: Any) -> int:
     return xxh3_64_intdigest(f"{len(name)} {name}{text}".encode(errors="surrogatepass"))
 
 
-# A request as the caller put it, checked before any heavy work. Imports no torch.
-
-DEFAULT_TOP_K = 5
-
-# These steer `apply_chat_template` itself, or replace what we pass to the template.
-_RESERVED_TEMPLATE_KWARGS = {
-    *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations"),
-    *("max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors"),
-    *("self", "tokenize", "tokenizer_kwargs", "truncation"),
-}
-
-ContextMode = Literal["retrieve", "find", "none"]
-
-
 def check_tenant(tenant: str | None) -> str:
     if tenant == "":
         raise RequestError("The tenant is empty. Give a name, or leave it out.")
@@ -85,19 +80,16 @@ def check_tenant(tenant: str | None) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What `ask`, the command and the service let a caller choose. docs/python.md describes each."""
+    """The options of `ask`, the command and the service. docs/python.md describes each."""
 
-    passages: list[Source] | None = None
-    """None asks for retrieval."""
+    passages: list[Source] | None = None  # None means that they are retrieved.
     query: str | None = None
     top_k: int = DEFAULT_TOP_K
     filter: Filter | None = None
     min_score: float | None = None
     method: "str | Selector" = DEFAULT_METHOD
-    ratio: float | None = None
-    """None leaves it to the model's profile."""
-    max_tokens: int | None = None
-    """None lets an answer run to its end, or to the end of the model's window."""
+    ratio: float | None = None  # None takes the ratio from the model's profile.
+    max_tokens: int | None = None  # None lets an answer run to its end, or to the end of the model's window.
     temperature: float = 0.0
     top_logprobs: int = 0
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -145,32 +137,30 @@ OPTIONS = frozenset({"system", *(option.name for option in fields(Options))})
 
 @dataclass(frozen=True, kw_only=True)
 class Query(Options):
-    """A question with its options, and what only the service and the evaluation add to them."""
+    """A question with its options, and the extra fields that only the service and the evaluation set."""
 
     messages: list[Message]
     raw: str | Sequence[int] | None = None
     """A completion's prompt, as text or token ids, in place of messages."""
     salt: str = ""
     steered_from: float | None = None
-    """Set if the ratio is the service's own choice: the operator's, or else 1. No floor is above that."""
+    """Set if the audit controller chose `ratio`: the operator's ratio, or else 1. It caps the floors."""
     stop: Sequence[str] = ()
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    """More fields of `Sampling`."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # More fields of `SamplingParams`, by name.
     form: "OutputFormat | None" = None
-    """Its tools must be among `chat_template_kwargs` too, for the model to see them."""
-    scored: tuple[int, ...] = ()
-    """See `Request`."""
+    """The tools and schema for the answer. The model sees tools only if `chat_template_kwargs` has them."""
+    scored: tuple[int, ...] = ()  # The tokens of a given answer, whose log-probabilities are wanted.
 
     @property
     def continues(self) -> bool:
-        """Whether the answer goes on from the caller's own text."""
+        """Whether the answer continues the caller's text: a completion, or a prefilled assistant message."""
         return not self.messages or (
             self.messages[-1]["role"] == "assistant" and bool(self.messages[-1]["content"])
         )
 
     @classmethod
     def of(cls, question: Question, system: str | None = None, **options: Any) -> "Query":
-        """From values as callers write them. An option that is None takes its default."""
+        """Build a query from arguments as callers write them. An option that is None takes its default."""
         given = {name: value for name, value in options.items() if value is not None}
         messages = as_messages(question, system)
         given["tenant"] = check_tenant(given.get("tenant"))

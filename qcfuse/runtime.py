@@ -1,4 +1,7 @@
-"""An open store and a loaded engine: what stands behind the Python API and the command."""
+"""`Runtime` holds an open store and a loaded engine, and serves the Python API, command and service.
+
+A request starts at `Runtime.generate`, which builds a `Request` from the `Query` and gives it to the engine.
+"""
 
 import logging
 import math
@@ -48,7 +51,7 @@ from qcfuse.utils.trace import Trace
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_CHUNKS_A_CALL, _CHUNKS_A_WRITE = 16, 256
+_ENCODE_BATCH_SIZE, _INDEX_BATCH_SIZE = 16, 256
 
 
 def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -57,7 +60,7 @@ def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 @dataclass(eq=False)
 class Runtime:
-    """Here the two sides meet: `corpus` has the documents, and all the rest is the cache's."""
+    """Joins retrieval to fusion: `corpus` holds the documents, and the other fields serve the KV cache."""
 
     folder: StoreFolder
     spec: ModelSpec
@@ -71,26 +74,35 @@ class Runtime:
     finder: Finder
     corpus: Corpus
     _epochs: dict[str, str] = field(default_factory=dict)
-    """By tenant, the era of what this process holds."""
+    """For each tenant, the cache epoch that this process's in-memory state belongs to."""
 
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
-        """Returns once the first token is known, so that a slow reader does not lengthen the TTFT."""
-        trace, logged = trace or Trace(), self.remover.index.removed(None).end
+        """Start an answer. It runs up to the first token, so that a slow reader does not add to the TTFT."""
+        trace, log_end = trace or Trace(), self.remover.index.removed(None).end
         request, sources = self.request(query, trace)
-        prompt, steps = request.prompt, self._steps(request, trace)
-        text = self._detokenizer(query, prompt)
+        prompt, steps = request.prompt, self._run_engine(request, trace)
+        detokenizer = self._detokenizer(query, prompt)
         first = next(steps)
         trace.lap("first_token")
         assert isinstance(first, TokenOutput) and first.prefill
         generation = Generation(
-            request, sources, first.prefill, dict(trace.phases_ms), first, steps, text, query.max_tokens
+            request,
+            sources,
+            first.prefill,
+            dict(trace.phases_ms),
+            first,
+            steps,
+            detokenizer,
+            query.max_tokens,
         )
-        if prompt.spans and self.remover.epoch(query.tenant) != request.epoch:  # It may have brought KV back.
+        # If a passage was removed during the prefill, this request may have stored its KV again.
+        if prompt.spans and self.remover.epoch(query.tenant) != request.epoch:
             passage_ids = {chunk.passage_id for chunk in prompt.chunks}
-            self.remover.remove(passage_ids.intersection(self.remover.index.removed(logged).passage_ids))
+            self.remover.remove(passage_ids.intersection(self.remover.index.removed(log_end).passage_ids))
         return generation
 
-    def _steps(self, request: Request, trace: Trace) -> TokenStream:
+    def _run_engine(self, request: Request, trace: Trace) -> TokenStream:
+        """Yield the engine's outputs. Learning starts after the first token, so that it cannot delay it."""
         with closing(self.engine.generate(request, trace)) as steps:
             try:
                 yield next(steps)
@@ -99,25 +111,27 @@ class Runtime:
             yield from steps
 
     def _detokenizer(self, query: Query, prompt: Prompt) -> Detokenizer:
-        reader, ending = None, prompt.tokens[prompt.extent.stop :]
+        reader, prompt_tail = None, prompt.tokens[prompt.extent.stop :]
         if query.form and query.form.tools and self.prompts.call_format:
             reader = CallReader(self.prompts.call_format, query.form.tools, several=query.form.several)
-        return Detokenizer(self.prompts.tokenizer, ending, query.stop, query.continues, reader)
+        return Detokenizer(self.prompts.tokenizer, prompt_tail, query.stop, query.continues, reader)
 
     def request(self, query: Query, trace: Trace) -> tuple[Request, list[Source]]:
-        """From the caller's words to token ids, with the passages that were given or retrieved."""
-        selector, epoch = resolve_method(query.method), self._epoch(query.tenant)
+        """Turn a query into the engine's `Request`. Also returns the passages, given or retrieved."""
+        selector, epoch = resolve_method(query.method), self._current_epoch(query.tenant)
         check_depth(selector, self.spec.layers)
         sources = self._sources(query, trace)
-        prompt = self._worded(query, sources) if sources else self._plain(query)
+        prompt = self._prompt_with_passages(query, sources) if sources else self._plain_prompt(query)
         room = self.engine.window.room_after(
             len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
         )
         encode_params = self.encode_params(selector or Reuse(), query.tenant, query.salt)
         if query.context == "find" and selector:
             trace.lap("prompt")
-            later = partial(self.engine.encode_later, encode_params=encode_params)
-            prompt = self.finder.find(prompt, query.tenant, query.salt, later, wait=query.on_miss == "inline")
+            encode_later = partial(self.engine.encode_later, encode_params=encode_params)
+            prompt = self.finder.find(
+                prompt, query.tenant, query.salt, encode_later, wait=query.on_miss == "inline"
+            )
             trace.lap("find")
         sampling = SamplingParams(
             max_tokens=min(query.max_tokens or room, room),
@@ -149,8 +163,8 @@ class Runtime:
         return request, sources
 
     def _sources(self, query: Query, trace: Trace) -> list[Source]:
-        given = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
-        self.engine.window.check_characters(count_characters([query.messages, *given]), "The request")
+        texts = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
+        self.engine.window.check_characters(count_characters([query.messages, *texts]), "The request")
         if query.passages is not None or query.context != "retrieve":
             return query.passages or []
         self.corpus.catalogue.require_documents(query.tenant)
@@ -158,33 +172,34 @@ class Runtime:
         trace.lap("retrieve")
         return sources
 
-    def _plain(self, query: Query) -> Prompt:
-        """The caller's messages or completion prompt, with nothing added."""
+    def _plain_prompt(self, query: Query) -> Prompt:
+        """Tokenise the caller's messages or completion prompt, with no passages added."""
         if query.raw is None:
             return self.prompts.build(query.messages, (), query.chat_template_kwargs)
         return self.prompts.build_raw(query.raw)
 
-    def _worded(self, query: Query, sources: Sequence[Source]) -> Prompt:
-        """The messages with passages, in our wording or in the caller's template."""
+    def _prompt_with_passages(self, query: Query, sources: Sequence[Source]) -> Prompt:
+        """Put the passages into the messages, in the default wording or in the caller's template."""
         chunks, window = self.chunks(sources, query.tenant, query.salt), self.engine.window
         if query.template is None:
             return self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
-        # A template may show less than a whole passage, but the whole is encoded.
+        # A template may show only part of a passage, but the whole passage is encoded and so must fit.
         window.room_after(sum(len(chunk.tokens) for chunk in chunks), "The passages' text", "Use less of it.")
         turn = write_turn(query.template, question_of(query.messages), sources)
         window.check_characters(len(turn), "The template's output")
         return self.prompts.build_worded(query.messages, turn, sources, chunks, query.chat_template_kwargs)
 
     def chunks(self, passages: Sequence[Passage], tenant: str, salt: str) -> list[Chunk]:
+        """Tokenise passages, and attach the template primer of each one that has one."""
         return self.finder.with_template_primer(self.prompts.chunks(passages, tenant), tenant, salt)
 
     def encode_params(self, selector: Selector, tenant: str, salt: str) -> EncodeParams:
         return EncodeParams.of(selector, self.prompts, tenant, salt)
 
     def usual_ratio(self, method: str, ratio: float | None, steered_from: float | None = None) -> float:
-        """At which a long context is served."""
-        fitted = self.profile.correction_for(selector := resolve_method(method))
-        corrected = bool(fitted and self.engine.can_correct(fitted.name, self.prompts.primer(None)))
+        """The recompute ratio that a long context would be served with."""
+        correction = self.profile.correction_for(selector := resolve_method(method))
+        corrected = bool(correction and self.engine.can_correct(correction.name, self.prompts.primer(None)))
         return Ratio.of(self.profile, selector, ratio, steered_from).served(math.inf, corrected=corrected)
 
     def search(self, query: Query) -> list[Source]:
@@ -216,49 +231,51 @@ class Runtime:
         progress: bool = False,
         numbered_from: int = 1,
     ) -> int:
-        """Encode the passages that lack KV, loading a few at a time so that memory stays bounded."""
+        """Encode the passages that lack KV, and count them. Loading a few at a time bounds the memory."""
         selector = resolve_method(method)
         if selector is None:
             raise RequestError("Method 'full' uses no cached KV. Precompute for another method.")
         encode_params = self.encode_params(selector, tenant, salt)
         sizes = [
-            self._file_bytes(load(item), encode_params, at) for at, item in enumerate(items, numbered_from)
+            self._file_bytes(load(item), encode_params, n) for n, item in enumerate(items, numbered_from)
         ]
         first = first_that_fits(sizes, self.folder.settings.disk_budget, progress)
-        items, encoded, template_primers = items[first:], 0, list[int]()
-        passage_ids, earlier = set[str](), list[Chunk]()
-        # All are made known first, since a passage's company depends on which others there are.
-        for some in _batched(items, _CHUNKS_A_WRITE):
-            with self._loaded(some, load, tenant) as passages:
+        items, encoded, primer_hashes = items[first:], 0, list[int]()
+        passage_ids, stale = set[str](), list[Chunk]()
+        # Register every passage first, since a passage's template primer depends on which others exist.
+        for batch in _batched(items, _INDEX_BATCH_SIZE):
+            with self._load_batch(batch, load, tenant) as passages:
                 chunks = self.prompts.chunks(passages, tenant)
-                earlier += (
-                    own for own in self.finder.add(chunks, tenant, salt) if own.passage_id not in passage_ids
+                stale += (
+                    old for old in self.finder.add(chunks, tenant, salt) if old.passage_id not in passage_ids
                 )
                 passage_ids.update(chunk.passage_id for chunk in chunks)
         for item in items:
             chunks = self.chunks(list(filter(None, [load(item)])), tenant, salt)
-            template_primers.append(hash(chunks[0].template_primer) if chunks else 0)
-        # The passages of a call that have one company share the work of encoding it.
-        order = [item for _, item in sorted(zip(template_primers, items, strict=True), key=itemgetter(0))]
-        for some in track(_batched(order, _CHUNKS_A_CALL), "Computing KV", enabled=progress):
-            with self._loaded(some, load, tenant) as passages:
+            primer_hashes.append(hash(chunks[0].template_primer) if chunks else 0)
+        # Sort by template primer: the passages of a batch that have the same one encode it only once.
+        order = [item for _, item in sorted(zip(primer_hashes, items, strict=True), key=itemgetter(0))]
+        for batch in track(_batched(order, _ENCODE_BATCH_SIZE), "Computing KV", enabled=progress):
+            with self._load_batch(batch, load, tenant) as passages:
                 encoded += self.engine.precompute(self.chunks(passages, tenant, salt), encode_params)
-        for again in _batched(earlier if encode_params.with_template_primer else [], _CHUNKS_A_CALL):
-            self.engine.precompute(again, encode_params)
-            self.remover.remove(self.remover.index.absent([chunk.passage_id for chunk in again]))
+        # Passages that were cached earlier, and have now gained a template primer, are encoded again.
+        for old_chunks in _batched(stale if encode_params.with_template_primer else [], _ENCODE_BATCH_SIZE):
+            self.engine.precompute(old_chunks, encode_params)
+            self.remover.remove(self.remover.index.absent([chunk.passage_id for chunk in old_chunks]))
         return encoded
 
     @contextmanager
-    def _loaded(
+    def _load_batch(
         self, items: Sequence[T], load: Callable[[T], Passage | None], tenant: str
     ) -> Iterator[list[Passage]]:
-        """Whatever is stored of a passage that another process removes meanwhile is removed again."""
+        """Load passages to be stored, and afterwards remove any that another process removed meanwhile."""
         loaded = [(item, passage) for item in items if (passage := load(item))]
         yield [passage for _, passage in loaded]
         if removed := [passage for item, passage in loaded if not load(item)]:
             self.forget(removed, tenant)
 
     def _file_bytes(self, passage: Passage | None, encode_params: EncodeParams, number: int) -> int:
+        """The most bytes that a passage's KV file can take. Raises if the passage exceeds the window."""
         if passage is None:
             return 0
         self.engine.window.check_characters(len(render(passage)), f"Passage {number}")
@@ -268,14 +285,14 @@ class Runtime:
         return EntrySpec("", self.engine.stored_kv_spec, tokens, anchors).max_file_bytes
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
-        """Returns the number of KV entries removed."""
+        """Remove passages from the cache, and return the number of KV entries removed."""
         try:
             return self.finder.forget(passages, tenant)
         finally:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Let go of all that this process and its engine hold of text that any process has removed."""
+        """Drop whatever this process and its engine still hold of text that any process has removed."""
         epochs = {tenant: self.remover.epoch(tenant) for tenant in list(self._epochs)}
         self.remover.follow()
         self.engine.catch_up(self.remover.index.removed, {*epochs.values()})
@@ -283,14 +300,15 @@ class Runtime:
         self._epochs.update(epochs)
 
     def sweep(self) -> None:
-        """Also remove what has expired, and finish any removal that was cut short."""
+        """Remove expired text, finish any interrupted removal, and then `catch_up`."""
         try:
             self.remover.expire()
             self.corpus.remove(DEFAULT_TENANT, [])
         finally:
             self.catch_up()
 
-    def _epoch(self, tenant: str) -> str:
+    def _current_epoch(self, tenant: str) -> str:
+        """The tenant's cache epoch. If it has changed, this process first drops the removed text."""
         self.remover.catch_up()
         if self._epochs.setdefault(tenant, epoch := self.remover.epoch(tenant)) != epoch:
             self.catch_up()
@@ -309,27 +327,33 @@ class Runtime:
         *,
         tiers: bool = True,
     ) -> "Runtime":
-        """A measurement may do without the memory `tiers`, and the store does not remember that."""
-        choice, where, spec = choice or EngineChoice(), choose_device(device), ModelSpec.find(settings.model)
-        choose_kv_dtype(settings.kv_dtype, dtype := choose_dtype(settings.dtype, where, spec))
+        """Load the model and open the store. `tiers=False` turns off the memory tiers for this run only."""
+        choice, torch_device, spec = (
+            choice or EngineChoice(),
+            choose_device(device),
+            ModelSpec.find(settings.model),
+        )
+        choose_kv_dtype(settings.kv_dtype, dtype := choose_dtype(settings.dtype, torch_device, spec))
         if settings.shared_store:
             share_calibration(settings.shared_store, folder, spec)
         prompts, profile = PromptBuilder(spec), load_profile(folder, spec)
         settings = settings.overridden(model=spec.name)
-        engine = choice.open(spec, folder, settings, where, dtype, prompts.tokenizer, tiers)
+        engine = choice.open(spec, folder, settings, torch_device, dtype, prompts.tokenizer, tiers)
         try:
-            folder.save(settings)  # They are remembered only once they have worked.
+            folder.save(settings)  # Save the settings only once they have worked.
             log.info(engine.memory)
-            if where.type == "cuda":
+            if torch_device.type == "cuda":
                 engine.warm_up()
             remover, catalogue = PassageRemover(folder, engine.forget), Catalogue(folder.catalogue)
-            # An engine in another process plans on having its GPU to itself.
-            corpus = Corpus(catalogue, remover.release, embedder, str(where) if choice.in_process else "cpu")
+            # An engine in another process expects to have the GPU to itself, so embed on the CPU then.
+            corpus = Corpus(
+                catalogue, remover.release, embedder, str(torch_device) if choice.in_process else "cpu"
+            )
             if any(tenant.chunks for tenant in catalogue.tenants()):
-                corpus.embedder()  # Now, rather than within the first question's time.
+                corpus.embedder()  # Load it now, so that it does not add to the first request's TTFT.
             finder = Finder(folder, prompts, remover, catalogue)
             runtime = cls(
-                folder, spec, prompts, profile, where, dtype, choice, engine, remover, finder, corpus
+                folder, spec, prompts, profile, torch_device, dtype, choice, engine, remover, finder, corpus
             )
             Janitor.attempt(runtime.sweep)
             runtime._janitor.start()
@@ -343,9 +367,9 @@ class Runtime:
         return Janitor(self.folder.settings.learned_ttl, self.sweep, partial(scrub, self.folder))
 
     def announce(self) -> None:
-        """Say at start-up whether the model is calibrated."""
+        """Warn at start-up if the model is not calibrated, or if its correction cannot be used."""
         warn_if_uncalibrated(self.folder, self.spec, self.profile)
-        self.usual_ratio(DEFAULT_METHOD, None)  # The engine warns of a correction that it cannot use.
+        self.usual_ratio(DEFAULT_METHOD, None)  # Called for the engine's warning about the correction.
 
     def close(self) -> None:
         self._janitor.close()

@@ -1,4 +1,4 @@
-"""What callers pass in and get back."""
+"""The public data types that callers pass in and get back."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Source(Passage):
-    """A passage that an answer was given. `path` and `score` are None unless it was retrieved."""
+    """A passage that was put in the prompt. `path` and `score` are None unless it was retrieved."""
 
     path: str | None = None
     score: float | None = None
@@ -25,39 +25,41 @@ class Source(Passage):
 
 @dataclass(frozen=True)
 class Plan:
-    """What the planner decided for the passages that were cached."""
+    """The planner's decision on whether to load or to compute the cached passages."""
 
     loaded: int
     computed: int
     """Passages that ran through the model whole, because that was quicker than loading them."""
     fused_ms: float
-    """The time that it expected of the best way to fuse."""
+    """The predicted time of the fastest way to fuse."""
     full_ms: float
-    """And of an ordinary prefill."""
+    """The predicted time of a full prefill."""
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
+    """How a request was served, and how long it took."""
+
     prompt_tokens: int
     context_tokens: int
-    """The passages' tokens: the recomputed ones and the reused ones."""
+    """The passages' tokens: `recomputed_tokens` plus `reused_tokens`."""
     recomputed_tokens: int
     reused_tokens: int
     ratio: float | None = None
-    """The ratio that was served, if any passage was fused. A default one may have been raised."""
+    """The ratio that was used, or None if no passage was fused. A default ratio may have been raised."""
     cached_prefix_tokens: int
-    """Tokens before the passages whose KV was at hand. It is exact unless `resumed`."""
+    """Leading tokens whose KV came from the prefix cache. That KV is exact unless `resumed`."""
     resumed: bool = False
-    """Whether a chat went on from the fused KV of its last turn."""
+    """Whether a chat continued from the fused KV of its previous turn."""
     look_alike_tokens: int = 0
-    """Those of the recomputed tokens that were not trusted to the cache, since their passages look alike."""
+    """How many of the recomputed tokens were forced, whatever the ratio, because passages look alike."""
     found_tokens: int = 0
     """With `context="find"`: the tokens of the passages that were found."""
     chunk_hits: int
     chunk_misses: int
     tier_hits: dict[str, int]
-    """The hits by where their KV was: "device", "cpu" or "disk"."""
+    """Chunk hits by the tier that held the KV: "device", "cpu" or "disk"."""
     method_used: str
     fallback_reason: str | None
     """Why the request was not served as it asked, if it was not."""
@@ -72,11 +74,13 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
+    """A finished answer, with the passages that it was given and its statistics."""
+
     text: str
     reasoning: str
     """What a reasoning model thought before `text`."""
     finish_reason: str
-    """Either "stop", if the model ended its answer, or "length", if `max_tokens` or its window did."""
+    """Either "stop", if the model ended its answer, or "length", if `max_tokens` or the window cut it."""
     token_ids: list[int]
     prompt_token_ids: list[int]
     top_logprobs: list[dict[int, float]]
@@ -89,7 +93,7 @@ class Answer:
 
 @dataclass(kw_only=True)
 class IndexReport:
-    """What `add` did. The first four count documents."""
+    """What `add` did. The first four fields count documents."""
 
     added: int = 0
     changed: int = 0
@@ -105,10 +109,10 @@ class IndexReport:
 
 @dataclass(frozen=True)
 class Score:
-    """How likely a given answer is."""
+    """How likely the model finds a given answer: the result of `QCFuse.score`."""
 
     token_ids: list[int]
     logprobs: list[float]
-    """Of each of those, after the prompt and the ones before it."""
+    """The log-probability of each token, given the prompt and the tokens before it."""
     sources: list[Source]
     stats: Stats

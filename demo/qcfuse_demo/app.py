@@ -18,15 +18,15 @@ from qcfuse_demo import CORPUS, asking, finding, library
 from qcfuse_demo.pasted import Pasted
 
 _STATIC = Path(__file__).parent / "static"
-_PLACES = 16
+_MAX_IN_FLIGHT = 16
 _UNFINISHED = ".samples-unfinished"
-"""Stands in a new store until it has the whole sample corpus."""
+"""A marker file that stays in a new store until the whole sample corpus is indexed."""
 # The page runs its own scripts and nothing else, whatever a document holds.
-_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+_CONTENT_SECURITY_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 
 def start_service(folder: StoreFolder, settings: Settings, device: str, *, samples: bool) -> Service:
-    """One request runs at a time, so that none is timed against another."""
+    """Load the model and start the service. It runs one request at a time, so that timings are fair."""
     unfinished = folder.path / _UNFINISHED
     if samples:
         with suppress(OSError):  # The store itself says what is wrong with the folder.
@@ -36,14 +36,14 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
     def load() -> Runtime:
         runtime, roots = Runtime.open(folder, settings, device=device), [CORPUS.resolve()]
         held = runtime.corpus.catalogue.totals(DEFAULT_TENANT).documents
-        # A start that was cut short resumes, unless the store has been put to other use since.
+        # Resume an interrupted indexing, unless other documents have been added since.
         if samples or (unfinished.exists() and held == len(runtime.corpus.under(roots, DEFAULT_TENANT))):
             notice("Indexing the sample corpus.")
             runtime.add(roots, DEFAULT_TENANT, progress=True)
         with suppress(OSError):
             unfinished.unlink()
         if runtime.corpus.catalogue.totals(DEFAULT_TENANT).chunks:
-            # A process's first passes are slow, which would count against whichever method went first.
+            # Warm up: slow first passes would count against whichever method ran first.
             for method in ("qcfuse", "full"):
                 query = Query.of("What is this about?", method=method, max_tokens=1)
                 runtime.generate(query).finish()
@@ -53,7 +53,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
 
 
 def create_demo(service: Service) -> FastAPI:
-    app = create_app(service, keys={}, places=_PLACES, local=True)
+    app = create_app(service, keys={}, places=_MAX_IN_FLIGHT, local=True)
     app.state.pasted = Pasted(service)
     app.include_router(asking.router)
     app.include_router(finding.router)
@@ -62,6 +62,8 @@ def create_demo(service: Service) -> FastAPI:
 
     @app.get("/")
     async def page() -> FileResponse:
-        return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _POLICY})
+        return FileResponse(
+            _STATIC / "index.html", headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY}
+        )
 
     return app

@@ -74,17 +74,17 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
 
 
 def _check_question(runtime: Runtime, question: str) -> None:
-    """Half of the model's window is kept for the passages."""
+    """Refuse a question that takes more than half of the window, which is kept for the passages."""
     if len(question) > MAX_PASSAGE_CHARACTERS:
         raise RequestError(f"The question is too long: it has {len(question):,} characters. Shorten it.")
-    most = runtime.engine.window.tokens // 2
-    if (tokens := len(runtime.prompts.tokenizer.encode(question))) > most:
-        raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {most:,}.")
+    limit = runtime.engine.window.tokens // 2
+    if (tokens := len(runtime.prompts.tokenizer.encode(question))) > limit:
+        raise RequestError(f"The question is too long: it has {tokens:,} tokens, and may have {limit:,}.")
 
 
 @asynccontextmanager
-async def _stored(service: Service, query: Query) -> AsyncIterator[list[Source]]:
-    """The page holds copies of its chunks. Running one that was removed would put it back in the store."""
+async def _require_stored(service: Service, query: Query) -> AsyncIterator[list[Source]]:
+    """Refuse removed passages that the page still holds, since running them would store their KV again."""
     runtime, tenant, passages = service.runtime, query.tenant, query.passages or []
 
     def removed() -> list[Source]:
@@ -104,7 +104,7 @@ async def _stored(service: Service, query: Query) -> AsyncIterator[list[Source]]
 
 
 def _timing(trace: Trace) -> Json:
-    """From the request's turn on. Its wait for an upload or a preview is no part of a method's time."""
+    """A request's timings without its wait in the queue, which is not part of a method's time."""
     wait = trace.phases_ms["queue"]
     spans = [
         span._replace(start_ms=span.start_ms - wait, end_ms=span.end_ms - wait)._asdict()
@@ -127,7 +127,7 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
 
 @router.post("/run")
 async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
-    """The prefill as it happened, then the answer's pieces, then the stats."""
+    """Answer a question. Streams a description of the prefill, the answer's pieces, and then the stats."""
     query, selector = body.query(tenant), resolve_method(body.method)
     _check_question(service.runtime, body.question)
     seen: Json = {}
@@ -145,7 +145,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 
     async def events() -> AsyncGenerator[Json, None]:
         begun = False
-        async with _stored(service, query), aclosing(answer(service, query, request, trace)) as steps:
+        async with _require_stored(service, query), aclosing(answer(service, query, request, trace)) as steps:
             async for stream, (piece, _) in steps:
                 if not begun:
                     begun = True
@@ -159,10 +159,10 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 
 @router.post("/precompute")
 async def precompute(body: Ask, service: Shared, tenant: Tenant) -> Json:
-    """The KV that a method needs, so that its time has no misses in it."""
-    async with _stored(service, body.query(tenant)) as passages:
+    """Compute the KV that a method needs, so that its timing includes no cache misses."""
+    async with _require_stored(service, body.query(tenant)) as passages:
         await call(
-            service, tenant, service.runtime.precompute, passages, lambda own: own, body.method, tenant
+            service, tenant, service.runtime.precompute, passages, lambda item: item, body.method, tenant
         )
     return {}
 
@@ -180,5 +180,5 @@ async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
         with torch.inference_mode():
             return _describe(selector, service.runtime.engine.inspect(request), every_layer=True)
 
-    async with _stored(service, body.query(tenant)):
+    async with _require_stored(service, body.query(tenant)):
         return await call(service, tenant, look)

@@ -1,4 +1,4 @@
-"""Replies that arrive a line of JSON at a time."""
+"""Streaming replies with one JSON object on each line."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator

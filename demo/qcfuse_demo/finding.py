@@ -38,18 +38,20 @@ def _describe(stream: Generation, tokenizer: Tokenizer) -> Json:
     }
     decoder = DecodeStream(skip_special_tokens=False)
     texts = [decoder.step(tokenizer, token) or "" for token in prompt.tokens]
-    runs = groupby(range(len(texts)), lambda at: [mark for mark, places in marked.items() if at in places])
+    runs = groupby(
+        range(len(texts)), lambda i: [mark for mark, positions in marked.items() if i in positions]
+    )
     return {
-        "runs": [{"marks": marks, "text": "".join(texts[at] for at in run)} for marks, run in runs],
+        "runs": [{"marks": marks, "text": "".join(texts[i] for i in run)} for marks, run in runs],
         "tokens": len(texts),
         "misses": prefill.found.count(None),
-        **{mark: len(places) for mark, places in marked.items()},
+        **{mark: len(positions) for mark, positions in marked.items()},
     }
 
 
 @router.post("/find")
 async def find(body: Find, request: Request, service: Shared, tenant: Tenant, pasted: Recent) -> Response:
-    """The prefill as it happened, then the answer's pieces, and then what the prompt taught."""
+    """Answer a pasted prompt. Streams the prefill, the answer's pieces, and then what was learned."""
     if not body.prompt.strip():
         raise RequestError("The prompt is empty. Paste one, or use the sample.")
     query = Query.of(
@@ -71,7 +73,9 @@ async def find(body: Find, request: Request, service: Shared, tenant: Tenant, pa
                     yield {"prefill": _describe(stream, service.runtime.prompts.tokenizer)}
                 cut = stream.answer and stream.answer.finish_reason == "length"
                 yield {"text": piece.text + ("…" if cut else "")}
-        ran = stream.request
-        yield {"lesson": await call(service, tenant, pasted.lesson, query, ran.prompt, ran.epoch, known)}
+        served = stream.request
+        yield {
+            "lesson": await call(service, tenant, pasted.lesson, query, served.prompt, served.epoch, known)
+        }
 
     return respond(events())

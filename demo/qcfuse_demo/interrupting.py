@@ -1,4 +1,4 @@
-"""Stopping a model within its pass once the page has cancelled, since a thread cannot be stopped."""
+"""Aborting a forward pass when the page cancels. A thread cannot be killed, so a module hook raises."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, aclosing
@@ -25,7 +25,7 @@ class _Interrupted(Exception):
 
 
 class PrefillTrace(Trace):
-    """Knows which thread runs its request, from the end of its wait to its first token."""
+    """A trace that records which thread runs its request, from leaving the queue to the first token."""
 
     thread: int | None = None
 
@@ -35,7 +35,7 @@ class PrefillTrace(Trace):
 
 
 async def _interruptibly(work: Callable[[], Awaitable[T]], thread: Callable[[], int | None]) -> T:
-    """Once cancelled, it fails the next layer that `thread` runs. Until then no hook slows a timed pass."""
+    """Run `work`. If cancelled, fail the next layer that `thread` runs. Until then no hook slows it."""
 
     def interrupt(*_: object) -> None:
         if get_ident() == thread():
@@ -61,10 +61,10 @@ async def _interruptibly(work: Callable[[], Awaitable[T]], thread: Callable[[], 
 
 
 async def call(service: Service, tenant: str, work: Callable[..., T], *args: Any) -> T:
-    """On the model's thread, in its turn."""
+    """Queue `work` for the model's thread, and abort it if the caller is cancelled."""
     running: int | None = None
 
-    def noted() -> T:
+    def tracked() -> T:
         nonlocal running
         running = get_ident()
         try:
@@ -73,13 +73,13 @@ async def call(service: Service, tenant: str, work: Callable[..., T], *args: Any
             running = None
 
     async with service.workers.running(tenant):
-        return await _interruptibly(partial(service.workers.call, tenant, noted), lambda: running)
+        return await _interruptibly(partial(service.workers.call, tenant, tracked), lambda: running)
 
 
 async def answer(
     service: Service, query: Query, request: Request, trace: PrefillTrace
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
-    """The service's own, which can otherwise be stopped only between tokens."""
+    """Like the service's `generate`, but it can be cancelled during the prefill too."""
     async with aclosing(generate(service, query, request, trace)) as steps:
         yield await _interruptibly(steps.__anext__, lambda: trace.thread)
         async for step in steps:

@@ -103,7 +103,7 @@ async def remove(body: Remove, service: Shared, tenant: Tenant, pasted: Recent) 
 
 @router.post("/documents")
 async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
-    """What became of the document, and then progress, a chunk at a time."""
+    """Add a document. Streams notes on how it was read, and then progress for each chunk."""
     runtime, fingerprint = service.runtime, digest(upload.content)
     name = upload.name or f"pasted-{fingerprint[:8]}.md"
     notes: list[str] = []

@@ -1,4 +1,4 @@
-"""The prompts that were pasted lately: why they taught nothing, and what a removal need not cost them."""
+"""Remembering recently pasted prompts, to tell the page why nothing was learned from one."""
 
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -26,18 +26,18 @@ class _Paste(NamedTuple):
 
 
 class Pasted:
-    """Like the learner, it holds them in memory only, until they expire or any text is removed."""
+    """The recent prompts. Like the learner's, they stay in memory until they expire or text is removed."""
 
     def __init__(self, service: Service) -> None:
         self._service, self._runtime = service, service.runtime
         self._pastes: deque[_Paste] = deque(maxlen=_REMEMBERED)
 
     def learned(self) -> dict[str, str]:
-        """The texts by their ids, once every prompt so far has been learned from."""
-        return {own.id: own.text for own in self._runtime.finder.learned(DEFAULT_TENANT)}
+        """The learned texts by id, after waiting for all queued prompts to be learned from."""
+        return {entry.id: entry.text for entry in self._runtime.finder.learned(DEFAULT_TENANT)}
 
     def lesson(self, query: Query, prompt: Prompt, epoch: str, known_before: dict[str, str]) -> str:
-        """Remembers a prompt that has run, and says what came of it."""
+        """Remember a prompt that has run, and explain what was learned from it or why nothing was."""
         if not self._runtime.folder.settings.learned_ttl:
             return "Nothing is learned, since --learned-ttl is 0."
         if not prompt.found:
@@ -48,8 +48,8 @@ class Pasted:
             return "Text of this prompt was learned, and will be found in the next one that has it."
         unknown = np.ones(len(prompt.tokens), bool)
         unknown[list(prompt.context)] = False
-        whole, others = HashedTokens(prompt.tokens), (self._tokens(own) for own in earlier if own != text)
-        shared = max((run.length for own in others for run in cover(whole.runs(own), unknown)), default=0)
+        whole, others = HashedTokens(prompt.tokens), (self._tokens(old) for old in earlier if old != text)
+        shared = max((run.length for other in others for run in cover(whole.runs(other), unknown)), default=0)
         if shared >= MIN_SHARED:
             cause = (
                 f"the {shared} tokens that it shares with an earlier prompt were taken for instructions or "
@@ -67,36 +67,34 @@ class Pasted:
 
     @asynccontextmanager
     async def sparing(self, removed: Sequence[str] = ()) -> AsyncIterator[None]:
-        """Around a removal, at which the learner forgets all prompts. It gets back those that were unrelated.
+        """Wrap a removal, which makes the learner drop all prompts, and then replay the unrelated ones.
 
-        `removed` has the texts that go, other than learned ones.
+        `removed` has the texts that are being removed, other than learned ones.
         """
         workers = self._service.workers
         pastes, before = await workers.index(DEFAULT_TENANT, lambda: (self._current(), self.learned()))
         yield
-        await workers.index(DEFAULT_TENANT, self._show_again, pastes, removed, before)
+        await workers.index(DEFAULT_TENANT, self._replay, pastes, removed, before)
 
-    def _show_again(self, pastes: list[_Paste], removed: Sequence[str], before: dict[str, str]) -> None:
+    def _replay(self, pastes: list[_Paste], removed: Sequence[str], before: dict[str, str]) -> None:
         self._current()
         gone = [*removed, *(before[name] for name in before.keys() - self.learned())]
         grams = [self._tokens(text).grams for text in gone]
         epoch = self._runtime.remover.epoch(DEFAULT_TENANT)
         for paste in pastes:
-            own = self._tokens(paste.text).grams
-            holds = any(text.strip() in paste.text for text in gone) or any(
-                np.isin(own, g).any() for g in grams
+            paste_grams = self._tokens(paste.text).grams
+            is_affected = any(text.strip() in paste.text for text in gone) or any(
+                np.isin(paste_grams, g).any() for g in grams
             )
-            if paste.epoch != epoch and not holds:
+            if paste.epoch != epoch and not is_affected:
                 self._runtime.request(paste.query, Trace())
                 self._pastes.append(paste._replace(epoch=epoch))
         self._runtime.finder.finish(DEFAULT_TENANT)
 
     def _current(self) -> list[_Paste]:
         remover = self._runtime.remover
-        epoch, oldest = (
-            remover.epoch(DEFAULT_TENANT),
-            remover.now() - self._runtime.folder.settings.learned_ttl,
-        )
+        epoch = remover.epoch(DEFAULT_TENANT)
+        oldest = remover.now() - self._runtime.folder.settings.learned_ttl
         pastes = [paste for paste in self._pastes if paste.epoch == epoch and paste.time >= oldest]
         self._pastes = deque(pastes, _REMEMBERED)
         return pastes

@@ -1,4 +1,4 @@
-"""Marking the known passages in a prompt, and keeping up what is known."""
+"""`Finder` marks the known passages in a prompt, and maintains the index of known passages."""
 
 import html
 import json
@@ -31,39 +31,37 @@ from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-
-# The thread on which passages are learned and forgotten, and on which tenants take turns.
-
 R = TypeVar("R")
 
-_MAX_WAITING = 32
-"""For each tenant."""
+_MAX_WAITING = 32  # Prompts that may wait to be learned from, for each tenant.
+
+_TOUCHES_PER_TTL = 100
+"""A passage's time of last use is rewritten only once it is older than the TTL divided by this."""
 
 
 class Learner(Generic[T]):
-    """Each tenant has one prompt in the thread's queue at a time, so nobody waits for all of another's."""
+    """The background thread that learns from prompts. Tenants take turns, one prompt at a time."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "qcfuse-learn")
         self._waiting: dict[str, deque[tuple[str, T, Callable[[T], object]]]] = defaultdict(deque)
-        self._asleep: list[str] = []
+        self._unscheduled: list[str] = []
         self._lock = threading.Lock()
 
     def add(self, tenant: str, salt: str, prompt: T, learn: Callable[[T], object]) -> None:
-        """It waits for `wake`. If too many wait, the salt with the most of them loses its oldest."""
+        """Queue a prompt until `wake`. In a full queue, the salt with the most prompts loses its oldest."""
         with self._lock:
             if tenant not in self._waiting:
-                self._asleep.append(tenant)
-            (own := self._waiting[tenant]).append((salt, prompt, learn))
-            if len(own) > _MAX_WAITING:
-                ((busiest, _),) = Counter(salts := [salt for salt, *_ in own]).most_common(1)
-                del own[salts.index(busiest)]
+                self._unscheduled.append(tenant)
+            (queue := self._waiting[tenant]).append((salt, prompt, learn))
+            if len(queue) > _MAX_WAITING:
+                ((busiest, _),) = Counter(salts := [salt for salt, *_ in queue]).most_common(1)
+                del queue[salts.index(busiest)]
 
     def wake(self) -> None:
         with self._lock:
-            while self._asleep:
-                self._thread.submit(self._take_turn, self._asleep.pop(0))
+            while self._unscheduled:
+                self._thread.submit(self._take_turn, self._unscheduled.pop(0))
 
     def run(self, work: Callable[[], R]) -> R:
         return self._thread.submit(work).result()
@@ -72,18 +70,18 @@ class Learner(Generic[T]):
         self._thread.submit(work)
 
     def finish(self, tenant: str) -> None:
-        """Returns once all that the tenant has sent has been learned."""
+        """Block until all of the tenant's queued prompts have been learned from."""
         while self.run(lambda: self._learn_next(tenant)):
             pass
 
     def drop(self, is_gone: Callable[[T], bool]) -> None:
-        """For the thread itself to call."""
+        """Discard the queued prompts for which `is_gone` is true. Call it only on the learning thread."""
         with self._lock:
-            waiting = [item for own in self._waiting.values() for item in own]
+            waiting = [item for queue in self._waiting.values() for item in queue]
         gone = {id(item) for item in waiting if is_gone(item[1])}
         with self._lock:
-            for tenant, own in self._waiting.items():
-                self._waiting[tenant] = deque(item for item in own if id(item) not in gone)
+            for tenant, queue in self._waiting.items():
+                self._waiting[tenant] = deque(item for item in queue if id(item) not in gone)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # It is closed already.
@@ -94,9 +92,9 @@ class Learner(Generic[T]):
 
     def _learn_next(self, tenant: str) -> bool:
         with self._lock:
-            if not (own := self._waiting.get(tenant)):
+            if not (queue := self._waiting.get(tenant)):
                 return False
-            _, prompt, learn = own.popleft()
+            _, prompt, learn = queue.popleft()
         learn(prompt)
         return True
 
@@ -109,13 +107,6 @@ class Learner(Generic[T]):
                 del self._waiting[tenant]
 
 
-# Marking the known passages in a prompt, and keeping up what is known.
-
-
-_USES_A_LIFE = 100
-"""A use is written down only if the last one lies back more than this part of the time to live."""
-
-
 @dataclass(frozen=True)
 class Learned:
     """A learned passage, as an operator sees it."""
@@ -123,19 +114,18 @@ class Learned:
     id: str
     text: str
     tokens: int
-    expires: str
-    """Unless it is found again before then."""
+    expires: str  # When it expires, unless it is found again first.
 
 
 class Documents(Protocol):
-    """Each tenant's indexed chunks, by numbers that only grow."""
+    """What `Finder` needs of the catalogue: each tenant's chunks, by numbers that only increase."""
 
     def added(self, tenant: str) -> int: ...
 
     def source(self, tenant: str, number: int) -> Passage | None: ...
 
 
-class _Sent(NamedTuple):
+class _PendingPrompt(NamedTuple):
     """A prompt that waits to be learned from."""
 
     tenant: str
@@ -144,7 +134,7 @@ class _Sent(NamedTuple):
     outline: Outline
     time: float
     found: tuple[object, list[PassageMatch]]
-    """What was found in it, with the version of the index at that time."""
+    """The version of the index when the prompt was searched, and the matches found then."""
     encode_later: Callable[[list[Chunk]], object]
 
 
@@ -152,32 +142,36 @@ def _chunk(known: PassageRecord) -> Chunk:
     return Chunk(tuple(known.text.tokens.tolist()), known.passage_id)
 
 
-def _name(*fields: Any) -> bytes:
+def _short_hash(*fields: Any) -> bytes:
     return bytes.fromhex(digest(*fields))[:8]
 
 
 def scope_of(tenant: str, prompts: PromptBuilder) -> bytes:
-    return _name(tenant, prompts.vocabulary)
+    """The key under which the index keeps one tenant's passages for one vocabulary."""
+    return _short_hash(tenant, prompts.vocabulary)
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return "".join(text.casefold().split())
 
 
-def _fusable(copies: Sequence[PassageMatch], outline: Outline) -> Iterator[PassageMatch]:
-    """Without what was learned but may be an instruction, since it stands where it always has."""
-    for _, group in groupby(copies, lambda copy: outline.turn_at(copy.extent.start)):
-        own = list(group)
-        firm = [at for at, copy in enumerate(own) if copy.known.place == ANYWHERE]
-        for at, copy in enumerate(own):
-            if (place := copy.known.place) == ANYWHERE or (
-                firm and (at < firm[-1] if place == NOT_LAST else at > firm[0])
+def _fusable(matches: Sequence[PassageMatch], outline: Outline) -> Iterator[PassageMatch]:
+    """Drop the learned matches that stand where they always have, since they may be instructions.
+
+    For example, text that has only ever opened a message is fused only once it follows a sure passage.
+    """
+    for _, group in groupby(matches, lambda match: outline.turn_at(match.extent.start)):
+        in_turn = list(group)
+        sure = [index for index, match in enumerate(in_turn) if match.known.place == ANYWHERE]
+        for index, match in enumerate(in_turn):
+            if (place := match.known.place) == ANYWHERE or (
+                sure and (index < sure[-1] if place == NOT_LAST else index > sure[0])
             ):
-                yield copy
+                yield match
 
 
 class Finder:
-    """Safe to share between threads. Learning has a thread of its own, for which no request need wait."""
+    """Finds, learns and forgets passages. It is thread-safe, and learns on a background thread."""
 
     def __init__(
         self,
@@ -189,7 +183,7 @@ class Finder:
         self._prompts, self._remover, self._ttl = prompts, remover, folder.settings.learned_ttl
         self._index, self._documents = remover.index, documents
         self._traffic = RecentPrompts()
-        self._learner = Learner[_Sent]()
+        self._learner = Learner[_PendingPrompt]()
 
     def find(
         self,
@@ -201,82 +195,92 @@ class Finder:
         wait: bool,
         learns: bool = True,
     ) -> Prompt:
-        """The same tokens, with spans. What they teach is given to `encode_later`, after `learn` or `finish`.
+        """Return the prompt with a span for each known passage in it, and queue it to be learned from.
 
-        With `wait`, all that was indexed or seen before is taken into account, however long that takes.
-        Unless it `learns`, it neither teaches anything nor gets what others have taught.
+        Newly learned passages go to `encode_later`, after `learn` or `finish`. With `wait`, all earlier
+        documents and prompts are processed first. Without `learns`, learned passages are neither added nor
+        used.
         """
         if wait:
             self.add_documents(tenant)
             self._learner.finish(tenant)
-        outline, namespace = self._outliner(prompt.tokens), _name(tenant, salt)
+        outline, namespace = self._outliner(prompt.tokens), _short_hash(tenant, salt)
         epoch, now = self._remover.epoch(tenant), self._remover.now()
         version = self._index.version()
         candidates = self._index.candidates(self._scope(tenant), namespace, outline.text)
         known = [
-            own for own in candidates if not own.learned or (learns and not 0 < own.used < now - self._ttl)
+            record
+            for record in candidates
+            if not record.learned or (learns and not 0 < record.used < now - self._ttl)
         ]
-        copies = find_copies(known, outline, self._prompts.offset_decoder)
-        found = version if len(known) == len(candidates) else (), copies
-        while len(fusable := list(_fusable(copies, outline))) < len(copies):
-            # What was passed over may have hidden another passage with the same text.
-            passed = {copy.known.passage_id for copy in copies} - {copy.known.passage_id for copy in fusable}
-            if not passed:
+        matches = find_copies(known, outline, self._prompts.offset_decoder)
+        found = version if len(known) == len(candidates) else (), matches
+        while len(fusable := list(_fusable(matches, outline))) < len(matches):
+            # A skipped match may have hidden another passage with the same text, so search again without it.
+            skipped = {match.known.passage_id for match in matches} - {
+                match.known.passage_id for match in fusable
+            }
+            if not skipped:
                 break
-            known = [own for own in known if own.passage_id not in passed]
-            copies = find_copies(known, outline, self._prompts.offset_decoder)
-        chunks = self._with_company([_chunk(copy.known) for copy in fusable], tenant, namespace)
+            known = [record for record in known if record.passage_id not in skipped]
+            matches = find_copies(known, outline, self._prompts.offset_decoder)
+        chunks = self._attach_primers([_chunk(match.known) for match in fusable], tenant, namespace)
         placed = (
             Span(chunk, run.start, run.first, run.length)
-            for copy, chunk in zip(fusable, chunks, strict=True)
-            for run in copy.runs
+            for match, chunk in zip(fusable, chunks, strict=True)
+            for run in match.runs
         )
-        spans = tuple(sorted(placed, key=lambda span: span.start))  # One copy may stand within another.
-        stale = now - self._ttl / _USES_A_LIFE
-        if used := {own.passage_id for copy in copies if (own := copy.known).learned and own.used < stale}:
+        spans = tuple(sorted(placed, key=lambda span: span.start))  # One match may lie within another.
+        stale = now - self._ttl / _TOUCHES_PER_TTL
+        if used := {
+            record.passage_id for match in matches if (record := match.known).learned and record.used < stale
+        }:
             self._learner.later(lambda: self._remover.touch(used, now))
         if learns and self._ttl:
             self._learner.add(
-                tenant, salt, _Sent(tenant, epoch, namespace, outline, now, found, encode_later), self._learn
+                tenant,
+                salt,
+                _PendingPrompt(tenant, epoch, namespace, outline, now, found, encode_later),
+                self._learn,
             )
         elif self._documents and not wait:
-            self._learner.later(lambda: self._catch_up(tenant))
+            self._learner.later(lambda: self._index_new_documents(tenant))
         question = question_in(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
     def opening(self, tokens: Sequence[int]) -> list[int]:
-        """What a conversation's later prompts start with: all up to the end of the user's first turn."""
-        ends = (own.stop for role, own in self._outliner(tokens).turns if role == "user")
+        """The tokens up to the end of the first user message, which a chat's later prompts start with."""
+        ends = (positions.stop for role, positions in self._outliner(tokens).turns if role == "user")
         return list(tokens[: next(ends, None)])
 
     def learn(self) -> None:
-        """Start learning from the prompts so far. It takes the GIL, so call it after the first token."""
+        """Start learning from the queued prompts. That takes the GIL, so call it after the first token."""
         self._learner.wake()
 
     def add(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Chunk]:
-        """Make passages known. Returns the earlier ones that get company through them."""
+        """Add passages to the index. Returns the earlier passages that gain a template primer as a result."""
         if not chunks:
             return []
-        self._remover.catch_up()  # So that no earlier removal can pass for a later one.
-        earlier = self._index.add(self._known(chunks, tenant, salt), self._prompts.templates)
+        self._remover.catch_up()  # So that an earlier removal is not mistaken for a later one.
+        earlier = self._index.add(self._records(chunks, tenant, salt), self._prompts.templates)
         return self.with_template_primer(list(map(_chunk, earlier)), tenant, salt)
 
     def with_template_primer(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[Chunk]:
-        """Each passage that is known to be of a kind gets the text that it is encoded behind."""
-        return self._with_company(chunks, tenant, _name(tenant, salt))
+        """Attach its template primer to each chunk that the index has grouped with others."""
+        return self._attach_primers(chunks, tenant, _short_hash(tenant, salt))
 
     def add_documents(self, tenant: str) -> None:
-        """Make known whatever the tenant has indexed since the last time."""
-        self._learner.run(lambda: self._catch_up(tenant))
+        """Index the chunks that the tenant has added to the catalogue since the last call."""
+        self._learner.run(lambda: self._index_new_documents(tenant))
 
     def finish(self, tenant: str) -> None:
-        """Returns once all that the tenant has sent has been learned."""
+        """Block until all of the tenant's queued prompts have been learned from."""
         self._learner.finish(tenant)
 
     def forget(self, passages: Sequence[Passage], tenant: str) -> int:
-        """Remove these passages, and all learned text that holds any of them. Counts KV entries.
+        """Remove these passages and all learned text that contains one. Returns the number of KV entries.
 
-        One that is also in a document can still be found.
+        A passage that is also part of a document can still be found afterwards.
         """
         removal = self._remover.begin(tenant)
         scope, chunks = self._scope(tenant), self._prompts.chunks(passages, tenant)
@@ -284,22 +288,26 @@ class Finder:
         short = [
             p.text for p, chunk in zip(passages, chunks, strict=True) if len(chunk.tokens) < SHORT_TOKENS
         ]
-        forms = {_plain(form) for text in short for form in (text, json.dumps(text)[1:-1], html.escape(text))}
+        forms = {
+            _normalised(form) for text in short for form in (text, json.dumps(text)[1:-1], html.escape(text))
+        }
         for known in self._index.learned() if any(forms) else ():
-            text = _plain(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (known.scope == scope)
+            text = _normalised(self._prompts.tokenizer.decode(known.text.tokens.tolist())) * (
+                known.scope == scope
+            )
             if any(form and form in text for form in forms):
                 passage_ids.add(known.passage_id)
         count = self._remover.forget(
             removal, passage_ids, [(scope, HashedTokens(chunk.tokens)) for chunk in chunks]
         )
-        self.add_documents(tenant)  # The index may not have heard yet that a document has it.
+        self.add_documents(tenant)  # The index may not know yet that a document has the passage.
         return count
 
     def learned(self, tenant: str) -> list[Learned]:
-        """Under every salt, the one that was used last first."""
+        """List the tenant's learned passages under every salt, most recently used first."""
         self._learner.finish(tenant)
         self._remover.expire()
-        own = [known for known in self._index.learned() if known.scope == self._scope(tenant)]
+        records = [known for known in self._index.learned() if known.scope == self._scope(tenant)]
         return [
             Learned(
                 known.passage_id,
@@ -307,24 +315,24 @@ class Finder:
                 len(known.text.tokens),
                 datetime.fromtimestamp(known.used + self._ttl, UTC).isoformat(timespec="seconds"),
             )
-            for known in sorted(own, key=lambda known: -known.used)
+            for known in sorted(records, key=lambda known: -known.used)
         ]
 
     def unlearn(self, ids: Collection[str] | None, tenant: str) -> None:
-        """Remove these of the tenant's learned passages, and any that repeats a part of them. None is all."""
+        """Remove these learned passages (all, if `ids` is None), and any that repeats a part of them."""
         removal, scope = self._remover.begin(tenant), self._scope(tenant)
-        own = {known.passage_id for known in self._index.learned() if known.scope == scope}
+        learned_ids = {known.passage_id for known in self._index.learned() if known.scope == scope}
         if ids is None:
-            self._remover.finish(removal, own | self._index.learned_outside([scope], tenant))
+            self._remover.finish(removal, learned_ids | self._index.learned_outside([scope], tenant))
         else:
-            self._remover.forget(removal, own.intersection(ids))
+            self._remover.forget(removal, learned_ids.intersection(ids))
 
     def sweep(self) -> None:
-        """Let go of the prompts in memory that are too old, or may hold text that has been removed."""
+        """Drop the prompts in memory that have expired, or that may contain removed text."""
         epoch, oldest = cache(self._remover.epoch), self._remover.now() - self._ttl
 
         def work() -> None:
-            self._learner.drop(lambda sent: sent.epoch != epoch(sent.tenant))
+            self._learner.drop(lambda pending: pending.epoch != epoch(pending.tenant))
             self._traffic.forget(lambda seen: seen.epoch != epoch(seen.tenant) or seen.time < oldest)
 
         forget_sentences()
@@ -340,42 +348,40 @@ class Finder:
     def _scope(self, tenant: str) -> bytes:
         return scope_of(tenant, self._prompts)
 
-    def _with_company(self, chunks: Sequence[Chunk], tenant: str, namespace: bytes) -> list[Chunk]:
-        template_primers = self._index.template_primers(
+    def _attach_primers(self, chunks: Sequence[Chunk], tenant: str, namespace: bytes) -> list[Chunk]:
+        primers = self._index.template_primers(
             [chunk.passage_id for chunk in chunks], self._scope(tenant), namespace
         )
-        return [
-            chunk._replace(template_primer=own) for chunk, own in zip(chunks, template_primers, strict=True)
-        ]
+        return [chunk._replace(template_primer=primer) for chunk, primer in zip(chunks, primers, strict=True)]
 
-    def _known(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[PassageRecord]:
-        scope, namespace, now = self._scope(tenant), _name(tenant, salt), self._remover.now()
+    def _records(self, chunks: Sequence[Chunk], tenant: str, salt: str) -> list[PassageRecord]:
+        scope, namespace, now = self._scope(tenant), _short_hash(tenant, salt), self._remover.now()
         return [
             PassageRecord(chunk.passage_id, scope, namespace, HashedTokens(chunk.tokens), used=now)
             for chunk in chunks
         ]
 
-    def _catch_up(self, tenant: str) -> None:
+    def _index_new_documents(self, tenant: str) -> None:
         if (documents := self._documents) is None:
             return
         scope, added = self._scope(tenant), documents.added(tenant)
         while added and (first := self._index.indexed(scope)) < added:
             numbers = range(first, min(first + 256, added))
-            passages = {n: own for n in numbers if (own := documents.source(tenant, n))}
+            passages = {n: source for n in numbers if (source := documents.source(tenant, n))}
             chunks = self._prompts.chunks(list(passages.values()), tenant)
-            self._index.add(self._known(chunks, tenant, ""), self._prompts.templates, (scope, numbers.stop))
-            removed_meanwhile = [own for n, own in passages.items() if not documents.source(tenant, n)]
-            self._index.remove([owner_of(passage, tenant) for passage in removed_meanwhile], documents=True)
+            self._index.add(self._records(chunks, tenant, ""), self._prompts.templates, (scope, numbers.stop))
+            just_removed = [passage for n, passage in passages.items() if not documents.source(tenant, n)]
+            self._index.remove([owner_of(passage, tenant) for passage in just_removed], documents=True)
 
-    def _learn(self, sent: _Sent) -> None:
-        tenant, epoch, namespace, outline, now, (version, copies), encode_later = sent
+    def _learn(self, pending: _PendingPrompt) -> None:
+        tenant, epoch, namespace, outline, now, (version, matches), encode_later = pending
         try:
-            self._catch_up(tenant)
+            self._index_new_documents(tenant)
             scope, tokens = self._scope(tenant), outline.text.tokens
             if version != self._index.version():  # Another request may have brought the same new text.
                 known = self._index.candidates(scope, namespace, outline.text)
-                copies = find_copies(known, outline, self._prompts.offset_decoder)
-            reading, learned = PromptAnalysis(outline, self._prompts.offset_decoder, copies), []
+                matches = find_copies(known, outline, self._prompts.offset_decoder)
+            analysis, learned = PromptAnalysis(outline, self._prompts.offset_decoder, matches), []
             seen = SeenPrompt(
                 tenant,
                 epoch,
@@ -384,12 +390,14 @@ class Finder:
                 HashedTokens(tokens),
                 outline.turns,
                 outline.history,
-                reading.layout.parts,
+                analysis.layout.parts,
             )
-            if epoch != self._remover.epoch(tenant) or not (runs := self._traffic.see(seen, reading.unknown)):
+            if epoch != self._remover.epoch(tenant) or not (
+                runs := self._traffic.see(seen, analysis.unknown)
+            ):
                 return
-            for own, place in reading.lessons(seen, runs, list(self._traffic.recent(seen))):
-                text = HashedTokens(tokens[own.start : own.stop])
+            for part, place in analysis.lessons(seen, runs, list(self._traffic.recent(seen))):
+                text = HashedTokens(tokens[part.start : part.stop])
                 learned.append(
                     PassageRecord(
                         digest(namespace, text.tokens.tolist()), scope, namespace, text, True, place, now
@@ -398,8 +406,8 @@ class Finder:
             if learned:
                 evicted = self._index.learn(learned, self._prompts.templates, tenant, epoch)
                 if epoch == self._remover.epoch(tenant):
-                    encode_later(self._with_company(list(map(_chunk, learned)), tenant, namespace))
+                    encode_later(self._attach_primers(list(map(_chunk, learned)), tenant, namespace))
                 if evicted:
                     self._remover.follow()
-        except Exception as error:  # Nobody waits for this, and the text merely stays unknown.
+        except Exception as error:  # No request waits for this, and the text merely stays unknown.
             log.warning("Nothing was learned from a prompt: %r", error)

@@ -1,4 +1,4 @@
-"""Running a share of the answers both fused and with full prefill, when the engine has time."""
+"""Auditing fusion: scoring a sample of answers both fused and with a full prefill, in idle time."""
 
 import asyncio
 import logging
@@ -23,19 +23,17 @@ from qcfuse.utils.hashing import digest
 log = logging.getLogger(__name__)
 
 
-# How far a fused answer was from full prefill's: what to run again, and how to compare the results.
-
+MAX_WAITING = 16
 AUDITED_TOKENS = 32
-_MIN_REST = 1e-6
-"""A smaller probability than this, got by subtraction, is mostly rounding."""
+_MIN_REST = 1e-6  # A leftover probability below this is mostly rounding error.
 
 
 class Comparison(NamedTuple):
-    divergence: float
-    """KL(full prefill || fused) in nats: the mean over the answer's places."""
+    """How far a fused answer's distributions were from a full prefill's."""
+
+    divergence: float  # KL(full prefill || fused) in nats, averaged over the answer's positions.
     tokens: int
-    same: int
-    """At how many places both have the same likeliest token."""
+    same: int  # The number of positions at which both have the same top token.
 
 
 def _reused_runs(request: Request, prefill: PrefillInfo) -> Iterator[Span]:
@@ -48,12 +46,12 @@ def _reused_runs(request: Request, prefill: PrefillInfo) -> Iterator[Span]:
 
 
 def fused_again(request: Request, prefill: PrefillInfo, answer: Sequence[int]) -> Request:
-    """A request that scores the start of the answer under fusion, whatever has been cached since."""
+    """A request that repeats the same fusion to score the answer's start, whatever has been cached since."""
     scored = tuple(answer[:AUDITED_TOKENS])
     again = replace(request, scored=scored, sampling=SamplingParams(max_tokens=1), on_miss="inline")
     missed = request.on_miss == "background" and not all(prefill.found)
     if prefill.fused and (missed or (prefill.plan and prefill.plan.computed)):
-        # Some passages were computed in place, so name the very tokens whose KV was reused.
+        # Some passages were computed in place, so list exactly the tokens whose KV was reused.
         if not (spans := tuple(_reused_runs(request, prefill))):
             selector = request.selector if prefill.resumed else None
             return replace(again, selector=selector, ratio=EVERYTHING)
@@ -62,7 +60,7 @@ def fused_again(request: Request, prefill: PrefillInfo, answer: Sequence[int]) -
 
 
 def unfused(request: Request) -> Request:
-    """In a namespace of its own, so that the exact KV that it leaves changes no later answer."""
+    """The request as a full prefill, in a separate namespace so that its KV changes no later answer."""
     encode_params = replace(request.encode_params, namespace=digest(request.encode_params.namespace, "audit"))
     return replace(request, selector=None, fused_namespace="", encode_params=encode_params)
 
@@ -73,46 +71,40 @@ def require_fused(request: Request, prefill: PrefillInfo | None) -> None:
 
 
 def compare(full: Tensor, fused: Tensor) -> Comparison:
-    """Tokens that either side does not list count together as one."""
+    """Compare two [positions, vocabulary] log-probabilities. Tokens that either lacks are pooled as one."""
     listed = full.isfinite() & fused.isfinite()
-    ours, theirs = (side.double().exp().where(listed, 0) for side in (full, fused))
-    rest, their_rest = ((1 - side.sum(1)).clamp(min=_MIN_REST) for side in (ours, theirs))
-    divergence = (ours * (full - fused)).where(listed, 0).sum(1)
-    divergence += (rest * (rest / their_rest).log()).where(~listed.all(1), 0)
+    full_p, fused_p = (side.double().exp().where(listed, 0) for side in (full, fused))
+    full_rest, fused_rest = ((1 - side.sum(1)).clamp(min=_MIN_REST) for side in (full_p, fused_p))
+    divergence = (full_p * (full - fused)).where(listed, 0).sum(1)
+    divergence += (full_rest * (full_rest / fused_rest).log()).where(~listed.all(1), 0)
     same = full.argmax(1) == fused.argmax(1)
     return Comparison(max(float(divergence.mean()), 0.0), len(full), int(same.sum()))
 
 
-# Running a share of the answers both fused and with full prefill, when the engine has time.
-
-
-MAX_WAITING = 16
-
 Compare = Callable[[Request], Awaitable[Comparison | None]]
-"""Scores a request both ways. It gives None if text was removed meanwhile, whose KV must not come back."""
+"""Scores a request both ways. Returns None if text was removed meanwhile, as its KV must not come back."""
 
 
 class ShadowPrefill(NamedTuple):
-    """A request's prefill, for which nobody waited."""
+    """The result of a prefill that was run only to be measured."""
 
     prefill: PrefillInfo
     seconds: float
 
 
 Rehearse = Callable[[Request], Awaitable[ShadowPrefill | None]]
-"""Runs a request as far as its first token. None is as in `Compare`."""
+"""Runs a shadow prefill, up to the first token. Returns None if text was removed meanwhile."""
 
 
 class _Audit(NamedTuple):
     request: Request
     compare: Compare
-    method: str | None
-    """None if the answer was not fused, so that only the controller is told."""
+    method: str | None  # None if the answer was not fused. Then only the controller gets the result.
     steered_ratio: float | None
 
 
 class Auditor:
-    """It holds token ids while an audit waits, and afterwards only numbers."""
+    """Samples requests and runs their audits one at a time. Token ids are kept only while an audit waits."""
 
     def __init__(self, metrics: Metrics, rate: float, controller: Controller | None) -> None:
         self.rate, self.controller, self._metrics = rate, controller, metrics
@@ -129,23 +121,23 @@ class Auditor:
         *,
         steered: bool,
     ) -> None:
-        """It is `steered` if the controller chose its ratio."""
-        # At a high ratio the planner may fuse nothing, and the controller must still learn to come down.
+        """Sample a served request for an audit. `steered` says that the controller chose its ratio."""
+        # At a high ratio the planner may fuse nothing, and the controller still needs audits to lower it.
         declined = steered and prefill.plan and not prefill.plan.loaded and all(prefill.found)
-        if not (prefill.fused or declined) or not self._is_drawn():
+        if not (prefill.fused or declined) or not self._is_sampled():
             return
         method = method_label(request.selector.name) if request.selector and prefill.fused else None
         ratio = request.ratio.share if steered else None
         self._queue(partial(self._run, _Audit(fused_again(request, prefill, answer), compare, method, ratio)))
 
     def shadow(self, request: Request, answer: Sequence[int], rehearse: Rehearse, compare: Compare) -> None:
-        """The request was given this `answer` by a full prefill, and is as it would have been fused."""
-        if self._is_drawn():
-            apart = replace(
+        """Sample a request that a full prefill answered, to measure what fusing it as `request` would do."""
+        if self._is_sampled():
+            shadowed = replace(
                 request, sampling=SamplingParams(max_tokens=1), is_shadow=True, resumes_before=None
             )
             self._queue(
-                partial(self._run_shadow, replace(apart, fused_namespace=""), answer, rehearse, compare)
+                partial(self._run_shadow, replace(shadowed, fused_namespace=""), answer, rehearse, compare)
             )
 
     def _queue(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -157,12 +149,12 @@ class Auditor:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._work())
 
-    def _is_drawn(self) -> bool:
-        """The share is exact over time, but falls into step with no pattern in the traffic."""
+    def _is_sampled(self) -> bool:
+        """Sample at exactly `rate` over time, but randomly, so as not to lock on to a traffic pattern."""
         self._owed += self.rate
-        drawn = random.random() < self._owed
-        self._owed -= drawn
-        return drawn
+        sampled = random.random() < self._owed
+        self._owed -= sampled
+        return sampled
 
     async def _work(self) -> None:
         while self._waiting:
@@ -175,21 +167,21 @@ class Auditor:
             self._metrics.audits_waiting.dec()
 
     async def _run(self, audit: _Audit) -> None:
-        if (found := await audit.compare(audit.request)) is None:
+        if (result := await audit.compare(audit.request)) is None:
             self._metrics.audits_skipped.labels("passages_removed").inc()
             return
         if audit.method:
-            self._metrics.record_audit(audit.method, *found)
+            self._metrics.record_audit(audit.method, *result)
         if self.controller and audit.steered_ratio is not None:
-            self.controller.observe(audit.steered_ratio, found.divergence)
+            self.controller.observe(audit.steered_ratio, result.divergence)
 
     async def _run_shadow(
-        self, request: Request, answer: Sequence[int], rehearse: Rehearse, compare: Compare
+        self, request: Request, answer: Sequence[int], run_prefill: Rehearse, compare: Compare
     ) -> None:
-        # One that is not fused is an ordinary prefill, and would have taken as long either way.
-        fused = exact = await rehearse(request if request.prompt.spans else unfused(request))
+        # A request that is not fused gets a full prefill either way, so one run times both sides.
+        fused = exact = await run_prefill(request if request.prompt.spans else unfused(request))
         if fused and fused.prefill.fused:
-            exact = await rehearse(unfused(request))
+            exact = await run_prefill(unfused(request))
         if not (fused and exact):
             self._metrics.audits_skipped.labels("passages_removed").inc()
             return

@@ -1,4 +1,7 @@
-"""Prometheus metrics. A cache helps hit rate and TTFT but not decoding, so each stands on its own."""
+"""Prometheus metrics, and the summary of them that `qcfuse rollout` prints.
+
+Hit rate, TTFT and decode rate are reported separately, since a cache helps only the first two.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +13,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from qcfuse.errors import EngineError
 from qcfuse.types import Stats
 
-# Prometheus metrics. A cache helps hit rate and TTFT but not decoding, so each stands on its own.
-
 
 def method_label(name: str) -> str:
-    """Without the settings, since clients choose those."""
+    """A method's name without its settings. Clients choose those, so they would make unbounded labels."""
     return name.partition(":")[0]
 
 
 class Metrics:
-    """Within SGLang they also go to the files from which it serves the metrics of all its processes."""
+    """QCFuse's metrics. Inside SGLang they also go to the multiprocess files behind its /metrics."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -66,7 +67,7 @@ class Metrics:
         self._shadow_seconds = counter("shadow_seconds", "Their time to the first token, either way.", "side")
 
     def total(self, name: str) -> float:
-        """Of the samples of `qcfuse_{name}`, whatever their labels."""
+        """The sum of the samples of `qcfuse_{name}` over all labels."""
         samples = (sample for family in self.registry.collect() for sample in family.samples)
         return sum(sample.value for sample in samples if sample.name == f"qcfuse_{name}")
 
@@ -104,9 +105,6 @@ class Metrics:
         self._same_answers.labels(method).inc(same == tokens)
 
 
-# What a running server's metrics say about fusion: what it would gain, and what it has gained.
-
-
 def read_metrics(url: str, key: str | None) -> str:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
@@ -119,30 +117,30 @@ def read_metrics(url: str, key: str | None) -> str:
 
 
 def summarise(metrics: str) -> dict[str, Any]:
-    """Since the server started. A figure is None until there is something to count."""
+    """Summarise a /metrics page, since the server's start. A figure with nothing to count yet is None."""
     try:
-        samples = [own for family in text_string_to_metric_families(metrics) for own in family.samples]
+        samples = [s for family in text_string_to_metric_families(metrics) for s in family.samples]
     except ValueError as error:
         raise EngineError("The server's /metrics is not in Prometheus's format.") from error
 
     def total(name: str, side: str | None = None) -> float:
-        named = (own for own in samples if own.name == f"qcfuse_{name}")
-        return sum(own.value for own in named if side in (None, own.labels.get("side")))
+        named = (sample for sample in samples if sample.name == f"qcfuse_{name}")
+        return sum(sample.value for sample in named if side in (None, sample.labels.get("side")))
 
-    def over(part: float, whole: float) -> float | None:
+    def divide(part: float, whole: float) -> float | None:
         return part / whole if whole else None
 
     audits = total("audit_divergence_count")
     timed = {side: total("rollout_ttft_seconds_count", side) for side in ("fused", "exact")}
     return {
         "shadowed": int(total("shadow_requests_total")),
-        "reused_share": over(total("shadow_reused_tokens_total"), total("shadow_prompt_tokens_total")),
-        "speedup": over(total("shadow_seconds_total", "exact"), total("shadow_seconds_total", "fused")),
+        "reused_share": divide(total("shadow_reused_tokens_total"), total("shadow_prompt_tokens_total")),
+        "speedup": divide(total("shadow_seconds_total", "exact"), total("shadow_seconds_total", "fused")),
         "audited": int(audits),
-        "changed_share": over(audits - total("audit_same_answers_total"), audits),
-        "divergence": over(total("audit_divergence_sum"), audits),
+        "changed_share": divide(audits - total("audit_same_answers_total"), audits),
+        "divergence": divide(total("audit_divergence_sum"), audits),
         "sides": {
-            side: {"requests": int(n), "ttft_ms": over(1000 * total("rollout_ttft_seconds_sum", side), n)}
+            side: {"requests": int(n), "ttft_ms": divide(1000 * total("rollout_ttft_seconds_sum", side), n)}
             for side, n in timed.items()
         },
     }
@@ -150,9 +148,9 @@ def summarise(metrics: str) -> dict[str, Any]:
 
 def describe(summary: Mapping[str, Any]) -> str:
     lines = [
-        f"The {side} side has a mean TTFT of {own['ttft_ms']:,.0f} ms, over {own['requests']:,} requests."
-        for side, own in summary["sides"].items()
-        if own["requests"]
+        f"The {side} side has a mean TTFT of {row['ttft_ms']:,.0f} ms, over {row['requests']:,} requests."
+        for side, row in summary["sides"].items()
+        if row["requests"]
     ]
     if summary["shadowed"]:
         lines.append(

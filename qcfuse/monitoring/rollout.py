@@ -17,7 +17,7 @@ Side = Literal["fused", "exact"]
 
 
 def opts_out(headers: Mapping[str, str]) -> bool:
-    """A value that is misspelled must not pass for leave to approximate."""
+    """Whether the header asks for a full prefill. Any value but "fuse" does, so that a typo is safe."""
     return headers.get(HEADER, "fuse").strip().lower() != "fuse"
 
 
@@ -31,7 +31,7 @@ def set_share(folder: StoreFolder, share: float) -> None:
 
 
 def read_share(folder: StoreFolder) -> float:
-    """Of the conversations, those to fuse. A file that cannot be read stops fusion, which is always safe."""
+    """The share of conversations to fuse. An unreadable file gives 0, since not fusing is always safe."""
     try:
         check_number(share := float(_path(folder).read_text()), "The share", 0, 1)
     except FileNotFoundError:
@@ -50,15 +50,15 @@ def _warn_once(message: str) -> None:
 
 
 class Rollout:
-    """The share is read for each request, so a change needs no restart."""
+    """Assigns conversations to the fused or exact side. It rereads the share for each request."""
 
     def __init__(self, folder: StoreFolder, *, shadows: bool = False) -> None:
         self._folder, self.shadows = folder, shadows
 
     def side(self, conversation: Callable[[], str]) -> Side | None:
-        """None if fusion is stopped, so that nothing is looked for or learned either.
+        """The conversation's side, or None if the share is 0, which also stops finding and learning.
 
-        `conversation` gives a hash of how it began. One that is fused stays so when the share rises.
+        `conversation` returns a hash of how it began, so a fused one stays fused when the share rises.
         """
         if not (share := read_share(self._folder)):
             return None

@@ -1,4 +1,7 @@
-"""From messages and passages to token ids, through the model's own chat template."""
+"""Turning messages and passages into a `Prompt`, through the model's chat template.
+
+A special token in the caller's text, such as "<|im_end|>" in a passage, is tokenised as plain text.
+"""
 
 import json
 import re
@@ -28,12 +31,12 @@ from qcfuse.types import Passage
 from qcfuse.utils.hashing import digest
 
 DEFAULT_SYSTEM = "Answer the question from the passages. Be brief."
+_OPENING_CHARACTERS = 32  # A message is located in the rendered prompt by this many of its first characters.
 
-# Changing any of these turns every primed entry of every store into a miss.
-_OPENING_CHARACTERS = 32
+# Changing the primer's text turns every primed entry in every store into a cache miss.
 _PRIMER_SYSTEM = "Answer the question from the passages. Be brief."
 _PRIMER_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
-# Realistic passages matter: with two short definitions here, primed KV was little better than bare.
+# The passages must be realistic: with two short definitions, primed KV was little better than unprimed.
 _PRIMER_PASSAGES = (
     Passage(
         "Aldermere is a market town and civil parish on the River Tane, about 14 miles (23 km) north of "
@@ -57,7 +60,7 @@ _PRIMER_PASSAGES = (
 
 
 def _without_leading_space(part: Any) -> Any:
-    """A tokenizer's description, less the space that it would put before a text."""
+    """Copy a part of a tokenizer's JSON description, without the step that puts a space before a text."""
     if isinstance(part, list):
         return [_without_leading_space(item) for item in part]
     if not isinstance(part, dict):
@@ -69,13 +72,14 @@ def _without_leading_space(part: Any) -> Any:
 
 
 class _Encoded(NamedTuple):
+    """A rendered text with its tokens."""
+
     text: str
     tokens: tuple[int, ...]
-    ends: list[int]
-    """Where in the text each token ends."""
+    ends: list[int]  # The character offset at which each token ends.
 
     def roles(self, turns: Sequence[Message], shift: int = 0) -> Iterator[tuple[int, str]]:
-        """The token at which each turn opens, with its role."""
+        """Yield the position at which each message's content starts, plus `shift`, and its role."""
         start = 0
         for turn in (turn for turn in turns if turn["role"] != "system"):
             content = turn["content"].strip()
@@ -86,84 +90,87 @@ class _Encoded(NamedTuple):
 
 
 def _marker() -> str:
-    """Digits, which come through a template's filters as they are."""
+    """A unique placeholder. It is all digits, so that a template's filters leave it unchanged."""
     return str(uuid.uuid4().int)
 
 
 class PromptBuilder:
-    """Safe to share between threads: no tokenizer changes after it is made."""
+    """Tokenises passages and prompts for one model. It is thread-safe: no tokenizer changes once made."""
 
     def __init__(self, spec: ModelSpec) -> None:
         try:
-            self._template = load_tokenizer(spec.folder)
-            description = json.loads(self._template.backend_tokenizer.to_str())
+            self._hf_tokenizer = load_tokenizer(spec.folder)
+            description = json.loads(self._hf_tokenizer.backend_tokenizer.to_str())
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise ModelError(f"Cannot load the tokenizer of model {spec.name!r}: {error}") from error
-        if not self._template.chat_template:
+        if not self._hf_tokenizer.chat_template:
             raise ModelError(f"Model {spec.name!r} has no chat template. Choose an instruction-tuned model.")
         description.update(truncation=None, padding=None)
         self.tokenizer = Tokenizer.from_str(json.dumps(description))
 
-        # Pieces after the first continue a text: in the template's markup, or in text that stays text.
+        # A prompt is tokenised in pieces, and only the first may get a leading space. The later ones use
+        # `_markup_tokenizer`, which recognises special tokens, or `_text_tokenizer`, which does not.
         for part in ("normalizer", "pre_tokenizer"):
             description[part] = _without_leading_space(description[part])
-        self._markup = Tokenizer.from_str(json.dumps(description))
+        self._markup_tokenizer = Tokenizer.from_str(json.dumps(description))
         added = description["added_tokens"]
-        markup = f"{self._template.chat_template}{THINKING}"
+        markup = f"{self._hf_tokenizer.chat_template}{THINKING}"
         for token in added:  # Such as Qwen3's <think>, which is markup though not marked special.
             token["special"] |= token["content"] in markup
         special = [token["content"] for token in added if token["special"] and token["content"].strip()]
-        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self._special_pattern = re.compile(
+            "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)"
+        )
         self.markup_tokens = frozenset(token["id"] for token in added if token["content"] in special)
-        self._added = {token["content"]: token["id"] for token in added if token["content"] in special}
-        self._text = Tokenizer.from_str(json.dumps(description))
-        self._text.encode_special_tokens = True
+        self._special_ids = {token["content"]: token["id"] for token in added if token["content"] in special}
+        self._text_tokenizer = Tokenizer.from_str(json.dumps(description))
+        self._text_tokenizer.encode_special_tokens = True
 
         self.offset_decoder = OffsetDecoder(self.tokenizer, self.markup_tokens)
         self.templates = Templates(
             self.offset_decoder, self.tokenizer.get_vocab_size(with_added_tokens=False)
         )
-        self.end_tokens = end_tokens(spec, self._template)
+        self.end_tokens = end_tokens(spec, self._hf_tokenizer)
         self._window = spec.context_window
         self.primer = lru_cache(16)(self._build_primer)
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
-        """A passage has the same tokens wherever it stands."""
+        """Tokenise a passage by itself, so that it has the same tokens in every prompt."""
         return Chunk(self.text_tokens(render(passage)), owner_of(passage, tenant))
 
     def chunks(self, passages: Sequence[Passage], tenant: str) -> list[Chunk]:
-        """Like `chunk`, on all cores."""
-        encoded = self._text.encode_batch_fast(list(map(render, passages)), add_special_tokens=False)
-        return [Chunk(tuple(own.ids), owner_of(p, tenant)) for own, p in zip(encoded, passages, strict=True)]
+        """Like `chunk`, for many passages in parallel."""
+        rows = self._text_tokenizer.encode_batch_fast(list(map(render, passages)), add_special_tokens=False)
+        return [Chunk(tuple(row.ids), owner_of(p, tenant)) for row, p in zip(rows, passages, strict=True)]
 
     def text_tokens(self, text: str) -> tuple[int, ...]:
-        """As within a prompt: with no space put before it, and no special token."""
-        return tuple(self._text.encode(text, add_special_tokens=False).ids)
+        """Tokenise text as in the middle of a prompt: with no leading space and no special tokens."""
+        return tuple(self._text_tokenizer.encode(text, add_special_tokens=False).ids)
 
     def spell(self, passage: Passage) -> list[str]:
-        """The text of each of a passage's tokens. Where several share a character, the last has it."""
+        """The text of each of a passage's tokens. A character that spans several goes to the last."""
         text = render(passage)
-        starts = [start for start, _ in self._text.encode(text, add_special_tokens=False).offsets]
+        starts = [start for start, _ in self._text_tokenizer.encode(text, add_special_tokens=False).offsets]
         return [text[start:end] for start, end in pairwise([0, *starts[1:], len(text)])]
 
     def build(
         self, messages: Sequence[Message], chunks: Sequence[Chunk], options: Mapping[str, Any]
     ) -> Prompt:
-        """The chunks go before the question. With none, the prompt is the chat template's own."""
+        """Render the chat with the chunks before the question. With no chunks, nothing is added to it."""
         if not chunks:
             (whole,) = self._render(messages, options)
             roles = ((0, "system"), *whole.roles(messages), (len(whole.tokens), "assistant"))
             return Prompt(whole.tokens, question=whole.tokens, roles=roles)
-        turns, at, place = list(messages), asking(messages), _marker()
-        turns[at] = {**turns[at], "content": f"{place}Question: {question_of(messages)}"}
+        turns, index, slot = list(messages), asking(messages), _marker()
+        turns[index] = {**turns[index], "content": f"{slot}Question: {question_of(messages)}"}
         system = [] if turns[0]["role"] == "system" else [{"role": "system", "content": DEFAULT_SYSTEM}]
-        if len(sides := self._render([*system, *turns], options, place)) != 2:
+        if len(sides := self._render([*system, *turns], options, slot)) != 2:
             raise ModelError("The model's chat template does not show the last message exactly once.")
         before, after = sides
         end = len(before.tokens) + sum(len(chunk.tokens) for chunk in chunks)
         roles = (
-            *((0, "system"), *before.roles(turns[:at]), (len(before.tokens), "passage"), (end, "user")),
-            *(*after.roles(turns[at + 1 :], end), (end + len(after.tokens), "assistant")),
+            *((0, "system"), *before.roles(turns[:index]), (len(before.tokens), "passage"), (end, "user")),
+            *(*after.roles(turns[index + 1 :], end), (end + len(after.tokens), "assistant")),
         )
         return Prompt.around(before.tokens, chunks, after.tokens, roles)
 
@@ -175,7 +182,7 @@ class PromptBuilder:
         chunks: Sequence[Chunk],
         options: Mapping[str, Any],
     ) -> Prompt:
-        """The chat template's own prompt, with `turn`, which shows the passages, in the question's place."""
+        """Render the chat with `turn`, the output of a caller's template, and locate the chunks in it."""
 
         def unchanged(number: int, span: Span) -> bool:
             if passages[number].text.strip() in turn:
@@ -184,49 +191,47 @@ class PromptBuilder:
             known = self.offset_decoder(span.chunk.tokens[: span.first + shared]).text
             return starts_unchanged(whole.text[start : whole.ends[span.start + shared - 1]], known)
 
-        turns, at, question = list(messages), asking(messages), question_of(messages).strip()
-        turns[at] = {**turns[at], "content": turn}
+        turns, index, question = list(messages), asking(messages), question_of(messages).strip()
+        turns[index] = {**turns[index], "content": turn}
         (whole,) = self._render(turns, options)
         if (start := whole.text.rfind(turn := turn.strip())) < 0:
             raise ModelError("The model's chat template does not show the last message as it is.")
-        inside = range(bisect(whole.ends, start), bisect(whole.ends, start + len(turn)))
+        turn_tokens = range(bisect(whole.ends, start), bisect(whole.ends, start + len(turn)))
         # A prompt that is too long will be refused, and is not worth a search.
         spans = (
-            locate(chunks, whole.tokens[:-1], inside, unchanged) if len(whole.tokens) < self._window else ()
+            locate(chunks, whole.tokens[:-1], turn_tokens, unchanged)
+            if len(whole.tokens) < self._window
+            else ()
         )
         end = spans[-1].end if spans else 0
-        probed = whole.tokens[end:]
+        probe_tokens = whole.tokens[end:]
         if spans and question not in whole.text[whole.ends[end - 1] :]:
-            probed = self.text_tokens(f"{question}\n\n") + probed
+            probe_tokens = self.text_tokens(f"{question}\n\n") + probe_tokens
         roles = {0: "system", **dict(whole.roles(turns)), len(whole.tokens): "assistant"}
         for span in spans:
             roles |= {span.start: "passage", span.end: "user"}
-        return Prompt(whole.tokens, spans, probed, tuple(sorted(roles.items())))
+        return Prompt(whole.tokens, spans, probe_tokens, tuple(sorted(roles.items())))
 
     def build_raw(self, given: str | Sequence[int]) -> Prompt:
-        """A completion's prompt has no chat template but the caller's, so its special tokens are such."""
+        """Tokenise a completion's prompt. The caller wrote its markup, so its special tokens stay special."""
         tokens = tuple(self.tokenizer.encode(given).ids if isinstance(given, str) else given)
         if not tokens or not 0 <= min(tokens) <= max(tokens) < self.tokenizer.get_vocab_size():
             raise RequestError("The prompt is empty, or has a token id outside the model's vocabulary.")
         return Prompt(tokens, question=tokens, roles=((0, "user"), (len(tokens), "assistant")))
 
-    def _render(
-        self, turns: Sequence[Message], options: Mapping[str, Any], place: str = ""
-    ) -> list[_Encoded]:
-        """The chat template's text, cut at `place`."""
-        # A marker stands before each special token of the caller's. The template still sees the token, as
-        # some must in order to drop earlier thinking.
+    def _render(self, turns: Sequence[Message], options: Mapping[str, Any], slot: str = "") -> list[_Encoded]:
+        """Apply the chat template and tokenise the result, split at the placeholder `slot` if given."""
+        # Mark each special token in the caller's text, for `_encode` to read as plain text. The token stays
+        # in place, since some templates need to see it in order to drop earlier thinking.
         marker, variables = _marker(), dict(options)
         source, continued = variables.pop("chat_template", None), turns[-1]["role"] == "assistant"
         turns, variables = map_texts(
-            [turns, variables], lambda text: self._special.sub(rf"{marker}\g<0>", text)
+            [turns, variables], lambda text: self._special_pattern.sub(rf"{marker}\g<0>", text)
         )
         if any("tool_calls" in turn for turn in turns) and self.call_format:
-            turns = self.call_format.shown(
-                turns
-            )  # After the marking, since the tags that it writes are markup.
+            turns = self.call_format.shown(turns)  # After the marking, since its tags are real markup.
         try:
-            text = self._template.apply_chat_template(
+            text = self._hf_tokenizer.apply_chat_template(
                 turns,
                 chat_template=source,
                 tokenize=False,
@@ -237,20 +242,26 @@ class PromptBuilder:
         except (TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The model's chat template rejects these messages: {error!s:.200}") from error
         check_text(text, "The prompt")
-        sides = text.split(place) if place else [text]
+        sides = text.split(slot) if slot else [text]
         return [self._encode(side, marker, opens=not index) for index, side in enumerate(sides)]
 
     def _encode(self, marked: str, marker: str, *, opens: bool) -> _Encoded:
-        """Where a special token is marked, all between the nearest unmarked ones is read as text."""
-        found = self._special.finditer(marked) if marker in marked else ()
-        own = [token.span() for token in found if not marked.endswith(marker, 0, token.start())]
+        """Tokenise rendered text. Text with a marker is read as plain, up to the nearest real markup."""
+        found = self._special_pattern.finditer(marked) if marker in marked else ()
+        unmarked = [token.span() for token in found if not marked.endswith(marker, 0, token.start())]
         cuts = [0]
-        for (_, start), (end, _) in pairwise([(0, 0), *own, (len(marked), 0)]):
+        for (_, start), (end, _) in pairwise([(0, 0), *unmarked, (len(marked), 0)]):
             if marker in marked[start:end]:
                 cuts += [start, end]
         text, tokens, ends = "", list[int](), list[int]()
         for index, (start, end) in enumerate(pairwise([*cuts, len(marked)])):
-            tokenizer = self._text if index % 2 else self.tokenizer if opens and not index else self._markup
+            tokenizer = (
+                self._text_tokenizer
+                if index % 2
+                else self.tokenizer
+                if opens and not index
+                else self._markup_tokenizer
+            )
             piece = marked[start:end].replace(marker, "")
             encoded = tokenizer.encode(piece, add_special_tokens=False)
             tokens += encoded.ids
@@ -260,34 +271,35 @@ class PromptBuilder:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return shows_tools(self._template)
+        return shows_tools(self._hf_tokenizer)
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """None if the model's calls cannot be read."""
-        return None if has_channels(self.tokenizer) else find_format(self._template, self.end_tokens)
+        """How the model writes tool calls, or None if they cannot be parsed."""
+        return None if has_channels(self.tokenizer) else find_format(self._hf_tokenizer, self.end_tokens)
 
     def grammar(self, form: OutputFormat, prompt: Sequence[int] = ()) -> str | None:
-        """For an answer to `prompt`. A reasoning model may think freely first."""
+        """The grammar that holds an answer to `form`, if any. A reasoning model may think freely first."""
         markup = self.call_format.markup if (form.tools or form.bars_calls) and self.call_format else None
         marks = thinking_marks(self.tokenizer)
         thought = (
-            thought_after(self.tokenizer, prompt) if marks[1] in str(self._template.chat_template) else "none"
+            thought_after(self.tokenizer, prompt)
+            if marks[1] in str(self._hf_tokenizer.chat_template)
+            else "none"
         )
-        return form.grammar(markup, self._added, thought, marks)
+        return form.grammar(markup, self._special_ids, thought, marks)
 
     @cached_property
     def vocabulary(self) -> str:
-        """A hash of what its token ids stand for."""
+        """A hash of the vocabulary, which identifies what the token ids stand for."""
         return digest(json.dumps(self.tokenizer.get_vocab(), sort_keys=True))
 
     @cached_property
     def user_header(self) -> tuple[int, ...]:
-        """The tokens that open every turn of the user's, from a markup token on."""
-        place, earlier = _marker(), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        """The tokens that open every user message, starting at a markup token."""
+        slot, earlier = _marker(), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         first, later = (
-            self._render([*turns, {"role": "user", "content": place}], {}, place)[0]
-            for turns in ([], earlier)
+            self._render([*turns, {"role": "user", "content": slot}], {}, slot)[0] for turns in ([], earlier)
         )
         pairs = zip(reversed(first.tokens), reversed(later.tokens), strict=False)
         shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
@@ -295,30 +307,27 @@ class PromptBuilder:
         return header[:-1] if first.text.endswith(" ") else header  # A space joins the word after it.
 
     def opening(self, role: str, after: Sequence[str]) -> tuple[int, ...]:
-        """The tokens between a message of `role` and the one before it. Empty if the template has none."""
-        place = _marker()
-        turns = [{"role": own, "content": "a", "tool_call_id": "a" * 9} for own in (*after, role)]
-        turns[-2]["content"] = turns[-1]["content"] = place
+        """The tokens that precede a `role` message after messages of the roles `after`. They may be empty."""
+        slot = _marker()
+        turns = [{"role": name, "content": "a", "tool_call_id": "a" * 9} for name in (*after, role)]
+        turns[-2]["content"] = turns[-1]["content"] = slot
         turns += [{"role": "user", "content": "a"}] * (role != "tool")
         try:
-            sides = self._render(turns, {}, place)
+            sides = self._render(turns, {}, slot)
         except RequestError:
             return ()
         return sides[1].tokens if len(sides) == 3 else ()
 
     @property
     def undated(self) -> dict[str, str]:
-        """Options of `build` with which a template that shows the date always shows the same one."""
-        return {"chat_template": _PRIMER_DATE + self._template.get_chat_template()}
+        """Options for `build` that fix the date, for chat templates that show today's."""
+        return {"chat_template": _PRIMER_DATE + self._hf_tokenizer.get_chat_template()}
 
     def _build_primer(self, text: str | None) -> tuple[int, ...]:
-        """What stands before a chunk in the primed encoding: the chat's header, and `text` or our passages.
-
-        It depends on no request, and on no date.
-        """
+        """The fixed tokens that a chunk is encoded behind: a chat header, then `text` or our passages."""
         prompt = self.build(
             [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
             [self.chunk(passage, "") for passage in (_PRIMER_PASSAGES if text is None else [Passage(text)])],
-            self.undated,
+            self.undated,  # The primer depends on no request, and so not on the date either.
         )
         return prompt.tokens[: prompt.extent.stop]

@@ -1,4 +1,4 @@
-"""Generated tokens as text, as they come."""
+"""Incremental detokenisation, which separates an answer's text from its reasoning and tool calls."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from qcfuse.prompt.grammar import Thought
 from qcfuse.prompt.tool_calls import Call, CallReader
 
 THINKING = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
-"""The tokens around a thought. The second pair is Gemma 4's."""
+"""The pairs of tokens that enclose a model's thinking. The second pair is Gemma 4's."""
 CHANNEL = ("<|start|>", "<|channel|>", "<|message|>")
 """gpt-oss writes several messages. The header of each names its channel, and ends with the third token."""
 
@@ -25,18 +25,20 @@ def _lead(tokenizer: Tokenizer) -> list[int]:
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """What a token adds to a text. It may be a part of a character."""
+    """The bytes that a token adds to a text, which may be only part of a character."""
     lead = _lead(tokenizer)
     text = tokenizer.decode([*lead, token]).removeprefix(tokenizer.decode(lead))
     if "\ufffd" not in text:
         return text.encode()
-    spelled = tokenizer.id_to_token(token)
-    if byte := re.fullmatch("<0x(..)>", spelled):
+    piece = tokenizer.id_to_token(token)
+    if byte := re.fullmatch("<0x(..)>", piece):
         return bytes.fromhex(byte[1])
-    return b"".join(_BYTES.get(character) or character.encode() for character in spelled)
+    return b"".join(_BYTES.get(character) or character.encode() for character in piece)
 
 
 class Piece(NamedTuple):
+    """What one token adds to a streamed answer."""
+
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
@@ -52,7 +54,7 @@ def has_channels(tokenizer: Tokenizer) -> bool:
 
 
 def thought_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thought:
-    """Some templates open a thought themselves, and some close it too."""
+    """Whether thinking can follow this prompt. Some templates open it themselves, and some close it too."""
     opening, closing = map(tokenizer.token_to_id, thinking_marks(tokenizer))
     if opening is None or closing is None or closing in prompt[-3:]:
         return "none"
@@ -60,7 +62,7 @@ def thought_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thought:
 
 
 class Detokenizer:
-    """Keeps a reasoning model's thinking and any tool calls apart from its text, which a stop string ends."""
+    """Turns one answer's tokens into `Piece`s of text, reasoning and calls, and applies stop strings."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Detokenizer:
         continues: bool = False,
         reader: CallReader | None = None,
     ) -> None:
-        """A text that `continues` the caller's own keeps its first space, and any thinking."""
+        """An answer that `continues` the caller's text keeps its leading space, and thinking stays in it."""
         self.text = self.reasoning = ""
         self.stopped = False
         self._tokenizer, self._stop, self._reader = tokenizer, stop, reader
@@ -78,7 +80,7 @@ class Detokenizer:
             None if continues else tokenizer.token_to_id(t) for t in thinking_marks(tokenizer)
         )
         self._thinking = not continues and thought_after(tokenizer, prompt) == "begun"
-        self._thought = self._thinking
+        self._has_thought = self._thinking
         self._channel = (
             list(map(tokenizer.token_to_id, CHANNEL)) if has_channels(tokenizer) and not continues else []
         )
@@ -92,8 +94,8 @@ class Detokenizer:
     def push(self, token: int) -> Piece:
         if self._header is not None or token in self._channel:
             return self._read_header(token)
-        if token == self._open and not self._thought and not self.text.strip():
-            self._thinking = self._thought = True
+        if token == self._open and not self._has_thought and not self.text.strip():
+            self._thinking = self._has_thought = True
             self._begin_part()
             return Piece()
         if token == self._close and self._thinking:
@@ -107,7 +109,7 @@ class Detokenizer:
         return self._release(self._decoder.step(self._tokenizer, token) or "", last=False)
 
     def flush(self, *, cut: bool = False) -> Piece:
-        """What was held back, such as a stop string's start. A `cut` answer loses a call that it began."""
+        """Release held-back text, such as a stop string's start. A `cut` answer drops an unfinished call."""
         if self.stopped:
             return Piece()
         return self._release(
@@ -115,11 +117,11 @@ class Detokenizer:
         )
 
     def _read_header(self, token: int) -> Piece:
-        """All but the final channel is thinking."""
+        """Read a token of a gpt-oss message header. Every channel but "final" counts as thinking."""
         piece = self.flush() if self._header is None else Piece()
         header, self._header = self._header or [], None
         if token == self._channel[-1]:
-            self._thinking, self._thought = "final" not in self._tokenizer.decode(header), True
+            self._thinking, self._has_thought = "final" not in self._tokenizer.decode(header), True
         else:
             self._header = [*header, token]
         self._begin_part()
@@ -138,7 +140,7 @@ class Detokenizer:
             return Piece(reasoning=new)
         new, calls = self._reader.read(new, last=last and not cut) if self._reader else (new, ())
         text, self.stopped = self._held + new, bool(self._reader and self._reader.done)
-        if self._thought and not self.text:
+        if self._has_thought and not self.text:
             text = text.lstrip()
         end = len(text)
         if found := [text.index(stop) for stop in self._stop if stop in text]:

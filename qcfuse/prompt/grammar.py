@@ -1,4 +1,4 @@
-"""The form that a caller asks an answer to have, as a grammar for llguidance."""
+"""Turning the tools and JSON schema that a caller asks for into a grammar for llguidance."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from qcfuse.prompt.tool_calls import PROBE_ID, Markup, Tool
 
 Thought = Literal["none", "possible", "begun"]
-"""Whether a reasoning model's thinking comes before its answer."""
+"""Whether a reasoning model cannot think before it answers, may do so, or has already begun."""
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -19,9 +19,10 @@ _ID = "/[A-Za-z0-9_-]{1,64}/"
 
 
 class Schema(NamedTuple):
+    """A JSON schema that the answer, or a call's arguments, must follow."""
+
     value: Mapping[str, Any]
-    strict: bool = False
-    """If so, a keyword that cannot be enforced is an error. Otherwise it is a warning."""
+    strict: bool = False  # Whether a keyword that cannot be enforced is an error, or only a warning.
 
     def lark(self) -> str:
         options = {"whitespace_pattern": _SPACE, "lenient": not self.strict, "coerce_one_of": not self.strict}
@@ -30,14 +31,13 @@ class Schema(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputFormat:
-    tools: Sequence[Tool] = ()
-    """Those that the answer may call."""
+    """The constraints on an answer."""
+
+    tools: Sequence[Tool] = ()  # The tools that the answer may call.
     must_call: bool = False
-    several: bool = True
-    schema: Schema | None = None
-    """Of an answer that is no call."""
-    bars_calls: bool = False
-    """Set if there are no tools, but earlier turns may tempt the model to call one."""
+    several: bool = True  # Whether it may make more than one call.
+    schema: Schema | None = None  # For an answer that is not a tool call.
+    bars_calls: bool = False  # Set if there are no tools, but earlier turns may tempt the model to call one.
 
     @property
     def is_strict(self) -> bool:
@@ -46,9 +46,9 @@ class OutputFormat:
     def grammar(
         self, markup: Markup | None, added: Mapping[str, int], thought: Thought, marks: tuple[str, str]
     ) -> str | None:
-        """In llguidance's Lark, or None if the model is left free.
+        """The grammar in llguidance's Lark syntax, or None if the answer is unconstrained.
 
-        `added` has the tokenizer's own tokens, and `marks` are those around a thought.
+        `added` maps the tokenizer's special tokens to their ids, and `marks` are the tokens around thinking.
         """
         if not (self.schema or self.must_call or self.is_strict or (self.bars_calls and markup)):
             return None
@@ -75,13 +75,13 @@ class OutputFormat:
         return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
     def _calls(self, markup: Markup, writer: "_Writer") -> dict[str, str]:
-        """From the first call's name on."""
+        """The rules for tool calls, starting at the first call's name."""
         functions = [tool["function"] for tool in self.tools]
         if markup.middle is None:
-            return {"calls": f"({' | '.join(json.dumps(own['name']) for own in functions)}) <[*]>*"}
+            return {"calls": f"({' | '.join(json.dumps(fn['name']) for fn in functions)}) <[*]>*"}
         choices = (
-            f"{json.dumps(own['name'])} {writer(markup.middle)} {self._arguments(own).lark()}"
-            for own in functions
+            f"{json.dumps(fn['name'])} {writer(markup.middle)} {self._arguments(fn).lark()}"
+            for fn in functions
         )
         more = f"({writer(markup.between)} call)*" if markup.between and self.several else ""
         return {"calls": f"call {more} {writer(markup.tail)}", "call": "\n  | ".join(choices)}
@@ -95,7 +95,7 @@ class OutputFormat:
 
 
 class _Writer:
-    """Writes a piece of markup in Lark, where a token of the tokenizer's own goes by its id."""
+    """Writes a piece of markup in Lark, with each special token referred to by its id."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
         self._added = added
@@ -107,5 +107,5 @@ class _Writer:
     def _literal(self, text: str) -> str:
         pieces = filter(None, re.split(f"({self._tokens})", text))
         return " ".join(
-            f"<[{self._added[own]}]>" if own in self._added else json.dumps(own) for own in pieces
+            f"<[{self._added[piece]}]>" if piece in self._added else json.dumps(piece) for piece in pieces
         )

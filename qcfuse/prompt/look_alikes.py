@@ -1,10 +1,10 @@
-"""Telling from a prompt alone where its passages are too much alike for their cached KV to be trusted.
+"""Choosing the tokens that must be recomputed because a prompt's passages look alike.
 
-Passages that were encoded apart have never seen one another. If they have one wording, their keys are
-nearly the same, and the model copies a value from the wrong one. Recomputing just their sentences removes
-most of the error, but the choice between such values is so close that what is left still turns answers.
-So where the question is about look-alikes, their passages are computed whole, unless they were encoded behind
-their own kind (`templates.py`) and the question names one of them (`asked.py`).
+Take "The rope store has the code 3092" and "The net store has the code 7751". Encoded apart, they get nearly
+the same keys, so the model may copy the code from the wrong one. Recomputing just those sentences removes
+most of the error, but the choice is so close that the rest still changes answers. So if the question is about
+look-alikes, their passages are computed whole, unless they have a template primer (similarity.py) and the
+question names one of them. Start reading at `find_forced_tokens`.
 """
 
 import re
@@ -21,198 +21,176 @@ from qcfuse.prompt.offsets import QUESTION_MARKS, WORD, DecodedText, OffsetDecod
 from qcfuse.prompt.similarity import FEWEST_IN_A_CLAUSE, Sets, Statement, hashes, statements_of, stems_of
 from qcfuse.prompt.tokens import Prompt, Span
 
-# Finding the places in a prompt's passages that the question names.
-
-_STEM = 5
-"""A word that no passage has is looked for by so many of its first letters."""
-_MAX_MENTIONS = 6
-"""A word that stands more often than this singles nothing out."""
+_STEM_LETTERS = 5  # If no passage has a word of the question, look for this many of its first letters.
+_MAX_MENTIONS = 6  # A word that occurs more often than this identifies no fact.
 _MAX_WORDS = 128
 _FACT_TOKENS, WHOLE_TOKENS = 56, 96
-"""A name and its value are taken to stand within so many tokens, or anywhere in a passage so short."""
-_PLACES = 3
-"""How many facts are computed for a choice: those that the question names, and then their rivals."""
+"""A name and its value are assumed to lie within 56 tokens, or anywhere in a passage of up to 96."""
+_FACTS_PER_CHOICE = 3  # How many facts to compute: those that the question names, and then rivals.
 _MAX_NAMED_FACTS, _MATCHED_TOKENS = 2, 16
 
 _WORD = re.compile(WORD)
 
+# The similarity of two statements is the share of words and punctuation that they have in common.
+_FORM_SIMILARITY, _ALIKE_SIMILARITY, _TWIN_SIMILARITY = 0.6, 0.7, 0.8
+# A statement's relevance is how well it matches the question, relative to the best cached statement.
+_ASKED_ABOUT, _RELATED = 0.9, 0.5
+_MANY = 3  # Look-alikes in this many other passages form a list, and a question may mean any entry.
+_WIDESPREAD_SHARE = 0.4
+"""If look-alikes exceed this share of the text, the question's words do not show what it needs."""
+_MAX_ANSWERING = 2
+_MAX_COMPARED = 64  # How many relevant statements, and how many sampled ones, are compared with all others.
+_MAX_NAMED_SHARE = 0.25  # A fact longer than this share of the text has few rivals, so is not forced.
+_LIST_SHARE = 0.6  # Short passages that fill this much of the text count as a list, however worded.
+_CHOICE_SHARE, _MIN_RATIO = 0.395, 0.05
+"""The share of tokens to compute for a choice. If less than `_MIN_RATIO` of it is left, skip the probe."""
+
 
 def _folded(text: str) -> str:
-    """Each character keeps its place."""
+    """Lower-case a text for searching, with every character at the same offset as before."""
     return text.replace("\u0130", "i").replace("_", " ").lower()
 
 
 def _mentions(word: str, text: str, within: range, *, whole: bool) -> list[int]:
-    """Where it stands as a word or, unless it must be `whole`, opens one. It stops after too many."""
-    found, at = list[int](), within.start - 1
-    while len(found) <= _MAX_MENTIONS and (at := text.find(word, at + 1, within.stop)) >= 0:
-        opens = not at or not _WORD.fullmatch(text, at - 1, at + 1)
-        if opens and not (whole and text[at + len(word) :] and _WORD.fullmatch(text, at, at + len(word) + 1)):
-            found.append(at)
+    """The offsets of `word` as a whole word or, unless `whole`, as a prefix. It stops after too many."""
+    found, pos = list[int](), within.start - 1
+    while len(found) <= _MAX_MENTIONS and (pos := text.find(word, pos + 1, within.stop)) >= 0:
+        opens = not pos or not _WORD.fullmatch(text, pos - 1, pos + 1)
+        if opens and not (
+            whole and text[pos + len(word) :] and _WORD.fullmatch(text, pos, pos + len(word) + 1)
+        ):
+            found.append(pos)
     return found
 
 
-def _around(position: int, span: Span, spelled: DecodedText) -> range:
-    """The sentence with this token, and those after and before it as far as they fit in `_FACT_TOKENS`.
+def _fact_around(position: int, span: Span, decoded: DecodedText) -> range:
+    """The sentence that has this token, with as many neighbouring sentences as fit in `_FACT_TOKENS`.
 
-    A passage that is short, or that fills in a template, is taken whole.
+    A passage that is short, or that has a template primer, is taken whole.
     """
     passage = range(span.start, span.end)
     if span.chunk.template_primer or span.length <= WHOLE_TOKENS:
         return passage
     near = range(max(passage.start, position - _FACT_TOKENS), min(passage.stop, position + _FACT_TOKENS))
-    starts = [spelled.tokens(own).start for own in sentences(spelled.text, spelled.chars(near))]
+    starts = [decoded.tokens(sentence).start for sentence in sentences(decoded.text, decoded.chars(near))]
     edges = [near.start, *starts[1:], near.stop]
     first = bisect(edges, position) - 1
     stop = max(edge for edge in edges if edge <= max(edges[first] + _FACT_TOKENS, edges[first + 1]))
     return range(min(edge for edge in edges if edge >= min(stop - _FACT_TOKENS, edges[first])), stop)
 
 
-def named(prompt: Prompt, spelled: DecodedText, question: DecodedText) -> list[range]:
-    """The tokens around the question's rarest word, and then around the rarest that those lack.
+def named(prompt: Prompt, decoded: DecodedText, question: DecodedText) -> list[range]:
+    """The positions of up to two facts that the question names, judged by its rarest words.
 
-    There are none if the first word stands in several places. A tokenizer numbers its pieces by how common
-    they are, so their ids tell how rare a word is.
+    For "What is the rope store's code?", the first is the text around "rope". The second surrounds the rarest
+    word that the first lacks. There are none if the rarest word occurs in several places. Tokenizers give
+    common pieces low ids, so the ids tell how rare a word is.
     """
-    text, extent = _folded(spelled.text), spelled.chars(prompt.extent)
+    text, extent = _folded(decoded.text), decoded.chars(prompt.extent)
     starts = [span.start for span in prompt.spans]
 
     def span_at(position: int) -> Span:
         return prompt.spans[max(0, bisect(starts, position) - 1)]
 
-    places: dict[str, list[int]] = {}
+    mentions: dict[str, list[int]] = {}
     weights: dict[str, float] = {}
     for match in list(_WORD.finditer(_folded(question.text)))[-_MAX_WORDS:]:
-        if (word := match[0]) in places:
+        if (word := match[0]) in mentions:
             continue
         found = _mentions(word, text, extent, whole=True)
-        if not found and len(word) >= _STEM and word.isalpha():
-            found = _mentions(word[:_STEM], text, extent, whole=False)
-        tokens = [spelled.tokens(range(at, at + 1)).start for at in found]
-        places[word] = own = [at for at in tokens if at < span_at(at).end]
-        if own and len(found) <= _MAX_MENTIONS:
-            ids = [prompt.question[at] for at in question.tokens(range(*match.span()))]
-            spread = len({bisect(starts, at) for at in own})
+        if not found and len(word) >= _STEM_LETTERS and word.isalpha():
+            found = _mentions(word[:_STEM_LETTERS], text, extent, whole=False)
+        tokens = [decoded.tokens(range(char, char + 1)).start for char in found]
+        mentions[word] = positions = [pos for pos in tokens if pos < span_at(pos).end]
+        if positions and len(found) <= _MAX_MENTIONS:
+            ids = [prompt.question[i] for i in question.tokens(range(*match.span()))]
+            spread = len({bisect(starts, pos) for pos in positions})
             weights[word] = sum(log(1 + token / 500) for token in ids) / spread
     chosen: list[range] = []
     for word in sorted(weights, key=weights.__getitem__, reverse=True):
-        if len(chosen) < _MAX_NAMED_FACTS and not any(at in own for own in chosen for at in places[word]):
-            runs = {_around(at, span_at(at), spelled) for at in places[word]}
-            matches = {
-                run: sum(
-                    weight for other, weight in weights.items() if any(at in run for at in places[other])
-                )
+        if len(chosen) < _MAX_NAMED_FACTS and not any(pos in run for run in chosen for pos in mentions[word]):
+            runs = {_fact_around(pos, span_at(pos), decoded) for pos in mentions[word]}
+            scores = {
+                run: sum(weights[other] for other in weights if any(pos in run for pos in mentions[other]))
                 for run in runs
             }
-            best = max(runs, key=lambda run: (matches[run], -run.start))
-            if not (chosen or all(at in best for at in places[word])):
+            best = max(runs, key=lambda run: (scores[run], -run.start))
+            if not (chosen or all(pos in best for pos in mentions[word])):
                 break
             chosen.append(best)
     return chosen
 
 
 def with_rivals(
-    asked: Sequence[range], kin: Sequence[Span], prompt: Prompt, spelled: DecodedText, most: int
+    asked: Sequence[range], similar: Sequence[Span], prompt: Prompt, decoded: DecodedText, budget: int
 ) -> set[int]:
-    """The positions of the `asked` facts and of the first others of their kind, if those fit within `most`.
+    """The positions of the `asked` facts, and of the matching facts in the first other `similar` passages.
 
-    Computed behind real rivals, a fact stands out from them as it does in a full prefill. The first in a
-    prompt are the ones that the model is likeliest to confuse with it. Two facts are always computed whole.
+    A fact that is computed with real rivals stands out from them as it does in a full prefill. The model most
+    often confuses it with the first ones. Two facts are always whole, and a third is cut to `budget`.
     """
     chosen, wording = set[int]().union(*asked), prompt.tokens[asked[0].start : asked[0].stop]
-    others = [span for span in kin if not any(span.start <= own.start < span.end for own in asked)]
-    for number, span in enumerate(others[: _PLACES - len(asked)]):
+    others = [span for span in similar if not any(span.start <= fact.start < span.end for fact in asked)]
+    for number, span in enumerate(others[: _FACTS_PER_CHOICE - len(asked)]):
         shared = np.isin(prompt.tokens[span.start : span.end], wording)
         middle = int(np.convolve(shared, np.ones(min(_MATCHED_TOKENS, span.length)), "same").argmax())
-        rival = _around(span.start + middle, span, spelled)
-        chosen.update(rival[: max(0, most - len(chosen))] if number + len(asked) > 1 else rival)
+        rival = _fact_around(span.start + middle, span, decoded)
+        chosen.update(rival[: max(0, budget - len(chosen))] if number + len(asked) > 1 else rival)
     return chosen
 
 
-# Telling from a prompt alone where its passages are too much alike for their cached KV to be trusted.
-#
-# Passages that were encoded apart have never seen one another. If they have one wording, their keys are
-# nearly the same, and the model copies a value from the wrong one. Recomputing just their sentences removes
-# most of the error, but the choice between such values is so close that what is left still turns answers.
-# So where the question is about look-alikes, their passages are computed whole, unless they were encoded behind
-# their own kind (`templates.py`) and the question names one of them (`asked.py`).
-
-# Two statements are compared by the share of their words and marks that they have in common.
-_MIN_FOR_A_FORM, _ALIKE, _TWINS = 0.6, 0.7, 0.8
-# A statement's relevance is how well it matches the question, as a share of the best in the cache.
-_ASKED, _RELATED = 0.9, 0.5
-_MANY = 3
-"""Look-alikes in so many other passages are a list, of which a question can mean any entry."""
-_MAX_ALIKE = 0.4
-"""With more of the text than this in look-alikes, the question's words are no guide to what it needs."""
-_MAX_ANSWERING = 2
-_MAX_COMPARED = 64
-"""So many statements are compared with all others for the question, and as many for the text as a whole."""
-_MAX_NAMED_SHARE = 0.25
-"""A fact that makes up more of the text than this has few rivals, and is left to the method."""
-_MIN_OF_A_LIST = 0.6
-"""With so much of the text in short passages, they may each give one fact of a kind, however it is worded."""
-_MAX_FOR_A_CHOICE, _MIN_RATIO = 0.395, 0.05
-"""The share that is computed for a choice. With less than the second left, a probe does not pay."""
-
-
 class _Family(NamedTuple):
-    members: list[int]
-    """A statement, and those of other passages that are worded like it. Some of them are cached."""
-    passages: int
-    """How many other passages."""
-    twins: int
-    """How many of those are worded almost the same."""
-    forms: int
-    """How many of those are the same form, word for word, with its few blanks filled in otherwise."""
+    """A statement and its look-alikes in other passages. At least one of them is cached."""
+
+    members: list[int]  # The statements' indices.
+    passages: int  # How many other passages have a look-alike.
+    twins: int  # How many of those passages have one with almost the same wording.
+    forms: int  # How many have the same form: word for word, apart from a few blanks.
 
 
-def _is_one_form(first: Statement, second: Statement) -> bool:
-    ours, theirs = hashes(first.shape), hashes(second.shape)
-    return len(ours) == len(theirs) >= FEWEST_IN_A_CLAUSE and 3 * (ours == theirs).sum() >= 2 * len(ours)
+def _is_same_form(first: Statement, second: Statement) -> bool:
+    shape, other = hashes(first.shape), hashes(second.shape)
+    return len(shape) == len(other) >= FEWEST_IN_A_CLAUSE and 3 * (shape == other).sum() >= 2 * len(shape)
 
 
 class _Statements:
-    """Those of the spans and, in a caller's own prompt, of the passages beside them that were not found.
+    """A prompt's sentences and clauses, by index. In find mode, uncached text beside spans counts too."""
 
-    Each is known by its number.
-    """
-
-    def __init__(self, prompt: Prompt, spelled: DecodedText, question: str, namespace: str) -> None:
-        text, numbers = spelled.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
-        edges = [spelled.starts[at] for span in prompt.spans for at in (span.start, span.end)]
-        of_spans, history = list(map(numbers.get, prompt.chunks)), spelled.starts[prompt.history]
+    def __init__(self, prompt: Prompt, decoded: DecodedText, question: str, namespace: str) -> None:
+        text, numbers = decoded.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
+        edges = [decoded.starts[pos] for span in prompt.spans for pos in (span.start, span.end)]
+        span_passages, history = list(map(numbers.get, prompt.chunks)), decoded.starts[prompt.history]
         self.wordings: list[Statement] = []
         table = []
-        whole = range(len(text)) if prompt.found else spelled.chars(prompt.extent)
+        whole = range(len(text)) if prompt.found else decoded.chars(prompt.extent)
         for number, sentence in enumerate(sentences(text, whole), 1):
-            own = text[sentence.start : sentence.stop]
+            content = text[sentence.start : sentence.stop]
             span, inside = divmod(bisect(edges, sentence[len(sentence) // 2]), 2)
-            if (inside or (sentence.start >= history and own not in question)) and (
-                found := statements_of(own, namespace if inside else None)
+            if (inside or (sentence.start >= history and content not in question)) and (
+                found := statements_of(content, namespace if inside else None)
             ):
-                table.append((sentence.start, of_spans[span] if inside else -number, len(found)))
+                table.append((sentence.start, span_passages[span] if inside else -number, len(found)))
                 self.wordings += found
         starts, passages, counts = np.array(table, int).reshape(-1, 3).T
         self._text, self._firsts = text, counts.cumsum() - counts
         self._sentences = np.arange(len(counts)).repeat(counts)
         self._starts: list[int] = starts.repeat(counts).tolist()
-        self.passages: list[int] = passages.repeat(counts).tolist()
-        """Negative for text that is not cached."""
+        self.passages: list[int] = passages.repeat(counts).tolist()  # Negative for text that is not cached.
         self.is_whole = [wording.is_whole for wording in self.wordings]
         self._features = Sets([wording.features for wording in self.wordings])
 
     def chars(self, number: int) -> range:
-        own, start = self.wordings[number].chars, self._starts[number]
-        return range(start + own.start, start + own.stop)
+        in_sentence, start = self.wordings[number].chars, self._starts[number]
+        return range(start + in_sentence.start, start + in_sentence.stop)
 
     def relevance(self, question: str) -> NDArray[np.float64]:
-        """By the rare words that a statement's sentence shares with the question. A clause must have one too.
+        """Score each statement by the rare words that its sentence shares with the question.
 
-        Instructions may stand beside the question, so its sentences with a question mark also count alone.
+        A clause must have such a word itself. Instructions may stand beside the question, so the sentences
+        that end in a question mark are also scored alone, and the higher score counts.
         """
-        said = [question[own.start : own.stop] for own in sentences(question, range(len(question)))]
-        asked = hashes(stems_of(" ".join(own for own in said if own[-1] in QUESTION_MARKS)))
+        parts = [question[chars.start : chars.stop] for chars in sentences(question, range(len(question)))]
+        asked = hashes(stems_of(" ".join(part for part in parts if part[-1] in QUESTION_MARKS)))
         wanted = np.sort(hashes(stems_of(question)))
         has = Sets([wording.stems for wording in self.wordings]).having(wanted)
         whole = has[self._firsts] & np.array(self.is_whole)[self._firsts, None]
@@ -227,9 +205,9 @@ class _Statements:
         return np.maximum(shares(every), shares(np.isin(wanted, asked) if len(asked) else every))
 
     def families(self, numbers: Sequence[int]) -> Iterator[tuple[int, _Family]]:
-        """Of those that have one."""
+        """Yield each of these statements that has look-alikes, with its family."""
         likeness = self._features.likeness([self.wordings[number].features for number in numbers])
-        near = likeness >= _MIN_FOR_A_FORM
+        near = likeness >= _FORM_SIMILARITY
         for row in np.flatnonzero(near.sum(1) > 1).tolist():  # Each is like itself.
             alike = zip(np.flatnonzero(near[row]).tolist(), likeness[row, near[row]].tolist(), strict=True)
             if family := self._family(numbers[row], dict(alike)):
@@ -238,37 +216,37 @@ class _Statements:
     def _family(self, number: int, likeness: dict[int, float]) -> _Family | None:
         passage = self.passages
         is_form = {
-            at: _is_one_form(self.wordings[number], self.wordings[at])
-            for at in likeness
-            if passage[at] != passage[number]
+            i: _is_same_form(self.wordings[number], self.wordings[i])
+            for i in likeness
+            if passage[i] != passage[number]
         }
-        others = [at for at in is_form if is_form[at] or likeness[at] >= _ALIKE]
-        members, passages = [number, *others], {passage[at] for at in others}
+        others = [i for i in is_form if is_form[i] or likeness[i] >= _ALIKE_SIMILARITY]
+        members, passages = [number, *others], {passage[i] for i in others}
         # Two chunks that overlap have the very same sentence, and nothing to confuse.
-        texts = {self._text[own.start : own.stop].strip() for own in map(self.chars, members)}
-        if (len(texts) == 1 and len(passages) < 2) or not others or all(passage[at] < 0 for at in members):
+        texts = {self._text[chars.start : chars.stop].strip() for chars in map(self.chars, members)}
+        if (len(texts) == 1 and len(passages) < 2) or not others or all(passage[i] < 0 for i in members):
             return None
-        forms = {passage[at] for at in others if is_form[at]}
-        twins = forms | {passage[at] for at in others if likeness[at] >= _TWINS}
+        forms = {passage[i] for i in others if is_form[i]}
+        twins = forms | {passage[i] for i in others if likeness[i] >= _TWIN_SIMILARITY}
         return _Family(members, len(passages), len(twins), len(forms))
 
 
 def _is_decisive(is_whole: bool, relevance: float, family: _Family) -> bool:
     """Whether the answer may be a choice among this family. Clauses are often alike by chance."""
     if not is_whole:
-        return relevance >= _ASKED and family.forms >= _MANY
-    if relevance >= _ASKED:
+        return relevance >= _ASKED_ABOUT and family.forms >= _MANY
+    if relevance >= _ASKED_ABOUT:
         return bool(family.twins) or family.passages >= _MANY
     return family.forms >= _MANY
 
 
 class ForcedTokens(NamedTuple):
-    positions: tuple[int, ...] = ()
-    """Of the spans' tokens that must be computed. All of them, if nothing can be trusted."""
+    """The tokens of a prompt that are recomputed whatever the ratio."""
+
+    positions: tuple[int, ...] = ()  # Within the spans. It has all of them if no cached KV can be trusted.
     choice_from: int | None = None
-    """If the answer may be a choice among look-alikes: where the first stands, after any earlier turns."""
-    max_ratio: float = 1.0
-    """What may be recomputed besides."""
+    """If the answer may be a choice among look-alikes: the position of the first, after any earlier turns."""
+    max_ratio: float = 1.0  # The highest ratio that the method may recompute on top of them.
 
 
 def find_forced_tokens(
@@ -279,84 +257,81 @@ def find_forced_tokens(
     with_template_primer: bool = False,
     is_hybrid: bool = False,
 ) -> ForcedTokens:
-    """Passages have their company only if the method encodes them `with_template_primer`.
+    """Decide from the prompt's text which cached tokens cannot be trusted.
 
-    A hybrid's own selection already takes whole passages, so no fact is singled out for it.
+    `with_template_primer` says whether the method encodes passages behind their template primers. No named
+    fact is forced for a hybrid model, whose selection already takes whole passages.
     """
-    spelled, question = (
-        offset_decoder.without_markup(prompt.tokens),
-        offset_decoder.without_markup(prompt.question),
-    )
-    marked, rivals, is_widespread = _look_alikes(prompt, spelled, question.text, namespace)
-    asked, spans = [] if is_hybrid else named(prompt, spelled, question), prompt.spans
-    suited = [span for span in spans if with_template_primer and span.chunk.template_primer]
+    decoded = offset_decoder.without_markup(prompt.tokens)
+    question = offset_decoder.without_markup(prompt.question)
+    marked, rivals, is_widespread = _find_look_alikes(prompt, decoded, question.text, namespace)
+    asked, spans = [] if is_hybrid else named(prompt, decoded, question), prompt.spans
+    primed = [span for span in spans if with_template_primer and span.chunk.template_primer]
 
-    def is_suited(position: int) -> bool:
-        return any(span.start <= position < span.end for span in suited)
+    def is_primed(position: int) -> bool:
+        return any(span.start <= position < span.end for span in primed)
 
-    has_kin = bool(asked) and len(suited) > _MANY and is_suited(asked[0].start)
-    holders = [s for s in spans if any(s.start <= own[len(own) // 2] < s.end for own in rivals)]
-    if (rivals or is_widespread) and not (has_kin and all(is_suited(s.start) for s in holders or spans)):
+    fact_primed = bool(asked) and len(primed) > _MANY and is_primed(asked[0].start)
+    holders = [s for s in spans if any(s.start <= run[len(run) // 2] < s.end for run in rivals)]
+    if (rivals or is_widespread) and not (fact_primed and all(is_primed(s.start) for s in holders or spans)):
+        # The answer may be a choice among look-alikes, and no template primer helps: force whole passages.
         whole = marked.union(*asked, *(range(s.start, s.end) for s in (spans if is_widespread else holders)))
-        first = min((own.start for own in rivals if own.start >= prompt.history), default=None)
-        return ForcedTokens(_cached(whole, prompt), first)
+        first = min((run.start for run in rivals if run.start >= prompt.history), default=None)
+        return ForcedTokens(_within_spans(whole, prompt), first)
     short, cached = [span for span in spans if len(span.chunk.tokens) <= WHOLE_TOKENS], len(prompt.context)
-    is_list = len(short) > _MANY and sum(span.length for span in short) > _MIN_OF_A_LIST * cached
-    if not (has_kin or (asked and is_list)):
-        return ForcedTokens(
-            _cached(
-                marked.union(*(own for own in asked[:1] if len(own) <= _MAX_NAMED_SHARE * cached)), prompt
-            )
-        )
-    kin = suited if has_kin else short
-    chosen = with_rivals(asked, kin, prompt, spelled, int(_MAX_FOR_A_CHOICE * cached))
-    choice_from = next((span.start for span in kin if span.start >= prompt.history), None)
-    if not has_kin:
-        return ForcedTokens(_cached(chosen | marked, prompt), choice_from)
-    left = _MAX_FOR_A_CHOICE - len(chosen) / cached
+    is_list = len(short) > _MANY and sum(span.length for span in short) > _LIST_SHARE * cached
+    if not (fact_primed or (asked and is_list)):
+        # The usual case: force the look-alike sentences, if any, and the fact that the question names.
+        facts = (fact for fact in asked[:1] if len(fact) <= _MAX_NAMED_SHARE * cached)
+        return ForcedTokens(_within_spans(marked.union(*facts), prompt))
+    # The question picks one fact from several of a kind: force it and its first rivals.
+    similar = primed if fact_primed else short
+    chosen = with_rivals(asked, similar, prompt, decoded, int(_CHOICE_SHARE * cached))
+    choice_from = next((span.start for span in similar if span.start >= prompt.history), None)
+    if not fact_primed:
+        return ForcedTokens(_within_spans(chosen | marked, prompt), choice_from)
+    left = _CHOICE_SHARE - len(chosen) / cached
     return ForcedTokens(tuple(sorted(chosen)), choice_from, left if left >= _MIN_RATIO else 0.0)
 
 
-def _cached(positions: set[int], prompt: Prompt) -> tuple[int, ...]:
+def _within_spans(positions: set[int], prompt: Prompt) -> tuple[int, ...]:
     return tuple(filter(positions.__contains__, prompt.context)) if positions else ()
 
 
 class _LookAlikes(NamedTuple):
-    marked: set[int]
-    """The positions of sentences that have look-alikes."""
-    rivals: list[range]
-    """The cached sentences among which the answer may be a choice."""
-    is_widespread: bool
-    """Whether so much of the text is alike that the question is no guide to what it needs."""
+    marked: set[int]  # The positions of the sentences that have look-alikes.
+    rivals: list[range]  # The cached sentences among which the answer may be a choice.
+    is_widespread: bool  # See `_WIDESPREAD_SHARE`.
 
 
-def _look_alikes(prompt: Prompt, spelled: DecodedText, question: str, namespace: str) -> _LookAlikes:
-    statements, marked, rivals = _Statements(prompt, spelled, question, namespace), list[int](), set[int]()
+def _find_look_alikes(prompt: Prompt, decoded: DecodedText, question: str, namespace: str) -> _LookAlikes:
+    """Find look-alikes of the statements that match the question, then of a sample of all sentences."""
+    statements, marked, rivals = _Statements(prompt, decoded, question, namespace), list[int](), set[int]()
     if not (is_whole := statements.is_whole):
         return _LookAlikes(set(), [], False)
 
     ranked = (relevances := statements.relevance(question)).argsort(kind="stable").tolist()
     relevance: list[float] = relevances.tolist()
-    for at, family in statements.families([n for n in ranked[-_MAX_COMPARED:] if relevance[n] >= _RELATED]):
-        if _is_decisive(is_whole[at], relevance[at], family):
-            rivals.update(own for own in family.members if statements.passages[own] >= 0)
-        marked += family.members * (relevance[at] >= _ASKED)
+    for i, family in statements.families([n for n in ranked[-_MAX_COMPARED:] if relevance[n] >= _RELATED]):
+        if _is_decisive(is_whole[i], relevance[i], family):
+            rivals.update(member for member in family.members if statements.passages[member] >= 0)
+        marked += family.members * (relevance[i] >= _ASKED_ABOUT)
 
-    if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED:
-        # The question came first, as it does before a tool's result. In a full prefill the sentence that
-        # repeats its words has seen it, and the answer is drawn to that sentence.
+    if prompt.tokens[-len(prompt.question) :] != prompt.question and relevance[ranked[0]] < _ASKED_ABOUT:
+        # The question precedes the passages, as with a tool's result. In a full prefill, the sentence that
+        # repeats its words has attended to it and draws the answer, so that sentence is computed too.
         answering = [
-            at for at in ranked if relevance[at] >= _ASKED and statements.passages[at] >= 0 and is_whole[at]
+            i for i in ranked if relevance[i] >= _ASKED_ABOUT and statements.passages[i] >= 0 and is_whole[i]
         ]
         marked += answering[-_MAX_ANSWERING:]
 
     whole = list(compress(range(len(is_whole)), is_whole))
     sample, alike = whole[:: 1 + len(whole) // _MAX_COMPARED], 0
-    for at, family in statements.families(sample):
-        alike += len(statements.chars(at)) * bool(family.twins)
+    for i, family in statements.families(sample):
+        alike += len(statements.chars(i)) * bool(family.twins)
         marked += family.members * (family.twins >= _MANY)
     return _LookAlikes(
-        set[int]().union(*map(spelled.tokens, map(statements.chars, set(marked)))),
-        [spelled.tokens(statements.chars(own)) for own in sorted(rivals)],
-        alike > _MAX_ALIKE * sum(len(statements.chars(at)) for at in sample),
+        set[int]().union(*map(decoded.tokens, map(statements.chars, set(marked)))),
+        [decoded.tokens(statements.chars(member)) for member in sorted(rivals)],
+        alike > _WIDESPREAD_SHARE * sum(len(statements.chars(i)) for i in sample),
     )

@@ -1,4 +1,4 @@
-"""Chat messages as OpenAI's clients write them, and as chat templates expect them."""
+"""Validating the passages and OpenAI-style messages that callers give, and putting them in one form."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,16 +9,24 @@ from qcfuse.errors import RequestError
 from qcfuse.types import Passage, Source
 from qcfuse.utils.hashing import digest
 
-# Passages as callers give them, and as the model sees them.
+Message = dict[str, Any]
+Question = str | Sequence[Mapping[str, Any]]
+
+_MAX_DEPTH = 64
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_EMPTY = "The question is empty. Ask something."
 
 
 def render(passage: Passage) -> str:
-    """A passage owns its title and its trailing newlines, so nothing stands between two of them."""
+    """A passage as the model sees it. It ends in its newlines, so passages join with no separator."""
     return f"{passage.title}\n{passage.text}\n\n" if passage.title else f"{passage.text}\n\n"
 
 
 def owner_of(passage: Passage, tenant: str) -> str:
-    """The start of the name of every KV entry of a passage, so that removing it needs no model."""
+    """The passage id. The names of all its KV entries start with it, so removing them needs no model."""
     return digest(tenant, render(passage))
 
 
@@ -35,7 +43,7 @@ def check_text(text: Any, name: str) -> str:
 
 
 def as_source(given: Any, name: str) -> Source:
-    """From a string, or from a mapping or object with `text` and optional `title`, `id` and `metadata`."""
+    """Make a `Source` of a string, or of a mapping or object with `text` (and `title`, `id`, `metadata`)."""
     if isinstance(given, str):
         return Source(check_text(given, name))
     text, title, id_, metadata = (
@@ -58,19 +66,6 @@ def as_sources(passages: Any) -> list[Source]:
     return [as_source(given, f"Passage {number}") for number, given in enumerate(passages, 1)]
 
 
-# Chat messages as OpenAI's clients write them, and as chat templates expect them.
-
-Message = dict[str, Any]
-Question = str | Sequence[Mapping[str, Any]]
-
-_MAX_DEPTH = 64
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"developer": "system", "function": "tool"}
-_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_EMPTY = "The question is empty. Ask something."
-
-
 def map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     """A copy of nested lists and mappings, with `change` applied to every string and key."""
     if depth > _MAX_DEPTH:
@@ -89,8 +84,8 @@ def count_characters(value: Any) -> int:
 
 
 def asking(messages: Sequence[Mapping[str, Any]]) -> int:
-    """Which message holds the question: the user's last, or else the first."""
-    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    """The index of the message that holds the question: the last user message, or else 0."""
+    return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def _content(message: Mapping[str, Any], name: str) -> str:
@@ -118,12 +113,12 @@ def _tool_call(call: Any, name: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-    named = {"id": call["id"]} if call.get("id") else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    id_field = {"id": call["id"]} if call.get("id") else {}
+    return {**id_field, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _message(given: Any, number: int) -> Message:
-    """Fields that no template reads, such as `annotations`, are left out."""
+    """Validate one message, leaving out the fields that no template reads, such as `annotations`."""
     if hasattr(given, "model_dump"):  # A reply of the openai client, sent back as it came.
         given = given.model_dump()
     name = f"message {number}"
@@ -133,8 +128,8 @@ def _message(given: Any, number: int) -> Message:
     message: Message = {"role": role, "content": _content(given, name)}
     for field in filter(given.get, _TEXT_FIELDS):
         message[field] = check_text(given[field], f"The `{field}` of {name}")
-    older = given.get("function_call")
-    if calls := given.get("tool_calls") or (older and [{"function": older}]):
+    legacy_call = given.get("function_call")
+    if calls := given.get("tool_calls") or (legacy_call and [{"function": legacy_call}]):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"The `tool_calls` of {name} must be a list.")
         message["tool_calls"] = [_tool_call(call, name) for call in calls]
@@ -142,6 +137,7 @@ def _message(given: Any, number: int) -> Message:
 
 
 def as_messages(question: Question, system: str | None) -> list[Message]:
+    """Validate a question or a chat, and return it in the form that chat templates expect."""
     if isinstance(question, str):
         question = [{"role": "user", "content": question}]
     if not isinstance(question, Sequence) or not question:
@@ -161,7 +157,7 @@ def as_messages(question: Question, system: str | None) -> list[Message]:
 
 
 def question_of(messages: Sequence[Message]) -> str:
-    """What passages are retrieved for, and put before."""
+    """The text of the question, which passages are retrieved for and are placed before."""
     if not (question := messages[asking(messages)]["content"]).strip():
         raise RequestError(_EMPTY)
     return question

@@ -1,4 +1,4 @@
-"""A prompt as the engines see it: token ids, with the spans whose KV may come from the store."""
+"""A prompt as the engines see it (`Prompt`), and the limit on its length (`ContextWindow`)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,25 +9,24 @@ from typing import NamedTuple
 from qcfuse.errors import TooLongError
 from qcfuse.utils.hashing import Roles
 
-# A prompt as the engines see it: token ids, with the spans whose KV may come from the store.
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Chunk(NamedTuple):
-    """The tokens of one KV entry."""
+    """A passage's tokens, which have one KV entry in the store."""
 
     tokens: tuple[int, ...]
-    passage_id: str
-    """Names the passage and its tenant."""
+    passage_id: str  # A hash of the tenant and the passage's text.
     template_primer: tuple[int, ...] = ()
-    """What stands between the primer and the chunk while it is encoded."""
+    """Made-up passages of the same template, put between the primer and the chunk while it is encoded."""
 
 
 class Span(NamedTuple):
-    """`length` tokens of a chunk, from its token `first` on, which stand at position `start` of a prompt."""
+    """Where a chunk, or a part of one, stands in a prompt."""
 
     chunk: Chunk
-    start: int
-    first: int
+    start: int  # The position in the prompt.
+    first: int  # The index of the span's first token within the chunk.
     length: int
 
     @property
@@ -37,17 +36,17 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's token ids, with the spans whose KV may come from the store."""
+
     tokens: tuple[int, ...]
     spans: tuple[Span, ...] = ()
-    """In order. All that stands before, between and after them is computed."""
-    question: tuple[int, ...] = ()
-    """What the probe runs, as if it followed the last span."""
-    roles: Roles = ()
-    """For the eviction policy."""
+    """In order of position. The tokens before, between and after them are always computed."""
+    question: tuple[int, ...] = ()  # The tokens that the probe runs, as if they followed the last span.
+    roles: Roles = ()  # The position at which each role's text starts, for the eviction policy.
     found: bool = False
-    """Whether the spans were found in the caller's own text, which may open a later prompt."""
+    """Whether find mode handled it. The caller wrote such a prompt, so a later one may start with it."""
     history: int = 0
-    """With `found`: how many of its tokens are a chat's earlier turns, up to the end of the last reply."""
+    """In find mode: how many tokens belong to a chat's earlier turns, up to the end of the last reply."""
 
     def __post_init__(self) -> None:
         end = 0
@@ -64,14 +63,16 @@ class Prompt:
     def around(
         cls, prefix: Sequence[int], chunks: Sequence[Chunk], question: Sequence[int], roles: Roles = ()
     ) -> "Prompt":
-        """Whole chunks, end to end, between a prefix and a question."""
+        """Build the prompt that consists of a prefix, whole chunks end to end, and a question."""
         starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=len(prefix))
-        spans = (Span(chunk, at, 0, len(chunk.tokens)) for chunk, at in zip(chunks, starts, strict=False))
+        spans = (
+            Span(chunk, start, 0, len(chunk.tokens)) for chunk, start in zip(chunks, starts, strict=False)
+        )
         tokens = (*prefix, *chain.from_iterable(chunk.tokens for chunk in chunks), *question)
         return cls(tokens, tuple(spans), tuple(question), roles)
 
     def beyond(self, cached: int) -> "Prompt":
-        """With only what its spans have after the first `cached` positions."""
+        """The same prompt, with its spans trimmed to leave out the first `cached` positions."""
         cuts = ((span, max(0, cached - span.start)) for span in self.spans if span.end > cached)
         spans = (Span(s.chunk, s.start + cut, s.first + cut, s.length - cut) for s, cut in cuts)
         return replace(self, spans=tuple(spans))
@@ -82,12 +83,12 @@ class Prompt:
 
     @property
     def extent(self) -> range:
-        """From the start of the first span to the end of the last."""
+        """The positions from the start of the first span to the end of the last."""
         return range(self.spans[0].start, self.spans[-1].end) if self.spans else range(0)
 
     @property
     def prefix(self) -> tuple[int, ...]:
-        """What stands before the first span, such as the system prompt and earlier turns. Its KV is exact."""
+        """The tokens before the first span, such as the system prompt and history. Their KV is exact."""
         return self.tokens[: self.extent.start]
 
     @cached_property
@@ -96,26 +97,22 @@ class Prompt:
         return tuple(chain.from_iterable(range(span.start, span.end) for span in self.spans))
 
 
-# Refusing a prompt that a model cannot hold. Nothing is ever truncated.
-
-_MAX_CHARACTERS_A_TOKEN = 64
-
-
 class ContextWindow(NamedTuple):
-    tokens: int
-    """The most positions that are served rightly."""
-    name: str
-    """What sets that limit, such as "context window of MODEL"."""
+    """The limit on a prompt's length. A longer prompt is refused, and never truncated."""
+
+    tokens: int  # The most positions that the engine serves correctly.
+    name: str  # What sets that limit, such as "context window of MODEL".
 
     def check_characters(self, count: int, what: str) -> None:
-        """A quick refusal of what would be slow even to tokenise or embed."""
-        if count > self.tokens * _MAX_CHARACTERS_A_TOKEN:
+        """Refuse, before any slow tokenising or embedding, a text that is far too long to fit."""
+        if count > self.tokens * _MAX_CHARACTERS_PER_TOKEN:
             raise self._overflow(
                 f"{what} has {count:,} characters, far more than the {self.name} "
                 f"({self.tokens:,} tokens) can hold. Send less text."
             )
 
     def room_after(self, tokens: int, what: str, remedy: str) -> int:
+        """Return how many tokens are left for the answer, or raise `TooLongError` if none are."""
         if tokens >= self.tokens:
             raise self._overflow(
                 f"{what} has {tokens:,} tokens, which leaves no room for an answer in the {self.name} "

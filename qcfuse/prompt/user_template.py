@@ -1,4 +1,8 @@
-"""The caller's own wording of the turn that holds the passages and the question."""
+"""Rendering a caller's Jinja template for the message that holds the passages and the question.
+
+Jinja's sandbox keeps a template away from Python, but does not limit its time or memory. So only a subset of
+the language is allowed, and the template is rewritten to report each step to a `_Meter`.
+"""
 
 import json
 from bisect import bisect
@@ -19,18 +23,10 @@ from qcfuse.prompt.messages import check_text, render
 from qcfuse.prompt.tokens import Chunk, Span
 from qcfuse.types import Passage
 
-# Jinja for templates that come from callers.
-#
-# Jinja's own sandbox keeps a template away from Python, but lets it take any time and memory. So this one
-# allows only a part of the language, and rewrites the template to report each step to a `_Meter`.
-
 MAX_SIZE = 16_000
-_MAX_PARTS = 1000
-"""Nodes in the parsed template, which bound the time that it takes to compile."""
-MAX_OUTPUT = 1_000_000
-"""Characters in the output, or in any one value on the way to it."""
-_MAX_WORK = 32 * MAX_OUTPUT
-"""Characters in all those values together."""
+_MAX_NODES = 1000  # In the parsed template. This bounds the time that it takes to compile.
+MAX_OUTPUT = 1_000_000  # Characters in the output, or in any one intermediate value.
+_MAX_WORK = 32 * MAX_OUTPUT  # Characters in all intermediate values together.
 _MAX_SECONDS = 0.5
 
 _FILTERS = (
@@ -43,32 +39,41 @@ _COMBINING = (nodes.Output, nodes.Concat, nodes.Add, nodes.List, nodes.Tuple, no
 _STATEMENTS = (nodes.Output, nodes.For, nodes.If, nodes.Assign)
 _METER = "the meter"  # No template can spell this name.
 
+NUMBERED = "numbered"  # The name of the built-in template.
+
+_SHIPPED = {NUMBERED: Path(__file__).with_name("numbered.jinja").read_text("utf-8")}
+_VARIABLES = frozenset({"question", "passages"})
+_MIN_RUN = 8
+_TAKEN = chr(0x10FFFF)
+
 
 def _size(value: Any) -> int:
     return len(value if isinstance(value, str) else repr(value))
 
 
-def _within(characters: int, limit: int) -> None:
+def _check_size(characters: int, limit: int) -> None:
     if characters > limit:
         raise RequestError(f"it makes more than {limit:,} characters")
 
 
 class _Meter:
+    """Limits the CPU time of one rendering, and the size of the values that it makes."""
+
     def __init__(self) -> None:
         self._deadline, self._work = thread_time() + _MAX_SECONDS, 0
 
     def count(self, value: Any) -> Any:
         if thread_time() > self._deadline:
             raise RequestError(f"it runs for more than {_MAX_SECONDS} seconds")
-        _within(size := _size(value), MAX_OUTPUT)
+        _check_size(size := _size(value), MAX_OUTPUT)
         self._work += size
-        _within(self._work, _MAX_WORK)
+        _check_size(self._work, _MAX_WORK)
         return value
 
     def foresee(self, subject: Any, arguments: Iterable[Any]) -> None:
-        """No filter or method on offer costs more than its subject's size times its arguments'."""
+        """Refuse a costly call in advance. None costs more than its subject's size times its arguments'."""
         if size := sum(_size(self.count(argument)) for argument in arguments):
-            _within(size * _size(subject), _MAX_WORK)
+            _check_size(size * _size(subject), _MAX_WORK)
 
 
 @pass_context
@@ -89,28 +94,30 @@ def _filtered(context: Context, value: Any, name: str, /, *args: Any, **kwargs: 
 
 
 class _Missing(Undefined):
-    """May be tested for, but not shown."""
+    """An undefined value, which a template may test for but not print."""
 
     __str__ = StrictUndefined.__str__
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """A Jinja environment with only the allowed filters, tests and methods."""
+
     intercepted_binops = frozenset({"*", "%"})
 
     def __init__(self) -> None:
         super().__init__(undefined=_Missing, optimized=False)
-        own: dict[str, Callable[..., Any]] = {
+        overrides: dict[str, Callable[..., Any]] = {
             "tojson": lambda value: json.dumps(value, ensure_ascii=False, default=vars),
             "round": lambda value, precision=0: round(float(value), precision),
         }
-        self.filters = {name: own.get(name) or self.filters[name] for name in _FILTERS.split()}
+        self.filters = {name: overrides.get(name) or self.filters[name] for name in _FILTERS.split()}
         self.filters |= {step.__name__: step for step in (_counted, _each, _filtered)}
         self.tests = {name: self.tests[name] for name in _TESTS.split()}
         self.globals = {}
 
     def call(self, context: Context, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(method, Undefined):
-            return method()  # Which raises an error that names it.
+            return method()  # This raises an error that names the undefined value.
         if method.__name__ not in _METHODS.split():
             raise RequestError(f"the methods that it may call are {_METHODS}")
         context[_METER].foresee(method.__self__, [*args, *kwargs.values()])
@@ -121,16 +128,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if isinstance(repeated, str | list | tuple):
                 if operator == "%":
                     raise RequestError("% takes only numbers")
-                _within(_size(repeated) * times if isinstance(times, int) else 0, MAX_OUTPUT)
+                _check_size(_size(repeated) * times if isinstance(times, int) else 0, MAX_OUTPUT)
         return super().call_binop(context, operator, left, right)
 
 
-def _through(step: Callable[..., Any], node: nodes.Node) -> nodes.Filter:
+def _wrap_in_filter(step: Callable[..., Any], node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, step.__name__, [], [], None, None, lineno=node.lineno)
 
 
 class _Metered(NodeTransformer):
-    """Counts each value that is made, and each that goes into a larger one before it does."""
+    """Rewrites a template to count each value that it makes, and each operand before it is combined."""
 
     def visit(self, node: nodes.Node, combined: bool = False) -> nodes.Node:
         unknown = isinstance(node, nodes.Stmt) and not isinstance(node, _STATEMENTS)
@@ -138,7 +145,7 @@ class _Metered(NodeTransformer):
             raise TemplateSyntaxError("it may use for, if and set, but no other tag and no **", node.lineno)
         self.generic_visit(node, isinstance(node, _COMBINING))
         if isinstance(node, nodes.For):
-            node.iter = _through(_each, node.iter)
+            node.iter = _wrap_in_filter(_each, node.iter)
         if isinstance(node, nodes.Filter):
             if node.name not in _FILTERS.split():
                 raise TemplateSyntaxError(f"the filters that it may use are {_FILTERS}", node.lineno)
@@ -147,7 +154,7 @@ class _Metered(NodeTransformer):
         named = isinstance(node, nodes.Name | nodes.Getattr) and not combined
         value = isinstance(node, nodes.Expr) and not isinstance(node, nodes.Slice | nodes.TemplateData)
         if value and not named and getattr(node, "ctx", "load") == "load":
-            return _through(_counted, node)
+            return _wrap_in_filter(_counted, node)
         return node
 
 
@@ -158,21 +165,21 @@ def _refusal(error: Exception) -> RequestError:
 
 @lru_cache(64)
 def compile_template(source: str, variables: frozenset[str]) -> Template:
-    """The template must use all of `variables`, and no other."""
+    """Compile an untrusted template, which must use all of `variables` and no others."""
     if len(source) > MAX_SIZE:
         raise RequestError(f"The template has {len(source):,} characters. It may have {MAX_SIZE:,}.")
     sandbox = _Sandbox()
     try:
         tree = sandbox.parse(source)
-        if len(parts := list(tree.find_all(nodes.Node))) > _MAX_PARTS:
-            raise RequestError(f"it has more than {_MAX_PARTS:,} names, values and operations")
+        if len(parts := list(tree.find_all(nodes.Node))) > _MAX_NODES:
+            raise RequestError(f"it has more than {_MAX_NODES:,} names, values and operations")
         metered: Any = _Metered().visit(tree)
         template = sandbox.from_string(metered.set_environment(sandbox))
     except Exception as error:  # Python's own compiler refuses what is nested too deep.
         raise _refusal(error) from error
     names = [part for part in parts if isinstance(part, nodes.Name)]
-    own = {"loop", *(name.name for name in names if name.ctx != "load")} - variables
-    if (used := {name.name for name in names} - own) != variables:
+    local_names = {"loop", *(name.name for name in names if name.ctx != "load")} - variables
+    if (used := {name.name for name in names} - local_names) != variables:
         name = min(used - variables or variables - used)
         fault = f"uses `{name[:40]}`" if name in used else f"does not use `{name}`"
         raise RequestError(f"The template {fault}. Its variables are {' and '.join(sorted(variables))}.")
@@ -183,26 +190,15 @@ def render_template(template: Template, variables: Mapping[str, Any]) -> str:
     pieces, length = [], 0
     try:
         for piece in template.generate({**variables, _METER: _Meter()}):
-            _within(length := length + len(piece), MAX_OUTPUT)
+            _check_size(length := length + len(piece), MAX_OUTPUT)
             pieces.append(piece)
     except Exception as error:  # An expression can raise anything.
         raise _refusal(error) from error
     return "".join(pieces)
 
 
-# The caller's own wording of the turn that holds the passages and the question.
-
-NUMBERED = "numbered"
-"""Stands for the template that we ship."""
-
-_SHIPPED = {NUMBERED: Path(__file__).with_name("numbered.jinja").read_text("utf-8")}
-_VARIABLES = frozenset({"question", "passages"})
-_MIN_RUN = 8
-_TAKEN = chr(0x10FFFF)
-
-
 @dataclass(frozen=True)
-class _Shown:
+class _TemplatePassage:
     """A passage as a template sees it."""
 
     number: int
@@ -220,7 +216,7 @@ def _compiled(template: str) -> Template:
 
 
 def read_template(name: str | None) -> str | None:
-    """The checked text of the file that `--template` names."""
+    """Read and check the file that `--template` names. A built-in template's name is returned as it is."""
     if name is None or name in _SHIPPED:
         return name
     try:
@@ -232,8 +228,9 @@ def read_template(name: str | None) -> str | None:
 
 
 def write_turn(template: str, question: str, passages: Sequence[Passage]) -> str:
+    """Render the template into the content of the user's message."""
     shown = [
-        _Shown(
+        _TemplatePassage(
             number,
             passage.text,
             passage.title or "",
@@ -251,8 +248,8 @@ def _longest_run(part: str, whole: str) -> slice:
     best, first = slice(0, 0), 0
     while (end := first + best.stop - best.start + 1) <= len(part):
         if part[first:end] in whole:
-            more = bisect(range(end, len(part)), False, key=lambda last: part[first : last + 1] not in whole)
-            best = slice(first, end + more)
+            extra = bisect(range(end, len(part)), False, key=lambda last: part[first : last + 1] not in whole)
+            best = slice(first, end + extra)
         first += 1
     return best
 
@@ -260,18 +257,18 @@ def _longest_run(part: str, whole: str) -> slice:
 def locate(
     chunks: Sequence[Chunk], tokens: Sequence[int], turn: range, unchanged: Callable[[int, Span], bool]
 ) -> tuple[Span, ...]:
-    """Each chunk's longest run of tokens in the turn, of those that follow no change to its text.
+    """Find each chunk's longest run of tokens within `turn` that comes after no edit to its text.
 
-    Its edges may have merged with a label, or be cut. `unchanged` is given a chunk's number and a run.
+    A chunk's edges may be cut, or merged with a label. `unchanged(chunk index, span)` checks for an edit.
     """
     spans, free = [], "".join(map(chr, tokens[turn.start : turn.stop]))  # As text, which is quick to search.
     for number, chunk in enumerate(chunks):
-        own = "".join(map(chr, chunk.tokens))
-        # A shorter run is there by chance.
-        while len(run := own[found := _longest_run(own, free)]) >= min(_MIN_RUN, len(chunk.tokens) / 3):
+        needle = "".join(map(chr, chunk.tokens))
+        # A shorter run would match by chance.
+        while len(run := needle[found := _longest_run(needle, free)]) >= min(_MIN_RUN, len(chunk.tokens) / 3):
             if unchanged(number, span := Span(chunk, turn.start + free.index(run), found.start, len(run))):
                 spans.append(span)
                 free = free.replace(run, _TAKEN * len(run), 1)
                 break
-            own = own[: found.start]
+            needle = needle[: found.start]
     return tuple(sorted(spans, key=lambda span: span.start))
