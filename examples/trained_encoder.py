@@ -1,4 +1,4 @@
-"""A method with a trained part: a LoRA adapter that encodes each chunk as if it had company.
+"""A method with a trained part: a LoRA adapter that encodes each chunk as if other passages preceded it.
 
 python examples/trained_encoder.py passages.jsonl     # needs peft, and writes the folder `adapter`
 qcfuse eval xquad.json --plugin examples/trained_encoder.py --methods trained-encoder,qcfuse:encoding=bare
@@ -24,7 +24,7 @@ class TrainedEncoder(QueryAttention):
 
 
 def train(passages: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps: int = 100) -> None:
-    """The model quotes one of three passages, and must do so from cached KV as it does from exact KV."""
+    """Train the adapter so that the model quotes a passage from cached KV as it does from exact KV."""
     from peft import LoraConfig, get_peft_model
 
     tokenizer, draw = AutoTokenizer.from_pretrained(model), random.Random(0)
@@ -38,7 +38,7 @@ def train(passages: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", st
         return torch.tensor([tokenizer.encode(text, add_special_tokens=False)])
 
     def run(tokens: torch.Tensor, start: int, cache: DynamicCache, logits: int = 1) -> torch.Tensor:
-        """The cache goes by position, since its name differs between releases of Transformers."""
+        """The cache is passed positionally, since its keyword differs between Transformers releases."""
         positions = start + torch.arange(tokens.shape[1])[None]
         return lora(tokens, None, positions, cache, logits_to_keep=logits).logits
 
@@ -53,7 +53,7 @@ def train(passages: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", st
         with torch.no_grad(), lora.disable_adapter():
             exact = lora(torch.cat([prefix, *chunks, rest], 1), logits_to_keep=rest.shape[1]).logits
             run(prefix, 0, cache := DynamicCache())
-        for chunk in chunks:  # Each alone, with the adapter, at its place in the prompt.
+        for chunk in chunks:  # Encode each chunk alone, with the adapter, at its place in the prompt.
             run(chunk, cache.get_seq_length(), encoded := DynamicCache())
             for number, layer in enumerate(encoded.layers):
                 cache.update(layer.keys, layer.values, number)

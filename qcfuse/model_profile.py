@@ -1,4 +1,7 @@
-"""Sharing a model's calibration among replicas. The latest one wins."""
+"""A model's profile: its critical layers, its fitted correction and its default ratios.
+
+A profile ships with QCFuse or is saved in the store by calibration, and replicas can share it.
+"""
 
 import json
 import logging
@@ -22,29 +25,30 @@ from qcfuse.store.folder import StoreFolder
 log = logging.getLogger(__name__)
 
 
-# What is known of a model: its critical layers, its fitted correction, and the ratios that are safe.
-
-
 CorrectionName = Annotated[str, Field(pattern="^[0-9a-z-]{1,64}$")]
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """A reference to a fitted correction."""
+
     name: CorrectionName
     ratio: Annotated[float, Field(ge=0, le=1)]
-    """The default for a method that uses it."""
+    """The default ratio for a method that uses the correction."""
 
 
 @dataclass(frozen=True)
 class ModelProfile:
+    """The fusion settings that suit one model."""
+
     critical_layers: tuple[int, ...]
-    """Counted from 0."""
+    """The layers at which the question's attention selects tokens, counted from 0."""
     ratio: float = DEFAULT_RATIO
-    """The default for KV that is not corrected."""
+    """The default ratio for KV that is not corrected."""
     correction: Fitted | None = None
 
     def correction_for(self, method: Selector | None) -> Fitted | None:
-        """It was fitted to KV behind the built-in primer, and suits no other."""
+        """The correction, if the method uses it. It suits only unaltered KV behind the built-in primer."""
         if method is None or not method.corrected or method.encoding == "bare":
             return None
         shapes = any(overrides(method, hook) for hook in ("transform_kv", "primer_for", "correct_kv"))
@@ -59,7 +63,7 @@ class ModelProfile:
         return max(layers_to_read(critical, layers)) if self.correction else critical
 
 
-# By family, depth, width and vocabulary, so that a local copy or a fine-tune finds its model's.
+# Keyed by family, depth, width and vocabulary size, so that a local copy or a fine-tune matches too.
 _SHIPPED = {
     ("llama", 30, 576, 49152): ModelProfile((20,), correction=Fitted("smollm2-135m", 0.125)),
     ("llama", 32, 960, 49152): ModelProfile((20,), correction=Fitted("smollm2-360m", 0.1)),
@@ -77,9 +81,9 @@ def _shipped(spec: ModelSpec) -> ModelProfile | None:
 
 
 def _middle_layer(spec: ModelSpec) -> int:
-    """The nearest that sees the whole prompt, if any does."""
+    """The layer nearest the middle, preferring one with no sliding window."""
     windows = spec.sliding_windows
-    return min(range(len(windows)), key=lambda at: (bool(windows[at]), abs(at - len(windows) // 2)))
+    return min(range(len(windows)), key=lambda layer: (bool(windows[layer]), abs(layer - len(windows) // 2)))
 
 
 def is_known(spec: ModelSpec) -> bool:
@@ -91,7 +95,7 @@ def profile_path(folder: StoreFolder, spec: ModelSpec) -> Path:
 
 
 def load_profile(folder: StoreFolder, spec: ModelSpec) -> ModelProfile:
-    """The store's own if it has been calibrated, or else the shipped one, or else a layer in the middle."""
+    """The store's calibrated profile, or else the shipped one, or else one that probes a middle layer."""
     depth, path = spec.layers, profile_path(folder, spec)
     try:
         profile = TypeAdapter(ModelProfile).validate_json(path.read_bytes())
@@ -117,7 +121,7 @@ def warn_if_uncalibrated(folder: StoreFolder, spec: ModelSpec, profile: ModelPro
 
 
 def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mapping[str, Fitted]) -> None:
-    """Those of a calibration's candidates that the saved profile does not name."""
+    """Delete the files of those candidate corrections that the saved profile does not name."""
     used = load_profile(folder, spec).correction
     for name in {fitted.name for fitted in among.values()} - {used and used.name}:
         (folder.path / file_name(name)).unlink(missing_ok=True)
@@ -131,31 +135,28 @@ def save_profile(
     return path
 
 
-# Sharing a model's calibration among replicas. The latest one wins.
-
-
 def share_calibration(url: str, folder: StoreFolder, spec: ModelSpec) -> None:
-    """Give the shared store this one's, or take a later one from there."""
+    """Upload the local calibration to the shared store, or download that one, whichever is newer."""
     from qcfuse.store.shared.connection import PREFIX, Connection, Unavailable, seal, unseal
 
     connection, key, path = Connection(url), f"{PREFIX}profile:{spec.signature()}", profile_path(folder, spec)
-    made = path.stat().st_mtime_ns // 10**9 if path.exists() else 0
+    local_time = path.stat().st_mtime_ns // 10**9 if path.exists() else 0
     with suppress(Unavailable):
         saved = unseal(key, connection.run(lambda client: client.get(key))) or b'[0, "", ""]'
         head, _, correction = saved.partition(b"\n")
-        their_time, profile, name = json.loads(head)
-        if made > their_time:
+        shared_time, profile, name = json.loads(head)
+        if local_time > shared_time:
             fitted = load_profile(folder, spec).correction
             file = folder.path / file_name(name := fitted.name if fitted else "")
-            value = json.dumps([made, path.read_text(), name]).encode() + b"\n"
+            value = json.dumps([local_time, path.read_text(), name]).encode() + b"\n"
             value += file.read_bytes() if file.exists() else b""
             connection.run(lambda client: client.set(key, seal(key, value)), bulky=True)
-        elif made < their_time:
+        elif local_time < shared_time:
             try:
                 folder.make()
                 if correction and name.replace("-", "").isalnum():
                     folder.write(folder.path / file_name(name), correction)
                 folder.write(path, profile)
-                os.utime(path, (their_time, their_time))
+                os.utime(path, (shared_time, shared_time))
             except (StoreError, OSError) as error:
                 log.warning("The shared store's calibration is not used. %s", error)

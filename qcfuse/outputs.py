@@ -16,7 +16,7 @@ from qcfuse.types import Plan, Stats
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillInfo:
-    """How a prompt's KV came about."""
+    """How a prompt's prefill went: which of its KV was reused, and which was computed."""
 
     recomputed: Sequence[int]
     """The context positions that ran through the model, in order."""
@@ -27,18 +27,18 @@ class PrefillInfo:
     """What choosing them cost, in rows run through the whole model."""
     cached_prefix: int = 0
     found: Sequence[str | None] = ()
-    """For each span beyond the cached prefix, the tier that had it, or None. Empty if none was looked for."""
+    """For each span past the cached prefix, the tier that had it, or None on a miss. Empty with no lookup."""
     resumed: bool = False
     """Whether the cached prefix was an earlier turn's fused KV."""
     fallback_reason: str | None = None
     plan: Plan | None = None
 
     def loaded(self, prompt: Prompt) -> int:
-        """How many tokens had their KV from the store. A passage that was missed has just been encoded."""
+        """How many tokens' KV was loaded from the store. Misses, which were just encoded, do not count."""
         hits = (span for span, tier in zip(prompt.spans[::-1], self.found[::-1], strict=False) if tier)
         stored = [range(max(span.start, self.cached_prefix), span.end) for span in hits]
-        before = partial(bisect_left, self.recomputed)
-        return sum(len(own) - before(own.stop) + before(own.start) for own in stored if own)
+        computed_before = partial(bisect_left, self.recomputed)
+        return sum(len(run) - computed_before(run.stop) + computed_before(run.start) for run in stored if run)
 
     def stats(self, request: Request, phases_ms: dict[str, float], decode_tokens_per_s: float) -> Stats:
         prompt, tiers = request.prompt, Counter(filter(None, self.found))
@@ -66,27 +66,29 @@ class PrefillInfo:
 
 @dataclass(frozen=True)
 class TokenOutput:
+    """One decoded token."""
+
     token: int
     ends: bool
     """Whether it is an end token."""
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
     prefill: PrefillInfo | None = None
-    """Comes with the first token."""
+    """Set on the first token only."""
     refreshed_rows: float = 0.0
-    """What the method ran while decoding, up to this token. Only the embedded engine counts it."""
+    """The rows that the method has run while decoding so far. Only the embedded engine counts them."""
 
 
 def possible(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
-    """Without the tokens that a grammar rules out."""
+    """Drop the tokens that a grammar has masked out."""
     return {token: value for token, value in logprobs if value > -1e30}
 
 
 class Scores(NamedTuple):
-    """Follows the last step of a request that has `scored` tokens."""
+    """The log-probabilities for a request's `scored` tokens. It follows the last token of the stream."""
 
     logprobs: Tensor
-    """[scored, vocabulary]: at the place of each, after the prompt and those before it."""
+    """[scored, vocabulary]: the distribution at each scored token, given the prompt and those before it."""
 
 
 TokenStream = Generator[TokenOutput | Scores, None, None]

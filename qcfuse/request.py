@@ -1,4 +1,4 @@
-"""One request in token ids, and all that is decided for it before an engine sees it."""
+"""The `Request` that an engine receives: a prompt in token ids, and every decision on how to fuse it."""
 
 import operator
 from contextlib import suppress
@@ -23,27 +23,28 @@ from qcfuse.utils.hashing import digest
 Share = Annotated[float, Field(ge=0, le=1)]
 
 _SHORT_CONTEXT_TOKENS = 1200
-"""The tokens that an answer rests on are hardly fewer in a context that is shorter than this."""
+"""A shorter context recomputes as many tokens as one of this length, since its answer needs about as many."""
 _MAX_DECLINED = 0.6
-"""With more of a prompt than this in the prefix cache, going on from there beats any fusion."""
+"""Once the prefix cache holds more than this share of a prompt, continuing from it beats any fusion."""
 
 
 def should_leave_exact_kv(declined: int, prompt_tokens: int) -> bool:
-    """For a request that may not resume the fused KV of its first `declined` tokens: see `resumes_before`.
+    """Whether to run a full prefill, so that later requests can reuse this one's KV from the prefix cache.
 
-    If it were fused too, each later question about the same passages would pay for them again.
+    The request found `declined` tokens of fused KV there, but may not use them (see `resumes_before`). If it
+    were fused too, each later question about the same passages would pay for them again.
     """
     return declined > _MAX_DECLINED * prompt_tokens
 
 
 class Ratio(NamedTuple):
-    """The share of the cached tokens to recompute. Nothing else decides or raises one."""
+    """The share of cached tokens to recompute, with its floors. No other code decides or raises a ratio."""
 
     share: Share
     uncorrected: Share = 0.0
-    """The least for KV that is not corrected. A caller's own ratio has no such floor."""
+    """The floor for KV that is not corrected. A ratio that the caller gave has no floor."""
     tokens: float = 0.0
-    """With the correction, at least so many are recomputed, unless that is more than `uncorrected`."""
+    """The floor for corrected KV, in tokens. It never raises the share above `uncorrected`."""
 
     @classmethod
     def of(
@@ -53,21 +54,27 @@ class Ratio(NamedTuple):
         given: float | None,
         steered_from: float | None = None,
     ) -> "Ratio":
-        """With `steered_from`, the audits have `given` the ratio. It keeps its floors, up to that share."""
+        """The ratio for a request, from the `given` one or else the profile's.
+
+        If `steered_from` is set, `given` is the audit controller's choice and not the caller's. The floors
+        then still apply, but none is higher than `steered_from`.
+        """
         if isinstance(selector, Reuse):
             return cls(0.0)
         if given is not None and steered_from is None:
             return cls(given)
-        usual, highest = profile.ratio_for(selector), 1.0 if steered_from is None else steered_from
+        default, max_floor = profile.ratio_for(selector), 1.0 if steered_from is None else steered_from
         return cls(
-            usual if given is None else given, min(profile.ratio, highest), usual * _SHORT_CONTEXT_TOKENS
+            default if given is None else given,
+            min(profile.ratio, max_floor),
+            default * _SHORT_CONTEXT_TOKENS,
         )
 
     def at_most(self, share: float) -> "Ratio":
         return Ratio(min(self.share, share), min(self.uncorrected, share), self.tokens)
 
     def served(self, cached_tokens: float, *, corrected: bool) -> float:
-        """Only the engine knows how many tokens its prefix cache leaves, and if it has the correction."""
+        """The share after the floors, once the engine knows how many tokens its prefix cache leaves."""
         enough = self.tokens / max(cached_tokens, 1) if corrected else 1
         return max(self.share, min(enough, self.uncorrected))
 
@@ -77,45 +84,41 @@ EVERYTHING = Ratio(1.0)
 
 @dataclass(frozen=True)
 class EncodeParams:
-    """All that shapes or separates a KV entry, besides the model and the chunk."""
+    """All that goes into a KV entry's cache key, besides the model and the chunk."""
 
     primer: tuple[int, ...]
     anchor_rule: str
     anchor_share: float
     namespace: str
-    """Names the tenant and the salt."""
+    """A hash of the tenant and the salt."""
     method_hash: str = ""
-    """A hash of the method, if it shapes the entry with code or weights of its own."""
+    """A hash of the method, if its code or weights change the entry."""
     method: Method | None = field(default=None, compare=False)
-    """That method."""
+    """The method itself, if `method_hash` is set."""
     adapter: str = ""
-    """SGLang's name for the request's LoRA adapter. It is the adapter's weights that name the KV."""
+    """SGLang's name for the request's LoRA adapter. Cache keys use its weights, and not this name."""
     with_template_primer: bool = False
-    """Whether a chunk that has company is encoded behind it."""
+    """Whether a chunk that has a template primer is encoded behind it."""
 
     @classmethod
     def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "EncodeParams":
         primer = prompts.primer(selector.primer_text) if selector.encoding != "bare" else ()
-        # A method that needs no anchors shares the entries of those with the usual ones.
+        # A method that needs no stored anchors shares its entries with methods that use the default ones.
         anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
         code = method_hash(selector)
         method = selector if code else None
-        anchors, with_template_primer = (
-            (anchoring.anchor_rule, anchoring.anchor_share),
-            selector.encoding == "kin",
-        )
-        return cls(
-            primer, *anchors, digest(tenant, salt), code, method, with_template_primer=with_template_primer
-        )
+        anchors, is_kin = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
+        return cls(primer, *anchors, digest(tenant, salt), code, method, with_template_primer=is_kin)
 
     def chunk_primer(self, chunk: Chunk) -> tuple[int, ...]:
-        if self.method is None or (own := self.method.primer_for(chunk.tokens)) is None:
+        """The tokens between the primer and this chunk: the method's choice, or its template primer."""
+        if self.method is None or (returned := self.method.primer_for(chunk.tokens)) is None:
             return chunk.template_primer if self.with_template_primer else ()
         with suppress(TypeError):
-            if min(ids := tuple(map(operator.index, own)), default=0) >= 0:
+            if min(ids := tuple(map(operator.index, returned)), default=0) >= 0:
                 return ids
         raise RequestError(
-            f"`primer_for` of method {self.method.name!r} must return token ids, not {own!r:.80}."
+            f"`primer_for` of method {self.method.name!r} must return token ids, not {returned!r:.80}."
         )
 
 
@@ -128,43 +131,46 @@ class SamplingParams:
     top_k: int = 0
     """0 means no limit."""
     repetition_penalty: float = 1.0
-    """Like the other two, it counts only the answer's tokens."""
+    """Like the other two penalties, it counts only the answer's tokens."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
     top_logprobs: int = 0
     grammar: str | None = None
-    """In llguidance's Lark."""
+    """A grammar that constrains the answer, in llguidance's Lark syntax."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The same object goes to either engine, to the audits and, as JSON, to SGLang's scheduler."""
+    """One request, as it goes to either engine, to the audits and, in JSON, to SGLang's scheduler."""
 
     prompt: Prompt
     encode_params: EncodeParams
     sampling: SamplingParams = SamplingParams(max_tokens=1)
     on_miss: OnMiss = "inline"
     epoch: str = ""
-    """Changes when the tenant removes text. The prefix cache serves only within one."""
+    """The cache epoch, which changes when the tenant removes text. Prefix cache hits never cross epochs."""
     scored: tuple[int, ...] = ()
-    """Another answer, whose likelihood is wanted too: see `Scores`."""
+    """The tokens of a given answer, whose log-probabilities are returned too: see `Scores`."""
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
     is_shadow: bool = False
-    """If so it has a prefix cache apart, since the exact answer left this prompt in the usual one."""
+    """Whether it is a shadow prefill. That needs a separate prefix cache, or it would hit the exact KV."""
 
-    # What `plan_fusion` sets. As they stand here, they ask for an ordinary prefill.
+    # `plan_fusion` sets the rest. The defaults ask for a full prefill.
     selector: Method | None = None
     ratio: Ratio = EVERYTHING
     critical_layers: tuple[int, ...] = ()
     correction: CorrectionName | None = None
     forced_positions: tuple[int, ...] = ()
-    """Positions in the spans, in order, that are computed whatever the ratio."""
+    """Positions in the spans, ascending, that are recomputed whatever the ratio."""
     fused_namespace: str = ""
-    """Names the fused KV that it leaves in the prefix cache, and that it may start from."""
+    """The prefix-cache namespace in which it leaves its fused KV, and finds that of earlier requests."""
     resumes_before: int | None = None
-    """Look-alikes from here on decide the answer. If fused KV reaches them, only earlier turns resume."""
+    """Where the look-alikes that decide the answer start.
+
+    If fused KV in the prefix cache reaches past here, only that of the chat's earlier turns is reused.
+    """
 
     @property
     def refreshes(self) -> bool:
@@ -186,36 +192,36 @@ def plan_fusion(
     *,
     is_hybrid: bool = False,
 ) -> Request:
-    """How the request is fused, if it has a method. `ratio` and `steered_from` are as in `Ratio.of`.
+    """Return the request with its fusion fields set. `ratio` and `steered_from` are as in `Ratio.of`.
 
-    A caller's own prompt with no passages may still start from the fused KV that an earlier one left.
+    In find mode, even a prompt with no passages may start from the fused KV that an earlier one left.
     """
     prompt = request.prompt
     if selector is None or not (prompt.spans or prompt.found):
         return request
     fitted = profile.correction_for(selector)
-    callers_own = ratio if steered_from is None or ratio == 1 else None
-    is_cautious = prompt.spans and selector.cautious and callers_own is None
-    doubted = ForcedTokens()
+    explicit_ratio = ratio if steered_from is None or ratio == 1 else None
+    is_cautious = prompt.spans and selector.cautious and explicit_ratio is None
+    forced = ForcedTokens()
     if is_cautious:
-        with_kin = request.encode_params.with_template_primer and not overrides(selector, "primer_for")
-        doubted = find_forced_tokens(
+        has_templates = request.encode_params.with_template_primer and not overrides(selector, "primer_for")
+        forced = find_forced_tokens(
             prompt,
             offset_decoder,
             request.prefix_namespace,
-            with_template_primer=with_kin,
+            with_template_primer=has_templates,
             is_hybrid=is_hybrid,
         )
-    usual = Ratio.of(profile, selector, ratio, steered_from)
-    # Fused KV goes only to a later request with the same method and ratio, and never to an exact request.
-    method = type(selector).__qualname__, repr((settings_of(selector), callers_own)), *files_of(selector)
+    planned = Ratio.of(profile, selector, ratio, steered_from)
+    # Only a request with the same method and ratio may reuse this one's fused KV. An exact one never does.
+    method = type(selector).__qualname__, repr((settings_of(selector), explicit_ratio)), *files_of(selector)
     return replace(
         request,
         selector=selector,
-        ratio=usual if steered_from is not None else usual.at_most(doubted.max_ratio),
+        ratio=planned if steered_from is not None else planned.at_most(forced.max_ratio),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
-        forced_positions=doubted.positions,
-        resumes_before=doubted.choice_from,
-        fused_namespace=digest(*method, request.epoch) if prompt.found and callers_own != 1 else "",
+        forced_positions=forced.positions,
+        resumes_before=forced.choice_from,
+        fused_namespace=digest(*method, request.epoch) if prompt.found and explicit_ratio != 1 else "",
     )

@@ -1,4 +1,8 @@
-"""Attention for rows scattered through their prompts, and placing stored KV. Internal to QCFuse."""
+"""QCFuse's two internal kernels: `sparse_attention`, and `place`, which writes stored KV to a pool.
+
+Each has three backends: `triton_attention.py` and `triton_place.py` on a GPU, `native.py` (C++) on a CPU, and
+`cpu.py` (PyTorch) as the fallback. `layout.py` has their arguments, and `quantise.py` the KV formats.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +33,7 @@ _triton: ContextVar[bool] = ContextVar("triton")
 
 @contextmanager
 def through(*, triton: bool) -> Iterator[None]:
-    """Take the Triton path or keep off it, whatever the device, to check one against the other."""
+    """Force the Triton backend on or off, whatever the device, to check one backend against another."""
     before = _triton.set(triton)
     try:
         yield
@@ -51,14 +55,12 @@ def sparse_attention(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Let each row attend to every key of its own request whose position is not after its own.
+    """Causal attention for rows that are scattered through their prompts, over KV in a pool.
 
-    With a sliding `window`, a row sees only the last so many of those keys, its own among them.
-    A soft `cap` squeezes each score to within it. `sinks` is [heads], in float32: the score of one more
-    key, which every row sees and whose value is zero.
-    `queries` and the result are [rows, heads, head size], the requests' rows end to end.
-    `keys` and `values` are [slots, KV heads, head size]; those before or after all that a request's
-    rows see may hold anything.
+    `queries` and the result are [rows, heads, head size], request after request. `keys` and `values` are
+    [slots, KV heads, head size]. Slots before or after all that a request's rows see may hold anything.
+    With a sliding `window`, a row sees only that many keys, counting itself. `cap` soft-caps the scores.
+    `sinks` is [heads], in float32: the score of an extra key, which every row sees and whose value is zero.
     """
     if uses_triton(queries.device):
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
@@ -75,27 +77,23 @@ def place(
     shift: Shift | None = None,
     quant_scales: Tensor | None = None,
 ) -> None:
-    """Convert and shift some layers' stored keys and values, turn the keys, and write both to their slots.
+    """Write some layers' stored KV to their slots: dequantise it, add the `shift`, and rotate the keys.
 
-    Each layer has one of the `pools` and `placements`. The others have a leading axis for the layers.
-    The `pieces` hold the tokens end to end, on the pools' device: in any floating-point type, in INT8, or in
-    INT4 with `quant_scales`. Those are `quantise.pack`'s for the keys and the values, contiguous and in float32.
+    `pools` and `placements` have an item for each layer. The other arguments have a leading axis of layers.
+    The `pieces` hold consecutive tokens, on the pools' device, in any floating-point type, INT8 or INT4. INT4
+    needs `quant_scales`: those that `quantise.pack` used for keys and values, contiguous and in float32.
     """
     if uses_triton(pools[0][0].device):
         from qcfuse_kernels.triton_place import triton_place
 
         return triton_place(pieces, pools, placements, shift, quant_scales)
-    if shift and len(pieces) > 1:  # One product for all tokens is quicker than one for each piece.
+    if shift and len(pieces) > 1:  # One matrix product for all tokens is faster than one for each piece.
         keys, values = (torch.cat(halves, dim=1) for halves in zip(*pieces, strict=True))
         pieces = [(keys, values)]
     for layer, (pool, placement) in enumerate(zip(pools, placements, strict=True)):
         start, kernel = 0, native_place if all(map(serves, pool)) else cpu_place
         fitted = shift and shift.layers(layer), None if quant_scales is None else quant_scales[layer]
         for keys, values in pieces:
-            kernel(
-                (keys[layer], values[layer]),
-                pool,
-                placement.part(start, start := start + keys.shape[1]),
-                *fitted,
-            )
+            part = placement.part(start, start := start + keys.shape[1])
+            kernel((keys[layer], values[layer]), pool, part, *fitted)
     return None

@@ -1,4 +1,4 @@
-"""The path for whatever no compiled kernel serves: PyTorch operations on one block of rows at a time."""
+"""The PyTorch backend, for whatever the compiled kernels do not support."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +15,8 @@ BLOCK_ROWS = 64
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Heads that share a KV head are rows of one product, and the keys that all rows see need no mask."""
+def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """SDPA's kernel, with heads that share a KV head as rows. Keys that all rows see run without a mask."""
     rows, kv_heads, shared = len(queries), keys.shape[1], len(keys) - mask.shape[1]
     grouped = queries.view(rows, kv_heads, -1).transpose(0, 1).reshape(1, kv_heads, -1, keys.shape[2])
     keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
@@ -30,7 +30,7 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: f
     return attended.reshape(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 
 
-def _by_products(
+def _matmul_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -39,7 +39,7 @@ def _by_products(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """For what the fused kernel lacks, and for bfloat16, where plain products reach oneDNN and its do not."""
+    """Plain matrix products, for what SDPA's kernel lacks and for bfloat16, where only these use oneDNN."""
     if queries.dtype == torch.float16:  # The fused kernel keeps its scores in float32 too.
         queries, keys, values = queries.float(), keys.float(), values.float()
     rows, (length, kv_heads, head_size) = len(queries), keys.shape
@@ -66,10 +66,10 @@ def cpu_attention(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """See `sparse_attention`. A block reads only the keys in its reach, and holds only its own scores."""
-    attend: Callable[..., Tensor] = _fused
+    """`sparse_attention`, a block of rows at a time. A block reads and scores only the keys in its reach."""
+    attend: Callable[..., Tensor] = _flash_attention
     if queries.dtype == torch.bfloat16 or queries.is_cuda or cap or sinks is not None:
-        attend = partial(_by_products, cap=cap, sinks=sinks)
+        attend = partial(_matmul_attention, cap=cap, sinks=sinks)
     queries = queries.contiguous()
     result = torch.empty_like(queries)
     for request, slots in enumerate(layout.slots):
@@ -77,30 +77,32 @@ def cpu_attention(
         if length == 0:
             continue
         run = as_slice(slots)
-        own_keys, own_values = (half[run] if run else half.index_select(0, slots) for half in (keys, values))
-        # Every row's mask is a part of this one line, which has the row's own key at `length - 1`.
+        req_keys, req_values = (half[run] if run else half.index_select(0, slots) for half in (keys, values))
+        # Every row's mask is a slice of this one vector, in which the row itself is at `length - 1`.
         line = queries.new_full((2 * length,), -torch.inf)
         line[max(0, length - (window or length)) : length] = 0
         for block in layout.blocks(request, BLOCK_ROWS):
             positions = layout.positions[block]
             first, end = int(positions[0]), int(positions[-1]) + 1
-            # The mask starts at the first key that some row does not see, or at the first row's own.
+            # The mask starts at the first key that some row does not see, or else at the first row's key.
             start = 0
             if window and end > window:
                 first = start = max(0, first + 1 - window)
             mask = line.unfold(0, end - first, 1).index_select(0, length - 1 + first - positions)
-            result[block] = attend(queries[block], own_keys[start:end], own_values[start:end], mask, scale)
+            result[block] = attend(queries[block], req_keys[start:end], req_values[start:end], mask, scale)
     return result
 
 
 def rotate(
     keys: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing = HALVES, out: Tensor | None = None
 ) -> Tensor:
-    """Turn each of a head's pairs, in float32, on any device."""
+    """Apply a RoPE rotation to the keys, in float32, on any device."""
     out = torch.empty(keys.shape, device=keys.device, dtype=torch.float32) if out is None else out
     if 2 * cos.shape[-1] < keys.shape[-1]:
         out.copy_(keys)
-    (low, high), (out_low, out_high) = (pairing.split(own, cos.shape[-1]) for own in (keys.float(), out))
+    (low, high), (out_low, out_high) = (
+        pairing.split(tensor, cos.shape[-1]) for tensor in (keys.float(), out)
+    )
     torch.mul(low, cos, out=out_low).addcmul_(high, sin, value=-1)
     torch.mul(high, cos, out=out_high).addcmul_(low, sin)
     return out
@@ -113,23 +115,25 @@ def cpu_place(
     shift: Shift | None = None,
     quant_scales: Tensor | None = None,
 ) -> None:
-    """`place` for one piece of one layer. Keys are turned straight into a run of float32 slots."""
+    """`place` for one piece of one layer. Keys are rotated directly into contiguous float32 slots."""
     keys, values = (
-        unpack(half, pool[0].shape[-1], None if quant_scales is None else quant_scales[at])
-        for at, half in enumerate(stored)
+        unpack(half, pool[0].shape[-1], None if quant_scales is None else quant_scales[side])
+        for side, half in enumerate(stored)
     )
     if shift:
         keys, values = (
-            torch.addmm(half.to(own.dtype).flatten(1), shift.features, own.flatten(1)).view(half.shape)
-            for half, own in ((keys, shift.keys), (values, shift.values))
+            torch.addmm(half.to(weights.dtype).flatten(1), shift.features, weights.flatten(1)).view(
+                half.shape
+            )
+            for half, weights in ((keys, shift.keys), (values, shift.values))
         )
-    run, turn = placement.run, (placement.cos, placement.sin, placement.pairing)
+    run, rotation = placement.run, (placement.cos, placement.sin, placement.pairing)
     if run is None:
-        for target, half in zip(pool, (rotate(keys, *turn), values), strict=True):
+        for target, half in zip(pool, (rotate(keys, *rotation), values), strict=True):
             target.index_copy_(0, placement.slots, half.to(target.dtype))
         return
     pool[1][run] = values
     if pool[0].dtype == torch.float32:
-        rotate(keys, *turn, out=pool[0][run])
+        rotate(keys, *rotation, out=pool[0][run])
     else:
-        pool[0][run] = rotate(keys, *turn)
+        pool[0][run] = rotate(keys, *rotation)

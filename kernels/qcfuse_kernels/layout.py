@@ -1,4 +1,4 @@
-"""Where a batch's query rows stand, where their keys live, and where stored KV goes."""
+"""The kernels' arguments: where a batch's query rows and their keys are, and where stored KV goes."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -12,18 +12,19 @@ from torch import Tensor
 
 
 class RowLayout:
-    """Built once for a forward pass and shared by its layers, so that no layer waits for the device.
+    """The positions of a batch's query rows, and the pool slots of the keys that they see.
 
-    For each request, `positions` is [rows], ascending and on the CPU, and `slots` is [positions]:
-    the pool slot of each position up to its last row's, on the pool's device.
+    For each request, `positions` is [rows], ascending and on the CPU, and `slots` is [positions], on the
+    pool's device: the slot of each position up to its last row's. A forward pass builds the layout once for
+    all its layers, so that no layer waits for the device.
     """
 
     def __init__(self, positions: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
         self.slots: list[Tensor] = []
         for rows, table in zip(positions, slots, strict=True):
-            if (np.diff(own := rows.numpy()) <= 0).any():
+            if (np.diff(row_positions := rows.numpy()) <= 0).any():
                 raise ValueError("a request's positions must ascend")
-            seen = int(own[-1]) + 1 if len(own) else 0
+            seen = int(row_positions[-1]) + 1 if len(row_positions) else 0
             if seen > len(table):
                 raise ValueError(f"position {seen - 1} is beyond a slot table of {len(table)}")
             self.slots.append(table[:seen])
@@ -38,7 +39,7 @@ class RowLayout:
         """The same rows, over a pool that holds only `flat_slots`, in that order."""
         layout = copy(self)
         layout.flat_slots = torch.arange(len(self.flat_slots), device=self.flat_slots.device)
-        layout.slots = list(layout.flat_slots.split([len(own) for own in self.slots]))
+        layout.slots = list(layout.flat_slots.split([len(table) for table in self.slots]))
         return layout
 
     def blocks(self, request: int, size: int) -> Iterator[slice]:
@@ -54,7 +55,7 @@ class RowLayout:
                 for request in range(len(self.slots))
                 for block in self.blocks(request, size)
             ]
-            # Late blocks see the most keys. Launched first, they do not straggle.
+            # Late blocks see the most keys, so launch them first, or they would be stragglers.
             self._block_tables[size] = torch.tensor(table[::-1], dtype=torch.int32).to(
                 self.positions.device, non_blocking=True
             )
@@ -62,14 +63,14 @@ class RowLayout:
 
 
 def as_slice(slots: Tensor) -> slice | None:
-    """The slots as a run, if they are one. It reads them, so it is for the CPU."""
+    """The slots as a slice if they are consecutive, or else None. It reads them, so it is for the CPU."""
     return (
         slice(int(slots[0]), int(slots[-1]) + 1) if len(slots) and bool((slots.diff() == 1).all()) else None
     )
 
 
 class Shift(NamedTuple):
-    """What is added to a layer's stored KV: `features` times each map. All are contiguous, in one type."""
+    """A correction to add to stored KV: `features` times each matrix. All are contiguous, in one dtype."""
 
     features: Tensor
     """[tokens, features]."""
@@ -82,14 +83,14 @@ class Shift(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """Which of a key's numbers turn together. The pairs fill one run of it, and the rest stays as it is."""
+    """Which of a key's dimensions RoPE rotates together. The pairs fill one range; the rest is fixed."""
 
     start: int = 0
     interleaved: bool = False
-    """Whether a pair is two neighbours. Otherwise it has one number from each half of the run."""
+    """Whether a pair is two adjacent dimensions. Otherwise it has one from each half of the range."""
 
     def split(self, keys: Tensor, pairs: int) -> Sequence[Tensor]:
-        """Views of the first number of each pair, and of the second."""
+        """Views of the first element of each pair, and of the second."""
         run = keys[..., self.start : self.start + 2 * pairs]
         return (run[..., ::2], run[..., 1::2]) if self.interleaved else run.chunk(2, dim=-1)
 
@@ -98,7 +99,7 @@ HALVES = Pairing()
 
 
 class Placement:
-    """For some stored tokens, alike at every layer: their slots, and the angles that their keys turn by."""
+    """Where some stored tokens go: their slots, and the angles that their keys rotate by."""
 
     def __init__(self, slots: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing = HALVES) -> None:
         """`slots` is [tokens]. The angles are [tokens, KV heads or 1, pairs], contiguous and in float32."""
@@ -110,7 +111,7 @@ class Placement:
         return None if self.slots.is_cuda else as_slice(self.slots)
 
     def part(self, start: int, end: int) -> "Placement":
-        """Of these tokens only."""
+        """The placement of only the tokens from `start` to `end`."""
         if (start, end) not in self._parts:
             slots, cos, sin = (whole[start:end] for whole in (self.slots, self.cos, self.sin))
             self._parts[start, end] = Placement(slots, cos, sin, self.pairing)

@@ -1,4 +1,4 @@
-// Attention and placing on a CPU. compiler.py builds this for the processor at hand, and native.py calls it.
+// The attention and place kernels for CPUs. native.py compiles this for the local processor, and calls it.
 #include <stdint.h>
 #include <string.h>
 
@@ -11,9 +11,9 @@ constexpr int LANES = 8, MOST_VECTORS = 2;
 constexpr int LANES = 4, MOST_VECTORS = 4;
 #endif
 constexpr int WIDTH = MOST_VECTORS * LANES;
-constexpr int STEP = 4;    // So many sums of each vector stay in registers.
-constexpr int TILE = 64;   // So many keys' scores stay in the first cache.
-constexpr int AHEAD = 16;  // A key is fetched so many before its turn, as the processor cannot foresee slots.
+constexpr int STEP = 4;    // How many accumulators per vector stay in registers.
+constexpr int TILE = 64;   // How many keys' scores are held at once, to stay in the L1 cache.
+constexpr int AHEAD = 16;  // Prefetch distance in keys. The hardware cannot predict the next slot.
 constexpr int LARGEST_HEAD = 512;
 constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f, NONE = -1e30f;
 
@@ -51,7 +51,7 @@ struct View {
     }
 };
 
-// For powers of at most 0, by so many terms of the series.
+// 2 ** power, for powers of at most 0, from TERMS terms of the Taylor series.
 template <int TERMS> static inline Floats two_to(Floats power) {
     constexpr float ROUNDER = 3 << 22;
     Floats shifted = power + ROUNDER, rest = power - (shifted - ROUNDER), sum = Floats{} + 1;
@@ -62,13 +62,14 @@ template <int TERMS> static inline Floats two_to(Floats power) {
     return power < -100 ? Floats{} : sum * (Floats)(((Words)shifted + 127) << 23);
 }
 
+// The soft cap: cap * tanh(scores / cap).
 static inline Floats squeezed(Floats scores, float cap) {
     Floats decay = two_to<7>((scores < 0 ? scores : -scores) * (2 * LOG2_E / cap));
     Floats size = cap * (1 - decay) / (1 + decay);
     return scores < 0 ? -size : size;
 }
 
-// The one matrix product: sums[i] += the sum over k of vectors[k] times word k * stride of words[i].
+// The matrix product of both kernels: sums[i] += sum over k of vectors[k] * words[i][k * stride].
 template <class T, int N>
 static inline void multiply(Floats (&sums)[STEP][N], const Words (*vectors)[N], const Word *const *words,
                             int64_t stride, int depth) {
@@ -78,7 +79,7 @@ static inline void multiply(Floats (&sums)[STEP][N], const Words (*vectors)[N], 
         for (int n = 0; n < N; n++) {
             held[n] = vectors[k][n];
 #ifdef __AVX512F__
-            asm("" : "+v"(held[n]));  // Or the compiler loads it again for each product.
+            asm("" : "+v"(held[n]));  // Pin it in a register, or the compiler reloads it for each product.
 #endif
         }
 #pragma GCC unroll 4
@@ -102,9 +103,9 @@ struct Attention {
     float scale, cap;
 };
 
-// N vectors of the queries of one KV head. Each lane has a row, and one of the heads that share that one. So
-// keys are read where they lie, and the softmax, which runs over tiles of them, never adds across a vector.
-// Scores are powers of two.
+// Attention for N vectors of queries that share one KV head. Each SIMD lane holds one (row, query head). So
+// keys are read in place, and the online softmax over tiles of keys never has to add across lanes.
+// Scores are in base 2.
 template <class T, int N> class Block {
     static constexpr int PACKED = 4 / sizeof(T), TERMS = PACKED == 1 ? 7 : 5;
     const Attention &work;
@@ -115,7 +116,7 @@ template <class T, int N> class Block {
     Words asked[LARGEST_HEAD / PACKED][N], weights[TILE / PACKED][N];
     Word values[TILE / PACKED * LARGEST_HEAD];
 
-    // A tile that runs past the end has the last key again, which no row sees there.
+    // A tile that runs past the end repeats the last key, which is masked for every row.
     int64_t slot(int position) const { return work.slots[position < end ? position : end - 1]; }
 
     void read_queries() {
@@ -136,7 +137,7 @@ template <class T, int N> class Block {
             Floats sums[STEP][N] = {};
             const Word *words[STEP];
             for (int i = 0; i < STEP; i++) words[i] = (Word *)work.keys.at<T>(slot(start + key + i), head);
-            for (int i = 0; i < STEP && LANES == 16; i++)  // With narrower vectors it does not pay.
+            for (int i = 0; i < STEP && LANES == 16; i++)  // Prefetching pays only with AVX-512.
                 for (int j = 0; j < size; j += 64 / sizeof(T)) {
                     __builtin_prefetch(work.keys.at<T>(slot(start + key + i + AHEAD), head) + j);
                     __builtin_prefetch(work.values.at<T>(slot(start + key + i), head) + j);
@@ -154,7 +155,7 @@ template <class T, int N> class Block {
                 }
     }
 
-    // `fading` gets what the earlier tiles' weights shrink by.
+    // One step of the online softmax. `fading` gets the factor that rescales the earlier tiles' weights.
     void weigh(int length, Floats (&fading)[N]) {
         for (int n = 0; n < N; n++) {
             Floats highest = top[n];
@@ -237,7 +238,7 @@ template <class T, int N> class Block {
     }
 };
 
-// In as few vectors as hold them.
+// Run `count` queries in the smallest Block that holds them.
 template <class T, int N = MOST_VECTORS>
 void attend_to(const Attention &work, int head, int first, int count) {
     if constexpr (N > 1)
@@ -253,7 +254,7 @@ struct Placing {
     const float *cos, *sin;
     int64_t depth, angle_heads, pairs, start, interleaved;
 
-    // STEP of them. `features` is [tokens, depth], and `map` is [runs of WIDTH numbers, depth].
+    // Place STEP tokens. `features` is [tokens, depth], and `map` is [runs of WIDTH numbers, depth].
     template <class Stored, class T> void tokens(int64_t first) const {
         const int runs = (pool.heads * pool.size + WIDTH - 1) / WIDTH;
         Floats shifts[STEP][runs][MOST_VECTORS];
@@ -300,7 +301,7 @@ extern "C" bool has_bfloat() {
     return false;
 }
 
-// This and the next return whether every slot was in the pool.
+// `attend` and `place` return false, and do nothing, if a slot is outside the pool.
 extern "C" bool attend(const Attention *work, int threads) {
     const int64_t rows = work->queries.rows, heads = work->keys.heads,
                   queries = rows * work->queries.heads / heads;
@@ -308,7 +309,7 @@ extern "C" bool attend(const Attention *work, int threads) {
     if (!work->keys.holds(work->slots, work->positions[rows - 1] + 1)) return false;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t task = 0; task < heads * blocks; task++) {
-        const int64_t first = (blocks - 1 - task % blocks) * WIDTH;  // Late blocks see the most keys.
+        const int64_t first = (blocks - 1 - task % blocks) * WIDTH;  // Start with the costliest blocks.
         const int count = queries - first < WIDTH ? queries - first : WIDTH;
         if (work->queries.is_bfloat) attend_to<BFloat>(*work, task / blocks, first, count);
         else attend_to<float>(*work, task / blocks, first, count);

@@ -1,4 +1,4 @@
-"""The compiled CPU path. Each structure has its twin in `native.cpp`, with the same fields in that order."""
+"""The C++ backend for CPUs. It compiles `native.cpp` for this processor once, into the user's cache."""
 
 import ctypes
 import logging
@@ -22,11 +22,9 @@ from qcfuse_kernels.quantise import unpack
 log = logging.getLogger(__name__)
 
 
-# Building `native.cpp` for this processor, once, into the user's cache.
-
-
 _SOURCE = Path(__file__).with_name("native.cpp")
 _FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-fPIC")
+_STEP, _LARGEST_HEAD = 4, 512
 
 
 def _build() -> Path:
@@ -35,7 +33,7 @@ def _build() -> Path:
     def run(*arguments: str | Path) -> bytes:
         return subprocess.run([*command, *arguments], capture_output=True, check=True).stdout
 
-    # The macros name the compiler and the processor's instructions, so machines may share a home folder.
+    # The predefined macros identify the compiler and the instruction set, so machines can share a cache.
     identity = run("-dM", "-E", "-xc++", os.devnull) + shlex.join(command).encode() + _SOURCE.read_bytes()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qcfuse"
     built = folder / f"kernels-{sha256(identity).hexdigest()[:32]}.so"
@@ -49,7 +47,7 @@ def _build() -> Path:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None, after a warning, if it cannot be built or loaded."""
+    """The compiled library. If it cannot be built or loaded, this logs a warning and returns None."""
     try:
         loaded = ctypes.CDLL(str(_build()))
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
@@ -65,15 +63,11 @@ def library() -> ctypes.CDLL | None:
     return loaded
 
 
-# The compiled CPU path. Each structure has its twin in `native.cpp`, with the same fields in that order.
-
-_STEP, _LARGEST_HEAD = 4, 512
-
-
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+# Each structure mirrors one in `native.cpp`, with the same fields in the same order.
 class _View(Structure):
     _fields_ = [("data", c_void_p), *_fields(c_int64, "rows heads size row_stride head_stride is_bfloat")]
 
@@ -99,17 +93,17 @@ def _view(tensor: Tensor) -> _View:
     return _View(tensor.data_ptr(), *tensor.shape, *tensor.stride()[:2], tensor.dtype == torch.bfloat16)
 
 
-def _with_whole_heads(tensor: Tensor) -> Tensor:
+def _contiguous_heads(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(2) == 1 else tensor.contiguous()
 
 
 def _in_words(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """With 32 bits of each row to a column: one float32, or two bfloat16s."""
+    """View each row as 32-bit words, each of one float32 or two bfloat16s."""
     return pad(matrix.to(dtype), (0, -matrix.shape[1] % (4 // dtype.itemsize))).contiguous().view(torch.int32)
 
 
 def _in_runs(by_feature: Tensor, dtype: torch.dtype) -> Tensor:
-    """[runs, words, numbers of a run]: a shift's map, as the kernel's product reads it."""
+    """[runs, words, numbers in a run]: a `Shift` matrix, tiled as the kernel's product reads it."""
     width, words = cast(CDLL, library()).width(), _in_words(by_feature.flatten(1).T, dtype)
     return pad(words, (0, 0, 0, -len(words) % width)).unflatten(0, (-1, width)).mT.contiguous()
 
@@ -120,7 +114,7 @@ def _call(function: str, work: Structure) -> None:
 
 
 def serves(half: Tensor) -> bool:
-    """Whether the kernels take a pool with these keys or values."""
+    """Whether the C++ kernels support a pool with these keys or values."""
     fits = half.shape[2] % _STEP == 0 and half.shape[2] <= _LARGEST_HEAD and half.stride(2) == 1
     if not half.is_cpu or not fits or (built := library()) is None:
         return False
@@ -142,16 +136,13 @@ def native_attention(
     alike = queries.dtype == keys.dtype == values.dtype and keys.shape == values.shape
     if not alike or (rows, heads % keys.shape[1], size) != (len(layout.positions), 0, keys.shape[2]):
         raise ValueError("the queries, keys and values do not fit one another")
-    queries, values, result = (
-        _with_whole_heads(queries),
-        _with_whole_heads(values),
-        queries.new_empty(queries.shape),
-    )
+    queries, values = _contiguous_heads(queries), _contiguous_heads(values)
+    result = queries.new_empty(queries.shape)
     sinks = None if sinks is None else sinks.float().view(heads).contiguous()
     for request, table in enumerate(layout.slots):
-        for own in layout.blocks(request, rows or 1):
-            positions, slots = layout.positions[own].long(), table.long().contiguous()
-            views = map(_view, (queries[own], keys, values, result[own]))
+        for block in layout.blocks(request, rows or 1):
+            positions, slots = layout.positions[block].long(), table.long().contiguous()
+            views = map(_view, (queries[block], keys, values, result[block]))
             pointers = positions.data_ptr(), slots.data_ptr(), None if sinks is None else sinks.data_ptr()
             _call("attend", _Attention(*views, *pointers, window or 0, scale, cap or 0))
     return result
@@ -164,19 +155,21 @@ def native_place(
     shift: Shift | None = None,
     quant_scales: Tensor | None = None,
 ) -> None:
-    """`place` for one piece of one layer. Values are placed like keys that have no pairs to turn."""
+    """`place` for one piece of one layer. Values are placed like keys that have no pairs to rotate."""
     slots, (tokens, angle_heads, pairs) = placement.slots.long().contiguous(), placement.cos.shape
     features = _in_words(shift.features, pool[0].dtype) if shift else torch.empty(tokens, 0)
-    for at, target in enumerate(pool):
-        half = unpack(stored[at], target.shape[2], None if quant_scales is None else quant_scales[at])
-        half = _with_whole_heads(half if half.dtype == target.dtype else half.float())
+    for side, target in enumerate(pool):
+        half = unpack(stored[side], target.shape[2], None if quant_scales is None else quant_scales[side])
+        half = _contiguous_heads(half if half.dtype == target.dtype else half.float())
         if not half.shape == (len(slots), *target.shape[1:]) or not len(slots) == len(features) == tokens:
             raise ValueError("the stored KV, its placement and the pool do not fit one another")
         by_feature = (
-            _in_runs(shift[1 + at].view(shift.features.shape[1], *half.shape[1:]), target.dtype)
+            _in_runs(shift[1 + side].view(shift.features.shape[1], *half.shape[1:]), target.dtype)
             if shift
             else features
         )
-        pointers = (own.data_ptr() for own in (slots, features, by_feature, placement.cos, placement.sin))
-        sizes = features.shape[1], angle_heads, 0 if at else pairs, *placement.pairing
+        pointers = (
+            tensor.data_ptr() for tensor in (slots, features, by_feature, placement.cos, placement.sin)
+        )
+        sizes = features.shape[1], angle_heads, 0 if side else pairs, *placement.pairing
         _call("place", _Placing(_view(half), _view(target), *pointers, *sizes))

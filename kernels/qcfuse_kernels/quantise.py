@@ -1,10 +1,10 @@
-"""KV in 8 or 4 bits: each head's numbers, and then a one-byte scale for each group of 16 of them.
+"""The 8-bit and 4-bit KV formats: a head's numbers, and then a one-byte scale for each group of 16.
 
-A group is 8 neighbouring rotary pairs. Keys have their outliers at the slowest frequencies, and this way
-those do not coarsen the rest. A scale is a power of two whose exponent counts in eighths.
+A group is 8 neighbouring rotary pairs. Keys have their outliers at the lowest frequencies, and this grouping
+keeps those from coarsening the rest. A scale is a power of two whose exponent counts in eighths.
 
-Four bits are too few to spend on what every token has in common. So a number is stored less its channel's
-mean and over its channel's unit, which together are its *levels*. A byte has one number from each half.
+Four bits are too few to spend on what all tokens have in common. So INT4 stores (number - mean) / unit, with
+each channel's mean and unit from `quant_scales`. A byte holds one number from each half of the head.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 INT4 = torch.uint8
-"""The type of its bytes stands for the format."""
+"""Stands for the 4-bit format, whose bytes have this dtype."""
 STEPS_AN_OCTAVE = 8
 
 _GROUP = 16
@@ -26,7 +26,7 @@ def _groups(head_size: int) -> int:
 
 
 def _scales(exponents: Tensor) -> Tensor:
-    """From a table, since the last bit of `exp2` depends on where in its tensor a number stands."""
+    """Look the scales up in a table, since the last bit of `exp2` depends on the position in the tensor."""
     table = (torch.arange(-128, 128, device=exponents.device) / STEPS_AN_OCTAVE).exp2()
     return table[exponents.long() + 128][..., None, :, None]
 
@@ -47,7 +47,7 @@ def stored_size(head_size: int, dtype: torch.dtype) -> int:
 
 
 def pack(half: Tensor, dtype: torch.dtype, quant_scales: Tensor | None = None) -> Tensor:
-    """Keys or values [..., tokens, heads, head size], as they are stored.
+    """Convert keys or values [..., tokens, heads, head size] to the stored format.
 
     INT4 needs `quant_scales`: [..., 2, 1, heads, head size], the means and then the units.
     """
@@ -57,19 +57,21 @@ def pack(half: Tensor, dtype: torch.dtype, quant_scales: Tensor | None = None) -
         half = (half - quant_scales.select(-4, 0)) / quant_scales.select(-4, 1)
     grouped = half.float().unflatten(-1, (2, _groups(half.shape[-1]), -1))
     if dtype == INT4:
-        return _in_four_bits(grouped)
+        return _pack_int4(grouped)
     steps = (grouped / _scales(exponents := _exponents(grouped, 127))).round_().clamp_(-127, 127)
     return torch.cat([steps.flatten(-3).to(dtype), exponents.to(dtype)], dim=-1)
 
 
-def _in_four_bits(grouped: Tensor) -> Tensor:
-    """A finer scale that clips a group's largest number often has less error."""
+def _pack_int4(grouped: Tensor) -> Tensor:
+    """Try a few scales for each group, since one that clips its largest number often has less error."""
 
     def steps(exponents: Tensor) -> Tensor:
         return (grouped / _scales(exponents) + _MIDDLE).round_().clamp_(0, 15)
 
     tried = (_exponents(grouped, _MIDDLE, less) for less in range(_SCALES_TRIED))
-    errors = [((steps(own) - _MIDDLE) * _scales(own) - grouped).square_().sum((-3, -1)) for own in tried]
+    errors = [
+        ((steps(trial) - _MIDDLE) * _scales(trial) - grouped).square_().sum((-3, -1)) for trial in tried
+    ]
     exponents = _exponents(grouped, _MIDDLE, torch.stack(errors, -1).argmin(-1))
     low, high = steps(exponents).flatten(-2).unbind(-2)
     return torch.cat([(low + 16 * high).to(INT4), exponents.to(torch.int8).view(INT4)], dim=-1)

@@ -1,4 +1,4 @@
-"""The Triton path: one program for each block of rows and a few query heads that share their keys."""
+"""`sparse_attention` in Triton: one program for each block of rows and a few heads that share a KV head."""
 
 import math
 from functools import cache
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from qcfuse_kernels.layout import RowLayout
 
-# Rows, keys, warps and pipeline stages. The A100 and H100 have 163 and 227 KiB of shared memory, and
-# their smaller kin 99. The H100's tile is the best of eight that were timed on one.
+# A tile is (rows, keys, warps, pipeline stages). The A100 and H100 have 163 and 227 KiB of shared memory,
+# and smaller GPUs of their generations have 99. The H100's tile is the fastest of eight timed on one.
 _TILES = {80: (128, 64, 8, 3), 90: (128, 64, 8, 5)}
 _SMALL_TILE = (64, 64, 4, 2)
 _WIDE_VALUES_TILE = (32, 32, 4, 2)
@@ -58,7 +58,7 @@ def attention_kernel(
     heads = first_head + tl.arange(0, BLOCK_ROWS) % BLOCK_HEADS
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
     real = (rows < end_row)[:, None] & (dims < HEAD_SIZE)
-    # Padding rows stand where the last one does, so they see a key and their softmax stays finite.
+    # Padding rows take the last row's position, so they see a key and their softmax stays finite.
     row_positions = tl.load(positions + tl.minimum(rows, end_row - 1)).to(tl.int32)
     first_position = tl.load(positions + first_row).to(tl.int32)
     key_end = tl.load(positions + end_row - 1).to(tl.int32) + 1
@@ -77,8 +77,8 @@ def attention_kernel(
         peak = total + tl.load(sinks + heads) * 1.4426950408889634
         total += 1.0
     weighted = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
-    # Two loops, unrolled: over the blocks of keys that every row sees whole, and then with masks.
-    # A sliding window takes only the second, from the first key that the first row sees.
+    # This unrolls to two loops: unmasked over the key blocks that every row sees whole, and then masked.
+    # A sliding window needs only the masked loop, from the first key that the first row sees.
     if SLIDING:
         shared = tl.maximum(first_position + 1 - window, 0)
     else:
@@ -137,7 +137,7 @@ def launch_settings(dtype: torch.dtype, head_size: int, group: int, architecture
 
 @cache
 def _architecture(device: torch.device) -> int:
-    """Such as 90 for sm_90, and 0 for the interpreter."""
+    """The GPU's compute capability, such as 90 for sm_90, or 0 for Triton's interpreter."""
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     return 10 * major + minor
 
@@ -156,7 +156,7 @@ def triton_attention(
     if keys.stride() != values.stride() or keys.stride(2) != 1 or queries.stride(2) != 1:
         raise ValueError("keys and values must share their strides, and each head must be contiguous")
     if not queries.is_cuda and queries.dtype == torch.bfloat16:
-        # Triton's interpreter multiplies bfloat16 matrices wrongly, and says nothing.
+        # Triton's interpreter multiplies bfloat16 matrices wrongly, with no error.
         return triton_attention(
             queries.float(), keys.float(), values.float(), layout, scale, window, cap, sinks
         ).bfloat16()

@@ -1,6 +1,6 @@
-"""The Triton path of `place`: one program for each block of tokens, each KV head and each layer.
+"""`place` in Triton: one program for each block of tokens, each KV head and each layer.
 
-Pieces of stored KV and the layers' pools lie anywhere in memory, so the kernel gets their addresses.
+The pieces of stored KV and the layers' pools are separate allocations, so the kernel gets their addresses.
 """
 
 import math
@@ -26,7 +26,7 @@ def _columns(
     START: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Where in a head each pair has its first or its second number. Those that do not turn are paired too."""
+    """The column of each pair's first or second element in a head. Unrotated columns are paired up too."""
     columns = START + (2 * pairs + SECOND if INTERLEAVED else pairs + SECOND * TURNING)
     if TURNING < HALF:
         others = pairs - TURNING + SECOND * (HALF - TURNING)
@@ -45,7 +45,7 @@ def _numbers(
     OCTAVE: tl.constexpr,
     FOUR_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """These of each stored head, in float32. `quant_scales` points at the first head's means."""
+    """Load these columns of a stored head as float32. `quant_scales` points at the first head's means."""
     if FOUR_BITS:
         both = tl.load(head + columns % HALF, mask=real).to(tl.int32)
         numbers = ((both >> (columns // HALF * 4)) & 15).to(tl.float32) - 7.5
@@ -71,7 +71,7 @@ def _pointer(address: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.t
     return tl.multiple_of(address.to(like.dtype), ALIGNED)
 
 
-# Else a prompt with other passages could compile it again.
+# Specialising on these pointers' alignment could recompile the kernel for a prompt with other passages.
 @triton.jit(do_not_specialize_on_alignment=["like_stored", "like_pool", "slots"])
 def place_kernel(
     table: tl.tensor,
@@ -100,7 +100,7 @@ def place_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    """`table` has five numbers for each layer and then for each block. `triton_place` says which."""
+    """`table` has five numbers for each layer (see `triton_place`), then five for each block (`_blocks`)."""
     head, heads, layer = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
     of_layer, of_block = table + 5 * layer, table + 5 * (tl.num_programs(2) + tl.program_id(0))
     keys = _pointer(tl.load(of_layer), like_pool, POOL_ALIGNED)
@@ -133,11 +133,11 @@ def place_kernel(
     if FEATURES:
         numbers = tl.arange(0, BLOCK_FEATURES)
         known = (tokens < count) & (numbers < FEATURES)[None, :]
-        own = tl.load(features + tokens * FEATURES + numbers[None, :], mask=known, other=0.0)
+        token_features = tl.load(features + tokens * FEATURES + numbers[None, :], mask=known, other=0.0)
         fitted = (numbers < FEATURES)[:, None] & (pairs < HALF)
-        at = ((layer * FEATURES + numbers[:, None]) * heads + head) * (2 * HALF)
-        low = _shifted(low, own, key_shifts + at + first, fitted)
-        high = _shifted(high, own, key_shifts + at + second, fitted)
+        shift_offsets = ((layer * FEATURES + numbers[:, None]) * heads + head) * (2 * HALF)
+        low = _shifted(low, token_features, key_shifts + shift_offsets + first, fitted)
+        high = _shifted(high, token_features, key_shifts + shift_offsets + second, fitted)
     tl.store(keys + target + first, low * cos - high * sin, mask=real)
     tl.store(keys + target + second, high * cos + low * sin, mask=real)
     for side in tl.static_range(2):
@@ -146,16 +146,16 @@ def place_kernel(
             stored_values + source, columns, real, value_scales, HALF, PAIRS_A_SCALE, OCTAVE, FOUR_BITS
         )
         if FEATURES:
-            value = _shifted(value, own, value_shifts + at + columns, fitted)
+            value = _shifted(value, token_features, value_shifts + shift_offsets + columns, fitted)
         tl.store(values + target + columns, value, mask=real)
 
 
 def launch_settings(
     head_size: int, stored: torch.dtype, features: int, angles: Sequence[int], pairing: Pairing
 ) -> dict[str, Any]:
-    """The kernel's constants and launch options. It is bound by memory, alike on every architecture.
+    """The kernel's constants and launch options. It is memory-bound, so they suit every architecture.
 
-    `angles` is the shape of one token's.
+    `angles` is the shape of one token's angles.
     """
     half, size = head_size // 2, stored_size(head_size, stored)
     scales = size - (half if stored == INT4 else head_size)
@@ -179,9 +179,7 @@ def launch_settings(
 
 
 def _blocks(pieces: Sequence[tuple[Tensor, Tensor]], size: int, row_bytes: int) -> np.ndarray:
-    """[blocks, 5]: the addresses of their keys and values, the bytes to the next layer's, their first token,
-    and the end of their piece.
-    """
+    """[blocks, 5]: key address, value address, layer stride in bytes, first token, and end of the piece."""
     inner, itemsize = pieces[0][0].shape[2:], pieces[0][0].itemsize
     described = []
     for keys, values in pieces:
@@ -211,9 +209,10 @@ def triton_place(
     settings = launch_settings(head_size, stored.dtype, features, placement.cos.shape[1:], placement.pairing)
     row_bytes = kv_heads * stored.shape[3] * stored.itemsize
     blocks = _blocks(pieces, settings["BLOCK_TOKENS"], row_bytes)
+    # Each layer's row is padded to five numbers, to match the rows of `_blocks`.
     layers = [
-        (pool[0].data_ptr(), pool[1].data_ptr(), own.cos.data_ptr(), own.sin.data_ptr(), 0)
-        for pool, own in zip(pools, placements, strict=True)
+        (pool[0].data_ptr(), pool[1].data_ptr(), placed.cos.data_ptr(), placed.sin.data_ptr(), 0)
+        for pool, placed in zip(pools, placements, strict=True)
     ]
     table = torch.from_numpy(np.vstack([layers, blocks])).to(keys.device, non_blocking=True)
     if shift and not keys.is_cuda:  # Triton's interpreter multiplies bfloat16 matrices wrongly.

@@ -1,4 +1,4 @@
-"""The steps of a calibration, in order."""
+"""The steps of `qcfuse calibrate`: choose the critical layer, fit a correction, and choose the ratio."""
 
 import logging
 import random
@@ -36,35 +36,43 @@ from qcfuse_kernels import RowLayout
 log = logging.getLogger(__name__)
 
 
-# What calibration asks of whoever puts its questions to the model, and scores the answers.
+PROFILED_RATIO = 0.2
+_SHORTLIST = 3
+_FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
+_SHORT_ANSWERS = (True, False, True, False, True)
+"""For each question that is asked about a context during fitting: whether its answer is short."""
+_POOLED_TOKENS = (0,) * 7 + (4500,)
+"""Context lengths for real questions, where 0 adds no passages. A ranker needs to see some long prompts."""
+_CHECKED_TOKENS = (1300,)
+"""The context length for checks. A short context gets more than the default ratio, which would skew them."""
+_ORDERS = 3
+"""Each context of a check serves this many questions, in different orders, and is encoded only once."""
+_UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
+_MIN_GAIN = 0.05
 
 Line = dict[str, Any]
 """One method's figures over the questions, as `qcfuse eval` reports them."""
 
 
 class Evaluator(Protocol):
+    """What calibration needs from the evaluation code, which runs questions and scores the answers."""
+
     def request(self, profile: ModelProfile, example: Example, method: Selector, *, short: bool) -> Request:
-        """At ratio 1, with the example's answer as `scored`."""
+        """Build the example's request at ratio 1, with its answer as the `scored` tokens."""
 
     def answer(self, example: Example) -> str:
-        """The start of full prefill's."""
+        """The start of the answer that a full prefill gives."""
 
     def compare(
         self, profile: ModelProfile, examples: Sequence[Example], methods: Sequence[tuple[str, float]]
     ) -> list[Line]:
-        """Full prefill's line, and then that of each method at its ratio."""
-
-
-# Finding a model's critical layer.
-
-PROFILED_RATIO = 0.2
-_SHORTLIST = 3
+        """Evaluate the examples. Returns full prefill's line, and then each method's at its ratio."""
 
 
 def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
-    """[tokens]: where a full prefill looks while it gives `answer`, in the upper half of the layers.
+    """[tokens]: a full prefill's attention while it gives `answer`, over the upper half of the layers.
 
-    The lower half is left out because it looks mostly at attention sinks, whatever the question.
+    The lower half is left out because it attends mostly to attention sinks, whatever the question.
     """
     model, prompt, context = scored.prompt.model, scored.prompt.tokens, scored.context
     tokens = torch.cat([prompt, torch.tensor(answer[:-1], dtype=prompt.dtype)])
@@ -74,15 +82,9 @@ def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         if layer >= context.layers // 2:
-            received.append(
-                attention_received(
-                    queries[len(prompt) - 1 :],
-                    model.attention_options[layer].expand(fresh).keys,
-                    model.scale,
-                    causal=True,
-                    window=model.windows[layer],
-                )
-            )
+            rows, window = queries[len(prompt) - 1 :], model.windows[layer]
+            keys = model.attention_options[layer].expand(fresh).keys
+            received.append(attention_received(rows, keys, model.scale, causal=True, window=window))
         return attention(model, layer, queries, KV(*(half.contiguous() for half in fresh)), layout)
 
     model.run(tokens.to(model.device), layout.positions, attend)
@@ -91,42 +93,26 @@ def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
 
 @torch.inference_mode()
 def layer_shares(engine: Engine, requests: Sequence[Request]) -> list[float]:
-    """For each layer, the share of the answer's attention that lies on what a probe there would pick."""
+    """For each layer, the share of the answer's attention that falls on what a probe there would pick."""
     shares = []
     for request in track(requests, "Profiling the layers", enabled=True):
         scored = engine.inspect(request)
-        wanted = _answer_attention(scored, request.scored)
-        seen = scored.context.attention(range(scored.context.layers))
-        picked = seen.topk(max(1, round(PROFILED_RATIO * len(wanted)))).indices
-        shares.append(wanted[picked].sum(1) / wanted.sum())
+        answer_attention = _answer_attention(scored, request.scored)
+        probe_attention = scored.context.attention(range(scored.context.layers))
+        picked = probe_attention.topk(max(1, round(PROFILED_RATIO * len(answer_attention)))).indices
+        shares.append(answer_attention[picked].sum(1) / answer_attention.sum())
     return torch.stack(shares).mean(0).tolist()
 
 
 def shortlist(shares: Sequence[float]) -> list[int]:
-    """The layers with the largest shares. A deep one would slow the probe."""
+    """The layers with the largest shares, leaving out the deepest quarter, which would slow the probe."""
     allowed = range(min(len(shares), len(shares) * 3 // 4 + 1))
     return sorted(allowed, key=shares.__getitem__, reverse=True)[:_SHORTLIST]
 
 
-# The steps of a calibration, in order.
-
-
-_FITTED_TOKENS = (700, 1100, 1500, 500, 900, 1300, 700, 3000)
-_SHORT_ANSWERS = (True, False, True, False, True)
-"""For each of the questions that are asked of one prompt's passages."""
-_POOLED_TOKENS = (0,) * 7 + (4500,)
-"""Most real questions keep their own passages. A ranker that saw no long prompt chooses badly in one."""
-_CHECKED_TOKENS = (1300,)
-"""A shorter context gets more than the default ratio, so it would choose one that is too high."""
-_ORDERS = 3
-"""The passages of a check serve this many questions, each in another order, and are encoded only once."""
-_UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
-_MIN_GAIN = 0.05
-
-
 @dataclass
 class Calibrator:
-    """Each step changes `profile`, and saves none of it."""
+    """Runs the steps of one calibration. They update `profile`, and the caller saves it."""
 
     engine: EmbeddedEngine
     prompts: PromptBuilder
@@ -134,15 +120,16 @@ class Calibrator:
     evaluator: Evaluator
     profile: ModelProfile
     corrections: dict[str, Fitted] = field(default_factory=dict)
-    """The candidates."""
+    """The candidates for `keep_the_best`, by label."""
 
     def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
-        draw, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
-        orders = [draw.sample(context, len(context)) for context in islice(cycle(shared), count)]
-        return [make_up(order, draw, short=True) for order in orders]
+        """Make up `count` questions about the passages, to check settings on."""
+        rng, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
+        orders = [rng.sample(context, len(context)) for context in islice(cycle(shared), count)]
+        return [make_up(order, rng, short=True) for order in orders]
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
-        """With the start of full prefill's answer as the right one. A made-up one would score next to 0."""
+        """Make the start of full prefill's answer the reference. A made-up answer would score almost 0."""
         asked = track(examples, "Answering", enabled=True)
         return [replace(example, answers=(self.evaluator.answer(example) or ".",)) for example in asked]
 
@@ -153,7 +140,7 @@ class Calibrator:
         return layer_shares(self.engine, requests)
 
     def choose_layer(self, examples: Sequence[Example], shares: Sequence[float]) -> None:
-        """Of the layers with the largest shares, the one with the least KL."""
+        """Set the critical layer to the shortlisted one with the lowest KL divergence."""
         best = shortlist(shares)
         _, *lines = self._lines(
             examples, [(f"{DEFAULT_METHOD}:critical_layers={n}", PROFILED_RATIO) for n in best]
@@ -162,15 +149,15 @@ class Calibrator:
         self.profile = replace(self.profile, critical_layers=(layer,))
 
     def fit(self, passages: Sequence[Source], prompts: int, real: Sequence[Example] = ()) -> None:
-        """On so many prompts of these passages, with made-up questions, and on the `real` questions."""
-        draw, request = random.Random(0), partial(self.evaluator.request, self.profile, method=LOOKING)
+        """Fit and write a correction, on `prompts` contexts with made-up questions and on `real` ones."""
+        rng, request = random.Random(0), partial(self.evaluator.request, self.profile, method=LOOKING)
         groups = [
-            [request(make_up(context, draw, short=short), short=short) for short in _SHORT_ANSWERS]
+            [request(make_up(context, rng, short=short), short=short) for short in _SHORT_ANSWERS]
             for context in self._contexts(passages, _FITTED_TOKENS, prompts)
         ]
         groups += [
             [request(example, short=short) for example in group for short in (True, False)]
-            for group in pooled(real, self._fitting(_POOLED_TOKENS), self._count)
+            for group in pooled(real, self._capped_lengths(_POOLED_TOKENS), self._count_tokens)
         ]
         identity = fitted_for(self.engine.chunks.fingerprint, self.prompts.primer(None))
         content = serialise(fit(self.engine, groups), identity)
@@ -180,7 +167,7 @@ class Calibrator:
         self.folder.write(self.folder.path / file_name(fitted.name), content)
 
     def keep_the_best(self, examples: Sequence[Example]) -> dict[str, float]:
-        """Of the new correction, the earlier one and none. Returns the typical KL with each."""
+        """Keep the new correction, the earlier one or none, whichever is best. Returns each one's KL."""
         candidates, divergences = {"none": None, **self.corrections}, {}
         for label, correction in candidates.items():
             self.profile = replace(self.profile, correction=correction)
@@ -197,7 +184,7 @@ class Calibrator:
     def choose_ratio(
         self, examples: Sequence[Example], ratios: Sequence[float], allows: Callable[[Line], bool]
     ) -> tuple[float, list[Line]]:
-        """The lowest of `ratios` whose loss is allowed, or else 1, and the lines of all up to it."""
+        """Set the lowest of `ratios` whose loss is allowed, or else 1. Returns it, and the lines up to it."""
         profile, lines, tried = self.profile, list[Line](), []
         for ratio in sorted(set(ratios)):
             tried.append((DEFAULT_METHOD if profile.correction else _UNCORRECTED, ratio))
@@ -216,10 +203,10 @@ class Calibrator:
         return self.evaluator.compare(self.profile, examples, methods)
 
     def _contexts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[list[Source]]:
-        return contexts(passages, list(islice(self._fitting(lengths), count)), self._count)
+        return contexts(passages, list(islice(self._capped_lengths(lengths), count)), self._count_tokens)
 
-    def _fitting(self, lengths: Sequence[int]) -> Iterator[int]:
+    def _capped_lengths(self, lengths: Sequence[int]) -> Iterator[int]:
         return cycle(min(length, self.engine.window.tokens // 2) for length in lengths)
 
-    def _count(self, text: str) -> int:
+    def _count_tokens(self, text: str) -> int:
         return len(self.prompts.text_tokens(text))

@@ -1,4 +1,4 @@
-"""Questions and answers made up from passages, with no model and no labels."""
+"""Calibration data: contexts like those of retrieval, and questions made up with no model and no labels."""
 
 import random
 import re
@@ -11,58 +11,7 @@ from qcfuse.example import Example
 from qcfuse.prompt.messages import render
 from qcfuse.types import Source
 
-# From text and questions to contexts like those of retrieval.
-
 MIN_PASSAGES = 12
-
-Counter = Callable[[str], int]
-
-
-def hold_out(passages: Sequence[Source]) -> tuple[list[Source], list[Source]]:
-    """Two thirds to fit on, and a third to check on. No text is in both."""
-    distinct = list({passage.text: passage for passage in passages}.values())
-    if len(distinct) < MIN_PASSAGES:
-        raise DocumentError(
-            f"There are {len(distinct)} distinct passages to calibrate on, and it takes {MIN_PASSAGES}. "
-            "Give more text with --text."
-        )
-    cut = 2 * len(distinct) // 3
-    return distinct[:cut], distinct[cut:]
-
-
-def contexts(passages: Sequence[Source], lengths: Sequence[int], count: Counter) -> list[list[Source]]:
-    """For each length in tokens, at least two neighbouring passages, in a random order."""
-    draw, stream, found = random.Random(0), cycle(passages), []
-    for length in lengths:
-        own: list[Source] = []
-        room = length
-        for passage in islice(stream, len(passages)):
-            if (room := room - count(render(passage))) < 0 and len(own) > 1:
-                break
-            own.append(passage)
-        found.append(draw.sample(own, len(own)))
-    return found
-
-
-def pooled(examples: Sequence[Example], lengths: Iterable[int], count: Counter) -> Iterator[list[Example]]:
-    """In groups that share all their passages: for each length, as many as fit in it, and at least one."""
-    draw = random.Random(0)
-    waiting = [
-        (own, sum(count(render(p)) for p in own.passages)) for own in draw.sample(examples, len(examples))
-    ]
-    for room in lengths:
-        group: list[Example] = []
-        while waiting and ((room := room - waiting[-1][1]) >= 0 or not group):
-            group.append(waiting.pop()[0])
-        if not group:
-            return
-        passages = list({render(p): p for own in group for p in own.passages}.values())
-        draw.shuffle(passages)
-        yield [replace(own, passages=passages) for own in group]
-
-
-# Questions and answers made up from passages, with no model and no labels.
-
 _SUBJECT_WORDS = 4
 _RESTATED_WORDS = 6
 _CLUE_SHARE = 0.75
@@ -75,26 +24,71 @@ _FORMS = (
     "What is said about {subject}, and how does it relate to {other}?",
 )
 
+Counter = Callable[[str], int]
+"""Counts the tokens of a text."""
+
+
+def hold_out(passages: Sequence[Source]) -> tuple[list[Source], list[Source]]:
+    """Split the passages into two thirds to fit on and a third to check on. No text is in both."""
+    distinct = list({passage.text: passage for passage in passages}.values())
+    if len(distinct) < MIN_PASSAGES:
+        raise DocumentError(
+            f"There are {len(distinct)} distinct passages to calibrate on, and it takes {MIN_PASSAGES}. "
+            "Give more text with --text."
+        )
+    cut = 2 * len(distinct) // 3
+    return distinct[:cut], distinct[cut:]
+
+
+def contexts(passages: Sequence[Source], lengths: Sequence[int], count: Counter) -> list[list[Source]]:
+    """Build a context for each length in tokens, from at least two neighbouring passages, shuffled."""
+    rng, stream, found = random.Random(0), cycle(passages), []
+    for length in lengths:
+        context: list[Source] = []
+        room = length
+        for passage in islice(stream, len(passages)):
+            if (room := room - count(render(passage))) < 0 and len(context) > 1:
+                break
+            context.append(passage)
+        found.append(rng.sample(context, len(context)))
+    return found
+
+
+def pooled(examples: Sequence[Example], lengths: Iterable[int], count: Counter) -> Iterator[list[Example]]:
+    """Group examples and pool their passages. Each group has as many as fit its length, and at least one."""
+    rng = random.Random(0)
+    shuffled = rng.sample(examples, len(examples))
+    waiting = [(example, sum(count(render(p)) for p in example.passages)) for example in shuffled]
+    for room in lengths:
+        group: list[Example] = []
+        while waiting and ((room := room - waiting[-1][1]) >= 0 or not group):
+            group.append(waiting.pop()[0])
+        if not group:
+            return
+        passages = list({render(p): p for example in group for p in example.passages}.values())
+        rng.shuffle(passages)
+        yield [replace(example, passages=passages) for example in group]
+
 
 def _words(text: str) -> list[str]:
-    """Each with the space before it. A script without spaces is cut into short pieces."""
+    """Split text into words, each with the space before it. Text without spaces is cut into short pieces."""
     return re.findall(r"\s*\S{1,16}", text) or [text]
 
 
-def _subject(passage: Source, draw: random.Random) -> str:
+def _subject(passage: Source, rng: random.Random) -> str:
     words = _words(passage.text)
-    start = draw.randrange(max(1, len(words) - _SUBJECT_WORDS))
+    start = rng.randrange(max(1, len(words) - _SUBJECT_WORDS))
     return (passage.title or "".join(words[start : start + _SUBJECT_WORDS])).strip()[:100]
 
 
 def make_up(passages: Sequence[Source], draw: random.Random, *, short: bool) -> Example:
-    """The answer is a few words of one passage, and the question has some of the words around them.
+    """Make up an example: the answer is a few words of one passage, and the question has some around them.
 
     An answer that is not `short` restates what leads up to those words, as a model would.
     """
     source, other = draw.sample(passages, 2)
     words = _words(source.text)
-    # Names and numbers are asked for the most.
+    # Favour names and numbers, which real questions ask for most.
     (start,) = draw.choices(range(len(words)), [1 + 5 * (not word.islower()) for word in words])
     end = start + draw.randint(1, 3)
     around = words[max(0, start - draw.randint(2, 10)) : start] + words[end : end + draw.randint(0, 8)]

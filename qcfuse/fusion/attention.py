@@ -1,4 +1,7 @@
-"""A layer's attention, with all that its model asks of it."""
+"""One layer's attention, and preparing stored KV for it: dequantising, rotating and reshaping.
+
+`Latent` and `Folded` convert unusual KV, so that a model's stored KV has one shape at all its layers.
+"""
 
 from typing import NamedTuple
 
@@ -9,8 +12,6 @@ from torch.nn.functional import pad
 from qcfuse.fusion.interface import KV, AttentionOptions, KVSpec, Model, to_device
 from qcfuse_kernels import Placement, RowLayout, rotate, sparse_attention
 from qcfuse_kernels.quantise import unpack
-
-# Moving cached keys to their place in a prompt.
 
 
 def quant_scales_of(model: Model, *index: int | slice) -> Tensor | None:
@@ -26,14 +27,15 @@ def fetch_keys(model: Model, layer: int, stored: Tensor) -> Tensor:
 
 
 def fetch(model: Model, layer: int | slice, stored: KV) -> KV:
-    """Stored KV on the model's device, in floating point. Quantised KV travels as it is."""
-    return KV(*(_fetch(model, own, layer, half) for half, own in enumerate(stored)))
+    """Stored KV on the model's device, in floating point. Quantised KV is unpacked after the transfer."""
+    return KV(*(_fetch(model, tensor, layer, half) for half, tensor in enumerate(stored)))
 
 
 class Repositioner:
-    """Brings stored KV onto the model's device and dtype, each token `shifts` [tokens] positions on.
+    """Converts stored KV to the model's device and dtype, and moves each token by `shifts` [tokens]
+    positions.
 
-    Rotations add up, so a move is one more rotation. It takes the model's frequencies but not YaRN's
+    RoPE rotations add up, so a move is one more rotation. It uses the model's frequencies but not YaRN's
     attention factor, which the keys already carry.
     """
 
@@ -41,41 +43,38 @@ class Repositioner:
         self._model, self._dtype = model, model.kv_spec.dtype
         frequencies, self._kinds, pairing = model.rotations
         angles = to_device(model, shifts.float())[:, None, None] * frequencies[:, None]
-        self._turns = [(cos, sin, pairing) for cos, sin in zip(angles.cos(), angles.sin(), strict=True)]
+        self._rotations = [(cos, sin, pairing) for cos, sin in zip(angles.cos(), angles.sin(), strict=True)]
 
     def to(self, slots: Tensor) -> list[Placement]:
-        """For each layer."""
-        placements = [Placement(slots, *turn) for turn in self._turns]
+        """Each layer's `Placement`, with which the `place` kernel moves the tokens into these slots."""
+        placements = [Placement(slots, *rotation) for rotation in self._rotations]
         return [placements[kind] for kind in self._kinds]
 
     def keys(self, layer: int, stored: Tensor) -> Tensor:
         keys = fetch_keys(self._model, layer, stored)
-        return rotate(keys, *self._turns[self._kinds[layer]]).to(self._dtype)
+        return rotate(keys, *self._rotations[self._kinds[layer]]).to(self._dtype)
 
     def kv(self, layer: int, stored: KV) -> KV:
         return KV(self.keys(layer, stored.keys), _fetch(self._model, stored.values, layer, 1).to(self._dtype))
 
     def stacked(self, stored: KV) -> KV:
-        """Of the first layers, with one rotation for each kind of layer."""
+        """Fetch and move the stacked KV of the first layers."""
         return self.moved(fetch(self._model, slice(len(stored.keys)), stored))
 
     def moved(self, stacked: KV) -> KV:
-        """Of KV that is on the device already, in floating point."""
+        """Move stacked KV that is already on the device in floating point, one rotation per kind of layer."""
         keys, values = stacked
-        moved = rotate(keys, *self._turns[0])
-        for kind, turn in enumerate(self._turns[1:], 1):
+        moved = rotate(keys, *self._rotations[0])
+        for kind, rotation in enumerate(self._rotations[1:], 1):
             layers = [layer for layer in range(len(keys)) if self._kinds[layer] == kind]
-            moved[layers] = rotate(keys[layers], *turn)
+            moved[layers] = rotate(keys[layers], *rotation)
         return KV(moved.to(self._dtype), values.to(self._dtype))
-
-
-# A layer's attention, with all that its model asks of it.
 
 
 def attention(
     model: Model, layer: int, queries: Tensor, kv: KV, layout: RowLayout, window: int | None = None
 ) -> Tensor:
-    """As in `sparse_attention`. `window` stands in for the layer's own."""
+    """Run `sparse_attention` with the layer's options. `window` overrides the layer's sliding window."""
     cap, sinks, packing = model.attention_options[layer]
     if packing:
         kv, layout = packing.expand(kv.rows(layout.flat_slots)), layout.gathered
@@ -83,7 +82,7 @@ def attention(
 
 
 def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
-    """The softmax along the last axis of `scores`, for which `sinks` must have an axis of one."""
+    """Attention weights along the last axis, masked where `hidden`. `sinks` must have size 1 on that axis."""
     scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(hidden, -torch.inf)
     weights = scores.softmax(-1)
     return weights if sinks is None else weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
@@ -92,7 +91,7 @@ def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor 
 def dense_attention(
     attention_options: AttentionOptions, scale: float, queries: Tensor, kv: KV, seen: Tensor
 ) -> Tensor:
-    """In operations that have gradients. `seen` is [rows, keys]. On a CPU, SDPA's are far slower."""
+    """Differentiable attention under the mask `seen` [rows, keys]. On a CPU, SDPA's is far slower."""
     keys, values = (half.transpose(0, 1) for half in attention_options.expand(kv))
     rows, heads, size = queries.shape
     grouped = (queries * scale).transpose(0, 1).reshape(len(keys), -1, size)
@@ -102,21 +101,19 @@ def dense_attention(
     return (weights.view(*grouped.shape[:2], -1) @ values).view(heads, rows, -1).transpose(0, 1)
 
 
-# KV that is kept in another form than attention reads, so that every model's has one shape at all layers.
-
-
 class Latent(NamedTuple):
-    """Latent attention keeps one vector for a token: the latent, and then a small rotary key.
+    """The `KVLayout` of latent attention (MLA), which caches one vector per token: a latent and a rotary key.
 
-    Its first half is kept as the values of one head, and its second as the keys. Only the rotary key turns.
+    The vector's first half is stored as one head's values, and its second as the keys. Only the rotary key is
+    rotated.
     """
 
     up: Tensor
-    """[size of that vector, 2, heads, query size]: what makes keys and values of it. Values end in zeros."""
+    """[vector size, 2, heads, query size]: projects the vector to keys and to zero-padded values."""
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor) -> "Latent":
-        """From what each unit vector is expanded to: [size of the vector, heads, size]."""
+        """Build it from the keys and values that each unit vector expands to: [vector size, heads, size]."""
         return cls(torch.stack([keys, pad(values, (0, keys.shape[-1] - values.shape[-1]))], dim=1))
 
     @staticmethod
@@ -128,17 +125,19 @@ class Latent(NamedTuple):
         return KV(*(vectors @ self.up.flatten(1)).unflatten(1, self.up.shape[1:]).unbind(1))
 
     def attend_last(self, query: Tensor, kept: KV, scale: float) -> Tensor:
-        """For one row that sees all of `kept`. The query is absorbed, so that nothing is expanded."""
+        """Attention for one row that sees all of `kept`. `up` is absorbed, so the KV is never expanded."""
         halves = kept.values[:, 0], kept.keys[:, 0]
         absorbed = torch.einsum("hd,whd->hw", query[0] * scale, self.up[:, 0]).chunk(2, dim=-1)
         weights = torch.addmm(absorbed[0] @ halves[0].T, absorbed[1], halves[1].T).softmax(-1)
-        return torch.einsum("hw,whd->hd", torch.cat([weights @ half for half in halves], -1), self.up[:, 1])[
-            None
-        ]
+        attended = torch.cat([weights @ half for half in halves], -1)
+        return torch.einsum("hw,whd->hd", attended, self.up[:, 1])[None]
 
 
 class Folded(NamedTuple):
-    """A layer with wider or fewer heads than others. Each is cut into narrow ones, pair by pair."""
+    """The `KVLayout` of a layer with wider or fewer heads than the others.
+
+    Each head is stored as `cuts` narrow ones, which keep its rotary pairs together.
+    """
 
     heads: int
     cuts: int

@@ -1,4 +1,4 @@
-"""Finding out, from what a loaded model does, whether fusion can serve it."""
+"""Checks that run a loaded model, to find how its keys rotate and whether fusion can serve it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,19 +15,19 @@ from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
 _ROWS = 12
 _FIRST_TOKEN = 300
-"""Past the special tokens and single bytes, with which vocabularies start."""
+"""The checks use ids from here on, past the special tokens and single bytes that start a vocabulary."""
 _KEY_TOLERANCE = 0.03
 _LOGIT_TOLERANCE = {4: 0.01, 2: 0.15}
-"""By the bytes of a number. Rounding alone moves the logits of a 16-bit model by a few hundredths."""
+"""Keyed by the dtype's size in bytes. Rounding alone moves a 16-bit model's logits by a few hundredths."""
 
 
 class Unsupported(Exception):
-    """Its message says what a model does that fusion cannot follow."""
+    """A check failed. The message says what the model does that fusion cannot reproduce."""
 
 
 @contextmanager
 def checking(name: str) -> Iterator[None]:
-    """Whatever goes wrong within it refuses the model."""
+    """Turn any error in the block into a `ModelError` that refuses the model."""
     try:
         yield
     except Exception as error:  # The code of a model that we do not know can fail in any way.
@@ -38,12 +38,12 @@ def checking(name: str) -> Iterator[None]:
 
 
 def stored_frequencies(module: nn.Module) -> list[Tensor]:
-    """Those of each rotary embedding that is written in the manner of Transformers."""
+    """The frequencies of each rotary embedding that keeps them in `inv_freq`, as Transformers does."""
     return [buffer for name, buffer in module.named_buffers() if name.endswith("inv_freq")]
 
 
 def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor:
-    """[layers, positions, KV heads, head size], with each row attending to itself alone."""
+    """[layers, positions, KV heads, head size]: one token's keys at each position, seeing only itself."""
     kv_spec, found = model.kv_spec, []
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
@@ -62,47 +62,46 @@ def _keys_of_a_lone_token(model: Model, token: int, positions: Tensor) -> Tensor
     return torch.stack([keys for _, keys in found])
 
 
-def _errors(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairing) -> Tensor:
-    """[layers, KV heads]: how far the first position's keys are from the others, once moved there."""
+def _rotation_errors(keys: Tensor, positions: Tensor, frequencies: Tensor, pairing: Pairing) -> Tensor:
+    """[layers, KV heads]: how far keys moved from the first position are from keys computed in place."""
     angles, pairs = positions[:, None, None] * frequencies, len(frequencies)
     moved = rotate(keys[:, :1].expand_as(keys), angles.cos(), angles.sin(), pairing)
 
-    def lengths(own: Tensor) -> Tensor:
-        others = torch.cat([own[..., : pairing.start], own[..., pairing.start + 2 * pairs :]], dim=-1)
+    def pair_lengths(vectors: Tensor) -> Tensor:
+        others = torch.cat([vectors[..., : pairing.start], vectors[..., pairing.start + 2 * pairs :]], dim=-1)
         return torch.cat(
-            [torch.hypot(*pairing.split(own, pairs)), others.unflatten(-1, (2, -1)).norm(dim=-2)], -1
+            [torch.hypot(*pairing.split(vectors, pairs)), others.unflatten(-1, (2, -1)).norm(dim=-2)], -1
         )
 
-    # Each pair counts alike, since a few huge ones would hide the rest.
-    return (lengths(moved - keys) / lengths(keys).clamp(min=1e-12)).clamp(max=1).mean(3).amax(1)
+    # Errors are relative to each pair's length, or a few huge pairs would hide the rest.
+    return (pair_lengths(moved - keys) / pair_lengths(keys).clamp(min=1e-12)).clamp(max=1).mean(3).amax(1)
 
 
 @torch.inference_mode()
 def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, limit: int) -> RopeParams:
-    """The pairing, and each layer's frequencies, with which a moved key equals one that is computed in place.
+    """Find the pairing, and each layer's frequencies, that make a moved key equal one computed in place.
 
-    A token that sees only itself has the same state wherever it stands, so its keys differ by their
-    rotation alone. Anything else that carries position, or state from row to row, shows here too.
+    A token that sees only itself has the same hidden state at any position, so its keys differ only by their
+    rotation. Any other way of carrying position, or state from row to row, makes the search fail.
     """
     size, positions = model.kv_spec.head_size, torch.tensor(_POSITIONS).clamp(max=limit - 1)
     keys = _keys_of_a_lone_token(model, _FIRST_TOKEN % vocabulary, positions.to(model.device)).cpu()
-    # The parts of a wide head that has been cut up turn unlike one another.
-    by_head = any(
-        isinstance(attention_options.packing, Folded) for attention_options in model.attention_options
-    )
-    known = [part for own in candidates if own.dim() == 1 for part in own.float().cpu().split(size // 2)]
+    # The narrow heads that a wide head is cut into have different frequencies.
+    by_head = any(isinstance(options.packing, Folded) for options in model.attention_options)
+    known = [
+        part for freqs in candidates if freqs.dim() == 1 for part in freqs.float().cpu().split(size // 2)
+    ]
 
-    def tried(pairs: int, pairing: Pairing) -> tuple[Tensor, RopeParams]:
-        frequencies = torch.stack([torch.zeros(pairs), *(own for own in known if len(own) == pairs)]).unique(
-            dim=0
-        )
-        errors = torch.stack([_errors(keys, positions, own, pairing) for own in frequencies])
-        least, best = (errors if by_head else errors.mean(2, keepdim=True)).min(0)
+    def try_pairing(pairs: int, pairing: Pairing) -> tuple[Tensor, RopeParams]:
+        matching = [row for row in known if len(row) == pairs]
+        frequencies = torch.stack([torch.zeros(pairs), *matching]).unique(dim=0)
+        errors = torch.stack([_rotation_errors(keys, positions, row, pairing) for row in frequencies])
+        min_errors, best = (errors if by_head else errors.mean(2, keepdim=True)).min(0)
         used, kinds = best.unique(dim=0, return_inverse=True)
-        return least.amax(1), RopeParams(frequencies[used].to(model.device), kinds.tolist(), pairing)
+        return min_errors.amax(1), RopeParams(frequencies[used].to(model.device), kinds.tolist(), pairing)
 
     trials = (
-        tried(pairs, Pairing(start, interleaved))
+        try_pairing(pairs, Pairing(start, interleaved))
         for pairs in sorted({size // 2, *map(len, known)}, reverse=True)
         for start in sorted({0, size - 2 * pairs})
         for interleaved in (False, True)
@@ -118,20 +117,18 @@ def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, 
 
 @torch.inference_mode()
 def check_summaries(model: Model, vocabulary: int) -> None:
-    """A summary that was made behind one state must lead from another to where the tokens themselves do."""
+    """Check that a summary made from one recurrent state, applied to another, acts as its tokens would."""
     tokens, body = check_tokens(vocabulary, model.device), body_of(_ROWS)
     positions, summaries = torch.arange(_ROWS), list[Tensor]()
 
     def recur(layer: int, rows: Tensor, mix: MixerFn) -> Tensor:
-        output = summarising({layer: model.initial_states[layer]}, model.kv_spec.summary[1], summaries)(
-            layer, rows, mix
-        )
+        summarise = summarising({layer: model.initial_states[layer]}, model.kv_spec.summary[1], summaries)
+        output = summarise(layer, rows, mix)
         before = {layer: mix(rows.flip(0), model.initial_states[layer])[1]}
         outside = (positions < body.start) | (positions >= body.stop)
         skipped = CachedSpan(body, torch.stack(summaries))
-        stepped = carrying({0: before}, 0, positions[outside], [skipped])(layer, rows[outside], mix)[
-            -1
-        ].float()
+        skip_body = carrying({0: before}, 0, positions[outside], [skipped])
+        stepped = skip_body(layer, rows[outside], mix)[-1].float()
         exact = mix(rows, before[layer])[0][-1].float()
         if not (stepped - exact).norm() <= exact.norm() * _LOGIT_TOLERANCE[model.kv_spec.dtype.itemsize]:
             raise Unsupported(f"a summary of some tokens does not stand for them at recurrent layer {layer}")
@@ -149,11 +146,12 @@ def check_logits(
     model: Model,
     vocabulary: int,
     head: Callable[[Tensor], Tensor],
-    own: Callable[[Tensor, AttentionFn], Tensor],
+    reference: Callable[[Tensor, AttentionFn], Tensor],
 ) -> None:
-    """Our pass, with `head` on its last states, must give the logits of the model's `own` pass.
+    """Check that a pass with our attention, followed by `head`, gives the logits of the engine's own pass.
 
-    That gets the `check_tokens`, and an attention that it may use. It returns the logits of the last rows.
+    `reference` is that pass. It gets the `check_tokens` and an attention that it may use, and returns the
+    logits of the last rows.
     """
     positions = torch.arange(_ROWS, device=model.device)
     tokens, layout = check_tokens(vocabulary, model.device), RowLayout([positions.cpu()], [positions])
@@ -161,23 +159,19 @@ def check_logits(
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         cap, sinks, _ = attention_options = model.attention_options[layer]
         keys, values = (half.float().contiguous() for half in attention_options.expand(fresh))
-        with through(triton=False):  # No kernel is compiled for float32 just for this.
+        with through(triton=False):  # This avoids compiling a float32 kernel just for the check.
             attended = sparse_attention(
                 queries.float(), keys, values, layout, model.scale, model.windows[layer], cap, sinks
             )
         return attended.to(queries.dtype)
 
-    expected = own(tokens, attend)[-_ROWS // 2 :].float()
-    # A hybrid's rows go in three runs, one of them a single token, so that its state must be carried on.
+    expected = reference(tokens, attend)[-_ROWS // 2 :].float()
+    # A hybrid's rows are split into three runs, one of a single token, to test how its state carries over.
     recur = carrying({0: dict(enumerate(model.initial_states)), 5: {}, 6: {}}, 0, positions)
-    hidden = model.run(
-        tokens,
-        positions,
-        attend,
-        ForwardOptions({model.kv_spec.layers - 1: positions[-len(expected) :]}, recur=recur),
-    )
+    options = ForwardOptions({model.kv_spec.layers - 1: positions[-len(expected) :]}, recur=recur)
+    hidden = model.run(tokens, positions, attend, options)
     assert hidden is not None
     errors = (head(hidden[-len(expected) :]).float() - expected).std(-1) / expected.std(-1)
-    # The median, since rounding may send one row to other experts.
+    # Take the median, since rounding may route one row to other experts.
     if not (error := float(errors.median())) <= _LOGIT_TOLERANCE[model.kv_spec.dtype.itemsize]:
         raise Unsupported(f"with our attention, its logits differ from its own by {error:.0%}")

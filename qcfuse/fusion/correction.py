@@ -1,4 +1,10 @@
-"""The files of fitted corrections: those that come with QCFuse, and those that a store keeps."""
+"""The two things that calibration fits for a model: a correction of cached KV, and a ranker of tokens.
+
+A chunk is encoded behind the primer but used behind other text, so its cached KV is off. Two facts about that
+text are cheap to know from token ids: how long it is, and which of the chunk's words it has used already.
+`describe` turns them into features, and a `Correction` maps those to a shift that is added as KV is placed. A
+`Ranker` adds the probe's attention, and predicts which tokens would harm the answer if left as cached.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +21,7 @@ from torch.nn.functional import gelu, pad
 
 from qcfuse.errors import StoreError
 from qcfuse.fusion.attention import fetch_keys
-from qcfuse.fusion.interface import KV, CachedPrompt, Model, all_heads, join, to_device
+from qcfuse.fusion.interface import KV, CachedPrompt, Model, all_heads, join, local_heads, to_device
 from qcfuse.fusion.probe import Probe, attention_peaks, key_norms, out_of_sight, queries_and_keys
 from qcfuse.utils.hashing import digest
 from qcfuse_kernels import Shift
@@ -23,25 +29,28 @@ from qcfuse_kernels import Shift
 log = logging.getLogger(__name__)
 
 
-# What a prompt's token ids alone say about how wrong each token's cached KV is.
-#
-# A chunk was encoded behind the primer. In a prompt it stands behind other text, and two things about that
-# text are cheap to know: how long it is, and which of the chunk's words it has used already.
-#
-# Fitted corrections have a row for each feature, so a change here needs a new `VERSION`, and
-# `scripts/fit-corrections`.
-
 VERSION = 1
+"""The version of the features. If they change, raise it and run `scripts/fit-corrections`."""
 
-_PLACES = (24, 100, 300, 800, 2000, 5000)
-_OFFSETS = (0, 1, 3, 8, 20, 60, 200)
-_RUNS = (1, 2, 3, 5)
-_ECHOES = ((0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1), (1, 2))
-"""Each asks whether a run repeats one from before the chunk: which of `_RUNS`, and how far back it ends."""
+# The knots of `_ramps`, for where a chunk starts in the prompt and where a token stands in its chunk.
+_START_KNOTS = (24, 100, 300, 800, 2000, 5000)
+_OFFSET_KNOTS = (0, 1, 3, 8, 20, 60, 200)
+_NGRAMS = (1, 2, 3, 5)
+_REPEATS = ((0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1), (1, 2))
+"""Tests of whether an n-gram occurred before the chunk: (index in `_NGRAMS`, how far back it ends)."""
 _QUOTE_TOKENS = 4
 _AFTER_QUOTE = 12
 _COMMON_IDS = 400
-"""Tokenizers number their tokens roughly from the most frequent on."""
+"""Ids below this count as common, since tokenizers number their tokens roughly by falling frequency."""
+
+SINK_LAYER = 3
+"""The layer at which attention sinks can be told by their short keys."""
+_RANKER_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
+"""The layers that the ranker reads, as multiples of the critical layer."""
+_MIN_ATTENTION = 0.01
+"""Attention below this multiple of uniform attention is noise."""
+
+SHIPPED = Path(__file__).with_name("fitted")
 
 
 def _ramps(counts: Tensor, knots: tuple[int, ...]) -> Tensor:
@@ -55,38 +64,38 @@ def _ramps(counts: Tensor, knots: tuple[int, ...]) -> Tensor:
 
 
 def _last_seen(tokens: Tensor) -> Tensor:
-    """[runs, positions]: where the run of that length that ends at each position last ended before, or -1."""
-    hashes, padded = [tokens], pad(tokens, (most := max(_RUNS), 0), value=-1)
-    for back in range(1, most):
-        hashes.append(torch.add(padded[most - back : -back], hashes[-1], alpha=1_000_003))
-    ordered, order = torch.stack([hashes[length - 1] for length in _RUNS]).sort(stable=True)
+    """[n-gram lengths, positions]: where the n-gram that ends at each position last ended before, or -1."""
+    hashes, padded = [tokens], pad(tokens, (longest := max(_NGRAMS), 0), value=-1)
+    for back in range(1, longest):
+        hashes.append(torch.add(padded[longest - back : -back], hashes[-1], alpha=1_000_003))
+    ordered, order = torch.stack([hashes[length - 1] for length in _NGRAMS]).sort(stable=True)
     earlier = order[:, :-1].masked_fill(ordered[:, 1:] != ordered[:, :-1], -1)
     return torch.full_like(order, -1).scatter_(1, order[:, 1:], earlier)
 
 
 def quoting(tokens: Tensor, question: Tensor) -> Tensor:
-    """[tokens]: which are in a run that the question has too, or soon after one."""
+    """[tokens]: a mask of those that are in, or shortly after, an n-gram that the question has too."""
     if min(len(tokens), len(question)) < _QUOTE_TOKENS:
         return torch.zeros(len(tokens), dtype=torch.bool)
     mix = 1_000_003 ** torch.arange(_QUOTE_TOKENS)
-    ours, theirs = ((ids.unfold(0, _QUOTE_TOKENS, 1) * mix).sum(1) for ids in (tokens, question))
+    ngrams, asked = ((ids.unfold(0, _QUOTE_TOKENS, 1) * mix).sum(1) for ids in (tokens, question))
     reach = _QUOTE_TOKENS + _AFTER_QUOTE
-    return pad(torch.isin(ours, theirs), (reach - 1, _QUOTE_TOKENS - 1)).unfold(0, reach, 1).any(1)
+    return pad(torch.isin(ngrams, asked), (reach - 1, _QUOTE_TOKENS - 1)).unfold(0, reach, 1).any(1)
 
 
 def rarity(tokens: Tensor) -> Tensor:
-    """From 0 for the commonest tokens to about 1."""
+    """Estimate each token's rarity from its id: 0 for the commonest, up to about 1."""
     return (tokens.clamp(min=_COMMON_IDS) / _COMMON_IDS).log() / 4
 
 
 def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
-    """[tokens, features], for the cached tokens at `positions`, which stand at `offsets` in their chunks.
+    """[tokens, features]: the features of the cached tokens at `positions`, with `offsets` in their chunks.
 
-    A token's row depends on nothing that comes after it.
+    A token's features depend on nothing that comes after it.
     """
     starts = positions - offsets
-    where = _ramps(starts, _PLACES)[:, :, None] * _ramps(offsets, _OFFSETS)[:, None]
-    runs, backs = torch.tensor(_ECHOES).T[..., None].to(prompt.device, non_blocking=True)
+    where = _ramps(starts, _START_KNOTS)[:, :, None] * _ramps(offsets, _OFFSET_KNOTS)[:, None]
+    runs, backs = torch.tensor(_REPEATS).T[..., None].to(prompt.device, non_blocking=True)
     last = _last_seen(prompt)[runs, before := positions - backs]
     echoes, rare = ((last >= 0) & (last < starts) & (offsets >= backs)).float(), rarity(prompt)[before[3:5]]
     within = last[:2] >= starts.clamp(min=0)
@@ -94,21 +103,11 @@ def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
     return torch.cat([where.flatten(1), torch.cat(repeats).T], 1)
 
 
-# A small fitted network that tells which cached tokens would harm the answer if they were not recomputed.
-#
-# Fitted rankers have a row for each column of `evidence`, so those columns must stay as they are.
-
-SINK_LAYER = 3
-"""Where the keys of attention sinks are short."""
-_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
-"""Of the layers that are read, as multiples of the critical layer's."""
-_MIN_ATTENTION = 0.01
-"""As a multiple of even attention. Less than this is noise."""
-
-
 class Ranker(NamedTuple):
+    """A small fitted network that scores how much each token's cached KV would harm the answer."""
+
     layers: Tensor
-    """Those whose attention it reads."""
+    """The layers whose attention it reads."""
     weights: Tensor
     """[columns of evidence, units]."""
     bias: Tensor
@@ -117,55 +116,57 @@ class Ranker(NamedTuple):
     """[units]."""
 
     def __call__(self, evidence: Tensor) -> Tensor:
-        """[tokens]: the log of the square root of each one's harm, up to a constant."""
+        """[tokens]: the log of the square root of each token's harm, up to a constant."""
         return gelu(torch.addmm(self.bias, evidence, self.weights)) @ self.output
 
 
 def layers_to_read(critical: int, depth: int) -> list[int]:
-    """Early layers show the sinks, and later ones what the question is after. Deeper ones slow the probe."""
-    return sorted({min(round(critical * share), depth - 1) for share in _DEPTHS})
+    """The layers for a ranker to read.
+
+    Early layers show the sinks, and later ones what the question is after. Deeper ones would slow the probe.
+    """
+    return sorted({min(round(critical * share), depth - 1) for share in _RANKER_DEPTHS})
 
 
 def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:
-    """[tokens, columns]: each head's attention, how like a sink a token is, and if the question has it."""
+    """[tokens, columns]: each head's attention, how sink-like a token is, and if the question has it."""
     model, tokens = prompt.model, prompt.tokens[prompt.source.positions]
-    early = prompt.source.keys(sink_layer := min(SINK_LAYER, model.kv_spec.layers - 1))
+    sink_keys = prompt.source.keys(sink_layer := min(SINK_LAYER, model.kv_spec.layers - 1))
     peaks = []
     for layer, queries, keys in queries_and_keys(prompt, probed, layers):
         hidden = out_of_sight(prompt, layer)
         peaks.append(pad(attention_peaks(queries, keys[hidden:], model.scale), (hidden, 0)))
     attention = (all_heads(model, torch.cat(peaks), 1) * len(tokens) + _MIN_ATTENTION).log() / 2
-    norms = key_norms(model, fetch_keys(model, sink_layer, join(early.result())))
-    places = (norms.argsort(stable=True).argsort() + 1) / len(norms)
+    norms = key_norms(model, fetch_keys(model, sink_layer, join(sink_keys.result())))
+    order = (norms.argsort(stable=True).argsort() + 1) / len(norms)
     asked = [quoting(tokens, prompt.question).float(), torch.isin(tokens, prompt.question) * rarity(tokens)]
-    return torch.cat([attention.flatten(0, 1), places.log()[None], to_device(model, torch.stack(asked))]).T
+    return torch.cat([attention.flatten(0, 1), order.log()[None], to_device(model, torch.stack(asked))]).T
 
 
 def evidence(observed: Tensor, features: Tensor, drift: Tensor) -> Tensor:
-    """[tokens, columns]: what was observed, with a correction's `features` and its map to their `drift`."""
+    """[tokens, columns]: the ranker's input, from `observe`, the `features`, and the drift that they predict.
+
+    Fitted rankers have a row of weights for each column, so the columns must stay as they are.
+    """
     expected = features @ drift
     known = torch.cat([features, (expected - expected.mean())[:, None]], 1)
     return torch.cat([observed, known], 1)
 
 
-# A fitted guess at the difference between exact and cached KV, which is added as the KV is placed.
-
-
 @dataclass(frozen=True)
 class Correction:
-    """The shifts and the drift are linear in the features of `qcfuse.fusion.correction`."""
+    """A fitted estimate of the error in cached KV. Its shifts and drift are linear in the features."""
 
     shifts: KV
-    """Stacked, with a row for each feature. Keys are as stored, before they are moved."""
+    """Stacked KV with a row for each feature. Key shifts apply to keys as stored, before they are moved."""
     drift: Tensor
-    """[features]: gives the log of a token's squared error, up to a constant."""
+    """[features]: weights that give the log of a token's squared error, up to a constant."""
     ranker: Ranker | None = None
 
     def for_model(self, model: Model) -> "Correction":
-        """With this rank's heads only, on its device. Ranks share a head if there are too few."""
-        first = model.rank * self.shifts.keys.shape[2] // model.ranks
-        own = (half[:, :, first : first + model.kv_spec.kv_heads] for half in self.shifts)
-        shifts = KV(*(half.to(model.device, model.kv_spec.dtype).contiguous() for half in own))
+        """A copy on the model's device, with only this rank's heads."""
+        local = local_heads(model, self.shifts)
+        shifts = KV(*(half.to(model.device, model.kv_spec.dtype).contiguous() for half in local))
         ranker = self.ranker and Ranker(self.ranker.layers, *(t.to(model.device) for t in self.ranker[1:]))
         return Correction(shifts, self.drift.to(model.device), ranker)
 
@@ -194,14 +195,12 @@ class PromptCorrection(NamedTuple):
         return Shift(features.to(model.kv_spec.dtype), *self.fitted.shifts)
 
 
-# The files of fitted corrections: those that come with QCFuse, and those that a store keeps.
+# Saving and loading.
 
-
-SHIPPED = Path(__file__).with_name("fitted")
-_ALWAYS = (*KV._fields, "drift")
-_OF_RANKER = tuple(f"ranker.{name}" for name in Ranker._fields)
-_UNUSED = ("ranker.capitals", "ranker.digits")
-"""A store's file may end with these. They count only towards its checksum."""
+_REQUIRED_TENSORS = (*KV._fields, "drift")
+_RANKER_TENSORS = tuple(f"ranker.{name}" for name in Ranker._fields)
+_IGNORED_TENSORS = ("ranker.capitals", "ranker.digits")
+"""A store's file may end with these tensors. They count only towards its checksum."""
 
 
 def file_name(name: str) -> str:
@@ -209,7 +208,7 @@ def file_name(name: str) -> str:
 
 
 def fitted_for(fingerprint: str, primer: tuple[int, ...]) -> str:
-    """Names all that a correction depends on."""
+    """A hash of all that a correction depends on: the model, the primer and the version of the features."""
     return digest(fingerprint, primer, [VERSION])
 
 
@@ -220,37 +219,37 @@ def _checksum(tensors: Iterable[Tensor], identity: str) -> str:
 def serialise(correction: Correction, identity: str) -> bytes:
     shifts = (half.to("cpu", torch.float16) for half in correction.shifts)
     parts = (*shifts, correction.drift, *(correction.ranker or ()))
-    tensors = {name: part.contiguous() for name, part in zip(_ALWAYS + _OF_RANKER, parts, strict=False)}
-    return safetensors.torch.save(
-        tensors, {"for": identity, "checksum": _checksum(tensors.values(), identity)}
-    )
+    names = _REQUIRED_TENSORS + _RANKER_TENSORS
+    tensors = {name: part.contiguous() for name, part in zip(names, parts, strict=False)}
+    metadata = {"for": identity, "checksum": _checksum(tensors.values(), identity)}
+    return safetensors.torch.save(tensors, metadata)
 
 
 def read_correction(name: str, store: Path, identity: str) -> Correction:
-    """Raises `StoreError`, with the cause, unless it is there, sound, and fitted for `identity`."""
+    """Load a shipped or stored correction. Raises `StoreError` unless it is valid and fits `identity`."""
     path = SHIPPED / file_name(name) if (SHIPPED / file_name(name)).exists() else store / file_name(name)
     try:
         with safe_open(path, "pt") as file:
-            names = (*_ALWAYS, *_OF_RANKER, *_UNUSED)[: len(file.keys())]
-            about, tensors = file.metadata(), [file.get_tensor(part).clone() for part in names]
-        if about["checksum"] != _checksum(tensors, about["for"]):
+            names = (*_REQUIRED_TENSORS, *_RANKER_TENSORS, *_IGNORED_TENSORS)[: len(file.keys())]
+            metadata, tensors = file.metadata(), [file.get_tensor(part).clone() for part in names]
+        if metadata["checksum"] != _checksum(tensors, metadata["for"]):
             raise StoreError(f"{path} fails its checksum")
     except FileNotFoundError:
         raise StoreError(f"there is no {path}") from None
     except (OSError, SafetensorError, LookupError, TypeError) as error:
         raise StoreError(f"{path} cannot be read ({error})") from error
-    if about["for"] != identity:
+    if metadata["for"] != identity:
         raise StoreError(f"{path.name} was fitted for other weights, or another chat template")
-    keys, values, drift, *ranker = tensors[: len(_ALWAYS + _OF_RANKER)]
+    keys, values, drift, *ranker = tensors[: len(_REQUIRED_TENSORS + _RANKER_TENSORS)]
     return Correction(KV(keys, values), drift, Ranker(*ranker) if ranker else None)
 
 
 Corrections = Callable[[str, tuple[int, ...]], Correction | None]
-"""Gives the correction of that name for that primer, if it can be used."""
+"""Looks up a correction by name and primer. It gives None if the correction cannot be used."""
 
 
 def corrections_for(model: Model, store: Path, fingerprint: str) -> Corrections:
-    """Each is read once. With several ranks, all must make the same calls."""
+    """Make a lookup that caches what it loads. All tensor-parallel ranks must make the same calls to it."""
 
     @lru_cache(4)
     def get(name: str, primer: tuple[int, ...]) -> Correction | None:

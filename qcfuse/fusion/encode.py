@@ -1,4 +1,8 @@
-"""Computing the KV of chunks, each alone behind a primer."""
+"""Step 1: compute each chunk's KV apart from any prompt, so that it can be cached.
+
+A chunk that is encoded with nothing before it turns its first token into an attention sink, so a fixed
+*primer* goes first. `prime` runs the primer once, and `encode` runs chunks behind it.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -15,11 +19,12 @@ from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
 from qcfuse.fusion.select import checked_kv, checked_scores
 from qcfuse.utils.hashing import digest
 
-# Computing the KV of chunks, each alone behind a primer.
+_MIN_UNIT_SHARE = 0.05
+"""A channel's smallest unit, as a share of its head's mean. One idle in the sample may yet be used."""
 
 
 class Primed(NamedTuple):
-    """What a primer leaves for the chunks behind it."""
+    """A primer's tokens, with the KV and the recurrent state that the chunks behind it start from."""
 
     tokens: Sequence[int]
     kv: KV
@@ -27,15 +32,15 @@ class Primed(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """One chunk's stacked KV and, on a hybrid model, its summary for the recurrent layers."""
+
     kv: KV
-    """Stacked."""
     summary: Tensor | None
-    """Of a hybrid."""
 
 
 @torch.inference_mode()
 def prime(model: Model, tokens: Sequence[int] = (), behind: Primed | None = None) -> Primed:
-    """With `behind`, the tokens continue that primer."""
+    """Run a primer through the model. If `behind` is given, the tokens continue that primer."""
     start, tokens = (len(behind.tokens), (*behind.tokens, *tokens)) if behind else (0, tokens)
     kv, end = model.kv_spec.empty(len(tokens), model.device), len(tokens)
     slots = torch.arange(end, device=model.device)
@@ -56,15 +61,15 @@ def encode(
     watch: Watch | None = None,
     adapter: LoRAAdapter | None = None,
 ) -> list[Encoded]:
-    """In one forward pass."""
+    """Encode all the chunks in one forward pass. Each attends to the primer and to itself only."""
     primer, summaries = primed.tokens, [list[Tensor]() for _ in chunks]
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
     scratch = model.kv_spec.empty(bounds[-1][1], model.device)
-    scratch.write(shared := torch.arange(len(primer), device=model.device), primed.kv)
+    scratch.write(primer_slots := torch.arange(len(primer), device=model.device), primed.kv)
     windows = [
         PrefillWindow(
             tokens=torch.tensor([*primer, *chunk]),
-            slots=torch.cat([shared, torch.arange(start, end, device=model.device)]),
+            slots=torch.cat([primer_slots, torch.arange(start, end, device=model.device)]),
             positions=range(len(primer), len(primer) + len(chunk)),
             adapter=adapter,
             adapted=range(len(primer) + len(chunk)),
@@ -74,13 +79,13 @@ def encode(
     ]
     recompute(model, scratch.layer, windows, kv_only=True, watch=watch)
     return [
-        Encoded(scratch.rows(slice(*own)), torch.stack(summary) if summary else None)
-        for own, summary in zip(bounds, summaries, strict=True)
+        Encoded(scratch.rows(slice(*rows)), torch.stack(summary) if summary else None)
+        for rows, summary in zip(bounds, summaries, strict=True)
     ]
 
 
 def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, Tensor | None]:
-    """A chunk's stacked KV as `method` would store it, and its own scores for the anchors if it has any."""
+    """Apply a method's hooks to a chunk's stacked KV. Returns the KV to store, and any anchor scores."""
     if method is None:
         return exact, None
     kv = checked_kv(method, "transform", method.transform_kv(*exact), exact.keys)
@@ -89,34 +94,30 @@ def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, T
     return kv, model.mean_over_ranks(checked_scores(method, scores, kv.keys.shape[1]).float())
 
 
-# Each channel's mean and unit for KV in 4 bits, from one pass over a sample of text.
-#
-# Entries do not hold them. Every process finds them again, alike but for rounding.
-
-_MIN_SHARE = 0.05
-"""Of its head's mean unit. A channel that the sample left idle may yet be used."""
-
-
-def _bounded(units: Tensor) -> Tensor:
-    return units.maximum(_MIN_SHARE * units.mean(-1, keepdim=True)).clamp(min=1e-6)
+def _with_floor(units: Tensor) -> Tensor:
+    return units.maximum(_MIN_UNIT_SHARE * units.mean(-1, keepdim=True)).clamp(min=1e-6)
 
 
 @torch.inference_mode()
 def find_quant_scales(model: Model, sample: Sequence[int]) -> QuantScales:
-    """Every rank must call it. A key's channel gets finer steps the larger the queries that it meets."""
-    queries, skipped = list[Tensor](), len(sample) // 6  # The first tokens are sinks, and unlike a chunk's.
+    """Measure each channel's mean and unit for 4-bit KV, in one pass over a sample. Every rank must call it.
+
+    Entries do not store the scales. Each process measures them again, and gets the same up to rounding.
+    """
+    queries, skipped = list[Tensor](), len(sample) // 6  # Skip the attention sinks at the start.
     ((kv, _),) = encode(
         model,
         [sample],
         prime(model),
-        lambda _, own: queries.append(own[skipped:].to(torch.float32, copy=True)),
+        lambda _, seen: queries.append(seen[skipped:].to(torch.float32, copy=True)),
     )
-    behind_it = torch.full((len(sample) - skipped,), len(sample) - skipped)
-    moved = Repositioner(model, behind_it).stacked(kv.rows(slice(skipped, None)))
+    shifts = torch.full((len(sample) - skipped,), len(sample) - skipped)
+    moved = Repositioner(model, shifts).stacked(kv.rows(slice(skipped, None)))
     spreads, means = torch.std_mean(torch.stack(moved, 1).float(), 2, keepdim=True)
-    units = _bounded(spreads)
-    for layer, own in enumerate(queries):
+    units = _with_floor(spreads)
+    # A key channel that meets large queries gets finer steps, since its errors count for more.
+    for layer, layer_queries in enumerate(queries):
         if not model.attention_options[layer].packing:
-            sizes = own.unflatten(1, (model.kv_spec.kv_heads, -1)).square().mean((0, 2)).sqrt()
-            units[layer, 0] = (units[layer, 0] / _bounded(sizes)).sqrt()
+            query_rms = layer_queries.unflatten(1, (model.kv_spec.kv_heads, -1)).square().mean((0, 2)).sqrt()
+            units[layer, 0] = (units[layer, 0] / _with_floor(query_rms)).sqrt()
     return QuantScales(torch.stack([means, units], 2), digest(sample))

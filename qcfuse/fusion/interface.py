@@ -1,4 +1,9 @@
-"""What fusion asks of an engine, and of whatever holds the cached KV."""
+"""The types that fusion's steps share, and what they need from an engine (`Model`) and a cache (`KVSource`).
+
+Fusion has no model code. An engine runs its model, and calls back an `AttentionFn` at each layer.
+A *row* is a token that runs through the model, and a *slot* is a token's place in the KV pool. A *hybrid* is
+a model with recurrent layers as well as attention.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +41,7 @@ class KV(NamedTuple):
         return KV(self.keys[..., index, :, :], self.values[..., index, :, :])
 
     def take(self, slots: Tensor) -> "KV":
-        """Like `rows`, in less of the host's time."""
+        """Like `rows`, with less overhead on the host."""
         return KV(self.keys.index_select(-3, slots), self.values.index_select(-3, slots))
 
     def write(self, slots: Tensor, source: "KV") -> None:
@@ -50,17 +55,17 @@ class KV(NamedTuple):
 
 
 def join(pieces: Sequence[Tensor]) -> Tensor:
-    """Keys or values, end to end."""
+    """Concatenate keys or values along the token axis."""
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim=-3)
 
 
 def as_ids(tokens: Sequence[int]) -> Tensor:
-    """Several times quicker than `torch.tensor`."""
+    """Token ids as a tensor. This is several times faster than `torch.tensor`."""
     return torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens)))
 
 
 def wait_for(device: torch.device) -> None:
-    """Until the work that this thread has queued there is done."""
+    """Block until the work that this thread has queued on the device is done."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
@@ -78,7 +83,7 @@ class KVSpec:
     head_size: int
     dtype: torch.dtype
     summary: tuple[int, int] = (0, 0)
-    """The recurrent layers, and how many numbers sum up a chunk for each. See `qcfuse.fusion.hybrid`."""
+    """The number of recurrent layers, and the length of a chunk's summary for each. See `hybrid.py`."""
 
     @property
     def summary_dtype(self) -> torch.dtype:
@@ -101,7 +106,7 @@ class KVSpec:
         return KV(*torch.empty(shape, dtype=self.dtype, device=device))
 
     def pool(self, tokens: int, device: torch.device) -> KV:
-        """Like `empty`, with each head's tokens together in memory, as attention reads them."""
+        """Like `empty`, but each head's tokens are contiguous in memory, as attention reads them."""
         shape = (2, self.layers, self.kv_heads, tokens, self.head_size)
         return KV(*torch.empty(shape, dtype=self.dtype, device=device).transpose(2, 3))
 
@@ -109,8 +114,8 @@ class KVSpec:
 AttentionFn = Callable[[int, Tensor, KV], Tensor | None]
 """Attention for one layer: (layer, rotated queries [rows, heads, head size], the rows' fresh KV).
 
-Returns a tensor shaped like the queries, or None to stop the model there. The engine may overwrite the
-arguments afterwards, so what is kept of them must be a copy.
+It returns a tensor shaped like the queries, or None to stop the forward pass there. The engine may overwrite
+the arguments afterwards, so copy whatever you keep.
 """
 
 
@@ -120,34 +125,34 @@ class RecurrentState(NamedTuple):
     tail: Tensor
     """The last inputs of its convolution."""
     memory: Tensor
-    """[heads, ...]."""
+    """[heads, ...]: the state of the recurrence itself."""
 
 
 MixerFn = Callable[[Tensor, RecurrentState], tuple[Tensor, RecurrentState]]
-"""A recurrent layer: from neighbouring rows [rows, hidden size] and the state before them, to those after."""
+"""A recurrent layer: (consecutive rows [rows, hidden size], state before) -> (outputs, state after)."""
 RecurrentFn = Callable[[int, Tensor, MixerFn], Tensor]
-"""Like `AttentionFn`, for a recurrent layer: (its number among those, all the rows, the layer)."""
+"""Like `AttentionFn`, for a recurrent layer: (its index among those layers, all the rows, the layer)."""
 
 
 class CachedSpan(NamedTuple):
-    """Cached tokens of a hybrid's prompt, which a stored summary can stand for."""
+    """Cached tokens of a hybrid's prompt, with the summary that lets a recurrent layer skip them."""
 
     positions: range
     summary: Tensor
 
 
 class RopeParams(NamedTuple):
-    """How a model's keys turn with their position."""
+    """How RoPE rotates a model's keys with their position."""
 
     frequencies: Tensor
-    """[kinds, KV heads or 1, pairs], float32: the angle of a step. Zeros are for layers that turn nothing."""
+    """[kinds, KV heads or 1, pairs], float32: the angle per position. A layer without RoPE has zeros."""
     kinds: Sequence[int]
-    """Which row each layer has."""
+    """For each layer, its index into `frequencies`."""
     pairing: Pairing
 
 
 class QuantScales(NamedTuple):
-    """What KV in 4 bits is measured against. `qcfuse.fusion.encode` finds it."""
+    """Each channel's mean and unit, which 4-bit KV is stored relative to. See `find_quant_scales`."""
 
     table: Tensor
     """[layers, keys and values, means and units, 1, KV heads, head size], in float32 on the device."""
@@ -155,14 +160,14 @@ class QuantScales(NamedTuple):
 
 
 class KVLayout(Protocol):
-    """How a layer's KV is kept, if that is not as its attention reads it. `qcfuse.fusion.attention` has two."""
+    """How a layer stores its KV, if not in the shape that attention reads. `attention.py` has two."""
 
     def expand(self, kept: KV) -> KV:
-        """With heads of the queries' size."""
+        """Convert stored KV to keys and values whose head size is the queries'."""
 
 
 class AttentionOptions(NamedTuple):
-    """What sets a layer's attention apart. The first two are as in `sparse_attention`."""
+    """How a layer's attention differs from the plain kind. `sparse_attention` explains `cap` and `sinks`."""
 
     cap: float | None = None
     sinks: Tensor | None = None
@@ -173,30 +178,30 @@ class AttentionOptions(NamedTuple):
 
 
 class LoRAAdapter(NamedTuple):
-    """A method's low-rank addition to some of a model's linear layers."""
+    """A fusion method's LoRA weights, for some of the model's linear layers."""
 
     method: str
     weights: Mapping[tuple[int, str], tuple[Tensor, Tensor]]
-    """[inputs, rank] and [rank, outputs], by the layer and the name within it, such as "mlp.up_proj"."""
+    """[inputs, rank] and [rank, outputs], keyed by layer index and module name, such as "mlp.up_proj"."""
 
 
 class ForwardOptions(NamedTuple):
-    """How some rows of one pass differ from the others."""
+    """Options of one forward pass that treat some rows differently from others."""
 
     wanted: Mapping[int, Tensor] = {}
-    """By layer, the only rows whose output of it is read. An engine may spare the others its MLP."""
+    """By layer, the only rows whose output is read. An engine may skip that layer's MLP for the others."""
     adapters: Sequence[tuple[LoRAAdapter, Tensor]] = ()
-    """Each with [rows, 1], which is 1 where it is on and 0 elsewhere."""
+    """Each adapter with a mask [rows, 1], which is 1 where it is on and 0 elsewhere."""
     recur: RecurrentFn | None = None
-    """With none, the rows are one text from its start."""
+    """Runs the recurrent layers. With None, the rows are taken to be one sequence from its start."""
 
 
 class ForwardStopped(Exception):
-    """How an engine unwinds its model's layer loop when `AttentionFn` returns None."""
+    """An engine raises this to leave its model's layer loop when an `AttentionFn` returns None."""
 
 
 class Model(Protocol):
-    """An engine's own model code, with attention left to us."""
+    """An engine's model, which runs everything itself except attention."""
 
     kv_spec: KVSpec
     device: torch.device
@@ -204,17 +209,17 @@ class Model(Protocol):
     """What attention multiplies query-key products by."""
     rank: int
     ranks: int
-    """Under tensor parallelism, each rank has some of the heads."""
+    """The tensor-parallel size. Each rank has some of the heads."""
     rotations: RopeParams
     quant_scales: QuantScales | None
-    """Only if KV is stored in 4 bits."""
+    """Set only if KV is stored in 4 bits."""
     windows: Sequence[int | None]
-    """For each layer: how many keys a row sees, its own among them, if the layer has a sliding window."""
+    """Each layer's sliding window, if it has one: how many keys a row sees, counting itself."""
     attention_options: list[AttentionOptions]
     is_hybrid: bool
-    """Whether some of its layers are recurrent, and carry a state in place of KV."""
+    """Whether it has recurrent layers, which carry a state in place of KV. They do not count as `layers`."""
     initial_states: Sequence[RecurrentState]
-    """Of a hybrid: each recurrent layer's state before any token. All else counts attention layers only."""
+    """Each recurrent layer's state before the first token."""
 
     def run(
         self,
@@ -232,40 +237,47 @@ class Model(Protocol):
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""
 
     def in_step(self) -> AbstractContextManager[None]:
-        """An error within it on one rank is raised on all, so that none is left waiting for the others."""
+        """A context in which an error on one rank is raised on all, so that none waits for ever."""
 
 
 def to_device(model: Model, tensor: Tensor) -> Tensor:
-    """On the model's device. A plain copy would make the host wait for all the work that is queued there."""
+    """Copy to the model's device asynchronously. A plain copy would wait for all the work queued there."""
     return tensor.to(model.device, non_blocking=True)
 
 
-def all_heads(model: Model, own: Tensor, axis: int) -> Tensor:
-    """In float32, with every rank's heads along `axis`."""
-    ranks = own.new_zeros((model.ranks, *own.shape), dtype=torch.float32)
-    ranks[model.rank] = own
-    return torch.cat(model.mean_over_ranks(ranks * len(ranks)).unbind(), axis)
+def all_heads(model: Model, local: Tensor, axis: int) -> Tensor:
+    """Gather the heads of all ranks along `axis`, in float32."""
+    by_rank = local.new_zeros((model.ranks, *local.shape), dtype=torch.float32)
+    by_rank[model.rank] = local
+    return torch.cat(model.mean_over_ranks(by_rank * len(by_rank)).unbind(), axis)
+
+
+def local_heads(model: Model, kv: KV) -> KV:
+    """This rank's heads of KV that has every head. Ranks share a head if there are too few."""
+    first = model.rank * kv.keys.shape[-2] // model.ranks
+    return KV(*(half[..., first : first + model.kv_spec.kv_heads, :] for half in kv))
 
 
 class Anchors(NamedTuple):
     """The few tokens that stand in for their chunks during the probe."""
 
     rows: Tensor
-    """[anchors]: which tokens they are."""
+    """[anchors]: their indices among the chunk's tokens."""
     kv: KV
-    """Stacked, from layer 0."""
+    """Their stacked KV, starting at layer 0."""
 
 
 class Pending(Protocol[T_co]):
-    """A read that has begun."""
+    """A read in progress. Like a future's, its `result` blocks until the data has arrived."""
 
     def result(self) -> T_co: ...
 
 
 class KVSource(Protocol):
-    """A prompt's cached spans, as they were encoded. Layers are read in the background.
+    """Supplies the stored KV of a prompt's cached spans, reading layers in the background.
 
-    KV comes as a list of pieces, end to end, so that what is in memory need not be copied to join it.
+    Keys are as encoded, not yet rotated to their place. KV comes as a list of consecutive pieces, which saves
+    the copy that joining them would take.
     """
 
     @property
@@ -274,11 +286,11 @@ class KVSource(Protocol):
 
     @property
     def shifts(self) -> Tensor:
-        """[tokens]: its position now, less the position at which it was encoded."""
+        """[tokens]: each token's position in the prompt, minus the position at which it was encoded."""
 
     @property
     def offsets(self) -> Tensor:
-        """[tokens]: where it stands in its chunk."""
+        """[tokens]: each token's index within its chunk."""
 
     def anchors(self, depth: int) -> tuple[Tensor, Sequence[KV]]:
         """Which tokens are anchors, and their stacked KV at the first `depth` layers."""
@@ -288,27 +300,28 @@ class KVSource(Protocol):
     def layer(self, layer: int) -> Pending[Sequence[KV]]: ...
 
     def stage(self, layer: int) -> tuple[range, Sequence[KV]]:
-        """The layers that arrive together with this one, and their stacked KV. It then reads on."""
+        """The layers that load together with this one, and their stacked KV. It starts reading the next."""
 
     def cached_spans(self) -> Sequence[CachedSpan]:
-        """Of a hybrid: each span, with its summary on the model's device."""
+        """For a hybrid: each span, with its summary on the model's device."""
 
     def read_ahead(self) -> None:
-        """Start on the first layers, after whatever has been asked for. `stage` takes them."""
+        """Queue reads of the first layers, behind any reads already queued. `stage` collects them."""
 
     def touching(self, window: range) -> "KVSource":
-        """The part of the spans that lies in `window`."""
+        """A source for only the part of the spans that lies in `window`."""
 
 
 @dataclass(frozen=True, eq=False)
 class CachedPrompt:
-    """A prompt whose cached spans are still to be fused."""
+    """A prompt with cached spans, and all that the probe and a method need to score them."""
 
     model: Model
     pool: KVPool
     prefix_slots: Tensor
-    """Of as much of the prefix as is in the pool. Any pass over the prompt must run the rest."""
+    """The slots of the part of the prefix that is in the pool. Any pass over the prompt must run the rest."""
     prefix_length: int
+    """How many tokens stand before the first cached span."""
     tokens: Tensor
     """[positions], on the CPU."""
     question: Tensor
@@ -317,7 +330,7 @@ class CachedPrompt:
     source: KVSource
     trace: Trace
     state: Mapping[int, RecurrentState] = field(default_factory=dict)
-    """Of a hybrid: each recurrent layer's, after the prefix."""
+    """For a hybrid: each recurrent layer's state after the prefix."""
 
     def prefix(self, layer: int) -> KV:
         return self.pool(layer).take(self.prefix_slots)

@@ -1,4 +1,4 @@
-"""Reading a method's LoRA adapter, as PEFT saves one. No engine could put it on some rows only."""
+"""Reading a method's LoRA adapter in PEFT's format. No engine can apply one to only some rows."""
 
 import json
 import re
@@ -33,6 +33,7 @@ def read_adapter(folder: Path, method: str, model: Model) -> LoRAAdapter:
 def _read(
     folder: Path, _content: str, device: torch.device, dtype: torch.dtype
 ) -> dict[tuple[int, str], tuple[torch.Tensor, torch.Tensor]]:
+    """`_content` is a hash of the files, so that the cache misses when they change."""
     config = json.loads((folder / ADAPTER_FILES[0]).read_bytes())
     if variant := next(filter(config.get, _VARIANTS), None):
         raise ValueError(f"it has {variant}, and only plain LoRA is supported")

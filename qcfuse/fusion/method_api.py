@@ -1,4 +1,4 @@
-"""What a fusion method implements. The built-in ones, in `qcfuse.methods`, use nothing else."""
+"""The API for writing a fusion method: subclass `Selector`, and learn about the prompt from a `Context`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,8 +26,6 @@ from qcfuse.fusion.probe import (
 )
 from qcfuse_kernels import RowLayout
 
-# What a method can find out about a prompt.
-
 
 class Context:
     """What a selector can learn about the cached passage tokens of one prompt.
@@ -36,7 +34,7 @@ class Context:
     """
 
     tokens: Tensor
-    """[tokens]: their ids."""
+    """[tokens]: the ids of the cached tokens."""
     positions: Tensor
     """[tokens]: where they stand in the prompt."""
     offsets: Tensor
@@ -46,13 +44,13 @@ class Context:
     prefix_length: int
     """How many tokens stand before the first passage."""
     layers: int
-    """The model's depth."""
+    """The model's number of attention layers."""
     critical_layers: tuple[int, ...]
-    """Those of the model's profile."""
+    """The critical layers of the model's profile."""
     has_ranker: bool
     """Whether `expected_harm` gives scores."""
     is_hybrid: bool
-    """If so, the tokens that score highest only vote for their passages, which are recomputed whole."""
+    """Whether the model has recurrent layers. If so, top tokens only vote for passages to recompute whole."""
 
     def __init__(
         self,
@@ -60,12 +58,12 @@ class Context:
         critical_layers: tuple[int, ...],
         prober: SharedProbe,
         passes: list[Probe | Drift | Draft],
-        foreseen: Sequence[int],
+        planned_layers: Sequence[int],
         correction: PromptCorrection | None,
     ) -> None:
-        """`passes` gets those through the model that the selector asks for.
+        """Each forward pass that the selector causes is appended to `passes`.
 
-        A probe also covers the `foreseen` layers, so that asking for them later costs no other.
+        A probe also covers the `planned_layers`, so that asking for them later needs no second probe.
         """
         source = prompt.source
         self.tokens, self.positions = prompt.tokens[source.positions], source.positions
@@ -76,7 +74,7 @@ class Context:
         self.is_hybrid = prompt.model.is_hybrid
         self._prompt, self._model, self._source = prompt, prompt.model, source
         self._prober, self._passes, self._correction = prober, passes, correction
-        self._foreseen = foreseen
+        self._planned_layers = planned_layers
 
     @cached_property
     def expected_drift(self) -> Tensor:
@@ -88,9 +86,8 @@ class Context:
 
         The question runs over the prefix and the anchors. Of the full KV, only these layers' K is read.
         """
-        received = [
-            self._received(*own) for own in queries_and_keys(self._prompt, self._probe(layers), layers)
-        ]
+        by_layer = queries_and_keys(self._prompt, self._probe(layers), layers)
+        received = [self._received(layer, queries, keys) for layer, queries, keys in by_layer]
         return self._model.mean_over_ranks(torch.stack(received)).cpu()
 
     def attention_by_head(self, layer: int) -> Tensor:
@@ -103,9 +100,8 @@ class Context:
     def key_norms(self, layer: int) -> Tensor:
         """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
         check_layers(self._model, [layer])
-        return key_norms(
-            self._model, fetch_keys(self._model, layer, join(self._source.keys(layer).result()))
-        ).cpu()
+        keys = fetch_keys(self._model, layer, join(self._source.keys(layer).result()))
+        return key_norms(self._model, keys).cpu()
 
     def kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """The cached keys, rotated to their positions, and values: each [tokens, KV heads, head size]."""
@@ -123,9 +119,9 @@ class Context:
         return drift.distances
 
     def draft(self, count: int, layers: Sequence[int] | None = None) -> Draft:
-        """Decode `count` tokens greedily over the cached KV, of which all is read and none is corrected.
+        """Decode `count` tokens greedily over the cached KV. This reads all of it, and corrects none.
 
-        Their attention is that at `layers`, or else at the critical ones.
+        Their attention is measured at `layers`, which default to the critical ones.
         """
         check_number(count, "The length of a draft", 1, whole=True)
         layers = check_layers(self._model, self.critical_layers if layers is None else layers)
@@ -139,25 +135,23 @@ class Context:
         layers = ranker.layers.tolist()
         observed = observe(self._prompt, self._probe(layers), layers)
         scores = ranker(evidence(observed, self._correction.features, self._correction.fitted.drift))
-        return self._model.mean_over_ranks(scores).softmax(0).cpu()  # So that no rank rounds its own way.
+        return self._model.mean_over_ranks(scores).softmax(0).cpu()  # Ranks must not differ by rounding.
 
     def _probe(self, layers: Sequence[int]) -> Probe:
+        """A probe that reaches all of `layers`: an earlier one if it is deep enough, or else a new one."""
         deepest = max(check_layers(self._model, layers))
         probed = next((p for p in self._passes if isinstance(p, Probe) and deepest < len(p.queries)), None)
         while probed is None or deepest >= len(probed.queries):
-            self._passes.append(probed := self._prober(self._prompt, [*layers, *self._foreseen]))
+            self._passes.append(probed := self._prober(self._prompt, [*layers, *self._planned_layers]))
         return probed
 
     def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:
-        """[tokens]: 0 for those that a sliding window hides from the whole question."""
+        """[tokens]: the attention that each gets, or 0 if a sliding window hides it from the question."""
         if (hidden := out_of_sight(self._prompt, layer)) == len(keys):
             return keys.new_zeros(hidden, dtype=torch.float32)
-        if self.is_hybrid:  # Few passages can be chosen, and the first rows do not yet know what is asked.
+        if self.is_hybrid:  # Few passages get chosen, so drop the early rows, which miss what is asked.
             queries = queries[len(queries) // 2 :]
         return pad(attention_received(queries, keys[hidden:], self._model.scale), (hidden, 0))
-
-
-# What a method can find out between the steps of decoding.
 
 
 @dataclass(eq=False)
@@ -168,94 +162,88 @@ class DecodeStep:
     """How many tokens of the answer stand before this one."""
     token: int
     positions: Tensor
-    """[tokens]: where the tokens stand that still have their cached KV."""
+    """[tokens]: the positions of the tokens that still have their cached KV."""
     scores: Tensor
     """[tokens]: what the method's `score` gave them."""
     _model: Model
     _pool: KVPool
     _slots: Tensor
-    """Up to this token's own."""
+    """The request's pool slots, ending with this token's."""
     rows: float = 0.0
     """What this step has cost so far, in rows run through the whole model."""
 
     @property
     def layers(self) -> int:
-        """The model's depth."""
+        """The model's number of attention layers."""
         return self._model.kv_spec.layers
 
     def attention(self, layer: int) -> Tensor:
-        """[tokens]: this token's attention to each at a layer, averaged over the heads. It runs that far."""
-        model, slots, seen = self._model, self._slots, list[Tensor]()
+        """[tokens]: run this token as far as `layer`, and return its attention there, averaged over heads."""
+        model, slots, captured = self._model, self._slots, list[Tensor]()
         check_layers(model, [layer])
         layout = RowLayout([torch.tensor([len(slots) - 1])], [slots])
 
-        def attend(at: int, queries: Tensor, fresh: KV) -> Tensor | None:
-            stored = self._pool(at)
-            if at == layer:
-                keys = (
-                    model.attention_options[at]
-                    .expand(stored.rows(slots[to_device(model, self.positions)]))
-                    .keys
-                )
-                seen.append(attention_received(queries, keys, model.scale))
+        def attend(current: int, queries: Tensor, fresh: KV) -> Tensor | None:
+            stored = self._pool(current)
+            if current == layer:
+                cached = stored.rows(slots[to_device(model, self.positions)])
+                keys = model.attention_options[current].expand(cached).keys
+                captured.append(attention_received(queries, keys, model.scale))
                 return None
             stored.write(slots[-1:], fresh)
-            return attention(model, at, queries, stored, layout)
+            return attention(model, current, queries, stored, layout)
 
         model.run(to_device(model, torch.tensor([self.token])), layout.positions, attend)
         self.rows += layer / model.kv_spec.layers
-        return model.mean_over_ranks(seen[0]).cpu()
-
-
-# What a fusion method implements. The built-in ones, in `qcfuse.methods`, use nothing else.
+        return model.mean_over_ranks(captured[0]).cpu()
 
 
 class Selector(ABC):
     """A fusion method: it scores the cached tokens, and the top `ratio` of them are recomputed."""
 
     name: str = "custom"
-    """What the stats call it."""
+    """The method's name in requests and stats."""
     encoding: str = "primed"
-    """What stands before a chunk when its KV is computed: nothing if "bare", and else a fixed chat opening.
+    """What goes before a chunk when it is encoded: nothing ("bare"), or a fixed chat opening ("primed").
 
-    With "kin", a chunk that shares a template with others also gets made-up passages of that template.
+    "kin" is "primed", plus made-up passages of the same template if the chunk shares one with others.
     """
     primer_text: str | None = None
     """Text to prime with, in place of the built-in passages."""
     corrected: bool = False
-    """Whether to add the model's fitted correction, if it has one. That is for the plain primed KV only."""
+    """Whether to add the model's fitted correction, if any. It applies only to primed, unaltered KV."""
     cautious: bool = False
-    """Whether a request that gives no ratio computes more where its passages look alike."""
+    """Whether a request that gives no ratio also recomputes the passages or facts that look alike."""
     anchor_rule: str = "high-norm"
     """Which of a chunk's tokens the probe sees: "high-norm", "low-norm", "attention", "none" or "all"."""
     anchor_share: float = 0.1
-    """How many of them, for the first three rules and for `score_anchors`."""
+    """The share of a chunk's tokens that are anchors, under the first three rules and `score_anchors`."""
     encode_adapter: Path | None = None
-    """A LoRA adapter that is on while a chunk is encoded, and at no other time."""
+    """The folder of a LoRA adapter that is on while a chunk is encoded, and at no other time."""
     row_adapter: Path | None = None
-    """One that is on for the rows that a fused prefill computes, from the first passage to the question."""
+    """The folder of an adapter that is on for the rows that a fused prefill computes after the prefix."""
 
     @abstractmethod
     def score(self, context: Context) -> Tensor:
         """[tokens]: how much each of `context.tokens` deserves recomputing."""
 
     def layers_to_probe(self, context: Context) -> Sequence[int]:
-        """The layers whose attention `score` will ask for. Others cost a probe when they are asked for."""
+        """The layers whose attention `score` will ask for. Asking for a deeper one costs another probe."""
         return ()
 
     def choose_ratio(self, context: Context, scores: Tensor, ratio: float) -> float:
-        """The share of the tokens to recompute, given the request's. A request for 0 or 1 gets just that."""
+        """The share of tokens to recompute, given the request's `ratio`. Not called for a ratio of 0 or 1."""
         return ratio
 
     def layer_budget(self, context: Context) -> Sequence[float] | None:
-        """For each layer, the share of the selected tokens that is recomputed there. It may only fall.
+        """For each layer, the share of the selected tokens that is recomputed there. It must never rise.
 
-        Those that score highest go deepest. None takes all of them through every layer.
+        The tokens that score highest go deepest. None takes all of them through every layer.
         """
         return None
 
     def correct_kv(self, context: Context, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """What to place at a layer, in this prompt, for what `context.kv(layer)` gives."""
+        """Adjust a layer's cached KV for this prompt only. The arguments are from `context.kv(layer)`."""
         return keys, values
 
     def recompute_while_decoding(self, step: DecodeStep) -> Tensor | None:
@@ -263,20 +251,21 @@ class Selector(ABC):
         return None
 
     def primer_for(self, tokens: Sequence[int]) -> Sequence[int] | None:
-        """Token ids to encode a chunk behind, after the primer. None leaves that to `encoding`.
+        """Token ids to put between the primer and a chunk when it is encoded. None leaves it to `encoding`.
 
-        The same chunk must always get the same, since they are part of its entry's name.
+        The same chunk must always get the same ids, since they are part of its cache key.
         """
         return None
 
     def transform_kv(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """What to store for a chunk. All four are [layers, tokens, KV heads, head size]."""
+        """Change a chunk's KV before it is stored. Every tensor is [layers, tokens, KV heads, head size]."""
         return keys, values
 
     def score_anchors(self, keys: Tensor, values: Tensor) -> Tensor | None:
-        """[tokens]: the highest become a chunk's anchors. None leaves the choice to `anchor_rule`."""
+        """[tokens]: scores whose highest become a chunk's anchors. None leaves it to `anchor_rule`."""
         return None
 
 
 def overrides(selector: Selector | None, hook: str) -> bool:
+    """Whether the selector's class replaces the default of this hook."""
     return selector is not None and getattr(type(selector), hook) is not getattr(Selector, hook)

@@ -1,4 +1,4 @@
-"""The methods that come with QCFuse, by name."""
+"""The built-in methods. `QueryAttention` is QCFuse's, and its settings also give the other probing ones."""
 
 import logging
 from collections.abc import Sequence
@@ -18,16 +18,13 @@ from qcfuse.utils.hashing import digest
 log = logging.getLogger(__name__)
 
 
-# QCFuse's own method. With other settings it is also each published method that probes with the question.
-
-
 _DRIFT_POWER = 1.5
 _COMMON_QUOTES = 0.45
-"""The share of the context at which quotes count for nothing."""
+"""Quotes of the question get no boost once they cover this share of the context."""
 
 
 @lru_cache(64)
-def _say_unranked(name: str) -> None:
+def _warn_ranker_unused(name: str) -> None:
     log.warning(
         "Method %.80r sets critical_layers, sink_share or quote_boost, so it selects by those fixed rules, "
         "and not by the model's fitted ranker.",
@@ -39,8 +36,8 @@ def _say_unranked(name: str) -> None:
 class QueryAttention(Selector):
     """Recompute what the question attends to at the critical layers (QCFuse, arXiv 2604.08585).
 
-    If the model's correction has a ranker, that weighs the attention. Changing `critical_layers`,
-    `sink_share` or `quote_boost` asks for the fixed rules that they set instead.
+    If the model has a fitted ranker, the ranker turns that attention into scores. Changing `critical_layers`,
+    `sink_share` or `quote_boost` turns it off, and selects by the fixed rules that those settings control.
     """
 
     name: str = "qcfuse"
@@ -48,29 +45,29 @@ class QueryAttention(Selector):
     anchor_rule: str = "high-norm"
     anchor_share: float = 0.1
     critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None
-    """Counted from 0. None leaves them to the model's profile."""
+    """The layers to probe, counted from 0. None takes them from the model's profile."""
     sink_share: float = 0.025
     """The share of tokens, those with the lowest key norm at an early layer, that are recomputed first.
 
-    A model turns some of these into attention sinks. Which ones depends on all that came before, so the
-    cache often has it wrong, and the critical layer's attention passes them over.
+    A model turns some of these into attention sinks. Which ones depends on all the text before, so the cached
+    KV is often wrong there, and attention at the critical layer does not reveal them.
     """
     quote_boost: float = 20.0
-    """The most that a score is multiplied by where a passage quotes the question, and just after.
+    """The largest factor on the scores of tokens in, and just after, a passage's quote of the question.
 
     The answer is often copied from there, but the question itself does not attend to it yet. Passages that
-    share the phrase also need one another, or the model cannot tell their facts apart.
+    share the phrase also need to attend to one another, or the model cannot tell their facts apart.
     """
     corrected: bool = True
     cautious: bool = True
 
     def score(self, context: Context) -> Tensor:
-        layers, usual = self.layers_to_probe(context), QueryAttention
-        own_rules = (self.sink_share, self.quote_boost) != (usual.sink_share, usual.quote_boost)
-        own_layers = self.critical_layers is not None or layers != context.critical_layers
-        if own_rules or own_layers:
+        layers, defaults = self.layers_to_probe(context), QueryAttention
+        custom_rules = (self.sink_share, self.quote_boost) != (defaults.sink_share, defaults.quote_boost)
+        custom_layers = self.critical_layers is not None or layers != context.critical_layers
+        if custom_rules or custom_layers:
             if context.has_ranker:
-                _say_unranked(self.name)
+                _warn_ranker_unused(self.name)
             harm = None
         else:
             harm = context.expected_harm()
@@ -83,10 +80,10 @@ class QueryAttention(Selector):
 
 
 def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
-    """[tokens]: attention weighted by expected drift, with quotes boosted and likely sinks put first."""
+    """Score by the fixed rules: weigh attention by expected drift, boost quotes, and put sinks first."""
     scores = attention * context.expected_drift**_DRIFT_POWER
     if method.quote_boost > 1 and (quoted := quoting(context.tokens, context.question)).any():
-        # A phrase that stands everywhere singles nothing out, and would crowd out all else.
+        # A phrase that occurs everywhere says little, and boosting it would crowd out all other tokens.
         rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
         scores[quoted] *= min(max(rarity, 1), method.quote_boost)
     if not context.is_hybrid and (sinks := round(method.sink_share * len(scores))):
@@ -95,12 +92,9 @@ def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tenso
     return scores
 
 
-# The methods that need no probe.
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Baseline(Selector):
-    """As published, it encodes each chunk with nothing before it."""
+    """A method that needs no probe. As published, it encodes each chunk with no primer."""
 
     encoding: str = "bare"
 
@@ -117,7 +111,7 @@ class Reuse(_Baseline):
 
 @dataclass(frozen=True, kw_only=True)
 class Random(_Baseline):
-    """The control. The draw depends on the seed and the passages, and on nothing else."""
+    """Recompute random tokens, as a control. The draw depends only on the seed and the passages."""
 
     name: str = "random"
     seed: int = 0
@@ -129,7 +123,7 @@ class Random(_Baseline):
 
 @dataclass(frozen=True, kw_only=True)
 class Epic(_Baseline):
-    """EPIC: the first tokens of each chunk after the first."""
+    """EPIC: recompute the first tokens of each chunk but the first."""
 
     name: str = "epic"
 
@@ -140,7 +134,7 @@ class Epic(_Baseline):
 
 @dataclass(frozen=True, kw_only=True)
 class CacheBlend(_Baseline):
-    """CacheBlend: the tokens whose values at an early layer differ most from the cached ones."""
+    """CacheBlend: recompute the tokens whose exact values at an early layer differ most from the cached."""
 
     name: str = "cacheblend"
     layer: int = 1
@@ -153,7 +147,7 @@ class CacheBlend(_Baseline):
 class DraftGuided(_Baseline):
     """Draft a few tokens over the cached KV, and recompute long runs from where their attention lands.
 
-    An answer that is copied moves along its passage, so the runs reach on beyond the draft.
+    An answer that is copied moves along its passage, so each run extends beyond what the draft attended to.
     """
 
     name: str = "draft-guided"
@@ -164,8 +158,6 @@ class DraftGuided(_Baseline):
         peaks, before = context.draft(self.tokens).attention.amax(0), self.run // 4
         return pad(peaks, (self.run - before - 1, before)).unfold(0, self.run, 1).amax(1)
 
-
-# The methods that come with QCFuse, by name.
 
 _PAPER = QueryAttention(
     name="qcfuse-paper", encoding="bare", sink_share=0, quote_boost=1, corrected=False, cautious=False

@@ -14,7 +14,7 @@ from qcfuse.fusion.recompute import PrefillWindow, recompute
 
 
 def _checked_choice(selector: Selector, returned: Any, tokens: int) -> Tensor:
-    """[tokens]: which of them the method chose."""
+    """[tokens]: a mask of the tokens that the method chose."""
     chosen = torch.zeros(tokens, dtype=torch.bool)
     with suppress(TypeError, ValueError, RuntimeError, IndexError):
         if returned is not None and len(returned):
@@ -28,27 +28,25 @@ def _checked_choice(selector: Selector, returned: Any, tokens: int) -> Tensor:
 
 @dataclass
 class Refresher:
-    """Of one request. The KV of the question and of the answer so far stays as it is."""
+    """Runs one request's `recompute_while_decoding`. The KV of the question and the answer never changes."""
 
     selector: Selector
     prompt: Tensor
     positions: Tensor
-    """Of the tokens that still have their cached KV."""
+    """The positions of the tokens that still have their cached KV."""
     scores: Tensor
 
     @torch.inference_mode()
     def before(self, token: int, model: Model, pool: KVPool, slots: Tensor) -> float:
-        """Call it before a token is decoded into the last of the `slots`. Returns its cost in rows."""
+        """Recompute the method's choice before `token` runs in the last slot. Returns the cost in rows."""
         if not len(self.positions):
             return 0.0
         length = len(self.prompt)
         step = DecodeStep(len(slots) - 1 - length, token, self.positions, self.scores, model, pool, slots)
-        chosen = _checked_choice(
-            self.selector, self.selector.recompute_while_decoding(step), len(self.scores)
-        )
+        returned = self.selector.recompute_while_decoding(step)
+        chosen = _checked_choice(self.selector, returned, len(self.scores))
         if len(plan := self.positions[chosen]):
-            recompute(
-                model, pool, [PrefillWindow(self.prompt, slots[:length], range(length), plan)], kv_only=True
-            )
+            window = PrefillWindow(self.prompt, slots[:length], range(length), plan)
+            recompute(model, pool, [window], kv_only=True)
         self.positions, self.scores = self.positions[~chosen], self.scores[~chosen]
         return step.rows + len(plan)

@@ -1,4 +1,7 @@
-"""From a method's name to its selector, and from a selector to JSON and back."""
+"""Finding a method's selector by name, among the built-in ones and the user's plugins, and serialising it.
+
+A selector goes to SGLang's workers as JSON, and is hashed into the keys of any KV entries that it changes.
+"""
 
 import inspect
 import json
@@ -25,9 +28,15 @@ from qcfuse.fusion.methods import BUILT_IN, CacheBlend, QueryAttention
 from qcfuse.fusion.probe import ANCHOR_RULES
 from qcfuse.utils.hashing import content_digest, digest
 
-# Loading the user's own selectors, from installed packages and from files.
-
 GROUP = "qcfuse.methods"
+ENCODINGS = ("kin", "primed", "bare")
+MAX_METHOD_CHARACTERS = 1024
+_BASE_SETTINGS = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
+"""The settings that every selector inherits."""
+_ADAPTER_SETTINGS = ("encode_adapter", "row_adapter")
+_ENTRY_HOOKS = ("transform_kv", "score_anchors", "primer_for")
+"""The hooks that change what is stored for a chunk."""
+_DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
 
 
 def _instance(offered: Any) -> Selector:
@@ -39,7 +48,7 @@ def _instance(offered: Any) -> Selector:
 
 @cache
 def from_packages() -> dict[str, Selector | RequestError]:
-    """By entry point. A broken package spoils only its own methods."""
+    """The selectors of installed packages, by entry point. One that fails to load maps to its error."""
     found: dict[str, Selector | RequestError] = {}
     for point in entry_points(group=GROUP):
         try:
@@ -53,10 +62,10 @@ def from_packages() -> dict[str, Selector | RequestError]:
 
 @cache
 def from_file(path: Path) -> list[Selector]:
-    """The selector objects in a file. A selector class that has no object there gets one, with defaults."""
+    """The selector instances in a plugin file. A class with no instance there gets one, with defaults."""
     name = f"qcfuse_plugin_{digest(os.fspath(path))}"
     loader = SourceFileLoader(name, os.fspath(path))
-    # It may import its neighbours as `other`, `folder.other` or `.other`.
+    # A plugin may import the files beside it as `other`, `folder.other` or `.other`.
     spec = spec_from_file_location(name, path, loader=loader, submodule_search_locations=[str(path.parent)])
     assert spec is not None
     sys.path += [str(folder) for folder in path.parents[:2] if str(folder) not in sys.path]
@@ -64,7 +73,7 @@ def from_file(path: Path) -> list[Selector]:
     try:
         loader.exec_module(module)
         public = [value for key, value in vars(module).items() if not key.startswith("_")]
-        made = [v for v in public if isinstance(v, Selector) and not any(v is own for own in BUILT_IN)]
+        made = [v for v in public if isinstance(v, Selector) and not any(v is b for b in BUILT_IN)]
         made += [
             kind()
             for kind in public
@@ -78,21 +87,12 @@ def from_file(path: Path) -> list[Selector]:
     return made
 
 
-# From a method's name to its selector, and from a selector to JSON and back.
-
-ENCODINGS = ("kin", "primed", "bare")
-MAX_METHOD_CHARACTERS = 1024
-_COMMON = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
-"""The settings that every selector inherits."""
-_ADAPTERS = ("encode_adapter", "row_adapter")
-
-
 def _registered() -> dict[str, Selector | RequestError | None]:
     found: dict[str, Selector | RequestError | None] = {selector.name: selector for selector in BUILT_IN}
     found["full"] = None
     files = dict.fromkeys(filter(None, os.environ.get(PLUGINS_VARIABLE, "").split(os.pathsep)))
     added = [(name, method, "a package") for name, method in from_packages().items()]
-    added += [(own.name, own, file) for file in files for own in from_file(Path(file).resolve())]
+    added += [(method.name, method, file) for file in files for method in from_file(Path(file).resolve())]
     for name, method, origin in added:
         if name in found:
             raise RequestError(f"Method {name!r} of {origin} has a name that is taken. Give it another.")
@@ -101,28 +101,27 @@ def _registered() -> dict[str, Selector | RequestError | None]:
 
 
 def methods() -> dict[str, Selector | None]:
-    """Every method that can be named. None stands for an ordinary prefill."""
+    """Every method that can be named. None stands for a full prefill."""
     return {name: method for name, method in _registered().items() if not isinstance(method, RequestError)}
 
 
 def settings_of(selector: Any) -> dict[str, Any]:
-    """What sets a selector apart from the others of its class."""
+    """A selector's settings: its dataclass fields, or else its public attributes."""
     if is_dataclass(selector):
-        inherited = {name: value for name, value in vars(selector).items() if name in _COMMON}
+        inherited = {name: value for name, value in vars(selector).items() if name in _BASE_SETTINGS}
         return inherited | {f.name: getattr(selector, f.name) for f in fields(selector) if f.init}
     return {name: value for name, value in vars(selector).items() if not name.startswith("_")}
 
 
 def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
-    """A selector like `like`, with other settings. A dataclass's are checked and converted."""
+    """A copy of the selector `like` with other settings. A dataclass's fields are validated and converted."""
     settings = settings_of(like) | settings
     try:
         if is_dataclass(like):
-            own = {field.name for field in fields(like)}
-            selector = TypeAdapter[Any](type(like)).validate_python(
-                {n: settings[n] for n in own & {*settings}}
-            )
-            settings = {name: value for name, value in settings.items() if name in {*_COMMON} - own}
+            declared = {field.name for field in fields(like)}
+            arguments = {name: settings[name] for name in declared & {*settings}}
+            selector = TypeAdapter[Any](type(like)).validate_python(arguments)
+            settings = {key: value for key, value in settings.items() if key in {*_BASE_SETTINGS} - declared}
         else:
             selector = copy(like)
         for key, kind in (("anchor_share", float), ("corrected", bool), ("cautious", bool)):
@@ -136,8 +135,8 @@ def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
     return selector
 
 
-def _named(text: str) -> Selector | None:
-    """From NAME, or NAME:SETTING=VALUE:..., where a list of layers is written 14+20."""
+def _parse_method(text: str) -> Selector | None:
+    """Parse NAME or NAME:SETTING=VALUE:..., where a list of layers is written 14+20."""
     if len(text) > MAX_METHOD_CHARACTERS:
         raise RequestError(
             f"Method {text[:40]!r}... has {len(text):,} characters. It may have {MAX_METHOD_CHARACTERS:,}."
@@ -149,8 +148,8 @@ def _named(text: str) -> Selector | None:
         raise selector
     if not changes:
         return selector
-    own: list[str] = list(settings_of(selector)) if is_dataclass(selector) else []
-    known = [key for key in dict.fromkeys([*own, *_COMMON]) if key != "name"]
+    declared: list[str] = list(settings_of(selector)) if is_dataclass(selector) else []
+    known = [key for key in dict.fromkeys([*declared, *_BASE_SETTINGS]) if key != "name"]
     settings: dict[str, Any] = {"name": text}
     for key, _, value in (change.partition("=") for change in changes):
         if key not in known:
@@ -160,35 +159,32 @@ def _named(text: str) -> Selector | None:
 
 
 def resolve_method(method: str | Selector) -> Selector | None:
-    """The selector that `method` stands for, checked; None for an ordinary prefill."""
+    """Turn a name or a selector into a selector with valid settings, or None for a full prefill."""
     if not isinstance(method, str | Selector):
         raise RequestError(f"There is no method {method!r:.80}. Give a name, or an instance of Selector.")
-    if (selector := _named(method) if isinstance(method, str) else method) is None:
+    if (selector := _parse_method(method) if isinstance(method, str) else method) is None:
         return None
     for setting, choices in (("encoding", ENCODINGS), ("anchor_rule", ANCHOR_RULES)):
         if (value := getattr(selector, setting)) not in choices:
             raise RequestError(f"There is no {setting} {value!r:.80}. Choose from {', '.join(choices)}.")
     for setting in ("anchor_share", "sink_share"):
         check_number(getattr(selector, setting, 0), setting, 0, 1)
-    for setting in _ADAPTERS:
-        if (folder := getattr(selector, setting)) and not all(
-            Path(folder, n).is_file() for n in ADAPTER_FILES
-        ):
+    for setting in _ADAPTER_SETTINGS:
+        folder = getattr(selector, setting)
+        if folder and not all(Path(folder, name).is_file() for name in ADAPTER_FILES):
             raise RequestError(
                 f"The {setting} of method {selector.name!r} is {folder}, which is not a folder with "
                 f"{' and '.join(ADAPTER_FILES)}. Save one there with PEFT's `save_pretrained`."
             )
     check_number(getattr(selector, "quote_boost", 1), "quote_boost", 1)
-    if isinstance(layers := getattr(selector, "critical_layers", None), str) and layers not in (
-        "last",
-        "all",
-    ):
+    layers = getattr(selector, "critical_layers", None)
+    if isinstance(layers, str) and layers not in ("last", "all"):
         raise RequestError(f"critical_layers is {layers!r:.80}. Give layer numbers, 'last' or 'all'.")
     return selector
 
 
 def check_depth(selector: Selector | None, depth: int) -> None:
-    """Refuse layers that the model lacks now, whether or not the request would come to use them."""
+    """Refuse a method that names layers which the model lacks, even if this request would not use them."""
     named = selector.critical_layers if isinstance(selector, QueryAttention) else None
     layers = (selector.layer,) if isinstance(selector, CacheBlend) else named
     if layers is None or isinstance(layers, str):
@@ -200,7 +196,7 @@ def check_depth(selector: Selector | None, depth: int) -> None:
 
 
 def without_paths(text: str) -> str:
-    """For a method that a client names. It may not point a setting at another of the server's files."""
+    """Refuse a client's method string if it sets a path, which could reach the server's other files."""
     name, *changes = text.split(":")
     registered = _registered().get(name)
     settings = settings_of(registered) if isinstance(registered, Selector) else {}
@@ -208,27 +204,21 @@ def without_paths(text: str) -> str:
         {f.name: str(f.type) for f in fields(registered)} if is_dataclass(registered) else {}
     )
     for key in (change.partition("=")[0] for change in changes):
-        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, "") or key in _ADAPTERS:
+        if isinstance(settings.get(key), Path) or "Path" in declared.get(key, "") or key in _ADAPTER_SETTINGS:
             raise RequestError(
                 f"The setting {key!r} of method {name!r} is a path, which only the server sets."
             )
     return text
 
 
-# A selector as data: sent to SGLang's workers as JSON, or hashed into the names of its KV entries.
-
-_SHAPING = ("transform_kv", "score_anchors", "primer_for")
-_DESCRIPTION = TypeAdapter(tuple[str, dict[str, Any]])
-
-
 def _class_name(selector: Selector) -> str:
-    """A user's class has no module in it, since its file may be loaded under another name on each side."""
+    """The class's name in JSON. It has no module, since each process may load a plugin under another name."""
     kind = type(selector)
     return f"qcfuse.{kind.__qualname__}" if kind.__module__.startswith("qcfuse.") else kind.__qualname__
 
 
 def _from_description(description: Any) -> Selector | None:
-    """Only of a class that this process has registered: no code travels, and none is looked for."""
+    """Rebuild a selector from JSON. Its class must be registered in this process, since no code is sent."""
     if isinstance(description, Selector):
         return description
     kind, settings = _DESCRIPTION.validate_python(description)
@@ -252,12 +242,12 @@ Method = Annotated[
 def _source_of(function: Any) -> str:
     try:
         return inspect.getsource(inspect.getmodule(function) or function)
-    except (OSError, TypeError):  # Typed at a prompt. Its entries then serve this process only.
+    except (OSError, TypeError):  # It was typed into a REPL, so its entries serve this process only.
         return uuid.uuid4().hex
 
 
-def _described(selector: Selector) -> str:
-    """Its settings but for its name, with each path standing for what it holds."""
+def _settings_json(selector: Selector) -> str:
+    """The selector's settings, except its name, with each path replaced by a hash of its content."""
 
     def plain(value: Any) -> str:
         return content_digest(value) if isinstance(value, Path) else pickle.dumps(value).hex()
@@ -267,15 +257,15 @@ def _described(selector: Selector) -> str:
 
 
 def files_of(selector: Selector) -> list[str]:
-    """A hash of what each of its adapters, and each of its settings that is a path, holds."""
+    """Content hashes of the selector's adapters, and of its settings that are paths."""
     paths = [value for value in settings_of(selector).values() if isinstance(value, Path)]
-    paths += [Path(own) for own in (selector.encode_adapter, selector.row_adapter) if own]
+    paths += [Path(folder) for folder in (selector.encode_adapter, selector.row_adapter) if folder]
     return list(map(content_digest, dict.fromkeys(paths)))
 
 
 def method_hash(selector: Selector) -> str:
-    """A hash of the code, settings and weights with which a selector shapes KV entries, if it has any."""
-    hooks = {getattr(type(selector), name) for name in _SHAPING if overrides(selector, name)}
-    own = sorted(map(_source_of, hooks))
-    code = digest(_class_name(selector), _described(selector), *own) if own else ""
+    """Hash the code, settings and weights by which a selector changes KV entries. Empty if it does not."""
+    hooks = {getattr(type(selector), name) for name in _ENTRY_HOOKS if overrides(selector, name)}
+    sources = sorted(map(_source_of, hooks))
+    code = digest(_class_name(selector), _settings_json(selector), *sources) if sources else ""
     return digest(code, content_digest(Path(selector.encode_adapter))) if selector.encode_adapter else code

@@ -1,4 +1,8 @@
-"""Deciding which cached tokens to recompute."""
+"""Step 3: decide which cached tokens to recompute.
+
+`score` asks the method for a score for each token, which usually runs the probe. `select` takes the tokens
+that score highest, and `make_plan` turns them into the positions that step 4 computes.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -10,35 +14,101 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.correction import PromptCorrection
-from qcfuse.fusion.interface import KV, CachedPrompt, to_device
+from qcfuse.fusion.interface import KV, CachedPrompt, local_heads, to_device
 from qcfuse.fusion.lookahead import Draft, Drift
 from qcfuse.fusion.method_api import Context, Selector, overrides
 from qcfuse.fusion.probe import Probe, SharedProbe
 
 
 class Selection(NamedTuple):
+    """Which cached tokens a request recomputes, and what else its method decided."""
+
     positions: Tensor
-    """The cached tokens to recompute, the best first."""
+    """The prompt positions of the tokens to recompute, highest score first."""
     ratio: float
-    """The request's, unless the method chose another."""
+    """The share that was selected: the request's ratio, unless the method chose another."""
     depths: Tensor | None = None
-    """At how many layers each is recomputed, unless all are at every one."""
+    """For each selected token, at how many layers it is recomputed. None means all layers."""
     exact: KV | None = None
-    """As in `Drift`, if the method measured that, or else all layers as the method corrected them."""
+    """KV that replaces the cached KV: the first layers from a `Drift`, or all layers from `correct_kv`."""
     rows: float = 0.0
     """What choosing cost, in rows run through the whole model."""
     scores: Tensor | None = None
-    """Of all the cached tokens, if the method was asked for them."""
+    """The scores of all the cached tokens, if the method was asked for them."""
 
 
 class Scored(NamedTuple):
-    """A method's scores, with all that they were made from."""
+    """A method's scores for a prompt's cached tokens, with what they were computed from."""
 
     prompt: CachedPrompt
     context: Context
     scores: Tensor
     passes: Sequence[Probe | Drift | Draft]
-    """Those through the model that the scores took."""
+    """The forward passes that scoring ran."""
+
+
+def score(
+    selector: Selector,
+    prompt: CachedPrompt,
+    critical_layers: tuple[int, ...],
+    correction: PromptCorrection | None,
+    prober: SharedProbe,
+) -> Scored:
+    """Have the method score the cached tokens."""
+    passes: list[Probe | Drift | Draft] = []
+    planned_layers: list[int] = []
+    context = Context(prompt, critical_layers, prober, passes, planned_layers, correction)
+    planned_layers += _checked_layers(selector, context)
+    scores = checked_scores(selector, selector.score(context), len(context.tokens))
+    return Scored(prompt, context, scores, passes)
+
+
+def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
+    """Pick the cached tokens that score highest. A request for ratio 1 gets all of them, at every layer."""
+    prompt, context, scores, passes = scored
+    budget = depths = None
+    if 0 < ratio < 1:
+        ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
+        budget = selector.layer_budget(context)
+    best = _top_indices(scores, round(ratio * len(scores)))
+    if budget is not None:
+        counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
+        depths = (torch.arange(len(best))[:, None] < counts).sum(1)
+    exact = [None, *(run.exact for run in passes if isinstance(run, Drift))][-1]
+    if overrides(selector, "correct_kv") and len(best) < len(scores):
+        exact = _corrected_kv(selector, prompt, context)
+    return Selection(context.positions[best], ratio, depths, exact, sum(run.rows for run in passes), scores)
+
+
+def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:
+    """The positions of a prompt to compute: the selected ones, and all that are not cached."""
+    compute = torch.ones(length, dtype=torch.bool)
+    compute[cached] = False
+    compute[selected] = True
+    return compute.nonzero().flatten()
+
+
+def _top_indices(scores: Tensor, count: int) -> Tensor:
+    """The first `count` indices of a stable descending sort, found without sorting the rest."""
+    threshold = scores.double().topk(count, sorted=False).values.min() if count else torch.inf
+    candidates = (scores.double() >= threshold).nonzero().flatten()
+    return candidates[scores[candidates].argsort(descending=True, stable=True)[:count]]
+
+
+def _corrected_kv(selector: Selector, prompt: CachedPrompt, context: Context) -> KV:
+    """Stacked KV from the method's `correct_kv`, with this rank's heads and a row for each position."""
+    model = prompt.model
+    placed = model.kv_spec.empty(len(prompt.tokens), model.device)
+    positions = to_device(model, context.positions)
+    for layer in range(context.layers):
+        cached = context.kv(layer)
+        returned = selector.correct_kv(context, layer, *cached)
+        corrected = local_heads(model, checked_kv(selector, "correction", returned, cached[0]))
+        placed.layer(layer).write(positions, KV(*(half.to(placed.keys) for half in corrected)))
+    return placed
+
+
+# Checks of what a method's hooks return, since a method may be the user's code.
 
 
 def checked_scores(selector: Selector, returned: Any, tokens: int) -> Tensor:
@@ -95,71 +165,3 @@ def _checked_budget(selector: Selector, returned: Any, layers: int) -> Tensor:
         f"Method {selector.name!r} gave the layer budget {returned!r:.80}. It must have a share from 0 to 1 "
         f"for each of {layers} layers, and none may be larger than the one before it."
     )
-
-
-def score(
-    selector: Selector,
-    prompt: CachedPrompt,
-    critical_layers: tuple[int, ...],
-    correction: PromptCorrection | None,
-    prober: SharedProbe,
-) -> Scored:
-    """Have the method score the cached tokens."""
-    passes: list[Probe | Drift | Draft] = []
-    foreseen: list[int] = []
-    context = Context(prompt, critical_layers, prober, passes, foreseen, correction)
-    foreseen += _checked_layers(selector, context)
-    return Scored(
-        prompt, context, checked_scores(selector, selector.score(context), len(context.tokens)), passes
-    )
-
-
-def _highest(scores: Tensor, count: int) -> Tensor:
-    """The start of a stable sort from high to low, without sorting the rest."""
-    least = scores.double().topk(count, sorted=False).values.min() if count else torch.inf
-    enough = (scores.double() >= least).nonzero().flatten()
-    return enough[scores[enough].argsort(descending=True, stable=True)[:count]]
-
-
-def _corrected(selector: Selector, prompt: CachedPrompt, context: Context) -> KV:
-    """Stacked, with this rank's heads, and a row for each position of the prompt."""
-    model, heads = prompt.model, prompt.model.kv_spec.kv_heads
-    placed, positions = (
-        model.kv_spec.empty(len(prompt.tokens), model.device),
-        to_device(model, context.positions),
-    )
-    for layer in range(context.layers):
-        cached = context.kv(layer)
-        first = model.rank * cached[0].shape[1] // model.ranks
-        corrected = checked_kv(
-            selector, "correction", selector.correct_kv(context, layer, *cached), cached[0]
-        )
-        placed.layer(layer).write(
-            positions, KV(*(own[:, first : first + heads].to(placed.keys) for own in corrected))
-        )
-    return placed
-
-
-def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
-    """The cached tokens that score highest. A request for ratio 1 gets all of them, at every layer."""
-    prompt, context, scores, passes = scored
-    budget = depths = None
-    if 0 < ratio < 1:
-        ratio = _checked_ratio(selector, selector.choose_ratio(context, scores, ratio))
-        budget = selector.layer_budget(context)
-    best = _highest(scores, round(ratio * len(scores)))
-    if budget is not None:
-        counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
-        depths = (torch.arange(len(best))[:, None] < counts).sum(1)
-    exact = [None, *(done.exact for done in passes if isinstance(done, Drift))][-1]
-    if overrides(selector, "correct_kv") and len(best) < len(scores):
-        exact = _corrected(selector, prompt, context)
-    return Selection(context.positions[best], ratio, depths, exact, sum(done.rows for done in passes), scores)
-
-
-def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:
-    """The positions of a prompt to compute: the selected ones, and all that are not cached."""
-    compute = torch.ones(length, dtype=torch.bool)
-    compute[cached] = False
-    compute[selected] = True
-    return compute.nonzero().flatten()

@@ -1,1 +1,1 @@
-"""Finding a model, deciding whether fusion can serve it, and what is known of it."""
+"""Models: `spec.py` finds their files, `architecture.py` reads their configs, `embedder.py` embeds text."""

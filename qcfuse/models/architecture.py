@@ -1,17 +1,17 @@
-"""What a model's config says about its attention, and what rules fusion out before any weight is fetched."""
+"""Reading a model's attention design from its config, and refusing it before any weights are fetched."""
 
 from statistics import fmean
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-# The schemes whose frequencies do not depend on the prompt's length.
+# Cached keys can be moved only under RoPE schemes whose frequencies do not depend on the prompt's length.
 _MOVABLE_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 _SLIDING, _RECURRENT = "sliding_attention", "linear_attention"
 _ATTENDING = ("full_attention", _SLIDING)
 _KNOWN = {*_ATTENDING, _RECURRENT, "mlp", "moe"}
-# What the gated delta rule and two kinds of Mamba-2 call their heads, the size of those, the groups that
-# share a key, the size of that, and the convolution's width.
+# The config's names for the head count, head size, key groups, key size and convolution width. The first
+# line is for the gated delta rule, and the others for two kinds of Mamba-2.
 _RECURRENT_SETTINGS = (
     "linear_num_value_heads linear_value_head_dim linear_num_key_heads linear_key_head_dim "
     "linear_conv_kernel_dim",
@@ -21,14 +21,14 @@ _RECURRENT_SETTINGS = (
 
 
 def declared(config: Any, name: str) -> Any:
-    """A setting, or None if the model's code knows none of that name. A file may hold it all the same."""
+    """A config setting, or None if the config's class does not declare it, even if the file has it."""
     return getattr(config, name) if hasattr(type(config), name) else None
 
 
 def rope_schemes(config: Any) -> list[dict[str, Any]]:
-    """One, or one for each type of layer."""
+    """The config's RoPE parameters: one set, one for each type of layer, or none."""
     rope = getattr(config, "rope_parameters", None) or {}
-    return [own for own in rope.values() if isinstance(own, dict)] or ([rope] if rope else [])
+    return [scheme for scheme in rope.values() if isinstance(scheme, dict)] or ([rope] if rope else [])
 
 
 def _layer_types(config: Any) -> list[str]:
@@ -37,7 +37,7 @@ def _layer_types(config: Any) -> list[str]:
 
 
 def attention_layers(config: Any) -> list[int]:
-    """Fusion counts only these as layers."""
+    """The indices of the layers that have attention. Fusion counts only these as layers."""
     return [number for number, kind in enumerate(_layer_types(config)) if kind in _ATTENDING]
 
 
@@ -47,7 +47,7 @@ def sliding_windows(config: Any) -> tuple[int | None, ...]:
 
 
 def summary_shape(config: Any) -> tuple[int, int]:
-    """As in `Geometry`. It has no numbers if the recurrent layers are of a kind that we do not know."""
+    """The value of `KVSpec.summary`. Its length is 0 if the recurrent layers are of an unknown kind."""
     layers = _layer_types(config).count(_RECURRENT)
     for names in _RECURRENT_SETTINGS if layers else ():
         if all(sizes := [declared(config, name) for name in names.split()]):
@@ -58,20 +58,20 @@ def summary_shape(config: Any) -> tuple[int, int]:
 
 
 def kv_shape(config: Any) -> tuple[int, int]:
-    """The heads and their size, as KV is kept at every layer. `qcfuse.fusion.attention` says how."""
+    """The number and size of KV heads as stored, the same at every layer. See `KVLayout`."""
     if rank := declared(config, "kv_lora_rank"):
         return 1, (rank + config.qk_rope_head_dim) // 2
     shapes = [
-        (getattr(own, "num_key_value_heads", None) or own.num_attention_heads, _head_size(own))
-        for own in _layers(config)
+        (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads, _head_size(layer))
+        for layer in _layer_configs(config)
     ]
     size = min(size for _, size in shapes)
-    return max(heads * own // size for heads, own in shapes), size
+    return max(heads * width // size for heads, width in shapes), size
 
 
 def query_width(config: Any) -> int:
-    """In the mean layer."""
-    return round(fmean(own.num_attention_heads * _head_size(own) for own in _layers(config)))
+    """The number of query heads times their size, averaged over the layers."""
+    return round(fmean(layer.num_attention_heads * _head_size(layer) for layer in _layer_configs(config)))
 
 
 def _head_size(config: Any) -> int:
@@ -80,8 +80,8 @@ def _head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _layers(config: Any) -> list[Any]:
-    """Each layer's own config, if they differ."""
+def _layer_configs(config: Any) -> list[Any]:
+    """A config for each layer if the layers differ, or else just the model's."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
@@ -95,7 +95,7 @@ def context_window(config: Any) -> int:
 
 
 def why_unsupported(whole: Any) -> str | None:
-    """A model that passes may still fail `qcfuse.fusion.compatibility` once it is loaded."""
+    """Why fusion cannot serve this config, or None. `qcfuse.fusion.compatibility` checks more on loading."""
     config, expected = whole.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(whole.model_type)
     names = whole.architectures or [expected]
     if not expected or not any(name == expected or name.endswith("ForCausalLM") for name in names):
@@ -109,7 +109,7 @@ def why_unsupported(whole: Any) -> str | None:
         return "its recurrent layers are neither Mamba-2 nor the gated delta rule"
     if not attention_layers(config):
         return "it has no attention layer"
-    if not (schemes := rope_schemes(config)) and not recurrent:  # A hybrid needs none.
+    if not (schemes := rope_schemes(config)) and not recurrent:  # A hybrid can do without RoPE.
         return "it has no rotary positions (RoPE)"
     for rope in schemes:
         if (scheme := rope.get("rope_type", "default")) not in _MOVABLE_ROPE:

@@ -1,4 +1,4 @@
-"""Text to unit vectors."""
+"""The embedding model for retrieval."""
 
 import threading
 from collections.abc import Sequence
@@ -15,19 +15,21 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def _load(name: str, device: str | None) -> Any:
-    """From the download cache if it is there: with no network, asking the Hub first takes minutes."""
-    # Slow to import, and callers who bring their own passages never need it.
+    """Load the model from the download cache if it is there. Offline, asking the Hub first takes minutes."""
+    # These are slow to import, and callers who bring their own passages never need them.
     from huggingface_hub import try_to_load_from_cache
     from sentence_transformers import SentenceTransformer
 
-    with suppress(Exception):  # Not a hub name, or half downloaded.
+    with suppress(Exception):  # It is not a hub name, or is only half downloaded.
         if isinstance(cached := try_to_load_from_cache(name, "modules.json"), str):
-            # By its name, Transformers would still ask the Hub whether it has an adapter.
+            # Load it by path. Given the name, Transformers would still ask the Hub whether it has an adapter.
             return SentenceTransformer(str(Path(cached).parent), device=device, local_files_only=True)
     return SentenceTransformer(name, device=device)
 
 
 class Embedder:
+    """Turns texts into unit vectors with a sentence-transformers model. It is thread-safe."""
+
     def __init__(self, name: str, device: str | None) -> None:
         from tokenizers import Tokenizer
 
@@ -41,7 +43,7 @@ class Embedder:
             ) from error
         self._counter.no_truncation()
         self._counter.no_padding()
-        # What the model adds to a text counts against its window too.
+        # The prompt and special tokens that the model adds to a text count against its window too.
         prompt = max((self.count_tokens(text or "") for text in self._model.prompts.values()), default=0)
         added = self._counter.num_special_tokens_to_add(False) + prompt
         self.max_tokens: int = self._model.max_seq_length - added

@@ -1,4 +1,4 @@
-"""Finding a model's files, and choosing its device and dtypes."""
+"""Finding a model's files, in a folder or on the Hugging Face Hub, and its device, dtypes and tokenizer."""
 
 import hashlib
 import json
@@ -27,8 +27,9 @@ from qcfuse_kernels.quantise import INT4
 
 log = logging.getLogger(__name__)
 
-
-# Finding a model's files, in a folder or on the Hugging Face Hub.
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_MARKER_ANSWER = "31415926535"
 
 
 def _snapshot(name: str, patterns: list[str], revision: str | None, cache: str | None) -> str:
@@ -41,14 +42,14 @@ def _snapshot(name: str, patterns: list[str], revision: str | None, cache: str |
         refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__  # Newer clients wrap it.
         if not isinstance(refusal, HfHubHTTPError) or refusal.response.status_code != 404:
             raise
-    # A mirror may name one commit and hold another. Transformers goes by the commit of the config.
+    # A mirror may name one commit and hold another. Use the config file's commit, as Transformers does.
     commit = Path(hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)).parent.name
     log.warning("The hub cannot list the commit that it names for %s. Using commit %s.", name, commit)
     return str(fetch(revision=commit))
 
 
 def download(name: str, patterns: list[str], revision: str | None = None, cache: str | None = None) -> Path:
-    """The folder that has those of the model's files that match."""
+    """Return the model's folder. For a hub name, first download the files that match `patterns`."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder.resolve()
     try:
@@ -60,12 +61,6 @@ def download(name: str, patterns: list[str], revision: str | None = None, cache:
         ) from error
 
 
-# Finding a model's files, and choosing its device and dtypes.
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-
-
 @dataclass(frozen=True)
 class ModelSpec:
     """A model that fusion can serve. Making one fetches no weights."""
@@ -74,11 +69,11 @@ class ModelSpec:
     """A hub name or an absolute path."""
     folder: Path
     config: Any
-    """Of the text model, if the model has other parts too."""
+    """The Transformers config. For a multimodal model, that of its text model."""
     generation: Any
     revision: str | None = None
     cache: str | None = None
-    """The folder that the hub's files go to, if it is not the usual one."""
+    """The hub's cache folder, if it is not the default one."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, cache: str | None = None) -> "ModelSpec":
@@ -108,12 +103,12 @@ class ModelSpec:
 
     @property
     def layers(self) -> int:
-        """Those with attention."""
+        """The number of attention layers."""
         return len(architecture.attention_layers(self.config))
 
     @property
     def sliding_windows(self) -> tuple[int | None, ...]:
-        """As in `Model.windows`."""
+        """Each attention layer's sliding window, or None where it has none."""
         return architecture.sliding_windows(self.config)
 
     @property
@@ -126,7 +121,7 @@ class ModelSpec:
         )
 
     def weight_files(self) -> list[Path]:
-        """All that Transformers reads of them, an adapter's files included. Fetches them if need be."""
+        """The weight files that Transformers reads, including an adapter's. Missing ones are downloaded."""
         first = getattr(self.config, "transformers_weights", None) or "model.safetensors"
         index = self.folder / (first if first.endswith(".json") else f"{first}.index.json")
         names = [first]
@@ -150,7 +145,7 @@ class ModelSpec:
         """A hash of the weights and the config."""
         weights = xxhash.xxh3_128()
         for path in self.weight_files():
-            with path.open("rb") as file:  # In pieces: a mapped file would stay in memory beside the model.
+            with path.open("rb") as file:  # Streamed, since a mapped file would stay in memory.
                 hashlib.file_digest(file, lambda: weights)
         return digest(weights.digest(), self.signature())
 
@@ -175,7 +170,7 @@ def named_dtype(name: str) -> torch.dtype:
 
 
 def gpu_dtype(name: str, spec: ModelSpec) -> torch.dtype:
-    """On a GPU that has bfloat16."""
+    """The compute dtype on a GPU that supports bfloat16."""
     if name != "auto":
         return named_dtype(name)
     return torch.float16 if spec.config.dtype == torch.float16 else torch.bfloat16
@@ -199,18 +194,13 @@ def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:
     raise RequestError(f"kv_dtype {name!r} is not supported. Choose auto, bfloat16, float16, int8 or int4.")
 
 
-# Loading a model's tokenizer, and finding the tokens that end its answers.
-
-_ANSWER = "31415926535"
-
-
 def load_tokenizer(folder: Path) -> Any:
-    # Mistral's own format has no chat template, and no description of the tokenizer to take apart.
+    # Mistral's own format has no chat template, and no tokenizer description that we could inspect.
     loaded = AutoTokenizer.from_pretrained(folder, mistral_format=False, trust_remote_code=False)
     saved = folder / "tokenizer.json"
     if saved.exists() and not isinstance(loaded.backend_tokenizer.decoder, ByteLevel):
-        # Some models, such as DeepSeek-R1-Distill-Llama, name a class that cannot read their vocabulary of
-        # bytes. Transformers knows them by their names on the hub, which a folder does not have.
+        # Some models, such as DeepSeek-R1-Distill-Llama, name a class that cannot read their byte-level
+        # vocabulary. Transformers works around that by hub name, which a local folder does not have.
         decoder = json.loads(saved.read_bytes())["decoder"]
         if decoder and decoder["type"] == "ByteLevel":
             return TokenizersBackend.from_pretrained(folder)
@@ -218,12 +208,12 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def end_tokens(spec: ModelSpec, tokenizer: Any) -> frozenset[int]:
-    """Those of the generation config, and the one with which the chat template closes an answer."""
+    """The tokens that end an answer: the generation config's, and the chat template's closing token."""
     named = tokenizer.eos_token_id if spec.generation.eos_token_id is None else spec.generation.eos_token_id
     ends = {named} if isinstance(named, int) else set(named or ())
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
-    with suppress(TemplateError):  # A template that takes no answer shows no end of one.
-        after = tokenizer.apply_chat_template(chat, tokenize=False).partition(_ANSWER)[2].lstrip()
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER_ANSWER}]
+    with suppress(TemplateError):  # Some templates refuse an assistant message.
+        after = tokenizer.apply_chat_template(chat, tokenize=False).partition(_MARKER_ANSWER)[2].lstrip()
         added = tokenizer.added_tokens_decoder.items()
         ends |= {number for number, token in added if token.special and after.startswith(token.content)}
     return frozenset(ends)
