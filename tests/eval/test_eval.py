@@ -252,8 +252,12 @@ def test_two_runs_cannot_share_a_folder(evaluate, out):
 def test_the_papers_script_runs_and_goes_on_past_a_missing_model(tiny, data, out, tmp_path):
     model, command = tiny("qwen3"), Path(sys.executable).with_name("qcfuse")
     environment = {**os.environ, "MODELS": f"{tmp_path} {model}", "DATA": str(data), "QCFUSE": str(command)}
+    environment |= {"MTRAG": str(data), "THINKERS": str(model), "RATIOS": "0.1,0.5"}
     script = [ROOT / "scripts" / "paper", out, "--limit", "1", "--max-tokens", "2"]
-    assert subprocess.run(script, env=environment).returncode == 2
+    done = subprocess.run(script, env=environment, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, "'meetings' is left out" in done.stderr) == (2, True)
+    for name, setting in {"chats": ("answers", "long"), "thinking": ("think", True)}.items():
+        assert setting in json.loads((out / f"{model.name}-{name}" / "settings.json").read_text()).items()
     rows = rows_of(out / model.name)
     assert {row["method"] for row in rows} == methods().keys()
-    assert [row["ratio"] for row in rows if row["method"] == "qcfuse"] == [0.1, 0.2, 0.3, 0.4, 0.5]
+    assert [row["ratio"] for row in rows if row["method"] == "qcfuse"] == [0.1, 0.5]

@@ -43,7 +43,7 @@ def paused(monkeypatch, passage_id, name):
         assert resumed.wait(60)
         return original(*args, **kwargs)
 
-    monkeypatch.setattr(passage_id, name, wait)
+    monkeypatch.setattr(target, name, wait)
     try:
         yield calls
     finally:

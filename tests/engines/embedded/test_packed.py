@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from helpers import QUESTION, A, B, assert_same_distribution, output_of, python, stock_model
-from qcfuse.engines import packed_linear as packing
+from qcfuse.engines import packed_linear
 from qcfuse.engines.packed_linear import PackedLinear, blocked, halved
 from qcfuse.fusion.interface import ForwardStopped
 from qcfuse.utils.processor import multiplies_bfloat16
@@ -69,9 +69,9 @@ def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_pat
     folder = shutil.copytree(tiny(family), tmp_path / "rounded")
     stock_model(tiny(family), torch.bfloat16).save_pretrained(folder)
     answers = []
-    monkeypatch.setattr(packing, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(packed_linear, "_MIN_WEIGHTS", 0)
     for pays in (False, True):
-        monkeypatch.setattr(packing, "pack", way if pays else lambda *_: None)
+        monkeypatch.setattr(packed_linear, "pack", way if pays else lambda *_: None)
         rag = open_rag(folder)
         modules = rag._runtime.engine.model.module.modules()
         assert any(isinstance(module, PackedLinear) for module in modules) == pays
