@@ -48,7 +48,7 @@ class QCFuse:
         sglang_args: Sequence[str] = (),
     ) -> None:
         folder = StoreFolder(store)
-        settings = folder.settings.overridden(**Settings.among(locals()))
+        settings = folder.settings.overridden(**Settings.from_arguments(locals()))
         choice = EngineChoice(engine, sglang_url, sglang_args)
         self._open_runtime: Runtime | None = Runtime.open(folder, settings, choice, device, embedder)
         self._open_runtime.announce()

@@ -37,14 +37,14 @@ def one_of(choices: Collection[str], name: str, what: str) -> str:
     return name
 
 
-def whole_numbers(text: str, option: str) -> list[int]:
+def parse_ints(text: str, option: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and len(part) < 16 and int(part) for part in parts):
         raise RequestError(f"{option} is {text!r}. Give whole numbers above 0, such as 1000,2000.")
     return list(dict.fromkeys(map(int, parts)))
 
 
-def shares(text: str, what: str) -> list[float]:
+def parse_ratios(text: str, what: str) -> list[float]:
     """Parse a comma-separated list of numbers from 0 to 1."""
     try:
         numbers = [float(part) for part in text.split(",")]

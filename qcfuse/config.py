@@ -15,9 +15,9 @@ DEFAULT_METHOD = "qcfuse"
 DEFAULT_RATIO = 0.3
 PLUGINS_VARIABLE = "QCFUSE_PLUGINS"
 """Lists the files that define selectors. An SGLang server that QCFuse starts inherits the variable."""
-AUTOMATIC = ("cpu_budget", "device_budget")
+AUTO_BUDGETS = ("cpu_budget", "device_budget")
 """The budgets that callers may give as "auto", to have them sized from the free memory."""
-POLICIES = ("saecache", "lru", "lfu", "lpc")
+EVICTION_POLICIES = ("saecache", "lru", "lfu", "lpc")
 """The eviction policies, which `qcfuse.cache.eviction` implements."""
 
 OnMiss = Literal["inline", "background"]
@@ -40,8 +40,10 @@ def check_number(value: Any, name: str, low: float, high: float = math.inf, *, w
 
 
 def check_policy(name: str) -> None:
-    if name not in ("auto", *POLICIES):
-        raise RequestError(f"There is no eviction policy {name!r}. Choose auto, {', '.join(POLICIES)}.")
+    if name not in ("auto", *EVICTION_POLICIES):
+        raise RequestError(
+            f"There is no eviction policy {name!r}. Choose auto, {', '.join(EVICTION_POLICIES)}."
+        )
 
 
 def parse_size(size: int | float | str, name: str) -> int:
@@ -85,7 +87,7 @@ class Settings:
         return {name: value for name, value in asdict(self).items() if name != "shared_store"}
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Pick out those of a function's arguments that are settings."""
         return {setting.name: arguments[setting.name] for setting in fields(cls) if setting.name in arguments}
 
@@ -94,7 +96,7 @@ class Settings:
         changes: dict[str, Any] = {}
         for name, value in given.items():
             if value is not None and name.endswith("budget"):
-                changes[name] = None if name in AUTOMATIC and value == "auto" else parse_size(value, name)
+                changes[name] = None if name in AUTO_BUDGETS and value == "auto" else parse_size(value, name)
             elif value is not None and name == "learned_ttl":
                 changes[name] = parse_time(value, name)
             elif value is not None:

@@ -42,11 +42,11 @@ class Generation:
     _first_token_time: float = field(default_factory=perf_counter)
     _decode_s: float = 0.0
     _closed: bool = False
-    taken: list[TokenOutput] = field(default_factory=list)  # The tokens generated so far.
+    generated: list[TokenOutput] = field(default_factory=list)  # The tokens generated so far.
     scored: Tensor | None = None
     """`Scores.logprobs` for the request's `scored` tokens. It is set when the answer ends."""
     answer: Answer | None = None
-    cuts_loops: bool = False
+    stop_on_loop: bool = False
     """Whether to end an answer that only repeats itself, as a small model's may until the window fills."""
 
     def close(self) -> None:
@@ -61,21 +61,21 @@ class Generation:
         try:
             step, self._first = self._first or self._next_step(), None
             if step:
-                self.taken.append(step)
+                self.generated.append(step)
                 return Piece() if step.ends else self._detokenizer.push(step.token), step
         except BaseException:
             self.close()
             raise
         self.close()
-        piece = self._detokenizer.flush(cut=not self.taken[-1].ends)
+        piece = self._detokenizer.flush(cut=not self.generated[-1].ends)
         self.answer = self._answer()
         if self.answer.finish_reason == "length" and self._max_tokens is None:
             cause = "kept repeating itself" if self._is_looping() else "filled the window"
-            log.warning("An answer was cut after %s tokens, where it %s.", len(self.taken), cause)
+            log.warning("An answer was cut after %s tokens, where it %s.", len(self.generated), cause)
         return piece, None
 
     def _is_looping(self) -> bool:
-        return self.cuts_loops and ends_in_a_loop([step.token for step in self.taken])
+        return self.stop_on_loop and ends_in_a_loop([step.token for step in self.generated])
 
     def _next_step(self) -> TokenOutput | None:
         for event in () if self._detokenizer.stopped or self._is_looping() else self._steps:
@@ -98,7 +98,7 @@ class Generation:
 
     def stats(self) -> Stats:
         """The request's statistics so far. The answer need not be finished."""
-        rate = (len(self.taken) - 1) / self._decode_s if self._decode_s else 0.0
+        rate = (len(self.generated) - 1) / self._decode_s if self._decode_s else 0.0
         stats = self.prefill.stats(self.request, self._phases_ms, rate)
         if self.request.prompt.spans:
             return stats
@@ -106,7 +106,7 @@ class Generation:
         return replace(stats, fallback_reason=reason)
 
     def _answer(self) -> Answer:
-        request, steps, prefill, prompt = self.request, self.taken, self.prefill, self.request.prompt
+        request, steps, prefill, prompt = self.request, self.generated, self.prefill, self.request.prompt
         return Answer(
             text=self._detokenizer.text,
             reasoning=self._detokenizer.reasoning,

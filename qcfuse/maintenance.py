@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from safetensors import SafetensorError, safe_open
 
 from qcfuse.rag.catalogue import Catalogue
-from qcfuse.rag.catalogue_check import audit, mend
-from qcfuse.store.database import DamagedDatabase, Transaction
+from qcfuse.rag.catalogue_check import audit, repair_catalogue
+from qcfuse.store.database import CorruptDatabase, Transaction
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.kv_files import DamagedEntry, EntryFiles, OpenFile, TensorFile, passage_id_in
+from qcfuse.store.kv_files import CorruptEntry, EntryFiles, OpenFile, TensorFile, passage_id_of_entry
 from qcfuse.store.kv_ledger import UNKNOWN_MODEL
 from qcfuse.store.passage_index import PassageIndex
 from qcfuse.store.removal import PassageRemover, scrub_cache
@@ -31,7 +31,7 @@ class Problem:
 
 
 @dataclass
-class Verdict:
+class VerifyReport:
     """What `verify` checked, and the problems that it found."""
 
     chunks: int = 0
@@ -44,23 +44,23 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Collected:
+class GarbageReport:
     kv_entries_removed: int
     bytes_freed: int
 
 
-def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = False) -> Verdict:
+def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = False) -> VerifyReport:
     """Check every row and every KV file. Without `repair`, none of them is changed."""
-    verdict = Verdict()
+    verdict = VerifyReport()
     try:
         _verify_catalogue(Catalogue(folder.catalogue), repair, embed, verdict)
-    except DamagedDatabase as damage:
+    except CorruptDatabase as damage:
         remedy = "Restore the store from a copy, or delete it and index again."
         detail = f"The catalogue is damaged beyond repair ({damage.cause}). {remedy}"
         verdict.problems.append(Problem("catalogue", detail, False))
     try:
         PassageIndex(folder.passages).verify()
-    except DamagedDatabase as damage:
+    except CorruptDatabase as damage:
         verdict.problems.append(
             Problem("passages", f"The index of passages is damaged ({damage.cause}).", repair)
         )
@@ -70,13 +70,13 @@ def verify(folder: StoreFolder, repair: bool, embed: Embed, progress: bool = Fal
     return verdict
 
 
-def collect(folder: StoreFolder, passages: bool) -> Collected:
+def collect_garbage(folder: StoreFolder, passages: bool) -> GarbageReport:
     """Remove leftovers, other models' KV and learned passages; with `passages`, all KV of no document."""
     catalogue, files = Catalogue(folder.catalogue), EntryFiles(folder.kv)
     files.ledger.database.require_writable()
     before = _sizes(files)
     drafts = files.sweep_drafts(wait=True)
-    files.recover().adopt_strays()
+    files.recover().adopt_untracked()
     remover = PassageRemover(folder)
     catalogue.release(remover.release)
     passage_ids = (
@@ -84,7 +84,7 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
     )
     if gone := passage_ids - catalogue.passage_ids():
         remover.finish(remover.begin(None), gone, documents=True)
-    with files.no_writers():
+    with files.exclude_writers():
         records = files.ledger.records()
         kept = catalogue.passage_ids() if passages else None
         files.ledger.remove(
@@ -92,12 +92,12 @@ def collect(folder: StoreFolder, passages: bool) -> Collected:
             for name, record in records.items()
             if not files.ledger.path(name).exists()
             or record.model not in (files.ledger.model, UNKNOWN_MODEL)
-            or (kept is not None and passage_id_in(name) not in kept)
+            or (kept is not None and passage_id_of_entry(name) not in kept)
         )
     files.ledger.reserve({}, folder.settings.disk_budget)
     scrub(folder, always=True)
     removed = before.keys() - set(files.names())
-    return Collected(len(removed), drafts + sum(before[name] for name in removed))
+    return GarbageReport(len(removed), drafts + sum(before[name] for name in removed))
 
 
 def scrub(folder: StoreFolder, *, always: bool = False) -> None:
@@ -123,17 +123,17 @@ def _sizes(files: EntryFiles) -> dict[str, int]:
     return sizes
 
 
-def _verify_catalogue(catalogue: Catalogue, repair: bool, embed: Embed, verdict: Verdict) -> None:
+def _verify_catalogue(catalogue: Catalogue, repair: bool, embed: Embed, verdict: VerifyReport) -> None:
     catalogue.database.check_pages()
     found = catalogue.database.read(audit)
     if found.fixes:
         if repair:
-            found = catalogue.database.write(mend)
+            found = catalogue.database.write(repair_catalogue)
         detail = f"Rows of the catalogue are damaged or disagree: {len(found.fixes)}."
         verdict.problems.append(Problem("catalogue", detail, repair))
     for name in found.incomplete:
         verdict.problems.append(Problem("text", f"{name} has lost text. Repair, then index it again.", False))
-    for tenant, numbers in found.unembedded.items():
+    for tenant, numbers in found.missing_vectors.items():
         if repair:
             embed(tenant, numbers)
         detail = f"Vectors of tenant {tenant!r} are damaged or missing: {len(numbers)}."
@@ -141,18 +141,18 @@ def _verify_catalogue(catalogue: Catalogue, repair: bool, embed: Embed, verdict:
     verdict.chunks = sum(totals.chunks for totals in catalogue.tenants())
 
 
-def _verify_kv(files: EntryFiles, repair: bool, progress: bool, verdict: Verdict) -> None:
+def _verify_kv(files: EntryFiles, repair: bool, progress: bool, verdict: VerifyReport) -> None:
     recorded: list[str] = []
     try:
         files.ledger.database.check_pages()
         recorded = list(files.ledger.records())
-        if strays := files.strays():
+        if strays := files.untracked():
             verdict.problems.append(
                 Problem("ledger", f"KV files are not in the ledger: {len(strays)}.", repair)
             )
             if repair:
-                files.adopt_strays()
-    except DamagedDatabase as damage:
+                files.adopt_untracked()
+    except CorruptDatabase as damage:
         verdict.problems.append(Problem("ledger", f"The KV ledger is damaged ({damage.cause}).", repair))
         if repair:
             files.rebuild()
@@ -163,7 +163,7 @@ def _verify_kv(files: EntryFiles, repair: bool, progress: bool, verdict: Verdict
             TensorFile(name, OpenFile(files.ledger.path(name))).verify()
             with safe_open(files.ledger.path(name), "numpy"):  # The shapes and dtypes in the header.
                 verdict.kv_entries += 1
-        except (DamagedEntry, SafetensorError, OSError) as error:
+        except (CorruptEntry, SafetensorError, OSError) as error:
             if not isinstance(error, FileNotFoundError):
                 damaged.append((name, f"is damaged ({error})"))
             elif name in expected and _was_deleted(files, name):

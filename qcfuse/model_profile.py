@@ -17,7 +17,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import StoreError
-from qcfuse.fusion.correction import file_name, layers_to_read
+from qcfuse.fusion.correction import correction_file_name, ranker_layers
 from qcfuse.fusion.method_api import Selector, overrides
 from qcfuse.models.spec import ModelSpec
 from qcfuse.store.folder import StoreFolder
@@ -29,7 +29,7 @@ CorrectionName = Annotated[str, Field(pattern="^[0-9a-z-]{1,64}$")]
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedCorrection:
     """A reference to a fitted correction."""
 
     name: CorrectionName
@@ -45,9 +45,9 @@ class ModelProfile:
     """The layers at which the question's attention selects tokens, counted from 0."""
     ratio: float = DEFAULT_RATIO
     """The default ratio for KV that is not corrected."""
-    correction: Fitted | None = None
+    correction: FittedCorrection | None = None
 
-    def correction_for(self, method: Selector | None) -> Fitted | None:
+    def correction_for(self, method: Selector | None) -> FittedCorrection | None:
         """The correction, if the method uses it. It suits only unaltered KV behind the built-in primer."""
         if method is None or not method.corrected or method.encoding == "bare":
             return None
@@ -60,14 +60,16 @@ class ModelProfile:
     def probe_depth(self, layers: int) -> int:
         """How many of the model's `layers` the default method's probe runs, and keeps anchors for."""
         critical = max(self.critical_layers)
-        return max(layers_to_read(critical, layers)) if self.correction else critical
+        return max(ranker_layers(critical, layers)) if self.correction else critical
 
 
 # Keyed by family, depth, width and vocabulary size, so that a local copy or a fine-tune matches too.
 _SHIPPED = {
-    ("llama", 30, 576, 49152): ModelProfile((20,), correction=Fitted("smollm2-135m", 0.125)),
-    ("llama", 32, 960, 49152): ModelProfile((20,), correction=Fitted("smollm2-360m", 0.1)),
-    ("granitemoehybrid", 28, 1024, 100352): ModelProfile((16,), correction=Fitted("granite-4-350m", 0.15)),
+    ("llama", 30, 576, 49152): ModelProfile((20,), correction=FittedCorrection("smollm2-135m", 0.125)),
+    ("llama", 32, 960, 49152): ModelProfile((20,), correction=FittedCorrection("smollm2-360m", 0.1)),
+    ("granitemoehybrid", 28, 1024, 100352): ModelProfile(
+        (16,), correction=FittedCorrection("granite-4-350m", 0.15)
+    ),
     ("llama", 32, 4096, 128256): ModelProfile((14,)),  # Llama-3.1-8B; this and the rest are as published
     ("mistral", 32, 4096, 32768): ModelProfile((16,)),  # Mistral-7B-v0.3
     ("qwen3", 36, 4096, 151936): ModelProfile((20,)),  # Qwen3-8B
@@ -86,7 +88,7 @@ def _middle_layer(spec: ModelSpec) -> int:
     return min(range(len(windows)), key=lambda layer: (bool(windows[layer]), abs(layer - len(windows) // 2)))
 
 
-def is_known(spec: ModelSpec) -> bool:
+def has_shipped_profile(spec: ModelSpec) -> bool:
     return _shipped(spec) is not None
 
 
@@ -120,11 +122,13 @@ def warn_if_uncalibrated(folder: StoreFolder, spec: ModelSpec, profile: ModelPro
         )
 
 
-def remove_unused_corrections(folder: StoreFolder, spec: ModelSpec, among: Mapping[str, Fitted]) -> None:
+def remove_unused_corrections(
+    folder: StoreFolder, spec: ModelSpec, among: Mapping[str, FittedCorrection]
+) -> None:
     """Delete the files of those candidate corrections that the saved profile does not name."""
     used = load_profile(folder, spec).correction
     for name in {fitted.name for fitted in among.values()} - {used and used.name}:
-        (folder.path / file_name(name)).unlink(missing_ok=True)
+        (folder.path / correction_file_name(name)).unlink(missing_ok=True)
 
 
 def save_profile(
@@ -137,25 +141,25 @@ def save_profile(
 
 def share_calibration(url: str, folder: StoreFolder, spec: ModelSpec) -> None:
     """Upload the local calibration to the shared store, or download that one, whichever is newer."""
-    from qcfuse.store.shared.connection import PREFIX, Connection, Unavailable, seal, unseal
+    from qcfuse.store.shared.connection import PREFIX, Connection, Unavailable, add_checksum, strip_checksum
 
     connection, key, path = Connection(url), f"{PREFIX}profile:{spec.signature()}", profile_path(folder, spec)
     local_time = path.stat().st_mtime_ns // 10**9 if path.exists() else 0
     with suppress(Unavailable):
-        saved = unseal(key, connection.run(lambda client: client.get(key))) or b'[0, "", ""]'
+        saved = strip_checksum(key, connection.run(lambda client: client.get(key))) or b'[0, "", ""]'
         head, _, correction = saved.partition(b"\n")
         shared_time, profile, name = json.loads(head)
         if local_time > shared_time:
             fitted = load_profile(folder, spec).correction
-            file = folder.path / file_name(name := fitted.name if fitted else "")
+            file = folder.path / correction_file_name(name := fitted.name if fitted else "")
             value = json.dumps([local_time, path.read_text(), name]).encode() + b"\n"
             value += file.read_bytes() if file.exists() else b""
-            connection.run(lambda client: client.set(key, seal(key, value)), bulky=True)
+            connection.run(lambda client: client.set(key, add_checksum(key, value)), long_timeout=True)
         elif local_time < shared_time:
             try:
                 folder.make()
                 if correction and name.replace("-", "").isalnum():
-                    folder.write(folder.path / file_name(name), correction)
+                    folder.write(folder.path / correction_file_name(name), correction)
                 folder.write(path, profile)
                 os.utime(path, (shared_time, shared_time))
             except (StoreError, OSError) as error:

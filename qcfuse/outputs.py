@@ -79,16 +79,16 @@ class TokenOutput:
     """The rows that the method has run while decoding so far. Only the embedded engine counts them."""
 
 
-def possible(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
+def allowed_logprobs(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
     """Drop the tokens that a grammar has masked out."""
     return {token: value for token, value in logprobs if value > -1e30}
 
 
-class Scores(NamedTuple):
+class ScoredLogprobs(NamedTuple):
     """The log-probabilities for a request's `scored` tokens. It follows the last token of the stream."""
 
     logprobs: Tensor
     """[scored, vocabulary]: the distribution at each scored token, given the prompt and those before it."""
 
 
-TokenStream = Generator[TokenOutput | Scores, None, None]
+TokenStream = Generator[TokenOutput | ScoredLogprobs, None, None]

@@ -47,7 +47,7 @@ def check_filter(wanted: Any) -> None:
             )
 
 
-def labels(metadata: Mapping[str, Any]) -> list[set[int]]:
+def metadata_hashes(metadata: Mapping[str, Any]) -> list[set[int]]:
     """For each metadata field, the hashes of its name paired with each of its values."""
     return [
         {_label(name, value) for value in _listed(values) if isinstance(value, _SCALAR)}
@@ -55,9 +55,9 @@ def labels(metadata: Mapping[str, Any]) -> list[set[int]]:
     ]
 
 
-def matches(metadata: Mapping[str, Any], wanted: list[set[int]]) -> bool:
-    """Whether the metadata passes a filter, given as its `labels`: one value of each field must match."""
-    present = set().union(*labels(metadata))
+def passes_filter(metadata: Mapping[str, Any], wanted: list[set[int]]) -> bool:
+    """Whether the metadata has one value of each field of a filter, given as its `metadata_hashes`."""
+    present = set().union(*metadata_hashes(metadata))
     return all(choices & present for choices in wanted)
 
 
@@ -143,7 +143,7 @@ class Query(Options):
     raw: str | Sequence[int] | None = None
     """A completion's prompt, as text or token ids, in place of messages."""
     salt: str = ""
-    steered_from: float | None = None
+    audit_ceiling: float | None = None
     """Set if the audit controller chose `ratio`: the operator's ratio, or else 1. It caps the floors."""
     stop: Sequence[str] = ()
     sampling: Mapping[str, Any] = field(default_factory=dict)  # More fields of `SamplingParams`, by name.

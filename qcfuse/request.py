@@ -11,8 +11,8 @@ from qcfuse.config import OnMiss
 from qcfuse.errors import RequestError
 from qcfuse.fusion.method_api import Selector, overrides
 from qcfuse.fusion.methods import Reuse
-from qcfuse.fusion.probe import STORED_RULES
-from qcfuse.fusion.registry import Method, files_of, method_hash, settings_of
+from qcfuse.fusion.probe import STORED_ANCHOR_RULES
+from qcfuse.fusion.registry import Method, file_hashes, method_hash, settings_of
 from qcfuse.model_profile import CorrectionName, ModelProfile
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.look_alikes import ForcedTokens, find_forced_tokens
@@ -52,18 +52,18 @@ class Ratio(NamedTuple):
         profile: ModelProfile,
         selector: Selector | None,
         given: float | None,
-        steered_from: float | None = None,
+        audit_ceiling: float | None = None,
     ) -> "Ratio":
         """The ratio for a request, from the `given` one or else the profile's.
 
-        If `steered_from` is set, `given` is the audit controller's choice and not the caller's. The floors
-        then still apply, but none is higher than `steered_from`.
+        If `audit_ceiling` is set, `given` is the audit controller's choice and not the caller's. The floors
+        then still apply, but none is higher than `audit_ceiling`.
         """
         if isinstance(selector, Reuse):
             return cls(0.0)
-        if given is not None and steered_from is None:
+        if given is not None and audit_ceiling is None:
             return cls(given)
-        default, max_floor = profile.ratio_for(selector), 1.0 if steered_from is None else steered_from
+        default, max_floor = profile.ratio_for(selector), 1.0 if audit_ceiling is None else audit_ceiling
         return cls(
             default if given is None else given,
             min(profile.ratio, max_floor),
@@ -79,7 +79,7 @@ class Ratio(NamedTuple):
         return max(self.share, min(enough, self.uncorrected))
 
 
-EVERYTHING = Ratio(1.0)
+RECOMPUTE_ALL = Ratio(1.0)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class EncodeParams:
     def of(cls, selector: Selector, prompts: PromptBuilder, tenant: str, salt: str) -> "EncodeParams":
         primer = prompts.primer(selector.primer_text) if selector.encoding != "bare" else ()
         # A method that needs no stored anchors shares its entries with methods that use the default ones.
-        anchoring = selector if selector.anchor_rule in STORED_RULES else Selector
+        anchoring = selector if selector.anchor_rule in STORED_ANCHOR_RULES else Selector
         code = method_hash(selector)
         method = selector if code else None
         anchors, is_kin = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
@@ -151,7 +151,7 @@ class Request:
     epoch: str = ""
     """The cache epoch, which changes when the tenant removes text. Prefix cache hits never cross epochs."""
     scored: tuple[int, ...] = ()
-    """The tokens of a given answer, whose log-probabilities are returned too: see `Scores`."""
+    """The tokens of a given answer, whose log-probabilities are returned too: see `ScoredLogprobs`."""
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
     is_shadow: bool = False
@@ -159,7 +159,7 @@ class Request:
 
     # `plan_fusion` sets the rest. The defaults ask for a full prefill.
     selector: Method | None = None
-    ratio: Ratio = EVERYTHING
+    ratio: Ratio = RECOMPUTE_ALL
     critical_layers: tuple[int, ...] = ()
     correction: CorrectionName | None = None
     forced_positions: tuple[int, ...] = ()
@@ -173,7 +173,7 @@ class Request:
     """
 
     @property
-    def refreshes(self) -> bool:
+    def recomputes_while_decoding(self) -> bool:
         """Whether its method may recompute more while it decodes."""
         return overrides(self.selector, "recompute_while_decoding")
 
@@ -188,11 +188,11 @@ def plan_fusion(
     profile: ModelProfile,
     offset_decoder: OffsetDecoder,
     ratio: float | None = None,
-    steered_from: float | None = None,
+    audit_ceiling: float | None = None,
     *,
     is_hybrid: bool = False,
 ) -> Request:
-    """Return the request with its fusion fields set. `ratio` and `steered_from` are as in `Ratio.of`.
+    """Return the request with its fusion fields set. `ratio` and `audit_ceiling` are as in `Ratio.of`.
 
     In find mode, even a prompt with no passages may start from the fused KV that an earlier one left.
     """
@@ -200,7 +200,7 @@ def plan_fusion(
     if selector is None or not (prompt.spans or prompt.found):
         return request
     fitted = profile.correction_for(selector)
-    explicit_ratio = ratio if steered_from is None or ratio == 1 else None
+    explicit_ratio = ratio if audit_ceiling is None or ratio == 1 else None
     is_cautious = prompt.spans and selector.cautious and explicit_ratio is None
     forced = ForcedTokens()
     if is_cautious:
@@ -212,13 +212,17 @@ def plan_fusion(
             with_template_primer=has_templates,
             is_hybrid=is_hybrid,
         )
-    planned = Ratio.of(profile, selector, ratio, steered_from)
+    planned = Ratio.of(profile, selector, ratio, audit_ceiling)
     # Only a request with the same method and ratio may reuse this one's fused KV. An exact one never does.
-    method = type(selector).__qualname__, repr((settings_of(selector), explicit_ratio)), *files_of(selector)
+    method = (
+        type(selector).__qualname__,
+        repr((settings_of(selector), explicit_ratio)),
+        *file_hashes(selector),
+    )
     return replace(
         request,
         selector=selector,
-        ratio=planned if steered_from is not None else planned.at_most(forced.max_ratio),
+        ratio=planned if audit_ceiling is not None else planned.at_most(forced.max_ratio),
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
         forced_positions=forced.positions,

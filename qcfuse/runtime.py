@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from qcfuse.cache.entry import EntrySpec
-from qcfuse.cache.kv_cache import first_that_fits
+from qcfuse.cache.kv_cache import first_within_budget
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_TENANT, Settings
 from qcfuse.engines.base import Engine
 from qcfuse.engines.choice import EngineChoice
@@ -33,10 +33,10 @@ from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv
 from qcfuse.outputs import TokenOutput, TokenStream
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
-from qcfuse.prompt.messages import count_characters, question_of, render
+from qcfuse.prompt.messages import count_characters, question_of, render_passage
 from qcfuse.prompt.tokens import Chunk, Prompt
-from qcfuse.prompt.tool_calls import CallReader
-from qcfuse.prompt.user_template import write_turn
+from qcfuse.prompt.tool_calls import ToolCallParser
+from qcfuse.prompt.user_template import render_user_turn
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.corpus import Corpus
@@ -83,7 +83,7 @@ class Runtime:
         prompt, steps = request.prompt, self._run_engine(request, trace)
         detokenizer = self._detokenizer(query, prompt)
         first = next(steps)
-        trace.lap("first_token")
+        trace.end_phase("first_token")
         assert isinstance(first, TokenOutput) and first.prefill
         generation = Generation(
             request,
@@ -113,7 +113,7 @@ class Runtime:
     def _detokenizer(self, query: Query, prompt: Prompt) -> Detokenizer:
         reader, prompt_tail = None, prompt.tokens[prompt.extent.stop :]
         if query.form and query.form.tools and self.prompts.call_format:
-            reader = CallReader(self.prompts.call_format, query.form.tools, several=query.form.several)
+            reader = ToolCallParser(self.prompts.call_format, query.form.tools, several=query.form.several)
         return Detokenizer(self.prompts.tokenizer, prompt_tail, query.stop, query.continues, reader)
 
     def request(self, query: Query, trace: Trace) -> tuple[Request, list[Source]]:
@@ -122,17 +122,17 @@ class Runtime:
         check_depth(selector, self.spec.layers)
         sources = self._sources(query, trace)
         prompt = self._prompt_with_passages(query, sources) if sources else self._plain_prompt(query)
-        room = self.engine.window.room_after(
+        room = self.engine.window.room_for_answer(
             len(prompt.tokens) + len(query.scored), "The prompt", "Use fewer or shorter passages or messages."
         )
         encode_params = self.encode_params(selector or Reuse(), query.tenant, query.salt)
         if query.context == "find" and selector:
-            trace.lap("prompt")
+            trace.end_phase("prompt")
             encode_later = partial(self.engine.encode_later, encode_params=encode_params)
             prompt = self.finder.find(
                 prompt, query.tenant, query.salt, encode_later, wait=query.on_miss == "inline"
             )
-            trace.lap("find")
+            trace.end_phase("find")
         sampling = SamplingParams(
             max_tokens=min(query.max_tokens or room, room),
             end_tokens=self.prompts.end_tokens,
@@ -156,20 +156,25 @@ class Runtime:
             self.profile,
             self.prompts.offset_decoder,
             query.ratio,
-            query.steered_from,
+            query.audit_ceiling,
             is_hybrid=bool(self.engine.stored_kv_spec.summary_bytes),
         )
-        trace.lap("prompt")
+        trace.end_phase("prompt")
         return request, sources
 
     def _sources(self, query: Query, trace: Trace) -> list[Source]:
-        texts = [query.query, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
+        texts = [
+            query.query,
+            query.raw,
+            query.chat_template_kwargs,
+            *map(render_passage, query.passages or ()),
+        ]
         self.engine.window.check_characters(count_characters([query.messages, *texts]), "The request")
         if query.passages is not None or query.context != "retrieve":
             return query.passages or []
         self.corpus.catalogue.require_documents(query.tenant)
         sources = self.corpus.search(query)
-        trace.lap("retrieve")
+        trace.end_phase("retrieve")
         return sources
 
     def _plain_prompt(self, query: Query) -> Prompt:
@@ -184,10 +189,14 @@ class Runtime:
         if query.template is None:
             return self.prompts.build(query.messages, chunks, query.chat_template_kwargs)
         # A template may show only part of a passage, but the whole passage is encoded and so must fit.
-        window.room_after(sum(len(chunk.tokens) for chunk in chunks), "The passages' text", "Use less of it.")
-        turn = write_turn(query.template, question_of(query.messages), sources)
+        window.room_for_answer(
+            sum(len(chunk.tokens) for chunk in chunks), "The passages' text", "Use less of it."
+        )
+        turn = render_user_turn(query.template, question_of(query.messages), sources)
         window.check_characters(len(turn), "The template's output")
-        return self.prompts.build_worded(query.messages, turn, sources, chunks, query.chat_template_kwargs)
+        return self.prompts.build_from_template(
+            query.messages, turn, sources, chunks, query.chat_template_kwargs
+        )
 
     def chunks(self, passages: Sequence[Passage], tenant: str, salt: str) -> list[Chunk]:
         """Tokenise passages, and attach the template primer of each one that has one."""
@@ -196,11 +205,13 @@ class Runtime:
     def encode_params(self, selector: Selector, tenant: str, salt: str) -> EncodeParams:
         return EncodeParams.of(selector, self.prompts, tenant, salt)
 
-    def usual_ratio(self, method: str, ratio: float | None, steered_from: float | None = None) -> float:
+    def long_context_ratio(
+        self, method: str, ratio: float | None, audit_ceiling: float | None = None
+    ) -> float:
         """The recompute ratio that a long context would be served with."""
         correction = self.profile.correction_for(selector := resolve_method(method))
         corrected = bool(correction and self.engine.can_correct(correction.name, self.prompts.primer(None)))
-        return Ratio.of(self.profile, selector, ratio, steered_from).served(math.inf, corrected=corrected)
+        return Ratio.of(self.profile, selector, ratio, audit_ceiling).served(math.inf, corrected=corrected)
 
     def search(self, query: Query) -> list[Source]:
         self.engine.window.check_characters(count_characters(query.messages), "The query")
@@ -239,7 +250,7 @@ class Runtime:
         sizes = [
             self._file_bytes(load(item), encode_params, n) for n, item in enumerate(items, numbered_from)
         ]
-        first = first_that_fits(sizes, self.folder.settings.disk_budget, progress)
+        first = first_within_budget(sizes, self.folder.settings.disk_budget, progress)
         items, encoded, primer_hashes = items[first:], 0, list[int]()
         passage_ids, stale = set[str](), list[Chunk]()
         # Register every passage first, since a passage's template primer depends on which others exist.
@@ -278,9 +289,9 @@ class Runtime:
         """The most bytes that a passage's KV file can take. Raises if the passage exceeds the window."""
         if passage is None:
             return 0
-        self.engine.window.check_characters(len(render(passage)), f"Passage {number}")
+        self.engine.window.check_characters(len(render_passage(passage)), f"Passage {number}")
         tokens = len(self.prompts.chunk(passage, "").tokens)
-        self.engine.window.room_after(tokens, f"Passage {number}", "Split it.")
+        self.engine.window.room_for_answer(tokens, f"Passage {number}", "Split it.")
         anchors = anchor_count(tokens, encode_params.anchor_share)
         return EntrySpec("", self.engine.stored_kv_spec, tokens, anchors).max_file_bytes
 
@@ -369,7 +380,7 @@ class Runtime:
     def announce(self) -> None:
         """Warn at start-up if the model is not calibrated, or if its correction cannot be used."""
         warn_if_uncalibrated(self.folder, self.spec, self.profile)
-        self.usual_ratio(DEFAULT_METHOD, None)  # Called for the engine's warning about the correction.
+        self.long_context_ratio(DEFAULT_METHOD, None)  # Called for the engine's warning about the correction.
 
     def close(self) -> None:
         self._janitor.close()

@@ -10,11 +10,11 @@ import torch
 from packaging.requirements import Requirement
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from qcfuse.calibration.fit import LOOKING, fit
-from qcfuse.fusion.correction import file_name, fitted_for, serialise
+from qcfuse.calibration.fit import CALIBRATION_METHOD, fit
+from qcfuse.fusion.correction import correction_file_name, correction_identity, serialise
 from qcfuse.fusion.interface import KV
-from qcfuse.model_profile import Fitted, save_profile
-from qcfuse.prompt.messages import owner_of
+from qcfuse.model_profile import FittedCorrection, save_profile
+from qcfuse.prompt.messages import passage_id_of
 from qcfuse.query import Query
 from qcfuse.types import Passage
 from qcfuse.utils.trace import Trace
@@ -82,7 +82,7 @@ def kv_files(store):
 
 def kv_files_of(store, texts, tenant):
     """For the store of a shared worker, to which an earlier test's misses may be written at any time."""
-    passage_ids = tuple(owner_of(Passage(text), tenant) for text in texts)
+    passage_ids = tuple(passage_id_of(Passage(text), tenant) for text in texts)
     return [path for path in kv_files(store) if path.name.startswith(passage_ids)]
 
 
@@ -115,7 +115,7 @@ class GivenSource:
         self._whole = kv
         self.kv, self.positions, self.shifts = kv.rows(positions), positions, torch.zeros_like(positions)
 
-    def stage(self, layer):
+    def load_stage(self, layer):
         return range(layer, layer + 1), [self.kv.layer(slice(layer, layer + 1))]
 
     def keys(self, layer):
@@ -127,16 +127,18 @@ class GivenSource:
     def read_ahead(self):
         pass
 
-    def touching(self, window):
+    def restricted_to(self, window):
         inside = (self.positions >= window.start) & (self.positions < window.stop)
         return GivenSource(self._whole, self.positions[inside])
 
 
 def fit_correction(runtime, orders, ratio):
     """Fit one on these lists of passages, and make it the store's, however little it helps."""
-    options = {"tenant": "fit", "scored": (5, 6, 7), "method": LOOKING, "ratio": 1}
+    options = {"tenant": "fit", "scored": (5, 6, 7), "method": CALIBRATION_METHOD, "ratio": 1}
     groups = [[runtime.request(Query.of(QUESTION, passages=own, **options), Trace())[0]] for own in orders]
-    identity = fitted_for(runtime.engine.chunks.fingerprint, runtime.prompts.primer(None))
+    identity = correction_identity(runtime.engine.chunks.fingerprint, runtime.prompts.primer(None))
     content = serialise(fit(runtime.engine, groups), identity)
-    runtime.folder.write(runtime.folder.path / file_name("test"), content)
-    save_profile(runtime.folder, runtime.spec, replace(runtime.profile, correction=Fitted("test", ratio)), {})
+    runtime.folder.write(runtime.folder.path / correction_file_name("test"), content)
+    save_profile(
+        runtime.folder, runtime.spec, replace(runtime.profile, correction=FittedCorrection("test", ratio)), {}
+    )

@@ -15,7 +15,7 @@ from qcfuse.server.service import Service, Workers
 from qcfuse.store.folder import StoreFolder
 from qcfuse.utils.terminal import notice
 from qcfuse_demo import CORPUS, asking, finding, library
-from qcfuse_demo.pasted import Pasted
+from qcfuse_demo.pasted import PasteHistory
 
 _STATIC = Path(__file__).parent / "static"
 _MAX_IN_FLIGHT = 16
@@ -54,7 +54,7 @@ def start_service(folder: StoreFolder, settings: Settings, device: str, *, sampl
 
 def create_demo(service: Service) -> FastAPI:
     app = create_app(service, keys={}, places=_MAX_IN_FLIGHT, local=True)
-    app.state.pasted = Pasted(service)
+    app.state.pasted = PasteHistory(service)
     app.include_router(asking.router)
     app.include_router(finding.router)
     app.include_router(library.router)

@@ -10,16 +10,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from qcfuse import QueryAttention, RequestError, Selector
-from qcfuse.fusion.methods import Reuse, adjust
-from qcfuse.fusion.probe import STORED_RULES
+from qcfuse.fusion.methods import Reuse, apply_fixed_rules
+from qcfuse.fusion.probe import STORED_ANCHOR_RULES
 from qcfuse.fusion.registry import resolve_method
-from qcfuse.fusion.select import Scored
+from qcfuse.fusion.select import ScoredPrompt
 from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import chunk_id
 from qcfuse.runtime import Runtime
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, Body, MethodName, Passages
-from qcfuse.server.service import Service, Shared, Tenant
+from qcfuse.server.service import Service, ServiceDep, TenantDep
 from qcfuse.types import Source
 from qcfuse.utils.trace import Trace
 from qcfuse_demo.events import Json, respond
@@ -54,7 +54,7 @@ class Ask(Body):
         )
 
 
-def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) -> Json:
+def _describe(selector: Selector, scored: ScoredPrompt, *, every_layer: bool = False) -> Json:
     """A method's scores, and what its probe saw if it has one."""
     prompt, context, scores, _ = scored
     if not isinstance(selector, QueryAttention):  # Its scores may have any scale and sign, so give ranks.
@@ -63,13 +63,15 @@ def _describe(selector: Selector, scored: Scored, *, every_layer: bool = False) 
     seen = {
         "scores": scores.tolist(),
         "attention": context.attention(critical).mean(0).tolist(),
-        "anchors": prompt.source.anchors(0)[0].tolist() if selector.anchor_rule in STORED_RULES else [],
+        "anchors": prompt.source.anchors(0)[0].tolist()
+        if selector.anchor_rule in STORED_ANCHOR_RULES
+        else [],
         "critical_layers": critical,
     }
     if every_layer:
         layers = context.attention(range(context.layers))
         seen["layers"] = layers.tolist()
-        seen["layer_scores"] = [adjust(selector, layer, context).tolist() for layer in layers]
+        seen["layer_scores"] = [apply_fixed_rules(selector, layer, context).tolist() for layer in layers]
     return seen
 
 
@@ -115,7 +117,7 @@ def _timing(trace: Trace) -> Json:
 
 
 @router.post("/retrieve")
-async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
+async def retrieve(body: Retrieve, service: ServiceDep, tenant: TenantDep) -> Json:
     query = Query.of(body.question, top_k=body.top_k, tenant=tenant)
     _check_question(service.runtime, body.question)
     corpus = service.runtime.corpus
@@ -126,7 +128,7 @@ async def retrieve(body: Retrieve, service: Shared, tenant: Tenant) -> Json:
 
 
 @router.post("/run")
-async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> Response:
+async def run(body: Ask, request: Request, service: ServiceDep, tenant: TenantDep) -> Response:
     """Answer a question. Streams a description of the prefill, the answer's pieces, and then the stats."""
     query, selector = body.query(tenant), resolve_method(body.method)
     _check_question(service.runtime, body.question)
@@ -137,7 +139,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
         first = stream.request.prompt.extent.start
         return {
             **_timing(trace),
-            "tokens": [service.runtime.prompts.spell(passage) for passage in query.passages or ()],
+            "tokens": [service.runtime.prompts.token_texts(passage) for passage in query.passages or ()],
             "found": stream.prefill.found,
             "recomputed": [position - first for position in stream.prefill.recomputed],
             **seen,
@@ -158,7 +160,7 @@ async def run(body: Ask, request: Request, service: Shared, tenant: Tenant) -> R
 
 
 @router.post("/precompute")
-async def precompute(body: Ask, service: Shared, tenant: Tenant) -> Json:
+async def precompute(body: Ask, service: ServiceDep, tenant: TenantDep) -> Json:
     """Compute the KV that a method needs, so that its timing includes no cache misses."""
     async with _require_stored(service, body.query(tenant)) as passages:
         await call(
@@ -168,7 +170,7 @@ async def precompute(body: Ask, service: Shared, tenant: Tenant) -> Json:
 
 
 @router.post("/attention")
-async def attention(body: Ask, service: Shared, tenant: Tenant) -> Json:
+async def attention(body: Ask, service: ServiceDep, tenant: TenantDep) -> Json:
     """A method's scores on the same prompt, and what its probe sees at every layer."""
     selector = resolve_method(body.method)
     _check_question(service.runtime, body.question)

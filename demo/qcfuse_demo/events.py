@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Response
 
 from qcfuse.server.chat import EventStream
-from qcfuse.server.errors import describe
+from qcfuse.server.errors import error_status_and_body
 
 Json = dict[str, Any]
 
@@ -18,6 +18,6 @@ def respond(events: AsyncGenerator[Json, None]) -> Response:
             async for event in events:
                 yield json.dumps(event) + "\n"
         except Exception as error:
-            yield json.dumps(describe(error)[1]) + "\n"
+            yield json.dumps(error_status_and_body(error)[1]) + "\n"
 
     return EventStream(lines(), events)

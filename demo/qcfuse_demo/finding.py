@@ -13,7 +13,7 @@ from qcfuse import RequestError
 from qcfuse.generation import Generation
 from qcfuse.query import Query
 from qcfuse.server.schemas import Body, MethodName
-from qcfuse.server.service import Shared, Tenant
+from qcfuse.server.service import ServiceDep, TenantDep
 from qcfuse_demo.asking import MAX_TOKENS, NO_THINKING
 from qcfuse_demo.events import Json, respond
 from qcfuse_demo.interrupting import PrefillTrace, answer, call
@@ -50,7 +50,9 @@ def _describe(stream: Generation, tokenizer: Tokenizer) -> Json:
 
 
 @router.post("/find")
-async def find(body: Find, request: Request, service: Shared, tenant: Tenant, pasted: Recent) -> Response:
+async def find(
+    body: Find, request: Request, service: ServiceDep, tenant: TenantDep, pasted: Recent
+) -> Response:
     """Answer a pasted prompt. Streams the prefill, the answer's pieces, and then what was learned."""
     if not body.prompt.strip():
         raise RequestError("The prompt is empty. Paste one, or use the sample.")

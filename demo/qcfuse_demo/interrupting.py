@@ -29,9 +29,9 @@ class PrefillTrace(Trace):
 
     thread: int | None = None
 
-    def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
+    def end_phase(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
         self.thread = None if phase == "first_token" else get_ident()
-        super().lap(phase, parts_ms)
+        super().end_phase(phase, parts_ms)
 
 
 async def _interruptibly(work: Callable[[], Awaitable[T]], thread: Callable[[], int | None]) -> T:

@@ -11,13 +11,13 @@ from pydantic import Base64Bytes, Field
 from qcfuse import DocumentError, QueryAttention
 from qcfuse.config import DEFAULT_METHOD
 from qcfuse.fusion.registry import methods, resolve_method
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.query import DEFAULT_TOP_K
 from qcfuse.rag.catalogue import Document
 from qcfuse.rag.readers import READERS, reader_for
 from qcfuse.server.documents import remove_document
 from qcfuse.server.schemas import MAX_BODY_BYTES, Body, Label, Name
-from qcfuse.server.service import Shared, Tenant
+from qcfuse.server.service import ServiceDep, TenantDep
 from qcfuse.store.kv_ledger import Ledger
 from qcfuse.utils.hashing import digest
 from qcfuse_demo import CORPUS, QUESTIONS
@@ -35,7 +35,7 @@ class Upload(Body):
 
 
 @router.get("/state")
-def state(service: Shared, tenant: Tenant) -> Json:
+def state(service: ServiceDep, tenant: TenantDep) -> Json:
     runtime, chunks = service.runtime, service.runtime.engine.chunks
     catalogue = runtime.corpus.catalogue
     totals, (hits, misses) = catalogue.totals(tenant), service.metrics.chunk_counts()
@@ -74,13 +74,13 @@ class Unlearn(Body):
 
 
 @router.get("/learned")
-def learned(service: Shared, tenant: Tenant) -> Json:
+def learned(service: ServiceDep, tenant: TenantDep) -> Json:
     return {"learned": list(map(vars, service.runtime.finder.learned(tenant)))}
 
 
 @router.post("/unlearn")
-async def unlearn(body: Unlearn, service: Shared, tenant: Tenant, pasted: Recent) -> Json:
-    async with pasted.sparing():
+async def unlearn(body: Unlearn, service: ServiceDep, tenant: TenantDep, pasted: Recent) -> Json:
+    async with pasted.keeping_unrelated():
         await service.workers.index(tenant, service.runtime.finder.unlearn, body.ids, tenant)
         await service.workers.index(tenant, service.runtime.catch_up)
     return {}
@@ -91,18 +91,18 @@ class Remove(Body):
 
 
 @router.post("/remove")
-async def remove(body: Remove, service: Shared, tenant: Tenant, pasted: Recent) -> Json:
+async def remove(body: Remove, service: ServiceDep, tenant: TenantDep, pasted: Recent) -> Json:
     def texts() -> list[str]:
         document = (catalogue := service.runtime.corpus.catalogue).document(tenant, body.id)
         chunks = (catalogue.source(tenant, number) for number in (document.chunks if document else ()))
-        return [text for chunk in chunks if chunk for text in {chunk.text, render(chunk)}]
+        return [text for chunk in chunks if chunk for text in {chunk.text, render_passage(chunk)}]
 
-    async with pasted.sparing(await call(service, tenant, texts)):
+    async with pasted.keeping_unrelated(await call(service, tenant, texts)):
         return await remove_document(body.id, service, tenant)
 
 
 @router.post("/documents")
-async def add(upload: Upload, service: Shared, tenant: Tenant) -> Response:
+async def add(upload: Upload, service: ServiceDep, tenant: TenantDep) -> Response:
     """Add a document. Streams notes on how it was read, and then progress for each chunk."""
     runtime, fingerprint = service.runtime, digest(upload.content)
     name = upload.name or f"pasted-{fingerprint[:8]}.md"

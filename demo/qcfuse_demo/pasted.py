@@ -25,7 +25,7 @@ class _Paste(NamedTuple):
     time: float
 
 
-class Pasted:
+class PasteHistory:
     """The recent prompts. Like the learner's, they stay in memory until they expire or text is removed."""
 
     def __init__(self, service: Service) -> None:
@@ -66,7 +66,7 @@ class Pasted:
         return f"Nothing was learned from this prompt: {cause}."
 
     @asynccontextmanager
-    async def sparing(self, removed: Sequence[str] = ()) -> AsyncIterator[None]:
+    async def keeping_unrelated(self, removed: Sequence[str] = ()) -> AsyncIterator[None]:
         """Wrap a removal, which makes the learner drop all prompts, and then replay the unrelated ones.
 
         `removed` has the texts that are being removed, other than learned ones.
@@ -103,8 +103,8 @@ class Pasted:
         return HashedTokens(self._runtime.prompts.text_tokens(text))
 
 
-async def _pasted(request: Request) -> Pasted:
+async def _pasted(request: Request) -> PasteHistory:
     return request.app.state.pasted
 
 
-Recent = Annotated[Pasted, Depends(_pasted)]
+Recent = Annotated[PasteHistory, Depends(_pasted)]

@@ -14,7 +14,7 @@ from time import perf_counter
 import torch
 
 from qcfuse.errors import RequestError
-from qcfuse.prompt.messages import owner_of
+from qcfuse.prompt.messages import passage_id_of
 from qcfuse.types import Passage
 from qcfuse.utils.processor import release_freed_memory
 
@@ -24,7 +24,7 @@ def drop_pages(folder: Path, passages: Iterable[Passage], tenant: str) -> None:
     if not hasattr(os, "posix_fadvise"):
         raise RequestError("This system cannot drop files from its page cache. Time them warm.")
     for passage in passages:
-        passage_id = owner_of(passage, tenant)
+        passage_id = passage_id_of(passage, tenant)
         for path in (folder / passage_id[:2]).glob(f"{passage_id}-*"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())  # Dirty pages would not be evicted.

@@ -16,9 +16,9 @@ import torch
 from rich.filesize import decimal
 from transformers import AutoModelForCausalLM
 
-from qcfuse.cache.costs import HOST_FLOOR, Compute, Costs, Sizes, Work
+from qcfuse.cache.costs import GPU_HOST_OVERHEAD, ComputeRates, CostModel, ModelSizes, PrefillSize
 from qcfuse.cache.planner import layers_to_time, measure_compute
-from qcfuse.cache.transfer import THREADS
+from qcfuse.cache.transfer import READER_THREADS
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.errors import RequestError
 from qcfuse.models.spec import ModelSpec
@@ -35,7 +35,7 @@ _BANDWIDTH_UTILISATION = 0.8
 _SAMPLE_BYTES = 64 << 20
 
 
-class Card(NamedTuple):
+class GPUSpec(NamedTuple):
     """A GPU's published figures, for forecasting on one that is not at hand."""
 
     tflops: float
@@ -46,11 +46,11 @@ class Card(NamedTuple):
     batch_rows: int = 8192
     """The most tokens that SGLang prefills in one batch on this GPU, by default."""
 
-    def compute(self, sizes: Sizes) -> Compute:
+    def compute(self, sizes: ModelSizes) -> ComputeRates:
         kv_spec, bandwidth = sizes.kv_spec, _BANDWIDTH_UTILISATION * self.memory_bytes_per_s
         placed_bytes = (sizes.stored_token_bytes + kv_spec.token_bytes) / kv_spec.layers
         weight_bytes = sizes.layer_weights * kv_spec.dtype.itemsize
-        return Compute(
+        return ComputeRates(
             _FLOPS_UTILISATION * self.tflops * 1e12, weight_bytes / bandwidth, placed_bytes / bandwidth
         )
 
@@ -59,21 +59,21 @@ class Card(NamedTuple):
         return _BANDWIDTH_UTILISATION * self.pcie_bytes_per_s
 
 
-CARDS = {
-    "h100": Card(989, 3.35e12, 64e9),  # SXM
-    "h200": Card(989, 4.8e12, 64e9),  # SXM
-    "a100": Card(312, 2.039e12, 32e9),  # SXM, 80 GB
-    "l40s": Card(362, 0.864e12, 32e9, 4096),
+GPUS = {
+    "h100": GPUSpec(989, 3.35e12, 64e9),  # SXM
+    "h200": GPUSpec(989, 4.8e12, 64e9),  # SXM
+    "a100": GPUSpec(312, 2.039e12, 32e9),  # SXM, 80 GB
+    "l40s": GPUSpec(362, 0.864e12, 32e9, 4096),
 }
 
 
-def card_named(name: str) -> Card:
-    if name.lower() not in CARDS:
-        raise RequestError(f"There is no GPU {name!r:.80}. Choose {', '.join(CARDS)}.")
-    return CARDS[name.lower()]
+def gpu_spec_named(name: str) -> GPUSpec:
+    if name.lower() not in GPUS:
+        raise RequestError(f"There is no GPU {name!r:.80}. Choose {', '.join(GPUS)}.")
+    return GPUS[name.lower()]
 
 
-def measure_random_layers(spec: ModelSpec, sizes: Sizes, device: torch.device) -> Compute:
+def measure_random_layers(spec: ModelSpec, sizes: ModelSizes, device: torch.device) -> ComputeRates:
     """Measure the compute rates as the planner does, on a few of the model's layers with random weights."""
     small, layers = copy.deepcopy(spec.config), layers_to_time(sizes, device)
     small.num_hidden_layers, small.vocab_size, small.pad_token_id = layers, 8, None
@@ -92,7 +92,10 @@ def measure_disk(folder: Path, read_bytes: int) -> float:
     if not hasattr(os, "posix_fadvise"):
         raise RequestError("This system cannot drop a file from its page cache. Give --read-rate.")
     try:
-        with TemporaryFile(dir=folder, buffering=0) as file, ThreadPoolExecutor(THREADS[DISK]) as threads:
+        with (
+            TemporaryFile(dir=folder, buffering=0) as file,
+            ThreadPoolExecutor(READER_THREADS[DISK]) as threads,
+        ):
             file.write(os.urandom(_SAMPLE_BYTES))
             os.fsync(file.fileno())
             buffer, offsets = bytearray(read_bytes), range(0, _SAMPLE_BYTES, read_bytes)
@@ -121,7 +124,7 @@ class Workload:
     probe_depth: int
 
 
-def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
+def plan_bytes(sizes: ModelSizes, work: Workload) -> dict[str, int]:
     kv_spec, chunk = sizes.kv_spec, sizes.chunk(work.chunk_tokens)
     planned = {
         "kv_bytes_per_token": sizes.stored_token_bytes,
@@ -142,28 +145,32 @@ def plan_bytes(sizes: Sizes, work: Workload) -> dict[str, int]:
     return planned
 
 
-def _context_bytes(sizes: Sizes, work: Workload) -> int:
+def _context_bytes(sizes: ModelSizes, work: Workload) -> int:
     """The stored size of a context's KV, including each chunk's state summary if the model is a hybrid."""
     summaries = sizes.chunk(1).kv_spec.summary_bytes * work.context_tokens // work.chunk_tokens
     return sizes.stored_token_bytes * work.context_tokens + summaries
 
 
 def plan_times(
-    sizes: Sizes,
+    sizes: ModelSizes,
     work: Workload,
     ratios: Sequence[float],
-    compute: Compute,
+    compute: ComputeRates,
     read_rates: Mapping[str, float | None],
 ) -> dict[str, Any]:
     """Forecast TTFT for each ratio and tier. A tier whose rate is None needs no read."""
-    costs, context, question = Costs(sizes, compute, HOST_FLOOR), work.context_tokens, work.question_tokens
-    whole = Work(0, context + question, question, context, 1.0, work.probe_depth)
+    costs, context, question = (
+        CostModel(sizes, compute, GPU_HOST_OVERHEAD),
+        work.context_tokens,
+        work.question_tokens,
+    )
+    whole = PrefillSize(0, context + question, question, context, 1.0, work.probe_depth)
     full_s, fused = costs.full(whole), []
     for ratio in ratios:
         probe_s, recompute_s = (cost(whole._replace(ratio=ratio)) for cost in (costs.probe, costs.recompute))
         for tier, rate in read_rates.items():
             read_s = _context_bytes(sizes, work) / rate if rate else 0.0
-            total_s = whole.end * HOST_FLOOR.token_s + costs.fused(probe_s, recompute_s, read_s)
+            total_s = whole.end * GPU_HOST_OVERHEAD.token_s + costs.fused(probe_s, recompute_s, read_s)
             fused.append(
                 {
                     "ratio": ratio,
@@ -174,7 +181,7 @@ def plan_times(
                     "pays": total_s < full_s,
                 }
             )
-    return {"full_ms": 1000 * full_s, "host_ms": 1000 * costs.of_host(whole), "fused": fused}
+    return {"full_ms": 1000 * full_s, "host_ms": 1000 * costs.host_time(whole), "fused": fused}
 
 
 def describe(plan: Mapping[str, Any]) -> str:

@@ -13,18 +13,18 @@ from torch import Tensor
 
 from qcfuse_kernels.cpu import cpu_attention, cpu_place, rotate
 from qcfuse_kernels.layout import Pairing, Placement, RowLayout, Shift
-from qcfuse_kernels.native import native_attention, native_place, serves
+from qcfuse_kernels.native import native_attention, native_place, native_supports
 
 __all__ = [
     "Pairing",
     "Placement",
     "RowLayout",
     "Shift",
+    "force_backend",
+    "native_supports",
     "place",
     "rotate",
-    "serves",
     "sparse_attention",
-    "through",
     "uses_triton",
 ]
 
@@ -32,7 +32,7 @@ _triton: ContextVar[bool] = ContextVar("triton")
 
 
 @contextmanager
-def through(*, triton: bool) -> Iterator[None]:
+def force_backend(*, triton: bool) -> Iterator[None]:
     """Force the Triton backend on or off, whatever the device, to check one backend against another."""
     before = _triton.set(triton)
     try:
@@ -66,7 +66,7 @@ def sparse_attention(
         from qcfuse_kernels.triton_attention import triton_attention  # Triton exists on Linux only.
 
         return triton_attention(queries, keys, values, layout, scale, window, cap, sinks)
-    attend = native_attention if serves(keys) else cpu_attention
+    attend = native_attention if native_supports(keys) else cpu_attention
     return attend(queries, keys, values, layout, scale, window, cap, sinks)
 
 
@@ -91,7 +91,7 @@ def place(
         keys, values = (torch.cat(halves, dim=1) for halves in zip(*pieces, strict=True))
         pieces = [(keys, values)]
     for layer, (pool, placement) in enumerate(zip(pools, placements, strict=True)):
-        start, kernel = 0, native_place if all(map(serves, pool)) else cpu_place
+        start, kernel = 0, native_place if all(map(native_supports, pool)) else cpu_place
         fitted = shift and shift.layers(layer), None if quant_scales is None else quant_scales[layer]
         for keys, values in pieces:
             part = placement.part(start, start := start + keys.shape[1])

@@ -11,9 +11,6 @@ from qcfuse_kernels.quantise import unpack
 
 BLOCK_ROWS = 64
 
-# SDPA's own kernel, which also gives each row's log-sum-exp.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
-
 
 def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """SDPA's kernel, with heads that share a KV head as rows. Keys that all rows see run without a mask."""
@@ -21,11 +18,11 @@ def _flash_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
     grouped = queries.view(rows, kv_heads, -1).transpose(0, 1).reshape(1, kv_heads, -1, keys.shape[2])
     keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
     mask = mask.repeat_interleave(queries.shape[1] // kv_heads, dim=0)
-    attended, weight = _flash(
-        grouped, keys[:, :, shared:], values[:, :, shared:], attn_mask=mask, scale=scale
-    )
+    # SDPA's own kernel also gives each row's log-sum-exp. It is private, so only this path depends on it.
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+    attended, weight = flash(grouped, keys[:, :, shared:], values[:, :, shared:], attn_mask=mask, scale=scale)
     if shared:
-        early, early_weight = _flash(grouped, keys[:, :, :shared], values[:, :, :shared], scale=scale)
+        early, early_weight = flash(grouped, keys[:, :, :shared], values[:, :, :shared], scale=scale)
         attended = early.lerp_(attended, (weight - early_weight).sigmoid_()[..., None].to(early.dtype))
     return attended.reshape(kv_heads, rows, -1).transpose(0, 1).reshape(queries.shape)
 

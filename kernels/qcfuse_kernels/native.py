@@ -47,7 +47,9 @@ def _build() -> Path:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """The compiled library. If it cannot be built or loaded, this logs a warning and returns None."""
+    """The compiled library, or None if it is turned off or, after a warning, if it cannot be built."""
+    if os.environ.get("QCFUSE_CPU_KERNELS") == "off":
+        return None
     try:
         loaded = ctypes.CDLL(str(_build()))
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
@@ -113,7 +115,7 @@ def _call(function: str, work: Structure) -> None:
         raise IndexError("a slot is not in the pool")
 
 
-def serves(half: Tensor) -> bool:
+def native_supports(half: Tensor) -> bool:
     """Whether the C++ kernels support a pool with these keys or values."""
     fits = half.shape[2] % _STEP == 0 and half.shape[2] <= _LARGEST_HEAD and half.stride(2) == 1
     if not half.is_cpu or not fits or (built := library()) is None:

@@ -22,7 +22,7 @@ _ANCHOR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """A model's sizes in weights, bytes and FLOPs, derived from its config alone."""
 
     kv_spec: KVSpec
@@ -36,7 +36,7 @@ class Sizes:
     windows: tuple[int | None, ...]
 
     @classmethod
-    def of(cls, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype) -> "Sizes":
+    def of(cls, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype) -> "ModelSizes":
         config, kv_spec = spec.config, spec.kv_spec(dtype)
         with torch.device("meta"):
             weights = dict(AutoModelForCausalLM.from_config(copy(config)).named_parameters())
@@ -71,7 +71,7 @@ class Sizes:
         return EntrySpec("", self.kv_spec.stored_as(self.kv_dtype), tokens, anchors)
 
 
-class Compute(NamedTuple):
+class ComputeRates(NamedTuple):
     """How fast the device runs a model."""
 
     flops_per_s: float
@@ -82,8 +82,8 @@ class Compute(NamedTuple):
 
     @classmethod
     def between(
-        cls, sizes: Sizes, layers: int, few: tuple[range, float], many: tuple[range, float]
-    ) -> "Compute":
+        cls, sizes: ModelSizes, layers: int, few: tuple[range, float], many: tuple[range, float]
+    ) -> "ComputeRates":
         """Fit the rates to a short and a long prefill of `layers`, each given as (positions, seconds)."""
         few_flops, many_flops = (
             layers * sizes.layer_flops(len(rows), (rows.start + rows.stop) / 2) for rows, _ in (few, many)
@@ -92,7 +92,7 @@ class Compute(NamedTuple):
         return cls(rate, max(0.0, few[1] - few_flops / rate) / layers)
 
 
-class Host(NamedTuple):
+class HostOverhead(NamedTuple):
     """The Python overhead on the host, which a faster GPU does not reduce."""
 
     layer_s: float = 0.0
@@ -103,11 +103,11 @@ class Host(NamedTuple):
     """Tokenising, finding and checking one token of the prompt. The device waits for this too."""
 
 
-HOST_FLOOR = Host(layer_s=2.4e-4, select_s=1e-2, token_s=2.1e-6)
+GPU_HOST_OVERHEAD = HostOverhead(layer_s=2.4e-4, select_s=1e-2, token_s=2.1e-6)
 """Measured from the phases of `qcfuse bench ttft` on an H100 with a Xeon, with CUDA graphs."""
 
 
-class Work(NamedTuple):
+class PrefillSize(NamedTuple):
     """The size of one prefill, in tokens."""
 
     start: int
@@ -126,14 +126,14 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Costs:
+class CostModel:
     """Predicts the time of each phase of a prefill, in seconds."""
 
-    sizes: Sizes
-    compute: Compute
-    host: Host = field(default_factory=Host)
+    sizes: ModelSizes
+    compute: ComputeRates
+    host: HostOverhead = field(default_factory=HostOverhead)
 
-    def full(self, work: Work) -> float:
+    def full(self, work: PrefillSize) -> float:
         return self.ordinary([range(work.start, work.end)])
 
     def ordinary(self, windows: Sequence[range]) -> float:
@@ -141,11 +141,11 @@ class Costs:
         rows = sum(map(len, windows))
         return self._whole_pass(rows, sum(len(w) * (w.start + w.stop) / 2 for w in windows) / rows)
 
-    def probe(self, work: Work) -> float:
+    def probe(self, work: PrefillSize) -> float:
         keys = work.start + work.loaded * _ANCHOR_SHARE
         return self._layers(work.probe_depth, work.question, keys) + self.host.select_s if work.ratio else 0.0
 
-    def recompute(self, work: Work) -> float:
+    def recompute(self, work: PrefillSize) -> float:
         rows = work.rows
         # The question attends to every key. Other rows cost as much as the last row of their kernel block.
         spread = (work.end - work.start) * (rows + work.question + BLOCK_ROWS) / 2 / rows
@@ -161,7 +161,7 @@ class Costs:
         first_s = read_s * min(STAGES_AHEAD + 0.5, depth) / depth
         return max(max(probe_s, first_s) + recompute_s, read_s + (read_s + recompute_s) / depth)
 
-    def of_host(self, work: Work) -> float:
+    def host_time(self, work: PrefillSize) -> float:
         """The host's part of a fused request's time, starting from its text."""
         layers = self.sizes.kv_spec.layers + work.probe_depth * bool(work.ratio)
         return (

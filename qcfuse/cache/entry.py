@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from qcfuse.cache.transfer import host_bytes
+from qcfuse.cache.transfer import allocate_host_buffer
 from qcfuse.fusion.interface import KV, Anchors, KVSpec
 from qcfuse.store.kv_files import BY_LAYER, DISK, SHARED, Blob, TensorFile, checksum, layer_checksums
 
@@ -145,7 +145,7 @@ class StoredEntry(TensorFile):
     def load(self, device: torch.device) -> MemoryEntry:
         """Read the whole entry into host memory that `device` can copy from."""
         spec, kv_spec = self.spec, self.spec.kv_spec
-        data = host_bytes(spec.tokens * kv_spec.token_bytes, device)
+        data = allocate_host_buffer(spec.tokens * kv_spec.token_bytes, device)
         for layer, halves in enumerate(data.reshape(2, kv_spec.layers, -1).swapaxes(0, 1)):
             self.read(layer, [half.data for half in halves])
         shape = (2, kv_spec.layers, spec.tokens, kv_spec.kv_heads, kv_spec.head_size)

@@ -16,12 +16,12 @@ from cachetools import FIFOCache, LRUCache
 from rich.filesize import decimal
 
 from qcfuse.cache.entry import Entry, EntrySpec, MemoryEntry, StoredEntry
-from qcfuse.cache.tiers import Tiers
-from qcfuse.cache.transfer import HostBuffers, ReaderPool, Uploader, device_threads
+from qcfuse.cache.tiers import MemoryTiers
+from qcfuse.cache.transfer import HostBuffers, ReaderPool, Uploader, device_thread_pool
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
 from qcfuse.fusion.interface import KV, Anchors
-from qcfuse.store.kv_files import Backend, DamagedEntry, DiskBackend, passage_id_in
+from qcfuse.store.kv_files import Backend, CorruptEntry, DiskBackend, passage_id_of_entry
 from qcfuse.utils.terminal import notice
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _REMEMBERED_MISSES = 300
 _MAX_UNWRITTEN_BYTES = 4 * 10**9
 
 
-class Budgets(NamedTuple):
+class MemoryBudgets(NamedTuple):
     """The bytes that one rank may use for its device tier, its CPU tier and its anchors."""
 
     device: int
@@ -59,7 +59,7 @@ def free_memory(device: torch.device) -> tuple[int, int]:
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0), host
 
 
-def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: int = 1) -> Budgets:
+def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: int = 1) -> MemoryBudgets:
     """Resolve the settings to budgets, and size those that are automatic from the free memory.
 
     Without a GPU, automatic tiers stay off, since the page cache is about as fast as they would be.
@@ -85,10 +85,10 @@ def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: 
     )
     if free_device and 0 in (settings.device_budget, settings.cpu_budget):
         description += " A GPU needs the tiers to win: set their budgets to auto."
-    return Budgets(device, cpu, anchors, description)
+    return MemoryBudgets(device, cpu, anchors, description)
 
 
-def first_that_fits(sizes: Sequence[int], budget: int, progress: bool) -> int:
+def first_within_budget(sizes: Sequence[int], budget: int, progress: bool) -> int:
     """The index of the first entry to encode, such that it and all later ones fit in `budget`.
 
     Encoding the earlier ones would be wasted, since the later ones would evict them.
@@ -107,7 +107,7 @@ def first_that_fits(sizes: Sequence[int], budget: int, progress: bool) -> int:
     return first
 
 
-class Admission:
+class AdmissionFilter:
     """Thread-safe admission control. On a full disk, most passages would be evicted before any reuse."""
 
     def __init__(self) -> None:
@@ -133,11 +133,11 @@ class KVCache:
     waits for that work only if it asks a future for its result.
     """
 
-    def __init__(self, backend: Backend, budgets: Budgets, eviction: str, device: torch.device) -> None:
+    def __init__(self, backend: Backend, budgets: MemoryBudgets, eviction: str, device: torch.device) -> None:
         self._backend, self.budgets, self.device = backend, budgets, device
-        self.tiers = Tiers(device, budgets.device, budgets.cpu, eviction) or None
+        self.tiers = MemoryTiers(device, budgets.device, budgets.cpu, eviction) or None
         self.readers, self.buffers = ReaderPool(device), HostBuffers(device)
-        self._writer = device_threads(1, "keep", device)
+        self._writer = device_thread_pool(1, "keep", device)
         self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
         self._unwritten: dict[str, MemoryEntry] = {}
         self._used: dict[str, None] = {}  # This and the next two are ordered sets.
@@ -145,11 +145,11 @@ class KVCache:
         self._to_promote: dict[EntrySpec, None] = {}
         self._open_entries: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.Lock()
-        self._admission, self._room = Admission(), backend.room()
+        self._admission, self._room = AdmissionFilter(), backend.room()
 
     @classmethod
     def on_disk(
-        cls, folder: Path, settings: Settings, device: torch.device, budgets: Budgets | None = None
+        cls, folder: Path, settings: Settings, device: torch.device, budgets: MemoryBudgets | None = None
     ) -> "KVCache":
         """A cache in `folder`, with the shared store behind it if the settings name one."""
         budgets = budgets or choose_budgets(settings, *free_memory(device))
@@ -171,9 +171,9 @@ class KVCache:
     def anchor_bytes(self) -> int:
         return int(self._anchors.currsize)
 
-    def hold(self, spec: EntrySpec) -> MemoryEntry | None:
+    def pin(self, spec: EntrySpec) -> MemoryEntry | None:
         """Look the entry up in the memory tiers, and pin it there for as long as the result lives."""
-        return self.tiers.hold(spec.name) if self.tiers else None
+        return self.tiers.pin(spec.name) if self.tiers else None
 
     def open(self, spec: EntrySpec) -> Entry | None:
         """Look the entry up in pending writes and the backend, or return None. Checks only its header."""
@@ -183,7 +183,7 @@ class KVCache:
             return None
         try:
             entry = StoredEntry(spec, blob)
-        except DamagedEntry as damage:
+        except CorruptEntry as damage:
             self.discard(damage)
             return None
         with self._lock:
@@ -211,7 +211,7 @@ class KVCache:
         kv = cached.kv
         return cached if len(kv.keys) == depth else Anchors(cached.rows, KV(*(half[:depth] for half in kv)))
 
-    def keep_anchors(self, name: str, anchors: Anchors) -> Anchors:
+    def cache_anchors(self, name: str, anchors: Anchors) -> Anchors:
         """Cache anchors on the device. A view of a larger tensor is copied, so as not to keep that."""
         whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
         held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
@@ -234,7 +234,7 @@ class KVCache:
             self._unwritten.update({entry.spec.name: entry for entry in entries})
         return self.later(partial(self._write, entries))
 
-    def discard(self, damage: DamagedEntry) -> None:
+    def discard(self, damage: CorruptEntry) -> None:
         if damage.place is None:
             log.warning("KV entry %s could not be read (%s); recomputing it.", damage.name, damage)
             return
@@ -280,8 +280,10 @@ class KVCache:
         self._backend.remove(stored := self._backend.names(passage_ids))
         self._room = self._backend.room()
         if passage_ids is None:
-            passage_ids = set(map(passage_id_in, [*anchored, *(self.tiers.names() if self.tiers else ())]))
-        self._drop_anchors(name for name in anchored if passage_id_in(name) in passage_ids)
+            passage_ids = set(
+                map(passage_id_of_entry, [*anchored, *(self.tiers.names() if self.tiers else ())])
+            )
+        self._drop_anchors(name for name in anchored if passage_id_of_entry(name) in passage_ids)
         return len({*stored, *(self.tiers.forget(passage_ids) if self.tiers else ())})
 
     def _promote_hits(self) -> None:
@@ -297,7 +299,7 @@ class KVCache:
                     and (blob := self._backend.open(spec.name))
                 ):
                     self.tiers.admit(StoredEntry(spec, blob))
-            except DamagedEntry as damage:
+            except CorruptEntry as damage:
                 self.discard(damage)
             except (OSError, RuntimeError) as error:
                 log.warning("KV entry %s did not move to a memory tier: %s", spec.name, error)

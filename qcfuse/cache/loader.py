@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qcfuse.cache.entry import Entry, MemoryEntry, StoredEntry
 from qcfuse.cache.kv_cache import KVCache
-from qcfuse.cache.transfer import THREADS, Bytes, IODeadline, PendingUpload, when_all
+from qcfuse.cache.transfer import READER_THREADS, Bytes, IODeadline, PendingUpload, when_all
 from qcfuse.fusion.interface import KV, CachedSpan
 from qcfuse.store.kv_files import DISK
 from qcfuse.utils.trace import Trace
@@ -93,7 +93,7 @@ class KVLoader:
             self.read_ahead()  # Queue the first layers behind the anchors, before waiting for those.
         for entry, read in reads.items():
             if anchors := self.io_deadline.wait(read):
-                held[entry] = cache.keep_anchors(entry.spec.name, anchors)
+                held[entry] = cache.cache_anchors(entry.spec.name, anchors)
         self._anchors = held  # A GPU may still be reading them when the cache evicts them.
         rows, pieces, tokens_before = [], [], 0
         for entry, span, _ in self.spans:
@@ -132,14 +132,14 @@ class KVLoader:
         read = self._take(layers := range(layer, layer + 1))
         return _DeferredRead(lambda: [KV(*piece) for piece in self._finish(read, layers, 2, stacked=False)])
 
-    def stage(self, layer: int) -> tuple[range, list[KV]]:
+    def load_stage(self, layer: int) -> tuple[range, list[KV]]:
         layers = self._stages[layer // len(self._stages[0])]
         return layers, [KV(*piece) for piece in self._finish(self._take(layers), layers, 2, stacked=True)]
 
     def read_ahead(self) -> None:
         self._prefetch_from(0)
 
-    def touching(self, window: range) -> "KVLoader":
+    def restricted_to(self, window: range) -> "KVLoader":
         spans = [part for span in self.spans if (part := span.within(window)).rows]
         if spans == self.spans:
             return self
@@ -196,7 +196,7 @@ class KVLoader:
     def _thread_shares(self) -> list[tuple[str, list[int], int]]:
         """Split the files among reader threads. Each gets a place, file indices and a token count."""
         shares = []
-        for place, threads in THREADS.items():
+        for place, threads in READER_THREADS.items():
             files = [index for index, entry in enumerate(self._files) if entry.place == place]
             size = sum(self._files[index].spec.layer_bytes for index in files)
             count = min(len(files), threads, max(1, size // _MIN_SHARE_BYTES))

@@ -20,7 +20,7 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from qcfuse.cache.transfer import THREADS
+from qcfuse.cache.transfer import READER_THREADS
 from qcfuse.errors import RequestError
 from qcfuse.store.kv_files import SHARED
 from qcfuse.store.shared.connection import PREFIX, Unavailable
@@ -52,7 +52,7 @@ class Mooncake:
             raise RequestError("Mooncake's URL must be like mooncake://HOST:PORT, with its master's address.")
         self._master = master[1], int(master[2])
         self._settings = _DEFAULTS | host | dict(parse_qsl(parts.query), master_server_addr=parts.netloc)
-        self._threads = ThreadPoolExecutor(THREADS[SHARED], "qcfuse-mooncake")
+        self._threads = ThreadPoolExecutor(READER_THREADS[SHARED], "qcfuse-mooncake")
         self._per_thread = threading.local()
         self._new_client, self._paused_until = MooncakeDistributedStore, 0.0
         self._client = self._threads.submit(self._connect)

@@ -15,12 +15,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.cache.costs import HOST_FLOOR, Compute, Costs, Host, Sizes, Work
+from qcfuse.cache.costs import (
+    GPU_HOST_OVERHEAD,
+    ComputeRates,
+    CostModel,
+    HostOverhead,
+    ModelSizes,
+    PrefillSize,
+)
 from qcfuse.cache.loader import PlacedEntry
-from qcfuse.cache.transfer import THREADS, ReaderPool, host_bytes
+from qcfuse.cache.transfer import READER_THREADS, ReaderPool, allocate_host_buffer
 from qcfuse.fusion.attention import Repositioner, attention, quant_scales_of
-from qcfuse.fusion.correction import describe
-from qcfuse.fusion.interface import KV, Model, wait_for
+from qcfuse.fusion.correction import token_features
+from qcfuse.fusion.interface import KV, Model, synchronize_stream
 from qcfuse.types import Plan
 from qcfuse_kernels import RowLayout, Shift, place, uses_triton
 
@@ -48,7 +55,7 @@ _MIN_GAIN = 0.05
 _MIN_TIMED_ROWS = 64
 
 
-def layers_to_time(sizes: Sizes, device: torch.device) -> int:
+def layers_to_time(sizes: ModelSizes, device: torch.device) -> int:
     """How many layers to time: enough that their weights do not fit in the processor's cache."""
     enough = -(-_WEIGHT_BYTES // (sizes.layer_weights * sizes.kv_spec.dtype.itemsize))
     return min(sizes.kv_spec.layers, max(enough, _MIN_LAYERS[device.type]))
@@ -59,7 +66,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(_REPEATS):
         started = perf_counter()
         work()
-        wait_for(device)
+        synchronize_stream(device)
         times.append(perf_counter() - started)
     return min(times)
 
@@ -94,13 +101,13 @@ def compile_kernels(model: Model, kv_dtype: torch.dtype) -> None:
     """Compile all that a request may need: each kind of attention, and placing with or without a shift."""
     dummy, kv_spec = _DummyPrefill(model, kv_dtype, _FEW_ROWS), model.kv_spec
     dummy.run(_FEW_ROWS, kv_spec.layers)
-    features = describe(*[torch.arange(_FEW_ROWS, device=model.device)] * 3).to(kv_spec.dtype)
+    features = token_features(*[torch.arange(_FEW_ROWS, device=model.device)] * 3).to(kv_spec.dtype)
     dummy.place(Shift(features, *replace(kv_spec, layers=1).empty(features.shape[1], model.device)))
     dummy.place()
 
 
 @torch.inference_mode()
-def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
+def measure_compute(model: Model, sizes: ModelSizes, most_rows: int) -> ComputeRates:
     """Time the first layers on few rows and on many. Every rank must call it, and gets the same result."""
     device, layers = model.device, layers_to_time(sizes, model.device)
     many = max(2 * _FEW_ROWS, min(_MANY_ROWS[device.type], most_rows))
@@ -108,13 +115,13 @@ def measure_compute(model: Model, sizes: Sizes, most_rows: int) -> Compute:
     works = partial(dummy.run, _FEW_ROWS, layers), partial(dummy.run, many, layers), dummy.place
     seconds = torch.tensor([_best_seconds(work, device) for work in works], dtype=torch.float64)
     few_s, many_s, place_s = model.mean_over_ranks(seconds).tolist()
-    compute = Compute.between(sizes, layers, (range(_FEW_ROWS), few_s), (range(many), many_s))
+    compute = ComputeRates.between(sizes, layers, (range(_FEW_ROWS), few_s), (range(many), many_s))
     return compute._replace(place_s=place_s / many)
 
 
 def measure_copy(device: torch.device) -> float:
     """Measure the bytes a second that can be copied from CPU memory to `device`."""
-    source = torch.from_numpy(host_bytes(_COPY_BYTES, device)).fill_(1)
+    source = torch.from_numpy(allocate_host_buffer(_COPY_BYTES, device)).fill_(1)
     target = torch.empty_like(source, device=device)
     return _COPY_BYTES / _best_seconds(lambda: target.copy_(source), device)
 
@@ -154,14 +161,14 @@ class CostHistory:
         }
         self._choices = 0
 
-    def belief(self, fused: bool, rows: int) -> CostEstimate:
+    def cost_estimate(self, fused: bool, rows: int) -> CostEstimate:
         """The correction for this size of prompt, or else for the nearest size that has been timed."""
         records, size = self._records[fused], _size_class(rows)
         known = [(abs(other - size), timed.factor) for other, timed in list(records.items()) if timed.factor]
         return CostEstimate(min(known)[1] if known else 1.0, records[size].just_timed, bool(known))
 
     def learn(self, fused: bool, rows: int, factor: float) -> None:
-        record, before = self._records[fused][_size_class(rows)], self.belief(fused, rows).factor
+        record, before = self._records[fused][_size_class(rows)], self.cost_estimate(fused, rows).factor
         error = min(max(factor / before, 1 / _MAX_ERROR), _MAX_ERROR)
         record.factor = factor if record.untimed >= _STALE_AFTER else before * error**_LEARNING_RATE
         record.just_timed, record.untimed = True, 0
@@ -197,16 +204,16 @@ class Decision(NamedTuple):
 class Planner:
     """Chooses the fastest plan for each request, from timings of the compute and of recent reads."""
 
-    def __init__(self, model: Model, sizes: Sizes, window: int, readers: ReaderPool) -> None:
+    def __init__(self, model: Model, sizes: ModelSizes, window: int, readers: ReaderPool) -> None:
         self._model, self._sizes, self._window, self._readers = model, sizes, window, readers
         self.enabled = os.environ.get("QCFUSE_PLANNER") != "off"
         """If False, all cached KV is loaded, so that an answer does not depend on any timing."""
-        self.experience = CostHistory()
+        self.cost_history = CostHistory()
 
     @cached_property
-    def costs(self) -> Costs:
-        host = Host() if self._model.device.type == "cpu" else HOST_FLOOR
-        return Costs(self._sizes, measure_compute(self._model, self._sizes, self._window), host)
+    def costs(self) -> CostModel:
+        host = HostOverhead() if self._model.device.type == "cpu" else GPU_HOST_OVERHEAD
+        return CostModel(self._sizes, measure_compute(self._model, self._sizes, self._window), host)
 
     @cached_property
     def _copy_rate(self) -> float:
@@ -218,11 +225,14 @@ class Planner:
             compile_kernels(self._model, self._sizes.kv_dtype)
         assert self.costs and self._copy_rate
 
-    def decide(self, spans: Sequence[PlacedEntry], work: Work) -> Decision:
+    def decide(self, spans: Sequence[PlacedEntry], work: PrefillSize) -> Decision:
         """Choose the spans to load, ignoring `work.loaded`. Every rank must call it, and all agree."""
         costs, window = self.costs, range(work.start, work.end)
         uses = Counter(span.entry for span in spans)  # An entry is read once for all its spans.
-        local = [*self.experience.belief(False, len(window)), *self.experience.belief(True, len(window))]
+        local = [
+            *self.cost_history.cost_estimate(False, len(window)),
+            *self.cost_history.cost_estimate(True, len(window)),
+        ]
         local += [self._read_s(span.within(window)) / uses[span.entry] for span in spans]
         means = self._model.mean_over_ranks(torch.tensor(local, dtype=torch.float64)).tolist()
         full, fused, reads = CostEstimate(*means[:3]), CostEstimate(*means[3:6]), means[6:]
@@ -236,12 +246,12 @@ class Planner:
         loading = f"loading all {len(spans)} cached passages would take {1000 * sum(reads):,.0f} ms"
         if cautious_s < full_s:
             reason = f"{loading}, which is no bottleneck"
-            if self.experience.gets_trial(False, len(window), full, full_s / cautious_s):
+            if self.cost_history.gets_trial(False, len(window), full, full_s / cautious_s):
                 computed = len(spans)
                 reason = "the planner is timing an ordinary prefill, as it does now and then"
             elif computed:
                 reason = f"{loading}, so the compute that would wait for them takes {computed}"
-        elif self._might_win(ranked, work, full.factor) and self.experience.gets_trial(
+        elif self._might_win(ranked, work, full.factor) and self.cost_history.gets_trial(
             True, len(window), fused, cautious_s / full_s
         ):
             reason = f"the planner is timing fusion again, which seemed to lose: {times}"
@@ -253,19 +263,19 @@ class Planner:
 
     def observe(self, decision: Decision, compute_s: float) -> None:
         """Learn from the time that a fused request's passes took, not counting waits for the disk."""
-        self.experience.learn(True, decision.rows, max(compute_s, 1e-6) / decision.compute_s)
+        self.cost_history.learn(True, decision.rows, max(compute_s, 1e-6) / decision.compute_s)
 
-    def observe_ordinary(self, windows: Sequence[range], seconds: float) -> None:
+    def observe_full_prefill(self, windows: Sequence[range], seconds: float) -> None:
         """Learn from a full prefill by the engine, which computed one window for each request."""
         if "costs" in vars(self) and (rows := sum(map(len, windows))) >= _MIN_TIMED_ROWS:
-            self.experience.learn(False, rows, seconds / self.costs.ordinary(windows))
+            self.cost_history.learn(False, rows, seconds / self.costs.ordinary(windows))
 
-    def _might_win(self, spans: Sequence[tuple[int, float]], work: Work, full_factor: float) -> bool:
+    def _might_win(self, spans: Sequence[tuple[int, float]], work: PrefillSize, full_factor: float) -> bool:
         """Whether fusion could win if its passes proved fast. A short prompt or slow disk rules it out."""
         return self._best_split(spans, work, min(1, full_factor))[0] < full_factor * self.costs.full(work)
 
     def _best_split(
-        self, spans: Sequence[tuple[int, float]], work: Work, factor: float
+        self, spans: Sequence[tuple[int, float]], work: PrefillSize, factor: float
     ) -> tuple[float, float, int, float]:
         """Find how many of the first `spans`, each given as (tokens, read seconds), are best computed.
 
@@ -290,6 +300,6 @@ class Planner:
         spec, place = span.entry.spec, span.entry.place
         if place == "device" or not span.rows:
             return 0.0
-        rate = self._readers.rate(place) if place in THREADS else None
+        rate = self._readers.rate(place) if place in READER_THREADS else None
         size = spec.tokens * spec.kv_spec.token_bytes + spec.kv_spec.summary_bytes
         return size / min(rate or math.inf, self._copy_rate)

@@ -18,13 +18,13 @@ import redis
 
 from qcfuse.cache.transfer import MIN_SHARED_RATE, ReaderPool
 from qcfuse.errors import StoreError
-from qcfuse.store.kv_files import SHARED, Blob, DamagedEntry, DiskBackend, TensorFile
-from qcfuse.store.shared.connection import KV, PREFIX, Connection, Unavailable, entries_of, split_url
+from qcfuse.store.kv_files import SHARED, Blob, CorruptEntry, DiskBackend, TensorFile
+from qcfuse.store.shared.connection import KV_PREFIX, PREFIX, Connection, Unavailable, entries_of, split_url
 
 log = logging.getLogger(__name__)
 
 
-LONGEST_STRING = 10**6
+MAX_STRING_BYTES = 10**6
 """Redis's limit on a string cannot be set lower than this."""
 PART_BYTES = (64 << 10) - 64
 """With its header, a part fills one block of Redis's allocator. The first part holds the file's header."""
@@ -40,26 +40,26 @@ _TICKET = b"mooncake"
 Fetch = Callable[[int, int], bytes | memoryview]
 
 
-class Value(NamedTuple):
+class ValueInfo(NamedTuple):
     size: int
     head: bytes
     in_parts: bool
 
 
-def look_up_value(client: Any, key: str) -> Value | None:
+def look_up_value(client: Any, key: str) -> ValueInfo | None:
     """Get a key's size and first bytes. It asks as for a string and a list, and Redis refuses one."""
     asked = client.pipeline(False).strlen(key).getrange(key, 0, PART_BYTES - 1).lrange(key, 0, 1)
     size, head, parts = asked.execute(raise_on_error=False)
     if size == 0 or parts == []:
         return None
     if isinstance(size, int) and isinstance(head, bytes):
-        return Value(size, head, False)
+        return ValueInfo(size, head, False)
     if isinstance(parts, list) and len(parts) == 2:
-        return Value(int.from_bytes(parts[0][:8], "big"), parts[1], True)
-    return Value(0, b"", False)  # The value is corrupt, which reading it will report.
+        return ValueInfo(int.from_bytes(parts[0][:8], "big"), parts[1], True)
+    return ValueInfo(0, b"", False)  # The value is corrupt, which reading it will report.
 
 
-def fetch_value(client: Any, key: str, value: Value, start: int, end: int) -> bytes | memoryview:
+def fetch_value(client: Any, key: str, value: ValueInfo, start: int, end: int) -> bytes | memoryview:
     if not value.in_parts:
         return client.getrange(key, start, end - 1)
     first, stop, parts = start // PART_BYTES, -(-end // PART_BYTES), list[bytes]()
@@ -72,7 +72,7 @@ def fetch_value(client: Any, key: str, value: Value, start: int, end: int) -> by
 
 def store_value(client: Any, key: str, pieces: Sequence[bytes | memoryview], ttl: int) -> None:
     """Store the value atomically, unless the key exists already."""
-    if (size := sum(map(len, pieces))) <= LONGEST_STRING:
+    if (size := sum(map(len, pieces))) <= MAX_STRING_BYTES:
         client.set(key, b"".join(pieces), ex=ttl, nx=True)
         return
     if client.exists(key):
@@ -128,7 +128,7 @@ class _RemoteBlob:
         data = self.fetch(offset, end)
         self._time_left_s -= monotonic() - started
         if self._time_left_s < 0:
-            self._connection.give_up("it delivers KV too slowly")
+            self._connection.mark_down("it delivers KV too slowly")
         return _fill(into, data)
 
     def fetch(self, start: int, end: int) -> bytes | memoryview:
@@ -159,7 +159,7 @@ class SharedBackend:
         if blob := self._local.open(name):
             return blob
         with suppress(Unavailable):
-            return self._remote(KV + name)
+            return self._remote(KV_PREFIX + name)
         return None
 
     def write(self, contents: Mapping[str, Sequence[memoryview]], in_use: Container[str]) -> None:
@@ -181,7 +181,7 @@ class SharedBackend:
         def keep(client: Any) -> list[bool]:
             pipeline = client.pipeline(False)
             for name in names:
-                pipeline.expire(KV + name, self._ttl)
+                pipeline.expire(KV_PREFIX + name, self._ttl)
             return pipeline.execute()
 
         with suppress(Unavailable):
@@ -212,7 +212,7 @@ class SharedBackend:
     def time_reads(self, readers: ReaderPool) -> None:
         """Read a little of any entry, so that no request has to find out how fast the shared store is."""
         with suppress(Unavailable):
-            key = self._connection.run(lambda client: next(client.scan_iter(f"{KV}*", 1000), None))
+            key = self._connection.run(lambda client: next(client.scan_iter(f"{KV_PREFIX}*", 1000), None))
             if key and (remote := self._remote(key.decode(errors="replace"))):
                 size = min(remote.size, _TIMED_BYTES)
                 readers.read(SHARED, size, partial(remote.fetch, 0, size)).result()
@@ -220,7 +220,7 @@ class SharedBackend:
     def _delete(self, names: Collection[str]) -> None:
         if names:
             with suppress(Unavailable):
-                self._connection.run(lambda client: client.delete(*(KV + name for name in names)))
+                self._connection.run(lambda client: client.delete(*(KV_PREFIX + name for name in names)))
 
     def _remote(self, key: str) -> _RemoteBlob | None:
         def fetch(start: int, end: int) -> bytes | memoryview:
@@ -243,21 +243,21 @@ class SharedBackend:
     def _upload(self, name: str, parts: Sequence[memoryview]) -> None:
         def work(client: Any) -> None:
             try:
-                store_value(client, KV + name, value, self._ttl)
+                store_value(client, KV_PREFIX + name, value, self._ttl)
             except redis.ResponseError as refusal:  # Only uploads pause. Reads go on.
                 self._full_until = monotonic() + _PAUSE_WHEN_FULL_S
                 log.warning("The shared store takes no new KV: %s", refusal)
 
         if monotonic() > self._full_until:
             value = [memoryview(_TICKET + self._mooncake.put(parts))] if self._mooncake else parts
-            self._connection.run(work, bulky=True)
+            self._connection.run(work, long_timeout=True)
 
     def _download(self, name: str) -> None:
-        if self._local.files.ledger.writable and (remote := self._remote(KV + name)):
+        if self._local.files.ledger.writable and (remote := self._remote(KV_PREFIX + name)):
             try:
                 TensorFile(name, whole := remote.whole()).verify()
                 self._local.write({name: [memoryview(whole.head)]}, ())
-            except DamagedEntry as damage:
+            except CorruptEntry as damage:
                 log.warning("KV entry %s is damaged in the shared store (%s); removing it.", name, damage)
                 self._delete([name])
             except StoreError as error:

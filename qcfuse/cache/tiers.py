@@ -12,9 +12,9 @@ import torch
 from qcfuse.cache.entry import EntrySpec, MemoryEntry, StoredEntry
 from qcfuse.cache.eviction import make_policy
 from qcfuse.cache.eviction.policy import BudgetedCache, Visit
-from qcfuse.cache.transfer import host_bytes
+from qcfuse.cache.transfer import allocate_host_buffer
 from qcfuse.fusion.interface import KV
-from qcfuse.store.kv_files import passage_id_in
+from qcfuse.store.kv_files import passage_id_of_entry
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _Resident:
     """One copy of the entry object for each request that uses it. While any lives, it is pinned."""
 
 
-class Tiers:
+class MemoryTiers:
     """The CPU and device tiers. An entry is in one at most: a hit promotes it, and eviction demotes it.
 
     Only one thread at a time may move entries. It copies outside the lock, so that no request waits for it.
@@ -51,7 +51,7 @@ class Tiers:
         with self._lock:
             return [name for tier in self._tiers.values() for name in tier]
 
-    def hold(self, name: str) -> MemoryEntry | None:
+    def pin(self, name: str) -> MemoryEntry | None:
         with self._lock:
             for level, tier in self._tiers.items():
                 if resident := tier.peek(name):
@@ -83,7 +83,10 @@ class Tiers:
     def forget(self, passage_ids: Collection[str]) -> list[str]:
         with self._lock:
             gone = [
-                (tier, n) for tier in self._tiers.values() for n in tier if passage_id_in(n) in passage_ids
+                (tier, n)
+                for tier in self._tiers.values()
+                for n in tier
+                if passage_id_of_entry(n) in passage_ids
             ]
             return [name for tier, name in gone if tier.pop(name)]
 
@@ -108,6 +111,6 @@ class Tiers:
             return KV(*(half.to(self._device) for half in kv))
         if not kv.keys.is_cuda:
             return kv
-        pinned = torch.from_numpy(host_bytes(2 * kv.keys.nbytes, self._device)).view(kv.keys.dtype)
+        pinned = torch.from_numpy(allocate_host_buffer(2 * kv.keys.nbytes, self._device)).view(kv.keys.dtype)
         targets = pinned.view(2, *kv.keys.shape)
         return KV(*(target.copy_(half) for target, half in zip(targets, kv, strict=True)))

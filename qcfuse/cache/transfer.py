@@ -24,7 +24,7 @@ T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 
 # An SSD needs many reads at once. The page cache needs only a thread for each core.
-THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1), SHARED: 8}
+READER_THREADS = {DISK: 16, PAGE_CACHE: min(8, os.cpu_count() or 1), SHARED: 8}
 MIN_SHARED_RATE = 5e6
 """In bytes a second. A shared store that is slower than this is treated as unavailable."""
 _OVERSLEPT_S = 0.002
@@ -32,7 +32,7 @@ _BUFFER_STEP_BYTES = 2 << 20
 _MAX_FREE_BUFFERS = 8
 
 
-def device_threads(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
+def device_thread_pool(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
     """A thread pool bound to `device`. An unbound thread would make a CUDA context on the first GPU."""
     choose = None if device.index is None else lambda: torch.cuda.set_device(device)
     return ThreadPoolExecutor(count, f"qcfuse-{name}", choose)
@@ -68,15 +68,17 @@ class ReaderPool:
     """The threads that read KV. The disk, page cache and shared store each have a pool and a rate."""
 
     def __init__(self, device: torch.device) -> None:
-        self.threads = {place: device_threads(count, place, device) for place, count in THREADS.items()}
+        self.threads = {
+            place: device_thread_pool(count, place, device) for place, count in READER_THREADS.items()
+        }
         self.bytes_read = 0
         self.cap: float | None = None
         """A limit in bytes a second, with which benchmarks imitate a slower disk."""
         self._lock = threading.Lock()
         self._running: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
-        self._busy_s = dict.fromkeys(THREADS, 0.0)
-        self._counted_to = dict.fromkeys(THREADS, 0.0)
+        self._busy_s = dict.fromkeys(READER_THREADS, 0.0)
+        self._counted_to = dict.fromkeys(READER_THREADS, 0.0)
         self._rates: dict[str, float] = {}
         self._free_at = 0.0
 
@@ -162,7 +164,7 @@ class IODeadline:
         return None
 
 
-def host_bytes(size: int, device: torch.device) -> Bytes:
+def allocate_host_buffer(size: int, device: torch.device) -> Bytes:
     """Allocate host memory, which is pinned if `device` is a GPU.
 
     Torch's pinned memory comes in powers of 2, and is never given back. This has exactly the size that is
@@ -193,7 +195,7 @@ class HostBuffers:
             while len(block) < size:  # The latest is the likeliest to be in the processor's cache.
                 block = self._free.pop()
         except IndexError:  # Allocate extra, so that a slightly longer prompt needs no new buffer.
-            block = host_bytes(
+            block = allocate_host_buffer(
                 -(-(size + size // 4) // _BUFFER_STEP_BYTES) * _BUFFER_STEP_BYTES, self._device
             )
         lent = np.frombuffer(block.data, np.uint8, size)

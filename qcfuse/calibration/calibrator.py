@@ -12,19 +12,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from qcfuse.calibration.data import contexts, make_up, pooled
-from qcfuse.calibration.fit import LOOKING, fit
+from qcfuse.calibration.data import contexts, make_up_example, pool_passages
+from qcfuse.calibration.fit import CALIBRATION_METHOD, fit
 from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
 from qcfuse.engines.base import Engine
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.example import Example
 from qcfuse.fusion.attention import attention
-from qcfuse.fusion.correction import file_name, fitted_for, serialise
+from qcfuse.fusion.correction import correction_file_name, correction_identity, serialise
 from qcfuse.fusion.interface import KV
 from qcfuse.fusion.method_api import Selector
 from qcfuse.fusion.probe import attention_received
-from qcfuse.fusion.select import Scored
-from qcfuse.model_profile import Fitted, ModelProfile
+from qcfuse.fusion.select import ScoredPrompt
+from qcfuse.model_profile import FittedCorrection, ModelProfile
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.request import Request
 from qcfuse.store.folder import StoreFolder
@@ -50,7 +50,7 @@ _ORDERS = 3
 _UNCORRECTED = f"{DEFAULT_METHOD}:corrected=false"
 _MIN_GAIN = 0.05
 
-Line = dict[str, Any]
+MethodResults = dict[str, Any]
 """One method's figures over the questions, as `qcfuse eval` reports them."""
 
 
@@ -65,11 +65,11 @@ class Evaluator(Protocol):
 
     def compare(
         self, profile: ModelProfile, examples: Sequence[Example], methods: Sequence[tuple[str, float]]
-    ) -> list[Line]:
+    ) -> list[MethodResults]:
         """Evaluate the examples. Returns full prefill's line, and then each method's at its ratio."""
 
 
-def _answer_attention(scored: Scored, answer: Sequence[int]) -> Tensor:
+def _answer_attention(scored: ScoredPrompt, answer: Sequence[int]) -> Tensor:
     """[tokens]: a full prefill's attention while it gives `answer`, over the upper half of the layers.
 
     The lower half is left out because it attends mostly to attention sinks, whatever the question.
@@ -119,14 +119,14 @@ class Calibrator:
     folder: StoreFolder
     evaluator: Evaluator
     profile: ModelProfile
-    corrections: dict[str, Fitted] = field(default_factory=dict)
-    """The candidates for `keep_the_best`, by label."""
+    corrections: dict[str, FittedCorrection] = field(default_factory=dict)
+    """The candidates for `keep_best_correction`, by label."""
 
     def questions(self, passages: Sequence[Source], count: int) -> list[Example]:
         """Make up `count` questions about the passages, to check settings on."""
         rng, shared = random.Random(0), self._contexts(passages, _CHECKED_TOKENS, ceil(count / _ORDERS))
         orders = [rng.sample(context, len(context)) for context in islice(cycle(shared), count)]
-        return [make_up(order, rng, short=True) for order in orders]
+        return [make_up_example(order, rng, short=True) for order in orders]
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
         """Make the start of full prefill's answer the reference. A made-up answer would score almost 0."""
@@ -135,7 +135,8 @@ class Calibrator:
 
     def profile_layers(self, examples: Sequence[Example]) -> list[float]:
         requests = [
-            self.evaluator.request(self.profile, example, LOOKING, short=False) for example in examples
+            self.evaluator.request(self.profile, example, CALIBRATION_METHOD, short=False)
+            for example in examples
         ]
         return layer_shares(self.engine, requests)
 
@@ -150,23 +151,26 @@ class Calibrator:
 
     def fit(self, passages: Sequence[Source], prompts: int, real: Sequence[Example] = ()) -> None:
         """Fit and write a correction, on `prompts` contexts with made-up questions and on `real` ones."""
-        rng, request = random.Random(0), partial(self.evaluator.request, self.profile, method=LOOKING)
+        rng, request = (
+            random.Random(0),
+            partial(self.evaluator.request, self.profile, method=CALIBRATION_METHOD),
+        )
         groups = [
-            [request(make_up(context, rng, short=short), short=short) for short in _SHORT_ANSWERS]
+            [request(make_up_example(context, rng, short=short), short=short) for short in _SHORT_ANSWERS]
             for context in self._contexts(passages, _FITTED_TOKENS, prompts)
         ]
         groups += [
             [request(example, short=short) for example in group for short in (True, False)]
-            for group in pooled(real, self._capped_lengths(_POOLED_TOKENS), self._count_tokens)
+            for group in pool_passages(real, self._capped_lengths(_POOLED_TOKENS), self._count_tokens)
         ]
-        identity = fitted_for(self.engine.chunks.fingerprint, self.prompts.primer(None))
+        identity = correction_identity(self.engine.chunks.fingerprint, self.prompts.primer(None))
         content = serialise(fit(self.engine, groups), identity)
         if self.profile.correction:
             self.corrections["earlier"] = self.profile.correction
-        fitted = self.corrections["new"] = Fitted(digest(content), DEFAULT_RATIO)
-        self.folder.write(self.folder.path / file_name(fitted.name), content)
+        fitted = self.corrections["new"] = FittedCorrection(digest(content), DEFAULT_RATIO)
+        self.folder.write(self.folder.path / correction_file_name(fitted.name), content)
 
-    def keep_the_best(self, examples: Sequence[Example]) -> dict[str, float]:
+    def keep_best_correction(self, examples: Sequence[Example]) -> dict[str, float]:
         """Keep the new correction, the earlier one or none, whichever is best. Returns each one's KL."""
         candidates, divergences = {"none": None, **self.corrections}, {}
         for label, correction in candidates.items():
@@ -182,10 +186,10 @@ class Calibrator:
         return divergences
 
     def choose_ratio(
-        self, examples: Sequence[Example], ratios: Sequence[float], allows: Callable[[Line], bool]
-    ) -> tuple[float, list[Line]]:
+        self, examples: Sequence[Example], ratios: Sequence[float], allows: Callable[[MethodResults], bool]
+    ) -> tuple[float, list[MethodResults]]:
         """Set the lowest of `ratios` whose loss is allowed, or else 1. Returns it, and the lines up to it."""
-        profile, lines, tried = self.profile, list[Line](), []
+        profile, lines, tried = self.profile, list[MethodResults](), []
         for ratio in sorted(set(ratios)):
             tried.append((DEFAULT_METHOD if profile.correction else _UNCORRECTED, ratio))
             if allows((lines := self._lines(examples, tried))[-1]):
@@ -199,7 +203,9 @@ class Calibrator:
         )
         return ratio, lines
 
-    def _lines(self, examples: Sequence[Example], methods: Sequence[tuple[str, float]]) -> list[Line]:
+    def _lines(
+        self, examples: Sequence[Example], methods: Sequence[tuple[str, float]]
+    ) -> list[MethodResults]:
         return self.evaluator.compare(self.profile, examples, methods)
 
     def _contexts(self, passages: Sequence[Source], lengths: Sequence[int], count: int) -> list[list[Source]]:

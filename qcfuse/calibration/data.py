@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from qcfuse.errors import DocumentError
 from qcfuse.example import Example
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.types import Source
 
 MIN_PASSAGES = 12
@@ -24,7 +24,7 @@ _FORMS = (
     "What is said about {subject}, and how does it relate to {other}?",
 )
 
-Counter = Callable[[str], int]
+TokenCounter = Callable[[str], int]
 """Counts the tokens of a text."""
 
 
@@ -40,32 +40,34 @@ def hold_out(passages: Sequence[Source]) -> tuple[list[Source], list[Source]]:
     return distinct[:cut], distinct[cut:]
 
 
-def contexts(passages: Sequence[Source], lengths: Sequence[int], count: Counter) -> list[list[Source]]:
+def contexts(passages: Sequence[Source], lengths: Sequence[int], count: TokenCounter) -> list[list[Source]]:
     """Build a context for each length in tokens, from at least two neighbouring passages, shuffled."""
     rng, stream, found = random.Random(0), cycle(passages), []
     for length in lengths:
         context: list[Source] = []
         room = length
         for passage in islice(stream, len(passages)):
-            if (room := room - count(render(passage))) < 0 and len(context) > 1:
+            if (room := room - count(render_passage(passage))) < 0 and len(context) > 1:
                 break
             context.append(passage)
         found.append(rng.sample(context, len(context)))
     return found
 
 
-def pooled(examples: Sequence[Example], lengths: Iterable[int], count: Counter) -> Iterator[list[Example]]:
+def pool_passages(
+    examples: Sequence[Example], lengths: Iterable[int], count: TokenCounter
+) -> Iterator[list[Example]]:
     """Group examples and pool their passages. Each group has as many as fit its length, and at least one."""
     rng = random.Random(0)
     shuffled = rng.sample(examples, len(examples))
-    waiting = [(example, sum(count(render(p)) for p in example.passages)) for example in shuffled]
+    waiting = [(example, sum(count(render_passage(p)) for p in example.passages)) for example in shuffled]
     for room in lengths:
         group: list[Example] = []
         while waiting and ((room := room - waiting[-1][1]) >= 0 or not group):
             group.append(waiting.pop()[0])
         if not group:
             return
-        passages = list({render(p): p for example in group for p in example.passages}.values())
+        passages = list({render_passage(p): p for example in group for p in example.passages}.values())
         rng.shuffle(passages)
         yield [replace(example, passages=passages) for example in group]
 
@@ -81,7 +83,7 @@ def _subject(passage: Source, rng: random.Random) -> str:
     return (passage.title or "".join(words[start : start + _SUBJECT_WORDS])).strip()[:100]
 
 
-def make_up(passages: Sequence[Source], draw: random.Random, *, short: bool) -> Example:
+def make_up_example(passages: Sequence[Source], draw: random.Random, *, short: bool) -> Example:
     """Make up an example: the answer is a few words of one passage, and the question has some around them.
 
     An answer that is not `short` restates what leads up to those words, as a model would.

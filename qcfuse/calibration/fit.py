@@ -13,19 +13,26 @@ from torch.nn.functional import pad
 from qcfuse.engines.embedded.decode import extend
 from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.attention import Repositioner, dense_attention, fetch
-from qcfuse.fusion.correction import Correction, Ranker, describe, evidence, layers_to_read, observe
-from qcfuse.fusion.hybrid import States, carrying
+from qcfuse.fusion.attention import Repositioner, dense_attention, fetch_kv
+from qcfuse.fusion.correction import (
+    Correction,
+    Ranker,
+    probe_features,
+    ranker_inputs,
+    ranker_layers,
+    token_features,
+)
+from qcfuse.fusion.hybrid import StatesByPosition, recur_from_states
 from qcfuse.fusion.interface import KV, CachedPrompt, ForwardOptions
 from qcfuse.fusion.methods import QueryAttention
 from qcfuse.fusion.probe import probe
-from qcfuse.fusion.select import Scored
+from qcfuse.fusion.select import ScoredPrompt
 from qcfuse.request import Request
 from qcfuse.utils.terminal import track
 
 log = logging.getLogger(__name__)
 
-LOOKING = QueryAttention(corrected=False, sink_share=0)
+CALIBRATION_METHOD = QueryAttention(corrected=False, sink_share=0)
 """The method of calibration's requests: attention over uncorrected KV, with no rule for sinks."""
 _TRACED_ROWS = 64
 """Harm is traced through this many recomputed rows, those with the highest scores. A hybrid has none."""
@@ -43,7 +50,7 @@ def sensitivity(
     prompt: Sequence[int],
     answer: Sequence[int],
     recomputed: Tensor,
-    states: States,
+    states: StatesByPosition,
 ) -> Tensor:
     """[layers, 2, positions]: the KL along `answer` that a small error in a key or a value would cause.
 
@@ -66,7 +73,7 @@ def sensitivity(
         return dense_attention(model.attention_options[layer], model.scale, queries, KV(*placed[-2:]), seen)
 
     hidden = model.run_with_gradients(
-        tokens[rows], rows, attend, ForwardOptions(recur=carrying(states, start, rows))
+        tokens[rows], rows, attend, ForwardOptions(recur=recur_from_states(states, start, rows))
     )
     assert hidden is not None
     logprobs = model.logits(hidden[-len(answer) :]).log_softmax(-1)
@@ -123,25 +130,27 @@ class TrainingExample(NamedTuple):
 
 
 @torch.inference_mode()
-def _observed(scored: Scored, layers: Sequence[int]) -> Tensor:
-    return observe(scored.prompt, probe([scored.prompt], layers, LOOKING.anchor_rule)[0], layers).cpu()
+def _observed(scored: ScoredPrompt, layers: Sequence[int]) -> Tensor:
+    return probe_features(
+        scored.prompt, probe([scored.prompt], layers, CALIBRATION_METHOD.anchor_rule)[0], layers
+    ).cpu()
 
 
 def _cached_and_exact(prompt: CachedPrompt, exact: KV) -> Iterator[tuple[KV, KV]]:
     model, source = prompt.model, prompt.source
     move_back = Repositioner(model, -source.shifts)
     for layer in range(model.kv_spec.layers):
-        cached = fetch(model, layer, KV.join(source.layer(layer).result()))
+        cached = fetch_kv(model, layer, KV.join(source.layer(layer).result()))
         yield cached, move_back.kv(layer, exact.layer(layer).rows(source.positions))
 
 
-def study(
+def measure_context(
     engine: EmbeddedEngine, requests: Sequence[Request], layers: Sequence[int], regression: Regression
 ) -> list[TrainingExample]:
     """Add the context that the requests share to `regression`, and return a training example for each."""
     model, inspected = engine.model, list(map(engine.inspect, requests))
     prompt, context, *_ = inspected[0]
-    features = describe(prompt.tokens, context.positions, context.offsets)
+    features = token_features(prompt.tokens, context.positions, context.offsets)
     exact = model.kv_spec.pool(prompt.question_start, model.device)
     states = {0: dict(enumerate(model.initial_states))}
     extend(model, exact, prompt.tokens[: prompt.question_start].tolist(), 0, states)
@@ -152,7 +161,7 @@ def study(
         recomputed = context.positions[best].sort().values
         weights = sensitivity(model, exact, request.prompt.tokens, request.scored, recomputed, states)
         harm = (weights[..., context.positions] * errors).sum((0, 1))
-        inputs = evidence(_observed(scored, layers), features, regression.correction.drift)
+        inputs = ranker_inputs(_observed(scored, layers), features, regression.correction.drift)
         examples.append(TrainingExample(inputs, harm))
     return examples
 
@@ -194,13 +203,13 @@ def fit_ranker(examples: Sequence[TrainingExample], layers: Sequence[int]) -> Ra
 def fit(engine: EmbeddedEngine, groups: Sequence[Sequence[Request]]) -> Correction:
     """Fit a correction with its ranker, on groups of requests that share their passages.
 
-    Each request must have the method `LOOKING`, and an answer as its `scored` tokens.
+    Each request must have the method `CALIBRATION_METHOD`, and an answer as its `scored` tokens.
     """
-    layers = layers_to_read(max(groups[0][0].critical_layers), engine.model.kv_spec.layers)
+    layers = ranker_layers(max(groups[0][0].critical_layers), engine.model.kv_spec.layers)
     regression, examples = Regression(), []
     for requests in track(groups, "Fitting the correction", enabled=True):
         try:
-            examples += study(engine, requests, layers, regression)
+            examples += measure_context(engine, requests, layers, regression)
         finally:
             engine.forget([chunk.passage_id for chunk in requests[0].prompt.chunks])
     return replace(regression.correction, ranker=fit_ranker(examples, layers))

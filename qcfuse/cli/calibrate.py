@@ -88,7 +88,7 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Fit the model's correction, find its critical layer and the lowest safe ratio, and save them."""
-    candidates, max_loss = options.shares(ratios, "ratio"), checked_tolerance(metric, tolerance)
+    candidates, max_loss = options.parse_ratios(ratios, "ratio"), checked_tolerance(metric, tolerance)
     if text and tenant:
         raise RequestError("Give --text or --tenant, not both.")
     roots, tenant = (
@@ -103,7 +103,7 @@ def calibrate(
     from qcfuse.calibration.calibrator import Calibrator
     from qcfuse.calibration.data import hold_out
     from qcfuse.engines.embedded.engine import EmbeddedEngine
-    from qcfuse.model_profile import is_known, remove_unused_corrections, save_profile
+    from qcfuse.model_profile import has_shipped_profile, remove_unused_corrections, save_profile
     from qcfuse.runtime import Runtime
     from qcfuse_eval.plots import plot_layers
     from qcfuse_eval.quality.calibration import TrialEvaluator
@@ -130,13 +130,13 @@ def calibrate(
             examples = calibrator.questions(held_out, limit)
             examples = examples if metric == "kl" else calibrator.answered(examples)
         stack.callback(runtime.forget, [p for example in examples for p in example.passages], TENANT)
-        choose_layer = data is not None or not is_known(runtime.spec)
+        choose_layer = data is not None or not has_shipped_profile(runtime.spec)
         shares = calibrator.profile_layers(examples if choose_layer else examples[:_PROFILED_QUESTIONS])
         if choose_layer:
             calibrator.choose_layer(examples, shares)
         plot_layers(shares, calibrator.profile.critical_layers, runtime.spec.name, out / "layers.png")
         calibrator.fit(to_fit, prompts, real)
-        divergences = calibrator.keep_the_best(examples)
+        divergences = calibrator.keep_best_correction(examples)
         if tolerance is None and data is None and metric == "kl":
             metric, max_loss = "typical_kl", divergences["none"]
         ratio, lines = calibrator.choose_ratio(examples, candidates, Tolerance(metric, max_loss).allows)

@@ -12,7 +12,7 @@ import qcfuse
 from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_METHOD
 from qcfuse.errors import DocumentError, RequestError
-from qcfuse.prompt.messages import as_source, question_of, render
+from qcfuse.prompt.messages import as_source, question_of, render_passage
 from qcfuse.query import DEFAULT_TOP_K, OPTIONS, Query, check_tenant
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.files import absolute_paths, read_records
@@ -23,7 +23,7 @@ from qcfuse.utils.terminal import notice, one_line, printable, show
 if TYPE_CHECKING:
     from qcfuse.runtime import Runtime
 
-NOTHING_PASSES = "No chunk passes --filter and --min-score."
+NO_MATCHES = "No chunk passes --filter and --min-score."
 _POOR_SCORE = 0.2
 """With the default embedder, a question and a text on unrelated subjects seldom score more."""
 
@@ -114,14 +114,14 @@ def source_line(source: Source) -> str:
     return one_line(f"  {source.score:5.2f}  {shown}{location}")
 
 
-def poor_match(query: Query, sources: Sequence[Source]) -> str | None:
+def poor_match_warning(query: Query, sources: Sequence[Source]) -> str | None:
     """A warning if no source seems to be about the question. There is none if the caller set `min_score`."""
     from qcfuse.rag.retriever import matches_by_words
 
     best, question = max((source.score or 0 for source in sources), default=1), question_of(query.messages)
     if best >= _POOR_SCORE or query.min_score is not None:
         return None
-    if any(matches_by_words(question, render(source)) for source in sources):
+    if any(matches_by_words(question, render_passage(source)) for source in sources):
         return None
     return f"Nothing in the store matches the question well: the best score is {best:.2f}."
 
@@ -144,20 +144,22 @@ def search(
 
     sources = Corpus(catalogue, device="cpu").search(checked)
     warn_of_outdated(catalogue, checked.tenant, sources)
-    if warning := poor_match(checked, sources):
+    if warning := poor_match_warning(checked, sources):
         notice(warning)
-    shown = [f"{source_line(source)}\n{indent(render(source).rstrip(), ' ' * 9)}" for source in sources]
-    show(sources, "\n\n".join(shown) or NOTHING_PASSES, as_json)
+    shown = [
+        f"{source_line(source)}\n{indent(render_passage(source).rstrip(), ' ' * 9)}" for source in sources
+    ]
+    show(sources, "\n\n".join(shown) or NO_MATCHES, as_json)
 
 
 def _fresh_sources(runtime: "Runtime", query: Query) -> list[Source]:
     """Retrieve the question's sources, first indexing again any of their files that have been edited."""
-    from qcfuse.rag.corpus import CHANGED, outdated
+    from qcfuse.rag.corpus import CHANGED, outdated_files
 
     catalogue, tried = runtime.corpus.catalogue, set[str]()
     while True:
         sources = runtime.search(query)
-        states = outdated(catalogue, query.tenant, sources)
+        states = outdated_files(catalogue, query.tenant, sources)
         edited = [path for path, state in states.items() if state == CHANGED and path not in tried]
         if not edited or not catalogue.database.writable:
             return sources
@@ -173,7 +175,7 @@ def _describe(answer: Answer, numbered: bool, matched: bool) -> str:
     if numbered:
         lines[3:] = [f"  [{number}]{line}" for number, line in enumerate(lines[3:], 1)]
     if not answer.sources:
-        lines.append(f"  {NOTHING_PASSES}")
+        lines.append(f"  {NO_MATCHES}")
     stats = answer.stats
     lines += [
         "",
@@ -236,9 +238,9 @@ def ask(
     with qcfuse.QCFuse(model, store, engine, device, dtype, kv_dtype) as rag:
         if docs:
             notice(summarise(rag.add(docs, tenant=tenant, progress=True)))
-        warning = poor_match(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
+        warning = poor_match_warning(query, _fresh_sources(rag._runtime, query))  # noqa: SLF001
         stream = rag.stream(question, **chosen)
-        stream._generation.cuts_loops = max_tokens is None  # noqa: SLF001
+        stream._generation.stop_on_loop = max_tokens is None  # noqa: SLF001
         if warning:
             (notice if as_json else print)(f"{warning} This answer may be invented.\n")
         for piece in stream:

@@ -38,7 +38,9 @@ def _method_ratio_pairs(methods: str, ratios: str | None) -> list[tuple[str, flo
     pairs: list[tuple[str, float | None]] = []
     for name, _, suffix in (method.strip().partition("@") for method in methods.split(",")):
         given = suffix or ratios
-        pairs += [(name, None)] if given is None else [(name, r) for r in options.shares(given, "ratio")]
+        pairs += (
+            [(name, None)] if given is None else [(name, r) for r in options.parse_ratios(given, "ratio")]
+        )
     return pairs
 
 
@@ -126,15 +128,15 @@ def evaluate(
         _THINKING_TOKENS if think else _LONG_TOKENS if answers == "long" else ANSWER_TOKENS
     )
     max_loss = checked_tolerance(metric, tolerance)
-    from qcfuse_eval.data.datasets import Shape
+    from qcfuse_eval.data.datasets import TaskOptions
     from qcfuse_eval.quality import summary
-    from qcfuse_eval.quality.evaluate import Setup, evaluation
+    from qcfuse_eval.quality.evaluate import Setup, run_evaluation
     from qcfuse_eval.quality.trials import Conditions
 
-    lines = evaluation(
+    lines = run_evaluation(
         Setup(model, store, engine, device, dtype, kv_dtype),
         data,
-        Shape(limit, context_tokens, chunk_tokens, seed, distractors),
+        TaskOptions(limit, context_tokens, chunk_tokens, seed, distractors),
         pairs,
         Conditions(
             max_tokens,
@@ -213,17 +215,17 @@ def trust(
     as_json: options.Json = False,
 ) -> None:
     """Check in a few minutes, on several kinds of prompt, whether fusion loses answers on this model."""
-    from qcfuse_eval.data.datasets import Shape
-    from qcfuse_eval.quality.evaluate import Setup, evaluation
+    from qcfuse_eval.data.datasets import TaskOptions
+    from qcfuse_eval.quality.evaluate import Setup, run_evaluation
     from qcfuse_eval.quality.report import markdown
     from qcfuse_eval.quality.scores import MAX_LOST
     from qcfuse_eval.quality.summary import Tolerance
     from qcfuse_eval.quality.trials import Conditions
 
-    summary = evaluation(
+    summary = run_evaluation(
         Setup(model, store, engine, device, dtype),
         [*_TRUST_TASKS, *(data or ())],
-        Shape(limit),
+        TaskOptions(limit),
         [(DEFAULT_METHOD, None)],
         Conditions(_TRUST_ANSWER_TOKENS, None, "memory", keep_kv=False, answers="short"),
         Tolerance("kl", 0.1),

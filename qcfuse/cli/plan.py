@@ -55,7 +55,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Estimate a request's memory, disk use and time from the model's config. It loads no weights."""
-    shares = options.shares("0.1,0.2,0.4" if ratios is None else ratios, "ratio")
+    shares = options.parse_ratios("0.1,0.2,0.4" if ratios is None else ratios, "ratio")
     room = None if memory is None else parse_size(memory, "--memory")
     disk, cpu = _parse_rate(read_rate, "--read-rate"), _parse_rate(copy_rate, "--copy-rate")
     if tflops is not None:
@@ -63,20 +63,27 @@ def plan(
     folder = StoreFolder(store)
     settings = folder.settings.overridden(model=model, dtype=dtype, kv_dtype=kv_dtype)
 
-    from qcfuse.cache.costs import Compute, Sizes
+    from qcfuse.cache.costs import ComputeRates, ModelSizes
     from qcfuse.cache.planner import measure_copy
     from qcfuse.fusion.registry import resolve_method
     from qcfuse.model_profile import load_profile
     from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
     from qcfuse.request import Ratio
     from qcfuse_eval import planning
-    from qcfuse_eval.planning import DISK_BYTES_PER_S, Workload, card_named, describe, plan_bytes, plan_times
+    from qcfuse_eval.planning import (
+        DISK_BYTES_PER_S,
+        Workload,
+        describe,
+        gpu_spec_named,
+        plan_bytes,
+        plan_times,
+    )
     from qcfuse_kernels.quantise import dtype_name
 
     where, spec = choose_device(device), ModelSpec.find(settings.model)
-    card = None if gpu is None else card_named(gpu)
+    card = None if gpu is None else gpu_spec_named(gpu)
     compute_dtype = gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, where, spec)
-    sizes = Sizes.of(spec, compute_dtype, choose_kv_dtype(settings.kv_dtype, compute_dtype))
+    sizes = ModelSizes.of(spec, compute_dtype, choose_kv_dtype(settings.kv_dtype, compute_dtype))
     profile = load_profile(folder, spec)
     layers = max(profile.critical_layers), profile.probe_depth(spec.layers)
     work = Workload(tokens, question_tokens, chunk_tokens, corpus_tokens, room, *layers)
@@ -91,7 +98,9 @@ def plan(
         usual = Ratio.of(profile, resolve_method(DEFAULT_METHOD), None)
         shares = shares if ratios else [usual.served(tokens, corrected=bool(profile.correction))]
     else:
-        compute = Compute(tflops * 1e12) if tflops else planning.measure_random_layers(spec, sizes, where)
+        compute = (
+            ComputeRates(tflops * 1e12) if tflops else planning.measure_random_layers(spec, sizes, where)
+        )
     one_read = sizes.stored_token_bytes * chunk_tokens // sizes.kv_spec.layers
     read_rates = {
         "disk": disk
@@ -139,7 +148,7 @@ def estimate(
     as_json: options.Json = False,
 ) -> None:
     """Estimate what fusion would gain on a log of your requests. It loads no weights."""
-    given = Settings.among(locals())
+    given = Settings.from_arguments(locals())
     check_number(rate, "--rate", 1e-6)
     check_number(ttft_bound, "--ttft-bound", 1e-3)
     Options(ratio=ratio)

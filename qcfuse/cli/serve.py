@@ -109,7 +109,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve an OpenAI-compatible API."""
-    given = Settings.among(locals())
+    given = Settings.from_arguments(locals())
     from qcfuse.prompt.user_template import read_template
     from qcfuse.server.middleware import count_tenants, is_loopback, read_keys
 

@@ -36,13 +36,13 @@ def show_removal(folder: StoreFolder, facts: dict[str, Any], text: str, as_json:
 
     Only a service on this store can pass the removal on, so the command waits a moment for that.
     """
-    from qcfuse.store.removal import UNSHARED, PassageRemover
+    from qcfuse.store.removal import UNSHARED_WARNING, PassageRemover
 
     remover, deadline = PassageRemover(folder), time.monotonic() + _PASSED_ON_S
     while (is_unshared := remover.is_unshared()) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     if is_unshared:
-        facts, text = facts | {"warning": UNSHARED}, f"{text} {UNSHARED}"
+        facts, text = facts | {"warning": UNSHARED_WARNING}, f"{text} {UNSHARED_WARNING}"
     show(facts, text, as_json)
 
 
@@ -175,10 +175,10 @@ def verify(
     try:
         folder = StoreFolder(store).require()
         verdict = maintenance.verify(
-            folder, repair, lambda *chunks: _open_corpus(folder).embed_again(*chunks), True
+            folder, repair, lambda *chunks: _open_corpus(folder).reembed(*chunks), True
         )
     except LostCatalogue as error:
-        verdict = maintenance.Verdict(problems=[maintenance.Problem("catalogue", str(error), False)])
+        verdict = maintenance.VerifyReport(problems=[maintenance.Problem("catalogue", str(error), False)])
     lines = [f"{'Repaired' if p.repaired else 'Damage'}: {p.detail}" for p in verdict.problems]
     if more := len(lines[_PROBLEMS_SHOWN:]):
         lines[_PROBLEMS_SHOWN:] = [f"And {more} more; --json lists them all."]
@@ -199,8 +199,8 @@ def gc(
     as_json: options.Json = False,
 ) -> None:
     """Remove other models' KV, learned text, files left by killed runs, and the bytes of removed text."""
-    from qcfuse.maintenance import collect
+    from qcfuse.maintenance import collect_garbage
 
-    collected = collect(folder := StoreFolder(store).require(), passages)
+    collected = collect_garbage(folder := StoreFolder(store).require(), passages)
     text = f"KV entries removed: {collected.kv_entries_removed}. Freed: {decimal(collected.bytes_freed)}."
     show_removal(folder, asdict(collected), text, as_json)

@@ -42,7 +42,7 @@ class ReuseEstimator:
         self._sightings: LRUCache[Hashable, int] = LRUCache(_MAX_TRACKED_PASSAGES)
         self._tokens = np.zeros(_MAX_SIGHTINGS + 1)
         """The tokens of all first sightings, of all second ones, and so on, with exponential decay."""
-        self.paying_from = _MAX_SIGHTINGS
+        self.min_sightings = _MAX_SIGHTINGS
         """A passage with at least this many sightings is expected to repay its encoding."""
         self._lock = threading.Lock()
 
@@ -55,19 +55,19 @@ class ReuseEstimator:
                 self._tokens[min(earlier, _MAX_SIGHTINGS)] += count
             later = self._tokens.sum() - self._tokens.cumsum()
             paying = np.flatnonzero(later[:-1] > _BREAK_EVEN_USES * (self._tokens[:-1] + _PRIOR_TOKENS))
-            self.paying_from = int(paying[0]) + 1 if len(paying) else _MAX_SIGHTINGS
+            self.min_sightings = int(paying[0]) + 1 if len(paying) else _MAX_SIGHTINGS
 
     def sightings(self, name: Hashable) -> int:
         with self._lock:
             return self._sightings.get(name, 0)
 
 
-def name_of(chunk: Chunk, encode_params: EncodeParams) -> tuple[str, str]:
+def passage_key(chunk: Chunk, encode_params: EncodeParams) -> tuple[str, str]:
     """A passage's key in `ReuseEstimator`, which must hold none of its text."""
     return chunk.passage_id, encode_params.namespace
 
 
-def sightings(
+def count_sightings(
     chunks: Sequence[Chunk], encode_params: EncodeParams, spans: Sequence[Span]
 ) -> dict[Hashable, int]:
     """Count each passage's tokens in `spans`, or else in the newly learned `chunks`, for `ReuseEstimator`.
@@ -76,7 +76,7 @@ def sightings(
     """
     tokens = Counter[Hashable]()
     for span in spans or [Span(chunk, 0, 0, len(chunk.tokens)) for chunk in chunks]:
-        tokens[name_of(span.chunk, encode_params)] += span.length
+        tokens[passage_key(span.chunk, encode_params)] += span.length
     return {name: count for name, count in tokens.items() if count >= BLOCK_TOKENS}
 
 
@@ -98,15 +98,15 @@ class BackgroundEncoder:
 
         A full queue drops its oldest chunk, which is queued again at its next miss.
         """
-        self._reuse.see(sightings(chunks, encode_params, spans))
+        self._reuse.see(count_sightings(chunks, encode_params, spans))
         with self._lock:
             self._waiting |= {
-                (c, encode_params): self._reuse.sightings(name_of(c, encode_params)) for c in chunks
+                (c, encode_params): self._reuse.sightings(passage_key(c, encode_params)) for c in chunks
             }
             for item in list(islice(self._waiting, max(0, len(self._waiting) - _MAX_CHUNKS))):
                 del self._waiting[item]
             if self._waiting and self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="qcfuse-backlog", daemon=True)
+                self._thread = threading.Thread(target=self._work, name="qcfuse-encoder", daemon=True)
                 self._thread.start()
 
     def cancel(self, passage_ids: Iterable[str]) -> None:
@@ -137,7 +137,7 @@ class BackgroundEncoder:
         """The most often seen chunk, if the engine is idle or that chunk is worth encoding at once."""
         with self._lock:
             item, seen = max(self._waiting.items(), key=itemgetter(1), default=(None, 0))
-        return item if is_idle or seen >= self._reuse.paying_from else None
+        return item if is_idle or seen >= self._reuse.min_sightings else None
 
     def _has_work(self) -> bool:
         with self._lock:

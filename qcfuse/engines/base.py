@@ -8,11 +8,11 @@ from torch import Tensor
 
 from qcfuse.engines.chunk_store import ChunkStore
 from qcfuse.fusion.interface import KVSpec
-from qcfuse.fusion.select import Scored
+from qcfuse.fusion.select import ScoredPrompt
 from qcfuse.outputs import PrefillInfo, TokenStream
 from qcfuse.prompt.tokens import Chunk, ContextWindow
 from qcfuse.request import EncodeParams, Request
-from qcfuse.store.passage_tables import Removed
+from qcfuse.store.passage_tables import RemovalLog
 from qcfuse.utils.trace import Trace
 
 TOO_COMPLEX = "A JSON schema in the request is too complex to follow. Make it smaller or simpler."
@@ -40,7 +40,7 @@ class Engine(Protocol):
     def swap_out(self, request: Request, folder: Path) -> bool:
         """Move a request's KV to a file in `folder` until its next step. Return False if it cannot."""
 
-    def inspect(self, request: Request) -> Scored:
+    def inspect(self, request: Request) -> ScoredPrompt:
         """Run a request only until its method has scored the cached tokens."""
 
     def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
@@ -52,7 +52,7 @@ class Engine(Protocol):
     def forget(self, passage_ids: Sequence[str]) -> int:
         """Remove these passages' KV, and return the number of entries removed."""
 
-    def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
+    def catch_up(self, removed: Callable[[int | None], RemovalLog], epochs: Collection[str]) -> None:
         """Drop the KV of all passages in the store's removal log, and prefixes of other cache epochs."""
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:

@@ -16,14 +16,14 @@ from qcfuse.cache.loader import KVLoader, PlacedEntry
 from qcfuse.cache.transfer import IODeadline, when_all
 from qcfuse.errors import ModelError, StoreError
 from qcfuse.fusion.attention import Repositioner, quant_scales_of
-from qcfuse.fusion.encode import encode, prime, shape_entry
-from qcfuse.fusion.hybrid import summarised
+from qcfuse.fusion.encode import apply_entry_hooks, encode, prime
+from qcfuse.fusion.hybrid import summarised_rows
 from qcfuse.fusion.interface import KV, Model
 from qcfuse.fusion.lora import read_adapter
-from qcfuse.fusion.probe import NEED_QUERIES, STORED_RULES, anchor_count, choose_anchors
+from qcfuse.fusion.probe import RULES_NEEDING_QUERIES, STORED_ANCHOR_RULES, anchor_count, choose_anchors
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.request import EncodeParams
-from qcfuse.store.kv_files import DISK, DamagedEntry
+from qcfuse.store.kv_files import DISK, CorruptEntry
 from qcfuse.utils.hashing import digest
 from qcfuse.utils.trace import Trace
 from qcfuse_kernels.quantise import pack
@@ -35,7 +35,7 @@ _BATCH_TOKENS = 1024
 _OPENS_PER_THREAD = 16
 
 
-def warn_if_not_kept(written: Future[Any]) -> None:
+def warn_on_write_failure(written: Future[Any]) -> None:
     """Log a warning if this write fails, since nobody waits for its result."""
 
     def warn(_: object) -> None:
@@ -45,7 +45,7 @@ def warn_if_not_kept(written: Future[Any]) -> None:
     written.add_done_callback(warn)
 
 
-def batches(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[list[Chunk]]:
+def batch_chunks(chunks: Sequence[Chunk], tokens: int = _BATCH_TOKENS) -> Iterator[list[Chunk]]:
     """Group consecutive chunks into batches of at most `tokens` tokens. A longer chunk goes alone."""
     batch: list[Chunk] = []
     size = 0
@@ -100,7 +100,7 @@ class ChunkStore:
     ) -> dict[Chunk, Entry]:
         """Return the entries that every rank has. Memory tiers count only when `serving` a request."""
         cache, specs = self.cache, {chunk: self.spec(chunk, encode_params) for chunk in chunks}
-        opened: dict[Chunk, Entry | None] = {c: cache.hold(s) if serving else None for c, s in specs.items()}
+        opened: dict[Chunk, Entry | None] = {c: cache.pin(s) if serving else None for c, s in specs.items()}
         # Each thread opens several files, since waking a thread costs more than opening a file.
         absent, threads = [chunk for chunk in specs if not opened[chunk]], cache.readers.threads[DISK]
         groups = [absent[i : i + _OPENS_PER_THREAD] for i in range(0, len(absent), _OPENS_PER_THREAD)]
@@ -116,7 +116,7 @@ class ChunkStore:
     def load_anchors(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> None:
         """Read the chunks' anchors into memory now, so that the first request does not have to."""
         for entry in self.find(chunks, encode_params, IODeadline()).values():
-            self.cache.keep_anchors(entry.spec.name, entry.read_anchors(self.kv_spec.layers))
+            self.cache.cache_anchors(entry.spec.name, entry.read_anchors(self.kv_spec.layers))
 
     def encode(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> list[MemoryEntry]:
         """Compute the chunks' entries, in order, without storing them."""
@@ -133,7 +133,9 @@ class ChunkStore:
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
         watch = (
-            (lambda _, q: queries.append(q.clone())) if encode_params.anchor_rule in NEED_QUERIES else None
+            (lambda _, q: queries.append(q.clone()))
+            if encode_params.anchor_rule in RULES_NEEDING_QUERIES
+            else None
         )
         method, adapter = encode_params.method, None
         if method and method.encode_adapter:
@@ -148,9 +150,9 @@ class ChunkStore:
         by_chunk = [layer.split([len(ids) for ids in tokens]) for layer in queries]
         entries = []
         for index, (chunk, (exact, summary)) in enumerate(zip(chunks, encoded, strict=True)):
-            shaped, scores = shape_entry(method, self.model, exact)
+            shaped, scores = apply_entry_hooks(method, self.model, exact)
             if scores is None:
-                scores = STORED_RULES[encode_params.anchor_rule](
+                scores = STORED_ANCHOR_RULES[encode_params.anchor_rule](
                     self.model, shaped, [q[index] for q in by_chunk]
                 )
             if template_primer:
@@ -176,7 +178,7 @@ class ChunkStore:
     ) -> Future[int]:
         """Encode and store the chunks that lack KV. The future gives their number once they are written."""
         count, writes = 0, []
-        for batch in batches(list(dict.fromkeys(chunks))):
+        for batch in batch_chunks(list(dict.fromkeys(chunks))):
             found = self.find(batch, encode_params, io_deadline)
             self.check(io_deadline)
             if missing := [chunk for chunk in batch if chunk not in found]:
@@ -192,7 +194,7 @@ class ChunkStore:
 
 def _summarised_part(span: PlacedEntry) -> PlacedEntry | None:
     """The part of a hybrid model's span that its entry's summary can stand for, if there is one."""
-    rows = summarised(span.rows, span.entry.spec.tokens)
+    rows = summarised_rows(span.rows, span.entry.spec.tokens)
     return PlacedEntry(span.entry, rows, span.start + rows.start - span.rows.start) if rows else None
 
 
@@ -245,22 +247,22 @@ class PinnedEntries:
         ]
 
     def encode_missing(self) -> None:
-        for batch in batches(self.missing):
+        for batch in batch_chunks(self.missing):
             entries = self._store.encode(batch, self._encode_params)
             self._entries.update(zip(batch, entries, strict=True))
-            warn_if_not_kept(self._store.cache.put(entries))
+            warn_on_write_failure(self._store.cache.put(entries))
 
-    def drop_damaged(self, first: Exception | None) -> None:
+    def drop_corrupt(self, first: Exception | None) -> None:
         """Drop the entry that the error `first` names and all other corrupt ones, so one retry suffices."""
         corrupt = []
         for entry in self._entries.values():
             try:
-                if isinstance(first, DamagedEntry) and entry.spec.name == first.name:
+                if isinstance(first, CorruptEntry) and entry.spec.name == first.name:
                     raise first
                 if isinstance(entry, StoredEntry):
                     entry.verify()
                 corrupt.append(False)
-            except DamagedEntry as error:
+            except CorruptEntry as error:
                 self._store.cache.discard(error)
                 corrupt.append(True)
         for chunk, gone in zip(list(self._entries), self._store.on_any_rank(corrupt), strict=True):

@@ -21,7 +21,7 @@ from qcfuse.fusion.interface import KV, AttentionFn, ForwardOptions
 
 log = logging.getLogger(__name__)
 
-Run = Callable[[Tensor, Tensor, AttentionFn], Tensor | None]
+EagerRun = Callable[[Tensor, Tensor, AttentionFn], Tensor | None]
 """An eager forward pass, with the signature of `Model.run`."""
 
 BUCKETS = (1, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 2049, 128))
@@ -55,10 +55,10 @@ def _forbid_syncs() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-class Graphs:
+class CudaGraphs:
     """The captured graphs of one model. All sizes share their memory, so only one pass may run at a time."""
 
-    def __init__(self, run: Run, device: torch.device) -> None:
+    def __init__(self, run: EagerRun, device: torch.device) -> None:
         self._tokens, self._positions = torch.zeros(2, BUCKETS[-1], dtype=torch.int64, device=device)
         self._buffers: list[_Buffers] = []
         self._buffer_index: list[int] = []
@@ -88,7 +88,7 @@ class Graphs:
         views = [_Buffers(*(whole[:rows] for whole in buffers)) for buffers in self._buffers]
         return [views[shape] for shape in self._buffer_index]
 
-    def _capture(self, run: Run, rows: int) -> list[torch.cuda.CUDAGraph]:
+    def _capture(self, run: EagerRun, rows: int) -> list[torch.cuda.CUDAGraph]:
         segments, views, inputs = [], self._views(rows), (self._tokens[:rows], self._positions[:rows])
 
         def begin() -> None:
@@ -114,7 +114,7 @@ class Graphs:
         return segments
 
     @staticmethod
-    def serve(rows: int, forward_options: ForwardOptions | None) -> bool:
+    def can_replay(rows: int, forward_options: ForwardOptions | None) -> bool:
         """Whether such a pass can be replayed. A replay runs each MLP on all rows, even unwanted ones."""
         return rows <= BUCKETS[-1] and not (forward_options and forward_options.adapters)
 
@@ -136,13 +136,13 @@ class Graphs:
 
 
 @torch.inference_mode()
-def capture(run: Run, device: torch.device) -> Graphs | None:
+def try_capture_graphs(run: EagerRun, device: torch.device) -> CudaGraphs | None:
     """Capture the graphs. Return None without a GPU, or with a warning if capturing or its check fails."""
     if device.type != "cuda" or os.environ.get("QCFUSE_GRAPHS") == "off":
         return None
     try:
         with torch.cuda.device(device):
-            graphs, rows = Graphs(run, device), torch.arange(_CHECKED_ROWS, device=device)
+            graphs, rows = CudaGraphs(run, device), torch.arange(_CHECKED_ROWS, device=device)
             eager, replayed = (fn(rows, 3 * rows, _dummy_attention) for fn in (run, graphs.replay))
         assert eager is not None and replayed is not None
         if not (deviation := float((replayed - eager).float().norm() / eager.float().norm())) <= _TOLERANCE:

@@ -12,7 +12,7 @@ from torch import Size, Tensor, nn
 from qcfuse.errors import RequestError
 from qcfuse.fusion.interface import ForwardOptions, LoRAAdapter
 
-Place = tuple[int, str]
+ModuleKey = tuple[int, str]
 """A layer's number, and a module's name within it."""
 
 _MODULE_PATH = re.compile(r"(?:.*\.)?layers\.(\d+)\.(.+)")
@@ -22,7 +22,7 @@ _MERGED_PROJECTIONS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj
 
 
 @contextmanager
-def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
+def mlp_on_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
     """Within this context, `mlp` computes only the `wanted` rows, and gives zeros for the others."""
     shapes: list[Size] = []
 
@@ -44,29 +44,31 @@ def only_rows(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Layers:
+class LayerHooks:
     """The modules of a model's decoder layers, by layer number and name, ready to be hooked."""
 
-    modules: Mapping[Place, nn.Module]
+    modules: Mapping[ModuleKey, nn.Module]
     count: int
-    narrowed: Container[int]
+    row_subset_layers: Container[int]
     """The layers whose MLP may be run on only the wanted rows. Skipping the others only saves time."""
 
     @classmethod
-    def of(cls, model: nn.Module, count: int, narrowed: Container[int]) -> "Layers":
+    def of(cls, model: nn.Module, count: int, row_subset_layers: Container[int]) -> "LayerHooks":
         named = ((_MODULE_PATH.fullmatch(name), module) for name, module in model.named_modules())
-        return cls({(int(place[1]), place[2]): module for place, module in named if place}, count, narrowed)
+        return cls(
+            {(int(place[1]), place[2]): module for place, module in named if place}, count, row_subset_layers
+        )
 
     @contextmanager
-    def tailored(self, forward_options: ForwardOptions | None) -> Iterator[None]:
+    def apply_options(self, forward_options: ForwardOptions | None) -> Iterator[None]:
         """Within this context, the MLPs skip unwanted rows and the options' LoRA adapters are applied."""
         wanted, adapters, _ = forward_options or ForwardOptions()
-        unused: dict[Place, LoRAAdapter] = {}
+        unused: dict[ModuleKey, LoRAAdapter] = {}
         with ExitStack() as hooks:
             for layer, rows in wanted.items():
                 mlps = [self.modules[layer, name] for name in _MLPS if (layer, name) in self.modules]
-                if mlps and layer in self.narrowed:
-                    hooks.enter_context(only_rows(mlps[0], rows))
+                if mlps and layer in self.row_subset_layers:
+                    hooks.enter_context(mlp_on_rows(mlps[0], rows))
             for adapter, gate in adapters:
                 for place in adapter.weights:
                     module, columns = self._linear(adapter, place)
@@ -79,7 +81,7 @@ class Layers:
         for place, adapter in unused.items():
             raise _adapter_error(adapter, place, "which this engine computes without calling it")
 
-    def _linear(self, adapter: LoRAAdapter, place: Place) -> tuple[nn.Module, slice]:
+    def _linear(self, adapter: LoRAAdapter, place: ModuleKey) -> tuple[nn.Module, slice]:
         """Return the module that computes the linear layer at `place`, and its columns of that output."""
         if place in self.modules:
             return self.modules[place], slice(None)
@@ -94,10 +96,10 @@ class Layers:
 
 def _add_lora(
     adapter: LoRAAdapter,
-    place: Place,
+    place: ModuleKey,
     columns: slice,
     gates: list[Tensor],
-    unused: dict[Place, LoRAAdapter],
+    unused: dict[ModuleKey, LoRAAdapter],
     _: nn.Module,
     arguments: tuple[Any, ...],
     output: Any,
@@ -112,7 +114,7 @@ def _add_lora(
     unused.pop(place, None)
 
 
-def _adapter_error(adapter: LoRAAdapter, place: Place, why: str) -> RequestError:
+def _adapter_error(adapter: LoRAAdapter, place: ModuleKey, why: str) -> RequestError:
     return RequestError(
         f"The adapter of method {adapter.method!r} is for {place[1]} of layer {place[0]}, {why}."
     )

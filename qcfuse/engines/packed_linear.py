@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from qcfuse.utils.processor import multiplies_bfloat16, release_freed_memory
+from qcfuse.utils.processor import cpu_has_bfloat16, release_freed_memory
 
 _ops = torch.ops.quantized
 _FLOAT16_MAX_EXPONENT = 15
@@ -73,11 +73,11 @@ class _Float16Linear(PackedLinear):
         return _ops.linear_unpack_fp16(self._packed)[0] / self._scale
 
 
-def blocked(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
+def pack_onednn(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
     return _OneDNNLinear(weight, bias) if weight.numel() >= _MIN_WEIGHTS else None
 
 
-def halved(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
+def pack_float16(weight: Tensor, bias: Tensor | None) -> PackedLinear | None:
     """Pack into float16 if that holds every weight exactly, as it does for a 16-bit checkpoint."""
     scale = 2.0 ** (_FLOAT16_MAX_EXPONENT - math.frexp(weight.abs().max())[1])
     scaled = weight * scale
@@ -90,11 +90,11 @@ def pack(weight: Tensor, bias: Tensor | None = None) -> PackedLinear | None:
     if not weight.is_cpu:
         return None
     if isa == "AVX512" and torch.backends.mkldnn.is_available():
-        is_faster = is_float32 or (weight.dtype == torch.bfloat16 and multiplies_bfloat16())
-        return blocked(weight, bias) if is_faster else None
+        is_faster = is_float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16())
+        return pack_onednn(weight, bias) if is_faster else None
     # PyTorch is removing its quantised operations.
     has_fbgemm = hasattr(_ops, "linear_prepack_fp16") and torch.backends.quantized.engine in ("x86", "fbgemm")
-    return halved(weight, bias) if isa == "AVX2" and is_float32 and has_fbgemm else None
+    return pack_float16(weight, bias) if isa == "AVX2" and is_float32 and has_fbgemm else None
 
 
 def pack_linears(module: nn.Module) -> None:

@@ -16,33 +16,33 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from qcfuse.cache.costs import Work
+from qcfuse.cache.costs import PrefillSize
 from qcfuse.cache.loader import PlacedEntry
 from qcfuse.cache.planner import Decision, Planner
 from qcfuse.cache.transfer import IODeadline
 from qcfuse.engines.chunk_store import ChunkStore, PinnedEntries
 from qcfuse.errors import RequestError
-from qcfuse.fusion.correction import Correction, Corrections, PromptCorrection
-from qcfuse.fusion.hybrid import whole_spans
+from qcfuse.fusion.correction import Correction, CorrectionLookup, PromptCorrection
+from qcfuse.fusion.hybrid import select_whole_spans
 from qcfuse.fusion.interface import CachedPrompt, KVPool, KVSource, as_ids
 from qcfuse.fusion.lora import read_adapter
 from qcfuse.fusion.method_api import Selector, overrides
-from qcfuse.fusion.probe import SharedProbe, can_share_a_probe
+from qcfuse.fusion.probe import BatchedProbe, can_batch_probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.refresh import Refresher
-from qcfuse.fusion.select import Scored, Selection, make_plan, score, select
+from qcfuse.fusion.refresh import DecodeRecomputer
+from qcfuse.fusion.select import ScoredPrompt, Selection, make_plan, score, select
 from qcfuse.outputs import PrefillInfo
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.request import Request
-from qcfuse.store.kv_files import DamagedEntry
+from qcfuse.store.kv_files import CorruptEntry
 from qcfuse.utils.trace import Trace
 from qcfuse_kernels import uses_triton
 
 T = TypeVar("T")
-Fused = tuple[list[PrefillWindow], Tensor | None]
+FusedPass = tuple[list[PrefillWindow], Tensor | None]
 """The result of a fused pass: the windows as they were computed, and their rows' final hidden states."""
 
-LOOK_ALIKES = "the passages look too much alike to be fused safely"
+LOOK_ALIKES_REASON = "the passages look too much alike to be fused safely"
 MAX_FORCED_SHARE = 0.6
 """If more than this share of the context tokens is forced, fusing the rest would save nothing."""
 _HOOKS_NEEDING_SCORES = ("correct_kv", "recompute_while_decoding")
@@ -59,7 +59,7 @@ class FusionTask:
     trace: Trace
     cached_prefix: int
     """How many leading tokens the prefix cache supplied. With `resumed`, some of that KV is fused."""
-    wanted_from: int
+    outputs_from: int
     """The first position whose final hidden state the engine needs, as in `PrefillWindow`."""
     resumed: bool = False
 
@@ -81,13 +81,13 @@ class FusionTask:
     repaired: bool = False
     """Whether a corrupt entry forced a retry, which makes the timing useless to the planner."""
     waited_s: float = 0.0
-    spared: int = 0
+    skipped_rows: int = 0
     """How many of its rows SGLang's scheduler left out of the batch's token budget."""
 
     @cached_property
     def prompt(self) -> Prompt:
         """The request's prompt, with only the spans that lie beyond the cached prefix."""
-        return self.request.prompt.beyond(self.cached_prefix)
+        return self.request.prompt.after_prefix(self.cached_prefix)
 
     @cached_property
     def _reused(self) -> Tensor:
@@ -104,12 +104,12 @@ class FusionTask:
         """Give up fusion for a full prefill. Only the first reason is kept."""
         self.fallback_reason = self.fallback_reason or reason
 
-    def wants(self, positions: range) -> bool:
+    def needs_fusion(self, positions: range) -> bool:
         """Whether fusion might give any of these positions other KV than a full prefill would."""
         extent = self.adapted or self.prompt.extent
         return not self.fallback_reason and positions.start < extent.stop and positions.stop > extent.start
 
-    def rows_spared(self, positions: range) -> int:
+    def min_skipped_rows(self, positions: range) -> int:
         """A lower bound on how many of these positions will not run through the model."""
         spans = self.loaded or ()
         forced = len(self.request.forced_positions)
@@ -123,15 +123,15 @@ class FusionTask:
         self._reused[window.positions.start : window.positions.stop] = True
         self._reused[rows[rows < len(self._reused)]] = False
         self.fused = True
-        self.trace.lap("recompute")
+        self.trace.end_phase("recompute")
 
-    def refresher(self) -> Refresher | None:
-        """After the prefill, return a `Refresher` if the method also recomputes while decoding."""
-        if not (self.fused and self.request.refreshes):
+    def refresher(self) -> DecodeRecomputer | None:
+        """After the prefill, return a `DecodeRecomputer` if the method also recomputes while decoding."""
+        if not (self.fused and self.request.recomputes_while_decoding):
             return None
         assert self.request.selector and self.source and self.selection and self.selection.scores is not None
         stale, tokens = self._reused[self.source.positions], as_ids(self.prompt.tokens)
-        return Refresher(
+        return DecodeRecomputer(
             self.request.selector, tokens, self.source.positions[stale], self.selection.scores[stale]
         )
 
@@ -153,19 +153,19 @@ class FusionTask:
         )
 
 
-def _share_probes(prompts: Mapping[FusionTask, CachedPrompt]) -> dict[FusionTask, SharedProbe]:
+def _share_probes(prompts: Mapping[FusionTask, CachedPrompt]) -> dict[FusionTask, BatchedProbe]:
     """Give each task a probe, shared between tasks that are expected to ask for the same layers."""
     keys: list[object] = []
     groups: dict[int, list[FusionTask]] = defaultdict(list)
     for task, prompt in prompts.items():
         request, end = task.request, prompt.question_start + len(prompt.question)
         settings = request.selector, request.critical_layers, request.correction
-        keys.append(key := settings if can_share_a_probe(prompt.model, end) else task)
+        keys.append(key := settings if can_batch_probe(prompt.model, end) else task)
         groups[keys.index(key)].append(task)
-    probes: dict[FusionTask, SharedProbe] = {}
+    probes: dict[FusionTask, BatchedProbe] = {}
     for group in groups.values():
         selector = cast(Selector, group[0].request.selector)
-        probes |= dict.fromkeys(group, SharedProbe([prompts[task] for task in group], selector.anchor_rule))
+        probes |= dict.fromkeys(group, BatchedProbe([prompts[task] for task in group], selector.anchor_rule))
     return probes
 
 
@@ -174,12 +174,12 @@ class Pipeline:
     """Runs fused prefills with one model and its chunk store, and writes their KV into `pool`."""
 
     store: ChunkStore
-    corrections: Corrections
+    corrections: CorrectionLookup
     pool: KVPool
     planner: Planner
     io_deadline: IODeadline
 
-    def run(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> Fused | None:
+    def run(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> FusedPass | None:
         """Run one fused pass over the `ordinary` windows, which are those of a full prefill.
 
         Returns None if any task cannot be fused after all, and the engine must then run the pass itself. The
@@ -191,9 +191,11 @@ class Pipeline:
                 task.record(window, self.io_deadline.waited_s / len(tasks))
         return fused
 
-    def _fuse(self, full_windows: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> Fused | None:
+    def _fuse(self, full_windows: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> FusedPass | None:
         windows = list(full_windows)
-        to_fuse = {index: task for index, task in enumerate(tasks) if task.wants(windows[index].positions)}
+        to_fuse = {
+            index: task for index, task in enumerate(tasks) if task.needs_fusion(windows[index].positions)
+        }
         for task in to_fuse.values():  # 1. Look up.
             if task.loaded is None:
                 self._look_up(task, may_encode=True)
@@ -226,18 +228,18 @@ class Pipeline:
         pinned = task.pinned_entries = task.pinned_entries or PinnedEntries.take(
             self.store, prompt, request.encode_params, self.io_deadline
         )
-        task.trace.lap("lookup")
+        task.trace.end_phase("lookup")
         if self._any_rank_failed():
             return
         if request.on_miss == "inline" and pinned.missing:
             if not may_encode:
                 return
             pinned.encode_missing()
-            task.trace.lap("encode")
+            task.trace.end_phase("encode")
         forced = request.forced_positions
         forced_share = (len(forced) - bisect_left(forced, task.cached_prefix)) / len(prompt.context)
         if forced_share > MAX_FORCED_SHARE:
-            task.fall_back(LOOK_ALIKES)
+            task.fall_back(LOOK_ALIKES_REASON)
         elif not pinned.placed:
             task.fall_back("no whole passage was cached" if any(pinned.found) else "no passage was cached")
         elif request.on_miss == "inline" or not self.planner.enabled:
@@ -246,13 +248,13 @@ class Pipeline:
             ranker = task.correction and task.correction.ranker
             depth = max(ranker.layers.tolist() if ranker else request.critical_layers, default=0)
             share = min(task.ratio + forced_share, 1)
-            work = Work(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
+            work = PrefillSize(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
             task.decision = self.planner.decide(pinned.placed, work)
             task.loaded = task.decision.loaded
             if not task.loaded:
                 task.fall_back(task.decision.plan.reason)
                 pinned.sample_reads()
-        task.trace.lap("lookup")
+        task.trace.end_phase("lookup")
 
     def _prepare_probe(self, task: FusionTask, window: PrefillWindow) -> tuple[PrefillWindow, CachedPrompt]:
         """Open the task's cached KV for a probe, and return the rest of the window and the probe's input.
@@ -269,15 +271,15 @@ class Pipeline:
         if round(task.ratio * len(source.positions)) == 0 and not needs_scores:
             task.selection = Selection(source.positions[:0], task.ratio)
         uncached = range(window.positions.start, prompt.extent.start)
-        can_share = can_share_a_probe(model, prompt.extent.stop + len(prompt.question))
+        can_share = can_batch_probe(model, prompt.extent.stop + len(prompt.question))
         is_short = len(uncached) <= (_SHORT_PREFIX_GPU if uses_triton(model.device) else _SHORT_PREFIX_CPU)
         if uncached and (model.is_hybrid or not (task.selection or (can_share and is_short))):
             recompute(model, self.pool, [replace(window, positions=uncached)], kv_only=True)
             window = replace(window, positions=range(uncached.stop, window.positions.stop))
-            task.trace.lap("prefix")
+            task.trace.end_phase("prefix")
         if task.correction:
-            task.features = task.correction.of_prompt(tokens, source.positions, source.offsets)
-        task.trace.lap("select")
+            task.features = task.correction.for_prompt(tokens, source.positions, source.offsets)
+        task.trace.end_phase("select")
         # The probe gets the whole prompt, since under chunked prefill the question is in a later window.
         return window, CachedPrompt(
             model,
@@ -292,18 +294,18 @@ class Pipeline:
             state=(window.states or {}).get(window.positions.start, {}),
         )
 
-    def _select(self, task: FusionTask, prompt: CachedPrompt, probe: SharedProbe) -> Selection:
+    def _select(self, task: FusionTask, prompt: CachedPrompt, probe: BatchedProbe) -> Selection:
         assert task.request.selector
         scored, trace = self._score(task, prompt, probe), task.trace
         if trace.observe and not self.io_deadline.failure:
-            trace.lap("select")
+            trace.end_phase("select")
             trace.observe(scored)
             trace.skip()
         selection = select(task.request.selector, scored, task.ratio)
-        trace.lap("select")
+        trace.end_phase("select")
         return selection
 
-    def _score(self, task: FusionTask, prompt: CachedPrompt, probe: SharedProbe) -> Scored:
+    def _score(self, task: FusionTask, prompt: CachedPrompt, probe: BatchedProbe) -> ScoredPrompt:
         assert task.request.selector
         task.trace.skip()
         return score(task.request.selector, prompt, task.request.critical_layers, task.features, probe)
@@ -322,11 +324,11 @@ class Pipeline:
                 raise RequestError(
                     f"Method {selector.name!r} has a layer budget, which a hybrid cannot follow."
                 )
-            if task.request.refreshes:
+            if task.request.recomputes_while_decoding:
                 raise RequestError(
                     f"Method {selector.name!r} recomputes while decoding, which a hybrid cannot."
                 )
-            computed = whole_spans(
+            computed = select_whole_spans(
                 [span.positions for span in task.source.cached_spans()], selection.positions, forced
             )
         plan = make_plan(length, task.source.positions, computed)
@@ -337,12 +339,12 @@ class Pipeline:
         if selector.row_adapter and task.adapted:
             adapter = read_adapter(selector.row_adapter, selector.name, model)
             window = replace(window, adapter=adapter, adapted=task.adapted)
-        task.trace.lap("select")
+        task.trace.end_phase("select")
         return replace(
             window,
             plan=plan,
             source=task.source,
-            wanted_from=task.wanted_from,
+            outputs_from=task.outputs_from,
             exact=selection.exact,
             correction=task.features,
         )
@@ -351,10 +353,10 @@ class Pipeline:
         """Do the look-up before the task is batched. It stays undecided if misses must be encoded first."""
         self._retry_on_corruption(lambda: self._look_up(task, may_encode=False), [task])
 
-    def inspect(self, window: PrefillWindow, task: FusionTask) -> Scored:
+    def inspect(self, window: PrefillWindow, task: FusionTask) -> ScoredPrompt:
         """Run the task only until its method has scored the cached tokens."""
 
-        def work() -> Scored:
+        def work() -> ScoredPrompt:
             self._look_up(task, may_encode=True)
             if not task.loaded:
                 raise RequestError(f"The request has no scores, since {task.fallback_reason}.")
@@ -375,7 +377,7 @@ class Pipeline:
         while True:
             self.io_deadline.reset()
             try:
-                with self.store.model.in_step():
+                with self.store.model.sync_errors():
                     result = work()
             except Exception as error:  # A failed read gives zeros, so it may be the real cause.
                 self.io_deadline.failure = self.io_deadline.failure or error
@@ -388,10 +390,10 @@ class Pipeline:
 
     def _repair(self, tasks: Sequence[FusionTask]) -> None:
         """Turn corrupt entries into misses and reset the tasks for a retry. Raise any other failure."""
-        if not self.store.on_any_rank([isinstance(self.io_deadline.failure, DamagedEntry)])[0]:
+        if not self.store.on_any_rank([isinstance(self.io_deadline.failure, CorruptEntry)])[0]:
             self.store.check(self.io_deadline)
         for task in tasks:
             if task.pinned_entries:
-                task.pinned_entries.drop_damaged(self.io_deadline.failure)
+                task.pinned_entries.drop_corrupt(self.io_deadline.failure)
             task.loaded, task.selection, task.repaired = None, None, True
-            task.trace.lap("repair")
+            task.trace.end_phase("repair")

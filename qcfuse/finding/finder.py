@@ -15,12 +15,12 @@ from itertools import groupby
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from qcfuse.finding.learning import PromptAnalysis, RecentPrompts, SeenPrompt
-from qcfuse.finding.matches import PassageMatch, find_copies
-from qcfuse.finding.outline import Outline, Outliner, question_in
+from qcfuse.finding.matches import PassageMatch, find_matches
+from qcfuse.finding.outline import Outline, Outliner, find_question
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.matching import HashedTokens
-from qcfuse.prompt.messages import owner_of
-from qcfuse.prompt.similarity import forget_sentences
+from qcfuse.prompt.messages import passage_id_of
+from qcfuse.prompt.similarity import clear_sentence_cache
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
 from qcfuse.store.folder import StoreFolder
 from qcfuse.store.passage_index import SHORT_TOKENS
@@ -108,7 +108,7 @@ class Learner(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Learned:
+class LearnedPassage:
     """A learned passage, as an operator sees it."""
 
     id: str
@@ -213,7 +213,7 @@ class Finder:
             for record in candidates
             if not record.learned or (learns and not 0 < record.used < now - self._ttl)
         ]
-        matches = find_copies(known, outline, self._prompts.offset_decoder)
+        matches = find_matches(known, outline, self._prompts.offset_decoder)
         found = version if len(known) == len(candidates) else (), matches
         while len(fusable := list(_fusable(matches, outline))) < len(matches):
             # A skipped match may have hidden another passage with the same text, so search again without it.
@@ -223,7 +223,7 @@ class Finder:
             if not skipped:
                 break
             known = [record for record in known if record.passage_id not in skipped]
-            matches = find_copies(known, outline, self._prompts.offset_decoder)
+            matches = find_matches(known, outline, self._prompts.offset_decoder)
         chunks = self._attach_primers([_chunk(match.known) for match in fusable], tenant, namespace)
         placed = (
             Span(chunk, run.start, run.first, run.length)
@@ -245,7 +245,7 @@ class Finder:
             )
         elif self._documents and not wait:
             self._learner.later(lambda: self._index_new_documents(tenant))
-        question = question_in(outline, spans) if spans else prompt.question
+        question = find_question(outline, spans) if spans else prompt.question
         return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
 
     def opening(self, tokens: Sequence[int]) -> list[int]:
@@ -303,13 +303,13 @@ class Finder:
         self.add_documents(tenant)  # The index may not know yet that a document has the passage.
         return count
 
-    def learned(self, tenant: str) -> list[Learned]:
+    def learned(self, tenant: str) -> list[LearnedPassage]:
         """List the tenant's learned passages under every salt, most recently used first."""
         self._learner.finish(tenant)
         self._remover.expire()
         records = [known for known in self._index.learned() if known.scope == self._scope(tenant)]
         return [
-            Learned(
+            LearnedPassage(
                 known.passage_id,
                 self._prompts.tokenizer.decode(known.text.tokens.tolist()).strip(),
                 len(known.text.tokens),
@@ -323,7 +323,7 @@ class Finder:
         removal, scope = self._remover.begin(tenant), self._scope(tenant)
         learned_ids = {known.passage_id for known in self._index.learned() if known.scope == scope}
         if ids is None:
-            self._remover.finish(removal, learned_ids | self._index.learned_outside([scope], tenant))
+            self._remover.finish(removal, learned_ids | self._index.learned_in_other_scopes([scope], tenant))
         else:
             self._remover.forget(removal, learned_ids.intersection(ids))
 
@@ -335,7 +335,7 @@ class Finder:
             self._learner.drop(lambda pending: pending.epoch != epoch(pending.tenant))
             self._traffic.forget(lambda seen: seen.epoch != epoch(seen.tenant) or seen.time < oldest)
 
-        forget_sentences()
+        clear_sentence_cache()
         self._learner.run(work)
 
     def close(self) -> None:
@@ -371,7 +371,7 @@ class Finder:
             chunks = self._prompts.chunks(list(passages.values()), tenant)
             self._index.add(self._records(chunks, tenant, ""), self._prompts.templates, (scope, numbers.stop))
             just_removed = [passage for n, passage in passages.items() if not documents.source(tenant, n)]
-            self._index.remove([owner_of(passage, tenant) for passage in just_removed], documents=True)
+            self._index.remove([passage_id_of(passage, tenant) for passage in just_removed], documents=True)
 
     def _learn(self, pending: _PendingPrompt) -> None:
         tenant, epoch, namespace, outline, now, (version, matches), encode_later = pending
@@ -380,7 +380,7 @@ class Finder:
             scope, tokens = self._scope(tenant), outline.text.tokens
             if version != self._index.version():  # Another request may have brought the same new text.
                 known = self._index.candidates(scope, namespace, outline.text)
-                matches = find_copies(known, outline, self._prompts.offset_decoder)
+                matches = find_matches(known, outline, self._prompts.offset_decoder)
             analysis, learned = PromptAnalysis(outline, self._prompts.offset_decoder, matches), []
             seen = SeenPrompt(
                 tenant,
@@ -396,7 +396,7 @@ class Finder:
                 runs := self._traffic.see(seen, analysis.unknown)
             ):
                 return
-            for part, place in analysis.lessons(seen, runs, list(self._traffic.recent(seen))):
+            for part, place in analysis.candidates(seen, runs, list(self._traffic.recent(seen))):
                 text = HashedTokens(tokens[part.start : part.stop])
                 learned.append(
                     PassageRecord(

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from qcfuse.finding.matches import PassageMatch
 from qcfuse.finding.outline import Layout, Message, Outline, Part, Sentence, turn_at
-from qcfuse.prompt.matching import GRAM, MIN_SHARED, HashedTokens, Run, stretches
+from qcfuse.prompt.matching import GRAM, MIN_SHARED, HashedTokens, Run, true_ranges
 from qcfuse.prompt.offsets import OffsetDecoder
 from qcfuse.store.passage_tables import ANYWHERE, NOT_FIRST, NOT_LAST
 
@@ -68,7 +68,7 @@ class RecentPrompts:
     def see(self, seen: SeenPrompt, unknown: NDArray[np.bool_]) -> list[tuple[Run, SeenPrompt]]:
         """Remember a prompt. Return its runs in the earlier prompts that share the most `unknown` text."""
         text = HashedTokens(seen.text.tokens)  # Work on a copy, so that its gram index is not kept.
-        parts = (text.tokens[max(0, gap.start - 2) : gap.stop + 2] for gap in stretches(unknown, GRAM))
+        parts = (text.tokens[max(0, gap.start - 2) : gap.stop + 2] for gap in true_ranges(unknown, GRAM))
         keys = [key for part in parts for key in self._fingerprints(seen._replace(text=HashedTokens(part)))]
         alike = [self._latest[key] for key in keys if key in self._latest]
         by_id, runs = {id(earlier): earlier for earlier in alike}, []
@@ -133,7 +133,7 @@ class PromptAnalysis:
             if match.complete and (not match.known.learned or self._has_whole_lines(match.extent)):
                 self.unknown[match.extent.start : match.extent.stop] = False
 
-    def lessons(
+    def candidates(
         self, seen: SeenPrompt, runs: Sequence[tuple[Run, SeenPrompt]], recent: Sequence[SeenPrompt]
     ) -> list[PassageCandidate]:
         """The passages to learn from `seen`. It shares `runs` with earlier prompts, `recent` or not."""
@@ -217,7 +217,7 @@ class PromptAnalysis:
 
     def _whole_sentences(self, run: Run, earlier: SeenPrompt) -> list[Sentence]:
         """The sentences that both prompts have whole. Their edge tokens may have merged with other text."""
-        decoded, tokens, last = self._outline.spelled, earlier.text.tokens, run.first + run.length
+        decoded, tokens, last = self._outline.decoded, earlier.text.tokens, run.first + run.length
         start, end = decoded.starts[run.start], decoded.starts[run.end]
         before = self._offset_decoder(tokens[max(0, run.first - GRAM) : run.first].tolist()).text
         after = self._offset_decoder(tokens[last : last + GRAM].tolist()).text
@@ -234,7 +234,7 @@ class PromptAnalysis:
         return self._sentences[first:stop]
 
     def _has_whole_lines(self, extent: range) -> bool:
-        chars, found = self._outline.spelled.chars(extent), self._sentences
+        chars, found = self._outline.decoded.chars(extent), self._sentences
         first = bisect_left(found, chars.start + 1, key=lambda sentence: sentence.chars.stop)
         stop = bisect_left(found, chars.stop, key=lambda sentence: sentence.chars.start)
         return all(i in (0, len(found)) or found[i - 1].line != found[i].line for i in (first, stop))
@@ -292,9 +292,9 @@ class _Occurrence:
         return self._seen.text.tokens[self._turn.start : self._turn.stop]
 
     def words(self, parts: Sequence[Part]) -> list[set[int]]:
-        (is_wanted := np.zeros(len(Part), bool))[list(parts)] = True
+        (has_waiters := np.zeros(len(Part), bool))[list(parts)] = True
         return [
-            set(self._seen.text.tokens[side][is_wanted[self._seen.parts[side]]].tolist())
+            set(self._seen.text.tokens[side][has_waiters[self._seen.parts[side]]].tolist())
             for side in self._sides
         ]
 

@@ -17,7 +17,7 @@ from qcfuse.prompt.matching import (
     Run,
     cover,
     indentation,
-    says_the_same,
+    same_but_for_formatting,
     starts_unchanged,
 )
 from qcfuse.prompt.offsets import DecodedText, OffsetDecoder
@@ -50,7 +50,7 @@ class _Candidate:
         self.runs = sorted(prompt.text.runs(known.text), key=lambda run: run.start)
 
     @cached_property
-    def spelled(self) -> DecodedText:
+    def decoded(self) -> DecodedText:
         return self._offset_decoder(self.known.text.tokens)
 
     def chain(self, seed: Run) -> list[Run]:
@@ -73,12 +73,12 @@ class _Candidate:
     def starts_unchanged(self, run: Run, floor: int) -> bool:
         """Whether the passage's text before `run` is intact or trimmed, in the prompt from `floor` on."""
         start = max(floor, run.start - _MAX_ESCAPED * run.first - _WRAPPER_TOKENS)
-        shown = self._prompt.spelled.of(range(start, run.start + GRAM))
-        return starts_unchanged(shown, self.spelled.of(range(run.first + GRAM)))
+        shown = self._prompt.decoded.of(range(start, run.start + GRAM))
+        return starts_unchanged(shown, self.decoded.of(range(run.first + GRAM)))
 
     def ending(self, run: Run) -> tuple[Run, bool]:
         """Trim a last word that continues differently, as 150 does in 1500. Also say if the passage ended."""
-        shown, known = self._prompt.spelled, self.spelled
+        shown, known = self._prompt.decoded, self.decoded
         shown_end, known_end = shown.starts[run.end], known.starts[run.first + run.length]
         complete = not any(map(str.isalnum, known.text[known_end:]))
         word = _LAST_WORD.search(shown.text, max(shown.starts[run.start], shown_end - 25), shown_end)
@@ -98,18 +98,20 @@ class _Candidate:
             or not -GRAM < min(gaps) <= max(gaps) < _MAX_GAP_TOKENS
         ):
             return False
-        prompt, start, first = self._prompt.spelled, one.end - GRAM, one.first + one.length - GRAM
+        prompt, start, first = self._prompt.decoded, one.end - GRAM, one.first + one.length - GRAM
         shown = prompt.of(range(start, other.start + GRAM))
-        known = self.spelled.of(range(first, other.first + GRAM))
-        if says_the_same(shown, known):
+        known = self.decoded.of(range(first, other.first + GRAM))
+        if same_but_for_formatting(shown, known):
             return True
         shown_indent, known_indent = (
-            indentation(side.text, side.starts[pos]) for side, pos in ((prompt, start), (self.spelled, first))
+            indentation(side.text, side.starts[pos]) for side, pos in ((prompt, start), (self.decoded, first))
         )
-        return shown_indent != known_indent and says_the_same(shown, known, shown_indent - known_indent)
+        return shown_indent != known_indent and same_but_for_formatting(
+            shown, known, shown_indent - known_indent
+        )
 
 
-def find_copies(
+def find_matches(
     passages: Sequence[PassageRecord], prompt: Outline, offset_decoder: OffsetDecoder
 ) -> list[PassageMatch]:
     """The passages' matches in the prompt, by position. Text that several share goes to the longest run."""
@@ -146,7 +148,7 @@ def find_copies(
         if may_be_trimmed and (index := bisect(matches, chain[0].start, key=_start)):
             before, start = matches[index - 1], chain[0].start
             end = min(before.extent.stop, start)
-            on_next_line = "\n" in prompt.spelled.of(range(end, start + 2)) and start - end <= 1
+            on_next_line = "\n" in prompt.decoded.of(range(end, start + 2)) and start - end <= 1
             is_separated = on_next_line or (before.complete and start - end <= GRAM)
             if (
                 is_separated

@@ -1,6 +1,6 @@
 """Recovering the structure of a caller's prompt from its tokens alone.
 
-`Outliner` splits it into messages, `question_in` picks the tokens for the probe, and `Layout` labels its
+`Outliner` splits it into messages, `find_question` picks the tokens for the probe, and `Layout` labels its
 sentences for learning.
 """
 
@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.matching import MIN_SHARED, HashedTokens, stretches
+from qcfuse.prompt.matching import MIN_SHARED, HashedTokens, true_ranges
 from qcfuse.prompt.offsets import QUESTION_MARKS, DecodedText, OffsetDecoder, sentences
 from qcfuse.prompt.tokens import Span
 
@@ -55,7 +55,7 @@ class Outline:
     """A prompt's tokens and text, divided into messages."""
 
     text: HashedTokens
-    spelled: DecodedText
+    decoded: DecodedText
     turns: list[Message]
     markup: NDArray[np.bool_]  # Whether each token is a special token of the chat template.
     fusable: NDArray[np.bool_]
@@ -139,7 +139,7 @@ class Outliner:
 
 
 def _token_text(outline: Outline, position: int) -> str:
-    return outline.spelled.of(range(position, position + 1))
+    return outline.decoded.of(range(position, position + 1))
 
 
 def _first_question_mark(outline: Outline, positions: range) -> int | None:
@@ -155,7 +155,7 @@ def _last_user_text(outline: Outline, spans: Sequence[Span]) -> range:
     return next((turn for turn in turns if len(turn) > 2), range(int(stops.argmin()), spans[0].start))
 
 
-def question_in(outline: Outline, spans: Sequence[Span]) -> tuple[int, ...]:
+def find_question(outline: Outline, spans: Sequence[Span]) -> tuple[int, ...]:
     """The tokens for the probe: those after the passages, plus the user's own text if they ask nothing."""
     tokens, end = tuple(outline.text.tokens.tolist()), spans[-1].end
     near = range(len(tokens) - 1, max(len(tokens) - _LOOK_BACK, end) - 1, -1)
@@ -218,10 +218,10 @@ class Layout:
         self.parts *= list(map(_has_letter, map(offset_decoder.token, outline.text.tokens.tolist())))
 
     def tokens(self, group: Sequence[Sentence]) -> range:
-        return self._outline.spelled.tokens(range(group[0].chars.start, group[-1].chars.stop))
+        return self._outline.decoded.tokens(range(group[0].chars.start, group[-1].chars.stop))
 
     def _sentences(self) -> Iterator[Sentence]:
-        text, masked = self._outline.spelled.text, _masked_text(self._outline)
+        text, masked = self._outline.decoded.text, _masked_text(self._outline)
         lines = _LABEL.sub(lambda found: "\n" * len(found[0]), masked.replace(_MASK, "\n"))
         line, paragraph, block, opening, end = 0, 0, 0, "", 0
         for chars in sentences(lines, range(len(lines))):
@@ -263,12 +263,12 @@ class Layout:
 
 def _masked_text(outline: Outline) -> str:
     """The prompt's text, with `_MASK` in place of each character that cannot be part of a passage."""
-    decoded = outline.spelled
+    decoded = outline.decoded
     characters = list(_SEPARATOR.sub(lambda found: _MASK * len(found[0]), decoded.text))
     kept = np.zeros_like(outline.fusable)
     for _, turn in outline.turns:
         kept[turn.start : turn.stop] = outline.fusable[turn.start : turn.stop]
-    for tokens in stretches(~kept, 1):
+    for tokens in true_ranges(~kept, 1):
         chars = decoded.chars(tokens)
         characters[chars.start : chars.stop] = _MASK * len(chars)
     return "".join(characters)

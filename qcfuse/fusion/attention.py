@@ -1,6 +1,7 @@
 """One layer's attention, and preparing stored KV for it: dequantising, rotating and reshaping.
 
-`Latent` and `Folded` convert unusual KV, so that a model's stored KV has one shape at all its layers.
+`LatentLayout` and `FoldedLayout` convert unusual KV, so that a model's stored KV has one shape at all its
+layers.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,7 @@ def fetch_keys(model: Model, layer: int, stored: Tensor) -> Tensor:
     return _fetch(model, stored, layer, 0)
 
 
-def fetch(model: Model, layer: int | slice, stored: KV) -> KV:
+def fetch_kv(model: Model, layer: int | slice, stored: KV) -> KV:
     """Stored KV on the model's device, in floating point. Quantised KV is unpacked after the transfer."""
     return KV(*(_fetch(model, tensor, layer, half) for half, tensor in enumerate(stored)))
 
@@ -41,7 +42,7 @@ class Repositioner:
 
     def __init__(self, model: Model, shifts: Tensor) -> None:
         self._model, self._dtype = model, model.kv_spec.dtype
-        frequencies, self._kinds, pairing = model.rotations
+        frequencies, self._kinds, pairing = model.rope_params
         angles = to_device(model, shifts.float())[:, None, None] * frequencies[:, None]
         self._rotations = [(cos, sin, pairing) for cos, sin in zip(angles.cos(), angles.sin(), strict=True)]
 
@@ -59,7 +60,7 @@ class Repositioner:
 
     def stacked(self, stored: KV) -> KV:
         """Fetch and move the stacked KV of the first layers."""
-        return self.moved(fetch(self._model, slice(len(stored.keys)), stored))
+        return self.moved(fetch_kv(self._model, slice(len(stored.keys)), stored))
 
     def moved(self, stacked: KV) -> KV:
         """Move stacked KV that is already on the device in floating point, one rotation per kind of layer."""
@@ -75,13 +76,13 @@ def attention(
     model: Model, layer: int, queries: Tensor, kv: KV, layout: RowLayout, window: int | None = None
 ) -> Tensor:
     """Run `sparse_attention` with the layer's options. `window` overrides the layer's sliding window."""
-    cap, sinks, packing = model.attention_options[layer]
-    if packing:
-        kv, layout = packing.expand(kv.rows(layout.flat_slots)), layout.gathered
+    cap, sinks, kv_layout = model.attention_options[layer]
+    if kv_layout:
+        kv, layout = kv_layout.expand(kv.rows(layout.flat_slots)), layout.gathered
     return sparse_attention(queries, *kv, layout, model.scale, window or model.windows[layer], cap, sinks)
 
 
-def weights_of(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
+def attention_weights(scores: Tensor, hidden: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
     """Attention weights along the last axis, masked where `hidden`. `sinks` must have size 1 on that axis."""
     scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(hidden, -torch.inf)
     weights = scores.softmax(-1)
@@ -97,11 +98,11 @@ def dense_attention(
     grouped = (queries * scale).transpose(0, 1).reshape(len(keys), -1, size)
     scores = (grouped @ keys.mT).view(heads, rows, -1).float()
     sinks = None if attention_options.sinks is None else attention_options.sinks[:, None, None]
-    weights = weights_of(scores, ~seen, attention_options.cap, sinks).to(values.dtype)
+    weights = attention_weights(scores, ~seen, attention_options.cap, sinks).to(values.dtype)
     return (weights.view(*grouped.shape[:2], -1) @ values).view(heads, rows, -1).transpose(0, 1)
 
 
-class Latent(NamedTuple):
+class LatentLayout(NamedTuple):
     """The `KVLayout` of latent attention (MLA), which caches one vector per token: a latent and a rotary key.
 
     The vector's first half is stored as one head's values, and its second as the keys. Only the rotary key is
@@ -112,7 +113,7 @@ class Latent(NamedTuple):
     """[vector size, 2, heads, query size]: projects the vector to keys and to zero-padded values."""
 
     @classmethod
-    def of(cls, keys: Tensor, values: Tensor) -> "Latent":
+    def of(cls, keys: Tensor, values: Tensor) -> "LatentLayout":
         """Build it from the keys and values that each unit vector expands to: [vector size, heads, size]."""
         return cls(torch.stack([keys, pad(values, (0, keys.shape[-1] - values.shape[-1]))], dim=1))
 
@@ -133,7 +134,7 @@ class Latent(NamedTuple):
         return torch.einsum("hw,whd->hd", attended, self.up[:, 1])[None]
 
 
-class Folded(NamedTuple):
+class FoldedLayout(NamedTuple):
     """The `KVLayout` of a layer with wider or fewer heads than the others.
 
     Each head is stored as `cuts` narrow ones, which keep its rotary pairs together.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from qcfuse.errors import ModelError
-from qcfuse.fusion.attention import Folded
-from qcfuse.fusion.hybrid import body_of, carrying, summarising
+from qcfuse.fusion.attention import FoldedLayout
+from qcfuse.fusion.hybrid import body_of, recur_and_summarise, recur_from_states
 from qcfuse.fusion.interface import KV, AttentionFn, CachedSpan, ForwardOptions, MixerFn, Model, RopeParams
-from qcfuse_kernels import Pairing, RowLayout, rotate, sparse_attention, through
+from qcfuse_kernels import Pairing, RowLayout, force_backend, rotate, sparse_attention
 
 _POSITIONS = (0, 1, 7, 61, 509, 2039)
 _ROWS = 12
@@ -26,7 +26,7 @@ class Unsupported(Exception):
 
 
 @contextmanager
-def checking(name: str) -> Iterator[None]:
+def refuse_model_on_error(name: str) -> Iterator[None]:
     """Turn any error in the block into a `ModelError` that refuses the model."""
     try:
         yield
@@ -78,7 +78,7 @@ def _rotation_errors(keys: Tensor, positions: Tensor, frequencies: Tensor, pairi
 
 
 @torch.inference_mode()
-def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, limit: int) -> RopeParams:
+def find_rope_params(model: Model, candidates: Iterable[Tensor], vocabulary: int, limit: int) -> RopeParams:
     """Find the pairing, and each layer's frequencies, that make a moved key equal one computed in place.
 
     A token that sees only itself has the same hidden state at any position, so its keys differ only by their
@@ -87,7 +87,7 @@ def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, 
     size, positions = model.kv_spec.head_size, torch.tensor(_POSITIONS).clamp(max=limit - 1)
     keys = _keys_of_a_lone_token(model, _FIRST_TOKEN % vocabulary, positions.to(model.device)).cpu()
     # The narrow heads that a wide head is cut into have different frequencies.
-    by_head = any(isinstance(options.packing, Folded) for options in model.attention_options)
+    by_head = any(isinstance(options.kv_layout, FoldedLayout) for options in model.attention_options)
     known = [
         part for freqs in candidates if freqs.dim() == 1 for part in freqs.float().cpu().split(size // 2)
     ]
@@ -118,16 +118,18 @@ def find_rotations(model: Model, candidates: Iterable[Tensor], vocabulary: int, 
 @torch.inference_mode()
 def check_summaries(model: Model, vocabulary: int) -> None:
     """Check that a summary made from one recurrent state, applied to another, acts as its tokens would."""
-    tokens, body = check_tokens(vocabulary, model.device), body_of(_ROWS)
+    tokens, body = sample_tokens(vocabulary, model.device), body_of(_ROWS)
     positions, summaries = torch.arange(_ROWS), list[Tensor]()
 
     def recur(layer: int, rows: Tensor, mix: MixerFn) -> Tensor:
-        summarise = summarising({layer: model.initial_states[layer]}, model.kv_spec.summary[1], summaries)
+        summarise = recur_and_summarise(
+            {layer: model.initial_states[layer]}, model.kv_spec.summary[1], summaries
+        )
         output = summarise(layer, rows, mix)
         before = {layer: mix(rows.flip(0), model.initial_states[layer])[1]}
         outside = (positions < body.start) | (positions >= body.stop)
         skipped = CachedSpan(body, torch.stack(summaries))
-        skip_body = carrying({0: before}, 0, positions[outside], [skipped])
+        skip_body = recur_from_states({0: before}, 0, positions[outside], [skipped])
         stepped = skip_body(layer, rows[outside], mix)[-1].float()
         exact = mix(rows, before[layer])[0][-1].float()
         if not (stepped - exact).norm() <= exact.norm() * _LOGIT_TOLERANCE[model.kv_spec.dtype.itemsize]:
@@ -137,7 +139,7 @@ def check_summaries(model: Model, vocabulary: int) -> None:
     model.run(tokens, positions.to(model.device), lambda _, queries, __: queries, ForwardOptions(recur=recur))
 
 
-def check_tokens(vocabulary: int, device: torch.device) -> Tensor:
+def sample_tokens(vocabulary: int, device: torch.device) -> Tensor:
     return (_FIRST_TOKEN + 37 * torch.arange(_ROWS, device=device)) % vocabulary
 
 
@@ -150,16 +152,16 @@ def check_logits(
 ) -> None:
     """Check that a pass with our attention, followed by `head`, gives the logits of the engine's own pass.
 
-    `reference` is that pass. It gets the `check_tokens` and an attention that it may use, and returns the
+    `reference` is that pass. It gets the `sample_tokens` and an attention that it may use, and returns the
     logits of the last rows.
     """
     positions = torch.arange(_ROWS, device=model.device)
-    tokens, layout = check_tokens(vocabulary, model.device), RowLayout([positions.cpu()], [positions])
+    tokens, layout = sample_tokens(vocabulary, model.device), RowLayout([positions.cpu()], [positions])
 
     def attend(layer: int, queries: Tensor, fresh: KV) -> Tensor:
         cap, sinks, _ = attention_options = model.attention_options[layer]
         keys, values = (half.float().contiguous() for half in attention_options.expand(fresh))
-        with through(triton=False):  # This avoids compiling a float32 kernel just for the check.
+        with force_backend(triton=False):  # This avoids compiling a float32 kernel just for the check.
             attended = sparse_attention(
                 queries.float(), keys, values, layout, model.scale, model.windows[layer], cap, sinks
             )
@@ -167,7 +169,7 @@ def check_logits(
 
     expected = reference(tokens, attend)[-_ROWS // 2 :].float()
     # A hybrid's rows are split into three runs, one of a single token, to test how its state carries over.
-    recur = carrying({0: dict(enumerate(model.initial_states)), 5: {}, 6: {}}, 0, positions)
+    recur = recur_from_states({0: dict(enumerate(model.initial_states)), 5: {}, 6: {}}, 0, positions)
     options = ForwardOptions({model.kv_spec.layers - 1: positions[-len(expected) :]}, recur=recur)
     hidden = model.run(tokens, positions, attend, options)
     assert hidden is not None

@@ -2,8 +2,9 @@
 
 A chunk is encoded behind the primer but used behind other text, so its cached KV is off. Two facts about that
 text are cheap to know from token ids: how long it is, and which of the chunk's words it has used already.
-`describe` turns them into features, and a `Correction` maps those to a shift that is added as KV is placed. A
-`Ranker` adds the probe's attention, and predicts which tokens would harm the answer if left as cached.
+`token_features` turns them into features, and a `Correction` maps those to a shift that is added as KV is
+placed. A `Ranker` adds the probe's attention, and predicts which tokens would harm the answer if left as
+cached.
 """
 
 import logging
@@ -21,15 +22,15 @@ from torch.nn.functional import gelu, pad
 
 from qcfuse.errors import StoreError
 from qcfuse.fusion.attention import fetch_keys
-from qcfuse.fusion.interface import KV, CachedPrompt, Model, all_heads, join, local_heads, to_device
-from qcfuse.fusion.probe import Probe, attention_peaks, key_norms, out_of_sight, queries_and_keys
+from qcfuse.fusion.interface import KV, CachedPrompt, Model, gather_heads, join, local_heads, to_device
+from qcfuse.fusion.probe import Probe, attention_peaks, key_norms, queries_and_keys, tokens_outside_window
 from qcfuse.utils.hashing import digest
 from qcfuse_kernels import Shift
 
 log = logging.getLogger(__name__)
 
 
-VERSION = 1
+FEATURES_VERSION = 1
 """The version of the features. If they change, raise it and run `scripts/fit-corrections`."""
 
 # The knots of `_ramps`, for where a chunk starts in the prompt and where a token stands in its chunk.
@@ -50,7 +51,7 @@ _RANKER_DEPTHS = (0.2, 0.6, 0.8, 1.0, 1.1)
 _MIN_ATTENTION = 0.01
 """Attention below this multiple of uniform attention is noise."""
 
-SHIPPED = Path(__file__).with_name("fitted")
+SHIPPED_FOLDER = Path(__file__).with_name("fitted")
 
 
 def _ramps(counts: Tensor, knots: tuple[int, ...]) -> Tensor:
@@ -73,7 +74,7 @@ def _last_seen(tokens: Tensor) -> Tensor:
     return torch.full_like(order, -1).scatter_(1, order[:, 1:], earlier)
 
 
-def quoting(tokens: Tensor, question: Tensor) -> Tensor:
+def quote_mask(tokens: Tensor, question: Tensor) -> Tensor:
     """[tokens]: a mask of those that are in, or shortly after, an n-gram that the question has too."""
     if min(len(tokens), len(question)) < _QUOTE_TOKENS:
         return torch.zeros(len(tokens), dtype=torch.bool)
@@ -88,7 +89,7 @@ def rarity(tokens: Tensor) -> Tensor:
     return (tokens.clamp(min=_COMMON_IDS) / _COMMON_IDS).log() / 4
 
 
-def describe(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
+def token_features(prompt: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
     """[tokens, features]: the features of the cached tokens at `positions`, with `offsets` in their chunks.
 
     A token's features depend on nothing that comes after it.
@@ -120,7 +121,7 @@ class Ranker(NamedTuple):
         return gelu(torch.addmm(self.bias, evidence, self.weights)) @ self.output
 
 
-def layers_to_read(critical: int, depth: int) -> list[int]:
+def ranker_layers(critical: int, depth: int) -> list[int]:
     """The layers for a ranker to read.
 
     Early layers show the sinks, and later ones what the question is after. Deeper ones would slow the probe.
@@ -128,23 +129,26 @@ def layers_to_read(critical: int, depth: int) -> list[int]:
     return sorted({min(round(critical * share), depth - 1) for share in _RANKER_DEPTHS})
 
 
-def observe(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:
+def probe_features(prompt: CachedPrompt, probed: Probe, layers: Sequence[int]) -> Tensor:
     """[tokens, columns]: each head's attention, how sink-like a token is, and if the question has it."""
     model, tokens = prompt.model, prompt.tokens[prompt.source.positions]
     sink_keys = prompt.source.keys(sink_layer := min(SINK_LAYER, model.kv_spec.layers - 1))
     peaks = []
     for layer, queries, keys in queries_and_keys(prompt, probed, layers):
-        hidden = out_of_sight(prompt, layer)
+        hidden = tokens_outside_window(prompt, layer)
         peaks.append(pad(attention_peaks(queries, keys[hidden:], model.scale), (hidden, 0)))
-    attention = (all_heads(model, torch.cat(peaks), 1) * len(tokens) + _MIN_ATTENTION).log() / 2
+    attention = (gather_heads(model, torch.cat(peaks), 1) * len(tokens) + _MIN_ATTENTION).log() / 2
     norms = key_norms(model, fetch_keys(model, sink_layer, join(sink_keys.result())))
     order = (norms.argsort(stable=True).argsort() + 1) / len(norms)
-    asked = [quoting(tokens, prompt.question).float(), torch.isin(tokens, prompt.question) * rarity(tokens)]
+    asked = [
+        quote_mask(tokens, prompt.question).float(),
+        torch.isin(tokens, prompt.question) * rarity(tokens),
+    ]
     return torch.cat([attention.flatten(0, 1), order.log()[None], to_device(model, torch.stack(asked))]).T
 
 
-def evidence(observed: Tensor, features: Tensor, drift: Tensor) -> Tensor:
-    """[tokens, columns]: the ranker's input, from `observe`, the `features`, and the drift that they predict.
+def ranker_inputs(observed: Tensor, features: Tensor, drift: Tensor) -> Tensor:
+    """[tokens, columns]: the ranker's input, from `probe_features`, `features` and the predicted drift.
 
     Fitted rankers have a row of weights for each column, so the columns must stay as they are.
     """
@@ -170,9 +174,9 @@ class Correction:
         ranker = self.ranker and Ranker(self.ranker.layers, *(t.to(model.device) for t in self.ranker[1:]))
         return Correction(shifts, self.drift.to(model.device), ranker)
 
-    def of_prompt(self, prompt: Tensor, positions: Tensor, offsets: Tensor) -> "PromptCorrection":
+    def for_prompt(self, prompt: Tensor, positions: Tensor, offsets: Tensor) -> "PromptCorrection":
         given = (part.to(self.drift.device, non_blocking=True) for part in (prompt, positions, offsets))
-        return PromptCorrection(self, positions, describe(*given))
+        return PromptCorrection(self, positions, token_features(*given))
 
 
 class PromptCorrection(NamedTuple):
@@ -203,13 +207,13 @@ _IGNORED_TENSORS = ("ranker.capitals", "ranker.digits")
 """A store's file may end with these tensors. They count only towards its checksum."""
 
 
-def file_name(name: str) -> str:
+def correction_file_name(name: str) -> str:
     return f"correction-{name}.safetensors"
 
 
-def fitted_for(fingerprint: str, primer: tuple[int, ...]) -> str:
+def correction_identity(fingerprint: str, primer: tuple[int, ...]) -> str:
     """A hash of all that a correction depends on: the model, the primer and the version of the features."""
-    return digest(fingerprint, primer, [VERSION])
+    return digest(fingerprint, primer, [FEATURES_VERSION])
 
 
 def _checksum(tensors: Iterable[Tensor], identity: str) -> str:
@@ -227,7 +231,11 @@ def serialise(correction: Correction, identity: str) -> bytes:
 
 def read_correction(name: str, store: Path, identity: str) -> Correction:
     """Load a shipped or stored correction. Raises `StoreError` unless it is valid and fits `identity`."""
-    path = SHIPPED / file_name(name) if (SHIPPED / file_name(name)).exists() else store / file_name(name)
+    path = (
+        SHIPPED_FOLDER / correction_file_name(name)
+        if (SHIPPED_FOLDER / correction_file_name(name)).exists()
+        else store / correction_file_name(name)
+    )
     try:
         with safe_open(path, "pt") as file:
             names = (*_REQUIRED_TENSORS, *_RANKER_TENSORS, *_IGNORED_TENSORS)[: len(file.keys())]
@@ -244,18 +252,20 @@ def read_correction(name: str, store: Path, identity: str) -> Correction:
     return Correction(KV(keys, values), drift, Ranker(*ranker) if ranker else None)
 
 
-Corrections = Callable[[str, tuple[int, ...]], Correction | None]
+CorrectionLookup = Callable[[str, tuple[int, ...]], Correction | None]
 """Looks up a correction by name and primer. It gives None if the correction cannot be used."""
 
 
-def corrections_for(model: Model, store: Path, fingerprint: str) -> Corrections:
+def make_correction_lookup(model: Model, store: Path, fingerprint: str) -> CorrectionLookup:
     """Make a lookup that caches what it loads. All tensor-parallel ranks must make the same calls to it."""
 
     @lru_cache(4)
     def get(name: str, primer: tuple[int, ...]) -> Correction | None:
         correction = None
         try:
-            correction = read_correction(name, store, fitted_for(fingerprint, primer)).for_model(model)
+            correction = read_correction(name, store, correction_identity(fingerprint, primer)).for_model(
+                model
+            )
         except StoreError as error:
             log.warning(
                 "Cached KV is not corrected, and the default ratio is higher to make up for that: %s. "

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from qcfuse.fusion.attention import Repositioner
-from qcfuse.fusion.hybrid import summarising
+from qcfuse.fusion.hybrid import recur_and_summarise
 from qcfuse.fusion.interface import KV, LoRAAdapter, Model, QuantScales, RecurrentState, as_ids
 from qcfuse.fusion.method_api import Selector
-from qcfuse.fusion.recompute import PrefillWindow, Watch, recompute
+from qcfuse.fusion.recompute import PrefillWindow, QueryCallback, recompute
 from qcfuse.fusion.select import checked_kv, checked_scores
 from qcfuse.utils.hashing import digest
 
@@ -23,7 +23,7 @@ _MIN_UNIT_SHARE = 0.05
 """A channel's smallest unit, as a share of its head's mean. One idle in the sample may yet be used."""
 
 
-class Primed(NamedTuple):
+class PrimerKV(NamedTuple):
     """A primer's tokens, with the KV and the recurrent state that the chunks behind it start from."""
 
     tokens: Sequence[int]
@@ -31,7 +31,7 @@ class Primed(NamedTuple):
     state: Mapping[int, RecurrentState]
 
 
-class Encoded(NamedTuple):
+class EncodedChunk(NamedTuple):
     """One chunk's stacked KV and, on a hybrid model, its summary for the recurrent layers."""
 
     kv: KV
@@ -39,7 +39,7 @@ class Encoded(NamedTuple):
 
 
 @torch.inference_mode()
-def prime(model: Model, tokens: Sequence[int] = (), behind: Primed | None = None) -> Primed:
+def prime(model: Model, tokens: Sequence[int] = (), behind: PrimerKV | None = None) -> PrimerKV:
     """Run a primer through the model. If `behind` is given, the tokens continue that primer."""
     start, tokens = (len(behind.tokens), (*behind.tokens, *tokens)) if behind else (0, tokens)
     kv, end = model.kv_spec.empty(len(tokens), model.device), len(tokens)
@@ -50,17 +50,17 @@ def prime(model: Model, tokens: Sequence[int] = (), behind: Primed | None = None
     if end > start:
         window = PrefillWindow(as_ids(tokens), slots, range(start, end), states=states)
         recompute(model, kv.layer, [window], kv_only=True)
-    return Primed(tokens, kv, states.get(end, {}))
+    return PrimerKV(tokens, kv, states.get(end, {}))
 
 
 @torch.inference_mode()
 def encode(
     model: Model,
     chunks: Sequence[Sequence[int]],
-    primed: Primed,
-    watch: Watch | None = None,
+    primed: PrimerKV,
+    watch: QueryCallback | None = None,
     adapter: LoRAAdapter | None = None,
-) -> list[Encoded]:
+) -> list[EncodedChunk]:
     """Encode all the chunks in one forward pass. Each attends to the primer and to itself only."""
     primer, summaries = primed.tokens, [list[Tensor]() for _ in chunks]
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
@@ -73,18 +73,18 @@ def encode(
             positions=range(len(primer), len(primer) + len(chunk)),
             adapter=adapter,
             adapted=range(len(primer) + len(chunk)),
-            recur=summarising(primed.state, model.kv_spec.summary[1], summary),
+            recur=recur_and_summarise(primed.state, model.kv_spec.summary[1], summary),
         )
         for chunk, (start, end), summary in zip(chunks, bounds, summaries, strict=True)
     ]
     recompute(model, scratch.layer, windows, kv_only=True, watch=watch)
     return [
-        Encoded(scratch.rows(slice(*rows)), torch.stack(summary) if summary else None)
+        EncodedChunk(scratch.rows(slice(*rows)), torch.stack(summary) if summary else None)
         for rows, summary in zip(bounds, summaries, strict=True)
     ]
 
 
-def shape_entry(method: Selector | None, model: Model, exact: KV) -> tuple[KV, Tensor | None]:
+def apply_entry_hooks(method: Selector | None, model: Model, exact: KV) -> tuple[KV, Tensor | None]:
     """Apply a method's hooks to a chunk's stacked KV. Returns the KV to store, and any anchor scores."""
     if method is None:
         return exact, None
@@ -117,7 +117,7 @@ def find_quant_scales(model: Model, sample: Sequence[int]) -> QuantScales:
     units = _with_floor(spreads)
     # A key channel that meets large queries gets finer steps, since its errors count for more.
     for layer, layer_queries in enumerate(queries):
-        if not model.attention_options[layer].packing:
+        if not model.attention_options[layer].kv_layout:
             query_rms = layer_queries.unflatten(1, (model.kv_spec.kv_heads, -1)).square().mean((0, 2)).sqrt()
             units[layer, 0] = (units[layer, 0] / _with_floor(query_rms)).sqrt()
     return QuantScales(torch.stack([means, units], 2), digest(sample))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qcfuse.fusion.interface import CachedSpan, MixerFn, RecurrentFn, RecurrentState
 
-States = dict[int, dict[int, RecurrentState]]
+StatesByPosition = dict[int, dict[int, RecurrentState]]
 """Maps a position to each recurrent layer's state before it. A pass fills in the keys that it reaches."""
 
 _EDGE = 4
@@ -31,7 +31,7 @@ def body_of(chunk_tokens: int) -> range:
     return range(_EDGE, chunk_tokens - _EDGE)
 
 
-def summarised(rows: range, chunk_tokens: int) -> range:
+def summarised_rows(rows: range, chunk_tokens: int) -> range:
     """Which of a chunk's `rows` its summary can replace. They must cover most of the body, and its end."""
     body = body_of(chunk_tokens)
     overlap = range(max(rows.start, body.start), min(rows.stop, body.stop))
@@ -49,8 +49,8 @@ def _apply_summary(summary: Tensor, state: RecurrentState) -> RecurrentState:
     )
 
 
-def carrying(
-    states: States, start: int, rows: Tensor, cached_spans: Sequence[CachedSpan] = ()
+def recur_from_states(
+    states: StatesByPosition, start: int, rows: Tensor, cached_spans: Sequence[CachedSpan] = ()
 ) -> RecurrentFn:
     """A `RecurrentFn` that starts from `states[start]`, computes `rows`, and skips the spans between them."""
     places, computed = rows.tolist(), set(rows.tolist())
@@ -96,7 +96,9 @@ def _make_summary(
     return torch.cat([part.flatten().float() for part in (last.tail, added, kept)])
 
 
-def summarising(before: Mapping[int, RecurrentState], numbers: int, summaries: list[Tensor]) -> RecurrentFn:
+def recur_and_summarise(
+    before: Mapping[int, RecurrentState], numbers: int, summaries: list[Tensor]
+) -> RecurrentFn:
     """A `RecurrentFn` for one chunk, which appends each layer's summary, of length `numbers`, to the list."""
 
     def recur(layer: int, hidden: Tensor, mix: MixerFn) -> Tensor:
@@ -112,7 +114,7 @@ def summarising(before: Mapping[int, RecurrentState], numbers: int, summaries: l
     return recur
 
 
-def whole_spans(cached_spans: Sequence[range], selected: Tensor, needed: Tensor) -> Tensor:
+def select_whole_spans(cached_spans: Sequence[range], selected: Tensor, needed: Tensor) -> Tensor:
     """Turn a selection of tokens into the positions of whole bodies.
 
     A body with a `needed` position is always taken. The `selected` tokens, best first, vote for the others,

@@ -64,7 +64,7 @@ def as_ids(tokens: Sequence[int]) -> Tensor:
     return torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens)))
 
 
-def wait_for(device: torch.device) -> None:
+def synchronize_stream(device: torch.device) -> None:
     """Block until the work that this thread has queued on the device is done."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
@@ -171,10 +171,10 @@ class AttentionOptions(NamedTuple):
 
     cap: float | None = None
     sinks: Tensor | None = None
-    packing: KVLayout | None = None
+    kv_layout: KVLayout | None = None
 
     def expand(self, kept: KV) -> KV:
-        return self.packing.expand(kept) if self.packing else kept
+        return self.kv_layout.expand(kept) if self.kv_layout else kept
 
 
 class LoRAAdapter(NamedTuple):
@@ -210,7 +210,7 @@ class Model(Protocol):
     rank: int
     ranks: int
     """The tensor-parallel size. Each rank has some of the heads."""
-    rotations: RopeParams
+    rope_params: RopeParams
     quant_scales: QuantScales | None
     """Set only if KV is stored in 4 bits."""
     windows: Sequence[int | None]
@@ -236,7 +236,7 @@ class Model(Protocol):
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         """Average over tensor-parallel ranks. Every rank must call it at the same point."""
 
-    def in_step(self) -> AbstractContextManager[None]:
+    def sync_errors(self) -> AbstractContextManager[None]:
         """A context in which an error on one rank is raised on all, so that none waits for ever."""
 
 
@@ -245,7 +245,7 @@ def to_device(model: Model, tensor: Tensor) -> Tensor:
     return tensor.to(model.device, non_blocking=True)
 
 
-def all_heads(model: Model, local: Tensor, axis: int) -> Tensor:
+def gather_heads(model: Model, local: Tensor, axis: int) -> Tensor:
     """Gather the heads of all ranks along `axis`, in float32."""
     by_rank = local.new_zeros((model.ranks, *local.shape), dtype=torch.float32)
     by_rank[model.rank] = local
@@ -299,16 +299,16 @@ class KVSource(Protocol):
 
     def layer(self, layer: int) -> Pending[Sequence[KV]]: ...
 
-    def stage(self, layer: int) -> tuple[range, Sequence[KV]]:
+    def load_stage(self, layer: int) -> tuple[range, Sequence[KV]]:
         """The layers that load together with this one, and their stacked KV. It starts reading the next."""
 
     def cached_spans(self) -> Sequence[CachedSpan]:
         """For a hybrid: each span, with its summary on the model's device."""
 
     def read_ahead(self) -> None:
-        """Queue reads of the first layers, behind any reads already queued. `stage` collects them."""
+        """Queue reads of the first layers, behind any reads already queued. `load_stage` collects them."""
 
-    def touching(self, window: range) -> "KVSource":
+    def restricted_to(self, window: range) -> "KVSource":
         """A source for only the part of the spans that lies in `window`."""
 
 

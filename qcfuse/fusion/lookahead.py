@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qcfuse.errors import RequestError
-from qcfuse.fusion.attention import Repositioner, attention, fetch
-from qcfuse.fusion.hybrid import carrying
+from qcfuse.fusion.attention import Repositioner, attention, fetch_kv
+from qcfuse.fusion.hybrid import recur_from_states
 from qcfuse.fusion.interface import KV, CachedPrompt, ForwardOptions, to_device
 from qcfuse.fusion.probe import attention_received, check_layers
 from qcfuse_kernels import RowLayout
@@ -61,7 +61,7 @@ def draft(prompt: CachedPrompt, count: int, layers: Sequence[int]) -> Draft:
         drafted.append(int(model.logits(hidden[-1:]).argmax()))
         tokens, start = torch.tensor(drafted[-1:]), start + len(tokens)
     received = model.mean_over_ranks(torch.stack(captured).unflatten(0, (count, -1)).mean(1)).cpu()
-    prompt.trace.lap("draft")
+    prompt.trace.end_phase("draft")
     return Draft(drafted, received, len(uncached) + len(prompt.question) + count - 1)
 
 
@@ -90,11 +90,13 @@ def measure_drift(prompt: CachedPrompt, layer: int) -> Drift:
         layer_kv.append(KV.join([prompt.prefix(current), fresh]))
         return attention(model, current, queries, layer_kv[-1], layout) if current < layer else None
 
-    recur = carrying({start: dict(prompt.state)}, start, everything[start:]) if model.is_hybrid else None
+    recur = (
+        recur_from_states({start: dict(prompt.state)}, start, everything[start:]) if model.is_hybrid else None
+    )
     model.run(to_device(model, prompt.tokens[start:]), layout.positions, attend, ForwardOptions(recur=recur))
     exact = KV(*map(torch.stack, zip(*layer_kv, strict=True)))
     values = exact.values[layer, to_device(model, prompt.source.positions)]
-    difference = values.float() - fetch(model, layer, KV.join(reading.result())).values
+    difference = values.float() - fetch_kv(model, layer, KV.join(reading.result())).values
     distances = model.mean_over_ranks(difference.square().sum((1, 2))).cpu()
-    prompt.trace.lap("drift")
+    prompt.trace.end_phase("drift")
     return Drift(distances, exact, len(layout.positions) * layer / model.kv_spec.layers)

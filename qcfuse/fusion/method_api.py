@@ -12,17 +12,17 @@ from torch.nn.functional import pad
 
 from qcfuse.config import check_number
 from qcfuse.fusion.attention import Repositioner, attention, fetch_keys
-from qcfuse.fusion.correction import PromptCorrection, evidence, observe
-from qcfuse.fusion.interface import KV, CachedPrompt, KVPool, Model, all_heads, join, to_device
+from qcfuse.fusion.correction import PromptCorrection, probe_features, ranker_inputs
+from qcfuse.fusion.interface import KV, CachedPrompt, KVPool, Model, gather_heads, join, to_device
 from qcfuse.fusion.lookahead import Draft, Drift, draft, measure_drift
 from qcfuse.fusion.probe import (
+    BatchedProbe,
     Probe,
-    SharedProbe,
     attention_received,
     check_layers,
     key_norms,
-    out_of_sight,
     queries_and_keys,
+    tokens_outside_window,
 )
 from qcfuse_kernels import RowLayout
 
@@ -56,7 +56,7 @@ class Context:
         self,
         prompt: CachedPrompt,
         critical_layers: tuple[int, ...],
-        prober: SharedProbe,
+        prober: BatchedProbe,
         passes: list[Probe | Drift | Draft],
         planned_layers: Sequence[int],
         correction: PromptCorrection | None,
@@ -95,7 +95,9 @@ class Context:
         ((_, queries, keys),) = queries_and_keys(self._prompt, self._probe([layer]), [layer])
         shared = keys.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1)
         heads = zip(queries.split(1, dim=1), shared.split(1, dim=1), strict=True)
-        return all_heads(self._model, torch.stack([self._received(layer, *head) for head in heads]), 0).cpu()
+        return gather_heads(
+            self._model, torch.stack([self._received(layer, *head) for head in heads]), 0
+        ).cpu()
 
     def key_norms(self, layer: int) -> Tensor:
         """[tokens]: the length of each cached key, averaged over heads. Only this layer's K is read."""
@@ -108,7 +110,7 @@ class Context:
         check_layers(self._model, [layer])
         stored = KV.join(self._source.layer(layer).result())
         keys, values = Repositioner(self._model, self._source.shifts).kv(layer, stored)
-        return all_heads(self._model, keys, 1).cpu(), all_heads(self._model, values, 1).cpu()
+        return gather_heads(self._model, keys, 1).cpu(), gather_heads(self._model, values, 1).cpu()
 
     def drift(self, layer: int) -> Tensor:
         """[tokens]: the squared distance between each token's exact and cached values at `layer`.
@@ -133,8 +135,8 @@ class Context:
         if self._correction is None or (ranker := self._correction.fitted.ranker) is None:
             return None
         layers = ranker.layers.tolist()
-        observed = observe(self._prompt, self._probe(layers), layers)
-        scores = ranker(evidence(observed, self._correction.features, self._correction.fitted.drift))
+        observed = probe_features(self._prompt, self._probe(layers), layers)
+        scores = ranker(ranker_inputs(observed, self._correction.features, self._correction.fitted.drift))
         return self._model.mean_over_ranks(scores).softmax(0).cpu()  # Ranks must not differ by rounding.
 
     def _probe(self, layers: Sequence[int]) -> Probe:
@@ -147,7 +149,7 @@ class Context:
 
     def _received(self, layer: int, queries: Tensor, keys: Tensor) -> Tensor:
         """[tokens]: the attention that each gets, or 0 if a sliding window hides it from the question."""
-        if (hidden := out_of_sight(self._prompt, layer)) == len(keys):
+        if (hidden := tokens_outside_window(self._prompt, layer)) == len(keys):
             return keys.new_zeros(hidden, dtype=torch.float32)
         if self.is_hybrid:  # Few passages get chosen, so drop the early rows, which miss what is asked.
             queries = queries[len(queries) // 2 :]

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcfuse.fusion.correction import SINK_LAYER, quoting
+from qcfuse.fusion.correction import SINK_LAYER, quote_mask
 from qcfuse.fusion.method_api import Context, Selector
 from qcfuse.utils.hashing import digest
 
@@ -71,7 +71,7 @@ class QueryAttention(Selector):
             harm = None
         else:
             harm = context.expected_harm()
-        return adjust(self, context.attention(layers).mean(0), context) if harm is None else harm
+        return apply_fixed_rules(self, context.attention(layers).mean(0), context) if harm is None else harm
 
     def layers_to_probe(self, context: Context) -> Sequence[int]:
         if isinstance(self.critical_layers, str):
@@ -79,10 +79,10 @@ class QueryAttention(Selector):
         return context.critical_layers if self.critical_layers is None else self.critical_layers
 
 
-def adjust(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
+def apply_fixed_rules(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
     """Score by the fixed rules: weigh attention by expected drift, boost quotes, and put sinks first."""
     scores = attention * context.expected_drift**_DRIFT_POWER
-    if method.quote_boost > 1 and (quoted := quoting(context.tokens, context.question)).any():
+    if method.quote_boost > 1 and (quoted := quote_mask(context.tokens, context.question)).any():
         # A phrase that occurs everywhere says little, and boosting it would crowd out all other tokens.
         rarity = (_COMMON_QUOTES / float(quoted.float().mean())) ** 2
         scores[quoted] *= min(max(rarity, 1), method.quote_boost)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qcfuse.errors import RequestError
 from qcfuse.fusion.attention import Repositioner, attention
-from qcfuse.fusion.hybrid import carrying
+from qcfuse.fusion.hybrid import recur_from_states
 from qcfuse.fusion.interface import KV, Anchors, CachedPrompt, ForwardOptions, Model, Pending, join, to_device
 from qcfuse_kernels import RowLayout
 
@@ -33,7 +33,7 @@ class Probe:
     """The cost, in rows run through the whole model."""
 
 
-def can_share_a_probe(model: Model, question_end: int) -> bool:
+def can_batch_probe(model: Model, question_end: int) -> bool:
     """Whether a question's probe can be batched with other rows: its prefix's, or other requests'.
 
     It cannot if the model has a recurrent state, or a sliding window that is shorter than the prompt, since
@@ -42,7 +42,7 @@ def can_share_a_probe(model: Model, question_end: int) -> bool:
     return not model.is_hybrid and all(not window or window >= question_end for window in model.windows)
 
 
-class SharedProbe:
+class BatchedProbe:
     """Batches the probes of several prompts: the first one that is asked for runs them all in one pass."""
 
     def __init__(self, prompts: Sequence[CachedPrompt], anchor_rule: str) -> None:
@@ -60,7 +60,7 @@ class SharedProbe:
 def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: str) -> list[Probe]:
     """Run each question over its prefix and its anchors, as far as the deepest of `layers`.
 
-    Any part of a prefix that is not in the pool runs too. That, like a batch, requires `can_share_a_probe`.
+    Any part of a prefix that is not in the pool runs too. That, like a batch, requires `can_batch_probe`.
     """
     first, model = prompts[0], prompts[0].model
     depth = max(check_layers(model, layers))
@@ -73,7 +73,7 @@ def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: s
     # Keys are already rotated to their true positions, so the mask needs only their order. Anchors leave
     # gaps, so each sliding window is cut to the number of keys that the last row really sees.
     end, windows = first.question_start + len(first.question), dict[int | None, int]()
-    if not can_share_a_probe(model, end):
+    if not can_batch_probe(model, end):
         visible = torch.cat([torch.arange(len(prefix_slots)), anchor_positions[0], positions])
         windows = {window: int((visible >= end - window).sum()) for window in set(model.windows) if window}
     captured: list[Tensor] = []
@@ -88,7 +88,7 @@ def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: s
 
     # On a hybrid model, the question starts from the prefix's state, advanced by each chunk's summary.
     recur = (
-        carrying({0: dict(first.state)}, 0, positions, first.source.cached_spans())
+        recur_from_states({0: dict(first.state)}, 0, positions, first.source.cached_spans())
         if model.is_hybrid
         else None
     )
@@ -99,7 +99,7 @@ def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: s
         question = slice(end - len(prompt.question), end)
         queries = captured if len(tokens) == len(prompt.question) else [whole[question] for whole in captured]
         probes.append(Probe(queries, prompt_keys, rows * depth / model.kv_spec.layers))
-        prompt.trace.lap("probe")
+        prompt.trace.end_phase("probe")
     return probes
 
 
@@ -152,14 +152,14 @@ def queries_and_keys(
     reads = [probed.keys.get(layer) or prompt.source.keys(layer) for layer in layers]
     repositioner = Repositioner(prompt.model, prompt.source.shifts)
     for layer, keys in zip(layers, reads, strict=True):
-        if packing := prompt.model.attention_options[layer].packing:
+        if kv_layout := prompt.model.attention_options[layer].kv_layout:
             stored = repositioner.kv(layer, KV.join(prompt.source.layer(layer).result()))
-            yield layer, probed.queries[layer], packing.expand(stored).keys
+            yield layer, probed.queries[layer], kv_layout.expand(stored).keys
         else:
             yield layer, probed.queries[layer], repositioner.keys(layer, join(keys.result()))
 
 
-def out_of_sight(prompt: CachedPrompt, layer: int) -> int:
+def tokens_outside_window(prompt: CachedPrompt, layer: int) -> int:
     """How many of the first cached tokens a sliding window hides from the whole question."""
     window = prompt.model.windows[layer]
     return int((prompt.source.positions <= prompt.question_start - window).sum()) if window else 0
@@ -209,7 +209,7 @@ def attention_peaks(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
 
 # Choosing anchors, which is done when a chunk is encoded.
 
-Rule = Callable[[Model, KV, Sequence[Tensor]], Tensor]
+AnchorRule = Callable[[Model, KV, Sequence[Tensor]], Tensor]
 """Scores a chunk's tokens, from its stacked KV and, if the rule needs them, each layer's queries."""
 
 
@@ -251,7 +251,11 @@ def choose_anchors(scores: Tensor, kv: KV, share: float) -> Anchors:
     return Anchors(rows, kv.rows(rows))
 
 
-STORED_RULES: dict[str, Rule] = {"high-norm": high_norm, "low-norm": low_norm, "attention": most_attended}
-NEED_QUERIES = ("attention",)
+STORED_ANCHOR_RULES: dict[str, AnchorRule] = {
+    "high-norm": high_norm,
+    "low-norm": low_norm,
+    "attention": most_attended,
+}
+RULES_NEEDING_QUERIES = ("attention",)
 # With "none" the probe sees no passage token, and with "all" every one. Neither stores any anchors.
-ANCHOR_RULES = (*STORED_RULES, "none", "all")
+ANCHOR_RULES = (*STORED_ANCHOR_RULES, "none", "all")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qcfuse.fusion.attention import Repositioner, attention, quant_scales_of
 from qcfuse.fusion.correction import PromptCorrection
-from qcfuse.fusion.hybrid import States, carrying
+from qcfuse.fusion.hybrid import StatesByPosition, recur_from_states
 from qcfuse.fusion.interface import (
     KV,
     ForwardOptions,
@@ -28,7 +28,7 @@ from qcfuse.fusion.interface import (
 )
 from qcfuse_kernels import RowLayout, place
 
-Watch = Callable[[int, Tensor], object]
+QueryCallback = Callable[[int, Tensor], object]
 """A callback that gets each layer's index and its rotated queries [rows, heads, head size]."""
 
 
@@ -46,7 +46,7 @@ class PrefillWindow:
     """[rows], ascending, on the CPU: the positions to compute. None means all of them."""
     source: KVSource | None = None
     """Supplies the cached KV of every position that the plan leaves out."""
-    wanted_from: int = 0
+    outputs_from: int = 0
     """Final hidden states are needed from this position on, and for the last row. Other rows need only KV."""
     exact: KV | None = None
     """Stacked, with a row for each position: KV to use at the first layers in place of the source's."""
@@ -56,7 +56,7 @@ class PrefillWindow:
     adapter: LoRAAdapter | None = None
     adapted: range = range(0)
     """The positions for which the adapter is on."""
-    states: States | None = None
+    states: StatesByPosition | None = None
     """A hybrid's recurrent states. The pass reads the one at its start, and adds the one at its end."""
     recur: RecurrentFn | None = None
     """Runs the recurrent layers in place of the default, which uses `states`."""
@@ -79,15 +79,15 @@ def recompute(
     windows: Sequence[PrefillWindow],
     *,
     kv_only: bool = False,
-    watch: Watch | None = None,
+    watch: QueryCallback | None = None,
 ) -> Tensor | None:
     """Fill each window's positions in the pool, in one pass over the layers.
 
     Returns the final hidden states of all rows, request after request, or None if there are no rows. Only the
-    rows that a window wants (see `wanted_from`) are valid. With `kv_only`, the pass stops and returns None as
-    soon as the last layer's KV is written.
+    rows that a window wants (see `outputs_from`) are valid. With `kv_only`, the pass stops and returns None
+    as soon as the last layer's KV is written.
     """
-    sources = [(window, window.source.touching(window.positions)) for window in windows if window.source]
+    sources = [(window, window.source.restricted_to(window.positions)) for window in windows if window.source]
     placers = [_KVPlacer(model, pool, window, source) for window, source in sources if len(source.positions)]
     layout = RowLayout([window.rows for window in windows], [window.slots for window in windows])
     tokens = torch.cat([window.tokens[window.rows] for window in windows])
@@ -149,7 +149,7 @@ class _KVPlacer:
         if self._exact and layer < len(self._exact.keys):
             self._pool(layer).write(self._placements[layer].slots, self._exact.layer(layer))
             return
-        arrived, pieces = self._stage if layer in self._stage[0] else self._source.stage(layer)
+        arrived, pieces = self._stage if layer in self._stage[0] else self._source.load_stage(layer)
         self._layers_placed = end = min(arrived.stop, layer + self._max_layers_at_once)
         self._stage = (arrived, pieces) if end < arrived.stop else (range(0), ())
         if range(layer, end) != arrived:
@@ -171,7 +171,7 @@ def _rows_by_layer(
 ) -> tuple[dict[int, _RowSubset], dict[int, Tensor]]:
     """By layer: the rows whose output is needed, and those whose fresh KV is kept. No entry means all."""
     last, kept = model.kv_spec.layers - 1, {}
-    output_masks = {last: [w.rows >= w.rows[-1:].clamp(max=w.wanted_from) for w in windows]}
+    output_masks = {last: [w.rows >= w.rows[-1:].clamp(max=w.outputs_from) for w in windows]}
     if any(window.depths is not None for window in windows):
         depths = [
             torch.full_like(w.rows, last + 1) if w.depths is None else w.depths[w.rows] for w in windows
@@ -214,7 +214,7 @@ def _batched_recurrence(windows: Sequence[PrefillWindow]) -> RecurrentFn:
         assert window.states is not None
         window.states.setdefault(window.positions.stop, {})
         spans = window.source.cached_spans() if window.source else ()
-        return carrying(window.states, window.positions.start, window.rows, spans)
+        return recur_from_states(window.states, window.positions.start, window.rows, spans)
 
     per_window = [window.recur or from_states(window) for window in windows]
 

@@ -27,7 +27,7 @@ def _checked_choice(selector: Selector, returned: Any, tokens: int) -> Tensor:
 
 
 @dataclass
-class Refresher:
+class DecodeRecomputer:
     """Runs one request's `recompute_while_decoding`. The KV of the question and the answer never changes."""
 
     selector: Selector

@@ -28,7 +28,7 @@ from qcfuse.fusion.methods import BUILT_IN, CacheBlend, QueryAttention
 from qcfuse.fusion.probe import ANCHOR_RULES
 from qcfuse.utils.hashing import content_digest, digest
 
-GROUP = "qcfuse.methods"
+ENTRY_POINT_GROUP = "qcfuse.methods"
 ENCODINGS = ("kin", "primed", "bare")
 MAX_METHOD_CHARACTERS = 1024
 _BASE_SETTINGS = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
@@ -50,7 +50,7 @@ def _instance(offered: Any) -> Selector:
 def from_packages() -> dict[str, Selector | RequestError]:
     """The selectors of installed packages, by entry point. One that fails to load maps to its error."""
     found: dict[str, Selector | RequestError] = {}
-    for point in entry_points(group=GROUP):
+    for point in entry_points(group=ENTRY_POINT_GROUP):
         try:
             found[point.name] = _instance(point.load())
         except Exception as error:  # Someone else's code may raise anything.
@@ -113,7 +113,7 @@ def settings_of(selector: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(selector).items() if not name.startswith("_")}
 
 
-def rebuild(like: Any, settings: dict[str, Any]) -> Selector:
+def with_settings(like: Any, settings: dict[str, Any]) -> Selector:
     """A copy of the selector `like` with other settings. A dataclass's fields are validated and converted."""
     settings = settings_of(like) | settings
     try:
@@ -155,7 +155,7 @@ def _parse_method(text: str) -> Selector | None:
         if key not in known:
             raise RequestError(f"Method {name!r} has no setting {key!r:.80}. It has: {', '.join(known)}.")
         settings[key] = value.split("+") if key == "critical_layers" and not value.isalpha() else value
-    return rebuild(selector, settings)
+    return with_settings(selector, settings)
 
 
 def resolve_method(method: str | Selector) -> Selector | None:
@@ -195,7 +195,7 @@ def check_depth(selector: Selector | None, depth: int) -> None:
         )
 
 
-def without_paths(text: str) -> str:
+def refuse_path_settings(text: str) -> str:
     """Refuse a client's method string if it sets a path, which could reach the server's other files."""
     name, *changes = text.split(":")
     registered = _registered().get(name)
@@ -227,9 +227,9 @@ def _from_description(description: Any) -> Selector | None:
         raise RequestError(
             f"SGLang's worker has {'several selector classes' if known else 'no selector class'} called "
             f"{kind}. Name its file in ${PLUGINS_VARIABLE} or with --plugin, or install it under the "
-            f"entry point group {GROUP}."
+            f"entry point group {ENTRY_POINT_GROUP}."
         )
-    return resolve_method(rebuild(known[0], settings))
+    return resolve_method(with_settings(known[0], settings))
 
 
 Method = Annotated[
@@ -256,7 +256,7 @@ def _settings_json(selector: Selector) -> str:
     return json.dumps(settings, sort_keys=True, default=plain)
 
 
-def files_of(selector: Selector) -> list[str]:
+def file_hashes(selector: Selector) -> list[str]:
     """Content hashes of the selector's adapters, and of its settings that are paths."""
     paths = [value for value in settings_of(selector).values() if isinstance(value, Path)]
     paths += [Path(folder) for folder in (selector.encode_adapter, selector.row_adapter) if folder]

@@ -17,7 +17,7 @@ from qcfuse.fusion.correction import PromptCorrection
 from qcfuse.fusion.interface import KV, CachedPrompt, local_heads, to_device
 from qcfuse.fusion.lookahead import Draft, Drift
 from qcfuse.fusion.method_api import Context, Selector, overrides
-from qcfuse.fusion.probe import Probe, SharedProbe
+from qcfuse.fusion.probe import BatchedProbe, Probe
 
 
 class Selection(NamedTuple):
@@ -37,7 +37,7 @@ class Selection(NamedTuple):
     """The scores of all the cached tokens, if the method was asked for them."""
 
 
-class Scored(NamedTuple):
+class ScoredPrompt(NamedTuple):
     """A method's scores for a prompt's cached tokens, with what they were computed from."""
 
     prompt: CachedPrompt
@@ -52,18 +52,18 @@ def score(
     prompt: CachedPrompt,
     critical_layers: tuple[int, ...],
     correction: PromptCorrection | None,
-    prober: SharedProbe,
-) -> Scored:
+    prober: BatchedProbe,
+) -> ScoredPrompt:
     """Have the method score the cached tokens."""
     passes: list[Probe | Drift | Draft] = []
     planned_layers: list[int] = []
     context = Context(prompt, critical_layers, prober, passes, planned_layers, correction)
     planned_layers += _checked_layers(selector, context)
     scores = checked_scores(selector, selector.score(context), len(context.tokens))
-    return Scored(prompt, context, scores, passes)
+    return ScoredPrompt(prompt, context, scores, passes)
 
 
-def select(selector: Selector, scored: Scored, ratio: float) -> Selection:
+def select(selector: Selector, scored: ScoredPrompt, ratio: float) -> Selection:
     """Pick the cached tokens that score highest. A request for ratio 1 gets all of them, at every layer."""
     prompt, context, scores, passes = scored
     budget = depths = None

@@ -22,7 +22,7 @@ from qcfuse.fusion.interface import KVSpec
 from qcfuse.fusion.lora import ADAPTER_FILES
 from qcfuse.models import architecture
 from qcfuse.utils.hashing import digest
-from qcfuse.utils.processor import multiplies_bfloat16
+from qcfuse.utils.processor import cpu_has_bfloat16
 from qcfuse_kernels.quantise import INT4
 
 log = logging.getLogger(__name__)
@@ -181,7 +181,7 @@ def choose_dtype(name: str, device: torch.device, spec: ModelSpec) -> torch.dtyp
         return named_dtype(name)
     if device.type == "cuda":
         return gpu_dtype(name, spec) if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if multiplies_bfloat16() and spec.config.dtype == torch.bfloat16 else torch.float32
+    return torch.bfloat16 if cpu_has_bfloat16() and spec.config.dtype == torch.bfloat16 else torch.float32
 
 
 def choose_kv_dtype(name: str, compute: torch.dtype) -> torch.dtype:

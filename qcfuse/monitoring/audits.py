@@ -13,11 +13,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qcfuse.errors import EngineError
-from qcfuse.monitoring.controller import Controller
+from qcfuse.monitoring.controller import RatioController
 from qcfuse.monitoring.metrics import Metrics, method_label
 from qcfuse.outputs import PrefillInfo
 from qcfuse.prompt.tokens import Span
-from qcfuse.request import EVERYTHING, Ratio, Request, SamplingParams
+from qcfuse.request import RECOMPUTE_ALL, Ratio, Request, SamplingParams
 from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def _reused_runs(request: Request, prefill: PrefillInfo) -> Iterator[Span]:
                 yield Span(span.chunk, start, span.first + start - span.start, 1 + len(rest))
 
 
-def fused_again(request: Request, prefill: PrefillInfo, answer: Sequence[int]) -> Request:
+def audit_request(request: Request, prefill: PrefillInfo, answer: Sequence[int]) -> Request:
     """A request that repeats the same fusion to score the answer's start, whatever has been cached since."""
     scored = tuple(answer[:AUDITED_TOKENS])
     again = replace(request, scored=scored, sampling=SamplingParams(max_tokens=1), on_miss="inline")
@@ -54,12 +54,12 @@ def fused_again(request: Request, prefill: PrefillInfo, answer: Sequence[int]) -
         # Some passages were computed in place, so list exactly the tokens whose KV was reused.
         if not (spans := tuple(_reused_runs(request, prefill))):
             selector = request.selector if prefill.resumed else None
-            return replace(again, selector=selector, ratio=EVERYTHING)
+            return replace(again, selector=selector, ratio=RECOMPUTE_ALL)
         return replace(again, prompt=replace(request.prompt, spans=spans), ratio=Ratio(0.0))
     return again
 
 
-def unfused(request: Request) -> Request:
+def as_full_prefill(request: Request) -> Request:
     """The request as a full prefill, in a separate namespace so that its KV changes no later answer."""
     encode_params = replace(request.encode_params, namespace=digest(request.encode_params.namespace, "audit"))
     return replace(request, selector=None, fused_namespace="", encode_params=encode_params)
@@ -92,7 +92,7 @@ class ShadowPrefill(NamedTuple):
     seconds: float
 
 
-Rehearse = Callable[[Request], Awaitable[ShadowPrefill | None]]
+RunShadowPrefill = Callable[[Request], Awaitable[ShadowPrefill | None]]
 """Runs a shadow prefill, up to the first token. Returns None if text was removed meanwhile."""
 
 
@@ -106,7 +106,7 @@ class _Audit(NamedTuple):
 class Auditor:
     """Samples requests and runs their audits one at a time. Token ids are kept only while an audit waits."""
 
-    def __init__(self, metrics: Metrics, rate: float, controller: Controller | None) -> None:
+    def __init__(self, metrics: Metrics, rate: float, controller: RatioController | None) -> None:
         self.rate, self.controller, self._metrics = rate, controller, metrics
         self._waiting: deque[Callable[[], Awaitable[None]]] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -128,9 +128,13 @@ class Auditor:
             return
         method = method_label(request.selector.name) if request.selector and prefill.fused else None
         ratio = request.ratio.share if steered else None
-        self._queue(partial(self._run, _Audit(fused_again(request, prefill, answer), compare, method, ratio)))
+        self._queue(
+            partial(self._run, _Audit(audit_request(request, prefill, answer), compare, method, ratio))
+        )
 
-    def shadow(self, request: Request, answer: Sequence[int], rehearse: Rehearse, compare: Compare) -> None:
+    def shadow(
+        self, request: Request, answer: Sequence[int], rehearse: RunShadowPrefill, compare: Compare
+    ) -> None:
         """Sample a request that a full prefill answered, to measure what fusing it as `request` would do."""
         if self._is_sampled():
             shadowed = replace(
@@ -176,17 +180,17 @@ class Auditor:
             self.controller.observe(audit.steered_ratio, result.divergence)
 
     async def _run_shadow(
-        self, request: Request, answer: Sequence[int], run_prefill: Rehearse, compare: Compare
+        self, request: Request, answer: Sequence[int], run_prefill: RunShadowPrefill, compare: Compare
     ) -> None:
         # A request that is not fused gets a full prefill either way, so one run times both sides.
-        fused = exact = await run_prefill(request if request.prompt.spans else unfused(request))
+        fused = exact = await run_prefill(request if request.prompt.spans else as_full_prefill(request))
         if fused and fused.prefill.fused:
-            exact = await run_prefill(unfused(request))
+            exact = await run_prefill(as_full_prefill(request))
         if not (fused and exact):
             self._metrics.audits_skipped.labels("passages_removed").inc()
             return
         prefill, prompt = fused.prefill, request.prompt
         self._metrics.record_shadow(len(prompt.tokens), prefill.loaded(prompt), fused.seconds, exact.seconds)
         if request.selector and prefill.fused:
-            again = fused_again(request, prefill, answer)
+            again = audit_request(request, prefill, answer)
             await self._run(_Audit(again, compare, method_label(request.selector.name), None))

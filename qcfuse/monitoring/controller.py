@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 log = logging.getLogger(__name__)
 
-AUDITS_A_STEP = 8
+AUDITS_PER_STEP = 8
 _MAX_STEP = 0.1
 _FIRST_GAIN, _MIN_GAIN = 0.2, 0.02
 
@@ -19,7 +19,7 @@ class Target(NamedTuple):
     high: float
 
 
-class Controller:
+class RatioController:
     """Moves the ratio in proportion to the error, so that the mean divergence converges to the tolerance.
 
     A few answers account for most of the divergence, which makes each step noisy. So the gain falls each time
@@ -45,7 +45,7 @@ class Controller:
         if ratio != self.ratio:
             return
         self._divergences.append(divergence)
-        if len(self._divergences) < AUDITS_A_STEP:
+        if len(self._divergences) < AUDITS_PER_STEP:
             return
         mean, self._divergences = fmean(self._divergences), []
         before, self._error = self._error, mean / self._tolerance - 1

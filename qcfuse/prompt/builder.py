@@ -18,15 +18,23 @@ from tokenizers import Tokenizer
 
 from qcfuse.errors import ModelError, RequestError
 from qcfuse.models.spec import ModelSpec, end_tokens, load_tokenizer
-from qcfuse.prompt.detokenizer import THINKING, has_channels, thinking_marks, thought_after
+from qcfuse.prompt.detokenizer import THINKING, has_channels, thinking_state, thinking_tokens
 from qcfuse.prompt.grammar import OutputFormat
 from qcfuse.prompt.matching import GRAM, starts_unchanged
-from qcfuse.prompt.messages import Message, asking, check_text, map_texts, owner_of, question_of, render
+from qcfuse.prompt.messages import (
+    Message,
+    check_text,
+    map_texts,
+    passage_id_of,
+    question_index,
+    question_of,
+    render_passage,
+)
 from qcfuse.prompt.offsets import OffsetDecoder
-from qcfuse.prompt.similarity import Templates
+from qcfuse.prompt.similarity import TemplateMiner
 from qcfuse.prompt.tokens import Chunk, Prompt, Span
-from qcfuse.prompt.tool_calls import CallFormat, find_format, shows_tools
-from qcfuse.prompt.user_template import locate
+from qcfuse.prompt.tool_calls import ToolCallFormat, detect_call_format, shows_tools
+from qcfuse.prompt.user_template import locate_chunks
 from qcfuse.types import Passage
 from qcfuse.utils.hashing import digest
 
@@ -127,7 +135,7 @@ class PromptBuilder:
         self._text_tokenizer.encode_special_tokens = True
 
         self.offset_decoder = OffsetDecoder(self.tokenizer, self.markup_tokens)
-        self.templates = Templates(
+        self.templates = TemplateMiner(
             self.offset_decoder, self.tokenizer.get_vocab_size(with_added_tokens=False)
         )
         self.end_tokens = end_tokens(spec, self._hf_tokenizer)
@@ -136,20 +144,24 @@ class PromptBuilder:
 
     def chunk(self, passage: Passage, tenant: str) -> Chunk:
         """Tokenise a passage by itself, so that it has the same tokens in every prompt."""
-        return Chunk(self.text_tokens(render(passage)), owner_of(passage, tenant))
+        return Chunk(self.text_tokens(render_passage(passage)), passage_id_of(passage, tenant))
 
     def chunks(self, passages: Sequence[Passage], tenant: str) -> list[Chunk]:
         """Like `chunk`, for many passages in parallel."""
-        rows = self._text_tokenizer.encode_batch_fast(list(map(render, passages)), add_special_tokens=False)
-        return [Chunk(tuple(row.ids), owner_of(p, tenant)) for row, p in zip(rows, passages, strict=True)]
+        rows = self._text_tokenizer.encode_batch_fast(
+            list(map(render_passage, passages)), add_special_tokens=False
+        )
+        return [
+            Chunk(tuple(row.ids), passage_id_of(p, tenant)) for row, p in zip(rows, passages, strict=True)
+        ]
 
     def text_tokens(self, text: str) -> tuple[int, ...]:
         """Tokenise text as in the middle of a prompt: with no leading space and no special tokens."""
         return tuple(self._text_tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def spell(self, passage: Passage) -> list[str]:
+    def token_texts(self, passage: Passage) -> list[str]:
         """The text of each of a passage's tokens. A character that spans several goes to the last."""
-        text = render(passage)
+        text = render_passage(passage)
         starts = [start for start, _ in self._text_tokenizer.encode(text, add_special_tokens=False).offsets]
         return [text[start:end] for start, end in pairwise([0, *starts[1:], len(text)])]
 
@@ -161,7 +173,7 @@ class PromptBuilder:
             (whole,) = self._render(messages, options)
             roles = ((0, "system"), *whole.roles(messages), (len(whole.tokens), "assistant"))
             return Prompt(whole.tokens, question=whole.tokens, roles=roles)
-        turns, index, slot = list(messages), asking(messages), _marker()
+        turns, index, slot = list(messages), question_index(messages), _marker()
         turns[index] = {**turns[index], "content": f"{slot}Question: {question_of(messages)}"}
         system = [] if turns[0]["role"] == "system" else [{"role": "system", "content": DEFAULT_SYSTEM}]
         if len(sides := self._render([*system, *turns], options, slot)) != 2:
@@ -172,9 +184,9 @@ class PromptBuilder:
             *((0, "system"), *before.roles(turns[:index]), (len(before.tokens), "passage"), (end, "user")),
             *(*after.roles(turns[index + 1 :], end), (end + len(after.tokens), "assistant")),
         )
-        return Prompt.around(before.tokens, chunks, after.tokens, roles)
+        return Prompt.from_chunks(before.tokens, chunks, after.tokens, roles)
 
-    def build_worded(
+    def build_from_template(
         self,
         messages: Sequence[Message],
         turn: str,
@@ -191,7 +203,7 @@ class PromptBuilder:
             known = self.offset_decoder(span.chunk.tokens[: span.first + shared]).text
             return starts_unchanged(whole.text[start : whole.ends[span.start + shared - 1]], known)
 
-        turns, index, question = list(messages), asking(messages), question_of(messages).strip()
+        turns, index, question = list(messages), question_index(messages), question_of(messages).strip()
         turns[index] = {**turns[index], "content": turn}
         (whole,) = self._render(turns, options)
         if (start := whole.text.rfind(turn := turn.strip())) < 0:
@@ -199,7 +211,7 @@ class PromptBuilder:
         turn_tokens = range(bisect(whole.ends, start), bisect(whole.ends, start + len(turn)))
         # A prompt that is too long will be refused, and is not worth a search.
         spans = (
-            locate(chunks, whole.tokens[:-1], turn_tokens, unchanged)
+            locate_chunks(chunks, whole.tokens[:-1], turn_tokens, unchanged)
             if len(whole.tokens) < self._window
             else ()
         )
@@ -274,16 +286,18 @@ class PromptBuilder:
         return shows_tools(self._hf_tokenizer)
 
     @cached_property
-    def call_format(self) -> CallFormat | None:
+    def call_format(self) -> ToolCallFormat | None:
         """How the model writes tool calls, or None if they cannot be parsed."""
-        return None if has_channels(self.tokenizer) else find_format(self._hf_tokenizer, self.end_tokens)
+        return (
+            None if has_channels(self.tokenizer) else detect_call_format(self._hf_tokenizer, self.end_tokens)
+        )
 
     def grammar(self, form: OutputFormat, prompt: Sequence[int] = ()) -> str | None:
         """The grammar that holds an answer to `form`, if any. A reasoning model may think freely first."""
-        markup = self.call_format.markup if (form.tools or form.bars_calls) and self.call_format else None
-        marks = thinking_marks(self.tokenizer)
+        markup = self.call_format.markup if (form.tools or form.forbids_calls) and self.call_format else None
+        marks = thinking_tokens(self.tokenizer)
         thought = (
-            thought_after(self.tokenizer, prompt)
+            thinking_state(self.tokenizer, prompt)
             if marks[1] in str(self._hf_tokenizer.chat_template)
             else "none"
         )
@@ -319,7 +333,7 @@ class PromptBuilder:
         return sides[1].tokens if len(sides) == 3 else ()
 
     @property
-    def undated(self) -> dict[str, str]:
+    def fixed_date_options(self) -> dict[str, str]:
         """Options for `build` that fix the date, for chat templates that show today's."""
         return {"chat_template": _PRIMER_DATE + self._hf_tokenizer.get_chat_template()}
 
@@ -328,6 +342,6 @@ class PromptBuilder:
         prompt = self.build(
             [{"role": "system", "content": _PRIMER_SYSTEM}, {"role": "user", "content": "?"}],
             [self.chunk(passage, "") for passage in (_PRIMER_PASSAGES if text is None else [Passage(text)])],
-            self.undated,  # The primer depends on no request, and so not on the date either.
+            self.fixed_date_options,  # The primer depends on no request, and so not on the date either.
         )
         return prompt.tokens[: prompt.extent.stop]

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from qcfuse.prompt.grammar import Thought
-from qcfuse.prompt.tool_calls import Call, CallReader
+from qcfuse.prompt.grammar import ThinkingState
+from qcfuse.prompt.tool_calls import Call, ToolCallParser
 
 THINKING = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
 """The pairs of tokens that enclose a model's thinking. The second pair is Gemma 4's."""
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     ends_thought: bool = False
 
 
-def thinking_marks(tokenizer: Tokenizer) -> tuple[str, str]:
+def thinking_tokens(tokenizer: Tokenizer) -> tuple[str, str]:
     return next((pair for pair in THINKING if tokenizer.token_to_id(pair[1]) is not None), THINKING[0])
 
 
@@ -53,9 +53,9 @@ def has_channels(tokenizer: Tokenizer) -> bool:
     return None not in map(tokenizer.token_to_id, CHANNEL)
 
 
-def thought_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> Thought:
+def thinking_state(tokenizer: Tokenizer, prompt: Sequence[int]) -> ThinkingState:
     """Whether thinking can follow this prompt. Some templates open it themselves, and some close it too."""
-    opening, closing = map(tokenizer.token_to_id, thinking_marks(tokenizer))
+    opening, closing = map(tokenizer.token_to_id, thinking_tokens(tokenizer))
     if opening is None or closing is None or closing in prompt[-3:]:
         return "none"
     return "begun" if opening in prompt[-3:] else "possible"
@@ -70,16 +70,16 @@ class Detokenizer:
         prompt: Sequence[int],
         stop: Sequence[str] = (),
         continues: bool = False,
-        reader: CallReader | None = None,
+        reader: ToolCallParser | None = None,
     ) -> None:
         """An answer that `continues` the caller's text keeps its leading space, and thinking stays in it."""
         self.text = self.reasoning = ""
         self.stopped = False
         self._tokenizer, self._stop, self._reader = tokenizer, stop, reader
         self._open, self._close = (
-            None if continues else tokenizer.token_to_id(t) for t in thinking_marks(tokenizer)
+            None if continues else tokenizer.token_to_id(t) for t in thinking_tokens(tokenizer)
         )
-        self._thinking = not continues and thought_after(tokenizer, prompt) == "begun"
+        self._thinking = not continues and thinking_state(tokenizer, prompt) == "begun"
         self._has_thought = self._thinking
         self._channel = (
             list(map(tokenizer.token_to_id, CHANNEL)) if has_channels(tokenizer) and not continues else []

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from qcfuse.prompt.tool_calls import PROBE_ID, Markup, Tool
 
-Thought = Literal["none", "possible", "begun"]
+ThinkingState = Literal["none", "possible", "begun"]
 """Whether a reasoning model cannot think before it answers, may do so, or has already begun."""
 
 _ANY_OBJECT = {"type": "object"}
@@ -37,20 +37,22 @@ class OutputFormat:
     must_call: bool = False
     several: bool = True  # Whether it may make more than one call.
     schema: Schema | None = None  # For an answer that is not a tool call.
-    bars_calls: bool = False  # Set if there are no tools, but earlier turns may tempt the model to call one.
+    forbids_calls: bool = (
+        False  # Set if there are no tools, but earlier turns may tempt the model to call one.
+    )
 
     @property
     def is_strict(self) -> bool:
         return any(tool["function"].get("strict") for tool in self.tools)
 
     def grammar(
-        self, markup: Markup | None, added: Mapping[str, int], thought: Thought, marks: tuple[str, str]
+        self, markup: Markup | None, added: Mapping[str, int], thought: ThinkingState, marks: tuple[str, str]
     ) -> str | None:
         """The grammar in llguidance's Lark syntax, or None if the answer is unconstrained.
 
         `added` maps the tokenizer's special tokens to their ids, and `marks` are the tokens around thinking.
         """
-        if not (self.schema or self.must_call or self.is_strict or (self.bars_calls and markup)):
+        if not (self.schema or self.must_call or self.is_strict or (self.forbids_calls and markup)):
             return None
         writer = _Writer(added)
         rules = {"ANY": "/(?s:.*)/", "SPACE": r"/[ \n]{1,4}/"}

@@ -18,13 +18,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcfuse.prompt.offsets import QUESTION_MARKS, WORD, DecodedText, OffsetDecoder, sentences
-from qcfuse.prompt.similarity import FEWEST_IN_A_CLAUSE, Sets, Statement, hashes, statements_of, stems_of
+from qcfuse.prompt.similarity import (
+    MIN_CLAUSE_ATOMS,
+    HashSets,
+    Statement,
+    statements_of,
+    stems_of,
+    unpack_hashes,
+)
 from qcfuse.prompt.tokens import Prompt, Span
 
 _STEM_LETTERS = 5  # If no passage has a word of the question, look for this many of its first letters.
 _MAX_MENTIONS = 6  # A word that occurs more often than this identifies no fact.
 _MAX_WORDS = 128
-_FACT_TOKENS, WHOLE_TOKENS = 56, 96
+_FACT_TOKENS, SHORT_PASSAGE_TOKENS = 56, 96
 """A name and its value are assumed to lie within 56 tokens, or anywhere in a passage of up to 96."""
 _FACTS_PER_CHOICE = 3  # How many facts to compute: those that the question names, and then rivals.
 _MAX_NAMED_FACTS, _MATCHED_TOKENS = 2, 16
@@ -69,7 +76,7 @@ def _fact_around(position: int, span: Span, decoded: DecodedText) -> range:
     A passage that is short, or that has a template primer, is taken whole.
     """
     passage = range(span.start, span.end)
-    if span.chunk.template_primer or span.length <= WHOLE_TOKENS:
+    if span.chunk.template_primer or span.length <= SHORT_PASSAGE_TOKENS:
         return passage
     near = range(max(passage.start, position - _FACT_TOKENS), min(passage.stop, position + _FACT_TOKENS))
     starts = [decoded.tokens(sentence).start for sentence in sentences(decoded.text, decoded.chars(near))]
@@ -79,7 +86,7 @@ def _fact_around(position: int, span: Span, decoded: DecodedText) -> range:
     return range(min(edge for edge in edges if edge >= min(stop - _FACT_TOKENS, edges[first])), stop)
 
 
-def named(prompt: Prompt, decoded: DecodedText, question: DecodedText) -> list[range]:
+def named_facts(prompt: Prompt, decoded: DecodedText, question: DecodedText) -> list[range]:
     """The positions of up to two facts that the question names, judged by its rarest words.
 
     For "What is the rope store's code?", the first is the text around "rope". The second surrounds the rarest
@@ -121,7 +128,7 @@ def named(prompt: Prompt, decoded: DecodedText, question: DecodedText) -> list[r
     return chosen
 
 
-def with_rivals(
+def facts_with_rivals(
     asked: Sequence[range], similar: Sequence[Span], prompt: Prompt, decoded: DecodedText, budget: int
 ) -> set[int]:
     """The positions of the `asked` facts, and of the matching facts in the first other `similar` passages.
@@ -149,8 +156,8 @@ class _Family(NamedTuple):
 
 
 def _is_same_form(first: Statement, second: Statement) -> bool:
-    shape, other = hashes(first.shape), hashes(second.shape)
-    return len(shape) == len(other) >= FEWEST_IN_A_CLAUSE and 3 * (shape == other).sum() >= 2 * len(shape)
+    shape, other = unpack_hashes(first.shape), unpack_hashes(second.shape)
+    return len(shape) == len(other) >= MIN_CLAUSE_ATOMS and 3 * (shape == other).sum() >= 2 * len(shape)
 
 
 class _Statements:
@@ -160,7 +167,7 @@ class _Statements:
         text, numbers = decoded.text, {chunk: number for number, chunk in enumerate(prompt.chunks)}
         edges = [decoded.starts[pos] for span in prompt.spans for pos in (span.start, span.end)]
         span_passages, history = list(map(numbers.get, prompt.chunks)), decoded.starts[prompt.history]
-        self.wordings: list[Statement] = []
+        self.statements: list[Statement] = []
         table = []
         whole = range(len(text)) if prompt.found else decoded.chars(prompt.extent)
         for number, sentence in enumerate(sentences(text, whole), 1):
@@ -170,17 +177,17 @@ class _Statements:
                 found := statements_of(content, namespace if inside else None)
             ):
                 table.append((sentence.start, span_passages[span] if inside else -number, len(found)))
-                self.wordings += found
+                self.statements += found
         starts, passages, counts = np.array(table, int).reshape(-1, 3).T
         self._text, self._firsts = text, counts.cumsum() - counts
         self._sentences = np.arange(len(counts)).repeat(counts)
         self._starts: list[int] = starts.repeat(counts).tolist()
         self.passages: list[int] = passages.repeat(counts).tolist()  # Negative for text that is not cached.
-        self.is_whole = [wording.is_whole for wording in self.wordings]
-        self._features = Sets([wording.features for wording in self.wordings])
+        self.is_whole = [wording.is_whole for wording in self.statements]
+        self._features = HashSets([wording.features for wording in self.statements])
 
     def chars(self, number: int) -> range:
-        in_sentence, start = self.wordings[number].chars, self._starts[number]
+        in_sentence, start = self.statements[number].chars, self._starts[number]
         return range(start + in_sentence.start, start + in_sentence.stop)
 
     def relevance(self, question: str) -> NDArray[np.float64]:
@@ -190,9 +197,9 @@ class _Statements:
         that end in a question mark are also scored alone, and the higher score counts.
         """
         parts = [question[chars.start : chars.stop] for chars in sentences(question, range(len(question)))]
-        asked = hashes(stems_of(" ".join(part for part in parts if part[-1] in QUESTION_MARKS)))
-        wanted = np.sort(hashes(stems_of(question)))
-        has = Sets([wording.stems for wording in self.wordings]).having(wanted)
+        asked = unpack_hashes(stems_of(" ".join(part for part in parts if part[-1] in QUESTION_MARKS)))
+        wanted = np.sort(unpack_hashes(stems_of(question)))
+        has = HashSets([wording.stems for wording in self.statements]).having(wanted)
         whole = has[self._firsts] & np.array(self.is_whole)[self._firsts, None]
         weights = np.log(1 + len(whole) / whole.sum(0).clip(min=1))
 
@@ -206,7 +213,7 @@ class _Statements:
 
     def families(self, numbers: Sequence[int]) -> Iterator[tuple[int, _Family]]:
         """Yield each of these statements that has look-alikes, with its family."""
-        likeness = self._features.likeness([self.wordings[number].features for number in numbers])
+        likeness = self._features.similarity([self.statements[number].features for number in numbers])
         near = likeness >= _FORM_SIMILARITY
         for row in np.flatnonzero(near.sum(1) > 1).tolist():  # Each is like itself.
             alike = zip(np.flatnonzero(near[row]).tolist(), likeness[row, near[row]].tolist(), strict=True)
@@ -216,7 +223,7 @@ class _Statements:
     def _family(self, number: int, likeness: dict[int, float]) -> _Family | None:
         passage = self.passages
         is_form = {
-            i: _is_same_form(self.wordings[number], self.wordings[i])
+            i: _is_same_form(self.statements[number], self.statements[i])
             for i in likeness
             if passage[i] != passage[number]
         }
@@ -265,7 +272,7 @@ def find_forced_tokens(
     decoded = offset_decoder.without_markup(prompt.tokens)
     question = offset_decoder.without_markup(prompt.question)
     marked, rivals, is_widespread = _find_look_alikes(prompt, decoded, question.text, namespace)
-    asked, spans = [] if is_hybrid else named(prompt, decoded, question), prompt.spans
+    asked, spans = [] if is_hybrid else named_facts(prompt, decoded, question), prompt.spans
     primed = [span for span in spans if with_template_primer and span.chunk.template_primer]
 
     def is_primed(position: int) -> bool:
@@ -278,7 +285,10 @@ def find_forced_tokens(
         whole = marked.union(*asked, *(range(s.start, s.end) for s in (spans if is_widespread else holders)))
         first = min((run.start for run in rivals if run.start >= prompt.history), default=None)
         return ForcedTokens(_within_spans(whole, prompt), first)
-    short, cached = [span for span in spans if len(span.chunk.tokens) <= WHOLE_TOKENS], len(prompt.context)
+    short, cached = (
+        [span for span in spans if len(span.chunk.tokens) <= SHORT_PASSAGE_TOKENS],
+        len(prompt.context),
+    )
     is_list = len(short) > _MANY and sum(span.length for span in short) > _LIST_SHARE * cached
     if not (fact_primed or (asked and is_list)):
         # The usual case: force the look-alike sentences, if any, and the fact that the question names.
@@ -286,7 +296,7 @@ def find_forced_tokens(
         return ForcedTokens(_within_spans(marked.union(*facts), prompt))
     # The question picks one fact from several of a kind: force it and its first rivals.
     similar = primed if fact_primed else short
-    chosen = with_rivals(asked, similar, prompt, decoded, int(_CHOICE_SHARE * cached))
+    chosen = facts_with_rivals(asked, similar, prompt, decoded, int(_CHOICE_SHARE * cached))
     choice_from = next((span.start for span in similar if span.start >= prompt.history), None)
     if not fact_primed:
         return ForcedTokens(_within_spans(chosen | marked, prompt), choice_from)

@@ -2,7 +2,7 @@
 
 A token's cached KV depends on all the text before it in its passage. If the store has "The limit is 150
 dollars" and a prompt has 450, the KV of "dollars" would bring the old number into the answer. So KV is reused
-only where the text before it is the same (`says_the_same`) or was trimmed off (`starts_unchanged`).
+only where the text before it is the same (`same_but_for_formatting`) or was trimmed off (`starts_unchanged`).
 """
 
 import html
@@ -124,7 +124,7 @@ def _common_prefix_length(left: NDArray[np.int32], right: NDArray[np.int32]) -> 
     return int(differ[0]) if len(differ) else length
 
 
-def stretches(mask: NDArray[np.bool_], min_length: int) -> list[range]:
+def true_ranges(mask: NDArray[np.bool_], min_length: int) -> list[range]:
     """The ranges over which `mask` is true for at least `min_length` consecutive positions."""
     padded = np.concatenate([[False], mask, [False]])
     edges = (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2).tolist()
@@ -135,7 +135,7 @@ def cover(runs: Iterable[Run], free: NDArray[np.bool_]) -> list[Run]:
     """Share out the `free` positions among runs, longest first, trimming the rest. Sorted by position."""
     free, taken = free.copy(), []
     for run in sorted(runs, key=lambda run: -run.length):
-        for part in stretches((window := free[run.start : run.end]), GRAM):
+        for part in true_ranges((window := free[run.start : run.end]), GRAM):
             window[part.start : part.stop] = False
             taken.append(run.part(run.start + part.start, run.start + part.stop))
     return sorted(taken, key=lambda run: run.start)
@@ -190,7 +190,7 @@ def _same_atoms(shown: Sequence[str], known: Sequence[str], shift: int) -> bool:
     )
 
 
-def says_the_same(shown: str, known: str, shift: int = 0) -> bool:
+def same_but_for_formatting(shown: str, known: str, shift: int = 0) -> bool:
     """Whether a prompt's text (`shown`) differs from a passage's (`known`) only in its formatting.
 
     "R&amp;D costs" says the same as "R&D  costs": spaces, escapes and margins are ignored. Indentation must

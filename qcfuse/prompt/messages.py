@@ -20,14 +20,14 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _EMPTY = "The question is empty. Ask something."
 
 
-def render(passage: Passage) -> str:
+def render_passage(passage: Passage) -> str:
     """A passage as the model sees it. It ends in its newlines, so passages join with no separator."""
     return f"{passage.title}\n{passage.text}\n\n" if passage.title else f"{passage.text}\n\n"
 
 
-def owner_of(passage: Passage, tenant: str) -> str:
+def passage_id_of(passage: Passage, tenant: str) -> str:
     """The passage id. The names of all its KV entries start with it, so removing them needs no model."""
-    return digest(tenant, render(passage))
+    return digest(tenant, render_passage(passage))
 
 
 def check_text(text: Any, name: str) -> str:
@@ -83,7 +83,7 @@ def count_characters(value: Any) -> int:
     return sum(lengths)
 
 
-def asking(messages: Sequence[Mapping[str, Any]]) -> int:
+def question_index(messages: Sequence[Mapping[str, Any]]) -> int:
     """The index of the message that holds the question: the last user message, or else 0."""
     return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
 
@@ -151,13 +151,13 @@ def as_messages(question: Question, system: str | None) -> list[Message]:
         messages.insert(0, {"role": "system", "content": check_text(system, "system")})
     if "tool_calls" in messages[-1]:
         raise RequestError("The last message calls a tool. Add a message with the tool's result.")
-    if messages[asking(messages)]["role"] == "assistant":
+    if messages[question_index(messages)]["role"] == "assistant":
         raise RequestError("The last message has no question before it. Add a user or a system message.")
     return messages
 
 
 def question_of(messages: Sequence[Message]) -> str:
     """The text of the question, which passages are retrieved for and are placed before."""
-    if not (question := messages[asking(messages)]["content"]).strip():
+    if not (question := messages[question_index(messages)]["content"]).strip():
         raise RequestError(_EMPTY)
     return question

@@ -1,6 +1,7 @@
 """Measuring how alike sentences are worded, and finding the template that several passages fill in.
 
-look_alikes.py compares a prompt's `Statement`s. The passage index uses `Templates` to make template primers.
+look_alikes.py compares a prompt's `Statement`s. The passage index uses `TemplateMiner` to make template
+primers.
 """
 
 import random
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from qcfuse.prompt.offsets import WORD, OffsetDecoder
 
-FEWEST_IN_A_CLAUSE = 5
+MIN_CLAUSE_ATOMS = 5
 _MIN_SENTENCE_ATOMS = 3
 _STEM_LETTERS = 5
 _CACHED_SENTENCES, _MAX_CACHED_CHARACTERS = 1 << 15, 1000
@@ -32,8 +33,8 @@ _WORD, _OPENING = re.compile(WORD), re.compile(r"(?:^|(?<=[.:?!] ))[A-Z][a-z]")
 
 Tokens = tuple[int, ...]
 
-FEWEST_KIN = 3
-LONGEST_PASSAGE = 256  # A passage with more tokens than this has no template.
+MIN_GROUP_SIZE = 3
+MAX_PASSAGE_TOKENS = 256  # A passage with more tokens than this has no template.
 
 _MIN_TOKENS, _MIN_SHARE = 5, 0.45
 """A template needs this many tokens, and must cover this share of a passage's non-digit tokens."""
@@ -59,7 +60,7 @@ def _packed(items: Iterable[object]) -> bytes:
     return array("q", map(hash, items)).tobytes()
 
 
-def hashes(packed: bytes) -> NDArray[np.int64]:
+def unpack_hashes(packed: bytes) -> NDArray[np.int64]:
     return np.frombuffer(packed, np.int64)
 
 
@@ -76,7 +77,7 @@ def _statement(sentence: str, chars: range) -> Statement | None:
     atoms, is_row = ["0" if atom[0].isdigit() else atom for atom in _ATOM.findall(text)], _ROW.match(text)
     kinds = ("X" if atom[0].isupper() or (is_row and atom[0].isalpha()) else atom for atom in atoms)
     shape = [kind for kind, _ in groupby(kinds)]
-    if len(shape) < (_MIN_SENTENCE_ATOMS if is_whole else FEWEST_IN_A_CLAUSE):
+    if len(shape) < (_MIN_SENTENCE_ATOMS if is_whole else MIN_CLAUSE_ATOMS):
         return None
     features = (
         (part, sign, repeat)
@@ -93,7 +94,7 @@ def _statements(sentence: str, _namespace: str | None) -> tuple[Statement, ...]:
 
 
 _cached_statements = lru_cache(_CACHED_SENTENCES)(_statements)
-forget_sentences = _cached_statements.cache_clear
+clear_sentence_cache = _cached_statements.cache_clear
 
 
 def statements_of(sentence: str, namespace: str | None) -> tuple[Statement, ...]:
@@ -102,11 +103,11 @@ def statements_of(sentence: str, namespace: str | None) -> tuple[Statement, ...]
     return (_cached_statements if is_cached else _statements)(sentence, namespace)
 
 
-class Sets:
+class HashSets:
     """Many sets of hashes in one flat array, so that a few sets can be compared with all of them at once."""
 
     def __init__(self, packed: Sequence[bytes]) -> None:
-        self._items = hashes(b"".join(packed))
+        self._items = unpack_hashes(b"".join(packed))
         self.sizes = np.fromiter(map(len, packed), int, len(packed)) // _HASH_BYTES
         self._set_of_item = np.arange(len(packed)).repeat(self.sizes)
 
@@ -129,9 +130,9 @@ class Sets:
         has[self._among(wanted)] = True
         return has
 
-    def likeness(self, packed: Sequence[bytes]) -> NDArray[np.float64]:
+    def similarity(self, packed: Sequence[bytes]) -> NDArray[np.float64]:
         """[packed, sets]: the Dice similarity of each `packed` set to each of these sets."""
-        others, items = Sets(packed), np.sort(hashes(b"".join(packed)))
+        others, items = HashSets(packed), np.sort(unpack_hashes(b"".join(packed)))
         vocabulary = items[np.diff(items, append=items[:1]) != 0]
         set_indices, places = self._among(vocabulary)
         shared = np.zeros((len(self.sizes), len(others.sizes)))
@@ -142,7 +143,7 @@ class Sets:
         return 2 * shared.T / (self.sizes + others.sizes[:, None])
 
 
-class Kind(NamedTuple):
+class TemplateGroup(NamedTuple):
     """A group of passages that fill in the same template."""
 
     template: Tokens  # The tokens that all of the passages have, in this order.
@@ -161,7 +162,7 @@ def _shape(piece: str) -> tuple[str, str, int]:
     return piece.removesuffix(word), category, len(word) * word.isdigit()
 
 
-class Templates:
+class TemplateMiner:
     """Finds the template that passages share, and makes up their template primer, for one tokenizer.
 
     "The rope store has the code 3092" may be encoded behind "The kernel store has the code 7751" and three
@@ -175,7 +176,7 @@ class Templates:
 
     def sketch(self, tokens: Tokens) -> list[int]:
         """A MinHash over token pairs. Passages of one template are likely to share some of its values."""
-        if len(tokens) > LONGEST_PASSAGE or len(words := self._without_digits(tokens)) < _MIN_TOKENS:
+        if len(tokens) > MAX_PASSAGE_TOKENS or len(words := self._without_digits(tokens)) < _MIN_TOKENS:
             return []
         ids = np.array(words, np.uint64)
         mixed = (ids[:-1] << np.uint64(32) | ids[1:]) * _MIXERS[:, None]
@@ -188,19 +189,19 @@ class Templates:
         is_enough = len(template) >= max(_MIN_TOKENS, _MIN_SHARE * len(words))
         return is_enough and all(token in rest for token in template)
 
-    def kind_of(self, tokens: Tokens, others: Iterable[Tokens]) -> Kind | None:
+    def kind_of(self, tokens: Tokens, others: Iterable[Tokens]) -> TemplateGroup | None:
         """Group a passage with as many `others` as share a template with it. None if there are too few."""
         template, members = self._without_digits(tokens), [tokens]
         for other in others:
             narrower = _common_tokens(template, self._without_digits(other))
             if all(self.fits(narrower, member) for member in (*members, other)):
                 template, members = narrower, [*members, other]
-        if len(members) < FEWEST_KIN:
+        if len(members) < MIN_GROUP_SIZE:
             return None
         rng, template_primer = random.Random(repr(template)), list[int]()
         for _ in range(min(_EXAMPLES, _MAX_TEMPLATE_PRIMER_TOKENS // len(tokens))):
             template_primer += self._example(template, tokens, rng)
-        return Kind(template, tuple(template_primer))
+        return TemplateGroup(template, tuple(template_primer))
 
     def _without_digits(self, tokens: Tokens) -> Tokens:
         """Drop the digit tokens: a number is always a blank, even where all the passages agree on it."""

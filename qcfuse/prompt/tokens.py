@@ -60,7 +60,7 @@ class Prompt:
             raise ValueError("The prompt lacks a question.")
 
     @classmethod
-    def around(
+    def from_chunks(
         cls, prefix: Sequence[int], chunks: Sequence[Chunk], question: Sequence[int], roles: Roles = ()
     ) -> "Prompt":
         """Build the prompt that consists of a prefix, whole chunks end to end, and a question."""
@@ -71,7 +71,7 @@ class Prompt:
         tokens = (*prefix, *chain.from_iterable(chunk.tokens for chunk in chunks), *question)
         return cls(tokens, tuple(spans), tuple(question), roles)
 
-    def beyond(self, cached: int) -> "Prompt":
+    def after_prefix(self, cached: int) -> "Prompt":
         """The same prompt, with its spans trimmed to leave out the first `cached` positions."""
         cuts = ((span, max(0, cached - span.start)) for span in self.spans if span.end > cached)
         spans = (Span(s.chunk, s.start + cut, s.first + cut, s.length - cut) for s, cut in cuts)
@@ -111,7 +111,7 @@ class ContextWindow(NamedTuple):
                 f"({self.tokens:,} tokens) can hold. Send less text."
             )
 
-    def room_after(self, tokens: int, what: str, remedy: str) -> int:
+    def room_for_answer(self, tokens: int, what: str, remedy: str) -> int:
         """Return how many tokens are left for the answer, or raise `TooLongError` if none are."""
         if tokens >= self.tokens:
             raise self._overflow(

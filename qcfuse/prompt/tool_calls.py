@@ -1,6 +1,7 @@
 """Detecting how a model writes tool calls, and parsing them out of its streamed answer.
 
-`find_format` renders made-up calls through the chat template, and tries each parser in tool_calls.toml.
+`detect_call_format` renders made-up calls through the chat template, and tries each parser in
+tool_calls.toml.
 """
 
 import json
@@ -45,7 +46,7 @@ PROBE_ID = re.compile(r"call0000[01]")
 _USER_MESSAGE = {"role": "user", "content": "?"}
 
 
-class BareCalls:
+class BareCallParser:
     """Parses tool calls that are JSON with no tag around them, so that only the JSON shows where they end.
 
     Llama 3 writes calls that way. Other models sometimes omit their tags in a call that opens the answer.
@@ -101,7 +102,7 @@ class Markup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """How one model writes its tool calls."""
 
     field: Mapping[str, Any] | None  # The `ResponseParser` field that reads a call. None for bare JSON.
@@ -154,13 +155,15 @@ def _as_call(value: Any) -> Call:
     return Call(function["name"], json.dumps(arguments))
 
 
-class CallReader:
+class ToolCallParser:
     """Separates one answer's text from its tool calls. A call is returned whole, once it is closed."""
 
-    def __init__(self, format: CallFormat, tools: Sequence[Tool], *, several: bool = True) -> None:
+    def __init__(self, format: ToolCallFormat, tools: Sequence[Tool], *, several: bool = True) -> None:
         self.hidden, self._several, self._after_call = format.hidden, several and format.several, False
         self.calls: list[Call] = []
-        self._bare = BareCalls((tool["function"]["name"] for tool in tools), after_prose=not format.field)
+        self._bare = BareCallParser(
+            (tool["function"]["name"] for tool in tools), after_prose=not format.field
+        )
         self._opener = format.markup.opener if format.field else ""
         fields = {**({"calls": dict(format.field)} if format.field else {}), "text": {"content": "text"}}
         # The parser converts values to the types that a tool declares. JSON values need no conversion.
@@ -254,7 +257,7 @@ def _markup(one_call: str, two_calls: str, added: Iterable[str]) -> Markup:
     return Markup(opener, head, around[0], around[1], between)
 
 
-def find_format(template: Any, ends: frozenset[int]) -> CallFormat | None:
+def detect_call_format(template: Any, ends: frozenset[int]) -> ToolCallFormat | None:
     """The first format that parses a call as the chat template writes it. The tokenizer may supply one."""
     if not shows_tools(template):
         return None
@@ -275,8 +278,8 @@ def find_format(template: Any, ends: frozenset[int]) -> CallFormat | None:
     markup = _markup(one, two, (token.content for _, token in added if token.content.strip()))
     expected = ("", (Call(_PROBE_NAMES[0], json.dumps(_ARGUMENTS)),))
     for field in (None, *filter(None, (preferred, *_FIELDS.values()))):
-        format = CallFormat(field, markup, hidden, _PROBE_NAMES[1] in two, tags)
+        format = ToolCallFormat(field, markup, hidden, _PROBE_NAMES[1] in two, tags)
         with suppress(CallError):
-            if markup.opener and CallReader(format, _TOOLS).read(one, last=True) == expected:
+            if markup.opener and ToolCallParser(format, _TOOLS).read(one, last=True) == expected:
                 return format
     return None

@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from qcfuse.errors import RequestError
-from qcfuse.prompt.messages import check_text, render
+from qcfuse.prompt.messages import check_text, render_passage
 from qcfuse.prompt.tokens import Chunk, Span
 from qcfuse.types import Passage
 
@@ -70,7 +70,7 @@ class _Meter:
         _check_size(self._work, _MAX_WORK)
         return value
 
-    def foresee(self, subject: Any, arguments: Iterable[Any]) -> None:
+    def check_call_cost(self, subject: Any, arguments: Iterable[Any]) -> None:
         """Refuse a costly call in advance. None costs more than its subject's size times its arguments'."""
         if size := sum(_size(self.count(argument)) for argument in arguments):
             _check_size(size * _size(subject), _MAX_WORK)
@@ -88,7 +88,7 @@ def _each(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 @pass_context
 def _filtered(context: Context, value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    context[_METER].foresee(value, [*args, *kwargs.values()])
+    context[_METER].check_call_cost(value, [*args, *kwargs.values()])
     result = context.environment.call_filter(name, value, args, kwargs, context)
     return list(_each(context, result)) if isinstance(result, Iterator) else result
 
@@ -120,7 +120,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return method()  # This raises an error that names the undefined value.
         if method.__name__ not in _METHODS.split():
             raise RequestError(f"the methods that it may call are {_METHODS}")
-        context[_METER].foresee(method.__self__, [*args, *kwargs.values()])
+        context[_METER].check_call_cost(method.__self__, [*args, *kwargs.values()])
         return super().call(context, method, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -208,7 +208,7 @@ class _TemplatePassage:
     metadata: dict[str, Any]
 
     def __str__(self) -> str:
-        return render(Passage(self.text, self.title)).removesuffix("\n\n")
+        return render_passage(Passage(self.text, self.title)).removesuffix("\n\n")
 
 
 def _compiled(template: str) -> Template:
@@ -227,7 +227,7 @@ def read_template(name: str | None) -> str | None:
     return template
 
 
-def write_turn(template: str, question: str, passages: Sequence[Passage]) -> str:
+def render_user_turn(template: str, question: str, passages: Sequence[Passage]) -> str:
     """Render the template into the content of the user's message."""
     shown = [
         _TemplatePassage(
@@ -254,7 +254,7 @@ def _longest_run(part: str, whole: str) -> slice:
     return best
 
 
-def locate(
+def locate_chunks(
     chunks: Sequence[Chunk], tokens: Sequence[int], turn: range, unchanged: Callable[[int, Span], bool]
 ) -> tuple[Span, ...]:
     """Find each chunk's longest run of tokens within `turn` that comes after no edit to its text.

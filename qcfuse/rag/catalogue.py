@@ -1,4 +1,4 @@
-"""The catalogue: each tenant's documents, chunks and embeddings on disk. docs/store.md lists the tables.
+"""The catalogue: each tenant's documents, chunks and embeddings on disk. docs/reference.md lists the tables.
 
 A chunk has a number that is never reused, and a "use" for each document that contains it. Search indexes in
 any process catch up through a change log: new chunks are found by their rising numbers, and the log lists the
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qcfuse.errors import RequestError
-from qcfuse.prompt.messages import owner_of
-from qcfuse.store.database import DamagedRow, Database, Transaction
+from qcfuse.prompt.messages import passage_id_of
+from qcfuse.store.database import CorruptRow, Database, Transaction
 from qcfuse.store.folder import CATALOGUE_TABLES
 from qcfuse.types import Passage, Source
 from qcfuse.utils.hashing import digest
@@ -23,7 +23,7 @@ LOG_PREFIX = b"changes"
 _LOG_LENGTH = 1000
 _PAGE = 2048
 
-Release = Callable[[Sequence[str], str | None], object]
+ReleaseCallback = Callable[[Sequence[str], str | None], object]
 """A callback that removes KV. It gets the passage ids of removed chunks, and their tenant if known."""
 
 
@@ -144,7 +144,7 @@ class TenantRows:
         return removed
 
     def _passage_key(self, passage: Passage) -> bytes:
-        return bytes.fromhex(owner_of(passage, self.totals.tenant))
+        return bytes.fromhex(passage_id_of(passage, self.totals.tenant))
 
     def _add_chunk(self, passage: Passage, vector: bytes) -> int:
         number = self.totals.chunks_added
@@ -159,7 +159,7 @@ class TenantRows:
         return number
 
 
-class Position(NamedTuple):
+class IndexPosition(NamedTuple):
     """How far a search index has caught up: the log entries it has read, and the next new chunk."""
 
     logged: int = 0
@@ -183,7 +183,7 @@ class Changes:
     stale: list[int]
     """The numbers of the chunks to drop. Those that still exist come again in `chunks`."""
     chunks: list[IndexedChunk]
-    position: Position
+    position: IndexPosition
     total: int | None
     """How many chunks the index should now have, or None if more pages follow."""
 
@@ -206,7 +206,7 @@ def record(rows: TenantRows, numbers: Collection[int]) -> None:
             rows.tables.delete("settings", _log_key(rows, entry - _LOG_LENGTH))
 
 
-def since(rows: TenantRows, seen: Position) -> Changes | None:
+def changes_since(rows: TenantRows, seen: IndexPosition) -> Changes | None:
     """The next page of changes after `seen`, or None if the log does not reach back that far."""
     logged = _entries_logged(rows)
     missed = range(seen.logged, logged) if seen.next_number else ()
@@ -217,7 +217,7 @@ def since(rows: TenantRows, seen: Position) -> Changes | None:
     later = islice(rows.tables.scan("chunks", rows.key, number_key(seen.next_number)), _PAGE)
     new = [int.from_bytes(key[-8:], "big") for key, _ in later]
     chunks = [chunk for number in stale + new if (chunk := _indexed_chunk(rows, number))]
-    position = Position(logged, new[-1] + 1 if new else seen.next_number)
+    position = IndexPosition(logged, new[-1] + 1 if new else seen.next_number)
     return Changes(stale, chunks, position, rows.totals.chunks if len(new) < _PAGE else None)
 
 
@@ -225,7 +225,7 @@ def _indexed_chunk(rows: TenantRows, number: int) -> IndexedChunk | None:
     if (passage := rows.passage(number)) is None:
         return None
     if not (vector := rows.tables.get("vectors", rows.key + number_key(number))):
-        raise DamagedRow("a chunk has no vector")
+        raise CorruptRow("a chunk has no vector")
     return IndexedChunk(number, passage, vector, [metadata for metadata, _ in rows.uses(number)])
 
 
@@ -239,7 +239,7 @@ class Catalogue:
         saved = self.database.read(lambda tables: tables.get("settings", name.encode()))
         return saved.decode() if saved else None
 
-    def fix_setting(self, name: str, value: str) -> str:
+    def set_setting_once(self, name: str, value: str) -> str:
         """Set a setting unless it already has a value, and return the stored value."""
 
         def work(tables: Transaction) -> str:
@@ -312,9 +312,9 @@ class Catalogue:
 
         return self.database.read(work)
 
-    def changes(self, tenant: str, seen: Position) -> Changes | None:
+    def changes(self, tenant: str, seen: IndexPosition) -> Changes | None:
         """The next page of changes after `seen`. None means that the index must be rebuilt."""
-        return self.database.read(lambda tables: since(TenantRows(tables, tenant), seen))
+        return self.database.read(lambda tables: changes_since(TenantRows(tables, tenant), seen))
 
     def update(
         self,
@@ -349,7 +349,7 @@ class Catalogue:
 
         self.database.write(work)
 
-    def release(self, forget: Release) -> None:
+    def release(self, forget: ReleaseCallback) -> None:
         """Call `forget` for removed chunks. They stay listed until it returns, to survive a crash."""
 
         def clear(tables: Transaction) -> None:
@@ -366,7 +366,7 @@ class Catalogue:
 
         def work(tables: Transaction) -> set[str]:
             return {
-                owner_of(Passage(**json.loads(chunk)), json.loads(totals)["tenant"])
+                passage_id_of(Passage(**json.loads(chunk)), json.loads(totals)["tenant"])
                 for key, totals in tables.scan("tenants")
                 for _, chunk in tables.scan("chunks", key)
             }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 from qcfuse.rag.catalogue import LOG_PREFIX, Document, Totals, chunk_id, hash_key, to_json
-from qcfuse.store.database import DamagedRow, Transaction
+from qcfuse.store.database import CorruptRow, Transaction
 from qcfuse.types import Passage
 
 _BY_TENANT = ("documents", "chunks", "numbers", "uses", "vectors")
@@ -18,19 +18,19 @@ class Audit:
 
     fixes: list[tuple[str, bytes, bytes | None]] = field(default_factory=list)
     """Each fix is a table, a key and the correct value. None deletes the row."""
-    unembedded: dict[str, list[int]] = field(default_factory=dict)
+    missing_vectors: dict[str, list[int]] = field(default_factory=dict)
     """By tenant, the numbers of the chunks whose vectors are corrupt or missing."""
     incomplete: list[str] = field(default_factory=list)
     """The documents that have lost text, which only indexing their files again can restore."""
 
 
 def audit(tables: Transaction) -> Audit:
-    """Check the catalogue, and list the fixes that `mend` would apply. Raises if repair is impossible."""
+    """Check the catalogue, and list the fixes for `repair_catalogue`. Raises if it cannot be repaired."""
     found = Audit()
     for key, value in tables.inspect("settings"):
         if value is None:
             if not key.startswith(LOG_PREFIX):  # A setting cannot be rebuilt from other rows.
-                raise DamagedRow("a row of settings fails its checksum")
+                raise CorruptRow("a row of settings fails its checksum")
             found.fixes.append(("settings", key, None))
     tenants = {key: Totals(**json.loads(saved)) for key, saved in tables.scan("tenants")}
     for table in (*_BY_TENANT, "released"):
@@ -39,13 +39,13 @@ def audit(tables: Transaction) -> Audit:
             if value is None and not (table == "vectors" and known):  # Vectors are recomputed.
                 found.fixes.append((table, key, None))
             elif table in _BY_TENANT and not known:
-                raise DamagedRow("a tenant's record is missing")
+                raise CorruptRow("a tenant's record is missing")
     for key, totals in tenants.items():
         _audit_tenant(tables, key, totals, found)
     return found
 
 
-def mend(tables: Transaction) -> Audit:
+def repair_catalogue(tables: Transaction) -> Audit:
     found = audit(tables)
     for table, key, value in found.fixes:
         if value is None:
@@ -96,7 +96,7 @@ def _audit_tenant(tables: Transaction, tenant: bytes, totals: Totals, found: Aud
         if key[len(tenant) :] not in used:
             fix("vectors", key[len(tenant) :])
     if missing := sorted(used - {key for key, _ in valid_rows("vectors")}):
-        found.unembedded[totals.tenant] = [int.from_bytes(key, "big") for key in missing]
+        found.missing_vectors[totals.tenant] = [int.from_bytes(key, "big") for key in missing]
 
     counted = replace(totals, documents=len(documents.keys() | chunks_of.keys()), chunks=len(used))
     if counted != totals:

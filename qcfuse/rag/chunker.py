@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from semantic_text_splitter import TextSplitter
 
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.rag.files import Section
 from qcfuse.types import Passage
 
@@ -52,7 +52,7 @@ def has_quantity(row: Sequence[str]) -> bool:
     return any(map(_QUANTITY.fullmatch, row))
 
 
-def head_length(lines: Sequence[str]) -> int:
+def header_length(lines: Sequence[str]) -> int:
     """Estimate how many leading lines are the table's header. One too many does no harm."""
     rows = list(map(cells, lines[:_SAMPLE_ROWS]))
     width, has_data = max(map(len, rows)), any(map(has_quantity, rows[1:]))
@@ -64,9 +64,9 @@ def head_length(lines: Sequence[str]) -> int:
     return min(_MAX_HEAD_ROWS, len(rows) - 1)
 
 
-def parts(caption: str, lines: Sequence[str], size: Callable[[str], int], limit: int) -> Iterator[Part]:
+def table_parts(caption: str, lines: Sequence[str], size: Callable[[str], int], limit: int) -> Iterator[Part]:
     """Group a table's rows into parts that fit, each under the caption, header and latest heading row."""
-    depth, empty = head_length(lines), size("")
+    depth, empty = header_length(lines), size("")
     head = caption + "".join(f"{line}\n" for line in lines[:depth])
     rows = [cells(line) for line in lines[:depth] if not _RULE.fullmatch(line)]
     names = [" ".join(filter(None, column)) for column in zip_longest(*rows, fillvalue="")]
@@ -105,7 +105,7 @@ def split(section: Passage, count_tokens: Callable[[str], int], limit: int) -> l
 def split_lazily(section: Passage, count_tokens: Callable[[str], int], limit: int) -> Iterator[Passage]:
     def size(text: str, title: str | None) -> int:
         floor = math.ceil((len(text) + len(title or "")) / _MAX_CHARS_PER_TOKEN)
-        return floor if floor > limit else max(floor, count_tokens(render(Passage(text, title))))
+        return floor if floor > limit else max(floor, count_tokens(render_passage(Passage(text, title))))
 
     if section.title and size(section.title, None) > limit // 4:  # Too long to repeat in every chunk.
         section = replace(section, text=f"{section.title}\n\n{section.text}", title=None)
@@ -152,7 +152,7 @@ def _section_parts(section: Passage, size: Callable[[str], int], limit: int) -> 
         before, _, caption = lead.rstrip().rpartition("\n")
         repeated = caption and size((caption + "\n") * 5 + found[0] * 2) <= limit
         yield Part("", before if repeated else lead, 0)
-        for part in parts(f"{caption}\n" if repeated else "", table.split("\n"), size, limit):
+        for part in table_parts(f"{caption}\n" if repeated else "", table.split("\n"), size, limit):
             yield part._replace(line=part.line + lead.count("\n"))
         done = end
     yield Part("", text[done:] if done else text, 0)

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from qcfuse.errors import DocumentError, StoreError
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
-from qcfuse.prompt.messages import Message, question_of, render
+from qcfuse.prompt.messages import Message, question_of, render_passage
 from qcfuse.query import Query
-from qcfuse.rag.catalogue import Catalogue, Document, Release, chunk_id
+from qcfuse.rag.catalogue import Catalogue, Document, ReleaseCallback, chunk_id
 from qcfuse.rag.files import is_gone, read_bytes, walk
 from qcfuse.rag.readers import READERS_VERSION, reader_for
 from qcfuse.types import IndexReport, Passage, Source
@@ -41,7 +41,7 @@ def _count_by_folder(paths: Iterable[Path]) -> Counter[Path]:
     return Counter(folder for path in paths for folder in path.parents)
 
 
-def refuse_emptied(
+def check_not_emptied(
     roots: Sequence[Path], files: Sequence[Path], indexed: Sequence[Path], gone: Sequence[Path]
 ) -> None:
     """Raise if a folder has lost nearly all of its indexed files, as when a share is not mounted.
@@ -92,7 +92,7 @@ def is_same_file(data: bytes, indexed: str) -> bool:
     return any(fingerprint(data, version) == indexed for version in range(int(READERS_VERSION), 0, -1))
 
 
-def outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> dict[str, str]:
+def outdated_files(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> dict[str, str]:
     """Map each source's file that no longer matches the index to `CHANGED` or `UNREACHABLE`."""
     found = {}
     for path in dict.fromkeys(source.path for source in sources):
@@ -108,7 +108,7 @@ def outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> di
 
 
 def warn_of_outdated(catalogue: Catalogue, tenant: str, sources: Iterable[Source]) -> None:
-    for path, state in outdated(catalogue, tenant, sources).items():
+    for path, state in outdated_files(catalogue, tenant, sources).items():
         log.warning("%s %s, so this is from its earlier text. Index it again, or remove it.", path, state)
 
 
@@ -127,7 +127,7 @@ class Corpus:
     def __init__(
         self,
         catalogue: Catalogue,
-        forget: Release = lambda *_: None,
+        forget: ReleaseCallback = lambda *_: None,
         embedder: str | None = None,
         device: str | None = None,
     ) -> None:
@@ -166,7 +166,7 @@ class Corpus:
         files = list(dict.fromkeys(path for root in roots for path in walk(root, report.skipped)))
         indexed = list(map(Path, self.under(roots, tenant)))
         gone = list(filter(is_gone, indexed))
-        refuse_emptied(roots, files, indexed, gone)
+        check_not_emptied(roots, files, indexed, gone)
         pending: list[tuple[Document, list[Passage]]] = []
         for path in track(files, "Reading and embedding", enabled=progress):
             try:
@@ -204,7 +204,7 @@ class Corpus:
         vectors = self.catalogue.known_vectors(tenant, chunks)
         if new := {chunk_id(chunk): chunk for chunk in chunks if chunk_id(chunk) not in vectors}:
             vectors.update(zip(new, self._embed(new.values()), strict=True))
-            self.catalogue.fix_setting("embedder", self._embedder_name())
+            self.catalogue.set_setting_once("embedder", self._embedder_name())
             self._embedder_name()  # It raises if another process has just set another embedder.
         return vectors
 
@@ -222,7 +222,7 @@ class Corpus:
         self._update_indexes(tenant)
         self.catalogue.release(self._forget)
 
-    def embed_again(self, tenant: str, numbers: Sequence[int]) -> None:
+    def reembed(self, tenant: str, numbers: Sequence[int]) -> None:
         for start in range(0, len(numbers), _CHUNKS_PER_COMMIT):
             batch = numbers[start : start + _CHUNKS_PER_COMMIT]
             chunks = {number: chunk for number in batch if (chunk := self.catalogue.source(tenant, number))}
@@ -288,7 +288,7 @@ class Corpus:
         return embedder.query([piece.text for piece in pieces] or [text])
 
     def _embed(self, chunks: Iterable[Passage]) -> list[bytes]:
-        vectors = self.embedder().documents([render(chunk) for chunk in chunks])
+        vectors = self.embedder().documents([render_passage(chunk) for chunk in chunks])
         return [vector.astype("<f4").tobytes() for vector in vectors]
 
     def _embedder_name(self) -> str:

@@ -91,7 +91,7 @@ def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:
     return re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\0", "")).replace("\n\ufeff", "\n").strip("\ufeff\x1a")
 
 
-def tidy(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Normalise text that looks the same: composed accents, plain spaces, and no soft hyphens."""
     lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\xad", "").split("\n")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines)).strip()
@@ -110,7 +110,7 @@ def read_bytes(path: Path) -> bytes:
     return bytes(data)
 
 
-def warner(path: Path) -> Warn:
+def warning_logger(path: Path) -> Warn:
     return lambda message: log.warning("%s: %s.", path, message)
 
 
@@ -145,7 +145,7 @@ def parse_records(text: str) -> tuple[str, list[tuple[int, Any]]]:
 def read_records(path: Path) -> list[tuple[str, Any]]:
     """Read a file of JSON records. Each comes with its location for messages, such as "line 3"."""
     try:
-        unit, records = parse_records(decode(read_bytes(path), warner(path)))
+        unit, records = parse_records(decode(read_bytes(path), warning_logger(path)))
     except DocumentError as error:
         raise DocumentError(f"Cannot read {path}: {error}.") from None
     if not records:

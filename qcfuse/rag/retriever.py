@@ -24,9 +24,9 @@ from tantivy import (
     Tokenizer,
 )
 
-from qcfuse.prompt.messages import render
-from qcfuse.query import Filter, labels, matches
-from qcfuse.rag.catalogue import Catalogue, IndexedChunk, Position
+from qcfuse.prompt.messages import render_passage
+from qcfuse.query import Filter, metadata_hashes, passes_filter
+from qcfuse.rag.catalogue import Catalogue, IndexedChunk, IndexPosition
 from qcfuse.types import Source
 
 _BLOCK = 4096  # How many chunk numbers one FAISS index covers.
@@ -163,8 +163,10 @@ class WordIndex:
         for chunk in chunks:
             document = Document()
             document.add_unsigned("number", chunk.number)
-            document.add_text("text", _normalise(render(chunk.passage)))
-            for label in set().union(*(field for metadata in chunk.metadata for field in labels(metadata))):
+            document.add_text("text", _normalise(render_passage(chunk.passage)))
+            for label in set().union(
+                *(field for metadata in chunk.metadata for field in metadata_hashes(metadata))
+            ):
                 document.add_unsigned("labels", label)
             self._writer.add_document(document)
 
@@ -228,13 +230,13 @@ class Retriever:
         self._reset()
 
     def _reset(self) -> None:
-        self._words, self._vectors, self._position = WordIndex(), VectorIndex(), Position()
+        self._words, self._vectors, self._position = WordIndex(), VectorIndex(), IndexPosition()
 
     def search(
         self, turns: Sequence[QueryText], top_k: int, filter: Filter | None, min_score: float | None
     ) -> list[Source]:
         """The `top_k` best chunks. `turns` holds the question first, and then any earlier exchanges."""
-        wanted, depth = labels(filter or {}), max(top_k, _CANDIDATES)
+        wanted, depth = metadata_hashes(filter or {}), max(top_k, _CANDIDATES)
         threshold = -math.inf if min_score is None else min_score
         # The subject may have changed, so the question is also ranked alone.
         counts = [len(turns), 1] if len(turns) > 1 and top_k > 1 else [len(turns)]
@@ -264,7 +266,7 @@ class Retriever:
             ranked, *alone = map(rank, counts, directions, lengths, by_meaning)
         if alone:  # The best chunk for the question alone is always among the results.
             ranked = [*ranked[: top_k - 1], *alone[0][:1], *ranked]
-        accept = partial(matches, wanted=wanted)
+        accept = partial(passes_filter, wanted=wanted)
         sources = (self._catalogue.source(self._tenant, *found, accept) for found in dict(ranked).items())
         return list(islice((source for source in sources if source), top_k))
 

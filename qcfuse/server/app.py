@@ -17,9 +17,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.server import chat, documents, search
-from qcfuse.server.errors import error_response, refuse_route
-from qcfuse.server.middleware import Gate, Keys, RequestLog
-from qcfuse.server.service import Service, Shared
+from qcfuse.server.errors import error_response, unknown_route_message
+from qcfuse.server.middleware import AdmissionMiddleware, ApiKeys, RequestLogMiddleware
+from qcfuse.server.service import Service, ServiceDep
 
 _DRAIN_S = 30
 _ERROR_RESPONSES: dict[int | str, Any] = {"4XX": {"description": "An error in OpenAI's shape."}}
@@ -27,7 +27,7 @@ _ERROR_RESPONSES: dict[int | str, Any] = {"4XX": {"description": "An error in Op
 router = APIRouter()
 
 
-class Connection(H11Protocol):
+class TimeoutProtocol(H11Protocol):
     """Aborts a connection whose client takes over `timeout_s` to send its headers or to read a reply.
 
     No route can see those two waits. Aborting the connection cancels its request.
@@ -79,24 +79,24 @@ async def live() -> dict[str, str]:
 
 @router.get("/ready")
 @router.get("/health")
-def ready(service: Shared) -> dict[str, str]:
+def ready(service: ServiceDep) -> dict[str, str]:
     service.runtime.engine.check()
     return {"status": "ok"}
 
 
 @router.get("/metrics")
-async def metrics(service: Shared) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models")
 @router.get("/v1/models/")
-async def models(request: Request, service: Shared) -> dict[str, Any]:
+async def models(request: Request, service: ServiceDep) -> dict[str, Any]:
     return {"object": "list", "data": [await model(name, request, service) for name in service.names]}
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
+async def model(name: str, request: Request, service: ServiceDep) -> dict[str, Any]:
     return {
         "id": service.model_name(name),
         "object": "model",
@@ -108,20 +108,20 @@ async def model(name: str, request: Request, service: Shared) -> dict[str, Any]:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus.NOT_FOUND.phrase:
-        error = HTTPException(404, refuse_route(request.scope["path"]))
+        error = HTTPException(404, unknown_route_message(request.scope["path"]))
     return error_response(error)
 
 
-def create_app(service: Service, keys: Keys, places: int, local: bool, timeout_s: float = 60) -> FastAPI:
-    """Build the app. `timeout_s` is the longest wait on a client. `Gate` explains the other arguments."""
+def create_app(service: Service, keys: ApiKeys, places: int, local: bool, timeout_s: float = 60) -> FastAPI:
+    """Build the app. `timeout_s` is the longest wait on a client. See `AdmissionMiddleware` too."""
     app = FastAPI(title="QCFuse", docs_url=None, redoc_url=None, responses=_ERROR_RESPONSES)
     app.state.service, app.state.timeout_s, app.state.started = service, timeout_s, int(time.time())
     for routes in (router, chat.router, documents.router, search.router):
         app.include_router(routes)
     for kind in (HTTPException, RequestValidationError, QCFuseError):
         app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(Gate, keys, places, local, timeout_s, service.metrics)
-    app.add_middleware(RequestLog, service.metrics)
+    app.add_middleware(AdmissionMiddleware, keys, places, local, timeout_s, service.metrics)
+    app.add_middleware(RequestLogMiddleware, service.metrics)
     return app
 
 
@@ -136,7 +136,7 @@ def create_server(app: FastAPI) -> uvicorn.Server:
 
     config = uvicorn.Config(
         app,
-        http=partial(Connection, timeout_s=app.state.timeout_s),  # type: ignore[arg-type]
+        http=partial(TimeoutProtocol, timeout_s=app.state.timeout_s),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

@@ -15,14 +15,14 @@ from starlette.types import Receive, Scope, Send
 from qcfuse.generation import Generation
 from qcfuse.monitoring.rollout import opts_out
 from qcfuse.query import Query
-from qcfuse.server.chat_reply import Asked, Event, Reply, Shape
-from qcfuse.server.errors import describe
+from qcfuse.server.chat_reply import ChatFormatter, Event, ReplyFormatter, RequestInfo
+from qcfuse.server.errors import error_status_and_body
 from qcfuse.server.middleware import answer_fields
 from qcfuse.server.queries import as_chat, chat_query, completion_query
-from qcfuse.server.responses_reply import ResponseReply
-from qcfuse.server.schemas import Chat, Completion, Generate, Respond
-from qcfuse.server.service import Service, Shared, Tenant
-from qcfuse.server.shadow import conversation_of, follow_exact
+from qcfuse.server.responses_reply import ResponsesFormatter
+from qcfuse.server.schemas import Chat, Completion, GenerationFields, Respond
+from qcfuse.server.service import Service, ServiceDep, TenantDep
+from qcfuse.server.shadow import conversation_hash, learn_from_exact
 from qcfuse.utils.trace import Trace
 
 router = APIRouter()
@@ -38,19 +38,19 @@ async def generate(
     runtime, workers, auditor, tenant = service.runtime, service.workers, service.auditor, query.tenant
     uses_default = query.ratio is None and query.method == service.defaults.method
     in_rollout = query.method != "full" and not opts_out(request.headers)
-    side = service.rollout.side(partial(conversation_of, query)) if in_rollout else None
+    side = service.rollout.side(partial(conversation_hash, query)) if in_rollout else None
 
     def with_defaults() -> Query:
         empty = query.passages is None and not runtime.corpus.catalogue.totals(tenant).chunks
         default = service.ratio if uses_default and auditor.controller else service.defaults.ratio
         ratio = default if query.ratio is None else query.ratio
         passages = [] if empty else query.passages
-        ceiling = service.defaults.steered_from if uses_default and auditor.controller else None
-        return replace(query, passages=passages, ratio=ratio, steered_from=ceiling)
+        ceiling = service.defaults.audit_ceiling if uses_default and auditor.controller else None
+        return replace(query, passages=passages, ratio=ratio, audit_ceiling=ceiling)
 
     def start() -> Generation:
         nonlocal query
-        trace.lap("queue")
+        trace.end_phase("queue")
         query = with_defaults()
         return runtime.generate(query if side == "fused" else replace(query, method="full"), trace)
 
@@ -61,7 +61,7 @@ async def generate(
                 if stream is None:
                     stream = await workers.call(tenant, start)
                     if uses_default and stream.prefill.ratio is not None:
-                        service.note_served(stream.prefill.ratio)
+                        service.record_served_ratio(stream.prefill.ratio)
                     # The first token is ready, so take it here and not behind another request's prefill.
                     event = stream.advance()
                 else:
@@ -69,7 +69,7 @@ async def generate(
                 slice_start = monotonic()
                 while event and not stream.answer:
                     yield stream, event
-                    if workers.is_overdue(slice_start):
+                    if workers.should_preempt(slice_start):
                         if await workers.call(tenant, swap_out, stream.request):
                             break
                         slice_start = monotonic()
@@ -91,11 +91,11 @@ async def generate(
     if side:
         service.metrics.rollout_ttft.labels(side).observe(stream.answer.stats.ttft_ms / 1000)
     if side == "exact":
-        follow_exact(service, query, stream)
+        learn_from_exact(service, query, stream)
     yield stream, event
 
 
-async def generate_several(
+async def generate_choices(
     service: Service, query: Query, request: Request, trace: Trace, count: int
 ) -> AsyncGenerator[tuple[Generation, Event], None]:
     """Run `count` answers in sequence, from the same passages. Each one queues separately."""
@@ -104,7 +104,7 @@ async def generate_several(
         async with aclosing(generate(service, query, request, trace)) as events:
             async for stream, event in events:
                 yield stream, event
-        request.state.logged["completion_tokens"] = (written := written + len(stream.taken))
+        request.state.logged["completion_tokens"] = (written := written + len(stream.generated))
         seed = {"seed": (query.sampling["seed"] + 1) % (1 << 63)} if "seed" in query.sampling else {}
         query, trace = replace(query, passages=stream.sources, sampling={**query.sampling, **seed}), Trace()
 
@@ -122,32 +122,32 @@ class EventStream(StreamingResponse):
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(chat: Chat, request: Request, service: Shared, tenant: Tenant) -> Response:
+async def chat_completions(chat: Chat, request: Request, service: ServiceDep, tenant: TenantDep) -> Response:
     query, ignored = chat_query(chat, service.defaults, tenant, service.runtime.prompts)
-    make_reply = partial(Reply, chat=True, options=chat.stream_options)
+    make_reply = partial(ChatFormatter, chat=True, options=chat.stream_options)
     return await _respond(chat, query, request, service, make_reply, chat.top_logprobs, chat.n, ignored)
 
 
 @router.post("/v1/responses")
-async def responses(body: Respond, request: Request, service: Shared, tenant: Tenant) -> Response:
+async def responses(body: Respond, request: Request, service: ServiceDep, tenant: TenantDep) -> Response:
     query, ignored = chat_query(as_chat(body), service.defaults, tenant, service.runtime.prompts)
-    make_reply = partial(ResponseReply, body=body)
+    make_reply = partial(ResponsesFormatter, body=body)
     return await _respond(body, query, request, service, make_reply, body.top_logprobs, 1, ignored)
 
 
 @router.post("/v1/completions")
-async def completions(body: Completion, request: Request, service: Shared, tenant: Tenant) -> Response:
+async def completions(body: Completion, request: Request, service: ServiceDep, tenant: TenantDep) -> Response:
     query = completion_query(body, service.defaults, tenant)
-    make_reply = partial(Reply, chat=False, options=body.stream_options)
+    make_reply = partial(ChatFormatter, chat=False, options=body.stream_options)
     return await _respond(body, query, request, service, make_reply, body.logprobs or 0, body.n)
 
 
 async def _respond(
-    body: Generate,
+    body: GenerationFields,
     query: Query,
     request: Request,
     service: Service,
-    make_reply: Callable[[Asked], Shape],
+    make_reply: Callable[[RequestInfo], ReplyFormatter],
     alternatives: int,
     count: int,
     ignored: Sequence[str] = (),
@@ -155,11 +155,13 @@ async def _respond(
     model, prompts, trace = service.model_name(body.model), service.runtime.prompts, Trace()
     ignored = [*body.ignored, *ignored]
     if query.form and (grammar := prompts.grammar(query.form)):
-        ignored += await service.grammar_validator.vet(query.tenant, grammar)
+        ignored += await service.grammar_validator.validate_grammar(query.tenant, grammar)
     request.state.logged |= {"ignored": len(ignored)} if ignored else {}
     top_logprobs = alternatives if query.top_logprobs else None
-    reply = make_reply(Asked(model, prompts.tokenizer, top_logprobs, query.template is not None, ignored))
-    events = generate_several(service, query, request, trace, count)
+    reply = make_reply(
+        RequestInfo(model, prompts.tokenizer, top_logprobs, query.template is not None, ignored)
+    )
+    events = generate_choices(service, query, request, trace, count)
     first = await anext(events)  # Before the headers go out, so that an error can set the status.
     if not body.stream:
         async with aclosing(events):
@@ -175,7 +177,7 @@ async def _respond(
             async for event in events:
                 yield reply.take(*event)
         except Exception as error:
-            request.state.logged["status"], failure = describe(error)
+            request.state.logged["status"], failure = error_status_and_body(error)
         yield reply.ending(failure)
 
     return EventStream(chunks(), events)

@@ -102,7 +102,7 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestInfo:
     """What a reply needs to know about its request."""
 
     model: str
@@ -125,7 +125,7 @@ class Asked:
         }
 
 
-class Shape(Protocol):
+class ReplyFormatter(Protocol):
     """Formats one route's reply. It is given every event of each answer, in order."""
 
     def take(self, stream: Generation, event: Event) -> str:
@@ -165,10 +165,10 @@ class _Choice:
         return "tool_calls" if self.calls and reason == "stop" else reason
 
 
-class Reply:
+class ChatFormatter:
     """Formats the reply to a chat, or to a completion if `chat` is false."""
 
-    def __init__(self, asked: Asked, *, chat: bool, options: ChunkOptions) -> None:
+    def __init__(self, asked: RequestInfo, *, chat: bool, options: ChunkOptions) -> None:
         self._info, self._chat, self._options = asked, chat, options
         self._choices: list[_Choice] = []
         name = new_id("chatcmpl-" if chat else "cmpl-")
@@ -239,7 +239,7 @@ class Reply:
         """The token counts so far. The prompt is counted once, however many answers there are."""
         first = self._choices[0].stream
         prompt = len(first.request.prompt.tokens)
-        completion = sum(len(choice.stream.taken) for choice in self._choices)
+        completion = sum(len(choice.stream.generated) for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -20,8 +20,8 @@ from qcfuse.fusion.registry import resolve_method
 from qcfuse.prompt.messages import as_sources
 from qcfuse.rag.catalogue import Document
 from qcfuse.server.schemas import MAX_LABEL_CHARACTERS, AddDocuments, Forget, Precompute
-from qcfuse.server.service import Service, Shared, Tenant
-from qcfuse.store.removal import UNSHARED
+from qcfuse.server.service import Service, ServiceDep, TenantDep
+from qcfuse.store.removal import UNSHARED_WARNING
 from qcfuse.types import Passage, Source
 from qcfuse.utils.hashing import digest
 
@@ -36,7 +36,7 @@ _KV_LATER = "The missing KV will be computed when it is asked for"
 
 
 @dataclass
-class Change:
+class StoreChange:
     """One request's change to a tenant's store.
 
     It runs in short steps, between which chats go first and the client may leave. Once it has been committed,
@@ -132,7 +132,7 @@ class Change:
 
     def _check_shared(self) -> None:
         if self.service.runtime.remover.is_unshared():
-            self._add_warning(UNSHARED)
+            self._add_warning(UNSHARED_WARNING)
 
     def _warn(self, consequence: str, error: QCFuseError) -> None:
         log.warning("%s", warning := f"{consequence}: {error}")
@@ -161,13 +161,13 @@ def _summary(document: Document) -> Json:
     return {"id": document.id, "object": "document", "path": document.path, "chunks": len(document.chunks)}
 
 
-def _with_warning(change: Change, body: Json) -> Json:
+def _with_warning(change: StoreChange, body: Json) -> Json:
     return {**body, "warning": change.warning} if change.warning else body
 
 
 @router.post("/documents")
-async def add_documents(body: AddDocuments, service: Shared, tenant: Tenant) -> Json:
-    change = Change(service, tenant)
+async def add_documents(body: AddDocuments, service: ServiceDep, tenant: TenantDep) -> Json:
+    change = StoreChange(service, tenant)
     await change.add(as_sources(body.documents))
     data = list(map(_summary, change.stored))
     return _with_warning(change, {"object": "list", "data": data, "encoded": change.encoded})
@@ -175,8 +175,8 @@ async def add_documents(body: AddDocuments, service: Shared, tenant: Tenant) -> 
 
 @router.get("/documents")
 def list_documents(
-    service: Shared,
-    tenant: Tenant,
+    service: ServiceDep,
+    tenant: TenantDep,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(max_length=MAX_LABEL_CHARACTERS)] = None,
 ) -> Json:
@@ -187,21 +187,21 @@ def list_documents(
 
 
 @router.delete("/documents/{name:any_id}")
-async def remove_document(name: str, service: Shared, tenant: Tenant) -> Json:
-    change = Change(service, tenant)
+async def remove_document(name: str, service: ServiceDep, tenant: TenantDep) -> Json:
+    change = StoreChange(service, tenant)
     if not await change.remove(name):
         raise HTTPException(404, f"There is no document {name!r:.80}.")
     return _with_warning(change, {"id": name, "object": "document", "deleted": True})
 
 
 @router.post("/precompute")
-async def precompute(body: Precompute, service: Shared, tenant: Tenant) -> Json:
-    passages, change = as_sources(body.documents), Change(service, tenant)
+async def precompute(body: Precompute, service: ServiceDep, tenant: TenantDep) -> Json:
+    passages, change = as_sources(body.documents), StoreChange(service, tenant)
     await change.precompute(passages, lambda passage: passage, body.method, body.cache_salt or "")
     return {"passages": len(passages), "encoded": change.encoded}
 
 
 @router.post("/forget")
-async def forget(body: Forget, service: Shared, tenant: Tenant) -> Json:
-    passages, change = as_sources(body.documents), Change(service, tenant)
+async def forget(body: Forget, service: ServiceDep, tenant: TenantDep) -> Json:
+    passages, change = as_sources(body.documents), StoreChange(service, tenant)
     return _with_warning(change, {"passages": len(passages), "removed": await change.forget(passages)})

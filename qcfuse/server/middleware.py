@@ -1,4 +1,4 @@
-"""The layers around the routes: `RequestLog` outermost, and then `Gate` for API keys and backpressure."""
+"""The layers around the routes: the request log outermost, and then API keys and backpressure."""
 
 import hashlib
 import ipaddress
@@ -27,9 +27,9 @@ from qcfuse.server.schemas import MAX_BODY_BYTES, MAX_BODY_VALUES
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/live", "/ready", "/health")
+HEALTH_ROUTES = ("/live", "/ready", "/health")
 """The health routes, which need no API key."""
-Keys = Mapping[str, str | None]
+ApiKeys = Mapping[str, str | None]
 """Maps each API key to its tenant. A key with no tenant can only read the metrics."""
 
 _ID_HEADER = "X-Request-ID"
@@ -85,7 +85,7 @@ async def run_while_connected(app: ASGIApp, request: Request, body: bytes, send:
         tasks.cancel_scope.cancel()
 
 
-def read_keys(path: Path) -> Keys:
+def read_keys(path: Path) -> ApiKeys:
     try:
         keys = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -99,7 +99,7 @@ def read_keys(path: Path) -> Keys:
     return keys
 
 
-def count_tenants(keys: Keys) -> int:
+def count_tenants(keys: ApiKeys) -> int:
     return len(set(keys.values()) - {None}) or 1
 
 
@@ -115,7 +115,7 @@ def _hashed(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-class Gate:
+class AdmissionMiddleware:
     """Checks a request's API key, admits it or answers 429, and reads its body before any route runs.
 
     `places` requests may be running or waiting. Beyond that, a tenant is admitted only if it has less than
@@ -124,7 +124,7 @@ class Gate:
     """
 
     def __init__(
-        self, app: ASGIApp, keys: Keys, places: int, local: bool, timeout_s: float, metrics: Metrics
+        self, app: ASGIApp, keys: ApiKeys, places: int, local: bool, timeout_s: float, metrics: Metrics
     ) -> None:
         self._app, self._capacity, self._local, self._timeout_s = app, places, local, timeout_s
         self._tenants = {_hashed(key): tenant for key, tenant in keys.items()}
@@ -133,7 +133,7 @@ class Gate:
         metrics.in_flight.set_function(self._in_flight.total)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in PROBES:
+        if scope["type"] != "http" or scope["path"] in HEALTH_ROUTES:
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         tenant = request.state.tenant = self._authenticate(request)
@@ -176,7 +176,7 @@ def answer_fields(stream: Generation) -> dict[str, Any]:
         "prompt_tokens": stats.prompt_tokens,
         "cached_tokens": stream.cached_tokens,
         "recomputed_tokens": stats.recomputed_tokens,
-        "completion_tokens": len(stream.taken),
+        "completion_tokens": len(stream.generated),
         "chunk_hits": stats.chunk_hits,
         "chunk_misses": stats.chunk_misses,
         "queue_ms": round(stats.phases_ms["queue"]),
@@ -184,7 +184,7 @@ def answer_fields(stream: Generation) -> dict[str, Any]:
     }
 
 
-class RequestLog:
+class RequestLogMiddleware:
     """Gives each request an id and one log line, and turns any uncaught error into a response.
 
     Routes add fields to `request.state.logged`. Apart from the id, the line holds nothing that the caller
@@ -231,5 +231,5 @@ class RequestLog:
     def _record(self, scope: Scope, fields: dict[str, Any]) -> None:
         if scope["method"] != "GET":
             self._metrics.requests.labels(fields["status"]).inc()
-        routine = scope["path"] in (*PROBES, "/metrics") and fields["status"] == 200
+        routine = scope["path"] in (*HEALTH_ROUTES, "/metrics") and fields["status"] == 200
         log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})

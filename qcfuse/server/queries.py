@@ -11,7 +11,7 @@ from qcfuse.prompt.grammar import OutputFormat, Schema
 from qcfuse.prompt.messages import Message, as_messages, count_characters
 from qcfuse.prompt.tool_calls import Tool
 from qcfuse.query import Query
-from qcfuse.server.schemas import MAX_SCHEMA_BYTES, MAX_TOKENS, Asking, Chat, Completion, Respond
+from qcfuse.server.schemas import MAX_SCHEMA_BYTES, MAX_TOKENS, Chat, ChatFields, Completion, Respond
 from qcfuse.server.service import Defaults
 
 _MUST_CALL = {"auto": False, "required": True, "any": True}  # By the mode of `tool_choice`.
@@ -99,7 +99,7 @@ def _response_schema(given: dict[str, Any]) -> Schema | None:
     return Schema(described["schema"], described.get("strict") is True)
 
 
-def read_form(
+def parse_output_format(
     chat: Chat, messages: Sequence[Message], prompts: PromptBuilder
 ) -> tuple[OutputFormat, list[Tool], list[str]]:
     """Check a chat's `tools`, `tool_choice` and `response_format`.
@@ -127,7 +127,7 @@ def read_form(
         must_call,
         several=chat.parallel_tool_calls and not one_named,
         schema=_response_schema(chat.response_format),
-        bars_calls=not tools
+        forbids_calls=not tools
         and "tools" not in chat.chat_template_kwargs
         and any("tool_calls" in message for message in messages),
     )
@@ -190,7 +190,7 @@ def as_chat(body: Respond) -> Chat:
         content = first.get("content") if first else []  # Many templates allow only one system message.
         parts = [body.instructions, *(content if isinstance(content, list) else [content or ""])]
         messages[: bool(first)] = [{"role": "system", "content": parts}]
-    fields: dict[str, Any] = {name: getattr(body, name) for name in Asking.model_fields} | {
+    fields: dict[str, Any] = {name: getattr(body, name) for name in ChatFields.model_fields} | {
         "messages": messages,
         "tools": list(map(_chat_tool, body.tools)),
         "response_format": body.text.format,
@@ -249,7 +249,7 @@ def chat_query(
         )
     wants_passages = any(getattr(chat, field) for field in _PASSAGE_FIELDS)
     context = chat.context or ("retrieve" if wants_passages else defaults.context)
-    form, shown, ignored = read_form(chat, messages, prompts)
+    form, shown, ignored = parse_output_format(chat, messages, prompts)
     query = Query.of(
         messages,
         **_common_fields(chat, defaults, tenant),

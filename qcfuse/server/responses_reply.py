@@ -7,16 +7,16 @@ from typing import Any
 
 from qcfuse.generation import Generation
 from qcfuse.prompt.tool_calls import Call
-from qcfuse.server.chat_reply import Asked, Event, Json, call_id, new_id
+from qcfuse.server.chat_reply import Event, Json, RequestInfo, call_id, new_id
 from qcfuse.server.schemas import Respond
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
-class ResponseReply:
+class ResponsesFormatter:
     """Builds the response object item by item, and emits the event for each change to it."""
 
-    def __init__(self, asked: Asked, body: Respond) -> None:
+    def __init__(self, asked: RequestInfo, body: Respond) -> None:
         self._info, self._logprobs, self._sequence = asked, asked.logprobs(), count()
         self._unsent: list[str] = []
         self._output: list[Json] = []
@@ -42,7 +42,7 @@ class ResponseReply:
         piece, step = event
         listed = (self._logprobs and self._logprobs.for_chat([event])) or {"content": []}
         if piece.reasoning:
-            self._reasoning_tokens = len(stream.taken)
+            self._reasoning_tokens = len(stream.generated)
             self._write("reasoning", piece.reasoning)
         if piece.text or listed["content"] or (step is None and not self._output and not piece.calls):
             self._write("message", piece.text, logprobs=listed["content"])
@@ -71,7 +71,7 @@ class ResponseReply:
         assert stream.answer
         is_cut = stream.answer.finish_reason == "length"
         self._close_item(status := "incomplete" if is_cut else "completed")
-        prompt, written = len(stream.request.prompt.tokens), len(stream.taken)
+        prompt, written = len(stream.request.prompt.tokens), len(stream.generated)
         self._response |= self._info.extra(stream) | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

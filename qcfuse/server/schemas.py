@@ -14,11 +14,11 @@ from pydantic import (
     model_validator,
 )
 
-from qcfuse.fusion.registry import without_paths
+from qcfuse.fusion.registry import refuse_path_settings
 from qcfuse.prompt.messages import check_text
 from qcfuse.query import DEFAULT_TOP_K, ContextMode
 from qcfuse.rag.files import MAX_METADATA_DEPTH, nests_too_deeply
-from qcfuse.server.errors import SGLANG, asks_nothing, would_change_the_answer
+from qcfuse.server.errors import SGLANG_HINT, is_no_op, would_change_the_answer
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 500_000
@@ -48,7 +48,7 @@ _MESSAGE = {
     },
 }
 
-MethodName = Annotated[str, AfterValidator(without_paths)]
+MethodName = Annotated[str, AfterValidator(refuse_path_settings)]
 
 
 class Body(BaseModel):
@@ -86,7 +86,7 @@ def _wrap_list(value: Any) -> Any:
 def _one_prompt(prompt: Any) -> Any:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
-            raise ValueError(f"send one prompt at a time. {SGLANG.removesuffix('.')}")
+            raise ValueError(f"send one prompt at a time. {SGLANG_HINT.removesuffix('.')}")
         prompt = prompt[0]
     if isinstance(prompt, list) and all(type(token) is int for token in prompt):
         return prompt
@@ -103,7 +103,7 @@ def _not_zero(tokens: int) -> int:
     return tokens
 
 
-Longest = Annotated[int, Field(ge=-1, le=1 << 24), AfterValidator(_not_zero)]
+TokenLimit = Annotated[int, Field(ge=-1, le=1 << 24), AfterValidator(_not_zero)]
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)]
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]
@@ -157,7 +157,7 @@ class ClientBody(Body):
         for name, value in data.items():
             if name in cls.model_fields:
                 kept[name] = int(value) if isinstance(value, float) and value.is_integer() else value
-            elif value is None or asks_nothing(name, value):
+            elif value is None or is_no_op(name, value):
                 continue
             elif would_change_the_answer(name, cls.model_fields):
                 kept[name] = value
@@ -188,14 +188,14 @@ class Thinking(BaseModel):
     type: Literal["enabled", "disabled", "auto"]
 
 
-class Generate(ClientBody):
+class GenerationFields(ClientBody):
     """The fields that every request to generate text has."""
 
     model: Label | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Longest | None = None
-    max_completion_tokens: Longest | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=512)]], BeforeValidator(_wrap_list)] = Field(
         default_factory=list, max_length=16
     )
@@ -214,20 +214,20 @@ class Generate(ClientBody):
     cache_salt: Name | None = None
 
 
-Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+ChoiceCount = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Format = Annotated[
     dict[str, Any], BeforeValidator(lambda form: {"type": form} if isinstance(form, str) else form or _TEXT)
 ]
 
 
-class Completion(Generate):
+class Completion(GenerationFields):
     stream_options: ChunkOptions = ChunkOptions()
-    n: Choices = 1
+    n: ChoiceCount = 1
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
     logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_bool_as_count)] = None
 
 
-class Asking(Generate):
+class ChatFields(GenerationFields):
     """The fields that a chat shares with a request to the Responses API."""
 
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -247,12 +247,12 @@ class Asking(Generate):
     min_score: float | None = None
 
 
-class Chat(Asking):
+class Chat(ChatFields):
     stream_options: ChunkOptions = ChunkOptions()
     messages: list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]] = Field(
         min_length=1, max_length=MAX_MESSAGES
     )
-    n: Choices = 1
+    n: ChoiceCount = 1
     logprobs: bool = False
     response_format: Format = _TEXT
     continue_final_message: bool | None = None
@@ -267,12 +267,12 @@ class Reasoning(ClientBody):
     effort: Name | None = None
 
 
-class Respond(Asking):
+class Respond(ChatFields):
     """A request to the Responses API."""
 
     input: str | Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: Longest | None = None
+    max_output_tokens: TokenLimit | None = None
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     include: list[Name] = Field(default_factory=list, max_length=64)

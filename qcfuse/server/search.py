@@ -6,7 +6,7 @@ from pydantic import Field
 
 from qcfuse.query import DEFAULT_TOP_K, Query
 from qcfuse.server.schemas import MAX_PASSAGE_CHARACTERS, MAX_PASSAGES, Body
-from qcfuse.server.service import Shared, Tenant
+from qcfuse.server.service import ServiceDep, TenantDep
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ class Search(Body):
 
 
 @router.post("/v1/search")
-async def search(body: Search, service: Shared, tenant: Tenant) -> Response:
+async def search(body: Search, service: ServiceDep, tenant: TenantDep) -> Response:
     query = Query.of(
         body.query, top_k=body.top_k, filter=body.filter, min_score=body.min_score, tenant=tenant
     )

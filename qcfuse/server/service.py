@@ -21,14 +21,14 @@ from torch import Tensor
 from qcfuse.config import DEFAULT_METHOD
 from qcfuse.errors import QCFuseError, RequestError
 from qcfuse.fusion.registry import check_depth, resolve_method
-from qcfuse.monitoring.audits import Auditor, Comparison, compare, require_fused, unfused
-from qcfuse.monitoring.controller import Controller, Target
+from qcfuse.monitoring.audits import Auditor, Comparison, as_full_prefill, compare, require_fused
+from qcfuse.monitoring.controller import RatioController, Target
 from qcfuse.monitoring.metrics import Metrics
 from qcfuse.monitoring.rollout import Rollout
 from qcfuse.request import Request as EngineRequest
 from qcfuse.runtime import Runtime
 from qcfuse.server import compile_grammar
-from qcfuse.utils.fair_queue import FairQueue, IdleQueue, for_audits
+from qcfuse.utils.fair_queue import FairQueue, IdleQueue, make_audit_queue
 from qcfuse.utils.hashing import digest
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Workers:
         self._threads = FairQueue(threads)
         self._running = FairQueue(running, most=running - (tenants > 1))
         self._indexing = IdleQueue(self._running.idle_for, quiet_s=0.05, share=0.2)
-        self._audits = for_audits(self._running.idle_for)
+        self._audits = make_audit_queue(self._running.idle_for)
         self._step_lock = anyio.Lock()
 
     def load(self, work: Callable[[], T]) -> T:
@@ -67,9 +67,9 @@ class Workers:
         """Wait for one of the slots for running requests. A request holds it while it makes its `call`s."""
         return self._running.place(tenant)
 
-    def is_overdue(self, since: float) -> bool:
+    def should_preempt(self, since: float) -> bool:
         """Whether a request has used up a time slice that began at `since`, while another is waiting."""
-        return self._running.is_wanted and monotonic() - since >= _TIME_SLICE_S
+        return self._running.has_waiters and monotonic() - since >= _TIME_SLICE_S
 
     async def call(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
         """Run `work` on a worker thread. Once begun it is not cancelled, since a thread cannot be stopped."""
@@ -100,7 +100,7 @@ class GrammarValidator:
         self._queue = FairQueue(1)
         self._results: LRUCache[str, tuple[bool, list[str]]] = LRUCache(1024)
 
-    async def vet(self, tenant: str, grammar: str) -> list[str]:
+    async def validate_grammar(self, tenant: str, grammar: str) -> list[str]:
         """Raise if the grammar is unusable. Otherwise return warnings about what will not be enforced."""
         if (key := digest(tenant, grammar)) not in self._results:
             async with self._queue.place(tenant):
@@ -134,14 +134,14 @@ class Defaults:
     template: str | None = None
 
     @property
-    def steered_from(self) -> float:
+    def audit_ceiling(self) -> float:
         """The highest floor for a ratio that the audits choose: the operator's ratio, or else 1."""
         return 1.0 if self.ratio is None else self.ratio
 
 
 @dataclass(eq=False)
 class Service:
-    """The state of a running service, which the routes receive through `Shared`."""
+    """The state of a running service, which the routes receive through `ServiceDep`."""
 
     runtime: Runtime
     workers: Workers
@@ -179,9 +179,9 @@ class Service:
             runtime.close()
             raise
         if target:  # A ratio below the model's floor would be served at the floor anyway.
-            low = runtime.usual_ratio(defaults.method, target.low, defaults.steered_from)
+            low = runtime.long_context_ratio(defaults.method, target.low, defaults.audit_ceiling)
             target = target._replace(low=low, high=max(low, target.high))
-        auditor = Auditor(metrics, shadow or audit_rate, Controller(ratio, target) if target else None)
+        auditor = Auditor(metrics, shadow or audit_rate, RatioController(ratio, target) if target else None)
         service = cls(
             runtime,
             workers,
@@ -203,7 +203,7 @@ class Service:
         """The current default ratio, as it applies to a long context."""
         return self.auditor.controller.ratio if self.auditor.controller else self._initial_ratio
 
-    def note_served(self, ratio: float) -> None:
+    def record_served_ratio(self, ratio: float) -> None:
         """Record the ratio that was used for a request that gave none."""
         self._served = self.ratio, ratio
 
@@ -218,7 +218,7 @@ class Service:
             return logprobs
 
         fused = await self.workers.audit(tenant, score, request)
-        full = await self.workers.audit(tenant, score, unfused(request))
+        full = await self.workers.audit(tenant, score, as_full_prefill(request))
         return (
             None if fused is None or full is None else await self.workers.call(tenant, compare, full, fused)
         )
@@ -246,7 +246,7 @@ def _warm_up(runtime: Runtime, defaults: Defaults) -> float:
     check_depth(resolve_method(defaults.method), runtime.spec.layers)
     runtime.engine.warm_up()
     runtime.announce()
-    return runtime.usual_ratio(defaults.method, defaults.ratio)
+    return runtime.long_context_ratio(defaults.method, defaults.ratio)
 
 
 async def _service(request: Request) -> Service:
@@ -257,5 +257,5 @@ async def _tenant(request: Request) -> str:
     return request.state.tenant
 
 
-Shared = Annotated[Service, Depends(_service)]
-Tenant = Annotated[str, Depends(_tenant)]
+ServiceDep = Annotated[Service, Depends(_service)]
+TenantDep = Annotated[str, Depends(_tenant)]

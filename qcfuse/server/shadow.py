@@ -22,14 +22,14 @@ _tasks: set[asyncio.Task[None]] = set()
 """The running tasks. The event loop holds only weak references to them."""
 
 
-def conversation_of(query: Query) -> str:
+def conversation_hash(query: Query) -> str:
     """Identify a conversation by a hash of its raw prompt, or of its messages up to the user's first."""
     first = next((index for index, message in enumerate(query.messages) if message["role"] == "user"), 0)
     opening = query.messages[: first + 1] if query.raw is None else query.raw
     return digest(query.tenant, query.salt, json.dumps(opening, sort_keys=True, default=str))
 
 
-def follow_exact(service: Service, query: Query, exact: Generation) -> None:
+def learn_from_exact(service: Service, query: Query, exact: Generation) -> None:
     """Let the cache learn from the request, and in shadow mode offer it to be fused in spare time."""
     _tasks.add(task := asyncio.create_task(_learn_and_shadow(service, query, exact)))
     task.add_done_callback(_on_done)

@@ -1,4 +1,4 @@
-"""What a store keeps on disk. docs/store.md gives the formats.
+"""What a store keeps on disk. docs/reference.md gives the formats.
 
 - `folder.py` has the layout and the settings, and `database.py` wraps LMDB for all the databases.
 - `kv_files.py` keeps KV entries as files, and `kv_ledger.py` tracks their sizes and LRU order.

@@ -29,7 +29,7 @@ T = TypeVar("T")
 Batch = tuple[str, list[tuple[bytes, bytes]]]
 """A table's name, and its next rows."""
 
-DATA, LOCK = "data.mdb", "lock.mdb"
+DATA_FILE, LOCK_FILE = "data.mdb", "lock.mdb"
 CLEAN = b"clean"
 """A key beside the tables' names. It is there until a row is deleted, whose bytes then linger in the file."""
 
@@ -63,14 +63,14 @@ _ROWS_PER_BATCH = 1024
 
 def prepare(folder: Path, tables: Sequence[str]) -> None:
     """Create whichever of LMDB's two files is missing. Neither a kill nor a full disk leaves half of one."""
-    if (folder / DATA).exists() and ((folder / LOCK).exists() or not os.access(folder, os.W_OK)):
+    if (folder / DATA_FILE).exists() and ((folder / LOCK_FILE).exists() or not os.access(folder, os.W_OK)):
         return
     make_folder(folder)
     with locked(folder):
-        if not (folder / LOCK).exists():
-            _draft_lock(folder).replace(folder / LOCK)
-        if not (folder / DATA).exists():
-            _draft_data(folder, tables, ()).replace(folder / DATA)
+        if not (folder / LOCK_FILE).exists():
+            _draft_lock(folder).replace(folder / LOCK_FILE)
+        if not (folder / DATA_FILE).exists():
+            _draft_data(folder, tables, ()).replace(folder / DATA_FILE)
 
 
 def rewrite(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> None:
@@ -79,7 +79,7 @@ def rewrite(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> None:
     LMDB's own compacting copy will not do: it takes whole pages, with whatever lingers in them.
     """
     try:
-        drafts = {LOCK: _draft_lock(folder), DATA: _draft_data(folder, tables, rows)}
+        drafts = {LOCK_FILE: _draft_lock(folder), DATA_FILE: _draft_data(folder, tables, rows)}
         # Replace the lock file first: an old one suits only its own data file, but a new one suits any.
         for name, draft in drafts.items():
             old = (folder / name).stat()
@@ -101,7 +101,7 @@ def _draft_lock(folder: Path) -> Path:
 
 def _draft_data(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> Path:
     (draft := folder / _DRAFT).unlink(missing_ok=True)
-    room = _SPARE_BYTES + 2 * sum(old.stat().st_size for old in folder.glob(DATA))
+    room = _SPARE_BYTES + 2 * sum(old.stat().st_size for old in folder.glob(DATA_FILE))
     options = {"subdir": False, "lock": False, "sync": False, "mode": file_mode(folder)}
     with lmdb.open(str(draft), map_size=room, max_dbs=len(tables), **options) as env:
         opened = {name: env.open_db(name.encode()) for name in tables}
@@ -115,12 +115,12 @@ def _draft_data(folder: Path, tables: Sequence[str], rows: Iterable[Batch]) -> P
 
 
 def is_writable(folder: Path) -> bool:
-    return all(os.access(path, os.W_OK) for path in (folder, folder / DATA, folder / LOCK))
+    return all(os.access(path, os.W_OK) for path in (folder, folder / DATA_FILE, folder / LOCK_FILE))
 
 
 def may_be_truncated(folder: Path, env: Any) -> bool:
     """Whether the file ends before its last page. A valid one may, if those are unwritten free pages."""
-    return (env.info()["last_pgno"] + 1) * env.stat()["psize"] > (folder / DATA).stat().st_size
+    return (env.info()["last_pgno"] + 1) * env.stat()["psize"] > (folder / DATA_FILE).stat().st_size
 
 
 def has_bad_pages(folder: Path, tables: Sequence[str]) -> bool:
@@ -130,14 +130,14 @@ def has_bad_pages(folder: Path, tables: Sequence[str]) -> bool:
     return -status in (signal.SIGBUS, signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE) or status == _BAD_PAGE
 
 
-class DamagedDatabase(StoreError):
+class CorruptDatabase(StoreError):
     """The database is corrupt, as opposed to read-only or on a full disk."""
 
     cause = ""
 
 
-class DamagedRow(Exception):
-    """A row is corrupt. `Database` turns this into a `DamagedDatabase` that names the folder."""
+class CorruptRow(Exception):
+    """A row is corrupt. `Database` turns this into a `CorruptDatabase` that names the folder."""
 
 
 def _checksum(table: str, key: bytes, value: bytes) -> bytes:
@@ -151,7 +151,7 @@ def _verified_value(table: str, key: bytes, saved: bytes) -> bytes | None:
 
 def _require_valid(table: str, value: bytes | None) -> bytes:
     if value is None:
-        raise DamagedRow(f"a row of {table} fails its checksum")
+        raise CorruptRow(f"a row of {table} fails its checksum")
     return value
 
 
@@ -214,7 +214,7 @@ class Transaction:
 
 
 _CORRUPTION_ERRORS = (
-    *(DamagedRow, lmdb.BadDbiError, lmdb.BadTxnError, lmdb.CorruptedError, lmdb.CursorFullError),
+    *(CorruptRow, lmdb.BadDbiError, lmdb.BadTxnError, lmdb.CorruptedError, lmdb.CursorFullError),
     *(lmdb.IncompatibleError, lmdb.InvalidError, lmdb.NotFoundError, lmdb.PageNotFoundError),
     lmdb.VersionMismatchError,
 )
@@ -295,7 +295,7 @@ class Database:
             raise StoreError(f"{self._folder} is read-only. Make it writable, or use a copy of the store.")
 
     def check_pages(self) -> None:
-        """Raise `DamagedDatabase` if reading would crash this process. It reads the whole file."""
+        """Raise `CorruptDatabase` if reading would crash this process. It reads the whole file."""
         if has_bad_pages(self._folder, self._names):
             raise self._damaged("its file is cut short or has bad pages")
 
@@ -303,11 +303,11 @@ class Database:
         """Delete the files. The next `open` makes new ones."""
         with self._lock:
             self._disconnect()
-            for name in (LOCK, DATA):
+            for name in (LOCK_FILE, DATA_FILE):
                 (self._folder / name).unlink(missing_ok=True)
 
-    def _damaged(self, cause: object) -> DamagedDatabase:
-        error = DamagedDatabase(f"{self._folder} is damaged ({cause}). Run `qcfuse store verify --repair`.")
+    def _damaged(self, cause: object) -> CorruptDatabase:
+        error = CorruptDatabase(f"{self._folder} is damaged ({cause}). Run `qcfuse store verify --repair`.")
         error.cause = str(cause)
         return error
 
@@ -319,7 +319,7 @@ class Database:
     def _identity(self) -> tuple[int, ...]:
         """The process id and the files' inodes. Files that are deleted but not replaced stay in use."""
         try:
-            names = (DATA, LOCK)[: 1 + self.writable]
+            names = (DATA_FILE, LOCK_FILE)[: 1 + self.writable]
             return os.getpid(), *(os.stat(name, dir_fd=self._handle).st_ino for name in names)
         except FileNotFoundError:
             return os.getpid(), *self._opened_as[1:]
@@ -330,7 +330,7 @@ class Database:
             if (identity := self._identity()) == self._opened_as:
                 return
             self._disconnect()
-            if not (self._folder / DATA).stat().st_size:  # LMDB would take it for a new one.
+            if not (self._folder / DATA_FILE).stat().st_size:  # LMDB would take it for a new one.
                 raise self._damaged("its file is empty")
             self._env = lmdb.open(
                 str(self._folder),
@@ -372,7 +372,7 @@ class Database:
     def _as_store_errors(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (DamagedRow, lmdb.Error, OSError) as error:
+        except (CorruptRow, lmdb.Error, OSError) as error:
             if isinstance(error, _CORRUPTION_ERRORS) or "LMDB data format" in str(
                 error
             ):  # That has no class.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qcfuse.config import Settings
 from qcfuse.errors import StoreError
-from qcfuse.store.database import DATA, Database
+from qcfuse.store.database import DATA_FILE, Database
 from qcfuse.utils import files
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class StoreFolder:
             if self.path.exists() and not self.path.is_dir():
                 raise StoreError(f"{self.path} is a file. A store is a folder: choose another path.")
             self.settings = self._read() if self.exists() else Settings()
-            if self.exists() and not (self.catalogue / DATA).exists():
+            if self.exists() and not (self.catalogue / DATA_FILE).exists():
                 raise LostCatalogue(
                     f"The store at {self.path} has lost its catalogue. "
                     "Restore the store from a copy, or delete it and index again."
@@ -101,7 +101,7 @@ class StoreFolder:
                     f"reads up to {FORMAT}. Upgrade QCFuse."
                 )
             return Settings().overridden(
-                **Settings.among(saved) | {"model": saved["model"], "shared_store": None}
+                **Settings.from_arguments(saved) | {"model": saved["model"], "shared_store": None}
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StoreError(

@@ -21,7 +21,7 @@ from typing import Protocol
 import xxhash
 
 from qcfuse.errors import StoreError
-from qcfuse.store.database import DamagedDatabase
+from qcfuse.store.database import CorruptDatabase
 from qcfuse.store.kv_ledger import Ledger
 from qcfuse.utils.files import create, locked, make_folder
 
@@ -35,7 +35,7 @@ BY_LAYER = "{}.layers"
 _FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.safetensors")
 
 
-def passage_id_in(name: str) -> str:
+def passage_id_of_entry(name: str) -> str:
     return name.partition("-")[0]
 
 
@@ -78,7 +78,7 @@ class Backend(Protocol):
         """Remove the copy of an entry that was corrupt when it was read from that place."""
 
 
-class DamagedEntry(Exception):
+class CorruptEntry(Exception):
     """An entry is corrupt at `place`. If that is None, a shared store failed to deliver: only a miss."""
 
     def __init__(self, name: str, reason: str, place: str | None) -> None:
@@ -98,7 +98,7 @@ def layer_checksums(entry: str, tensor: str, data: memoryview, layers: int) -> s
 
 
 class TensorFile:
-    """A safetensors file, read and checked tensor by tensor. A bad header raises `DamagedEntry` at once."""
+    """A safetensors file, read and checked tensor by tensor. A bad header raises `CorruptEntry` at once."""
 
     def __init__(self, name: str, blob: Blob) -> None:
         self._name, self.blob, self.size = name, blob, blob.size
@@ -115,13 +115,13 @@ class TensorFile:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise self.damage(f"bad header: {error}", error) from error
 
-    def damage(self, reason: str, cause: Exception | None = None) -> DamagedEntry:
+    def damage(self, reason: str, cause: Exception | None = None) -> CorruptEntry:
         if (place := self.blob.place) == SHARED and isinstance(cause, OSError):
-            return DamagedEntry(self._name, str(cause), None)
-        return DamagedEntry(self._name, reason, place)
+            return CorruptEntry(self._name, str(cause), None)
+        return CorruptEntry(self._name, reason, place)
 
     def verify(self) -> None:
-        """Read everything, raising `DamagedEntry` at the first fault."""
+        """Read everything, raising `CorruptEntry` at the first fault."""
         for name, tensor in self._header.items():
             try:
                 start, end = tensor["data_offsets"]
@@ -189,9 +189,9 @@ class EntryFiles:
         if self.ledger.writable:
             try:
                 self.ledger.purge()
-                if not self.ledger.usage()[0] and (adopted := self.adopt_strays()):
+                if not self.ledger.usage()[0] and (adopted := self.adopt_untracked()):
                     log.warning("The KV ledger was missing, and has been rebuilt from %d files.", adopted)
-            except DamagedDatabase:
+            except CorruptDatabase:
                 log.warning("The KV ledger was damaged, and has been rebuilt from %d files.", self.rebuild())
             except StoreError as error:
                 log.warning("The KV cache was not tidied. %s", error)
@@ -203,21 +203,21 @@ class EntryFiles:
         files = self._folder.glob(f"{start}/*")
         return [f.stem for f in files if _FILE.fullmatch(f.name) and f.name.startswith(f.parent.name)]
 
-    def strays(self) -> list[str]:
+    def untracked(self) -> list[str]:
         """List the files that the ledger does not know. The `exists` leaves out any evicted meanwhile."""
         return [
             name for name in self.names() if not self.ledger.knows(name) and self.ledger.path(name).exists()
         ]
 
-    def adopt_strays(self) -> int:
-        if strays := self.strays():
+    def adopt_untracked(self) -> int:
+        if strays := self.untracked():
             self.ledger.adopt(strays)
         return len(strays)
 
     def rebuild(self) -> int:
         self.ledger.database.destroy()
         self.ledger = Ledger(self._folder)
-        return self.adopt_strays()
+        return self.adopt_untracked()
 
     def write(
         self, contents: Mapping[str, Sequence[memoryview]], budget: int, in_use: Container[str] = ()
@@ -249,7 +249,7 @@ class EntryFiles:
         """List these passages' entries from the files, so that even those the ledger lost are found."""
         wanted = set(passage_ids)
         starts = {passage_id[:2] for passage_id in wanted}
-        return [name for start in starts for name in self.names(start) if passage_id_in(name) in wanted]
+        return [name for start in starts for name in self.names(start) if passage_id_of_entry(name) in wanted]
 
     def forget(self, passage_ids: Iterable[str]) -> list[str]:
         """Remove every entry of these passages, whatever the model, and return their names."""
@@ -257,13 +257,13 @@ class EntryFiles:
             self.ledger.remove(names)
         return names
 
-    def no_writers(self, *, wait: bool = True) -> AbstractContextManager[None]:
+    def exclude_writers(self, *, wait: bool = True) -> AbstractContextManager[None]:
         """Lock out writers. Any draft or unwritten entry that is then left is a killed writer's."""
         return locked(self._folder, wait=wait)
 
     def sweep_drafts(self, *, wait: bool) -> int:
         """Delete the drafts that killed writers left, and return their size in bytes."""
-        with suppress(OSError), self.no_writers(wait=wait):
+        with suppress(OSError), self.exclude_writers(wait=wait):
             drafts = list(self._drafts.iterdir())
             size = sum(draft.stat().st_size for draft in drafts)
             _unlink(drafts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qcfuse.errors import StoreError
-from qcfuse.store.database import DamagedRow, Database, Transaction
+from qcfuse.store.database import CorruptRow, Database, Transaction
 from qcfuse.store.folder import StoreFolder
 from qcfuse.utils.files import make_folder
 from qcfuse.utils.hashing import digest
@@ -19,7 +19,7 @@ _TOTALS = struct.Struct(">QQ")
 _RECORD = struct.Struct(">QQ?16s")
 
 
-class Record(NamedTuple):
+class LedgerRecord(NamedTuple):
     size: int
     tick: int
     written: bool
@@ -35,9 +35,9 @@ class _LedgerTables:
         self.tables = tables
         self.bytes, self.tick = _TOTALS.unpack(tables.get("totals", b"totals") or bytes(_TOTALS.size))
 
-    def get(self, name: str) -> Record | None:
+    def get(self, name: str) -> LedgerRecord | None:
         saved = self.tables.get("entries", name.encode())
-        return Record(*_RECORD.unpack(saved)) if saved else None
+        return LedgerRecord(*_RECORD.unpack(saved)) if saved else None
 
     def drop(self, name: str) -> None:
         if record := self.get(name):
@@ -46,7 +46,7 @@ class _LedgerTables:
             self.bytes -= record.size
             self._save()
 
-    def doom(self, name: str) -> None:
+    def mark_for_deletion(self, name: str) -> None:
         self.drop(name)
         self.tables.put("doomed", name.encode(), b"")
 
@@ -64,7 +64,7 @@ class _LedgerTables:
         for _, name in self.tables.scan("order"):
             if name.decode() not in spared and self.get(name.decode()):
                 return name.decode()
-        raise DamagedRow("its total is more than its entries")
+        raise CorruptRow("its total is more than its entries")
 
     def _save(self) -> None:
         self.tables.put("totals", b"totals", _TOTALS.pack(self.bytes, self.tick))
@@ -96,7 +96,7 @@ class Ledger:
         """The number of entries, and their total bytes."""
         return self.database.read(lambda tables: (tables.count("entries"), _LedgerTables(tables).bytes))
 
-    def record(self, name: str) -> Record | None:
+    def record(self, name: str) -> LedgerRecord | None:
         return self.database.read(lambda tables: _LedgerTables(tables).get(name))
 
     def knows(self, name: str) -> bool:
@@ -105,12 +105,12 @@ class Ledger:
             lambda t: t.get("entries", key) is not None or t.get("doomed", key) is not None
         )
 
-    def records(self) -> dict[str, Record]:
+    def records(self) -> dict[str, LedgerRecord]:
         """Every entry, once the tables have been checked against one another."""
 
-        def work(tables: Transaction) -> dict[str, Record]:
+        def work(tables: Transaction) -> dict[str, LedgerRecord]:
             records = {
-                name.decode(): Record(*_RECORD.unpack(saved)) for name, saved in tables.scan("entries")
+                name.decode(): LedgerRecord(*_RECORD.unpack(saved)) for name, saved in tables.scan("entries")
             }
             order = {int.from_bytes(tick, "big"): name.decode() for tick, name in tables.scan("order")}
             total = sum(record.size for record in records.values())
@@ -118,7 +118,7 @@ class Ledger:
                 order != {record.tick: name for name, record in records.items()}
                 or total != _LedgerTables(tables).bytes
             ):
-                raise DamagedRow("its tables disagree")
+                raise CorruptRow("its tables disagree")
             return records
 
         return self.database.read(work)
@@ -147,7 +147,7 @@ class Ledger:
                 ledger.append(name, size, False, model)
             while ledger.bytes > budget:
                 spared = in_use if any(name not in in_use and ledger.get(name) for name in sizes) else ()
-                ledger.doom(ledger.oldest(spared))
+                ledger.mark_for_deletion(ledger.oldest(spared))
 
         self.database.write(work)
         self.purge()
@@ -183,7 +183,7 @@ class Ledger:
         def work(tables: Transaction) -> None:
             ledger = _LedgerTables(tables)
             for name in names:
-                ledger.doom(name)
+                ledger.mark_for_deletion(name)
 
         self.database.require_writable()
         try:

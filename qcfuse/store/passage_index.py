@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from qcfuse.prompt.matching import GRAM, MIN_SHARED, HashedTokens
-from qcfuse.prompt.similarity import Templates
+from qcfuse.prompt.similarity import TemplateMiner
 from qcfuse.store import passage_tables
-from qcfuse.store.database import DATA, DamagedDatabase, Database
+from qcfuse.store.database import DATA_FILE, CorruptDatabase, Database
 from qcfuse.store.passage_tables import (
     TABLES,
     PassageRecord,
     PassageTables,
-    Removed,
+    RemovalLog,
     fingerprint_keys,
-    sort_into_kinds,
+    group_by_template,
     tenant_key,
 )
-from qcfuse.utils.files import Scratch, locked, make_folder
+from qcfuse.utils.files import ScratchFolder, locked, make_folder
 from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def epoch_after(count: int, tenant: str) -> str:
     return digest(tenant, [count])
 
 
-def trim(rows: PassageTables) -> list[str]:
+def trim_learned(rows: PassageTables) -> list[str]:
     """Evict the oldest learned passages beyond `MAX_LEARNED_TOKENS`, and return their ids."""
     gone = []
     while rows.counter(b"learned tokens") > MAX_LEARNED_TOKENS:
@@ -61,7 +61,7 @@ def trim(rows: PassageTables) -> list[str]:
 class PassageIndex:
     """A store's passage index, which is created at its first write. Threads and processes may share it."""
 
-    def __init__(self, folder: Path, scratch: Scratch | None = None) -> None:
+    def __init__(self, folder: Path, scratch: ScratchFolder | None = None) -> None:
         self._folder, self._scratch = folder, scratch
         self._database: Database | None = None
 
@@ -70,14 +70,14 @@ class PassageIndex:
         """Open the index or, if the store is read-only, a temporary copy that lasts as long as the object."""
         if os.access(folder.parent, os.W_OK):
             return cls(folder)
-        scratch = Scratch()
+        scratch = ScratchFolder()
         (copy := scratch.path / folder.name).mkdir()  # The scratch folder itself is locked.
-        if (folder / DATA).exists():
-            shutil.copyfile(folder / DATA, copy / DATA)
+        if (folder / DATA_FILE).exists():
+            shutil.copyfile(folder / DATA_FILE, copy / DATA_FILE)
         return cls(copy, scratch)
 
     def exists(self) -> bool:
-        return (self._folder / DATA).exists()
+        return (self._folder / DATA_FILE).exists()
 
     def candidates(self, scope: bytes, namespace: bytes, text: HashedTokens) -> list[PassageRecord]:
         """The passages that share most fingerprints with `text`. The work depends only on its length."""
@@ -96,7 +96,7 @@ class PassageIndex:
 
     def version(self) -> tuple[int, int] | None:
         """A value that changes whenever a passage is added or removed."""
-        return self.read(lambda rows: (rows.last_number(), passage_tables.since(rows, None).end))
+        return self.read(lambda rows: (rows.last_number(), passage_tables.read_removal_log(rows, None).end))
 
     def indexed(self, scope: bytes) -> int:
         """The number of the first chunk of the catalogue that has not been added."""
@@ -105,7 +105,7 @@ class PassageIndex:
     def add(
         self,
         passages: Sequence[PassageRecord],
-        templates: Templates,
+        templates: TemplateMiner,
         indexed: tuple[bytes, int] | None = None,
     ) -> list[PassageRecord]:
         """Add precomputed passages or, given a scope and how far it is now `indexed`, document chunks.
@@ -117,21 +117,21 @@ class PassageIndex:
             if indexed:
                 rows.set_counter(_INDEXED + indexed[0], indexed[1])
             numbers = [rows.add(record, document=bool(indexed)) for record in passages]
-            return sort_into_kinds(rows, numbers, templates)
+            return group_by_template(rows, numbers, templates)
 
         return self.write(work)
 
     def learn(
-        self, passages: Sequence[PassageRecord], templates: Templates, tenant: str, epoch: str
+        self, passages: Sequence[PassageRecord], templates: TemplateMiner, tenant: str, epoch: str
     ) -> list[str]:
         """Add learned passages, unless `epoch` has ended. Returns the ids of those evicted for room."""
 
         def work(rows: PassageTables) -> list[str]:
-            is_current = epoch == epoch_after(passage_tables.count(rows, tenant), tenant)
+            is_current = epoch == epoch_after(passage_tables.removal_count(rows, tenant), tenant)
             for record in passages if is_current else ():
                 rows.set_tenant(record.scope, tenant_key(tenant))
-                sort_into_kinds(rows, [rows.add(record)], templates)
-            return trim(rows)
+                group_by_template(rows, [rows.add(record)], templates)
+            return trim_learned(rows)
 
         return self.write(work)
 
@@ -205,7 +205,7 @@ class PassageIndex:
                 passage_ids.add(record.passage_id)
         return passage_ids
 
-    def learned_outside(self, scopes: Collection[bytes], tenant: str) -> set[str]:
+    def learned_in_other_scopes(self, scopes: Collection[bytes], tenant: str) -> set[str]:
         """The ids of the tenant's learned passages in other scopes, that is, of other tokenizers."""
         others = (self.read(lambda rows: rows.scopes_of(tenant_key(tenant))) or set()).difference(scopes)
         return {known.passage_id for known in self.learned() if known.scope in others} if others else set()
@@ -220,18 +220,18 @@ class PassageIndex:
         if passage_ids:
             self.write(work)
 
-    def removed(self, since: int | None) -> Removed:
-        return self.read(lambda rows: passage_tables.since(rows, since)) or Removed()
+    def removed(self, since: int | None) -> RemovalLog:
+        return self.read(lambda rows: passage_tables.read_removal_log(rows, since)) or RemovalLog()
 
     def epoch(self, tenant: str) -> str:
-        return epoch_after(self.read(lambda rows: passage_tables.count(rows, tenant)) or 0, tenant)
+        return epoch_after(self.read(lambda rows: passage_tables.removal_count(rows, tenant)) or 0, tenant)
 
     def scrub(self, *, always: bool = False) -> None:
         if self.exists():
             self._open().scrub(always=always)
 
     def verify(self) -> None:
-        """Raise `DamagedDatabase` unless every row can be read."""
+        """Raise `CorruptDatabase` unless every row can be read."""
         if self.exists():
             (database := self._open()).check_pages()
             database.read(lambda tables: [sum(1 for _ in tables.scan(table)) for table in TABLES])
@@ -261,7 +261,7 @@ class PassageIndex:
         database = self._open()
         try:
             return (database.write if write else database.read)(lambda tables: work(PassageTables(tables)))
-        except DamagedDatabase as damage:
+        except CorruptDatabase as damage:
             if again or not database.writable:
                 raise
             log.warning("The index of passages was damaged (%s), and starts afresh.", damage.cause)

@@ -1,4 +1,4 @@
-"""The LMDB tables of the passage index, as seen within one transaction. docs/store.md gives their rows.
+"""The LMDB tables of the passage index, as seen within one transaction. docs/reference.md gives their rows.
 
 Besides the passages, they hold three records of removals, none of which has any text:
 
@@ -23,7 +23,7 @@ import numpy as np
 import xxhash
 
 from qcfuse.prompt.matching import HashedTokens
-from qcfuse.prompt.similarity import Kind, Templates, Tokens
+from qcfuse.prompt.similarity import TemplateGroup, TemplateMiner, Tokens
 from qcfuse.store.database import Transaction
 from qcfuse.utils.hashing import digest
 
@@ -139,13 +139,13 @@ class PassageTables:
     def number_of(self, passage_id: str, scope: bytes, namespace: bytes) -> bytes | None:
         return next(iter(self.numbers("owners", bytes.fromhex(passage_id) + scope + namespace)), None)
 
-    def kind_of(self, number: bytes) -> Kind | None:
+    def kind_of(self, number: bytes) -> TemplateGroup | None:
         if not (saved := self.tables.get("counters", _KIND + number)):
             return None
         length, *tokens = np.frombuffer(saved, "<i4").tolist()
-        return Kind(tuple(tokens[:length]), tuple(tokens[length:]))
+        return TemplateGroup(tuple(tokens[:length]), tuple(tokens[length:]))
 
-    def set_kind(self, number: bytes, kind: Kind) -> None:
+    def set_kind(self, number: bytes, kind: TemplateGroup) -> None:
         saved = np.array([len(kind.template), *kind.template, *kind.template_primer], "<i4")
         self.tables.put("counters", _KIND + number, saved.tobytes())
 
@@ -225,8 +225,8 @@ def _neighbours(rows: PassageTables, number: bytes) -> list[bytes]:
     return [other for other, count in votes.most_common(_MAX_COMPARED) if count >= _MIN_VOTES]
 
 
-def sort_into_kinds(
-    rows: PassageTables, numbers: Sequence[bytes], templates: Templates
+def group_by_template(
+    rows: PassageTables, numbers: Sequence[bytes], templates: TemplateMiner
 ) -> list[PassageRecord]:
     """Give these passages a template if they have none. Returns the earlier ones that gain one too."""
     gained: list[bytes] = []
@@ -252,7 +252,7 @@ MAX_LOGGED = 100_000
 _LOG_ENTRY, _LOG_END, _LOG_NAME = b"removed owner", b"removed owners", b"name of the log"
 
 
-class Removed(NamedTuple):
+class RemovalLog(NamedTuple):
     """What the removal log holds after some position."""
 
     log: str = ""
@@ -278,20 +278,20 @@ def log_removed(rows: PassageTables, passage_ids: Collection[str]) -> None:
             rows.tables.delete("counters", _log_key(position - MAX_LOGGED))
 
 
-def since(rows: PassageTables, position: int | None) -> Removed:
+def read_removal_log(rows: PassageTables, position: int | None) -> RemovalLog:
     """Read the removal log from `position` on. None asks only where the log ends."""
     name, end = rows.counter(_LOG_NAME), rows.counter(_LOG_END)
     start = end if position is None else position
     saved = (rows.tables.get("counters", _log_key(i)) for i in range(max(start, end - MAX_LOGGED), end))
     passage_ids = {raw_id.hex() for raw_id in saved if raw_id and not rows.numbers_of(raw_id.hex())}
-    return Removed(f"{name:016x}" if name else "", end, passage_ids, end - start <= MAX_LOGGED)
+    return RemovalLog(f"{name:016x}" if name else "", end, passage_ids, end - start <= MAX_LOGGED)
 
 
 # Cache epochs, the version vector and tombstones.
 
 MAX_TOMBSTONES = 100_000
 
-Vector = dict[bytes, int]
+VersionVector = dict[bytes, int]
 """The time of the last removal, keyed by a tenant's key followed by the name of a process."""
 Tombstones = dict[str, int]
 """The time of removal by passage id, in microseconds since 1970."""
@@ -305,12 +305,12 @@ def tenant_key(tenant: str | None) -> bytes:
     return ANY_TENANT if tenant is None else bytes.fromhex(digest(tenant))
 
 
-def concerns(tenants: Collection[bytes], tenant: bytes) -> bool:
+def covers_tenant(tenants: Collection[bytes], tenant: bytes) -> bool:
     """Whether a removal for any of `tenants` may have been of `tenant`'s text."""
     return bool(tenants) and (tenant == ANY_TENANT or ANY_TENANT in tenants or tenant in tenants)
 
 
-def count(rows: PassageTables, tenant: str) -> int:
+def removal_count(rows: PassageTables, tenant: str) -> int:
     """How many removals have covered this tenant, which determines its cache epoch."""
     return rows.counter(_EPOCH) + rows.counter(_EPOCH + tenant_key(tenant))
 
@@ -319,7 +319,7 @@ def begin_epoch(rows: PassageTables, tenant: bytes) -> None:
     rows.counter(_EPOCH + (b"" if tenant == ANY_TENANT else tenant), 1)
 
 
-def vector(rows: PassageTables) -> Vector:
+def version_vector(rows: PassageTables) -> VersionVector:
     saved = rows.tables.scan("counters", _VECTOR)
     return {key.removeprefix(_VECTOR): int.from_bytes(value, "big") for key, value in saved}
 
@@ -331,25 +331,25 @@ def checksum_of(entries: Mapping[bytes, int]) -> int:
     return reduce(xor, hashes, 0)
 
 
-def checksum(rows: PassageTables) -> int:
+def vector_checksum(rows: PassageTables) -> int:
     """The checksum of this store's version vector."""
     return rows.counter(_CHECKSUM)
 
 
-def beyond(entries: Vector, other: Vector) -> Vector:
+def newer_entries(entries: VersionVector, other: VersionVector) -> VersionVector:
     """The entries of a version vector that are later than those of `other`."""
     return {key: when for key, when in entries.items() if when > other.get(key, 0)}
 
 
-def tenants_of(entries: Vector) -> set[bytes]:
+def tenants_of(entries: VersionVector) -> set[bytes]:
     return {key[:_TENANT_BYTES] for key in entries}
 
 
-def advance(rows: PassageTables, entries: Vector) -> None:
+def advance_vector(rows: PassageTables, entries: VersionVector) -> None:
     before = {key: rows.counter(_VECTOR + key) for key in entries}
     for key, when in entries.items():
         rows.set_counter(_VECTOR + key, when)
-    rows.set_counter(_CHECKSUM, checksum(rows) ^ checksum_of(before) ^ checksum_of(entries))
+    rows.set_counter(_CHECKSUM, vector_checksum(rows) ^ checksum_of(before) ^ checksum_of(entries))
 
 
 def record_shared_removal(
@@ -357,7 +357,7 @@ def record_shared_removal(
 ) -> None:
     """Record a local removal for the replicas, as later than any known one, whatever the clock says."""
     now = time.time_ns() // 1000
-    advance(rows, {tenant + process: max(now, rows.counter(_VECTOR + tenant + process) + 1)})
+    advance_vector(rows, {tenant + process: max(now, rows.counter(_VECTOR + tenant + process) + 1)})
     add_tombstones(
         rows, {passage_id: max(now, removed_at(rows, passage_id) + 1) for passage_id in passage_ids}
     )

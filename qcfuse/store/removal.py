@@ -14,7 +14,7 @@ from qcfuse.store.folder import StoreFolder
 from qcfuse.store.janitor import Janitor
 from qcfuse.store.kv_files import EntryFiles
 from qcfuse.store.passage_index import PassageIndex
-from qcfuse.store.passage_tables import PassageTables, concerns, tenant_key
+from qcfuse.store.passage_tables import PassageTables, covers_tenant, tenant_key
 from qcfuse.store.shared import local_state
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 ForgetKV = Callable[[Sequence[str]], int]
 """Removes these passages' KV from an engine, and returns the number of entries."""
 
-UNSHARED = (
+UNSHARED_WARNING = (
     "The removal has not reached the other replicas, which may still find the text. "
     "It will once a replica on this store reaches the shared store."
 )
@@ -123,7 +123,7 @@ class PassageRemover:
         texts = [*texts, *self.index.texts(passage_ids)]
         gone = {*passage_ids, *self.index.learned_from(texts)}
         if texts and removal.tenant is not None:  # Another tokenizer's ids cannot be searched.
-            gone |= self.index.learned_outside({scope for scope, _ in texts}, removal.tenant)
+            gone |= self.index.learned_in_other_scopes({scope for scope, _ in texts}, removal.tenant)
         return self.finish(removal, gone, documents=documents)
 
     def finish(self, removal: Removal, passage_ids: Collection[str], *, documents: bool = False) -> int:
@@ -134,7 +134,11 @@ class PassageRemover:
             late = map(rows.get, rows.learned_after(removal.last_number))
             gone = {
                 *passage_ids,
-                *(record.passage_id for record in late if concerns([tenant], rows.tenant_of(record.scope))),
+                *(
+                    record.passage_id
+                    for record in late
+                    if covers_tenant([tenant], rows.tenant_of(record.scope))
+                ),
             }
             if self._exchange or local_state.is_shared(rows):
                 local_state.join(rows)
@@ -149,7 +153,7 @@ class PassageRemover:
             if self._exchange:
                 self._exchange.run()
                 if self.is_unshared():
-                    log.warning(UNSHARED)
+                    log.warning(UNSHARED_WARNING)
 
     def release(self, passage_ids: Collection[str], tenant: str | None) -> None:
         """Forget chunks that are no longer in any document of this tenant (None: of any tenant)."""

@@ -39,7 +39,7 @@ class FairQueue:
                 del self._waiting[ticket]
 
     @property
-    def is_wanted(self) -> bool:
+    def has_waiters(self) -> bool:
         return bool(self._waiting)
 
     def idle_for(self, seconds: float) -> bool:
@@ -84,5 +84,5 @@ class IdleQueue:
                 self._due = started + (monotonic() - started) / self._share
 
 
-def for_audits(idle_for: Callable[[float], bool]) -> IdleQueue:
+def make_audit_queue(idle_for: Callable[[float], bool]) -> IdleQueue:
     return IdleQueue(idle_for, quiet_s=0.25, share=0.05, patience_s=5.0)

@@ -70,7 +70,7 @@ def _clear_abandoned() -> None:
                     shutil.rmtree(folder)
 
 
-class Scratch:
+class ScratchFolder:
     """A temporary folder. It goes at `remove`, with this object, or after a kill when the next is made."""
 
     def __init__(self) -> None:

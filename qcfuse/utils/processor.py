@@ -6,7 +6,7 @@ import platform
 import torch
 
 
-def multiplies_bfloat16() -> bool:
+def cpu_has_bfloat16() -> bool:
     """Whether the CPU has bfloat16 instructions. Without them it is several times slower than float32."""
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()  # noqa: SLF001
 

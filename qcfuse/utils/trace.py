@@ -17,7 +17,7 @@ class Interval(NamedTuple):
 class Trace:
     """A request's timeline. Each moment counts for one phase, and intervals within phases may overlap.
 
-    `observe` is a callback that gets the request's `Scored`, if that is made in this process.
+    `observe` is a callback that gets the request's `ScoredPrompt`, if that is made in this process.
     """
 
     def __init__(self, observe: Callable[[Any], object] | None = None) -> None:
@@ -31,7 +31,7 @@ class Trace:
     def now_ms(self) -> float:
         return (perf_counter() - self._started) * 1000
 
-    def lap(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
+    def end_phase(self, phase: str, parts_ms: Mapping[str, float] | None = None) -> None:
         """Charge the time since the last lap to `phase`, except the `parts_ms` that were timed apart."""
         self.mark_layer(None)
         now_ms, parts_ms = self.now_ms(), parts_ms or {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
-from qcfuse.store.kv_files import DISK, passage_id_in
+from qcfuse.store.kv_files import DISK, passage_id_of_entry
 
 ASK = {"passages": [A, B, C], "max_tokens": 2, "top_logprobs": 3}
 
@@ -38,7 +38,7 @@ class InMemory(dict):
         pass
 
     def names(self, passage_ids):
-        return [name for name in self if passage_ids is None or passage_id_in(name) in passage_ids]
+        return [name for name in self if passage_ids is None or passage_id_of_entry(name) in passage_ids]
 
     def remove(self, names):
         for name in names:

@@ -14,7 +14,7 @@ from qcfuse.cache.entry import StoredEntry
 from qcfuse.cache.kv_cache import choose_budgets
 from qcfuse.config import Settings
 from qcfuse.fusion import recompute
-from qcfuse.store.kv_files import DamagedEntry, OpenFile, TensorFile
+from qcfuse.store.kv_files import CorruptEntry, OpenFile, TensorFile
 from qcfuse.utils.files import locked
 
 ASK = {"passages": [A, B, C], "max_tokens": 2, "top_logprobs": 3}
@@ -50,8 +50,10 @@ def test_buffers_are_used_again_but_never_while_a_view_lives():
 
 
 def test_requests_take_no_new_buffers_once_there_are_enough(rag, monkeypatch):
-    made, make = [], transfer.host_bytes
-    monkeypatch.setattr(transfer, "host_bytes", lambda *arguments: made.append(1) or make(*arguments))
+    made, make = [], transfer.allocate_host_buffer
+    monkeypatch.setattr(
+        transfer, "allocate_host_buffer", lambda *arguments: made.append(1) or make(*arguments)
+    )
     for _ in range(12):
         rag.ask(QUESTION, **ASK)
     assert 0 < len(made) <= 8
@@ -68,7 +70,7 @@ def test_kv_is_placed_from_where_a_memory_tier_holds_it(open_rag, monkeypatch):
 
     monkeypatch.setattr(recompute, "place", noting)
     assert rag.ask(QUESTION, **ASK).stats.tier_hits == {"cpu": 3}
-    held = [cache_of(rag).tiers.hold(path.stem) for path in kv_files(rag._runtime.folder.path)]
+    held = [cache_of(rag).tiers.pin(path.stem) for path in kv_files(rag._runtime.folder.path)]
     assert placed == {entry.kv.keys.untyped_storage().data_ptr() for entry in held}
 
 
@@ -79,7 +81,7 @@ def test_anchors_are_read_only_as_deep_as_the_probe_goes(open_rag, store):
     start = 8 + int.from_bytes(data[:8], "little")
     data[start + json.loads(data[8:start])["anchors.keys"]["data_offsets"][1] - 1] ^= 1  # In layer 3.
     path.write_bytes(data)
-    with pytest.raises(DamagedEntry):
+    with pytest.raises(CorruptEntry):
         TensorFile(path.stem, OpenFile(path)).verify()
     rag = open_rag()
     assert counts(rag.ask(QUESTION, passages=[A], method="qcfuse:critical_layers=3", max_tokens=1)) == (1, 0)
@@ -92,7 +94,7 @@ def test_verifying_covers_the_checksums_by_layer(rag, store, after):
     data = bytearray(path.read_bytes())
     data[data.index(after) + len(after)] = ord("z")
     path.write_bytes(data)
-    with pytest.raises(DamagedEntry):
+    with pytest.raises(CorruptEntry):
         TensorFile(path.stem, OpenFile(path)).verify()
 
 

@@ -16,10 +16,10 @@ from helpers import QUESTION, A, B, C
 from qcfuse import RequestError
 from qcfuse.cache.eviction import make_policy, policy
 from qcfuse.cache.eviction.policy import BudgetedCache, Visit
-from qcfuse.cache.eviction.predictor import Gaps, decay, fit_gamma
+from qcfuse.cache.eviction.predictor import GapDistribution, decay, fit_gamma
 from qcfuse.cache.eviction.saecache import SAECache
-from qcfuse.config import POLICIES
-from qcfuse_eval.bench.eviction import Replay, compare, generate_traffic, read_trace
+from qcfuse.config import EVICTION_POLICIES
+from qcfuse_eval.bench.eviction import SimulatedCache, compare, generate_traffic, read_trace
 
 
 def visit(time, keys, kind="unknown", generated=0, hidden=None):
@@ -32,7 +32,7 @@ def traffic():
 
 
 def test_lru_agrees_with_a_plain_list(traffic):
-    replay, order = Replay(make_policy("lru"), 300), OrderedDict()
+    replay, order = SimulatedCache(make_policy("lru"), 300), OrderedDict()
     for seen in traffic:
         expected = next((n for n, key in enumerate(seen.keys) if key not in order), len(seen.keys))
         assert replay.hits(seen) == expected
@@ -42,10 +42,10 @@ def test_lru_agrees_with_a_plain_list(traffic):
             order.popitem(last=False)
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", EVICTION_POLICIES)
 def test_the_budget_holds_and_no_block_outlives_its_parent(name, traffic, monkeypatch):
     monkeypatch.setattr(policy, "_REMEMBERED_BLOCKS", 50)  # So it holds blocks that it has forgotten.
-    replay, parents = Replay(make_policy(name), 120), {}
+    replay, parents = SimulatedCache(make_policy(name), 120), {}
     for seen in traffic[:600]:
         parents |= dict(zip(seen.keys[1:], seen.keys, strict=False))
         replay.hits(seen)
@@ -54,7 +54,7 @@ def test_the_budget_holds_and_no_block_outlives_its_parent(name, traffic, monkey
         assert all(parents.get(key, key) in held for key in held)
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", EVICTION_POLICIES)
 def test_what_is_in_use_stays_and_can_go_later(name):
     busy = {"a"}
     cache = BudgetedCache(3, make_policy(name), busy.__contains__)
@@ -68,14 +68,14 @@ def test_what_is_in_use_stays_and_can_go_later(name):
 
 
 def test_hits_alone_do_not_make_the_lines_grow():
-    replay = Replay(make_policy("lru"), 10)
+    replay = SimulatedCache(make_policy("lru"), 10)
     for time in range(500):
         replay.hits(visit(time, [1, 2]))
     assert sum(map(len, replay._cache._lines.values())) <= 5
 
 
 def test_the_fits_recover_known_parameters():
-    gaps, draw = Gaps(4.15, 0.97), random.Random(0)
+    gaps, draw = GapDistribution(4.15, 0.97), random.Random(0)
     for _ in range(2000):
         gaps.add(draw.lognormvariate(2, 0.5))
     assert (gaps.mu, gaps.sigma) == pytest.approx((2, 0.5), abs=0.06)

@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
-from qcfuse.cache.costs import Compute, Costs, Work
+from qcfuse.cache.costs import ComputeRates, CostModel, PrefillSize
 from qcfuse.cache.loader import PlacedEntry
 from qcfuse.store.kv_files import DISK, PAGE_CACHE
 
@@ -19,8 +19,8 @@ def ask(open_rag, monkeypatch):
     engine = rag._runtime.engine
     planner, cache = engine.planner, engine.chunks.cache
     tiers, cache.tiers = cache.tiers, None
-    planner.costs = Costs(planner._sizes, Compute(flops_per_s=1e6))
-    monkeypatch.setattr(planner.experience, "learn", lambda *_: None)
+    planner.costs = CostModel(planner._sizes, ComputeRates(flops_per_s=1e6))
+    monkeypatch.setattr(planner.cost_history, "learn", lambda *_: None)
     rag.precompute(PASSAGES)
     stats = rag.ask(QUESTION, on_miss="background", **ASK).stats
     even = stats.context_tokens * engine.stored_kv_spec.token_bytes / (stats.plan.full_ms / 1000)
@@ -85,8 +85,8 @@ def test_with_next_to_nothing_cached_it_prefills_in_the_ordinary_way_unless_it_i
 def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
     engine = rag._runtime.engine
     readers = engine.chunks.cache.readers
-    engine.planner.costs = Costs(engine.planner._sizes, Compute(flops_per_s=5e9))
-    engine.planner.experience.learn = lambda *_: None
+    engine.planner.costs = CostModel(engine.planner._sizes, ComputeRates(flops_per_s=5e9))
+    engine.planner.cost_history.learn = lambda *_: None
     rag.precompute(PASSAGES)
 
     def loaded():
@@ -105,12 +105,12 @@ def test_it_notices_a_slow_disk_and_then_that_it_has_recovered(rag):
 def traffic(rag):
     """Gives a function that serves requests at given real costs, and says which of them were fused."""
     planner = rag._runtime.engine.planner
-    planner.costs = Costs(planner._sizes, Compute(flops_per_s=1e6))
+    planner.costs = CostModel(planner._sizes, ComputeRates(flops_per_s=1e6))
     entry = type("Entry", (), {"spec": None, "place": "device"})()
 
     def serve(count, fused_cost, ordinary_s=None, tokens=3000):
         """`fused_cost` is in ordinary prefills, which take `ordinary_s` or else what was expected."""
-        work, fused = Work(0, tokens + 30, 20, 0, 0.1, 1), []
+        work, fused = PrefillSize(0, tokens + 30, 20, 0, 0.1, 1), []
         full_s = ordinary_s or planner.costs.full(work)
         for _ in range(count):
             decision = planner.decide([PlacedEntry(entry, range(tokens), 10)], work)
@@ -118,7 +118,7 @@ def traffic(rag):
             if decision.loaded:
                 planner.observe(decision, fused_cost * full_s)
             else:
-                planner.observe_ordinary([range(work.end)], full_s)
+                planner.observe_full_prefill([range(work.end)], full_s)
         return fused
 
     return serve
@@ -140,7 +140,7 @@ def test_it_learns_that_the_engines_own_prefill_is_quicker_than_it_seemed(rag):
 
 def test_it_learns_that_by_a_trial_if_fusion_takes_what_was_expected(rag):
     serve, planner = traffic(rag), rag._runtime.engine.planner
-    fused_s = planner.costs.recompute(Work(0, 3030, 20, 3000, 0.1, 1))
+    fused_s = planner.costs.recompute(PrefillSize(0, 3030, 20, 3000, 0.1, 1))
     fused = serve(500, 3.5, ordinary_s=fused_s / 3.5)
     assert fused[:13] == [True] * 11 + [False] * 2
     assert sum(fused[20:]) <= 8

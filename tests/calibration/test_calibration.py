@@ -11,7 +11,7 @@ import torch
 from helpers import QUESTION, A, B, kv_files
 from qcfuse import Source, StoreError
 from qcfuse.calibration import calibrator
-from qcfuse.calibration.data import make_up, pooled
+from qcfuse.calibration.data import make_up_example, pool_passages
 from qcfuse.calibration.fit import TrainingExample, fit_ranker, sensitivity
 from qcfuse.cli.evaluate import ANSWER_TOKENS
 from qcfuse.engines.embedded.decode import extend
@@ -109,7 +109,7 @@ def test_it_fits_on_real_questions_too_but_never_on_those_that_check_it(run, dat
 
 def test_pooled_questions_share_a_long_context_and_each_is_asked_once():
     examples = [Example(str(n), [Source(f"Own {n}."), Source("Shared.")]) for n in range(7)]
-    groups = list(pooled(examples, cycle((0, 6)), lambda _: 1))
+    groups = list(pool_passages(examples, cycle((0, 6)), lambda _: 1))
     assert [len(group) for group in groups] == [1, 3, 1, 2]
     assert sorted(own.question for group in groups for own in group) == list("0123456")
     for group in groups:
@@ -193,7 +193,7 @@ def test_a_copy_of_a_known_model_gets_its_published_layer(tmp_path, store):
 @pytest.mark.parametrize("text", [A, "{x}", "渡し船は平日に二回出ます。" * 20, " "])
 def test_a_made_up_answer_is_a_short_part_of_a_passage_in_any_script(text):
     for seed in range(20):
-        (answer,) = make_up([Source(text)] * 2, random.Random(seed), short=True).answers
+        (answer,) = make_up_example([Source(text)] * 2, random.Random(seed), short=True).answers
         assert (answer in text or answer == ".", 0 < len(answer) <= 50) == (True, True)
 
 

@@ -10,7 +10,7 @@ from helpers import QUESTION, A, B, counts
 from qcfuse import Stats
 from qcfuse.engines.embedded import engine
 from qcfuse.models.spec import ModelSpec
-from qcfuse_eval.bench.baselines import Stock
+from qcfuse_eval.bench.baselines import StockTransformers
 from qcfuse_eval.bench.shapes import SHAPES, save_random_model
 from qcfuse_eval.bench.ttft import describe
 
@@ -29,14 +29,14 @@ def _fusion_reports_250_ms(monkeypatch):
 
 @pytest.mark.usefixtures("_fusion_reports_250_ms")
 def test_ttft_times_both_sides_on_the_same_prompts_and_on_stored_kv(cli, tiny, tmp_path, monkeypatch):
-    lengths, prefill = [], Stock.ttft_ms
+    lengths, prefill = [], StockTransformers.ttft_ms
 
     def reports_a_second(stock, tokens):
         lengths.append(len(tokens))
         prefill(stock, tokens)
         return 1000.0
 
-    monkeypatch.setattr(Stock, "ttft_ms", reports_a_second)
+    monkeypatch.setattr(StockTransformers, "ttft_ms", reports_a_second)
     status, result, _ = cli("bench", "ttft", "--model", tiny(), *ONCE, "--limit", 2, "--cold", "--json")
     assert (status, [question["chunk_misses"] for question in result["questions"]]) == (0, [0, 0])
     assert lengths[-2:] == [question["prompt_tokens"] for question in result["questions"]]

@@ -10,7 +10,7 @@ import torch
 from qcfuse import DocumentError, Source
 from qcfuse.example import Example
 from qcfuse_eval.data import datasets, generated
-from qcfuse_eval.data.datasets import Shape, load_examples, load_task
+from qcfuse_eval.data.datasets import TaskOptions, load_examples, load_task
 from qcfuse_eval.quality import scores
 
 QUESTION = "Who steers the Tern?"
@@ -122,11 +122,11 @@ def test_a_name_loads_through_datasets(tmp_path, monkeypatch):
     records = [{**LAYOUTS["hub"], "answer": str(number)} for number in range(9)]
     write_lines(tmp_path / "set" / "validation.jsonl", records)
     monkeypatch.setitem(datasets.HUB, "hotpotqa", (str(tmp_path / "set"), None))
-    three, five = (load_task("hotpotqa", Shape(limit), words) for limit in (3, 5))
-    assert three == five[:3] == load_task(f"hf:{tmp_path / 'set'}::validation", Shape(3), words)
+    three, five = (load_task("hotpotqa", TaskOptions(limit), words) for limit in (3, 5))
+    assert three == five[:3] == load_task(f"hf:{tmp_path / 'set'}::validation", TaskOptions(3), words)
     assert three[0].passages == EXPECTED.passages
     with pytest.raises(DocumentError, match="Cannot load data set"):
-        load_task(f"hf:{tmp_path / 'set'}::test", Shape(), words)
+        load_task(f"hf:{tmp_path / 'set'}::test", TaskOptions(), words)
 
 
 def squad(count):
@@ -167,8 +167,8 @@ def test_a_broken_squad_file_is_named(tmp_path, data):
 
 def test_one_hop_questions_are_sampled_and_get_distractors(tmp_path):
     name = str(write_lines(tmp_path / "squad.json", [squad(30)]))
-    examples = load_task(name, Shape(12, distractors=3), words)
-    assert examples[:5] == load_task(name, Shape(5, distractors=3), words)
+    examples = load_task(name, TaskOptions(12, distractors=3), words)
+    assert examples[:5] == load_task(name, TaskOptions(5, distractors=3), words)
     assert [e.question for e in examples] != [f"Ferry {n}?" for n in range(12)]
     places = [[e.answers[0] in passage.text for passage in e.passages] for e in examples]
     assert {(len(own), sum(own)) for own in places} == {(4, 1)}
@@ -192,7 +192,7 @@ def test_a_short_context_loses_its_distractors_first(tmp_path, marks, caplog):
     record = {"question": QUESTION, "answer": "x", "context": [[t, [f"Text {t}{t}."]] for t in "abcde"]}
     name = str(write_lines(tmp_path / "data.jsonl", [record | marks]))
     for tokens, titles in ((9, "ace"), (1, "ce")):
-        (example,) = load_task(name, Shape(context_tokens=tokens), words)
+        (example,) = load_task(name, TaskOptions(context_tokens=tokens), words)
         assert "".join(passage.title for passage in example.passages) == titles
         assert ("are longer than the context length" in caplog.text) == (tokens == 1)
 
@@ -203,21 +203,23 @@ def test_contexts_are_padded_cut_and_rechunked(tmp_path, caplog):
         for n in range(9)
     ]
     name = str(write_lines(tmp_path / "data.jsonl", records))
-    (own,), (padded,) = (load_task(name, Shape(1, tokens), words) for tokens in (None, 40))
+    (own,), (padded,) = (load_task(name, TaskOptions(1, tokens), words) for tokens in (None, 40))
     assert (len(padded.passages), [p for p in padded.passages if p in own.passages]) == (6, own.passages)
     assert not caplog.text
-    assert load_task(name, Shape(1, 7), words)[0].passages == own.passages[:1]
+    assert load_task(name, TaskOptions(1, 7), words)[0].passages == own.passages[:1]
     assert "1 questions lost distractors" in caplog.text
 
-    (chunked,) = load_task(name, Shape(1, 40, 20), words)
+    (chunked,) = load_task(name, TaskOptions(1, 40, 20), words)
     assert [words(passage.text) for passage in chunked.passages] == [18, 18]
 
 
 @pytest.mark.parametrize("task", generated.TASKS)
 def test_generated_tasks_hide_their_answers_in_a_context_of_the_given_length(task):
-    examples = load_task(task, Shape(5, 900), words)
+    examples = load_task(task, TaskOptions(5, 900), words)
     assert (
-        examples[:2] == load_task(task, Shape(2, 900), words) != load_task(task, Shape(2, 900, seed=1), words)
+        examples[:2]
+        == load_task(task, TaskOptions(2, 900), words)
+        != load_task(task, TaskOptions(2, 900, seed=1), words)
     )
     for example in examples:
         context = " ".join(passage.text for passage in example.passages)
@@ -325,7 +327,7 @@ def test_a_call_is_judged_as_bfcl_judges_it(tmp_path, name, arguments, right):
     "task", ["look-alikes", "look-alikes-tuning", "edits", "edits-tuning", "tables", "roles", "roles-tuning"]
 )
 def test_a_drawn_task_has_its_answer_in_a_passage_and_not_in_the_question(task):
-    for example in load_task(task, Shape(60), words):
+    for example in load_task(task, TaskOptions(60), words):
         context = " ".join(passage.text for passage in example.passages)
         assert example.answers[0] in context
         assert [scores.grade(text, example)["found"] for text in (*example.answers, example.question)] == [
@@ -349,7 +351,7 @@ def test_intervals_are_paired():
     assert scores.quotient([2 * value for value in values], values) == pytest.approx((2, 2, 2))
     assert scores.quotient(values, [0.0] * 100) is None
     # A fair coin's standard error over 100 throws is 0.05.
-    assert scores.estimate([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
+    assert scores.bootstrap([0.0, 1.0] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
 
 
 TURNS = [{"role": "user", "content": "Tell me of the Tern."}, {"role": "assistant", "content": "A ferry."}]

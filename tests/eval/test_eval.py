@@ -17,7 +17,7 @@ from qcfuse.prompt.messages import as_sources
 from qcfuse.query import Query, as_messages
 from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.trials import TrialRunner
-from qcfuse_eval.quality.variants import Wording
+from qcfuse_eval.quality.variants import QuestionFormatter
 
 FILES = {"results.jsonl", "settings.json", "summary.json", "report.md", "journal"}
 FILES |= {f"quality-by-{axis}.{kind}" for axis in ("ratio", "cost", "ttft") for kind in ("png", "pdf")}
@@ -83,8 +83,10 @@ def test_a_run_reports_every_method_against_full_prefill(evaluate, out, data):
 
 @pytest.mark.parametrize("system", ["Be brief.", C * 3])
 def test_at_ratio_1_every_method_has_full_prefills_rows(evaluate, out, system, monkeypatch):
-    prefixes, finish = [], Wording.text
-    monkeypatch.setattr(Wording, "text", lambda *a: prefixes.append(a[1].prefill.cached_prefix) or finish(*a))
+    prefixes, finish = [], QuestionFormatter.text
+    monkeypatch.setattr(
+        QuestionFormatter, "text", lambda *a: prefixes.append(a[1].prefill.cached_prefix) or finish(*a)
+    )
     evaluate("--methods", "qcfuse,epic,shuffled", "--ratios", 1, "--system", system, "--limit", 1)
     full, probing, epic, shuffled = (row["rows"] for row in rows_of(out))
     assert full == epic == shuffled < probing < full + 60
@@ -125,10 +127,12 @@ def test_trust_runs_every_kind_of_task_and_gives_a_verdict_on_each(cli, tiny, da
 def test_a_short_answer_is_asked_for_in_the_datas_language_or_the_users_words(rag):
     prompts = rag._runtime.prompts
     assert (
-        Wording(prompts, None, short=True).messages(Example("谁？", [], ("",), language="zh"))[-1]["content"]
+        QuestionFormatter(prompts, None, short=True).messages(Example("谁？", [], ("",), language="zh"))[-1][
+            "content"
+        ]
         == '答案是"'
     )
-    own = Wording(prompts, None, short=True, instruction="Kort.", opening="Svar: ").messages(
+    own = QuestionFormatter(prompts, None, short=True, instruction="Kort.", opening="Svar: ").messages(
         Example("Hvem?", [], ("",), language="no")
     )
     assert [message["content"] for message in own[1:]] == ["Hvem? Kort.", 'Svar: "']
@@ -153,13 +157,15 @@ def test_controls_and_short_answers_are_reported(evaluate, out, data, caplog):
 
 def test_a_short_answer_is_begun_for_the_model_and_ends_at_its_quote(rag):
     prompts = rag._runtime.prompts
-    wording = Wording(prompts, None, short=True)
+    wording = QuestionFormatter(prompts, None, short=True)
     query = Query.of(wording.messages(Example(QUESTION, [], ("",))), passages=[A], max_tokens=1)
     generation = rag._runtime.generate(query)
     text = prompts.tokenizer.decode(generation.finish().prompt_token_ids)
     assert (f"{QUESTION} Answer in a few words." in text, text.endswith('The answer is "')) == (True, True)
     assert {*prompts.text_tokens('"'), *prompts.end_tokens} <= wording.end_tokens
-    ending = replace(query, max_tokens=9, scored=(5,), sampling={"end_tokens": {generation.taken[0].token}})
+    ending = replace(
+        query, max_tokens=9, scored=(5,), sampling={"end_tokens": {generation.generated[0].token}}
+    )
     generation = rag._runtime.generate(ending)
     assert (generation.finish().finish_reason, len(generation.scored)) == ("stop", 1)
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import LlamaConfig
 
 from eval.test_estimate import traffic
-from qcfuse_eval.bench.rate import Load, highest_rate
+from qcfuse_eval.bench.rate import LoadResult, highest_rate
 from qcfuse_eval.estimating.forecast import Queue
 
 
@@ -49,19 +49,19 @@ def test_the_highest_rate_is_that_of_queueing_theory():
     """With random service, 99% are done within ln(100) / (capacity - rate)."""
     prefills = np.random.default_rng(1).exponential(0.1, 50_000)
     queue = Queue(prefills, np.ones(50_000), batch_rows=1)
-    assert queue.most_rate(0 * prefills, 1.0) == pytest.approx(10 - np.log(100), rel=0.1)
-    assert queue.most_rate(0 * prefills, 0.01) == 0
+    assert queue.max_rate(0 * prefills, 1.0) == pytest.approx(10 - np.log(100), rel=0.1)
+    assert queue.max_rate(0 * prefills, 0.01) == 0
 
 
 @pytest.mark.parametrize("first", [1, 8])
 def test_the_load_test_finds_the_rate_at_the_bound_from_either_side(first):
-    highest, loads = highest_rate(lambda rate: Load(rate, rate, rate / 4, rate / 2), first, bound_s=1.5)
+    highest, loads = highest_rate(lambda rate: LoadResult(rate, rate, rate / 4, rate / 2), first, bound_s=1.5)
     assert (highest, len(loads)) == (pytest.approx(3), 6 if first == 1 else 5)
 
 
 def test_the_load_test_counts_only_what_a_server_completes():
-    assert highest_rate(lambda rate: Load(rate, min(rate, 2), 0.1, 0.2), 2, bound_s=1)[0] == 2
-    assert highest_rate(lambda rate: Load(rate, rate, 5, 9), 2, bound_s=1)[0] == 0
+    assert highest_rate(lambda rate: LoadResult(rate, min(rate, 2), 0.1, 0.2), 2, bound_s=1)[0] == 2
+    assert highest_rate(lambda rate: LoadResult(rate, rate, 5, 9), 2, bound_s=1)[0] == 0
 
 
 def test_an_estimate_forecasts_both_sides(cli, tiny, tmp_path):

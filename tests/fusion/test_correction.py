@@ -13,7 +13,7 @@ from qcfuse.calibration.fit import TrainingExample, fit_ranker
 from qcfuse.engines.pipeline import Pipeline
 from qcfuse.example import Example
 from qcfuse.fusion import correction, probe
-from qcfuse.fusion.correction import Correction, describe, layers_to_read
+from qcfuse.fusion.correction import Correction, ranker_layers, token_features
 from qcfuse.fusion.interface import KV
 from qcfuse.prompt.messages import as_sources
 from qcfuse.query import Query
@@ -24,7 +24,7 @@ from qcfuse_eval.quality.journal import Journal
 from qcfuse_eval.quality.scores import kl
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
 from qcfuse_eval.quality.variants import variants
-from qcfuse_kernels import through
+from qcfuse_kernels import force_backend
 from tiny import save_model
 
 ASK = {"passages": [A, B, C], "max_tokens": 1, "top_logprobs": 5}
@@ -47,13 +47,13 @@ def logprobs(rag, **options):
 def test_a_tokens_features_depend_only_on_what_comes_before_it():
     prompt = torch.randint(8, (60,), generator=torch.Generator().manual_seed(0))
     positions, offsets = torch.arange(10, 60), torch.arange(50) % 25
-    whole = describe(prompt, positions, offsets)
-    torch.testing.assert_close(describe(prompt[:40], positions[20:30], offsets[20:30]), whole[20:30])
+    whole = token_features(prompt, positions, offsets)
+    torch.testing.assert_close(token_features(prompt[:40], positions[20:30], offsets[20:30]), whole[20:30])
 
 
 def test_a_repeat_of_an_earlier_passage_differs_from_a_repeat_within_the_chunk_and_from_none():
     def last(*tokens):
-        return tuple(describe(torch.tensor(tokens), torch.tensor([5]), torch.tensor([3]))[0].tolist())
+        return tuple(token_features(torch.tensor(tokens), torch.tensor([5]), torch.tensor([3]))[0].tolist())
 
     assert len({last(8, 9, 1, 2, 8, 9), last(1, 2, 8, 9, 8, 9), last(1, 2, 3, 4, 8, 9)}) == 3
     assert last(1, 2, 3, 4, 8, 9) == last(7, 6, 5, 4, 8, 9)
@@ -169,7 +169,7 @@ def test_the_memory_tier_and_found_passages_are_corrected_too(fitted):
 def test_the_triton_path_agrees(fitted):
     rag, options = fitted(), ASK | {"passages": [A]}
     expected = rag.ask(QUESTION, **options)
-    with through(triton=True):
+    with force_backend(triton=True):
         assert_same_distribution(rag.ask(QUESTION, **options), expected)
 
 
@@ -209,15 +209,15 @@ def test_without_it_the_ratio_is_the_safe_one_and_a_warning_says_why(
 def test_the_shipped_corrections_are_small_sound_and_fit_todays_features():
     shipped = {known.correction.name: known for known in model_profile._SHIPPED.values() if known.correction}
     names = sorted(shipped)
-    paths = sorted(correction.SHIPPED.iterdir())
-    assert [path.name for path in paths] == list(map(correction.file_name, names))
+    paths = sorted(correction.SHIPPED_FOLDER.iterdir())
+    assert [path.name for path in paths] == list(map(correction.correction_file_name, names))
     assert max(path.stat().st_size for path in paths) < 2.5e6
-    features = describe(torch.arange(9), torch.tensor([5]), torch.tensor([0])).shape[1]
+    features = token_features(torch.arange(9), torch.tensor([5]), torch.tensor([0])).shape[1]
     for name, path in zip(names, paths, strict=True):
         with safe_open(path, "pt") as file:
             identity = file.metadata()["for"]
         fitted = correction.read_correction(name, path.parent, identity)
-        layers = layers_to_read(*shipped[name].critical_layers, len(fitted.shifts.keys))
+        layers = ranker_layers(*shipped[name].critical_layers, len(fitted.shifts.keys))
         assert (len(fitted.drift), fitted.ranker.layers.tolist()) == (features, layers)
         assert all(part.isfinite().all() and part.any() for part in (*fitted.shifts, *fitted.ranker))
 

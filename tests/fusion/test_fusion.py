@@ -10,7 +10,7 @@ from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.fusion.attention import Repositioner
 from qcfuse.fusion.encode import encode, prime
 from qcfuse.fusion.interface import KV, CachedPrompt
-from qcfuse.fusion.probe import SharedProbe, attention_received, choose_anchors, high_norm, probe
+from qcfuse.fusion.probe import BatchedProbe, attention_received, choose_anchors, high_norm, probe
 from qcfuse.fusion.recompute import PrefillWindow, recompute
 from qcfuse.fusion.select import make_plan
 from qcfuse.models.spec import ModelSpec
@@ -142,7 +142,7 @@ def test_prompts_that_share_a_probe_get_the_queries_of_a_full_prefill(tiny):
     pool = model.kv_spec.empty(len(tokens), model.device)
     recompute(model, pool.layer, [window], watch=lambda _, queries: expected.append(queries))
     model.module.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
-    prober = SharedProbe(prompts := [cached_prompt(model, tokens, exact, *own) for own in cuts], "high-norm")
+    prober = BatchedProbe(prompts := [cached_prompt(model, tokens, exact, *own) for own in cuts], "high-norm")
     for prompt, (cached, prefix, start) in zip(prompts, cuts, strict=True):
         probed = prober(prompt, [2])
         close(probed.queries, [own[start:] for own in expected[:3]])

@@ -81,10 +81,10 @@ def test_what_is_recomputed_while_decoding_gets_full_prefills_kv_and_is_charged(
     (generation, ours), (_, stale), (_, exact) = map(kv_after, (method := AllAtOnce(), Plain(), "full"))
     assert (torch.allclose(ours, exact, atol=1e-4), torch.allclose(stale, exact, atol=1e-4)) == (True, False)
     ((number, token, attention, positions, scores),) = method._steps
-    assert (number, token, float(attention.sum())) == (0, generation.taken[0].token, pytest.approx(1))
+    assert (number, token, float(attention.sum())) == (0, generation.generated[0].token, pytest.approx(1))
     assert positions.tolist() == scores.tolist()
     assert len(positions) == len(attention) == generation.stats().reused_tokens
-    assert len(positions) < generation.taken[-1].refreshed_rows < len(positions) + 1
+    assert len(positions) < generation.generated[-1].refreshed_rows < len(positions) + 1
 
 
 def test_a_score_follows_what_is_recomputed_while_decoding(rag):

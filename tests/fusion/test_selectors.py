@@ -8,9 +8,9 @@ import torch
 from helpers import PLUGIN, QUESTION, A, B, C, assert_same_distribution, counts, stock_model, stock_prefill
 from qcfuse import QueryAttention, RequestError, Selector
 from qcfuse.cache.entry import StoredEntry
-from qcfuse.cache.transfer import THREADS
+from qcfuse.cache.transfer import READER_THREADS
 from qcfuse.fusion import registry
-from qcfuse.fusion.correction import quoting
+from qcfuse.fusion.correction import quote_mask
 from qcfuse.fusion.interface import KV
 from qcfuse.fusion.registry import methods, resolve_method
 
@@ -123,9 +123,9 @@ def test_qcfuse_puts_the_lowest_key_norms_first(rag, stock):
 
 def test_a_quote_of_the_question_reaches_twelve_tokens_on():
     tokens, question = torch.arange(100, 140), torch.tensor([1, 105, 106, 107, 108, 2, 130, 131, 132])
-    assert quoting(tokens, question).nonzero().flatten().tolist() == list(range(5, 21))
-    assert quoting(tokens[:9], question).tolist() == [False] * 5 + [True] * 4
-    assert not quoting(tokens[:3], question).any()
+    assert quote_mask(tokens, question).nonzero().flatten().tolist() == list(range(5, 21))
+    assert quote_mask(tokens[:9], question).tolist() == [False] * 5 + [True] * 4
+    assert not quote_mask(tokens[:3], question).any()
 
 
 @pytest.mark.parametrize(("quotes", "boosted"), [(1, True), (30, False)])
@@ -150,8 +150,8 @@ def test_every_method_is_exact_at_ratio_1_and_the_published_ones_share_their_kv(
 
 
 def test_qcfuse_reads_the_critical_keys_and_then_each_layer_once(open_rag, monkeypatch):
-    for place in THREADS:  # Several threads may begin their reads in any order.
-        monkeypatch.setitem(THREADS, place, 1)
+    for place in READER_THREADS:  # Several threads may begin their reads in any order.
+        monkeypatch.setitem(READER_THREADS, place, 1)
     rag = open_rag()
     rag.precompute([A])
     reads, read = [], StoredEntry.read

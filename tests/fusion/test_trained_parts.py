@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from helpers import QUESTION, ROOT, A, B, C, assert_same_distribution, counts, stock_model, stock_pass
 from qcfuse import RequestError
-from qcfuse.fusion.registry import resolve_method, without_paths
+from qcfuse.fusion.registry import refuse_path_settings, resolve_method
 from servers import assert_agrees, connected, sglang_worker
 
 ASK = {"passages": [A, B, C], "max_tokens": 1, "top_logprobs": 5}
@@ -136,7 +136,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_the_methods_name(
     with pytest.raises(RequestError, match=rf"'trained.*{cause}"):
         rag.ask(QUESTION, method=trained(**{setting: tmp_path / "a"}), **ASK)
     with pytest.raises(RequestError, match="is a path"):
-        without_paths(f"trained:{setting}=elsewhere")
+        refuse_path_settings(f"trained:{setting}=elsewhere")
 
 
 @pytest.mark.sglang

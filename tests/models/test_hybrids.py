@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from helpers import QUESTION, A, B, C, assert_same_distribution, counts, kv_files
 from qcfuse import QueryAttention, RequestError
-from qcfuse.fusion.hybrid import whole_spans
+from qcfuse.fusion.hybrid import select_whole_spans
 
 ASK = {"passages": [A, B, C], "max_tokens": 3, "top_logprobs": 3, "ratio": 0.3}
 
@@ -62,7 +62,7 @@ def test_a_layer_budget_is_refused(open_rag, hybrid):
 
 def test_the_best_tokens_choose_whole_bodies_and_a_needed_one_is_on_top():
     cached_spans = [range(0, 10), range(20, 30), range(40, 50), range(60, 70)]
-    chosen = whole_spans(cached_spans, torch.tensor([45, *range(1, 10)]), torch.tensor([15, 61]))
+    chosen = select_whole_spans(cached_spans, torch.tensor([45, *range(1, 10)]), torch.tensor([15, 61]))
     assert sorted(chosen.tolist()) == [*cached_spans[2], *cached_spans[3]]
 
 

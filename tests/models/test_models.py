@@ -99,7 +99,7 @@ def test_a_head_that_we_do_not_follow_shows_in_the_logits(open_rag, tiny, monkey
 def test_rounding_refuses_no_family_and_picks_no_other_rotation(family_folder, dtype):
     spec = ModelSpec.find(str(family_folder))
     exact, narrow = (
-        TransformersModel.load(spec, torch.device("cpu"), d).rotations for d in (torch.float32, dtype)
+        TransformersModel.load(spec, torch.device("cpu"), d).rope_params for d in (torch.float32, dtype)
     )
     assert torch.equal(exact.frequencies[exact.kinds], narrow.frequencies[narrow.kinds])
 

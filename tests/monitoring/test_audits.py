@@ -18,7 +18,7 @@ from qcfuse.engines.embedded.engine import EmbeddedEngine
 from qcfuse.model_profile import save_profile
 from qcfuse.monitoring import audits
 from qcfuse.monitoring.audits import compare
-from qcfuse.monitoring.controller import AUDITS_A_STEP, Controller, Target
+from qcfuse.monitoring.controller import AUDITS_PER_STEP, RatioController, Target
 from qcfuse.server import chat
 from qcfuse.server.service import Defaults
 from qcfuse_demo import CORPUS
@@ -140,7 +140,7 @@ def test_the_controller_holds_the_mean_of_a_heavy_tail_at_the_tolerance(start):
     def mean_at(ratio):
         return 0.3 * math.exp(-5 * ratio)
 
-    draw, controller, held = random.Random(0), Controller(start, Target(mean_at(0.3), 0, 1)), []
+    draw, controller, held = random.Random(0), RatioController(start, Target(mean_at(0.3), 0, 1)), []
     for _ in range(2000):
         controller.observe(controller.ratio, mean_at(controller.ratio) * draw.lognormvariate(-0.72, 1.2))
         held.append(controller.ratio)
@@ -150,7 +150,7 @@ def test_the_controller_holds_the_mean_of_a_heavy_tail_at_the_tolerance(start):
 
 @pytest.mark.parametrize(("divergence", "limit"), [(9, 0.625), (0, 0.125)])
 def test_the_controller_keeps_to_its_limits_and_ignores_older_answers(divergence, limit):
-    controller = Controller(0.3, Target(0.1, 0.125, 0.625))
+    controller = RatioController(0.3, Target(0.1, 0.125, 0.625))
     for _ in range(100):
         controller.observe(0.9, divergence)
     assert controller.ratio == 0.3
@@ -163,7 +163,7 @@ def test_only_default_requests_steer_and_a_requests_own_ratio_wins(tiny, store, 
     caplog.set_level(logging.INFO, "qcfuse")
     options = {"audit_rate": 1, "target": Target(1e-6, 0, 1), "defaults": Defaults(ratio=0.2)}
     with served(tiny(), store, **options) as own:
-        for fields in [{"ratio": 0.2}, {"method": "epic"}] * 4 + [{}] * AUDITS_A_STEP:
+        for fields in [{"ratio": 0.2}, {"method": "epic"}] * 4 + [{}] * AUDITS_PER_STEP:
             assert own.total("default_ratio") == 0.2
             audited(at_once(own), documents=[A, B], **fields)
         assert own.total("default_ratio") == 0.3
@@ -179,9 +179,9 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
     with served(tiny(), store, **options) as own:
         own.post("/v1/precompute", documents=[A, B])
         own.service.runtime.engine.planner.enabled = True
-        experience = own.service.runtime.engine.planner.experience
-        experience.belief = lambda fused, _: CostEstimate(1e6 if fused else 1, True, True)
-        for _ in range(AUDITS_A_STEP):
+        experience = own.service.runtime.engine.planner.cost_history
+        experience.cost_estimate = lambda fused, _: CostEstimate(1e6 if fused else 1, True, True)
+        for _ in range(AUDITS_PER_STEP):
             reply, totals = audited(at_once(own), documents=[A, B], on_miss="background")
             assert (reply["qcfuse"]["stats"]["method_used"], totals) == ("full", [0] * 5)
         assert own.total("default_ratio") == 0.9
@@ -190,7 +190,7 @@ def test_a_ratio_so_high_that_the_planner_fuses_nothing_comes_down(tiny, store):
 @pytest.mark.slow
 def test_on_seeded_traffic_the_ratio_settles_at_the_tolerance_from_below_and_from_above(tiny, tmp_path):
     draw, passages = random.Random(0), [path.read_text()[:160] for path in sorted(CORPUS.iterdir())]
-    traffic = [draw.sample(passages, 3) for _ in range(AUDITS_A_STEP)]
+    traffic = [draw.sample(passages, 3) for _ in range(AUDITS_PER_STEP)]
 
     def means(rounds, **options):
         """The mean divergence of each round of the traffic."""
@@ -241,7 +241,7 @@ def test_the_log_and_the_metrics_give_the_ratio_that_was_served_and_its_floors_h
     caplog.set_level(logging.INFO, "qcfuse")
     with served(tiny(), store, **steering) as own:
         assert own.total("default_ratio") == (0.125 if fault == "a short context" else 0.3)
-        for _ in range(AUDITS_A_STEP + 1 if steering else 1):
+        for _ in range(AUDITS_PER_STEP + 1 if steering else 1):
             stats = audited(at_once(own), documents=[A, B, C])[0]["qcfuse"]["stats"]
         assert stats["ratio"] == own.total("default_ratio") == 0.3
         assert stats["recomputed_tokens"] == round(0.3 * stats["context_tokens"])

@@ -13,9 +13,9 @@ from qcfuse.prompt.look_alikes import find_forced_tokens
 from qcfuse.types import Passage
 from qcfuse_eval.data.datasets import written_examples
 from qcfuse_eval.data.generated import look_alikes
-from qcfuse_eval.data.sample import prose
+from qcfuse_eval.data.sample import sentence_runs
 
-PROSE = [" ".join(run) for run in prose(3)[::5]][:8]
+PROSE = [" ".join(run) for run in sentence_runs(3)[::5]][:8]
 KEYS = ["flour", "timber", "candle", "rope", "salt"]
 STORES = [
     f"The {key} store is kept by the night warden. The door code of the {key} store is {code}."
@@ -85,7 +85,7 @@ def test_a_few_look_alikes_are_computed_whole_and_the_other_passages_are_fused(s
 
 
 def test_every_wording_and_layout_of_the_tuning_task_is_recognised(shares):
-    filler = set(map(" ".join, prose(2)))
+    filler = set(map(" ".join, sentence_runs(2)))
     for example in (look_alikes("tuning", number, random.Random(number)) for number in range(48)):
         texts = [passage.text for passage in example.passages]
         found = zip(texts, shares(example.question, texts), strict=True)

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from helpers import QUESTION, A, B, C, assert_same_distribution
 from qcfuse import Passage, QCFuse, RequestError
-from qcfuse.prompt.user_template import write_turn
+from qcfuse.prompt.user_template import render_user_turn
 from qcfuse.query import Query
 
 PASSAGES = [Passage(A, "Tern", "a-1", {"page": 3}), Passage(B, None, "b-2"), Passage(C, "Refunds", "c-3")]
@@ -76,7 +76,7 @@ def test_passages_questions_and_the_template_stay_text(rag, stock):
     special = stock.added_tokens_decoder
     assert [token for token in prompt.tokens if token in special] == [t for t in plain.tokens if t in special]
     assert stats.context_tokens > 0.8 * len(prompt.chunks[0].tokens)
-    assert text in write_turn(TAGGED, "?", [Passage(text)])
+    assert text in render_user_turn(TAGGED, "?", [Passage(text)])
 
 
 def test_with_no_passages_it_is_plain_chat(rag):
@@ -100,7 +100,7 @@ def test_with_no_passages_it_is_plain_chat(rag):
     ],
 )
 def test_ordinary_jinja_works(template, text):
-    assert write_turn(template + "{{ question }}", "?", PASSAGES) == text + "?"
+    assert render_user_turn(template + "{{ question }}", "?", PASSAGES) == text + "?"
 
 
 LOOPS = "".join(f"{{% for {name} in question %}}" for name in "abcdefgh") + "{% endfor %}" * 8
@@ -133,12 +133,12 @@ LOOPS = "".join(f"{{% for {name} in question %}}" for name in "abcdefgh") + "{% 
 )
 def test_a_template_is_bounded_and_its_faults_are_named(template, message):
     with pytest.raises(RequestError, match=message):
-        write_turn(template + "{{ passages[0] }}{{ question }}", QUESTION, PASSAGES)
+        render_user_turn(template + "{{ passages[0] }}{{ question }}", QUESTION, PASSAGES)
 
 
 def test_a_template_must_show_the_question():
     with pytest.raises(RequestError, match="does not use `question`"):
-        write_turn("{{ passages[0] }}", QUESTION, PASSAGES)
+        render_user_turn("{{ passages[0] }}", QUESTION, PASSAGES)
 
 
 def test_the_command_reads_a_template_and_numbers_the_sources(cli, tiny, store, docs, tmp_path):

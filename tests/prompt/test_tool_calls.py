@@ -13,7 +13,7 @@ from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.detokenizer import Detokenizer
 from qcfuse.prompt.grammar import OutputFormat, Schema
 from qcfuse.prompt.messages import as_messages
-from qcfuse.prompt.tool_calls import CallReader
+from qcfuse.prompt.tool_calls import ToolCallParser
 from tiny import save_model
 
 EACH = "{% for call in m.tool_calls %}{% set f = call.function %}BODY{% endfor %}"
@@ -91,7 +91,7 @@ def way(request, tmp_path_factory):
 
 
 def read(prompts, text, cut=False):
-    detokenizer = Detokenizer(prompts.tokenizer, [], reader=CallReader(prompts.call_format, TOOLS))
+    detokenizer = Detokenizer(prompts.tokenizer, [], reader=ToolCallParser(prompts.call_format, TOOLS))
     pieces = [*map(detokenizer.push, prompts.tokenizer.encode(text).ids), detokenizer.flush(cut=cut)]
     calls = [(call.name, json.loads(call.arguments)) for piece in pieces for call in piece.calls]
     return detokenizer.text, calls
@@ -131,7 +131,7 @@ def test_a_grammar_allows_the_calls_that_were_asked_for_and_no_other(way):
     )
     assert (allows(prompts, strict, "No call."), allows(prompts, forced, "No call.")) == (True, False)
     assert not any(allows(prompts, form, written([("sink", {})])) for form in (forced, strict))
-    assert not allows(prompts, OutputFormat(bars_calls=True), written(CALLS))
+    assert not allows(prompts, OutputFormat(forbids_calls=True), written(CALLS))
     if prompts.call_format.markup.middle is not None:
         assert not allows(prompts, strict, written([("book", {"seats": "two"})]))
         assert not allows(prompts, OutputFormat(TOOLS, must_call=True, several=False), written(CALLS))
@@ -230,7 +230,7 @@ def one_at_a_time(tmp_path_factory):
 )
 def test_a_template_that_takes_one_call_a_turn_gets_the_first_wherever_it_stands(one_at_a_time, answer, text):
     detokenizer = Detokenizer(
-        one_at_a_time.tokenizer, [], reader=CallReader(one_at_a_time.call_format, TOOLS)
+        one_at_a_time.tokenizer, [], reader=ToolCallParser(one_at_a_time.call_format, TOOLS)
     )
     tokens, calls = one_at_a_time.tokenizer.encode(answer).ids, []
     while not detokenizer.stopped:

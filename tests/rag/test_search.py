@@ -9,11 +9,11 @@ import pytest
 
 from helpers import A, B, C, output_of, python
 from qcfuse import Passage, RequestError
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.query import Query
 from qcfuse.rag import catalogue
 from qcfuse.rag.catalogue import Catalogue, Document, chunk_id
-from qcfuse.rag.catalogue_check import mend
+from qcfuse.rag.catalogue_check import repair_catalogue
 from qcfuse.rag.corpus import Corpus
 from qcfuse.rag.retriever import WordIndex
 from servers import service_with_keys
@@ -87,7 +87,9 @@ def test_the_score_is_the_cosine_similarity_and_min_score_cuts_by_it(manual):
     question, embedder = f"Who is the captain? {CODES[3]}", manual.embedder()
     found = search(manual, question, top_k=10**9)
     assert len(found) == 156
-    cosines = embedder.documents([render(source) for source in found[:5]]) @ embedder.query([question])[0]
+    cosines = (
+        embedder.documents([render_passage(source) for source in found[:5]]) @ embedder.query([question])[0]
+    )
     assert [source.score for source in found[:5]] == pytest.approx(cosines.tolist(), abs=1e-4)
     least = sorted(source.score for source in found)[-3]
     assert search(manual, question, min_score=least) == [source for source in found if source.score >= least]
@@ -212,7 +214,7 @@ def test_changes_that_the_log_does_not_tell_rebuild_the_indexes(corpus, tmp_path
             data = file.read().replace(b"\0[1]", b"\0[7]").replace(b"\1[1]", b"\1[7]")
             file.seek(0)
             file.write(data)
-        assert len(corpus.catalogue.database.write(mend).fixes) == 1
+        assert len(corpus.catalogue.database.write(repair_catalogue).fixes) == 1
     assert texts(corpus, top_k=1) == [C]
     assert len(corpus._retrievers["default"]._vectors) == 1
 

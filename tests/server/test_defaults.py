@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from helpers import SMALL_MODEL
-from qcfuse_eval.bench.harness import documents, user
+from qcfuse_eval.bench.harness import documents, user_message
 from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.data.datasets import sample_examples
 from servers import eventually
@@ -19,7 +19,7 @@ def test_a_miss_is_prefilled_and_then_the_planner_fuses_it(store):
 
         def ask(order):
             body = {
-                "messages": [user(example.question)],
+                "messages": [user_message(example.question)],
                 "documents": documents(example)[::order],
                 "max_tokens": 1,
             }

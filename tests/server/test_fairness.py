@@ -34,9 +34,9 @@ def book(chunks):
 
 
 @contextmanager
-def paused(monkeypatch, passage_id, name):
+def paused(monkeypatch, target, name):
     """Each call of the method waits until this ends. Yields the list of the calls that have begun."""
-    original, calls, resumed = getattr(passage_id, name), [], threading.Event()
+    original, calls, resumed = getattr(target, name), [], threading.Event()
 
     def wait(*args, **kwargs):
         calls.append(args)
@@ -95,9 +95,9 @@ def test_background_work_waits_for_quiet_but_gets_its_share():
 def test_an_upload_gives_way_to_a_chat_and_ends_when_its_client_leaves(serve, monkeypatch, phase):
     served = serve()
     runtime = served.service.runtime
-    passage_id = runtime.corpus if phase == "vectors" else runtime
+    target = runtime.corpus if phase == "vectors" else runtime
     with ExitStack() as uploads, ThreadPoolExecutor(1) as thread:
-        with paused(monkeypatch, passage_id, phase) as steps:
+        with paused(monkeypatch, target, phase) as steps:
             for _ in range(4 if phase == "vectors" else 1):
                 uploads.enter_context(served.send("/v1/documents", book(400 if phase == "vectors" else 16)))
             eventually(lambda: steps)

@@ -20,12 +20,12 @@ from qcfuse.engines.sglang.launch import free_port
 from qcfuse.rag.catalogue import Document
 from qcfuse.server.app import run
 from qcfuse.types import Passage
-from qcfuse.utils.files import Scratch
+from qcfuse.utils.files import ScratchFolder
 from qcfuse.utils.terminal import LOG_FORMATS
 from servers import eventually, served
 
 HOLDS_A_FOLDER = (
-    "from qcfuse.utils.files import Scratch; kept = Scratch(); print(kept.path, flush=True); input()"
+    "from qcfuse.utils import files; kept = files.ScratchFolder(); print(kept.path, flush=True); input()"
 )
 
 
@@ -137,10 +137,10 @@ def test_the_next_start_clears_the_folder_of_a_killed_process_and_no_other(tmp_p
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (theirs := tmp_path / "qcfuse-notes").mkdir()
     with python(HOLDS_A_FOLDER, stdin=subprocess.PIPE) as process:
-        left, living = process.stdout.readline().strip(), Scratch()
+        left, living = process.stdout.readline().strip(), ScratchFolder()
         assert {*map(str, tmp_path.iterdir())} == {left, str(living.path), str(theirs)}
         process.kill()
-    Scratch().remove()
+    ScratchFolder().remove()
     assert {*tmp_path.iterdir()} == {living.path, theirs}
 
 

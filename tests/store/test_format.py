@@ -20,7 +20,7 @@ from qcfuse.fusion.correction import read_correction
 from qcfuse.fusion.interface import KVSpec
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import owner_of
+from qcfuse.prompt.messages import passage_id_of
 from qcfuse.request import EncodeParams
 from qcfuse.store.folder import FORMAT, StoreFolder
 from qcfuse.utils.hashing import digest
@@ -70,7 +70,7 @@ def test_its_kv_reads(expected, store):
 
 def test_it_can_be_added_to_and_removed_from(expected, rag, cli, docs, store):
     source = rag.ask("Who steers?", tenant="crew", max_tokens=1, method="full").sources[0]
-    assert any(path.name.startswith(owner_of(source, "crew")) for path in kv_files(store))
+    assert any(path.name.startswith(passage_id_of(source, "crew")) for path in kv_files(store))
     assert cli("store", "remove", source.metadata["document"], "--tenant", "crew", "--store", store)[0] == 0
     assert len(kv_files(store)) == len(expected["kv"]) - 1
     assert rag.add(docs).added == 3

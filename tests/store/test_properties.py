@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from helpers import kv_files
 from qcfuse import Passage, QCFuse
 from qcfuse.errors import DocumentError
-from qcfuse.prompt.messages import owner_of, render
+from qcfuse.prompt.messages import passage_id_of, render_passage
 from qcfuse.rag.catalogue_check import Audit, audit
 from qcfuse.rag.chunker import split
 from qcfuse.store.kv_ledger import Ledger
@@ -40,7 +40,7 @@ def test_the_chunker_loses_no_text_and_keeps_to_its_limit(text, title, count, li
     chunks = split(Passage(text, title, metadata={"page": 2}), count, limit)
     moved = title if chunks and chunks[0].title != title else ""
     assert ink("".join(chunk.text for chunk in chunks)) == ink(moved + text)
-    assert all(count(render(chunk)) <= limit and chunk.metadata == {"page": 2} for chunk in chunks)
+    assert all(count(render_passage(chunk)) <= limit and chunk.metadata == {"page": 2} for chunk in chunks)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,9 @@ def test_the_embedder_sees_the_whole_of_every_chunk(rag, text):
     assert len(chunks) > 3
     assert ink("".join(chunk.text for chunk in chunks)) == ink(text)
     for chunk in chunks:
-        assert len(model.tokenizer(render(chunk), truncation=False)["input_ids"]) <= model.max_seq_length
+        assert (
+            len(model.tokenizer(render_passage(chunk), truncation=False)["input_ids"]) <= model.max_seq_length
+        )
 
 
 @pytest.mark.parametrize("unit", ["渡轮出发", "word "])
@@ -130,7 +132,7 @@ class StoreMachine(RuleBasedStateMachine):
                 name = str(Path(source.path).relative_to(self.docs))
                 assert documents[name][source.metadata["row"] - 1] == source.text
             assert corpus.catalogue.totals(tenant).documents == len(documents)
-            passage_ids += [owner_of(Passage(row), tenant) for row in rows]
+            passage_ids += [passage_id_of(Passage(row), tenant) for row in rows]
         files = kv_files(self.store)
         assert {path.name[:32] for path in files} == set(
             passage_ids

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from helpers import output_of, python
-from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, place, sparse_attention, through
+from qcfuse_kernels import Pairing, Placement, RowLayout, Shift, cpu, force_backend, place, sparse_attention
 from qcfuse_kernels.cpu import cpu_attention, cpu_place
-from qcfuse_kernels.native import library, native_attention, native_place, serves
+from qcfuse_kernels.native import library, native_attention, native_place, native_supports
 from qcfuse_kernels.quantise import INT4, pack, unpack
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -25,14 +25,14 @@ def triton_attention(*arguments):
 
 def triton_place(stored, pool, placement, shift=None, quant_scales=None):
     pytest.importorskip("triton")
-    with through(triton=True):
+    with force_backend(triton=True):
         layers = shift and shift.layers(None), None if quant_scales is None else quant_scales[None]
         place([[half[None] for half in stored]], [pool], [placement], *layers)
 
 
 def compiled(kernel, pool_of):
     def run(*arguments):
-        if not serves(keys := pool_of(arguments)):
+        if not native_supports(keys := pool_of(arguments)):
             assert keys.dtype != torch.float32
             pytest.skip("PyTorch's operations serve this type here")
         return kernel(*arguments)
@@ -211,6 +211,15 @@ def build_with(monkeypatch):
     library.cache_clear()
 
 
+def test_with_the_kernels_turned_off_nothing_is_compiled(build_with, monkeypatch, caplog):
+    monkeypatch.setenv("QCFUSE_CPU_KERNELS", "off")
+    build_with("no-such-compiler")
+    *tensors, positions, slots = random_case(1, 64, 2, torch.float32, "cpu")
+    result = sparse_attention(*tensors, RowLayout(positions, slots), 0.1)
+    torch.testing.assert_close(result.double(), reference(*tensors, positions, slots, 0.1), atol=2e-5, rtol=0)
+    assert (library(), caplog.messages) == (None, [])
+
+
 @pytest.mark.parametrize("command", ["no-such-compiler", "g++ --no-such-flag"])
 def test_with_no_compiler_pytorch_serves_after_one_warning(build_with, caplog, command):
     build_with(command)
@@ -353,7 +362,7 @@ def test_many_pieces_and_layers_are_placed_as_each_would_be_alone(backend, store
     pools, expected = (
         [torch.full((2, 120, 3, head_size), 7.0, device=device) for _ in range(3)] for _ in "ab"
     )
-    with through(triton=attention is triton_attention):
+    with force_backend(triton=attention is triton_attention):
         place(pieces, [pool.unbind() for pool in pools], placements, shift, quant_scales)
     for layer, pool in enumerate(expected):
         stored = [torch.cat([piece[half][layer] for piece in pieces]) for half in (0, 1)]

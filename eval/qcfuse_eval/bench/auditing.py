@@ -11,7 +11,7 @@ from qcfuse import cli_options as options
 from qcfuse.config import check_number
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import AnyEngine, Report, report
+from qcfuse_eval.bench.harness import AnyEngine, Report, model_report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
 
@@ -56,7 +56,7 @@ def measure(
     rise = sides[1]["median_ms"] / sides[0]["median_ms"] - 1
     audits = int(service.metrics.total("audit_divergence_count"))
     columns = {"audited": "{:.0%}", "requests": "{:d}", "median TTFT, ms": "{:,.0f}", "worst, ms": "{:,.0f}"}
-    return report(
+    return model_report(
         service.runtime,
         f"ratio {service.ratio}",
         {"ratio": service.ratio, "sides": sides, "rise": rise, "audits": audits},

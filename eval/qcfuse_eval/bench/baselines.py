@@ -18,7 +18,7 @@ _SHORT_TRIAL_TOKENS = 256
 _CLEAR_LEAD = 1.5
 
 
-class Stock:
+class StockTransformers:
     """Unmodified Transformers at its best: SDPA, last-token logits only, and the KV kept for decoding."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
@@ -27,7 +27,7 @@ class Stock:
         self._model.to(device).eval()
 
     @classmethod
-    def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "Stock":
+    def fastest(cls, folder: Path, device: torch.device, tokens: Sequence[int]) -> "StockTransformers":
         """Load the model in the dtype that prefills `tokens` fastest. Only one copy is loaded at a time."""
 
         def trial(dtype: torch.dtype, length: int) -> float:
@@ -90,7 +90,7 @@ class LlamaCpp:
         return (perf_counter() - started) * 1000
 
 
-def products_ms(model: nn.Module, work: Callable[[], object]) -> float:
+def linear_layers_ms(model: nn.Module, work: Callable[[], object]) -> float:
     """The time that `work` spends in the linear layers of a model on a CPU."""
     stamps: list[float] = []
     with ExitStack() as hooks:

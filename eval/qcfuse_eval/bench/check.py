@@ -14,11 +14,11 @@ from torch import Tensor
 from qcfuse import Answer, Context, Selector
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
-from qcfuse_eval.bench.baselines import Stock
+from qcfuse_eval.bench.baselines import StockTransformers
 from qcfuse_eval.bench.harness import Target
-from qcfuse_eval.data.datasets import Shape, load_task
+from qcfuse_eval.data.datasets import TaskOptions, load_task
 from qcfuse_eval.machine import hardware
-from qcfuse_kernels import through
+from qcfuse_kernels import force_backend
 
 _RATIO = 0.2
 _TOLERANCES = {2: 0.1, 4: 1e-3}
@@ -40,13 +40,15 @@ def _difference(logits: Tensor, reference: Tensor) -> float:
 
 def check(runtime: Runtime, tokens: int) -> bool:
     """Print how far fusion's logits are from each reference, and return whether all are within tolerance."""
-    (example,) = load_task("multi-key", Shape(1, tokens), lambda text: len(runtime.prompts.text_tokens(text)))
+    (example,) = load_task(
+        "multi-key", TaskOptions(1, tokens), lambda text: len(runtime.prompts.text_tokens(text))
+    )
 
     def ask(method: str | Selector, ratio: float, *, kernels: bool = True) -> tuple[Answer, Tensor]:
         query = Query.of(
             example.question, passages=example.passages, method=method, ratio=ratio, max_tokens=1, scored=(0,)
         )
-        with through(triton=kernels and runtime.device.type == "cuda"):
+        with force_backend(triton=kernels and runtime.device.type == "cuda"):
             answer = (generation := runtime.generate(query)).finish()
         assert generation.scored is not None
         return answer, generation.scored[0]
@@ -54,7 +56,7 @@ def check(runtime: Runtime, tokens: int) -> bool:
     answer, fused = ask("qcfuse", _RATIO)
     _, by_pytorch = ask(_FixedSelection(answer.recomputed_positions), _RATIO, kernels=False)
     stock = (
-        Stock(runtime.spec.folder, runtime.device, runtime.dtype)
+        StockTransformers(runtime.spec.folder, runtime.device, runtime.dtype)
         .logits(answer.prompt_token_ids)
         .float()
         .cpu()

@@ -14,8 +14,8 @@ from qcfuse.example import Example
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.baselines import Stock
-from qcfuse_eval.bench.harness import Report, Target, report
+from qcfuse_eval.bench.baselines import StockTransformers
+from qcfuse_eval.bench.harness import Report, Target, model_report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import live_memory
 from qcfuse_eval.quality.scores import grade
@@ -27,7 +27,7 @@ def _answer(runtime: Runtime, example: Example, **fields: Any) -> dict[str, Any]
     stream = runtime.generate(Query.of(example.question, passages=example.passages, **fields))
     memory: list[int] = []
     while stream.advance():
-        if "kv_budget" in fields and len(memory) < min(2, len(stream.taken)):
+        if "kv_budget" in fields and len(memory) < min(2, len(stream.generated)):
             memory.append(live_memory(runtime.device))
     answer = stream.finish()
     saved = [before - after for before, after in pairwise(memory)]
@@ -45,11 +45,11 @@ def measure(
     store: options.KeptStore = None,
 ) -> Report:
     """Stock Transformers decodes the same number of tokens after the same prompt."""
-    shares = options.shares(kv_budgets, "KV budget") if kv_budgets else []
+    shares = options.parse_ratios(kv_budgets, "KV budget") if kv_budgets else []
     examples, fields = load_or_sample(data)[:limit], {"method": method, "max_tokens": max_tokens}
     runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
     with target.runtime(store) as runtime:
-        baseline = Stock(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
+        baseline = StockTransformers(runtime.spec.folder, runtime.device, runtime.dtype) if stock else None
         for example in track(examples, "Decoding", enabled=True):
             if method != "full":
                 runtime.precompute(example.passages, lambda passage: passage, method, DEFAULT_TENANT)
@@ -70,7 +70,7 @@ def measure(
     columns = {"": "{}"} | dict.fromkeys(("tokens/s", "MB saved", "same, %", "F1", "ROUGE-L"), "{:.1f}")
     rows = table(columns, [(name, *map(case.get, figures)) for name, case in cases.items()])
     result = {"method": method, "questions": len(examples), "cases": cases}
-    return report(runtime, f"{method}, {len(examples)} questions", result, rows)
+    return model_report(runtime, f"{method}, {len(examples)} questions", result, rows)
 
 
 def _summary(runs: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import Option
 
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.query import Query
 from qcfuse.types import Passage
-from qcfuse_eval.bench.harness import Json, Report, Target, report
+from qcfuse_eval.bench.harness import Json, Report, Target, model_report
 from qcfuse_eval.bench.inputs import corpus_words, random_prose, random_question
 from qcfuse_eval.tables import table
 
@@ -29,7 +29,8 @@ def _prompts(count: int) -> Iterator[str]:
         if number % _NEW_EVERY == 0:
             current.append(Passage(random_prose(words, draw, _PASSAGE_CHARACTERS)))
         question = random_question(words, draw, _QUESTION_CHARACTERS)
-        yield f"{''.join(map(render, draw.sample(current, _PASSAGES_PER_PROMPT)))}Question: {question}?"
+        passages = "".join(map(render_passage, draw.sample(current, _PASSAGES_PER_PROMPT)))
+        yield f"{passages}Question: {question}?"
 
 
 def measure(
@@ -55,6 +56,6 @@ def measure(
             }
     columns = {"": "{}", "chunk hit rate": "{:.2f}", "requests a second": "{:.2f}"}
     rows = [(side, *figures.values()) for side, figures in sides.items()]
-    return report(
+    return model_report(
         runtime, f"{requests} requests, with a new passage in every fourth", sides, table(columns, rows)
     )

@@ -15,9 +15,9 @@ from typer import Argument, Option
 
 from qcfuse import cli_options as options
 from qcfuse.cache.eviction import make_policy
-from qcfuse.cache.eviction.policy import BudgetedCache, Key, Order, Policy, Visit
+from qcfuse.cache.eviction.policy import BudgetedCache, EvictionPolicy, Key, Order, Visit
 from qcfuse.cache.eviction.saecache import LEARNED, SAECache
-from qcfuse.config import POLICIES
+from qcfuse.config import EVICTION_POLICIES
 from qcfuse.errors import DocumentError
 from qcfuse.rag.files import read_records
 from qcfuse.utils.terminal import track
@@ -29,7 +29,7 @@ from qcfuse_eval.tables import table
 T = TypeVar("T")
 Blocks = list[tuple[int, str]]
 ABLATIONS = {f"saecache-no-{part}": [part] for part in LEARNED} | {"saecache-no-learning": list(LEARNED)}
-NAMES = (*POLICIES, "belady", *ABLATIONS)
+NAMES = (*EVICTION_POLICIES, "belady", *ABLATIONS)
 _SNAPSHOTS = 40
 
 
@@ -148,7 +148,7 @@ def generate_traffic(sessions: int, seed: int) -> list[Visit]:
     return sorted(_TrafficGenerator(seed).sessions(sessions), key=lambda visit: visit.time)
 
 
-class Belady(Policy):
+class Belady(EvictionPolicy):
     """The optimal policy: it knows the future, and evicts the block whose next use is furthest."""
 
     def __init__(self, visits: Sequence[Visit]) -> None:
@@ -165,10 +165,10 @@ class Belady(Policy):
         return None, (-self._uses[key][-1],)
 
 
-class Replay:
+class SimulatedCache:
     """A simulated prefix cache of `capacity` blocks. Only a request's leading blocks can hit."""
 
-    def __init__(self, policy: Policy, capacity: int) -> None:
+    def __init__(self, policy: EvictionPolicy, capacity: int) -> None:
         self._cache = BudgetedCache[Key, bool](capacity, policy)
 
     def hits(self, visit: Visit) -> int:
@@ -182,7 +182,7 @@ class Replay:
         return hits
 
 
-def _policy(name: str, visits: Sequence[Visit]) -> Policy:
+def _policy(name: str, visits: Sequence[Visit]) -> EvictionPolicy:
     if name in ABLATIONS:
         return SAECache(without=ABLATIONS[name])
     return Belady(visits) if name == "belady" else make_policy(name, of_passages=_are_passages(visits))
@@ -205,7 +205,7 @@ def compare(visits: Sequence[Visit], policies: Sequence[str], capacities: Sequen
     learned = []
     for row, name in track(list(product(rows, policies)), "Replaying", enabled=True):
         policy = _policy(name, visits)
-        replay, hits = Replay(policy, row["capacity"]), []
+        replay, hits = SimulatedCache(policy, row["capacity"]), []
         for number, visit in enumerate(visits, 1):
             hits.append(replay.hits(visit))
             due = number % math.ceil(len(visits) / _SNAPSHOTS) == 0
@@ -232,7 +232,7 @@ def measure(
     seed: Annotated[int, Option(help="For generated traffic.")] = 0,
     plot: options.Plot = None,
 ) -> Report:
-    capacities = options.whole_numbers(capacity, "--capacity")
+    capacities = options.parse_ints(capacity, "--capacity")
     names = list(map(str.strip, policies.split(",")))
     names = [policy for name in names for policy in (ABLATIONS if name == "ablations" else [name])]
     names = [options.one_of(NAMES, name, "policy") for name in dict.fromkeys(names)]

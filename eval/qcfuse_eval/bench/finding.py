@@ -19,7 +19,7 @@ from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.types import Passage, Stats
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import Report, Target, report
+from qcfuse_eval.bench.harness import Report, Target, model_report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.quality.scores import kl
 from qcfuse_eval.tables import table
@@ -107,7 +107,7 @@ def measure(
     shapes = {shape: _summary(measured, rows[_DOCUMENTS]) for shape, measured in rows.items()}
     columns = {"prompt": "{}", "found": "{:.1%}", "mean KL": "{:.3f}", "over documents": "{:.2f}x"}
     columns |= {"paired": "{:.2f}x", "TTFT, ms": "{:,.0f}", "over allowed": "{:.2f}x", "finding": "{:.1%}"}
-    return report(
+    return model_report(
         runtime,
         f"{len(examples)} questions, {known:,} other passages known",
         {

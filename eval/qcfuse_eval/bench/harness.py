@@ -89,7 +89,7 @@ class Target:
         from qcfuse.server.service import Defaults, Service, Workers
 
         def ask(example: Example, **fields: Any) -> Json:
-            body = {"messages": [user(example.question)], "documents": documents(example), **fields}
+            body = {"messages": [user_message(example.question)], "documents": documents(example), **fields}
             return http.post("/v1/chat/completions", json=body).raise_for_status().json()["qcfuse"]["stats"]
 
         with ExitStack() as stack:
@@ -110,14 +110,14 @@ class AnyEngine(Target):
         return EngineChoice(self.engine)
 
 
-def report(runtime: Runtime, about: str, result: Json, *parts: str) -> Report:
+def model_report(runtime: Runtime, about: str, result: Json, *parts: str) -> Report:
     """Make a `Report` whose title and result name the model and the hardware."""
     model, machine = runtime.spec.name, hardware(runtime.device)
     text = "\n\n".join([f"{model} on {machine}: {about}", *parts])
     return Report({"model": model, "hardware": machine, **result}, text)
 
 
-def user(text: str) -> Json:
+def user_message(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
@@ -125,7 +125,7 @@ def documents(example: Example) -> list[Json]:
     return [{"text": passage.text, "title": passage.title} for passage in example.passages]
 
 
-def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
+def run_in_subprocess(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` in a new process, so that its peak memory is measured apart from this one's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -37,13 +37,13 @@ from qcfuse.engines.sglang.launch import launch
 from qcfuse.errors import RequestError
 from qcfuse.models.spec import ModelSpec, choose_device
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.query import Query
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Passage
 from qcfuse.utils.trace import Trace
-from qcfuse_eval.bench.baselines import Stock
-from qcfuse_eval.bench.harness import Report, Target, user
+from qcfuse_eval.bench.baselines import StockTransformers
+from qcfuse_eval.bench.harness import Report, Target, user_message
 from qcfuse_eval.bench.inputs import corpus_words, random_question, unique_passages
 from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
 from qcfuse_eval.machine import hardware
@@ -120,7 +120,7 @@ class _LaunchCounter:
             arguments[names.index("result")].numpy().fill(0)
 
 
-class Meter:
+class PhaseMeter:
     """Measures a request by phase. While installed, this process takes the Triton path on any device."""
 
     def __init__(self) -> None:
@@ -128,13 +128,13 @@ class Meter:
         self._phases: Phases = defaultdict(Counter)
 
     def install(self) -> ExitStack:
-        lap, patches = Trace.lap, ExitStack()
+        lap, patches = Trace.end_phase, ExitStack()
 
         def charged_lap(trace: Trace, phase: str, *others: Any) -> None:
             self._charge(phase)
             lap(trace, phase, *others)
 
-        patches.enter_context(patch.object(Trace, "lap", charged_lap))
+        patches.enter_context(patch.object(Trace, "end_phase", charged_lap))
         if not torch.cuda.is_initialized():
             uploader = Uploader(torch.device("cpu"))
             patches.enter_context(patch.object(KVCache, "uploader", property(lambda _: uploader)))
@@ -173,7 +173,7 @@ def watch_sglang(log: Path, counting: Path) -> None:
     """
     from qcfuse.engines.sglang import finding, scheduler
 
-    (meter := Meter()).install().pop_all()
+    (meter := PhaseMeter()).install().pop_all()
 
     def logged(function: Callable[..., Any], rest: str) -> Callable[..., Any]:
         @wraps(function)
@@ -224,7 +224,7 @@ def _embedded(setup: _Setup) -> Iterator[Ask]:
         return measured
 
     runtime: Any
-    target, meter = Target(str(setup.spec.folder), str(setup.device), "float32"), Meter()
+    target, meter = Target(str(setup.spec.folder), str(setup.device), "float32"), PhaseMeter()
     with target.runtime(setup.store, **setup.budgets) as runtime, meter.install():
         runtime.engine.planner.enabled = False  # So little arithmetic is never worth saving.
         runtime.precompute(setup.passages, lambda passage: passage, DEFAULT_METHOD, DEFAULT_TENANT)
@@ -238,7 +238,7 @@ def _sglang(setup: _Setup) -> Iterator[Ask]:
     plugin.write_text(_PLUGIN.format(log=str(log), counting=str(counting)))
 
     def ask(texts: Sequence[str], counts: bool) -> Phases:
-        ids = [setup.prompts.build([user(text)], (), {}).tokens for text in texts]
+        ids = [setup.prompts.build([user_message(text)], (), {}).tokens for text in texts]
         counting.touch() if counts else counting.unlink(missing_ok=True)
         log.write_text("")
         body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}  # They are queued together.
@@ -267,11 +267,13 @@ def _sglang(setup: _Setup) -> Iterator[Ask]:
         yield ask
 
 
-def _case(ask: Ask, stock: Stock, passages: Sequence[Passage], batch: int, repeats: int) -> dict[str, Any]:
+def _case(
+    ask: Ask, stock: StockTransformers, passages: Sequence[Passage], batch: int, repeats: int
+) -> dict[str, Any]:
     words, draw = corpus_words(), random.Random(f"{len(passages)} {batch}")
 
     def run(counting: bool = False) -> Phases:
-        contexts = ("".join(map(render, draw.sample(passages, len(passages)))) for _ in range(batch))
+        contexts = ("".join(map(render_passage, draw.sample(passages, len(passages)))) for _ in range(batch))
         questions = (random_question(words, draw, _QUESTION_CHARACTERS) for _ in range(batch))
         # Each prompt opens with a random number, so that its passages never hit the prefix cache.
         pairs = zip(contexts, questions, strict=True)
@@ -319,8 +321,8 @@ def measure(
     engine: options.Engine = "transformers",
     device: options.Device = "auto",
 ) -> Report:
-    lengths = options.whole_numbers(context_tokens, "--context-tokens")
-    batches = options.whole_numbers(batch, "--batch")
+    lengths = options.parse_ints(context_tokens, "--context-tokens")
+    batches = options.parse_ints(batch, "--batch")
     tiers = [options.one_of(_TIERS, name, "tier") for name in tier.split(",")]
     if (in_process := EngineChoice(engine).in_process) and batches != [1]:
         raise RequestError(
@@ -328,7 +330,7 @@ def measure(
         )
     torch_device, cases = choose_device(device), list[dict[str, Any]]()
     spec = ModelSpec.find(str(save_random_model(scratch.resolve() / "model", "thin")))
-    prompts, stock = PromptBuilder(spec), Stock(spec.folder, torch_device, torch.float32)
+    prompts, stock = PromptBuilder(spec), StockTransformers(spec.folder, torch_device, torch.float32)
     contexts = [unique_passages(prompts, seed, tokens) for seed, tokens in enumerate(lengths)]
     for name in tiers:
         save_random_calibration(folder := StoreFolder(scratch.resolve() / name), spec)

@@ -11,7 +11,7 @@ from typer import Option
 
 from qcfuse import QCFuse
 from qcfuse.config import check_number, parse_size
-from qcfuse_eval.bench.harness import Report, in_own_process
+from qcfuse_eval.bench.harness import Report, run_in_subprocess
 from qcfuse_eval.bench.inputs import corpus_words, random_prose
 from qcfuse_eval.bench.shapes import save_random_model
 from qcfuse_eval.machine import hardware, memory_in_use
@@ -61,7 +61,7 @@ def measure(
     with tempfile.TemporaryDirectory() as scratch:
         tiny = str(save_random_model(Path(scratch), "tiny"))
         runs = [
-            in_own_process(_index, amount, model or tiny, embedder or tiny)
+            run_in_subprocess(_index, amount, model or tiny, embedder or tiny)
             for amount in (smaller, 10 * smaller)
         ]
     growth = {name: runs[1][name] / runs[0][name] for name in ("wall_s", "cpu_s", "peak_memory_bytes")}

@@ -14,7 +14,7 @@ from qcfuse.rag.catalogue import Document, chunk_id
 from qcfuse.rag.corpus import Corpus
 from qcfuse.types import Passage, Source
 from qcfuse.utils.terminal import track
-from qcfuse_eval.data.datasets import Shape, load_task
+from qcfuse_eval.data.datasets import TaskOptions, load_task
 from qcfuse_eval.data.sample import CORPUS
 
 _PASSAGE_CHARACTERS = 1000
@@ -50,7 +50,7 @@ def examples_of_length(prompts: PromptBuilder, data: Path | None, limit: int, to
     """Questions with about `tokens` of context: those of `data` resized, or else made-up ones."""
     if data:
         return load_task(
-            str(data.resolve()), Shape(limit, tokens), lambda text: len(prompts.text_tokens(text))
+            str(data.resolve()), TaskOptions(limit, tokens), lambda text: len(prompts.text_tokens(text))
         )
     question = "What do these passages say about the harbour and its ferries?"
     return [Example(question, unique_passages(prompts, f"{tokens} {n}", tokens)) for n in range(limit)]

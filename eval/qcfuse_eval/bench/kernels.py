@@ -78,7 +78,7 @@ def measure(
     names = [options.one_of(PEERS, name.strip(), "peer") for name in peers.split(",")]
     torch_device, cases = choose_device(device), []
     dtype = dtype or _DEFAULT_DTYPE[torch_device.type]
-    lengths = options.whole_numbers(keys, "--keys") if keys else None
+    lengths = options.parse_ints(keys, "--keys") if keys else None
     machine = hardware(torch_device)
     lines = [f"{machine}, {dtype}, {heads} heads on {kv_heads} KV heads of size {head_size}", ""]
     for length in track(lengths or _DEFAULT_LENGTHS[torch_device.type], "Timing", enabled=True):

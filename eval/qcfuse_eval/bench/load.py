@@ -20,16 +20,16 @@ from qcfuse import cli_options as options
 from qcfuse.cache.entry import MemoryEntry
 from qcfuse.cache.kv_cache import KVCache
 from qcfuse.cache.loader import STAGES_AHEAD
-from qcfuse.cache.transfer import IODeadline, host_bytes
+from qcfuse.cache.transfer import IODeadline, allocate_host_buffer
 from qcfuse.config import Settings
 from qcfuse.engines.chunk_store import ChunkStore, PinnedEntries
 from qcfuse.errors import RequestError
-from qcfuse.fusion.interface import KV, KVSpec, wait_for
+from qcfuse.fusion.interface import KV, KVSpec, synchronize_stream
 from qcfuse.fusion.method_api import Selector
 from qcfuse.fusion.probe import choose_anchors
 from qcfuse.model_profile import load_profile
 from qcfuse.models.spec import ModelSpec, choose_device, choose_kv_dtype
-from qcfuse.prompt.messages import owner_of
+from qcfuse.prompt.messages import passage_id_of
 from qcfuse.prompt.tokens import Chunk, Prompt
 from qcfuse.request import EncodeParams
 from qcfuse.store.folder import StoreFolder
@@ -67,8 +67,8 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
     source.keys(min(_SINK_LAYER, layers[-1])).result()
     next_layer = 0
     while next_layer in layers:
-        next_layer = source.stage(next_layer)[0].stop
-    wait_for(store.cache.device)
+        next_layer = source.load_stage(next_layer)[0].stop
+    synchronize_stream(store.cache.device)
     store.check(io_deadline)
     return 1000 * (perf_counter() - started), pinned_entries.found[0]
 
@@ -76,7 +76,9 @@ def _request(store: ChunkStore, prompt: Prompt, critical: int) -> tuple[float, s
 def _raw_reader(paths: Sequence[Path], strides: Sequence[int], layers: int) -> Callable[[int], float]:
     """Make a timer of plain reads of the files' layers, `strides` bytes each, with a request's buffers."""
     starts = [path.stat().st_size - layers * step for path, step in zip(paths, strides, strict=True)]
-    ring = [[host_bytes(step, torch.device("cpu")) for step in strides] for _ in range(STAGES_AHEAD + 1)]
+    ring = [
+        [allocate_host_buffer(step, torch.device("cpu")) for step in strides] for _ in range(STAGES_AHEAD + 1)
+    ]
 
     def read_share(first: int, threads: int) -> None:
         files = {index: os.open(paths[index], os.O_RDONLY) for index in range(first, len(paths), threads)}
@@ -109,10 +111,10 @@ def _tiers(
     critical = max(load_profile(StoreFolder(folder), spec).critical_layers)
     passages = [Passage(str(start)) for start in range(0, tokens, _CHUNK_TOKENS)]
     chunks = [
-        Chunk(tuple(range(int(p.text), min(int(p.text) + _CHUNK_TOKENS, tokens))), owner_of(p, ""))
+        Chunk(tuple(range(int(p.text), min(int(p.text) + _CHUNK_TOKENS, tokens))), passage_id_of(p, ""))
         for p in passages
     ]
-    prompt = Prompt.around((0,), chunks, (0,))
+    prompt = Prompt.from_chunks((0,), chunks, (0,))
     # The store asks no more than this of a model, as long as nothing has to be encoded.
     model: Any = SimpleNamespace(
         kv_spec=kv_spec,

@@ -22,7 +22,7 @@ from qcfuse.monitoring.audits import compare
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import notice
-from qcfuse_eval.bench.harness import Report, Target, report
+from qcfuse_eval.bench.harness import Report, Target, model_report
 from qcfuse_eval.tables import table
 
 _UNKNOWN, _ASK, _SET, LATEST = "<unk>", "Question:", "set", "latest"
@@ -68,7 +68,7 @@ _MODES: dict[str, dict[str, Any]] = {"full": {"method": "full"}, "default": {}, 
 _TIMED_PASSAGE_WORDS = 200
 
 
-def make_up(draw: random.Random, count: int, words: int) -> tuple[list[str], dict[str, str]]:
+def generate_task(draw: random.Random, count: int, words: int) -> tuple[list[str], dict[str, str]]:
     """Generate `count` passages, and the answer to each question about them."""
     keys, answers, passages = iter(draw.sample(_KEYS, len(_KEYS))), dict[str, str](), []
     setting = draw.sample(range(count), min(2, count))
@@ -88,7 +88,7 @@ def _batch(draw: random.Random, count: int, words: int) -> tuple[torch.Tensor, i
     """Make a batch of prompts that end in every question and its answer. Also returns the question count."""
     rows, opening = [], [_UNKNOWN] * draw.randint(1, words)
     for _ in range(_BATCH_TOKENS // (count * (words + 6))):
-        passages, answers = make_up(draw, count, words)
+        passages, answers = generate_task(draw, count, words)
         asked = (f"{_ASK} {key} {answers[key]}" for key in draw.sample(list(answers), len(answers)))
         rows.append([_VOCABULARY[word] for word in " ".join([*opening, *passages, *asked]).split()])
     return torch.tensor(rows), len(answers)
@@ -137,7 +137,7 @@ def scores(runtime: Runtime, questions: int) -> dict[str, dict[str, float]]:
     """For each mode, the share of right answers to each kind of question, and the KL from full prefill."""
     draw, found = random.Random(1), defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
     for number in range(questions):
-        passages, answers = make_up(draw, PASSAGES, PASSAGE_WORDS)
+        passages, answers = generate_task(draw, PASSAGES, PASSAGE_WORDS)
         key = LATEST if number % 2 else draw.choice([other for other in answers if other != LATEST])
         wanted, logprobs = runtime.prompts.text_tokens(answers[key]), {}
         for mode, fields in _MODES.items():
@@ -153,7 +153,7 @@ def scores(runtime: Runtime, questions: int) -> dict[str, dict[str, float]]:
 
 def times(runtime: Runtime, tokens: int, repeats: int) -> dict[str, float]:
     """The median TTFT in each mode. The modes take turns, and the first round is a warm-up."""
-    passages, answers = make_up(random.Random(2), tokens // _TIMED_PASSAGE_WORDS, _TIMED_PASSAGE_WORDS)
+    passages, answers = generate_task(random.Random(2), tokens // _TIMED_PASSAGE_WORDS, _TIMED_PASSAGE_WORDS)
     found = defaultdict(list)
     for _ in range(repeats + 1):
         for mode, fields in _MODES.items():
@@ -188,6 +188,6 @@ def measure(
     columns |= {"KL": "{:.4f}", "TTFT ms": "{:.0f}", "speed-up": "{:.2f}x"}
     names = ("right", "keys", "latest", "reused", "kl", "ttft_ms", "speedup")
     rows = table(columns, [(mode, *map(row.get, names)) for mode, row in modes.items()])
-    return report(
+    return model_report(
         runtime, f"{kind}, {limit} questions, timed at {tokens:,} tokens", {"kind": kind, "ways": modes}, rows
     )

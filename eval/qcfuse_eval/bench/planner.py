@@ -10,7 +10,7 @@ from qcfuse import cli_options as options
 from qcfuse.config import DEFAULT_RATIO
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import Report, Target, report
+from qcfuse_eval.bench.harness import Report, Target, model_report
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
 
@@ -29,7 +29,7 @@ def measure(
     ratio: options.TimedRatio = DEFAULT_RATIO,
 ) -> Report:
     """The planner is not told of the cap on reads, and goes first at each new one. Slowdown 0 is no cap."""
-    caps = [0, *sorted(percent / 100 for percent in options.whole_numbers(slowdowns, "--slowdowns"))]
+    caps = [0, *sorted(percent / 100 for percent in options.parse_ints(slowdowns, "--slowdowns"))]
     examples, cases = load_or_sample(data)[:limit], []
     with target.service(ratio, tiers=False) as (service, stats_of):
 
@@ -60,4 +60,6 @@ def measure(
             cases.append(case | medians | {"over_the_better": over})
     columns = {"slowdown": "{:g}", "bytes/s": "{:,.0f}", "loaded": "{:.0%}"}
     columns |= {f"{side}, ms": "{:,.0f}" for side in _SIDES} | {"over the better": "{:.2f}x"}
-    return report(service.runtime, "median TTFT", {"cases": cases}, table(columns, map(dict.values, cases)))
+    return model_report(
+        service.runtime, "median TTFT", {"cases": cases}, table(columns, map(dict.values, cases))
+    )

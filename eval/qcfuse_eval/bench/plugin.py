@@ -17,16 +17,16 @@ from qcfuse.errors import RequestError
 from qcfuse.example import Example
 from qcfuse.models.spec import ModelSpec, choose_device
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse_eval.bench.harness import Report, Target
 from qcfuse_eval.bench.inputs import corpus_words, examples_of_length, random_prose
 from qcfuse_eval.bench.servers import (
     PLUGIN_OFF,
     PLUGIN_ON,
     SGLangArguments,
+    alternating_order,
     generate,
-    in_turns,
-    product_s,
+    matmul_seconds,
     sglang_server,
 )
 from qcfuse_eval.data.datasets import load_or_sample
@@ -44,7 +44,7 @@ _FIGURES = {
 
 
 def _prompt(example: Example, order: int) -> str:
-    return "".join(map(render, example.passages[::order])) + example.question
+    return "".join(map(render_passage, example.passages[::order])) + example.question
 
 
 def _run(
@@ -62,10 +62,10 @@ def _run(
     new = [random_prose(words, draw, _NEW_CHARACTERS) for _ in range(clients + requests)]
     with ThreadPoolExecutor(clients) as pool:
         under_load(new[:clients])
-        products_s, waves_s, replies = [product_s()], [], []
+        products_s, waves_s, replies = [matmul_seconds()], [], []
         for start in range(clients, len(new), clients):
             rate, wave = under_load(new[start : start + clients])
-            products_s.append(product_s())
+            products_s.append(matmul_seconds())
             waves_s.append(len(wave) / rate)
             replies += wave
         ask(_prompt(examples[0], 1), 1)
@@ -104,7 +104,7 @@ def measure(
         raise RequestError("It needs two questions or more, since the first only warms SGLang up.")
     runs: dict[str, list[dict[str, Any]]] = {side: [] for side in _SIDES}
     passages = [passage for example in examples for passage in example.passages]
-    for number, side in in_turns(list(_SIDES), rounds):
+    for number, side in alternating_order(list(_SIDES), rounds):
         with sglang_server(target, scratch / "store", _SIDES[side], sglang_args, passages) as http:
             runs[side].append(_run(http, examples, clients, requests, max_tokens, seed=number))
     outputs = [[output for run in side_runs for output in run.pop("outputs")] for side_runs in runs.values()]

@@ -12,11 +12,11 @@ from qcfuse.config import DEFAULT_RATIO
 from qcfuse.errors import RequestError
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.prompt.builder import DEFAULT_SYSTEM
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import AnyEngine, Report, report
+from qcfuse_eval.bench.harness import AnyEngine, Report, model_report
 from qcfuse_eval.data.generated import generate
 from qcfuse_eval.tables import table
 
@@ -32,7 +32,7 @@ def _round(runtime: Runtime, question: str, passages: list[Source], ratio: float
     new_tenant = uuid.uuid4().hex
 
     def inline(order: list[Source], asked: str) -> Stats:
-        text = f"{''.join(map(render, order))}Question: {asked}"
+        text = f"{''.join(map(render_passage, order))}Question: {asked}"
         return _ask(runtime, text, [], system=DEFAULT_SYSTEM, tenant=new_tenant)
 
     reordered = [*passages[1:], passages[0]]
@@ -50,7 +50,7 @@ def measure(
     repeats: Annotated[int, Option(min=1, help="Timed runs of each case.")] = 3,
     ratio: options.TimedRatio = DEFAULT_RATIO,
 ) -> Report:
-    if len(sizes := sorted(options.whole_numbers(lengths, "--lengths"))) < 2:
+    if len(sizes := sorted(options.parse_ints(lengths, "--lengths"))) < 2:
         raise RequestError(f"--lengths is {lengths!r}. Give two or more whole numbers, such as 512,1024.")
     spec, rows = ModelSpec.find(target.model), list[dict[str, Any]]()
     token_bytes = spec.kv_spec(choose_dtype(target.dtype, choose_device(target.device), spec)).token_bytes
@@ -75,6 +75,6 @@ def measure(
     cells = [[f"{n:,.0f}" for n in (row["prompt_tokens"], *row["ttft_ms"].values())] for row in rows]
     cells.append(["ms a token", *(f"{slope:.3f}" for slope in slopes.values())])
     result = {"ratio": ratio, "lengths": rows, "ms_per_token": slopes}
-    return report(
+    return model_report(
         runtime, "median TTFT in ms", result, table(dict.fromkeys(("tokens", *CASES), "{:s}"), cells)
     )

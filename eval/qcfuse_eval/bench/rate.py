@@ -19,16 +19,16 @@ import httpx
 import numpy as np
 from typer import Option
 
-from qcfuse.cache.costs import Compute, Costs, Sizes
+from qcfuse.cache.costs import ComputeRates, CostModel, ModelSizes
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.server.service import Defaults
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Passage
 from qcfuse.utils.terminal import notice
-from qcfuse_eval.bench.harness import Json, Report, Target, in_own_process, user
+from qcfuse_eval.bench.harness import Json, Report, Target, run_in_subprocess, user_message
 from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, generate, sglang_server
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.estimating.estimate import replay_log
@@ -49,7 +49,7 @@ _OVERLOAD = 1.5
 _FEW_ROWS, _REPEATS = 32, 3
 
 
-class Load(NamedTuple):
+class LoadResult(NamedTuple):
     """The throughput and TTFT of one run, measured or forecast."""
 
     offered: float
@@ -59,11 +59,13 @@ class Load(NamedTuple):
     p90_s: float
 
 
-def _summarise_run(offered: float, duration_s: float, ttft_s: Seconds) -> Load:
-    return Load(offered, len(ttft_s) / duration_s, *np.percentile(ttft_s, (50, 90)).tolist())
+def _summarise_run(offered: float, duration_s: float, ttft_s: Seconds) -> LoadResult:
+    return LoadResult(offered, len(ttft_s) / duration_s, *np.percentile(ttft_s, (50, 90)).tolist())
 
 
-def highest_rate(run: Callable[[float], Load], offered: float, bound_s: float) -> tuple[float, list[Load]]:
+def highest_rate(
+    run: Callable[[float], LoadResult], offered: float, bound_s: float
+) -> tuple[float, list[LoadResult]]:
     """Find the highest rate at which 90% of first tokens come within the bound. Also returns the runs.
 
     It steps from `offered` until two runs straddle the bound, and interpolates. The rate counts completed
@@ -79,7 +81,7 @@ def highest_rate(run: Callable[[float], Load], offered: float, bound_s: float) -
     return float(np.interp(bound_s, (low.p90_s, high.p90_s), (low.completed, high.completed))), loads
 
 
-def _measured(http: httpx.Client, model: Path, log: Path, offered: float) -> Load:
+def _measured(http: httpx.Client, model: Path, log: Path, offered: float) -> LoadResult:
     """Run SGLang's load generator on the requests in `log`, at the `offered` rate."""
     (output := log.with_name("result.jsonl")).unlink(missing_ok=True)
     given = {
@@ -105,14 +107,14 @@ def _measured(http: httpx.Client, model: Path, log: Path, offered: float) -> Loa
     return load
 
 
-def _forecast(queue: Queue, offered: float) -> Load:
+def _forecast(queue: Queue, offered: float) -> LoadResult:
     """Forecast a run, with the same arrival times as SGLang's load generator draws."""
     gaps = np.random.RandomState(_SEED).exponential(1 / offered, len(queue.seconds))
     ttft_s = queue.ttft_s(arrivals := gaps.cumsum() - gaps)
     return _summarise_run(offered, max(gaps.sum(), (arrivals + ttft_s).max()), ttft_s)
 
 
-def _measure_sglang_compute(http: httpx.Client, sizes: Sizes, typical: range) -> Compute:
+def _measure_sglang_compute(http: httpx.Client, sizes: ModelSizes, typical: range) -> ComputeRates:
     """Time a short and a `typical` prefill on SGLang, whose CPU kernels differ from QCFuse's."""
     draw = partial(random.Random(0).choices, range(99))
 
@@ -121,7 +123,7 @@ def _measure_sglang_compute(http: httpx.Client, sizes: Sizes, typical: range) ->
         replies = [generate(http, 1, input_ids=prefix + draw(k=len(positions))) for _ in range(_REPEATS)]
         return positions, median(reply["ms"] for reply in replies) / 1000
 
-    return Compute.between(sizes, sizes.kv_spec.layers, timed(range(_FEW_ROWS)), timed(typical))
+    return ComputeRates.between(sizes, sizes.kv_spec.layers, timed(range(_FEW_ROWS)), timed(typical))
 
 
 def _requests(
@@ -134,11 +136,14 @@ def _requests(
         text = "\n".join(chat[0]["content"] for chat in chats)
         return chats, [passage for passage in pulse.passages() if passage.text in text]
     examples = load_or_sample(data)[:limit]
-    chats = [[user("".join(map(render, example.passages)) + example.question)] for example in examples]
+    chats = [
+        [user_message("".join(map(render_passage, example.passages)) + example.question)]
+        for example in examples
+    ]
     return chats, [passage for example in examples for passage in example.passages]
 
 
-def _replayed(log: Path, store: Path, spec: ModelSpec, sizes: Sizes, pool_tokens: int) -> Replay:
+def _replayed(log: Path, store: Path, spec: ModelSpec, sizes: ModelSizes, pool_tokens: int) -> Replay:
     folder = StoreFolder(store)
     folder.settings = folder.settings.overridden(prefix_budget=pool_tokens * sizes.kv_spec.token_bytes)
     replay = Replay(folder, spec, sizes.kv_spec, sizes.kv_dtype)
@@ -146,7 +151,7 @@ def _replayed(log: Path, store: Path, spec: ModelSpec, sizes: Sizes, pool_tokens
     return replay
 
 
-def _run_side(run: Callable[[float], Load], queue: Queue, bound_s: float) -> Json:
+def _run_side(run: Callable[[float], LoadResult], queue: Queue, bound_s: float) -> Json:
     """Find one side's highest rate. Runs start near the forecast's, so that two are usually enough."""
     expected, tried = highest_rate(partial(_forecast, queue), 1 / queue.seconds.mean(), bound_s)
     highest, loads = highest_rate(run, min(load.offered for load in tried[-2:]), bound_s)
@@ -200,13 +205,13 @@ def measure(
 ) -> Report:
     """All passages are indexed beforehand, and each run starts with an empty radix cache."""
     spec, device, scratch = ModelSpec.find(target.model), choose_device(target.device), scratch.resolve()
-    sizes = Sizes.of(spec, dtype := choose_dtype(target.dtype, device, spec), dtype)
+    sizes = ModelSizes.of(spec, dtype := choose_dtype(target.dtype, device, spec), dtype)
     chats, passages = _requests(data, limit, PromptBuilder(spec))
     if len(chats) < 2:
         raise RequestError("It needs two requests or more.")
     bodies = (json.dumps({"messages": chat, "max_tokens": 1}) for chat in chats)
     (log := scratch / "requests.jsonl").write_text("\n".join(bodies))
-    qcfuse_costs = Costs(sizes, in_own_process(measure_random_layers, spec, sizes, device))
+    qcfuse_costs = CostModel(sizes, run_in_subprocess(measure_random_layers, spec, sizes, device))
     store = scratch / "store"
     # On a CPU, SGLang would hold a first token back until it had prefilled the next batch too.
     variables = {"SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": "1"} if device.type == "cpu" else {}
@@ -215,7 +220,7 @@ def measure(
         replay = _replayed(log, store, spec, sizes, info["max_total_num_tokens"])
         start, tokens = (round(fmean(served.alone[i] for served in replay.served)) for i in (0, 1))
         typical = range(start, max(tokens, start + 2 * _FEW_ROWS))
-        sglang_costs = Costs(sizes, _measure_sglang_compute(http, sizes, typical))
+        sglang_costs = CostModel(sizes, _measure_sglang_compute(http, sizes, typical))
         batch_rows = max(info["chunked_prefill_size"] or 0, 0) or info["max_prefill_tokens"]
         prefix_only, fused = (
             Queue.of(works, sglang_costs, qcfuse_costs, math.inf, batch_rows)

@@ -14,7 +14,7 @@ from qcfuse.config import DEFAULT_TENANT
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
 from qcfuse.rag.corpus import Corpus
-from qcfuse_eval.bench.harness import Report, user
+from qcfuse_eval.bench.harness import Report, user_message
 from qcfuse_eval.bench.inputs import corpus_words, fill_corpus
 from qcfuse_eval.machine import hardware, live_memory
 
@@ -33,7 +33,7 @@ def measure(
     fill_corpus(corpus := Corpus(catalogue, embedder=embedder, device="cpu"), chunks, _DOCUMENTS)
 
     def search(turns: int = 1, **fields: Any) -> float:
-        messages = [user(" ".join(draw.choices(words, k=_WORDS_PER_QUESTION))) for _ in range(turns)]
+        messages = [user_message(" ".join(draw.choices(words, k=_WORDS_PER_QUESTION))) for _ in range(turns)]
         started = perf_counter()
         corpus.search(Query.of(messages, **fields))
         return 1000 * (perf_counter() - started)

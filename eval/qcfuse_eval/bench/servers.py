@@ -78,7 +78,7 @@ def generate(http: httpx.Client, max_tokens: int, **prompt: Any) -> dict[str, An
     return {**reply.json(), "ms": 1000 * (time.perf_counter() - started)}
 
 
-def product_s() -> float:
+def matmul_seconds() -> float:
     """Time one matrix product. A shared machine's speed drifts by more than the plugin costs."""
     matrix, started = torch.ones(1024, 1024), time.perf_counter()
     for _ in range(_TIMED_MATMULS):
@@ -86,6 +86,6 @@ def product_s() -> float:
     return (time.perf_counter() - started) / _TIMED_MATMULS
 
 
-def in_turns(sides: Sequence[str], rounds: int) -> Iterator[tuple[int, str]]:
+def alternating_order(sides: Sequence[str], rounds: int) -> Iterator[tuple[int, str]]:
     """Yield (round, side) in the order A, B, B, A and so on, since only one SGLang runs at a time."""
     return ((number, side) for number in range(rounds) for side in sides[:: -1 if number % 2 else 1])

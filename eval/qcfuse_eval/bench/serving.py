@@ -21,7 +21,7 @@ from qcfuse.config import DEFAULT_METHOD, DEFAULT_RATIO
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.example import Example
 from qcfuse.utils.terminal import track
-from qcfuse_eval.bench.harness import AnyEngine, Json, Report, documents, scratch_folder, user
+from qcfuse_eval.bench.harness import AnyEngine, Json, Report, documents, scratch_folder, user_message
 from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.tables import table
@@ -58,7 +58,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadGenerator:
     """Sends and times concurrent requests. It makes the service forget the passages that it has sent."""
 
     http: httpx.Client
@@ -88,14 +88,14 @@ class Load:
                 for name, method in list(methods.items())[:: -1 if turn % 2 else 1]:
                     # The prefix cache holds the system prompt, and no earlier order of the passages.
                     salt = uuid.uuid4().hex
-                    self._ask([user("Ready?")], [{"text": salt}], "full", salt, max_tokens=1)
+                    self._ask([user_message("Ready?")], [{"text": salt}], "full", salt, max_tokens=1)
                     orders = [draw.sample(documents(e), len(e.passages)) for e in wave]
                     for order in orders:
                         cached = draw.sample(order, round(rate * len(order)))
                         self._post("precompute", cached, method=self.method, cache_salt=salt)
                     started = perf_counter()
                     asked = [
-                        pool.submit(self._ask, [user(example.question)], order, method, salt)
+                        pool.submit(self._ask, [user_message(example.question)], order, method, salt)
                         for example, order in zip(wave, orders, strict=True)
                     ]
                     sides[rate][name].timings += [future.result() for future in asked]
@@ -112,7 +112,7 @@ class Load:
         for turn in track(range(turns), "Chatting", enabled=True):
             example = examples[turn % len(examples)]
             self._post("precompute", documents(example), method=self.method, cache_salt=salts[self.method])
-            history.append(user(example.question))
+            history.append(user_message(example.question))
             fused, unfused = (self._ask(history, documents(example), m, salt) for m, salt in salts.items())
             history.append({"role": "assistant", "content": unfused.text})
             self._post("forget", documents(example))
@@ -199,7 +199,9 @@ def measure(
             )
         try:
             with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
-                result = Load(http, method, ratio, max_tokens, clients).measure(examples, limit, rates, turns)
+                result = LoadGenerator(http, method, ratio, max_tokens, clients).measure(
+                    examples, limit, rates, turns
+                )
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise EngineError(f"The service at {url} does not answer: {error}") from error
     return Report(result, _describe(result))

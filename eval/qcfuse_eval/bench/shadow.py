@@ -15,9 +15,9 @@ from typer import Option
 from qcfuse import cli_options as options
 from qcfuse.models.spec import choose_device
 from qcfuse.monitoring import metrics
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse_eval.bench.harness import Report, Target
-from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, in_turns, sglang_server
+from qcfuse_eval.bench.servers import PLUGIN_OFF, PLUGIN_ON, SGLangArguments, alternating_order, sglang_server
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 
@@ -57,7 +57,9 @@ def measure(
 ) -> Report:
     """Each start has an empty store, so its callers also bear the learning and encoding of the passages."""
     examples, draw = load_or_sample(data), random.Random(0)
-    passages = list(dict.fromkeys(render(p) for example in examples for p in example.passages))[:_PASSAGES]
+    passages = list(dict.fromkeys(render_passage(p) for example in examples for p in example.passages))[
+        :_PASSAGES
+    ]
     prompts = [
         "".join(draw.sample(passages, min(len(passages), _PASSAGES_PER_PROMPT)))
         + draw.choice(examples).question
@@ -66,7 +68,7 @@ def measure(
     sides = {"plain": PLUGIN_OFF, "shadow": PLUGIN_ON | {"QCFUSE_SHADOW": str(share)}}
     replies: dict[str, list[tuple[float, list[int]]]] = {side: [] for side in sides}
     arguments, shadowed = ["--enable-metrics", *(sglang_args or ())], 0
-    for number, side in in_turns(list(sides), rounds):
+    for number, side in alternating_order(list(sides), rounds):
         with sglang_server(target, scratch / f"{side}-{number}", sides[side], arguments) as http:
             replies[side] += _ask_all(http, prompts, max_tokens, pause)
             shadowed += metrics.summarise(http.get("/metrics").text)["shadowed"]

@@ -13,14 +13,14 @@ from qcfuse.errors import RequestError
 from qcfuse.fusion.correction import (
     Correction,
     Ranker,
-    describe,
-    file_name,
-    fitted_for,
-    layers_to_read,
+    correction_file_name,
+    correction_identity,
+    ranker_layers,
     serialise,
+    token_features,
 )
 from qcfuse.fusion.interface import KV
-from qcfuse.model_profile import Fitted, ModelProfile, save_profile
+from qcfuse.model_profile import FittedCorrection, ModelProfile, save_profile
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.store.folder import StoreFolder
@@ -105,8 +105,8 @@ def save_random_model(folder: Path, shape: str, layers: int | None = None) -> Pa
 def save_random_calibration(folder: StoreFolder, spec: ModelSpec) -> None:
     """Save a random shift and ranker, which cost a request as much time as fitted ones do."""
     kv_spec, draw = spec.kv_spec(torch.float32), torch.Generator().manual_seed(0)
-    layers = layers_to_read(critical := round(_CRITICAL_SHARE * kv_spec.layers), kv_spec.layers)
-    features = describe(*[torch.arange(8)] * 3).shape[1]
+    layers = ranker_layers(critical := round(_CRITICAL_SHARE * kv_spec.layers), kv_spec.layers)
+    features = token_features(*[torch.arange(8)] * 3).shape[1]
     columns = 2 * len(layers) * spec.config.num_attention_heads + 3 + features + 1  # See `evidence`.
 
     def noise(*shape: int) -> torch.Tensor:
@@ -114,9 +114,12 @@ def save_random_calibration(folder: StoreFolder, spec: ModelSpec) -> None:
 
     shifts = KV(*noise(2, kv_spec.layers, features, kv_spec.kv_heads, kv_spec.head_size))
     ranker = Ranker(torch.tensor(layers), noise(columns, _RANKER_UNITS), *map(noise, [_RANKER_UNITS] * 2))
-    identity = fitted_for(spec.fingerprint(), PromptBuilder(spec).primer(None))
+    identity = correction_identity(spec.fingerprint(), PromptBuilder(spec).primer(None))
     folder.save(folder.settings.overridden(model=spec.name))
     folder.write(
-        folder.path / file_name("random"), serialise(Correction(shifts, noise(features), ranker), identity)
+        folder.path / correction_file_name("random"),
+        serialise(Correction(shifts, noise(features), ranker), identity),
     )
-    save_profile(folder, spec, ModelProfile((critical,), correction=Fitted("random", _CALIBRATED_RATIO)), {})
+    save_profile(
+        folder, spec, ModelProfile((critical,), correction=FittedCorrection("random", _CALIBRATED_RATIO)), {}
+    )

@@ -22,7 +22,7 @@ from qcfuse_eval.bench.baselines import LlamaCpp
 from qcfuse_eval.bench.harness import AnyEngine, Report
 from qcfuse_eval.bench.inputs import examples_of_length
 from qcfuse_eval.bench.shapes import save_random_calibration, save_random_model
-from qcfuse_eval.bench.ttft_timer import Setup, Timer, measure_peaks
+from qcfuse_eval.bench.ttft_timer import Timer, TimerSetup, measure_peaks
 from qcfuse_eval.data.datasets import load_or_sample
 from qcfuse_eval.machine import hardware
 from qcfuse_eval.plots import plot_ttft
@@ -170,8 +170,8 @@ def measure(
     store: options.KeptStore = None,
 ) -> Report:
     """The target's dtype applies to fusion. Stock Transformers uses whichever is fastest for it."""
-    ratios = [None] if ratio is None else options.shares(ratio, "ratio")
-    lengths = options.whole_numbers(context_tokens, "--context-tokens") if context_tokens else []
+    ratios = [None] if ratio is None else options.parse_ratios(ratio, "ratio")
+    lengths = options.parse_ints(context_tokens, "--context-tokens") if context_tokens else []
     rate = read_rate if read_rate in (None, _BALANCED) else max(1, parse_size(str(read_rate), "--read-rate"))
     options.one_of(_TIERS, tier, "tier")
     if store and (shape or calibrated or tier != "disk"):
@@ -194,7 +194,9 @@ def measure(
     if calibrated:
         save_random_calibration(StoreFolder(store), ModelSpec.find(target.model))
     with target.runtime(store, None, tier != "disk", kv_dtype=kv_dtype, **budgets) as runtime:
-        setup = Setup(method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers)
+        setup = TimerSetup(
+            method, ratios, repeats, cold, tier, rate, "background" if planner else "inline", peers
+        )
         timer = Timer(runtime, setup, llama_cpp=LlamaCpp(gguf, runtime.spec.context_window) if gguf else None)
         sweep = [examples_of_length(runtime.prompts, data, limit, tokens) for tokens in lengths] or [examples]
         cases = [case for questions in sweep for case in timer.cases(questions)]

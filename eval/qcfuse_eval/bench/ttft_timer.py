@@ -22,16 +22,16 @@ from qcfuse.query import Query
 from qcfuse.runtime import Runtime
 from qcfuse.utils.terminal import track
 from qcfuse.utils.trace import Interval, Trace
-from qcfuse_eval.bench.baselines import LlamaCpp, Stock, products_ms
-from qcfuse_eval.bench.harness import in_own_process
+from qcfuse_eval.bench.baselines import LlamaCpp, StockTransformers, linear_layers_ms
+from qcfuse_eval.bench.harness import run_in_subprocess
 from qcfuse_eval.machine import drop_pages, memory_in_use, reset_peak_memory
 
-Turn = dict[str, Any]
+Measurement = dict[str, Any]
 """The figures of one timed request."""
 
 
 @dataclass(frozen=True)
-class Setup:
+class TimerSetup:
     """What to time, and under which conditions."""
 
     method: str
@@ -52,12 +52,12 @@ class Timer:
     """Times fusion against an unfused prefill: that of stock Transformers, or SGLang's on that engine."""
 
     runtime: Runtime
-    setup: Setup
+    setup: TimerSetup
     spans: list[Interval] = field(default_factory=list)
     """The trace of the last fused request."""
     encoded_tokens: int = 0
     encoding_s: float = 0.0
-    stock: Stock | None = None
+    stock: StockTransformers | None = None
     llama_cpp: LlamaCpp | None = None
     _warm: bool = False
 
@@ -74,7 +74,7 @@ class Timer:
             for ratio, turns in zip(self.setup.ratios, zip(*questions, strict=True), strict=True)
         ]
 
-    def _question(self, example: Example) -> list[Turn]:
+    def _question(self, example: Example) -> list[Measurement]:
         setup = self.setup
         self._prepare(example)
         rounds = []
@@ -87,7 +87,9 @@ class Timer:
         if setup.peers and self.runtime.device.type == "cpu":
             module = cast(EmbeddedEngine, self.runtime.engine).model.module
             for turn, ratio in zip(middle, setup.ratios, strict=True):
-                turn["products_ms"] = products_ms(module, partial(self._ask, example, setup.method, ratio))
+                turn["products_ms"] = linear_layers_ms(
+                    module, partial(self._ask, example, setup.method, ratio)
+                )
         return [{k: v for k, v in turn.items() if k != "prompt"} | baselines for turn in middle]
 
     def _prepare(self, example: Example) -> None:
@@ -108,7 +110,7 @@ class Timer:
         if not self._warm or setup.tier != "disk" or on_gpu:
             prompt = self._ask(example, setup.method, setup.ratios[0])["prompt"]
         if not self._warm and self._readers:
-            self.stock = Stock.fastest(runtime.spec.folder, runtime.device, prompt)
+            self.stock = StockTransformers.fastest(runtime.spec.folder, runtime.device, prompt)
         if not self._warm or on_gpu:  # On a GPU, cuDNN makes a plan for each new length.
             self._baselines_ms(example, prompt)
         self._warm = True
@@ -125,7 +127,7 @@ class Timer:
         salt = uuid.uuid4().hex  # A new salt misses the prefix cache.
         return self._ask(example, "full", 1, salt)["fused_ms"]
 
-    def _time_fused(self, example: Example, ratio: float | None) -> Turn:
+    def _time_fused(self, example: Example, ratio: float | None) -> Measurement:
         rate, readers, alone = self.setup.read_rate, self._readers, {}
         if readers and rate:
             readers.cap = None
@@ -139,7 +141,7 @@ class Timer:
             drop_pages(self.runtime.folder.kv, example.passages, DEFAULT_TENANT)
         return self._ask(example, self.setup.method, ratio) | alone
 
-    def _ask(self, example: Example, method: str, ratio: float | None, salt: str = "") -> Turn:
+    def _ask(self, example: Example, method: str, ratio: float | None, salt: str = "") -> Measurement:
         before = self._readers.bytes_read if self._readers else 0
         options: dict[str, Any] = {"method": method, "ratio": ratio, "max_tokens": 1, "salt": salt}
         options["on_miss"] = self.setup.on_miss
@@ -166,7 +168,7 @@ class Timer:
         }
 
 
-def _case(ratio: float, questions: Sequence[Turn]) -> dict[str, Any]:
+def _case(ratio: float, questions: Sequence[Measurement]) -> dict[str, Any]:
     """Take medians over the questions. A phase's floor is its rows times the unfused time for one row."""
     figures = [name for name, value in questions[0].items() if isinstance(value, int | float)]
     case = {"ratio": ratio, **{name: median(q[name] for q in questions) for name in figures}}
@@ -204,7 +206,7 @@ def _fused_peak(
 
 
 def _stock_peak(folder: Path, device: torch.device, dtype: torch.dtype, prompt: Sequence[int]) -> int:
-    stock = Stock(folder, device, dtype)
+    stock = StockTransformers(folder, device, dtype)
     reset_peak_memory(device)  # Loading may hold the weights twice.
     stock.ttft_ms(prompt)
     return memory_in_use(device, peak=True)
@@ -220,5 +222,5 @@ def measure_peaks(
     ratio: float | None,
 ) -> dict[str, int]:
     """Measure each side's peak memory in a new process. `store` has the example's KV and names the model."""
-    fused, prompt = in_own_process(_fused_peak, store, device, example, method, ratio)
-    return {"fused": fused, "stock": in_own_process(_stock_peak, folder, device, dtype, prompt)}
+    fused, prompt = run_in_subprocess(_fused_peak, store, device, example, method, ratio)
+    return {"fused": fused, "stock": run_in_subprocess(_stock_peak, folder, device, dtype, prompt)}

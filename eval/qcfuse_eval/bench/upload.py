@@ -16,7 +16,7 @@ from typer import Option
 from qcfuse.config import check_number, parse_size
 from qcfuse.errors import EngineError
 from qcfuse.server.schemas import MAX_PASSAGES
-from qcfuse_eval.bench.harness import AnyEngine, Report, user
+from qcfuse_eval.bench.harness import AnyEngine, Report, user_message
 from qcfuse_eval.bench.inputs import corpus_words, random_prose
 from qcfuse_eval.bench.servers import local_service
 from qcfuse_eval.tables import table
@@ -45,7 +45,7 @@ def measure(
 
         def chat() -> float:
             time.sleep(draw.uniform(0, _LONGEST_PAUSE_S))
-            body = {"messages": [user(random_prose(words, draw, 60))], "max_tokens": 1}
+            body = {"messages": [user_message(random_prose(words, draw, 60))], "max_tokens": 1}
             return (
                 1000 * http.post("/v1/chat/completions", json=body).raise_for_status().elapsed.total_seconds()
             )

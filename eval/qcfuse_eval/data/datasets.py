@@ -14,19 +14,19 @@ from typing import Any
 
 from qcfuse.errors import DocumentError
 from qcfuse.example import Example
-from qcfuse.prompt.messages import as_sources, render
+from qcfuse.prompt.messages import as_sources, render_passage
 from qcfuse.rag.chunker import split
-from qcfuse.rag.files import read_bytes, read_records, warner
+from qcfuse.rag.files import read_bytes, read_records, warning_logger
 from qcfuse.rag.readers import reader_for
 from qcfuse.rag.readers.table import read_rows
 from qcfuse.types import Passage, Source
 from qcfuse_eval.data import generated
 from qcfuse_eval.data.formats import (
     DISTRACTORS,
-    as_chats,
-    by_query,
-    by_question,
-    flatten,
+    convert_mtrag,
+    flatten_qmsum,
+    flatten_squad,
+    flatten_tatqa,
     from_record,
     from_row,
     with_distractors,
@@ -48,9 +48,9 @@ _GENERATED_EXAMPLES = 100
 # Padding draws on this many records whatever the limit, so that a longer run can resume a shorter one.
 _POOL_EXAMPLES = 200
 
-Counter = Callable[[str], int]
+TokenCounter = Callable[[str], int]
 
-DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
+FIXED_LENGTH_TASKS: dict[str, Callable[[int, random.Random], Example]] = {
     "look-alikes": partial(look_alikes, "report"),
     "edits": partial(edits, "report"),
     "look-alikes-tuning": partial(look_alikes, "tuning"),
@@ -64,7 +64,9 @@ DRAWN: dict[str, Callable[[int, random.Random], Example]] = {
 
 def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool) -> list[Example]:
     examples = []
-    for place, record in flatten(origin, by_question(origin, by_query(origin, as_chats(origin, records)))):
+    for place, record in flatten_squad(
+        origin, flatten_tatqa(origin, flatten_qmsum(origin, convert_mtrag(origin, records)))
+    ):
         try:
             examples.append(from_record(record))
             if answered and not examples[-1].answers:
@@ -81,7 +83,7 @@ def _examples(origin: object, records: Iterable[tuple[str, Any]], answered: bool
 
 def _table(path: Path) -> list[tuple[str, Any]]:
     try:
-        rows = read_rows(read_bytes(path), warner(path))
+        rows = read_rows(read_bytes(path), warning_logger(path))
         start = next((index for index, (_, row) in enumerate(rows) if "question" in map(str.lower, row)), 0)
         if len(rows) <= start + 1:
             raise DocumentError("it has no rows")
@@ -151,7 +153,7 @@ def load_or_sample(data: Path | None, *, answered: bool = False) -> list[Example
     return load_examples(data, answered=answered) if data else sample_examples()
 
 
-WRITTEN: dict[str, Callable[[], list[Example]]] = {
+BUILT_IN_TASKS: dict[str, Callable[[], list[Example]]] = {
     "sample": sample_examples,
     **{name: partial(written_examples, name) for name in ("tools", "german", "chinese")},
 }
@@ -159,7 +161,7 @@ WRITTEN: dict[str, Callable[[], list[Example]]] = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class TaskOptions:
     """How many questions to load, and what sizes to bring their contexts and chunks to."""
 
     limit: int | None = None
@@ -169,57 +171,59 @@ class Shape:
     distractors: int = DISTRACTORS
 
 
-def _fit(example: Example, pool: Sequence[Source], shape: Shape, count: Counter) -> list[Source]:
+def _fit(example: Example, pool: Sequence[Source], shape: TaskOptions, count: TokenCounter) -> list[Source]:
     """Trim an example's passages to the context length, or pad them at seeded places from `pool`.
 
     The supporting passages stay, even if they alone are too long.
     """
     draw, original = random.Random(f"{shape.seed} {example.question}"), example.passages
     kept = set(example.supporting or [0])
-    room = (shape.context_tokens or 0) - sum(count(render(original[index])) for index in kept)
+    room = (shape.context_tokens or 0) - sum(count(render_passage(original[index])) for index in kept)
     for index in sorted(set(range(len(original))) - kept):
-        if (room := room - count(render(original[index]))) < 0:
+        if (room := room - count(render_passage(original[index]))) < 0:
             return [original[index] for index in sorted(kept)]
         kept.add(index)
     passages = list(original)
     for passage in draw.sample(pool, len(pool)):
         if passage not in passages:
-            if (room := room - count(render(passage))) < 0:
+            if (room := room - count(render_passage(passage))) < 0:
                 break
             passages.insert(draw.randrange(len(passages) + 1), passage)
     return passages
 
 
-def _resized(name: str, examples: list[Example], shape: Shape, count: Counter) -> list[Example]:
+def _resized(name: str, examples: list[Example], shape: TaskOptions, count: TokenCounter) -> list[Example]:
     pool = [passage for example in examples[:_POOL_EXAMPLES] for passage in example.passages]
     examples = examples[: shape.limit]
     fitted = [replace(example, passages=_fit(example, pool, shape, count)) for example in examples]
     if cut := sum(len(new.passages) < len(old.passages) for new, old in zip(fitted, examples, strict=True)):
         log.warning("%s: %d questions lost distractors to the context length.", name, cut)
-    if over := sum(sum(count(render(p)) for p in e.passages) > (shape.context_tokens or 0) for e in fitted):
+    if over := sum(
+        sum(count(render_passage(p)) for p in e.passages) > (shape.context_tokens or 0) for e in fitted
+    ):
         log.warning("%s: the passages that %d questions need are longer than the context length.", name, over)
-    if sum(count(render(passage)) for passage in pool) < (shape.context_tokens or 0):
+    if sum(count(render_passage(passage)) for passage in pool) < (shape.context_tokens or 0):
         log.warning("%s has too few passages to fill the context length.", name)
     return fitted
 
 
-def _rechunked(example: Example, tokens: int, count: Counter) -> Example:
-    whole = Passage("".join(map(render, example.passages)))
+def _rechunked(example: Example, tokens: int, count: TokenCounter) -> Example:
+    whole = Passage("".join(map(render_passage, example.passages)))
     return replace(example, passages=as_sources(split(whole, count, tokens)))
 
 
-def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
+def load_task(name: str, shape: TaskOptions, count: TokenCounter) -> list[Example]:
     """Load the questions of `name`: a file, a data set on the Hub, or a built-in or generated task."""
     is_file = Path(name).is_file()
     if name in generated.TASKS and not is_file:
         tokens = shape.context_tokens or generated.DEFAULT_CONTEXT_TOKENS
         examples = generated.generate(name, shape.limit or _GENERATED_EXAMPLES, tokens, count, shape.seed)
-    elif name in DRAWN and not is_file:
+    elif name in FIXED_LENGTH_TASKS and not is_file:
         numbers = range(shape.limit or _GENERATED_EXAMPLES)
-        examples = [DRAWN[name](n, random.Random(f"{name} {shape.seed} {n}")) for n in numbers]
+        examples = [FIXED_LENGTH_TASKS[name](n, random.Random(f"{name} {shape.seed} {n}")) for n in numbers]
     else:
-        if name in WRITTEN and not is_file:
-            examples = WRITTEN[name]()
+        if name in BUILT_IN_TASKS and not is_file:
+            examples = BUILT_IN_TASKS[name]()
         elif (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
             limit = shape.limit and max(shape.limit, _POOL_EXAMPLES)
             examples = hub_examples(name, limit, shape.distractors, shape.seed)
@@ -230,7 +234,7 @@ def load_task(name: str, shape: Shape, count: Counter) -> list[Example]:
         else:
             raise DocumentError(
                 f"There is no file or data set {name!r}. Give a file, {HUB_PREFIX}PATH[:CONFIG[:SPLIT]], "
-                f"or one of {', '.join([*HUB, *generated.TASKS, *DRAWN, *WRITTEN])}."
+                f"or one of {', '.join([*HUB, *generated.TASKS, *FIXED_LENGTH_TASKS, *BUILT_IN_TASKS])}."
             )
         examples = _resized(name, examples, shape, count) if shape.context_tokens else examples[: shape.limit]
     if (shape.context_tokens or shape.chunk_tokens) and any(e.tools or e.known for e in examples):

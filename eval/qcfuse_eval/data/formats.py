@@ -230,7 +230,7 @@ def _unanswerable(record: Any) -> bool:
     return record.get("is_impossible") is True or (isinstance(answers, Mapping) and answers.get("text") == [])
 
 
-def flatten(origin: object, records: Records) -> list[tuple[str, Any]]:
+def flatten_squad(origin: object, records: Records) -> list[tuple[str, Any]]:
     """Convert SQuAD's articles to a record for each question, leaving out the unanswerable ones."""
     flat: list[tuple[str, Any]] = []
     for place, record in records:
@@ -283,7 +283,7 @@ def _tatqa_questions(record: Mapping[str, Any]) -> Iterator[dict[str, Any] | Non
         yield {"question": qa["question"], "answer": answer, "passages": passages} if is_span else None
 
 
-def by_question(origin: object, records: Records) -> Records:
+def flatten_tatqa(origin: object, records: Records) -> Records:
     """Convert TAT-QA's tables to a record for each question, shuffled so that a few cover many tables."""
     others, flat = [], []
     for place, record in records:
@@ -303,7 +303,7 @@ def by_question(origin: object, records: Records) -> Records:
     return [*others, *random.Random(0).sample(kept, len(kept))]
 
 
-def as_chats(origin: object, records: Records) -> Records:
+def convert_mtrag(origin: object, records: Records) -> Records:
     """Convert MTRAG's records, each a turn of a chat with its history and passages, to OpenAI's messages."""
     kept, left_out = [], 0
     for place, record in records:
@@ -341,7 +341,7 @@ def _meeting_passages(record: Mapping[str, Any]) -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def by_query(origin: object, records: Records) -> Records:
+def flatten_qmsum(origin: object, records: Records) -> Records:
     """Convert QMSum's meetings to a record for each query, shuffled so that a few cover many meetings."""
     others, flat = [], []
     for place, record in records:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from qcfuse.example import Example
 from qcfuse.types import Source
-from qcfuse_eval.data.sample import prose
+from qcfuse_eval.data.sample import sentence_runs
 
 DEFAULT_CONTEXT_TOKENS = 1024
 
@@ -81,7 +81,7 @@ def generate(
     task: str, count: int, tokens: int, count_tokens: Callable[[str], int], seed: int
 ) -> list[Example]:
     """Generate `count` examples with about `tokens` of context. Each fact goes in a different passage."""
-    filler, examples = prose(_SENTENCES_PER_PASSAGE), []
+    filler, examples = sentence_runs(_SENTENCES_PER_PASSAGE), []
     for number in range(count):
         draw = random.Random(f"{task} {seed} {number}")
         facts, question, needles = TASKS[task](draw)
@@ -156,7 +156,7 @@ def look_alikes(group: str, number: int, draw: random.Random) -> Example:
     form, layout = _Form(**forms[which]), _LAYOUTS[(rounds + which) % len(_LAYOUTS)]
     count = _PASSAGES // 2 if layout == "among prose" else _PASSAGES
     keys, values = _values(form.keys, count, draw), _values(form.value, count, draw)
-    filler, passages = draw.sample(prose(_SENTENCES), _PASSAGES), []
+    filler, passages = draw.sample(sentence_runs(_SENTENCES), _PASSAGES), []
     for key, value, sentences in zip(keys, values, filler, strict=False):
         text = form.text(key, value, draw, whole=layout != "within prose")
         passages.append(f" {text} ".join(sentences) if layout == "within prose" else text)
@@ -200,7 +200,7 @@ def edits(group: str, number: int, draw: random.Random) -> Example:
     form = _Form(**forms[which])
     key, old = _value(form.keys, draw), _value(form.value, draw)
     new, seed = _changed(form.value, old, draw), draw.random()
-    closing, *others = map(" ".join, draw.sample(prose(_SENTENCES), 3))
+    closing, *others = map(" ".join, draw.sample(sentence_runs(_SENTENCES), 3))
     known, shown = (f"{form.text(key, value, random.Random(seed))} {closing}" for value in (old, new))
     place = draw.randint(0, len(others))
     example = _example(form, key, new, rounds % 2 == 0, [*others[:place], shown, *others[place:]])
@@ -212,7 +212,7 @@ def tables(number: int, draw: random.Random) -> Example:
     items, columns = _values("goods", 6, draw), _values("city", 3, draw)
     cells = _values("number", len(items) * len(columns), draw)
     rows = [["crates sold", *columns], *([item, *cells[i :: len(items)]] for i, item in enumerate(items))]
-    passages = list(map(" ".join, draw.sample(prose(2 * _SENTENCES), 3)))
+    passages = list(map(" ".join, draw.sample(sentence_runs(2 * _SENTENCES), 3)))
     passages.insert(number % 4, "\n".join(f"| {' | '.join(row)} |" for row in rows))
     row, column = draw.choice(rows[1:]), draw.randint(1, len(columns))
     question = f"How many crates of {row[0]} were sold in {rows[0][column]}?"

@@ -13,7 +13,7 @@ QUESTIONS = Path(_demo.origin).with_name("questions.json")
 
 
 @cache
-def prose(count: int) -> list[list[str]]:
+def sentence_runs(count: int) -> list[list[str]]:
     """Split the sample corpus into runs of `count` sentences."""
     text = " ".join(re.sub(r"(?m)^#.*", "", path.read_text("utf-8")) for path in sorted(CORPUS.glob("*.md")))
     sentences = re.split(r"(?<=[a-z]{2}\.) ", " ".join(text.split()))

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
-from qcfuse.cache.costs import Sizes
+from qcfuse.cache.costs import ModelSizes
 from qcfuse.errors import DocumentError, QCFuseError
 from qcfuse.models.spec import ModelSpec, choose_device, choose_dtype, choose_kv_dtype, gpu_dtype
 from qcfuse.utils.terminal import notice
 from qcfuse_eval.estimating import forecast
-from qcfuse_eval.estimating.finding import Encoded, Event, Expired, Traffic, events_of
+from qcfuse_eval.estimating.finding import EncodeEvent, Event, ExpireEvent, Traffic, events_of
 from qcfuse_eval.estimating.log import BadLines
 from qcfuse_eval.estimating.replay import Replay
-from qcfuse_eval.planning import card_named
+from qcfuse_eval.planning import gpu_spec_named
 from qcfuse_eval.tables import table
 from qcfuse_kernels.quantise import dtype_name
 
@@ -82,9 +82,9 @@ def replay_log(replay: Replay, traffic: Traffic) -> tuple[list[tuple[float, ...]
         > _LONG_LOG_BYTES
     )
     for event in _from_another_process(traffic) if is_long else events_of(traffic):
-        if isinstance(event, Encoded):
+        if isinstance(event, EncodeEvent):
             replay.encode(event)
-        elif isinstance(event, Expired):
+        elif isinstance(event, ExpireEvent):
             replay.expire(event)
         elif isinstance(event, BadLines):
             bad = event
@@ -156,7 +156,7 @@ def estimate(
 ) -> dict[str, Any]:
     """Estimate the gain with the store's settings, calibration and passages. It writes nothing."""
     spec = ModelSpec.find((settings := traffic.folder.settings).model)
-    card = None if gpu is None else card_named(gpu)
+    card = None if gpu is None else gpu_spec_named(gpu)
     dtype = (
         gpu_dtype(settings.dtype, spec) if card else choose_dtype(settings.dtype, choose_device(device), spec)
     )
@@ -166,7 +166,7 @@ def estimate(
     budgets = [
         {
             "disk_budget": disk.budget,
-            "disk_bytes": disk.most_bytes,
+            "disk_bytes": disk.peak_disk_bytes,
             "computed_tokens": (computed := disk.counts["computed_tokens"]),
             "encoded_tokens": disk.counts["encoded_tokens"],
             "probe_tokens": disk.counts["probe_tokens"],
@@ -195,7 +195,7 @@ def estimate(
     if card:
         arrivals = [seconds for seconds, *_ in totals]
         times = forecast.forecast(
-            replay.served, arrivals, Sizes.of(spec, dtype, kv_dtype), card, ttft_bound_s
+            replay.served, arrivals, ModelSizes.of(spec, dtype, kv_dtype), card, ttft_bound_s
         )
         result["forecast"] = {"gpu": str(gpu).lower(), **times}
     min_gain = min(result["gain"], result["forecast"]["time_gain"]) if card else result["gain"]

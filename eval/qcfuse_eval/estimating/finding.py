@@ -18,7 +18,7 @@ from qcfuse.finding.finder import Finder, scope_of
 from qcfuse.fusion.registry import resolve_method
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import count_characters, render
+from qcfuse.prompt.messages import count_characters, render_passage
 from qcfuse.prompt.tokens import Chunk, ContextWindow, Prompt
 from qcfuse.query import Query
 from qcfuse.rag.catalogue import Catalogue
@@ -94,7 +94,7 @@ class _MemoryIndex(PassageIndex):
             return work(self._rows)
 
 
-class Imagined(PassageRemover):
+class SimulatedRemover(PassageRemover):
     """A `PassageRemover` that takes the store's settings, but runs on the log's clock and touches no file."""
 
     def __init__(self, folder: StoreFolder, forget_kv: ForgetKV) -> None:
@@ -121,7 +121,7 @@ class Traffic:
     """Whether RAGPulse's passages are known beforehand."""
 
 
-class Asked(NamedTuple):
+class RequestEvent(NamedTuple):
     """The event of a request, with the passages that were found in its prompt."""
 
     seconds: float
@@ -131,7 +131,7 @@ class Asked(NamedTuple):
     ratio: float | None
 
 
-class Encoded(NamedTuple):
+class EncodeEvent(NamedTuple):
     """The event of passages becoming due for encoding. `beforehand` means indexed before the log starts."""
 
     chunks: list[Chunk]
@@ -140,13 +140,13 @@ class Encoded(NamedTuple):
     beforehand: bool = False
 
 
-class Expired(NamedTuple):
+class ExpireEvent(NamedTuple):
     """The event of passages expiring, which removes their KV."""
 
     passage_ids: set[str]
 
 
-Event = Asked | Encoded | Expired | BadLines
+Event = RequestEvent | EncodeEvent | ExpireEvent | BadLines
 
 
 def _stored_chunks(folder: StoreFolder, prompts: PromptBuilder) -> Iterator[Chunk]:
@@ -165,7 +165,12 @@ def _stored_chunks(folder: StoreFolder, prompts: PromptBuilder) -> Iterator[Chun
 def _prompt(query: Query, prompts: PromptBuilder, window: ContextWindow, finder: Finder) -> Prompt:
     if query.template or (query.context == "retrieve" and query.passages is None):
         raise RequestError("An estimate cannot retrieve passages, or follow a template.")
-    given = [query.messages, query.raw, query.chat_template_kwargs, *map(render, query.passages or ())]
+    given = [
+        query.messages,
+        query.raw,
+        query.chat_template_kwargs,
+        *map(render_passage, query.passages or ()),
+    ]
     window.check_characters(count_characters(given), "The request")
     if query.raw is None:
         chunks = prompts.chunks(query.passages, DEFAULT_TENANT) if query.passages else []
@@ -173,7 +178,7 @@ def _prompt(query: Query, prompts: PromptBuilder, window: ContextWindow, finder:
         prompt = prompts.build(query.messages, chunks, query.chat_template_kwargs)
     else:
         prompt = prompts.build_raw(query.raw)
-    window.room_after(len(prompt.tokens), "The prompt", "")
+    window.room_for_answer(len(prompt.tokens), "The prompt", "")
     return prompt
 
 
@@ -184,18 +189,18 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
     window, due = ContextWindow(spec.context_window, "context window"), list[Event]()
 
     def forget(passage_ids: Sequence[str]) -> int:
-        due.append(Expired(set(passage_ids)))
+        due.append(ExpireEvent(set(passage_ids)))
         return 0
 
     def encode(query: Query, chunks: list[Chunk]) -> None:
-        due.append(Encoded(chunks, str(query.method), query.salt))
+        due.append(EncodeEvent(chunks, str(query.method), query.salt))
 
     pulse = RagPulse(log, prompts) if log.is_dir() else None
     known = list(_stored_chunks(folder, prompts))
     known += prompts.chunks(pulse.passages(), DEFAULT_TENANT) if pulse and traffic.indexed else []
-    with closing(finder := Finder(folder, prompts, store := Imagined(folder, forget))):
+    with closing(finder := Finder(folder, prompts, store := SimulatedRemover(folder, forget))):
         finder.add(known, DEFAULT_TENANT, "")
-        yield Encoded(
+        yield EncodeEvent(
             finder.with_template_primer(known, DEFAULT_TENANT, ""), defaults.method, beforehand=True
         )
         clock, swept = Clock(log), 0.0
@@ -219,8 +224,8 @@ def events_of(traffic: Traffic) -> Iterator[Event]:
             if query.context == "find" and resolve_method(query.method):
                 prompt = finder.find(prompt, DEFAULT_TENANT, query.salt, partial(encode, query), wait=False)
                 finder.finish(DEFAULT_TENANT)
-            yield from (event for event in due if isinstance(event, Expired))
-            yield Asked(clock.seconds, prompt, str(query.method), query.salt, query.ratio)
-            yield from (event for event in due if isinstance(event, Encoded))
+            yield from (event for event in due if isinstance(event, ExpireEvent))
+            yield RequestEvent(clock.seconds, prompt, str(query.method), query.salt, query.ratio)
+            yield from (event for event in due if isinstance(event, EncodeEvent))
             due.clear()
     yield bad

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qcfuse.cache.costs import HOST_FLOOR, Costs, Sizes, Work
-from qcfuse_eval.planning import DISK_BYTES_PER_S, Card
+from qcfuse.cache.costs import GPU_HOST_OVERHEAD, CostModel, ModelSizes, PrefillSize
+from qcfuse_eval.planning import DISK_BYTES_PER_S, GPUSpec
 from qcfuse_eval.tables import table
 
 _MIN_SIMULATED_REQUESTS = 20_000
@@ -20,12 +20,12 @@ _SIDES = {"prefix": "a prefix cache alone", "fused": "fusion"}
 Seconds = NDArray[np.float64]
 
 
-class Served(NamedTuple):
+class RequestWork(NamedTuple):
     """One request's work, without fusion and with it."""
 
-    alone: Work
+    alone: PrefillSize
     """With a prefix cache alone."""
-    fused: Work
+    fused: PrefillSize
 
 
 class Queue(NamedTuple):
@@ -40,11 +40,16 @@ class Queue(NamedTuple):
 
     @classmethod
     def of(
-        cls, works: Sequence[Work], ordinary: Costs, fusing: Costs, read_bytes_per_s: float, batch_rows: int
+        cls,
+        works: Sequence[PrefillSize],
+        ordinary: CostModel,
+        fusing: CostModel,
+        read_bytes_per_s: float,
+        batch_rows: int,
     ) -> "Queue":
         """Cost each request as the planner would: fused only where that is quicker than a full prefill."""
 
-        def prefill(work: Work) -> tuple[float, float]:
+        def prefill(work: PrefillSize) -> tuple[float, float]:
             options = [(ordinary.full(work), work.end - work.start + 0.0)]
             if work.loaded:
                 read_s = work.loaded * fusing.sizes.stored_token_bytes / read_bytes_per_s
@@ -71,7 +76,7 @@ class Queue(NamedTuple):
             ends += [now] * finished
         return np.array(ends) - arrivals
 
-    def most_rate(self, host_s: Seconds, bound_s: float) -> float:
+    def max_rate(self, host_s: Seconds, bound_s: float) -> float:
         """The most requests a second, arriving at random, at which 99% have a TTFT within the bound."""
         count = max(_MIN_SIMULATED_REQUESTS, len(self.seconds))
         queue = Queue(np.resize(self.seconds, count), np.resize(self.rows, count), self.batch_rows)
@@ -85,11 +90,11 @@ class Queue(NamedTuple):
 
 
 def forecast(
-    served: Sequence[Served], arrivals: Sequence[float], sizes: Sizes, card: Card, bound_s: float
+    served: Sequence[RequestWork], arrivals: Sequence[float], sizes: ModelSizes, card: GPUSpec, bound_s: float
 ) -> dict[str, Any]:
     """Forecast TTFT and the highest rate on one GPU, with a prefix cache alone and with fusion."""
     result: dict[str, Any] = {"ttft_bound_ms": 1000 * bound_s}
-    costs, total_s = Costs(sizes, card.compute(sizes), HOST_FLOOR), {}
+    costs, total_s = CostModel(sizes, card.compute(sizes), GPU_HOST_OVERHEAD), {}
     for side, works in zip(_SIDES, zip(*served, strict=True), strict=True):
         queue = Queue.of(works, costs, costs, DISK_BYTES_PER_S, card.batch_rows)
         host_s = np.array([work.end * costs.host.token_s for work in works])
@@ -98,7 +103,7 @@ def forecast(
         result[side] = {
             "median_ttft_ms": float(np.median(ttft_ms)),
             "p99_ttft_ms": float(np.percentile(ttft_ms, 99)),
-            "most_requests_per_s": queue.most_rate(host_s, bound_s),
+            "most_requests_per_s": queue.max_rate(host_s, bound_s),
         }
     return result | {"time_gain": total_s["prefix"] / total_s["fused"]}
 

@@ -77,7 +77,7 @@ class Clock:
         return self.seconds
 
 
-class LeftOut(Exception):
+class SkippedLine(Exception):
     """Raised for a line that holds no whole request to a language model. The message is the cause."""
 
 
@@ -108,7 +108,7 @@ def _literal(node: ast.expr) -> Any:
     return ... if isinstance(node, ast.BinOp) else None
 
 
-class Requests:
+class RequestExtractor:
     """Extracts request bodies from a log's records, once each, however many lines mention a request."""
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Requests:
         """The requests in a record. A completion with several prompts counts as one for each prompt."""
         route = record.get("url") or record.get("call_type")
         if isinstance(route, str) and not _GENERATION_ROUTE.search(route):
-            raise LeftOut(_NO_GENERATION)
+            raise SkippedLine(_NO_GENERATION)
         if str(record.get("event")) in _EVENTS.values() and isinstance(record.get("obj"), dict):
             body = self._from_sglang(record["event"], record["obj"])
         else:
@@ -127,7 +127,7 @@ class Requests:
         if not isinstance(body, dict):
             return [] if body is None and "event" in record else [body]
         if not route and _is_for_embeddings(body):
-            raise LeftOut(_NO_GENERATION)
+            raise SkippedLine(_NO_GENERATION)
         if isinstance(prompts := body.get("prompt"), list) and prompts and not isinstance(prompts[0], int):
             return [body | {"prompt": prompt} for prompt in prompts]
         return [body]
@@ -147,31 +147,31 @@ class Requests:
                 self._converting -= 1
                 return None
             if "is_cross_encoder_request" in logged:
-                raise LeftOut(_NO_GENERATION)
+                raise SkippedLine(_NO_GENERATION)
             prompt = logged.get("text") or logged.get("input_ids") or ...
             body = {"prompt": prompt, "cache_salt": logged.get("cache_salt")}
         if _is_truncated(
             [body.get(name) for name in ("messages", "prompt", "input", "instructions", "tools")]
         ):
-            raise LeftOut(_TRUNCATED)
+            raise SkippedLine(_TRUNCATED)
         return body
 
     def _from_litellm(self, record: Json) -> Any:
         """Read LiteLLM's standard logging payload, or a row of its spend logs."""
         if str(record.get("cache_hit")).lower() == "true":
-            raise LeftOut("the gateway answered it from its own cache")
+            raise SkippedLine("the gateway answered it from its own cache")
         if record.get("status") == "failure":
-            raise LeftOut("it failed, and a retry has a line of its own")
+            raise SkippedLine("it failed, and a retry has a line of its own")
         if name := record.get("id") or record.get("request_id"):
             if (name := f"{name} {record.get('startTime')}") in self._logged:
-                raise LeftOut("it repeats an earlier line")
+                raise SkippedLine("it repeats an earlier line")
             self._logged.add(name)
         if sent := record.get("proxy_server_request"):
             return sent
         given, kind = record.get("messages"), str(record["call_type"])
         options = record.get("model_parameters")
         if not given or given == [{"role": "user", "content": "redacted-by-litellm"}]:
-            raise LeftOut("the gateway did not log its prompt")
+            raise SkippedLine("the gateway did not log its prompt")
         field = "input" if kind.endswith("responses") else "prompt" if isinstance(given, str) else "messages"
         return {**(options if isinstance(options, dict) else {}), field: given}
 
@@ -196,7 +196,7 @@ def _is_truncated(value: Any) -> bool:
     return value is ... or (isinstance(value, dict) and any(map(_is_truncated, value.values())))
 
 
-class Logged(NamedTuple):
+class LoggedRequest(NamedTuple):
     """One request of a log."""
 
     line: int
@@ -274,15 +274,17 @@ def _query(body: Any, defaults: Defaults, prompts: PromptBuilder) -> Query:
     return chat_query(chat, defaults, DEFAULT_TENANT, prompts)[0]
 
 
-def read_log(path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLines) -> Iterator[Logged]:
+def read_log(
+    path: Path, defaults: Defaults, prompts: PromptBuilder, bad: BadLines
+) -> Iterator[LoggedRequest]:
     """Yield a log's requests as the service would read them, and note unusable lines in `bad`."""
-    requests = Requests()
+    requests = RequestExtractor()
     for number, record in lines_of(path, bad):
         try:
             bodies, when = requests.bodies(record), record.get("timestamp", record.get("startTime"))
             time = None if when is None else _seconds(when)
-            yield from [Logged(number, time, _query(body, defaults, prompts)) for body in bodies]
-        except LeftOut as cause:
+            yield from [LoggedRequest(number, time, _query(body, defaults, prompts)) for body in bodies]
+        except SkippedLine as cause:
             bad.add(number, str(cause))
         except RecursionError:
             bad.add(number, "it is nested too deeply")

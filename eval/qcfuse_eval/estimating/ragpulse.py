@@ -17,7 +17,7 @@ from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.query import Query
 from qcfuse.server.service import Defaults
 from qcfuse.types import Passage
-from qcfuse_eval.estimating.log import BadLines, Clock, Logged, lines_of
+from qcfuse_eval.estimating.log import BadLines, Clock, LoggedRequest, lines_of
 
 _TRACE = "0_trace.jsonl"
 _TABLES = {
@@ -88,7 +88,7 @@ class RagPulse:
     def passages(self) -> list[Passage]:
         return [Passage(self._text("passages_ids", part)) for part in self._lengths["passages_ids"]]
 
-    def requests(self, defaults: Defaults, bad: BadLines) -> Iterator[Logged]:
+    def requests(self, defaults: Defaults, bad: BadLines) -> Iterator[LoggedRequest]:
         asked: dict[str | int, list[int]] = {}
         for number, record in lines_of(self._folder / _TRACE, bad):
             try:
@@ -100,7 +100,7 @@ class RagPulse:
             if request.session_id:
                 asked.setdefault(request.session_id, []).extend(request.hash_ids.get("user_input", ()))
             query = Query(messages=messages, context="find", method=defaults.method, ratio=defaults.ratio)
-            yield Logged(number, request.timestamp, query)
+            yield LoggedRequest(number, request.timestamp, query)
 
     def _messages(self, parts: dict[str, list[int]], asked: Sequence[int]) -> list[dict[str, str]]:
         """Build a request's messages. Its session's earlier questions, `asked`, make it one conversation."""

@@ -14,7 +14,7 @@ from qcfuse.utils.trace import Trace
 from qcfuse_eval.quality.evaluate import run_all
 from qcfuse_eval.quality.summary import Line, summarise
 from qcfuse_eval.quality.trials import NO_THINKING, TENANT, TrialRunner
-from qcfuse_eval.quality.variants import Wording, variants
+from qcfuse_eval.quality.variants import QuestionFormatter, variants
 
 _ANSWER_TOKENS = 12
 
@@ -45,8 +45,11 @@ class TrialEvaluator:
         return lines
 
     @cached_property
-    def _wordings(self) -> dict[bool, Wording]:
-        return {short: Wording(self.runtime.prompts, self.system, short=short) for short in (False, True)}
+    def _wordings(self) -> dict[bool, QuestionFormatter]:
+        return {
+            short: QuestionFormatter(self.runtime.prompts, self.system, short=short)
+            for short in (False, True)
+        }
 
     def _query(self, example: Example, short: bool) -> Query:
         return Query.of(

@@ -21,20 +21,20 @@ from qcfuse.fusion.registry import resolve_method, settings_of
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.models.spec import ModelSpec
 from qcfuse.prompt.builder import PromptBuilder
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
 from qcfuse.types import Passage
 from qcfuse.utils.hashing import digest
 from qcfuse.utils.terminal import track
-from qcfuse_eval.data.datasets import Shape, load_task
+from qcfuse_eval.data.datasets import TaskOptions, load_task
 from qcfuse_eval.quality.journal import Row, open_journal
-from qcfuse_eval.quality.report import write_up
+from qcfuse_eval.quality.report import write_results
 from qcfuse_eval.quality.summary import Line, Tolerance
 from qcfuse_eval.quality.trials import Conditions, TrialRunner
 from qcfuse_eval.quality.variants import CONTROLS, Variant, variants
 
-NAME = "fusionrag-neighbours"
+NEIGHBOURS_METHOD = "fusionrag-neighbours"
 _NEIGHBOURS, _MAX_TOKENS = 3, 1024
 
 
@@ -58,14 +58,14 @@ class FusionRag(QueryAttention):
 
 def with_neighbours(passages: Sequence[Passage], prompts: PromptBuilder, file: Path) -> FusionRag:
     """Make the method for a pool of passages, and save their neighbours in `file`, with the nearest last."""
-    by_text = {render(passage): prompts.chunk(passage, "").tokens for passage in passages}
+    by_text = {render_passage(passage): prompts.chunk(passage, "").tokens for passage in passages}
     texts, tokens = list(by_text), list(by_text.values())
     vectors, primers = Embedder(DEFAULT_EMBEDDER, "cpu").documents(texts), {}
     for number, passage_tokens in enumerate(tokens):
         nearest = [i for i in np.argsort(vectors @ vectors[number]).tolist() if i != number][-_NEIGHBOURS:]
         primers[digest(passage_tokens)] = list(chain.from_iterable(tokens[i] for i in nearest))[-_MAX_TOKENS:]
     file.write_text(json.dumps(primers))
-    settings: dict[str, Any] = {**settings_of(resolve_method("fusionrag")), "name": NAME}
+    settings: dict[str, Any] = {**settings_of(resolve_method("fusionrag")), "name": NEIGHBOURS_METHOD}
     return FusionRag(**settings, primers=file)
 
 
@@ -80,10 +80,10 @@ class Setup(NamedTuple):
     kv_dtype: str | None = None
 
 
-def evaluation(
+def run_evaluation(
     setup: Setup,
     data: Sequence[str],
-    shape: Shape,
+    shape: TaskOptions,
     methods: Sequence[tuple[str, float | None]],
     conditions: Conditions,
     tolerance: Tolerance,
@@ -91,7 +91,7 @@ def evaluation(
 ) -> dict[str, list[Line]]:
     """Run what the journal in `out` lacks, write the report there, and return its summary."""
     methods = [(m, r) for name, r in methods for m in (registry.methods() if name == "all" else [name])]
-    for name in dict(methods).keys() - {*CONTROLS, NAME}:
+    for name in dict(methods).keys() - {*CONTROLS, NEIGHBOURS_METHOD}:
         registry.resolve_method(name)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
@@ -100,7 +100,7 @@ def evaluation(
         prompts = PromptBuilder(ModelSpec.find(settings.model))
         tasks = {name: load_task(name, shape, lambda text: len(prompts.text_tokens(text))) for name in data}
         examples, fitted = [example for task in tasks.values() for example in task], []
-        if NAME in dict(methods):
+        if NEIGHBOURS_METHOD in dict(methods):
             passages = [passage for example in examples for passage in example.passages]
             fitted.append(with_neighbours(passages, prompts, out / "journal" / "neighbours.json"))
 
@@ -112,7 +112,7 @@ def evaluation(
         with runner.pool(examples):
             rows = run_all(runner, tasks, compared)
         described = {**runner.settings, "profile": asdict(runtime.profile), "data": data, **asdict(shape)}
-        return write_up(out, rows, compared, described, tolerance)
+        return write_results(out, rows, compared, described, tolerance)
 
 
 def run_all(

@@ -12,7 +12,7 @@ from qcfuse.fusion.registry import resolve_method
 from qcfuse.generation import Generation
 from qcfuse.runtime import Runtime
 from qcfuse.store.folder import StoreFolder
-from qcfuse_eval.data.datasets import Shape, load_task
+from qcfuse_eval.data.datasets import TaskOptions, load_task
 from qcfuse_eval.quality.journal import open_journal
 from qcfuse_eval.quality.report import read_results
 from qcfuse_eval.quality.trials import TENANT, Conditions, TrialRunner
@@ -86,7 +86,7 @@ def explain(
             **{name: settings[name] for name in ("model", "dtype", "kv_dtype")}
         )
         runtime = stack.enter_context(closing(Runtime.open(folder, chosen, device=device, tiers=False)))
-        shape = Shape(**{field.name: settings[field.name] for field in fields(Shape)})
+        shape = TaskOptions(**{field.name: settings[field.name] for field in fields(TaskOptions)})
         tasks = {
             name: load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
             for name in settings["data"]

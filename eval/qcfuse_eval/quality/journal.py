@@ -17,10 +17,10 @@ import qcfuse.fusion
 import qcfuse.prompt
 import qcfuse_kernels
 from qcfuse.errors import RequestError
-from qcfuse.fusion.correction import SHIPPED, file_name
+from qcfuse.fusion.correction import SHIPPED_FOLDER, correction_file_name
 from qcfuse.fusion.method_api import Selector
-from qcfuse.fusion.registry import files_of, settings_of
-from qcfuse.model_profile import Fitted
+from qcfuse.fusion.registry import file_hashes, settings_of
+from qcfuse.model_profile import FittedCorrection
 from qcfuse.utils.hashing import digest
 
 Row = dict[str, Any]
@@ -35,14 +35,16 @@ def method_digest(selector: Selector | None) -> str:
         files.update(Path(package.__path__[0]).glob("*.py"))
     code = sorted(digest(file.read_bytes()) for file in files)
     settings = sorted(item for item in settings_of(selector).items() if item[0] != "name")
-    return digest(type(selector).__qualname__, repr(settings), *files_of(selector), *code)
+    return digest(type(selector).__qualname__, repr(settings), *file_hashes(selector), *code)
 
 
-def correction_digest(fitted: Fitted | None) -> str:
+def correction_digest(fitted: FittedCorrection | None) -> str:
     """Hash a correction. A store's is named by its content, but a shipped one keeps its name if refitted."""
     if fitted is None:
         return ""
-    return digest(fitted.name, *(path.read_bytes() for path in SHIPPED.glob(file_name(fitted.name))))
+    return digest(
+        fitted.name, *(path.read_bytes() for path in SHIPPED_FOLDER.glob(correction_file_name(fitted.name)))
+    )
 
 
 class Journal:

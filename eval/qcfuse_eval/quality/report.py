@@ -46,7 +46,7 @@ is not, and won the other way round. "Old value" counts answers with what a pass
 Brackets hold 95% paired bootstrap intervals. Fewer than {MIN_QUESTIONS} questions get none."""
 
 
-def bounded(interval: Interval | None, style: str, scale: float = 1) -> str:
+def format_interval(interval: Interval | None, style: str, scale: float = 1) -> str:
     """Format a value with its interval, as in "1.2 [1.0, 1.4]"."""
     if interval is None:
         return ""
@@ -57,7 +57,7 @@ def bounded(interval: Interval | None, style: str, scale: float = 1) -> str:
 def _score(line: Line, name: str) -> str:
     if line[name] is None:
         return ""
-    change = "" if line["method"] == "full" else f" ({bounded(line[f'{name}_change'], '+.1f', 100)})"
+    change = "" if line["method"] == "full" else f" ({format_interval(line[f'{name}_change'], '+.1f', 100)})"
     return f"{100 * line[name]:.1f}{change}"
 
 
@@ -71,15 +71,15 @@ def _label(line: Line) -> Cells:
 
 def fidelity(line: Line) -> Cells:
     return _label(line) | {
-        "KL": "0" if line["method"] == "full" else bounded(line["kl"], ".3f"),
+        "KL": "0" if line["method"] == "full" else format_interval(line["kl"], ".3f"),
         "median KL": f"{line['median_kl']:.3f}",
-        "first's KL ÷ this": bounded(line["first_kl_share"], ".2f"),
-        "the same, geometric": bounded(line["first_typical_kl_share"], ".2f"),
+        "first's KL ÷ this": format_interval(line["first_kl_share"], ".2f"),
+        "the same, geometric": format_interval(line["first_typical_kl_share"], ".2f"),
         "same": f"{line['same']:.0%}",
         "recomputed": f"{line['recomputed_tokens']:,.0f}",
         "rows": f"{line['rows']:,.0f} ({line['cost']:.0%})",
-        "TTFT, ms": bounded(line["ttft_interval"], ",.0f"),
-        "speed-up": "1" if line["method"] == "full" else bounded(line["speedup_interval"], ".2f"),
+        "TTFT, ms": format_interval(line["ttft_interval"], ",.0f"),
+        "speed-up": "1" if line["method"] == "full" else format_interval(line["speedup_interval"], ".2f"),
     }
 
 
@@ -94,7 +94,7 @@ def facts(line: Line) -> Cells:
         "right": f"{line['right']} of {line['questions']}",
         "lost": str(line["lost"]),
         "won": str(line["won"]),
-        "lost - won, %": "0" if line["method"] == "full" else bounded(line["net_lost"], "+.1f", 100),
+        "lost - won, %": "0" if line["method"] == "full" else format_interval(line["net_lost"], "+.1f", 100),
         "old value": str(line["stale"]),
         "KL": f"{line['kl'].value:.3f}",
         "not fused": f"{line['unfused']:.0%}",
@@ -105,10 +105,10 @@ def controls(line: Line) -> Cells:
     """A line's comparison with the controls. It is empty if no control was run."""
     cells = {}
     if "kl_over_shuffled" in line:
-        cells["KL ÷ shuffled's, geometric"] = bounded(line["kl_over_shuffled"], ".2f")
-        cells["score - shuffled's"] = bounded(line["score_over_shuffled"], "+.1f", 100)
+        cells["KL ÷ shuffled's, geometric"] = format_interval(line["kl_over_shuffled"], ".2f")
+        cells["score - shuffled's"] = format_interval(line["score_over_shuffled"], "+.1f", 100)
     if "needed_questions" in line:
-        cells["score - no-context's"] = bounded(line["score_over_no_context"], "+.1f", 100)
+        cells["score - no-context's"] = format_interval(line["score_over_no_context"], "+.1f", 100)
         cells[f"score on the {line['needed_questions']} that need the passages"] = _score(
             line, "needed_score"
         )
@@ -122,7 +122,7 @@ def side_by_side(line: Line) -> Cells:
         "Ratio": f"{line['ratio']:g}",
         "ROUGE-L": _score(line, "rouge_l"),
         "F1": _score(line, "f1"),
-        "KL": "0" if line["method"] == "full" else bounded(line["kl"], ".3f"),
+        "KL": "0" if line["method"] == "full" else format_interval(line["kl"], ".3f"),
         **({"Names and numbers lost": f"{line['terms_lost']} of {line['terms']}"} if "terms" in line else {}),
         "TTFT (ms)": f"{line['ttft_ms']:,.0f}",
         "Mean speed-up": f"{line['mean_speedup']:.2f}",
@@ -184,9 +184,9 @@ def _headline(lines: Sequence[Line], tolerance: Tolerance) -> Iterator[str]:
 def _choice(line: Line, tolerance: Tolerance) -> Cells:
     loss = tolerance.loss(line)
     return {
-        "speed-up": bounded(line["speedup_interval"], ".2f"),
+        "speed-up": format_interval(line["speedup_interval"], ".2f"),
         "ratio": f"{line['ratio']:g}",
-        "loss": bounded(loss, ".3g"),
+        "loss": format_interval(loss, ".3g"),
         "on others like them": "within it"
         if loss.high is not None and loss.high <= tolerance.most
         else "too few to tell",
@@ -223,7 +223,7 @@ def _section(name: str, lines: Sequence[Line], rows: Sequence[Row], short: bool)
         yield f"The first answers:\n\n{_samples(task_rows)}"
 
 
-def write_up(
+def write_results(
     out: Path,
     rows: Sequence[Row],
     compared: Sequence[Variant],

@@ -72,7 +72,7 @@ def _arguments_match(arguments: Mapping[str, Any], allowed: Mapping[str, Any]) -
     )
 
 
-def calls_rightly(text: str, wanted: Sequence[Mapping[str, Any]]) -> bool:
+def tool_calls_match(text: str, wanted: Sequence[Mapping[str, Any]]) -> bool:
     """Whether an answer makes exactly the `wanted` tool calls, by BFCL's rules."""
     made = list(_calls(text))
     return len(made) == len(wanted) and all(
@@ -112,7 +112,7 @@ def _f1(answer: str, gold: str) -> float:
 def grade(text: str, example: Example) -> dict[str, float]:
     """Score an answer from 0 to 1 in each metric, against its best alias. `score` is the task's main one."""
     if example.calls:
-        right = float(calls_rightly(text, example.calls))
+        right = float(tool_calls_match(text, example.calls))
         return dict.fromkeys(("f1", "exact_match", "rouge_l", "found", "score"), right) | {"stale": 0.0}
     answer, *golds = (normalise(raw, example.language) for raw in (text, *example.answers))
     if example.needles:
@@ -175,12 +175,12 @@ def _interval(value: float, resampled: NDArray[np.float64], count: int) -> Inter
     return Interval(float(value), *ends)
 
 
-def estimate(values: Sequence[float], statistic: Statistic = np.mean) -> Interval:
+def bootstrap(values: Sequence[float], statistic: Statistic = np.mean) -> Interval:
     return _interval(statistic(values), _resampled(values, statistic), len(values))
 
 
 def difference(values: Sequence[float], others: Sequence[float]) -> Interval:
-    return estimate([value - other for value, other in zip(values, others, strict=True)])
+    return bootstrap([value - other for value, other in zip(values, others, strict=True)])
 
 
 def score_change(scores: Sequence[float], others: Sequence[float]) -> Interval:

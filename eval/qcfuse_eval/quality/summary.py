@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcfuse_eval.quality.journal import Row
-from qcfuse_eval.quality.scores import Facts, Interval, estimate, geometric_mean, quotient, score_change
+from qcfuse_eval.quality.scores import Facts, Interval, bootstrap, geometric_mean, quotient, score_change
 from qcfuse_eval.quality.variants import NO_CONTEXT, SHUFFLED
 
 POOLED = "pooled"
@@ -66,11 +66,11 @@ def _against_full(method: _Columns, full: _Columns) -> Line:
         **{f"{name}_change": score_change(method[name], full[name]) for name in SCORES},
         "cut_short": fmean(reason == "length" for reason in method["finish_reason"]),
         "cost": sum(method["rows"]) / sum(full["rows"]),
-        "kl": estimate(method["kl"]),
+        "kl": bootstrap(method["kl"]),
         "typical_kl": float(geometric_mean(method["kl"])),
         "median_kl": median(method["kl"]),
         "ttft_ms": median(method["ttft_ms"]),
-        "ttft_interval": estimate(method["ttft_ms"], np.median),
+        "ttft_interval": bootstrap(method["ttft_ms"], np.median),
         "mean_speedup": sum(full["ttft_ms"]) / sum(method["ttft_ms"]),
         "speedup": median(full["ttft_ms"]) / median(method["ttft_ms"]),
         "speedup_interval": quotient(full["ttft_ms"], method["ttft_ms"], np.median),

@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from qcfuse.engines.pipeline import LOOK_ALIKES, MAX_FORCED_SHARE
+from qcfuse.engines.pipeline import LOOK_ALIKES_REASON, MAX_FORCED_SHARE
 from qcfuse.errors import EngineError
 from qcfuse.example import Example
 from qcfuse.generation import Generation
-from qcfuse.prompt.messages import render
+from qcfuse.prompt.messages import render_passage
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.query import Query
 from qcfuse.runtime import Runtime
@@ -25,7 +25,7 @@ from qcfuse.utils.trace import Trace
 from qcfuse_eval.machine import drop_pages, hardware
 from qcfuse_eval.quality.journal import Journal, Row, correction_digest, method_digest
 from qcfuse_eval.quality.scores import grade, kl, terms_lost
-from qcfuse_eval.quality.variants import FULL, Variant, Wording
+from qcfuse_eval.quality.variants import FULL, QuestionFormatter, Variant
 from qcfuse_kernels.quantise import dtype_name
 
 TENANT = "qcfuse-eval"
@@ -60,7 +60,7 @@ class Conditions:
 def _rows(generation: Generation) -> float:
     """The tokens computed from the first passage to the first token, plus the method's extra rows."""
     prompt, prefill = generation.request.prompt, generation.prefill
-    method_rows = prefill.selection_rows + generation.taken[-1].refreshed_rows
+    method_rows = prefill.selection_rows + generation.generated[-1].refreshed_rows
     return len(prompt.tokens) - len(prompt.prefix) - prefill.loaded(prompt) + method_rows
 
 
@@ -71,7 +71,7 @@ class TrialRunner:
         self._runtime, self._journal, self._conditions = runtime, journal, conditions
         self._warm = False
         self._prefix_cached = False
-        self._wording = Wording(
+        self._wording = QuestionFormatter(
             runtime.prompts,
             conditions.system,
             short=conditions.answers == "short",
@@ -104,7 +104,7 @@ class TrialRunner:
         """Make all passages known in a seeded order, so that none gets a template primer from its prompt."""
         runtime = self._runtime
         given = (p for example in examples if not self._uses_find_mode(example) for p in example.passages)
-        passages = list({render(passage): passage for passage in given}.values())
+        passages = list({render_passage(passage): passage for passage in given}.values())
         random.Random(0).shuffle(passages)
         runtime.finder.add(runtime.prompts.chunks(passages, TENANT), TENANT, "")
         try:
@@ -189,12 +189,14 @@ class TrialRunner:
     def _prompt(self, query: Query) -> Prompt:
         prompts = self._runtime.prompts
         chunks = [prompts.chunk(passage, TENANT) for passage in query.passages or ()]
-        return prompts.build(query.messages, chunks, {**query.chat_template_kwargs, **prompts.undated})
+        return prompts.build(
+            query.messages, chunks, {**query.chat_template_kwargs, **prompts.fixed_date_options}
+        )
 
     def _question_key(self, example: Example) -> str:
         prompt = self._prompt(query := self.query(example, FULL))
         settings = {name: value for name, value in self.settings.items() if name not in _FUSION_SETTINGS}
-        starts, known = [span.start for span in prompt.spans], map(render, example.known)
+        starts, known = [span.start for span in prompt.spans], map(render_passage, example.known)
         return digest(json.dumps(settings), prompt.tokens, starts, query.scored, *known)
 
     def _key(self, question: str, variant: Variant) -> str:
@@ -284,7 +286,9 @@ class TrialRunner:
         answer = (stream := self._generate(example, variant)).finish()
         stats = answer.stats
         # Declining to fuse is a method's own decision. Anything else would put a figure under the wrong name.
-        declined = stats.fallback_reason == LOOK_ALIKES or not stream.request.prompt.spans or example.tools
+        declined = (
+            stats.fallback_reason == LOOK_ALIKES_REASON or not stream.request.prompt.spans or example.tools
+        )
         if variant.selector and not declined and (stats.fallback_reason or stats.chunk_misses):
             cause = stats.fallback_reason or "its KV was not kept, so raise the store's disk budget"
             raise EngineError(f"Method {variant.name!r} was not measured as it should run: {cause}.")

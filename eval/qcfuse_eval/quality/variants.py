@@ -12,7 +12,7 @@ from qcfuse.fusion.registry import resolve_method
 from qcfuse.generation import Generation
 from qcfuse.model_profile import ModelProfile
 from qcfuse.prompt.builder import DEFAULT_SYSTEM, PromptBuilder
-from qcfuse.prompt.messages import Message, render
+from qcfuse.prompt.messages import Message, render_passage
 from qcfuse.request import Ratio
 from qcfuse.types import Passage, Source
 
@@ -73,7 +73,7 @@ def variants(
     return [*found.values(), *(control for name, control in CONTROLS.items() if name in dict(methods))]
 
 
-class Wording:
+class QuestionFormatter:
     """Words the messages of a question, for a free or a short answer. It is the same for every method."""
 
     def __init__(
@@ -100,7 +100,9 @@ class Wording:
             asked = f"{asked} {self._instruction or instruction}"
             opened = (self._opening or opening) + _CLOSING
         if pasted:
-            asked = f"{''.join(f'[{n}] {render(p)}' for n, p in enumerate(pasted, 1))}Question: {asked}"
+            asked = (
+                f"{''.join(f'[{n}] {render_passage(p)}' for n, p in enumerate(pasted, 1))}Question: {asked}"
+            )
         begun = [{"role": "assistant", "content": opened}] * bool(opened)
         has_system = any(message["role"] == "system" for message in example.history)
         system = [{"role": "system", "content": self._system}] * (not has_system)

@@ -4,11 +4,11 @@
 policies, and `predictor.py` has the statistics and the network that those two use.
 """
 
-from qcfuse.cache.eviction.policy import LFU, LRU, Policy
+from qcfuse.cache.eviction.policy import LFU, LRU, EvictionPolicy
 from qcfuse.config import check_policy
 
 
-def make_policy(name: str, *, of_passages: bool = False) -> Policy:
+def make_policy(name: str, *, of_passages: bool = False) -> EvictionPolicy:
     """Build a policy by name. A cache `of_passages` holds no conversations, so it needs no predictor."""
     check_policy(name)
     if name == "saecache" or (name == "auto" and not of_passages):

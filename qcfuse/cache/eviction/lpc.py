@@ -1,8 +1,8 @@
 """Learned Prefix Caching (NeurIPS 2025), which keeps the conversations that are likely to continue.
 
 This version predicts the next turn with SAECache's network, from the turn's number and the embedding that
-`Topic` makes. With no text, as in the memory tiers, it has only the number and the times. It does not count
-how often a block is shared, so a burst of other prompts can push out a system prompt.
+`TopicEmbedder` makes. With no text, as in the memory tiers, it has only the number and the times. It does not
+count how often a block is shared, so a burst of other prompts can push out a system prompt.
 """
 
 import math
@@ -14,8 +14,14 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from qcfuse.cache.eviction.policy import History, Key, Order, Policy, Visit
-from qcfuse.cache.eviction.predictor import ContinuationPredictor, ConversationTurn, Gaps, continues, describe
+from qcfuse.cache.eviction.policy import BlockHistory, EvictionPolicy, Key, Order, Visit
+from qcfuse.cache.eviction.predictor import (
+    ContinuationPredictor,
+    ConversationTurn,
+    GapDistribution,
+    is_next_turn,
+    predictor_features,
+)
 from qcfuse.models.embedder import DEFAULT_EMBEDDER, Embedder
 from qcfuse.prompt.tokens import Prompt
 
@@ -26,7 +32,7 @@ _GRADES_PER_NAT = 4
 _MIN_CHANCE = 1e-4
 
 
-class Topic:
+class TopicEmbedder:
     """Embeds a prompt's last user messages with a small frozen model."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -51,15 +57,15 @@ class _Block(NamedTuple):
     outdated: bool = False
 
 
-class LPC(Policy):
+class LPC(EvictionPolicy):
     """Scores a block p d / (p d + 1 - p), for a chance p of another turn and d = exp(-idle / mean gap).
 
     It ranks by the score's log-odds, logit(p) - idle / mean gap, which order alike and cannot underflow.
     """
 
     def __init__(self) -> None:
-        self._gaps, self._predictor = Gaps(4.15, 0.97), ContinuationPredictor(1)
-        self._blocks = History[_Block]()
+        self._gaps, self._predictor = GapDistribution(4.15, 0.97), ContinuationPredictor(1)
+        self._blocks = BlockHistory[_Block]()
         self._outdated: list[Key] = []
         self._now, self._tick, self._visits = 0.0, 0, 0
 
@@ -67,7 +73,7 @@ class LPC(Policy):
         self._now = visit.time
         known = next((n for n, key in enumerate(visit.keys) if key not in self._blocks), len(visit.keys))
         last = self._blocks[visit.keys[known - 1]] if known else None
-        if last and (last.shared or not continues(last.turn, known, visit.kinds[known - 1])):
+        if last and (last.shared or not is_next_turn(last.turn, known, visit.kinds[known - 1])):
             last = None
         if last and not last.turn.continued:
             last.turn.continued = True
@@ -75,7 +81,7 @@ class LPC(Policy):
         turn = ConversationTurn(
             self._now, last.turn.number + 1 if last else 1, max(known, visit.prefilled), self._gaps
         )
-        chance = self._predictor.chance(turn, describe([math.log(turn.number)], visit.hidden))
+        chance = self._predictor.chance(turn, predictor_features([math.log(turn.number)], visit.hidden))
         grade = round(_GRADES_PER_NAT * math.log((chance + _MIN_CHANCE) / (1 - chance + _MIN_CHANCE)))
         for offset, key in reversed(list(enumerate(visit.keys))):
             self._tick += 1

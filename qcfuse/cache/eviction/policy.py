@@ -17,7 +17,7 @@ V = TypeVar("V")
 Key = Hashable
 Order = tuple[float, ...]
 
-KINDS = ("system", "user", "assistant", "tool", "reasoning", "passage", "unknown")
+BLOCK_KINDS = ("system", "user", "assistant", "tool", "reasoning", "passage", "unknown")
 
 _REMEMBERED_BLOCKS = 1 << 18
 
@@ -33,14 +33,14 @@ class Visit:
     """In seconds, on a monotonic clock."""
     keys: Sequence[Key]
     kinds: Sequence[str]
-    """For each block, one of `KINDS`."""
+    """For each block, one of `BLOCK_KINDS`."""
     prefilled: int
     """How many blocks are whole blocks of the prompt. The rest are part-filled or generated."""
     hidden: "Tensor | None" = None
     """A CPU tensor: the prompt's last hidden state or, for LPC, an embedding of the user's messages."""
 
 
-class History(OrderedDict[Key, T]):
+class BlockHistory(OrderedDict[Key, T]):
     """A policy's records of the most recently used blocks, whether or not they are still cached."""
 
     def note(self, key: Key, record: T) -> None:
@@ -50,7 +50,7 @@ class History(OrderedDict[Key, T]):
             self.popitem(last=False)
 
 
-class Policy(ABC):
+class EvictionPolicy(ABC):
     """Ranks the blocks of one cache, which reports every visit, insertion and eviction to it."""
 
     @abstractmethod
@@ -76,11 +76,11 @@ class Policy(ABC):
         """Called when the cache has dropped the block."""
 
 
-class LFU(Policy):
+class LFU(EvictionPolicy):
     """Evicts the least frequently used block, and of those the least recent. Counts outlast eviction."""
 
     def __init__(self) -> None:
-        self._uses = History[tuple[int, int]]()
+        self._uses = BlockHistory[tuple[int, int]]()
         self._tick = 0
 
     def see(self, visit: Visit) -> None:
@@ -112,7 +112,9 @@ class _Item(Generic[K, V]):
 class BudgetedCache(Generic[K, V]):
     """A mapping with a size budget that never evicts a parent or a value `in_use`. Not thread-safe."""
 
-    def __init__(self, budget: int, policy: Policy, in_use: Callable[[V], bool] = lambda _: False) -> None:
+    def __init__(
+        self, budget: int, policy: EvictionPolicy, in_use: Callable[[V], bool] = lambda _: False
+    ) -> None:
         self.budget, self.used = budget, 0
         self._policy, self._in_use = policy, in_use
         self._items: dict[K, _Item[K, V]] = {}

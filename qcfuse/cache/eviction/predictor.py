@@ -35,7 +35,7 @@ _WEIGHT_DECAY = 0.3
 _SHARE_CONTINUED = 0.75
 
 
-class Gaps:
+class GapDistribution:
     """A log-normal distribution of the time between two turns, fitted online by maximum likelihood."""
 
     def __init__(self, mu: float, sigma: float) -> None:
@@ -56,14 +56,14 @@ class Gaps:
         return math.erfc(self._z_score(seconds) / math.sqrt(2)) / 2
 
     def log_likelihood(self, seconds: float) -> float:
-        """The log-likelihood of a gap, without a term that is the same for any `Gaps`."""
+        """The log-likelihood of a gap, without a term that is the same for any `GapDistribution`."""
         return -(self._z_score(seconds) ** 2) / 2 - math.log(self.sigma)
 
     def _z_score(self, seconds: float) -> float:
         return (math.log(max(seconds, _SHORTEST_GAP_S)) - self.mu) / self.sigma
 
 
-class Rates(Generic[G]):
+class GroupRates(Generic[G]):
     """A moving average for each group, of its `events` (such as hits) per unit of its `base`."""
 
     def __init__(self) -> None:
@@ -109,11 +109,11 @@ class ConversationTurn:
     """Counted from 1 within its conversation."""
     length: int
     """How many blocks a next turn would begin with."""
-    gaps: Gaps
+    gaps: GapDistribution
     continued: bool = False
 
 
-def continues(turn: ConversationTurn, repeated: int, kind: str) -> bool:
+def is_next_turn(turn: ConversationTurn, repeated: int, kind: str) -> bool:
     """Whether a visit that repeats this many of a turn's blocks, the last of `kind`, is the next turn.
 
     It must repeat more than the system prompt or, where blocks have no types, most of the turn.
@@ -122,7 +122,7 @@ def continues(turn: ConversationTurn, repeated: int, kind: str) -> bool:
     return repeated >= _SHARE_CONTINUED * turn.length if untyped else kind != "system"
 
 
-def describe(facts: Sequence[float], hidden: Tensor | None) -> Features:
+def predictor_features(facts: Sequence[float], hidden: Tensor | None) -> Features:
     """Build the predictor's input. A hidden state of any size is folded to a fixed size and variance."""
     features = np.zeros(len(facts) + _FOLDED_STATE, np.float32)
     features[: len(facts)] = facts
@@ -134,13 +134,13 @@ def describe(facts: Sequence[float], hidden: Tensor | None) -> Features:
     return features
 
 
-def usual_chance(number: int) -> float:
+def prior_chance(number: int) -> float:
     """The prior chance of another turn: the longer a conversation is, the likelier it is to go on."""
     return number / (number + 2)
 
 
 class ContinuationPredictor:
-    """A deterministic three-layer perceptron, which learns a correction to `usual_chance`."""
+    """A deterministic three-layer perceptron, which learns a correction to `prior_chance`."""
 
     def __init__(self, facts: int) -> None:
         self._samples: deque[tuple[ConversationTurn, Features]] = deque(maxlen=_MAX_SAMPLES)
@@ -164,7 +164,7 @@ class ContinuationPredictor:
         self._samples.append((turn, features))
         for weight, bias in self._views:  # For one row, NumPy's calls are several times quicker.
             features = np.maximum(total := weight @ features + bias, 0)
-        usual = usual_chance(turn.number)
+        usual = prior_chance(turn.number)
         return (1 + math.tanh((float(total[0]) + math.log(usual / (1 - usual))) / 2)) / 2
 
     def learn(self, now: float) -> None:
@@ -181,5 +181,5 @@ class ContinuationPredictor:
             self._optimiser.step()
 
     def _chances(self, turns: Sequence[ConversationTurn], features: Sequence[Features]) -> Tensor:
-        usual = torch.tensor([usual_chance(turn.number) for turn in turns]).logit()
+        usual = torch.tensor([prior_chance(turn.number) for turn in turns]).logit()
         return (self._net(torch.from_numpy(np.array(features)))[:, 0] + usual).sigmoid()

@@ -17,23 +17,23 @@ from collections import Counter, deque
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from qcfuse.cache.eviction.policy import KINDS, History, Key, Order, Policy, Visit
+from qcfuse.cache.eviction.policy import BLOCK_KINDS, BlockHistory, EvictionPolicy, Key, Order, Visit
 from qcfuse.cache.eviction.predictor import (
     ContinuationPredictor,
     ConversationTurn,
-    Gaps,
-    Rates,
-    continues,
+    GapDistribution,
+    GroupRates,
     decay,
-    describe,
     fit_gamma,
-    usual_chance,
+    is_next_turn,
+    predictor_features,
+    prior_chance,
 )
 
 LEARNED = ("predictor", "survival", "position", "types", "queues")
 
 _EVICT_FIRST, _STRUCTURAL = "evict-first", "structural"
-_FACTS = 5 + len(KINDS)
+_FACTS = 5 + len(BLOCK_KINDS)
 _VISITS_PER_STEP = 8
 _VISITS_PER_ROUND = 32
 _VISITS_WEIGHED = 1024
@@ -57,20 +57,24 @@ class _Bid(NamedTuple):
     time: float
 
 
-class SAECache(Policy):
+class SAECache(EvictionPolicy):
     """Evicts from the evict-first queue, and then by the priority that the module's docstring gives."""
 
     def __init__(self, without: Collection[str] = ()) -> None:
         """The parts of `LEARNED` that are in `without` keep their starting values."""
         self._learns = set(LEARNED) - set(without)
-        self.gaps = {"chat": Gaps(4.15, 0.97), "agent": Gaps(1.0, 0.97)}
+        self.gaps = {"chat": GapDistribution(4.15, 0.97), "agent": GapDistribution(1.0, 0.97)}
         self.gamma = 1.0
         self.type_weights: dict[str, float] = {}
         self.queue_weights: dict[str, float] = {}
         self._min_worth = 0.0
         self._predictor = ContinuationPredictor(_FACTS)
-        self._by_type, self._by_queue, self._by_offset = Rates[str](), Rates[str](), Rates[int]()
-        self._blocks = History[_Block]()
+        self._by_type, self._by_queue, self._by_offset = (
+            GroupRates[str](),
+            GroupRates[str](),
+            GroupRates[int](),
+        )
+        self._blocks = BlockHistory[_Block]()
         self._held: dict[Key, tuple[str, int]] = {}
         self._sizes: Counter[tuple[str, int]] = Counter()
         self._bids: deque[_Bid] = deque(maxlen=_VISITS_WEIGHED)
@@ -141,7 +145,7 @@ class SAECache(Policy):
         """The turn that a visit continues, if it repeats more than a template."""
         if not known or known[-1].queue == _STRUCTURAL:
             return None
-        return known[-1].turn if continues(known[-1].turn, len(known), known[-1].kind) else None
+        return known[-1].turn if is_next_turn(known[-1].turn, len(known), known[-1].kind) else None
 
     def _turn(
         self, visit: Visit, previous: ConversationTurn | None, known: int, shared: int
@@ -159,11 +163,11 @@ class SAECache(Policy):
         turn = ConversationTurn(self._now, number, length, self.gaps[queue])
         if length == shared:
             return turn, _EVICT_FIRST, 0
-        chance = usual_chance(number)
+        chance = prior_chance(number)
         if "predictor" in self._learns:
             facts = [math.log1p(count) / 2 for count in (number - 1, gap, length, length - known, shared)]
-            facts += [float(kind in visit.kinds) for kind in KINDS]
-            chance = self._predictor.chance(turn, describe(facts, visit.hidden))
+            facts += [float(kind in visit.kinds) for kind in BLOCK_KINDS]
+            chance = self._predictor.chance(turn, predictor_features(facts, visit.hidden))
         stay = _STAY_IN_GAPS * math.exp(turn.gaps.mu)
         self._bids.append(bid := _Bid(chance / stay, (length - shared) * stay, self._now))
         grade = round(2 * math.log2((chance + 0.01) / (1.01 - chance)))

@@ -23,14 +23,14 @@ from transformers import (
 from qcfuse.engines.base import TOO_COMPLEX
 from qcfuse.engines.embedded.model import TransformersModel
 from qcfuse.errors import RequestError
-from qcfuse.fusion.attention import Latent
-from qcfuse.fusion.hybrid import States, carrying
+from qcfuse.fusion.attention import LatentLayout
+from qcfuse.fusion.hybrid import StatesByPosition, recur_from_states
 from qcfuse.fusion.interface import KV, ForwardOptions, as_ids, to_device
 from qcfuse.fusion.recompute import PrefillWindow, recompute
-from qcfuse.fusion.refresh import Refresher
-from qcfuse.outputs import TokenOutput, possible
+from qcfuse.fusion.refresh import DecodeRecomputer
+from qcfuse.outputs import TokenOutput, allowed_logprobs
 from qcfuse.request import SamplingParams
-from qcfuse_kernels import serves
+from qcfuse_kernels import native_supports
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ SPARE_TOKENS = 512
 _GREEDY_BELOW = 1e-5
 
 
-class Matcher:
+class GrammarMatcher:
     """Constrains one answer to a grammar, with an llguidance matcher."""
 
     def __init__(self, matcher: Any) -> None:
@@ -55,7 +55,7 @@ class Matcher:
 
 
 class Grammars:
-    """Makes each request's `Matcher`. llguidance is imported, and reads the vocabulary, on first use."""
+    """Makes each request's `GrammarMatcher`. llguidance reads the vocabulary on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         @lru_cache(4)
@@ -67,12 +67,12 @@ class Grammars:
 
         self._read = read
 
-    def matcher(self, sampling: SamplingParams) -> Matcher | None:
+    def matcher(self, sampling: SamplingParams) -> GrammarMatcher | None:
         if sampling.grammar is None:
             return None
         from llguidance import LLMatcher
 
-        return Matcher(LLMatcher(self._read(sampling.end_tokens), sampling.grammar, log_level=0))
+        return GrammarMatcher(LLMatcher(self._read(sampling.end_tokens), sampling.grammar, log_level=0))
 
 
 def last_row(hidden: Tensor | None) -> Tensor:
@@ -82,7 +82,11 @@ def last_row(hidden: Tensor | None) -> Tensor:
 
 
 def extend(
-    model: TransformersModel, kv: KV, tokens: Sequence[int], start: int, states: States | None = None
+    model: TransformersModel,
+    kv: KV,
+    tokens: Sequence[int],
+    start: int,
+    states: StatesByPosition | None = None,
 ) -> Tensor:
     """Append `tokens` to the stacked `kv`, which holds `start` tokens, and return the last hidden state.
 
@@ -90,7 +94,7 @@ def extend(
     """
     end = start + len(tokens)
     needs_mask = len(tokens) > 1 and (start or any(window and window < end for window in model.windows))
-    has_kernel = len(tokens) > 1 and serves(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
+    has_kernel = len(tokens) > 1 and native_supports(kv.keys[0])  # The compiled kernel beats a CPU's SDPA.
     if (
         needs_mask
         or has_kernel
@@ -98,7 +102,7 @@ def extend(
     ):
         slots = torch.arange(end, device=model.device)
         window = PrefillWindow(
-            pad(as_ids(tokens), (start, 0)), slots, range(start, end), wanted_from=end, states=states
+            pad(as_ids(tokens), (start, 0)), slots, range(start, end), outputs_from=end, states=states
         )
         return last_row(recompute(model, kv.layer, [window]))
 
@@ -107,8 +111,8 @@ def extend(
         keys[start:], values[start:] = fresh
         visible = slice(-(model.windows[layer] or end), None)
         kept, options = KV(keys[visible], values[visible]), model.attention_options[layer]
-        if start and isinstance(options.packing, Latent):
-            return options.packing.attend_last(queries, kept, model.scale)
+        if start and isinstance(options.kv_layout, LatentLayout):
+            return options.kv_layout.attend_last(queries, kept, model.scale)
         keys, values = (half.transpose(0, 1)[None] for half in options.expand(kept))
         if start == 0:
             return scaled_dot_product_attention(
@@ -127,7 +131,7 @@ def extend(
     forward_options = None
     if model.is_hybrid and states:
         states.setdefault(end, {})
-        forward_options = ForwardOptions(recur=carrying(states, start, torch.arange(start, end)))
+        forward_options = ForwardOptions(recur=recur_from_states(states, start, torch.arange(start, end)))
     return last_row(model.run(to_device(model, as_ids(tokens)), positions, attend, forward_options))
 
 
@@ -138,7 +142,7 @@ def score(
     prompt: Sequence[int],
     logits: Tensor,
     answer: Sequence[int],
-    states: States,
+    states: StatesByPosition,
 ) -> Tensor:
     """Return the log-probabilities [answer, vocabulary] along `answer`, given the prefill's `logits`."""
     tokens = torch.tensor([*prompt, *answer[:-1]])
@@ -156,7 +160,9 @@ class Sampler:
     The penalties count only the answer's tokens, and top-p is applied before top-k.
     """
 
-    def __init__(self, sampling: SamplingParams, matcher: Matcher | None, device: torch.device) -> None:
+    def __init__(
+        self, sampling: SamplingParams, matcher: GrammarMatcher | None, device: torch.device
+    ) -> None:
         self.sampling, self._matcher = sampling, matcher
         self._answer = torch.empty((1, 0), dtype=torch.int64, device=device)
         self._warpers = LogitsProcessorList()
@@ -197,7 +203,7 @@ class Sampler:
             return TokenOutput(chosen, chosen in sampling.end_tokens)
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(min(sampling.top_logprobs, len(logits)))
-        likeliest = possible(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        likeliest = allowed_logprobs(zip(top.indices.tolist(), top.values.tolist(), strict=True))
         return TokenOutput(chosen, chosen in sampling.end_tokens, float(logprobs[chosen]), likeliest)
 
 
@@ -219,11 +225,13 @@ def decode(
 class SequenceKV:
     """A running request's KV, which grows with its answer and can be swapped out to disk."""
 
-    def __init__(self, model: TransformersModel, kv: KV, prompt_tokens: int, states: States) -> None:
+    def __init__(
+        self, model: TransformersModel, kv: KV, prompt_tokens: int, states: StatesByPosition
+    ) -> None:
         self._model, self._states, self._prompt_tokens = model, states, prompt_tokens
         self._kv: KV | IO[bytes] = kv
         self._length = prompt_tokens
-        self.refresher: Refresher | None = None
+        self.refresher: DecodeRecomputer | None = None
         self.refreshed_rows = 0.0
 
     @property

@@ -11,15 +11,15 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from qcfuse.cache.costs import Sizes
+from qcfuse.cache.costs import ModelSizes
 from qcfuse.cache.eviction import make_policy
-from qcfuse.cache.eviction.lpc import Topic
+from qcfuse.cache.eviction.lpc import TopicEmbedder
 from qcfuse.cache.kv_cache import KVCache
 from qcfuse.cache.planner import Planner
 from qcfuse.cache.transfer import IODeadline
 from qcfuse.config import Settings
 from qcfuse.engines.background_encoder import BackgroundEncoder
-from qcfuse.engines.chunk_store import ChunkStore, warn_if_not_kept
+from qcfuse.engines.chunk_store import ChunkStore, warn_on_write_failure
 from qcfuse.engines.embedded.decode import (
     SPARE_TOKENS,
     Grammars,
@@ -32,23 +32,23 @@ from qcfuse.engines.embedded.decode import (
 )
 from qcfuse.engines.embedded.h2o import HeavyHitters
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.engines.embedded.prefix_cache import MIN_HIT, PrefixCache, PrefixMatch, restore
-from qcfuse.engines.pipeline import LOOK_ALIKES, FusionTask, Pipeline
+from qcfuse.engines.embedded.prefix_cache import MIN_PREFIX_HIT, PrefixCache, PrefixMatch, restore
+from qcfuse.engines.pipeline import LOOK_ALIKES_REASON, FusionTask, Pipeline
 from qcfuse.errors import RequestError
-from qcfuse.fusion.correction import Corrections, corrections_for
+from qcfuse.fusion.correction import CorrectionLookup, make_correction_lookup
 from qcfuse.fusion.encode import find_quant_scales
-from qcfuse.fusion.hybrid import States
-from qcfuse.fusion.interface import KV, RecurrentState, as_ids, wait_for
+from qcfuse.fusion.hybrid import StatesByPosition
+from qcfuse.fusion.interface import KV, RecurrentState, as_ids, synchronize_stream
 from qcfuse.fusion.recompute import PrefillWindow
-from qcfuse.fusion.refresh import Refresher
-from qcfuse.fusion.select import Scored
+from qcfuse.fusion.refresh import DecodeRecomputer
+from qcfuse.fusion.select import ScoredPrompt
 from qcfuse.models.spec import ModelSpec, choose_kv_dtype
-from qcfuse.outputs import PrefillInfo, Scores, TokenOutput, TokenStream
+from qcfuse.outputs import PrefillInfo, ScoredLogprobs, TokenOutput, TokenStream
 from qcfuse.prompt.builder import PromptBuilder
 from qcfuse.prompt.tokens import Chunk, ContextWindow
 from qcfuse.request import EncodeParams, Request
 from qcfuse.store.folder import StoreFolder
-from qcfuse.store.passage_tables import Removed
+from qcfuse.store.passage_tables import RemovalLog
 from qcfuse.utils.hashing import BLOCK_TOKENS
 from qcfuse.utils.trace import Trace
 from qcfuse_kernels.quantise import INT4
@@ -64,7 +64,7 @@ class _Prefilled(NamedTuple):
     prefill: PrefillInfo
     exact: int | None = None
     """Where the exact KV ends, or None if all of it is exact."""
-    refresher: Refresher | None = None
+    refresher: DecodeRecomputer | None = None
 
 
 class EmbeddedEngine:
@@ -74,7 +74,7 @@ class EmbeddedEngine:
         self,
         model: TransformersModel,
         chunks: ChunkStore,
-        corrections: Corrections,
+        corrections: CorrectionLookup,
         planner: Planner,
         prefixes: PrefixCache,
         window: ContextWindow,
@@ -91,7 +91,7 @@ class EmbeddedEngine:
         self._running = running
         self._lock = threading.Lock()
         self._background_encoder = BackgroundEncoder(
-            lambda missed, encode_params: warn_if_not_kept(
+            lambda missed, encode_params: warn_on_write_failure(
                 chunks.precompute(missed, encode_params, IODeadline())
             ),
             busy=lambda: bool(running),
@@ -111,12 +111,12 @@ class EmbeddedEngine:
         kv_dtype = choose_kv_dtype(settings.kv_dtype, dtype)
         if kv_dtype == INT4:
             model.quant_scales = find_quant_scales(model, PromptBuilder(spec).primer(None))
-        topic = Topic(tokenizer) if settings.eviction == "lpc" else None
+        topic = TopicEmbedder(tokenizer) if settings.eviction == "lpc" else None
         return cls(
             model,
             ChunkStore(model, cache, fingerprint, kv_dtype),
-            corrections_for(model, folder.path, fingerprint),
-            Planner(model, Sizes.of(spec, dtype, kv_dtype), spec.context_window, cache.readers),
+            make_correction_lookup(model, folder.path, fingerprint),
+            Planner(model, ModelSizes.of(spec, dtype, kv_dtype), spec.context_window, cache.readers),
             PrefixCache(settings.prefix_budget, make_policy(settings.eviction), topic),
             ContextWindow(spec.context_window, f"context window of {spec.name}"),
             Grammars(tokenizer, spec.config.vocab_size),
@@ -134,14 +134,14 @@ class EmbeddedEngine:
 
     def score(self, request: Request) -> tuple[PrefillInfo | None, Tensor]:
         first, *_, last = self.generate(request, Trace())
-        assert isinstance(first, TokenOutput) and isinstance(last, Scores)
+        assert isinstance(first, TokenOutput) and isinstance(last, ScoredLogprobs)
         return first.prefill, last.logprobs
 
     def swap_out(self, request: Request, folder: Path) -> bool:
         sequence = self._sequences.get(id(request))  # None with a `kv_budget`: there is little to free.
         return sequence is None or sequence.swap_out(folder)
 
-    def inspect(self, request: Request) -> Scored:
+    def inspect(self, request: Request) -> ScoredPrompt:
         """Score the cached tokens. The result refers to the KV buffer, so that buffer is not reused."""
         kv, states = self._allocate(length := len(request.prompt.tokens)), self._state_checkpoints(request)
         task = FusionTask(request, Trace(), self._restore_prefix(request, kv, states).length, length)
@@ -158,9 +158,9 @@ class EmbeddedEngine:
         self._spare = None
         return self.chunks.cache.forget(passage_ids).result()
 
-    def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
+    def catch_up(self, removed: Callable[[int | None], RemovalLog], epochs: Collection[str]) -> None:
         """Drop only stale prefixes. This engine is never down, so it has missed no call of `forget`."""
-        self.prefixes.keep_only(epochs)
+        self.prefixes.keep_epochs(epochs)
 
     def can_correct(self, name: str, primer: tuple[int, ...]) -> bool:
         return self._corrections(name, primer) is not None
@@ -197,10 +197,10 @@ class EmbeddedEngine:
             finally:
                 self._publish(request, answer[:-1], sequence.kv, hidden, exact, states)
             if logprobs is not None:
-                yield Scores(logprobs)
+                yield ScoredLogprobs(logprobs)
             elif scored:
                 logits = model.next_logits(hidden)
-                yield Scores(score(model, sequence.kv, prompt.tokens, logits, scored, states))
+                yield ScoredLogprobs(score(model, sequence.kv, prompt.tokens, logits, scored, states))
         finally:
             self._sequences.pop(id(request), None)
             self._spare = sequence.kv
@@ -208,9 +208,9 @@ class EmbeddedEngine:
     def _answer_within_budget(self, request: Request, trace: Trace) -> TokenStream:
         """Like `_answer`, but after the first token it keeps the KV of only `request.kv_budget` tokens."""
         assert request.kv_budget
-        if self.model.is_hybrid or any(layer.packing for layer in self.model.attention_options):
+        if self.model.is_hybrid or any(layer.kv_layout for layer in self.model.attention_options):
             raise RequestError("kv_budget needs a model with plain KV heads at every layer. Leave it out.")
-        if request.refreshes:
+        if request.recomputes_while_decoding:
             raise RequestError(
                 "kv_budget drops KV that this method would recompute while decoding. Leave it out."
             )
@@ -232,7 +232,7 @@ class EmbeddedEngine:
             del kv
             yield from steps
 
-    def _state_checkpoints(self, request: Request) -> States:
+    def _state_checkpoints(self, request: Request) -> StatesByPosition:
         """Choose where a hybrid model saves its state for reuse: before the passages and the question."""
         if not self.model.is_hybrid:
             return {}
@@ -256,16 +256,16 @@ class EmbeddedEngine:
         del kv
         return self.model.kv_spec.pool(tokens + SPARE_TOKENS, self.model.device)
 
-    def _prefill(self, request: Request, kv: KV, states: States, trace: Trace) -> _Prefilled:
+    def _prefill(self, request: Request, kv: KV, states: StatesByPosition, trace: Trace) -> _Prefilled:
         """Fill `kv` with the prompt's KV: from the prefix cache, then by fusion or else by a full prefill."""
         prompt, length = request.prompt, len(request.prompt.tokens)
         _, cached, exact, needs_prefill = self._restore_prefix(request, kv, states)
         task = FusionTask(request, trace, cached, length, resumed=cached > exact)
         if needs_prefill:
-            task.fall_back(LOOK_ALIKES)
+            task.fall_back(LOOK_ALIKES_REASON)
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
-            trace.lap("lookup")
+            trace.end_phase("lookup")
             fused = pipeline.run([self._prompt_window(task, states)], [task])
             if task.pinned_entries:
                 self._background_encoder.add(
@@ -273,24 +273,26 @@ class EmbeddedEngine:
                 )
         if fused:
             hidden = last_row(fused[1])
-            wait_for(self.model.device)  # Otherwise the phase would end when its kernels were only queued.
-            trace.lap("recompute")
+            synchronize_stream(
+                self.model.device
+            )  # Otherwise the phase would end when its kernels were only queued.
+            trace.end_phase("recompute")
             pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
-            cached = cached if cached >= MIN_HIT else 0
+            cached = cached if cached >= MIN_PREFIX_HIT else 0
             started = perf_counter()
             hidden = extend(self.model, kv, prompt.tokens[cached:], cached, states)
-            wait_for(self.model.device)
-            self.planner.observe_ordinary([range(cached, length)], perf_counter() - started)
-            trace.lap("prefill")
+            synchronize_stream(self.model.device)
+            self.planner.observe_full_prefill([range(cached, length)], perf_counter() - started)
+            trace.end_phase("prefill")
         if not request.selector:
             return _Prefilled(hidden, PrefillInfo(recomputed=prompt.context, cached_prefix=cached))
         exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
         return _Prefilled(hidden, replace(task.outcome(), cached_prefix=cached), exact_end, task.refresher())
 
-    def _restore_prefix(self, request: Request, kv: KV, states: States) -> PrefixMatch:
+    def _restore_prefix(self, request: Request, kv: KV, states: StatesByPosition) -> PrefixMatch:
         """Copy what the prefix cache has of the prompt into `kv`."""
-        match = self.prefixes.start_of(request, needs_state=self.model.is_hybrid)
+        match = self.prefixes.match_prefix(request, needs_state=self.model.is_hybrid)
         if self.model.is_hybrid and match.blocks:
             states.setdefault(match.length, {}).update(match.blocks[-1].state or {})
         restore(match.blocks, kv)
@@ -303,7 +305,7 @@ class EmbeddedEngine:
         kv: KV,
         hidden: Tensor,
         exact: int | None,
-        states: States,
+        states: StatesByPosition,
     ) -> None:
         namespace, prompt = request.prefix_namespace, request.prompt
         self.prefixes.publish(
@@ -313,7 +315,7 @@ class EmbeddedEngine:
     def _pipeline(self, kv: KV) -> Pipeline:
         return Pipeline(self.chunks, self._corrections, kv.layers().__getitem__, self.planner, IODeadline())
 
-    def _prompt_window(self, task: FusionTask, states: States) -> PrefillWindow:
+    def _prompt_window(self, task: FusionTask, states: StatesByPosition) -> PrefillWindow:
         tokens = as_ids(task.request.prompt.tokens)
         slots = torch.arange(len(tokens), device=self.model.device)
         return PrefillWindow(tokens, slots, range(task.cached_prefix, len(tokens)), states=states)

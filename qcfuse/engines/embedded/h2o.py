@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qcfuse.engines.embedded.model import TransformersModel
-from qcfuse.fusion.attention import weights_of
+from qcfuse.fusion.attention import attention_weights
 from qcfuse.fusion.interface import KV
 
 _OBSERVED_ROWS = 32
@@ -20,7 +20,7 @@ def _weights(model: TransformersModel, layer: int, queries: Tensor, keys: Tensor
     grouped = queries.unflatten(1, (keys.shape[1], -1)).transpose(0, 1) * model.scale
     scores = (grouped.flatten(1, 2) @ keys.permute(1, 2, 0)).unflatten(1, grouped.shape[1:3]).float()
     cap, sinks, _ = model.attention_options[layer]
-    return weights_of(
+    return attention_weights(
         scores, masked[:, :, None], cap, None if sinks is None else sinks.view(len(scores), 1, -1, 1)
     )
 

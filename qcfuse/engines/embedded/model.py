@@ -26,18 +26,18 @@ from transformers import (
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.utils import is_peft_available
 
-from qcfuse.engines.cuda_graphs import Graphs, capture
-from qcfuse.engines.forward_hooks import Layers
+from qcfuse.engines.cuda_graphs import CudaGraphs, try_capture_graphs
+from qcfuse.engines.forward_hooks import LayerHooks
 from qcfuse.engines.packed_linear import pack_linears
 from qcfuse.errors import ModelError
-from qcfuse.fusion.attention import Folded, Latent
+from qcfuse.fusion.attention import FoldedLayout, LatentLayout
 from qcfuse.fusion.compatibility import (
     Unsupported,
     check_logits,
     check_summaries,
-    check_tokens,
-    checking,
-    find_rotations,
+    find_rope_params,
+    refuse_model_on_error,
+    sample_tokens,
     stored_frequencies,
 )
 from qcfuse.fusion.interface import (
@@ -144,7 +144,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The attention that Transformers calls. It refuses what fusion lacks, and calls the `AttentionFn`."""
     model, attend = qcfuse
-    layer = model.numbers[module.layer_idx]
+    layer = model.layer_numbers[module.layer_idx]
     for name, given in (others | {"attention_mask": attention_mask}).items():
         if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
             raise Unsupported(f"its attention takes an argument that ours lacks ({name})")
@@ -159,8 +159,8 @@ def _attention(
         model.attention_options.append(
             AttentionOptions(softcap, sinks, latent or _folding(fresh, model.kv_spec))
         )
-    if isinstance(packing := model.attention_options[layer].packing, Folded):
-        fresh = packing.keep(fresh, model.kv_spec)
+    if isinstance(kv_layout := model.attention_options[layer].kv_layout, FoldedLayout):
+        fresh = kv_layout.keep(fresh, model.kv_spec)
     if (attended := attend(layer, queries, fresh)) is None:
         raise ForwardStopped
     return (attended[..., : module.v_head_dim] if latent else attended)[None], None
@@ -174,7 +174,7 @@ def _recurrent_forward(
     return mixer(hidden_states[0], model.initial_states[layer])[0][None]
 
 
-def _folding(fresh: KV, kv_spec: KVSpec) -> Folded | None:
+def _folding(fresh: KV, kv_spec: KVSpec) -> FoldedLayout | None:
     """Say how to fold a layer's KV heads into the shape of `kv_spec`, or return None if they have it."""
     _, heads, size = fresh.keys.shape
     if (heads, size) == (kv_spec.kv_heads, kv_spec.head_size):
@@ -182,7 +182,7 @@ def _folding(fresh: KV, kv_spec: KVSpec) -> Folded | None:
     cuts, rest = divmod(size, kv_spec.head_size)
     if rest or heads * cuts > kv_spec.kv_heads or fresh.values.shape != fresh.keys.shape:
         raise Unsupported("its KV has not the shape that its config gives")
-    return Folded(heads, cuts)
+    return FoldedLayout(heads, cuts)
 
 
 @torch.no_grad()
@@ -191,8 +191,8 @@ def _keep_latent(module: Any, device: torch.device, dtype: torch.dtype) -> None:
     sizes = module.kv_lora_rank, module.qk_rope_head_dim
     units = torch.eye(sum(sizes), device=device, dtype=dtype)[None, None]
     expanded = module.expand_kv(*units.split(sizes, dim=-1))
-    module.qcfuse_latent = Latent.of(*(half[0].transpose(0, 1) for half in expanded))
-    module.expand_kv = lambda *parts: Latent.keep(torch.cat(parts, dim=-1))
+    module.qcfuse_latent = LatentLayout.of(*(half[0].transpose(0, 1) for half in expanded))
+    module.expand_kv = lambda *parts: LatentLayout.keep(torch.cat(parts, dim=-1))
 
 
 AttentionInterface.register("qcfuse", _attention)
@@ -240,9 +240,9 @@ class TransformersModel:
     """A Transformers model as a `Model`. Even decoding uses `run`, and not Transformers' masks or caches."""
 
     rank, ranks = 0, 1
-    rotations: RopeParams
+    rope_params: RopeParams
     quant_scales: QuantScales | None = None
-    graphs: Graphs | None = None
+    graphs: CudaGraphs | None = None
 
     def __init__(self, module: Any, spec: ModelSpec, dtype: torch.dtype) -> None:
         self.module, self._decoder = module, module.get_decoder()
@@ -251,7 +251,7 @@ class TransformersModel:
         self.device: torch.device = module.device
         self.windows: Sequence[int | None] = spec.sliding_windows
         self.attention_options: list[AttentionOptions] = []
-        self.numbers = {layer_idx: n for n, layer_idx in enumerate(attention_layers(spec.config))}
+        self.layer_numbers = {layer_idx: n for n, layer_idx in enumerate(attention_layers(spec.config))}
         """Maps Transformers' `layer_idx` to the layer's number among the attention layers."""
         scales = (
             m.scaling for m in self._decoder.modules() if hasattr(m, "is_causal") and hasattr(m, "scaling")
@@ -262,7 +262,9 @@ class TransformersModel:
         self.recur: RecurrentFn | None = None
         """The `RecurrentFn` of the pass that is running."""
         depth = spec.config.num_hidden_layers
-        self._layers = Layers.of(self._decoder, depth, range(depth) if depth == self.kv_spec.layers else ())
+        self._layers = LayerHooks.of(
+            self._decoder, depth, range(depth) if depth == self.kv_spec.layers else ()
+        )
 
     @classmethod
     def load(
@@ -270,20 +272,20 @@ class TransformersModel:
     ) -> "TransformersModel":
         """Load the model, and check that fusion can serve it. A given `module` is used instead of loading."""
         module = (module or _load(spec, device, dtype)).eval().requires_grad_(False)
-        with checking(spec.name):
+        with refuse_model_on_error(spec.name):
             pack_linears(module.get_decoder())
             if device.type == "cuda":
                 fuse_norms(module.get_decoder())
             model, vocabulary = cls(module, spec, dtype), spec.config.vocab_size
-            expected = model._reference_logits(check_tokens(vocabulary, model.device))
+            expected = model._reference_logits(sample_tokens(vocabulary, model.device))
             model._patch_layers()
             candidates = stored_frequencies(model._decoder)
-            model.rotations = find_rotations(model, candidates, vocabulary, spec.context_window)
+            model.rope_params = find_rope_params(model, candidates, vocabulary, spec.context_window)
             check_logits(model, vocabulary, model.logits, lambda *_: expected)
             if model.is_hybrid:
                 check_summaries(model, vocabulary)
         if not model.is_hybrid:  # A hybrid runs its rows in varying segments, which a graph cannot replay.
-            model.graphs = capture(model.run, model.device)
+            model.graphs = try_capture_graphs(model.run, model.device)
         return model
 
     @torch.inference_mode()
@@ -294,7 +296,7 @@ class TransformersModel:
         attend: AttentionFn,
         forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
-        if self.graphs and self.graphs.serve(len(tokens), forward_options):
+        if self.graphs and self.graphs.can_replay(len(tokens), forward_options):
             with self._pass_lock, without_cudnn():
                 return self.graphs.replay(tokens, positions, attend)
         return self.run_with_gradients(tokens, positions, attend, forward_options)
@@ -309,7 +311,7 @@ class TransformersModel:
         with (
             self._pass_lock,
             without_cudnn(),
-            self._layers.tailored(forward_options),
+            self._layers.apply_options(forward_options),
             suppress(ForwardStopped),
         ):
             self.recur = forward_options.recur if forward_options else None
@@ -322,7 +324,7 @@ class TransformersModel:
     def mean_over_ranks(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def in_step(self) -> AbstractContextManager[None]:
+    def sync_errors(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     @torch.inference_mode()

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcfuse.cache.eviction.policy import BudgetedCache, Policy, Visit
-from qcfuse.fusion.hybrid import States
+from qcfuse.cache.eviction.policy import BudgetedCache, EvictionPolicy, Visit
+from qcfuse.fusion.hybrid import StatesByPosition
 from qcfuse.fusion.interface import KV, RecurrentState
 from qcfuse.prompt.tokens import Prompt
 from qcfuse.request import Request, should_leave_exact_kv
 from qcfuse.utils.hashing import BLOCK_TOKENS, block_kinds, block_names, digest
 
-MIN_HIT = 64
+MIN_PREFIX_HIT = 64
 """A full prefill ignores a shorter hit, since any cached prefix rules out the plain causal kernel."""
 
 
@@ -54,7 +54,7 @@ def _end(blocks: Sequence[Block]) -> int:
 class BlockIndex:
     """Tracks which blocks are cached, and evicts them within a budget of bytes. Thread-safe."""
 
-    def __init__(self, budget: int, policy: Policy) -> None:
+    def __init__(self, budget: int, policy: EvictionPolicy) -> None:
         self._blocks = BudgetedCache[str, Block](budget, policy)
         self._lock = threading.RLock()
 
@@ -62,7 +62,7 @@ class BlockIndex:
     def bytes(self) -> int:
         return self._blocks.used
 
-    def start_of(self, request: Request, *, needs_state: bool = False) -> PrefixMatch:
+    def match_prefix(self, request: Request, *, needs_state: bool = False) -> PrefixMatch:
         """Return the prefix that the request should reuse. With `needs_state`, it ends at a saved state."""
         prompt = request.prompt
         # The last token must run, for its logits.
@@ -80,7 +80,9 @@ class BlockIndex:
                 match.blocks.pop()
             return match._replace(length=_end(match.blocks), exact=min(match.exact, _end(match.blocks)))
         return (
-            match if match.length >= MIN_HIT else match._replace(length=min(match.exact, len(prompt.prefix)))
+            match
+            if match.length >= MIN_PREFIX_HIT
+            else match._replace(length=min(match.exact, len(prompt.prefix)))
         )
 
     def find(self, namespace: str, tokens: Sequence[int], fused_namespace: str = "") -> PrefixMatch:
@@ -97,7 +99,7 @@ class BlockIndex:
             return PrefixMatch(exact, _end(exact), _end(exact))
         return PrefixMatch(exact[:full_blocks] + fused, _end(fused), full_blocks * BLOCK_TOKENS)
 
-    def keep_only(self, epochs: Collection[str]) -> None:
+    def keep_epochs(self, epochs: Collection[str]) -> None:
         """Drop the blocks of all other cache epochs."""
         with self._lock:
             for name in [
@@ -131,7 +133,7 @@ class BlockIndex:
         exact: int | None = None,
         fused_namespace: str = "",
         epoch: str = "",
-        states: States | None = None,
+        states: StatesByPosition | None = None,
     ) -> dict[str, Block]:
         """Offer a request's blocks to the eviction policy, and return the new ones that it kept, by name.
 
@@ -169,7 +171,9 @@ class BlockIndex:
 class PrefixCache(BlockIndex):
     """A `BlockIndex` whose blocks hold their KV."""
 
-    def __init__(self, budget: int, policy: Policy, topic: Callable[[Prompt], Tensor] | None = None) -> None:
+    def __init__(
+        self, budget: int, policy: EvictionPolicy, topic: Callable[[Prompt], Tensor] | None = None
+    ) -> None:
         """With `topic`, the eviction policy sees a prompt's topic in place of its last hidden state."""
         super().__init__(budget, policy)
         self._topic = topic
@@ -185,7 +189,7 @@ class PrefixCache(BlockIndex):
         exact: int | None = None,
         fused_namespace: str = "",
         epoch: str = "",
-        states: States | None = None,
+        states: StatesByPosition | None = None,
     ) -> None:
         """Cache the blocks of the stacked `kv` that `admit` accepts. `hidden` is the prompt's last state."""
         hidden = self._topic(prompt) if self._topic else hidden

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qcfuse.engines.sglang.internals import AttentionType
-from qcfuse.fusion.attention import Latent
+from qcfuse.fusion.attention import LatentLayout
 from qcfuse.fusion.compatibility import Unsupported
 from qcfuse.fusion.interface import KV, AttentionFn, AttentionOptions, ForwardStopped
 from qcfuse_kernels import RowLayout, sparse_attention
@@ -28,7 +28,7 @@ def _unsupported_features(layer: Any, arguments: dict[str, Any]) -> list[str]:
     ]
 
 
-def _latent_of(layer: Any, like: Tensor) -> Latent:
+def _latent_of(layer: Any, like: Tensor) -> LatentLayout:
     """Find how an MLA layer expands its latent into keys and values, by projecting unit vectors."""
     rank, rope_size = layer.kv_lora_rank, layer.qk_rope_head_dim
     units = torch.eye(rank + rope_size, dtype=like.dtype, device=like.device)
@@ -36,10 +36,10 @@ def _latent_of(layer: Any, like: Tensor) -> Latent:
     keys, values = expanded.unflatten(1, (layer.num_local_heads, -1)).split(
         [layer.qk_nope_head_dim, layer.v_head_dim], -1
     )
-    return Latent.of(torch.cat([keys, units[:, None, rank:].expand(-1, keys.shape[1], -1)], -1), values)
+    return LatentLayout.of(torch.cat([keys, units[:, None, rank:].expand(-1, keys.shape[1], -1)], -1), values)
 
 
-class Backend:
+class FusionAttentionBackend:
     """Stands in for SGLang's attention backend during one pass, and calls that pass's `AttentionFn`."""
 
     # With this backend name, an MLA layer takes the path that calls `prepare_prefill_qkv`.
@@ -52,7 +52,7 @@ class Backend:
         self._attend, self._scale, self._attention_options = attend, scale, attention_options
         self._latent: KV | None = None
 
-    def resolve(self, _mode: Any) -> "Backend":
+    def resolve(self, _mode: Any) -> "FusionAttentionBackend":
         return self
 
     def prepare_prefill_qkv(
@@ -60,11 +60,11 @@ class Backend:
     ) -> tuple[Tensor, None, None]:
         """Keep an MLA layer's latent for `forward`, before SGLang would expand it."""
         if layer.attn_mha.layer_id == len(self._attention_options):
-            self._attention_options.append(AttentionOptions(packing=_latent_of(layer, kv_a)))
+            self._attention_options.append(AttentionOptions(kv_layout=_latent_of(layer, kv_a)))
         if layer.rotary_emb is not None:
             q_pe, k_pe = layer.rotary_emb(positions, q_pe, k_pe)
         q[..., layer.qk_nope_head_dim :] = q_pe
-        self._latent = Latent.keep(torch.cat([kv_a[:, None], k_pe], dim=-1))
+        self._latent = LatentLayout.keep(torch.cat([kv_a[:, None], k_pe], dim=-1))
         return q, None, None
 
     def forward(

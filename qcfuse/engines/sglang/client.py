@@ -13,15 +13,15 @@ import torch
 from pydantic_core import PydanticSerializationError
 
 from qcfuse.engines.sglang import protocol
-from qcfuse.engines.sglang.launch import Launched
+from qcfuse.engines.sglang.launch import LaunchedServer
 from qcfuse.errors import EngineError, RequestError
 from qcfuse.fusion.interface import KVSpec
-from qcfuse.fusion.select import Scored
+from qcfuse.fusion.select import ScoredPrompt
 from qcfuse.models.spec import ModelSpec
-from qcfuse.outputs import PrefillInfo, Scores, TokenStream
+from qcfuse.outputs import PrefillInfo, ScoredLogprobs, TokenStream
 from qcfuse.prompt.tokens import Chunk, ContextWindow
 from qcfuse.request import EncodeParams, Request
-from qcfuse.store.passage_tables import Removed
+from qcfuse.store.passage_tables import RemovalLog
 from qcfuse.utils.hashing import digest
 from qcfuse.utils.trace import Trace
 
@@ -54,9 +54,9 @@ class SGLangEngine:
     window: ContextWindow
     chunks = None
 
-    def __init__(self, url: str, launched: Launched | None) -> None:
+    def __init__(self, url: str, launched: LaunchedServer | None) -> None:
         self._url, self._launched = url.rstrip("/"), launched
-        self._removed: Callable[[int | None], Removed] = lambda _: Removed()
+        self._removed: Callable[[int | None], RemovalLog] = lambda _: RemovalLog()
         self._corrects: dict[tuple[str, tuple[int, ...]], bool] = {}
         # Workers are on a private network, where a proxy from the environment does not belong.
         key = launched.api_key if launched else os.environ.get(_KEY_VARIABLE)
@@ -68,7 +68,7 @@ class SGLangEngine:
         )
 
     @classmethod
-    def connect(cls, url: str, spec: ModelSpec, launched: Launched | None = None) -> "SGLangEngine":
+    def connect(cls, url: str, spec: ModelSpec, launched: LaunchedServer | None = None) -> "SGLangEngine":
         """Connect, and check that every worker has the plugin and serves this model."""
         engine = cls(url, launched)
         try:
@@ -87,7 +87,7 @@ class SGLangEngine:
     def generate(self, request: Request, trace: Trace) -> TokenStream:
         if request.kv_budget:
             raise RequestError("kv_budget works only on the transformers engine. Leave it out.")
-        if request.scored and request.refreshes:
+        if request.scored and request.recomputes_while_decoding:
             raise RequestError(
                 "A method that recomputes while decoding is scored only on the transformers engine."
             )
@@ -95,11 +95,11 @@ class SGLangEngine:
         with closing(self._run(job)) as frames:
             for frame in frames:
                 if frame.report:
-                    trace.lap("engine", frame.report.phases_ms)
+                    trace.end_phase("engine", frame.report.phases_ms)
                     frame.steps[0] = replace(frame.steps[0], prefill=frame.report.prefill)
                 yield from frame.steps
         if request.scored:
-            yield Scores(self.score(request, likeliest=None)[1])
+            yield ScoredLogprobs(self.score(request, likeliest=None)[1])
 
     def score(
         self, request: Request, likeliest: int | None = protocol.AUDITED_LIKELIEST
@@ -111,7 +111,7 @@ class SGLangEngine:
         """Nothing can be swapped out, since SGLang decodes whether or not its tokens are read."""
         return False
 
-    def inspect(self, request: Request) -> Scored:
+    def inspect(self, request: Request) -> ScoredPrompt:
         raise RequestError("A method's scores can be looked at only on the transformers engine.")
 
     def precompute(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> int:
@@ -123,7 +123,7 @@ class SGLangEngine:
     def forget(self, passage_ids: Sequence[str]) -> int:
         return self._tell_all(protocol.Forget(passage_ids=list(passage_ids)))
 
-    def catch_up(self, removed: Callable[[int | None], Removed], epochs: Collection[str]) -> None:
+    def catch_up(self, removed: Callable[[int | None], RemovalLog], epochs: Collection[str]) -> None:
         """Replay removals to the workers. Prefixes of older epochs cannot be hit, and are evicted in time."""
         self._removed = removed
         with suppress(EngineError):  # A worker that misses this is told before it serves.

@@ -9,7 +9,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
 from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
-from qcfuse.utils.processor import multiplies_bfloat16
+from qcfuse.utils.processor import cpu_has_bfloat16
 
 
 def _set_default_device(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -33,7 +33,7 @@ class PlainCpuPlatform(CpuSRTPlatform):
         return "torch_native"
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        if server_args.dtype == "auto" and not server_args.quantization and not multiplies_bfloat16():
+        if server_args.dtype == "auto" and not server_args.quantization and not cpu_has_bfloat16():
             server_args.dtype = "float32"
         # SGLang would otherwise take most of the memory, and spin on a core while it is idle.
         if not server_args.max_total_tokens:

@@ -25,15 +25,15 @@ from qcfuse.engines.sglang.internals import (
 )
 from qcfuse.engines.sglang.observer import ObservedRequest
 from qcfuse.engines.sglang.protocol import LogPosition
-from qcfuse.engines.sglang.support import GRAMMAR_MARK, disk_deadline_s, open_store, why_unfused
+from qcfuse.engines.sglang.support import GRAMMAR_PREFIX, disk_deadline_s, open_store, why_unfused
 from qcfuse.errors import EngineError, StoreError
-from qcfuse.fusion.probe import STORED_RULES
+from qcfuse.fusion.probe import STORED_ANCHOR_RULES
 from qcfuse.models.spec import ModelSpec
 from qcfuse.monitoring.metrics import Metrics
-from qcfuse.outputs import PrefillInfo, TokenOutput, possible
+from qcfuse.outputs import PrefillInfo, TokenOutput, allowed_logprobs
 from qcfuse.prompt.tokens import Chunk
 from qcfuse.request import EncodeParams, Request, SamplingParams
-from qcfuse.store.kv_files import EntryFiles, passage_id_in
+from qcfuse.store.kv_files import EntryFiles, passage_id_of_entry
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ _WRITE_DEADLINE_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5
 
 
-class Following:
+class RemovalLogPositions:
     """How far this worker has applied each caller's removal log. Losing a position only causes a replay."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Following:
                 self._positions[mark.log] = int((open_store().path / f"followed-{mark.log}").read_text())
         return self._positions[mark.log]
 
-    def reach(self, mark: LogPosition) -> None:
+    def advance_to(self, mark: LogPosition) -> None:
         self._positions[mark.log] = end = max(mark.end, self.position(mark))
         with suppress(StoreError):
             (folder := open_store()).write(folder.path / f"followed-{mark.log}", str(end))
@@ -76,14 +76,14 @@ def control_unfused(job: protocol.Job, arguments: Any, reason: str) -> protocol.
         return protocol.JobReport(greeting=info)
     if isinstance(job, protocol.Forget) and (folder := open_store().kv).exists():
         files = EntryFiles(folder).recover()
-        passage_ids = list(map(passage_id_in, files.names())) if job.everything else job.passage_ids
+        passage_ids = list(map(passage_id_of_entry, files.names())) if job.everything else job.passage_ids
         return protocol.JobReport(count=len(files.forget(passage_ids)))
     return protocol.JobReport()
 
 
 def _sampling_params(sampling: SamplingParams) -> dict[str, Any]:
     return {
-        "ebnf": sampling.grammar and f"{GRAMMAR_MARK}{sorted(sampling.end_tokens)}\n{sampling.grammar}",
+        "ebnf": sampling.grammar and f"{GRAMMAR_PREFIX}{sorted(sampling.end_tokens)}\n{sampling.grammar}",
         "max_new_tokens": sampling.max_tokens,
         "stop_token_ids": sorted(sampling.end_tokens),
         "temperature": sampling.temperature,
@@ -127,7 +127,7 @@ class Endpoint:
         self._manager, self._loop = manager, asyncio.get_running_loop()
         self.background_encoder = BackgroundEncoder(self._encode_from_thread, self.is_busy)
         self.metrics = Metrics()
-        self._log_positions, self._unfused = Following(), why_unfused(manager.server_args)
+        self._log_positions, self._unfused = RemovalLogPositions(), why_unfused(manager.server_args)
         self._arguments = resolving_view(manager.server_args)
         # Under data parallelism, each replica has its own memory, and all share the store's folder.
         self._dp_ranks = cycle(range(self._arguments.dp_size) if self._arguments.dp_size > 1 else [None])
@@ -139,7 +139,7 @@ class Endpoint:
         if report.prefill and report.prefill.found:
             missed = [request.prompt.spans[index].chunk for index in report.missing]
             self.background_encoder.add(
-                missed, request.encode_params, request.prompt.beyond(report.prefill.cached_prefix).spans
+                missed, request.encode_params, request.prompt.after_prefix(report.prefill.cached_prefix).spans
             )
 
     async def respond(self, text: Any, raw_request: Any) -> Response:
@@ -163,7 +163,7 @@ class Endpoint:
                 if report.greeting:
                     report.greeting.context_length = self._max_tokens()
                 if isinstance(job, protocol.Forget) and job.mark and not report.error:
-                    await asyncio.to_thread(self._log_positions.reach, job.mark)
+                    await asyncio.to_thread(self._log_positions.advance_to, job.mark)
                 return _single_frame(report)
             frames = self.run(job, raw_request)
             first = await anext(frames)
@@ -190,7 +190,7 @@ class Endpoint:
 
     def _check(self, job: protocol.Job) -> None:
         """Raise `ValueError` for any job that would otherwise fail inside the scheduler."""
-        if isinstance(job, protocol.Control):
+        if isinstance(job, protocol.ControlJob):
             return
         config = self._manager.model_config
         if isinstance(job, protocol.Precompute):
@@ -209,22 +209,22 @@ class Endpoint:
         id_lists += [encode_params.primer, *(chunk.template_primer + chunk.tokens for chunk in chunks)]
         if any(ids and not 0 <= min(ids) <= max(ids) < config.vocab_size for ids in id_lists):
             raise ValueError("A token id is outside the model's vocabulary.")
-        if encode_params.anchor_rule not in STORED_RULES or not 0 <= encode_params.anchor_share <= 1:
+        if encode_params.anchor_rule not in STORED_ANCHOR_RULES or not 0 <= encode_params.anchor_share <= 1:
             raise ValueError("The anchor rule or share is wrong.")
         # Encoding is our own pass, which --context-length does not limit.
         window = max(config.context_len, getattr(config.hf_text_config, "max_position_embeddings", 0))
         for chunk in chunks:
             if not re.fullmatch("[0-9a-f]{32}", chunk.passage_id) or not chunk.tokens:
-                raise ValueError("A passage has no tokens, or a malformed owner.")
+                raise ValueError("A passage has no tokens, or a malformed id.")
             if (
                 len(encode_params.primer) + len(encode_params.chunk_primer(chunk)) + len(chunk.tokens)
                 > window
             ):
                 raise ValueError(f"A passage of {len(chunk.tokens)} tokens is too long for the model.")
 
-    def _request(self, job: protocol.Work) -> Any:
+    def _request(self, job: protocol.QueuedJob) -> Any:
         """Build the SGLang request that carries a job to the scheduler."""
-        custom = {"custom_params": protocol.as_parameters(job)}
+        custom = {"custom_params": protocol.as_custom_params(job)}
         if isinstance(job, protocol.Generate):
             fuses = job.request.selector and not self._unfused
             asked, sampling = job.request, job.request.sampling
@@ -256,7 +256,7 @@ class Endpoint:
         return request
 
     async def run(
-        self, job: protocol.Work, raw_request: Any = None, **fields: Any
+        self, job: protocol.QueuedJob, raw_request: Any = None, **fields: Any
     ) -> AsyncGenerator[protocol.Frame, None]:
         """Run a job as an SGLang request, on which `fields` are set, and yield the reply's frames."""
         request, sent = self._request(job), 0
@@ -290,7 +290,7 @@ class Endpoint:
         assert first.report is not None
         return [first.report]
 
-    async def _broadcast(self, job: protocol.Control) -> list[protocol.JobReport]:
+    async def _broadcast(self, job: protocol.ControlJob) -> list[protocol.JobReport]:
         """Send a job to every replica. It is shielded, or the next call would take an unread reply."""
         message = DumperControlReqInput(method=protocol.KEY, body={protocol.KEY: job.model_dump_json()})
         replies = await asyncio.shield(self._manager.dumper_control(message))
@@ -298,7 +298,7 @@ class Endpoint:
             raise EngineError(_NOT_LOADED)
         return [protocol.JobReport.model_validate_json(reply.response[0][protocol.KEY]) for reply in replies]
 
-    async def settle(self, job: protocol.Precompute | protocol.Control) -> protocol.JobReport:
+    async def settle(self, job: protocol.Precompute | protocol.ControlJob) -> protocol.JobReport:
         """Run a job, and poll until its disk work is done, since the scheduler does not wait for that."""
         if self._unfused:
             return await asyncio.to_thread(control_unfused, job, self._arguments, self._unfused)
@@ -324,7 +324,9 @@ class Endpoint:
             logprob, likeliest = None, {}
             if meta.get("output_top_logprobs"):
                 logprob = meta["output_token_logprobs"][index][0]
-                likeliest = possible((token, value) for value, token, _ in meta["output_top_logprobs"][index])
+                likeliest = allowed_logprobs(
+                    (token, value) for value, token, _ in meta["output_top_logprobs"][index]
+                )
             steps.append(TokenOutput(tokens[index], stopped and index == len(tokens) - 1, logprob, likeliest))
         return steps
 

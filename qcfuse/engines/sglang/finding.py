@@ -25,8 +25,15 @@ from qcfuse.fusion.method_api import Selector
 from qcfuse.fusion.registry import resolve_method
 from qcfuse.model_profile import ModelProfile, load_profile, warn_if_uncalibrated
 from qcfuse.models.spec import ModelSpec
-from qcfuse.monitoring.audits import Auditor, Comparison, ShadowPrefill, compare, require_fused, unfused
-from qcfuse.monitoring.controller import Controller, Target
+from qcfuse.monitoring.audits import (
+    Auditor,
+    Comparison,
+    ShadowPrefill,
+    as_full_prefill,
+    compare,
+    require_fused,
+)
+from qcfuse.monitoring.controller import RatioController, Target
 from qcfuse.monitoring.rollout import Rollout
 from qcfuse.outputs import PrefillInfo
 from qcfuse.prompt.builder import PromptBuilder
@@ -35,7 +42,7 @@ from qcfuse.request import EncodeParams, Ratio, Request, plan_fusion
 from qcfuse.store.janitor import Janitor
 from qcfuse.store.passage_index import epoch_after
 from qcfuse.store.removal import PassageRemover
-from qcfuse.utils.fair_queue import for_audits
+from qcfuse.utils.fair_queue import make_audit_queue
 from qcfuse.utils.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -51,7 +58,7 @@ _NOT_FOR_FUSION = (
 )
 
 
-def number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
+def env_number(variable: str, default: float | None, low: float = 0, high: float = 1) -> Any:
     """Read a number between `low` and `high` from an environment variable."""
     if not (text := os.environ.get(variable)):
         return default
@@ -63,33 +70,37 @@ def number(variable: str, default: float | None, low: float = 0, high: float = 1
     return value
 
 
-def controller_from_environment(ratio: float, min_ratio: float) -> Controller | None:
+def controller_from_environment(ratio: float, min_ratio: float) -> RatioController | None:
     """Return a controller that steers the ratio from `ratio` on, if $QCFUSE_AUDIT_TOLERANCE is set."""
-    if not (tolerance := number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6)):
+    if not (tolerance := env_number("QCFUSE_AUDIT_TOLERANCE", None, 1e-6, 1e6)):
         return None
-    if not number("QCFUSE_AUDIT_RATE", 0.0):
+    if not env_number("QCFUSE_AUDIT_RATE", 0.0):
         raise RequestError("$QCFUSE_AUDIT_TOLERANCE needs audits. Set $QCFUSE_AUDIT_RATE too.")
-    low = max(number("QCFUSE_MIN_RATIO", 0.05), min_ratio)
-    return Controller(ratio, Target(tolerance, low, max(low, number("QCFUSE_MAX_RATIO", 0.8))))
+    low = max(env_number("QCFUSE_MIN_RATIO", 0.05), min_ratio)
+    return RatioController(ratio, Target(tolerance, low, max(low, env_number("QCFUSE_MAX_RATIO", 0.8))))
 
 
-class Audits:
+class SGLangAudits:
     """Runs audits and shadow prefills on SGLang. Each is dropped if its cache epoch has ended."""
 
-    def __init__(self, endpoint: Endpoint, controller: Controller | None, epoch: Callable[[], str]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, controller: RatioController | None, epoch: Callable[[], str]
+    ) -> None:
         """`epoch` returns the store's current cache epoch."""
-        self.shadow: float = number("QCFUSE_SHADOW", 0.0)
-        self.auditor = Auditor(endpoint.metrics, self.shadow or number("QCFUSE_AUDIT_RATE", 0.0), controller)
+        self.shadow: float = env_number("QCFUSE_SHADOW", 0.0)
+        self.auditor = Auditor(
+            endpoint.metrics, self.shadow or env_number("QCFUSE_AUDIT_RATE", 0.0), controller
+        )
         self._endpoint, self._epoch, self._last_busy = endpoint, epoch, 0.0
-        self._turns = for_audits(self._idle_for)
+        self._turns = make_audit_queue(self._idle_for)
 
     async def compare(self, keys: dict[str, Any], request: Request) -> Comparison | None:
         """Score a request fused and in full. `keys` let the fused run hit the prefix that the request had."""
         self._last_busy = monotonic()
-        fused, full = await self._score(request, keys), await self._score(unfused(request), {})
+        fused, full = await self._score(request, keys), await self._score(as_full_prefill(request), {})
         return None if fused is None or full is None else await asyncio.to_thread(compare, full, fused)
 
-    async def rehearse(self, request: Request) -> ShadowPrefill | None:
+    async def shadow_prefill(self, request: Request) -> ShadowPrefill | None:
         """Run and time a shadow prefill."""
         self._last_busy = monotonic()
         async with self._turns.step(""):
@@ -125,7 +136,7 @@ def _can_fuse(request: Any) -> bool:
 
 
 @dataclass
-class Finding:
+class FindMode:
     """The state of find mode in one HTTP server."""
 
     endpoint: Endpoint
@@ -135,14 +146,18 @@ class Finding:
     ratio: float | None
     remover: PassageRemover
     finder: Finder
-    audits: Audits
+    audits: SGLangAudits
     rollout: Rollout
     is_on: bool
     """False if fusion is off, as the scheduler's log explains. Learned passages still expire."""
 
     @classmethod
-    def start(cls, manager: Any) -> "Finding":
-        arguments, endpoint, ratio = manager.server_args, endpoint_of(manager), number("QCFUSE_RATIO", None)
+    def start(cls, manager: Any) -> "FindMode":
+        arguments, endpoint, ratio = (
+            manager.server_args,
+            endpoint_of(manager),
+            env_number("QCFUSE_RATIO", None),
+        )
         spec = ModelSpec.find(arguments.model_path, arguments.revision, arguments.download_dir)
         folder, prompts = open_store(spec.name), PromptBuilder(spec)
         if (selector := resolve_method(os.environ.get("QCFUSE_METHOD", DEFAULT_METHOD))) is None:
@@ -157,7 +172,7 @@ class Finding:
         endpoint.metrics.ratio.set(default_ratio)
         remover = PassageRemover(folder, endpoint.forget_from_thread)
         controller = controller_from_environment(default_ratio, min_ratio)
-        audits = Audits(endpoint, controller, partial(remover.epoch, DEFAULT_TENANT))
+        audits = SGLangAudits(endpoint, controller, partial(remover.epoch, DEFAULT_TENANT))
         finder, is_on = Finder(folder, prompts, remover), not why_unfused(arguments)
         rollout = Rollout(folder, shadows=audits.shadow > 0)
         finding = cls(endpoint, prompts, profile, selector, ratio, remover, finder, audits, rollout, is_on)
@@ -191,12 +206,12 @@ class Finding:
         learns = not salt_was_dropped() and epoch == self.remover.epoch(DEFAULT_TENANT)
         prompt = self.finder.find(prompt, DEFAULT_TENANT, salt, encode_later, wait=False, learns=learns)
         asyncio.get_running_loop().call_soon(self.finder.learn)  # Once the request is on its way.
-        ratio, steered_from = self.ratio, None
+        ratio, audit_ceiling = self.ratio, None
         if controller := self.audits.auditor.controller:
-            ratio, steered_from = controller.ratio, 1.0 if ratio is None else ratio
+            ratio, audit_ceiling = controller.ratio, 1.0 if ratio is None else ratio
         request = Request(prompt=prompt, encode_params=encode_params, on_miss="background", epoch=epoch)
         request = plan_fusion(
-            request, self.selector, self.profile, self.prompts.offset_decoder, ratio, steered_from
+            request, self.selector, self.profile, self.prompts.offset_decoder, ratio, audit_ceiling
         )
         return request if learns else replace(request, fused_namespace="")
 
@@ -225,7 +240,7 @@ class Finding:
             try:
                 learned = request()
                 if self.rollout.shadows:
-                    audits.auditor.shadow(learned, answer, audits.rehearse, partial(audits.compare, {}))
+                    audits.auditor.shadow(learned, answer, audits.shadow_prefill, partial(audits.compare, {}))
             except Exception as error:  # Nobody waits for this.
                 log.error("QCFuse learned nothing from a request: %r", error)
 
@@ -242,7 +257,7 @@ def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> 
     try:
         if not hasattr(manager, _ATTRIBUTE):
             setattr(manager, _ATTRIBUTE, None)  # So that a failure to start is logged only once.
-            setattr(manager, _ATTRIBUTE, Finding.start(manager))
+            setattr(manager, _ATTRIBUTE, FindMode.start(manager))
         finding = getattr(manager, _ATTRIBUTE)
         if not (finding and isinstance(tokenized, TokenizedGenerateReqInput)):
             return
@@ -259,7 +274,7 @@ def attach_job(manager: Any, asked: Any, tokenized: Any, *, opted_out: bool) -> 
             return
         if (fused := request()).prompt.spans:
             params, job = tokenized.sampling_params, protocol.Generate(request=fused)
-            params.custom_params = {**(params.custom_params or {}), **protocol.as_parameters(job)}
+            params.custom_params = {**(params.custom_params or {}), **protocol.as_custom_params(job)}
         asked.qcfuse_watched = finding.watch(fused, tokenized)
     except Exception as error:
         log.error("QCFuse finds no passages: %r", error)

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits
 from torch import Tensor
 
 from qcfuse.engines.sglang.internals import GuidanceBackend, GuidanceGrammar, XGrammarGrammarBackend
-from qcfuse.engines.sglang.support import GRAMMAR_MARK
+from qcfuse.engines.sglang.support import GRAMMAR_PREFIX
 
 
 class _Grammar(GuidanceGrammar):
@@ -31,8 +31,8 @@ class _Grammar(GuidanceGrammar):
         )
 
 
-def compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
-    """Return a function that compiles a grammar whose first line is `GRAMMAR_MARK` and the end tokens."""
+def grammar_compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
+    """Return a function that compiles a grammar whose first line is `GRAMMAR_PREFIX` and the end tokens."""
 
     @lru_cache(4)
     def backend(ends: str) -> Any:
@@ -41,7 +41,7 @@ def compiler(tokenizer: Any, vocabulary: int) -> Callable[[str], Any]:
         )
 
     def compile(text: str) -> _Grammar:
-        ends, _, grammar = text.removeprefix(GRAMMAR_MARK).partition("\n")
+        ends, _, grammar = text.removeprefix(GRAMMAR_PREFIX).partition("\n")
         vocab = backend(ends).llguidance_tokenizer
         limits = LLParserLimits(verbose_errors=False)  # SGLang logs an error, which would quote the answer.
         return _Grammar(vocab, grammar, ll_matcher=LLMatcher(vocab, grammar, log_level=0, limits=limits))

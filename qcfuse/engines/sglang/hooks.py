@@ -11,7 +11,15 @@ from functools import partial
 from typing import Any
 
 from qcfuse.engines.sglang import internals, radix_cache, support
-from qcfuse.engines.sglang.support import GRAMMAR_MARK, KEY, REFRESHERS, finds, has_job, is_wanted, job_text
+from qcfuse.engines.sglang.support import (
+    GRAMMAR_PREFIX,
+    KEY,
+    REFRESHERS,
+    find_mode_enabled,
+    has_job,
+    job_text,
+    starts_early,
+)
 
 Original = Callable[..., Any]
 
@@ -39,10 +47,10 @@ def validate(original: Original, manager: Any, request: Any, *args: Any, **kwarg
 
 def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **kwargs: Any) -> Any:
     """In find mode, note what the HTTP request shows: a dropped salt, or an opt-out header."""
-    if finds():
+    if find_mode_enabled():
         from qcfuse.monitoring.rollout import opts_out
 
-        support.note_request(request)
+        support.note_dropped_salt(request)
         _opted_out.set(opts_out(getattr(request, "headers", {})))
     return original(manager, obj, request, **kwargs)
 
@@ -50,7 +58,7 @@ def arrived(original: Original, manager: Any, obj: Any, request: Any = None, **k
 def tokenized(original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """In find mode, look for cached passages in one of SGLang's ordinary requests."""
     result = original(manager, request, *args, **kwargs)
-    if finds() and not hasattr(request, KEY):
+    if find_mode_enabled() and not hasattr(request, KEY):
         from qcfuse.engines.sglang.finding import attach_job
 
         attach_job(manager, request, result, opted_out=_opted_out.get())
@@ -84,7 +92,7 @@ def load(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     internals.AttentionBackendRegistry.register("torch_native", lambda *_: internals.AttnForwardMethod.MLA)
     result = original(scheduler, *args, **kwargs)
     scheduler.tp_worker.model_runner.qcfuse_scheduler = scheduler
-    if is_wanted():
+    if starts_early():
         from qcfuse.engines.sglang.scheduler import start_early
 
         start_early(scheduler.tp_worker.model_runner)
@@ -96,19 +104,19 @@ def grammars(
 ) -> Any:
     """Route the grammars of QCFuse's requests to llguidance, and leave the others to SGLang's backend."""
     if (backend := original(server_args, tokenizer, vocabulary, *args, **kwargs)) is not None:
-        from qcfuse.engines.sglang.grammars import compiler
+        from qcfuse.engines.sglang.grammars import grammar_compiler
 
         inner: Any = getattr(backend, "grammar_backend", backend)  # Reasoning models have a wrapper.
-        guidance, default = compiler(tokenizer, vocabulary), inner.dispatch_ebnf
-        inner.dispatch_ebnf = lambda text: (guidance if text.startswith(GRAMMAR_MARK) else default)(text)
+        guidance, default = grammar_compiler(tokenizer, vocabulary), inner.dispatch_ebnf
+        inner.dispatch_ebnf = lambda text: (guidance if text.startswith(GRAMMAR_PREFIX) else default)(text)
     return backend
 
 
 def size_pools(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_wanted():
-        from qcfuse.engines.sglang.scheduler import set_memory_aside
+    if starts_early():
+        from qcfuse.engines.sglang.scheduler import reserve_device_memory
 
-        set_memory_aside(scheduler.tp_worker.model_runner)
+        reserve_device_memory(scheduler.tp_worker.model_runner)
     return original(scheduler, *args, **kwargs)
 
 
@@ -248,9 +256,9 @@ def release(original: Original, req: Any, tree_cache: Any, *, checkpoint: bool) 
 
 
 def make_policy(original: Original, name: str, *args: Any, **kwargs: Any) -> Any:
-    return radix_cache.RadixPolicy() if name == radix_cache.NAME else original(name, *args, **kwargs)
+    return radix_cache.RadixPolicy() if name == radix_cache.POLICY_NAME else original(name, *args, **kwargs)
 
 
 def choose_tree(original: Original, name: str, params: Any) -> str:
     """Choose the Python radix tree for our eviction policy, since the Rust one runs only built-in ones."""
-    return "python" if params.eviction_policy == radix_cache.NAME else original(name, params)
+    return "python" if params.eviction_policy == radix_cache.POLICY_NAME else original(name, params)

@@ -22,7 +22,7 @@ from qcfuse.config import Settings
 from qcfuse.engines.sglang.internals import check_version
 from qcfuse.engines.sglang.support import CPU_POOL_TOKENS
 from qcfuse.errors import EngineError
-from qcfuse.utils.files import Scratch
+from qcfuse.utils.files import ScratchFolder
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _stop(process: subprocess.Popen[bytes], scratch: Scratch) -> None:
+def _stop(process: subprocess.Popen[bytes], scratch: ScratchFolder) -> None:
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_S)
@@ -51,7 +51,7 @@ def _stop(process: subprocess.Popen[bytes], scratch: Scratch) -> None:
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchedServer:
     """An SGLang server that QCFuse started, with every socket on loopback."""
 
     url: str
@@ -73,7 +73,7 @@ def launch(
     dtype: "torch.dtype",
     arguments: Sequence[str] = (),
     variables: Mapping[str, str] | None = None,
-) -> Launched:
+) -> LaunchedServer:
     """Start SGLang, and return once it is ready. `arguments` override QCFuse's defaults."""
     check_version()
     if clash := [argument for argument in arguments if argument.split("=")[0] in _RESERVED_OPTIONS]:
@@ -82,7 +82,7 @@ def launch(
     parser.add_argument("--api-key")
     api_key = parser.parse_known_args(arguments)[0].api_key
     spec.weight_files()
-    port, scratch = free_port(), Scratch()
+    port, scratch = free_port(), ScratchFolder()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", __name__, "--model-path", str(spec.folder)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
@@ -108,7 +108,7 @@ def launch(
     process = subprocess.Popen(
         [*command, *arguments], env=environment, stdin=subprocess.PIPE, stdout=2, start_new_session=True
     )
-    launched = Launched(url, api_key, process, lambda: stop())
+    launched = LaunchedServer(url, api_key, process, lambda: stop())
     stop = weakref.finalize(launched, _stop, process, scratch)
     try:
         _wait_until_ready(launched)
@@ -118,7 +118,7 @@ def launch(
     return launched
 
 
-def _wait_until_ready(launched: Launched) -> None:
+def _wait_until_ready(launched: LaunchedServer) -> None:
     deadline = time.monotonic() + _START_S
     with httpx.Client(trust_env=False, timeout=30) as http:
         while launched.process.poll() is None and time.monotonic() < deadline:

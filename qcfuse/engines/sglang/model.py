@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from qcfuse.engines.cuda_graphs import Graphs, capture
-from qcfuse.engines.forward_hooks import Layers
+from qcfuse.engines.cuda_graphs import CudaGraphs, try_capture_graphs
+from qcfuse.engines.forward_hooks import LayerHooks
 from qcfuse.engines.packed_linear import PackedLinear, pack
-from qcfuse.engines.sglang.attention import Backend
+from qcfuse.engines.sglang.attention import FusionAttentionBackend
 from qcfuse.engines.sglang.internals import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -32,12 +32,12 @@ from qcfuse.engines.sglang.internals import (
 from qcfuse.engines.sglang.internals import batch as residual
 from qcfuse.engines.sglang.staged_pool import StagedPool
 from qcfuse.errors import EngineError
-from qcfuse.fusion.attention import Latent
+from qcfuse.fusion.attention import LatentLayout
 from qcfuse.fusion.compatibility import (
     Unsupported,
     check_logits,
-    checking,
-    find_rotations,
+    find_rope_params,
+    refuse_model_on_error,
     stored_frequencies,
 )
 from qcfuse.fusion.interface import (
@@ -149,11 +149,11 @@ def _forward_batch(tokens: Tensor, positions: Tensor) -> Any:
 class SGLangModel:
     """SGLang's loaded model as a `Model`. It is ready for use once `check` has passed."""
 
-    rotations: RopeParams
+    rope_params: RopeParams
     quant_scales: QuantScales | None = None
     is_hybrid = False
     initial_states: Sequence[RecurrentState] = ()
-    _graphs: Graphs | None = None
+    _graphs: CudaGraphs | None = None
 
     def __init__(self, runner: Any, spec: ModelSpec) -> None:
         pool = runner.token_to_kv_pool
@@ -203,7 +203,7 @@ class SGLangModel:
         self._scales = _kv_scales(layers, runner.prefill_attention_backend_str) if is_staged else None
         self._loras, self._adapter = runner.lora_manager, cast(str | None, None)
         depth = self.kv_spec.layers  # With several ranks, an MLP's all-reduce may wait for the next layer.
-        self._layers = Layers.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
+        self._layers = LayerHooks.of(runner.model, depth, range(depth - 1 if self.ranks > 1 else 0, depth))
         self._packed = PackedCopies(modules)
 
     def check(self) -> None:
@@ -215,9 +215,9 @@ class SGLangModel:
             batch.extend_seq_lens = batch.seq_lens.to(self.device)
             return self._forward(batch, attend).next_token_logits
 
-        with self.in_step(), checking(self._spec.name):
+        with self.sync_errors(), refuse_model_on_error(self._spec.name):
             candidates = _frequencies(self._runner.model)
-            self.rotations = find_rotations(self, candidates, vocabulary, self._spec.context_window)
+            self.rope_params = find_rope_params(self, candidates, vocabulary, self._spec.context_window)
             check_logits(self, vocabulary, self.logits, reference_logits)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -229,11 +229,11 @@ class SGLangModel:
     def capture_graphs(self) -> None:
         """Capture CUDA graphs, unless ranks must communicate within a pass or LoRA is set up for each."""
         if self.ranks == 1 and self._loras is None:
-            self._graphs = capture(self.run, self.device)
+            self._graphs = try_capture_graphs(self.run, self.device)
 
     def pool(self, layer: int) -> KV:
         keys, values = (pool := self._runner.token_to_kv_pool).get_kv_buffer(layer)
-        return Latent.keep(keys) if isinstance(pool, MLATokenToKVPool) else KV(keys, values)
+        return LatentLayout.keep(keys) if isinstance(pool, MLATokenToKVPool) else KV(keys, values)
 
     @contextmanager
     def pool_for(
@@ -248,11 +248,11 @@ class SGLangModel:
             yield staged, staged.windows
             staged.store()
 
-    def under(self, adapter: str) -> "SGLangModel":
+    def with_lora(self, adapter: str) -> "SGLangModel":
         """Return this model with a LoRA adapter, which SGLang must have fetched for the current batch."""
         adapted = copy(self)
         # SGLang's LoRA layers expect every row of the pass, so no MLP may skip rows.
-        adapted._adapter, adapted._layers = adapter, replace(self._layers, narrowed=())
+        adapted._adapter, adapted._layers = adapter, replace(self._layers, row_subset_layers=())
         return adapted
 
     def fingerprint_of(self, adapter: str) -> str:
@@ -268,7 +268,7 @@ class SGLangModel:
             lora.qcfuse = state.hexdigest()
         return lora.qcfuse
 
-    def adapt(self, batch: Any) -> None:
+    def prepare_lora(self, batch: Any) -> None:
         """Tell SGLang's LoRA layers which adapter each row of `batch` has."""
         if self._loras is not None:
             self._loras.prepare_lora_batch(batch)
@@ -288,11 +288,11 @@ class SGLangModel:
         attend: AttentionFn,
         forward_options: ForwardOptions | None = None,
     ) -> Tensor | None:
-        if self._graphs and self._graphs.serve(len(tokens), forward_options):
+        if self._graphs and self._graphs.can_replay(len(tokens), forward_options):
             return self._graphs.replay(tokens, positions, attend)
         with (
             self._processor.register_forward_pre_hook(_stop_at_head),
-            self._layers.tailored(forward_options),
+            self._layers.apply_options(forward_options),
             self._packed.in_use(),
         ):
             try:
@@ -308,11 +308,11 @@ class SGLangModel:
         self._sync_failures()
         if self._adapter:
             batch.lora_ids, batch.extend_seq_lens = [self._adapter], batch.seq_lens.to(self.device)
-            self.adapt(batch)
+            self.prepare_lora(batch)
         elif self._loras is not None:
             self._loras.reset_lora_batch()
         context = ForwardContext(
-            attn_backend=Backend(self._runner, attend, self.scale, self.attention_options)
+            attn_backend=FusionAttentionBackend(self._runner, attend, self.scale, self.attention_options)
         )
         try:
             with (
@@ -333,7 +333,7 @@ class SGLangModel:
         return (total / self.ranks).to(tensor.device)
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Raise an error of one rank on all. A failed rank meets the others at their next sync."""
         try:
             yield
@@ -369,7 +369,7 @@ class SGLangModel:
             extend_logprob_start_lens_cpu=starts
             and [start - skipped for start, skipped in zip(starts, left_out, strict=True)],
         )
-        self.adapt(pruned)
+        self.prepare_lora(pruned)
         return ModelRunnerOutput(logits_output=self._process(pruned, torch.cat(hidden)), can_run_graph=False)
 
     def _process(self, batch: Any, hidden: Tensor) -> Any:

@@ -21,7 +21,7 @@ def register() -> None:
         return
     from qcfuse.engines.sglang import hooks, radix_cache
 
-    internals.add_radix_eviction_policy_choices([radix_cache.NAME])
+    internals.add_radix_eviction_policy_choices([radix_cache.POLICY_NAME])
     internals.register(vars(hooks))
 
 

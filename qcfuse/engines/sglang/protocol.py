@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BaseModel, Field, TypeAdapter
 
-from qcfuse.engines.sglang.radix_cache import CHAT
+from qcfuse.engines.sglang.radix_cache import CHAT_KEY
 from qcfuse.engines.sglang.support import KEY as KEY
 from qcfuse.model_profile import CorrectionName
 from qcfuse.outputs import PrefillInfo, TokenOutput
@@ -85,21 +85,21 @@ class Handshake(BaseModel):
     """The name and the primer of a correction, to ask whether the worker can use it."""
 
 
-Work = Generate | Precompute
+QueuedJob = Generate | Precompute
 """Jobs that run the model, and so wait in the scheduler's queue, each as one of SGLang's requests."""
-Control = Forget | Poll | Handshake
+ControlJob = Forget | Poll | Handshake
 """Jobs that go to every rank as a control message."""
-Job = Work | Control
-WORK: TypeAdapter[Work] = TypeAdapter(Annotated[Work, Field(discriminator="op")])
-CONTROL: TypeAdapter[Control] = TypeAdapter(Annotated[Control, Field(discriminator="op")])
+Job = QueuedJob | ControlJob
+WORK: TypeAdapter[QueuedJob] = TypeAdapter(Annotated[QueuedJob, Field(discriminator="op")])
+CONTROL: TypeAdapter[ControlJob] = TypeAdapter(Annotated[ControlJob, Field(discriminator="op")])
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 
 
-def as_parameters(job: Work) -> dict[str, Any]:
-    """Pack a job into `custom_params`. `CHAT` is separate, since prefix matching precedes job parsing."""
+def as_custom_params(job: QueuedJob) -> dict[str, Any]:
+    """Pack a job into `custom_params`. `CHAT_KEY` is separate, since prefix matching precedes job parsing."""
     request = job.request if isinstance(job, Generate) and job.request.fused_namespace else None
     chat = request and [request.fused_namespace, request.resumes_before, request.prompt.history]
-    return {KEY: job.model_dump_json(), CHAT: chat}
+    return {KEY: job.model_dump_json(), CHAT_KEY: chat}
 
 
 class WorkerInfo(BaseModel):

@@ -16,9 +16,9 @@ from qcfuse.cache.eviction.policy import Order, Visit
 from qcfuse.request import should_leave_exact_kv
 from qcfuse.utils.hashing import BLOCK_TOKENS, Roles, block_kinds, block_names, digest
 
-CHAT = "qcfuse_chat"
+CHAT_KEY = "qcfuse_chat"
 """The key in `custom_params` of a request's `fused_namespace`, `resumes_before` and `prompt.history`."""
-NAME = "saecache"
+POLICY_NAME = "saecache"
 _FIRST_FAKE_TOKEN = 1 << 30
 _MAX_FORKS = 1 << 16
 _REQUESTS_PER_SCAN = 32
@@ -56,7 +56,11 @@ def _forked(tokens: Sequence[int], fork: int, fused_namespace: str) -> "array[in
 def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] | None) -> Any:
     """Give `req` its longest cached prefix, exact or fused. `adopt` is SGLang's own prefix matching."""
     result, req.qcfuse_fork, req.qcfuse_needs_prefill = adopt(tokens), None, False
-    fused_namespace, resumes_before, history = req.sampling_params.custom_params.get(CHAT) or ("", None, 0)
+    fused_namespace, resumes_before, history = req.sampling_params.custom_params.get(CHAT_KEY) or (
+        "",
+        None,
+        0,
+    )
     if not fused_namespace:
         return result
     exact, reusable = req.prefix_len, req.origin_input_ids[:-1]  # The last token must run, for logits.
@@ -81,7 +85,7 @@ def publish(req: Any, tree: Any, exact: int) -> Sequence[int] | None:
 
     Returns its key in the tree, or None if the request may not leave fused KV.
     """
-    if not (chat := req.sampling_params.custom_params.get(CHAT)):
+    if not (chat := req.sampling_params.custom_params.get(CHAT_KEY)):
         return None
     fused_namespace, fork = chat[0], fork_of(req)
     fork = max(exact, req.kv.cache_protected_len) if fork is None else fork
@@ -124,7 +128,7 @@ class RadixPolicy:
     """SAECache as SGLang's `EvictionStrategy`. Its clock counts requests, so that all ranks evict alike."""
 
     def __init__(self) -> None:
-        self._policy = make_policy(NAME)
+        self._policy = make_policy(POLICY_NAME)
         self._held: set[str] = set()
         self._requests = 0
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from qcfuse.cache.kv_cache import choose_budgets, free_memory
-from qcfuse.engines.pipeline import LOOK_ALIKES, FusionTask
+from qcfuse.engines.pipeline import LOOK_ALIKES_REASON, FusionTask
 from qcfuse.engines.sglang import internals, protocol, radix_cache
 from qcfuse.engines.sglang.support import KEY, REFRESHERS, has_job, job_text, open_store, why_unfused
-from qcfuse.engines.sglang.worker import Stopwatch, Worker, explain, started
+from qcfuse.engines.sglang.worker import Stopwatch, Worker, log_error, running_worker
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.utils.trace import Trace
 
@@ -32,7 +32,7 @@ _ORDINARY = "ordinary"
 # Starting the worker.
 
 
-def set_memory_aside(runner: Any) -> None:
+def reserve_device_memory(runner: Any) -> None:
     """Reserve the device tier's memory while SGLang sizes its KV pool, to leave room for activations."""
     with suppress(QCFuseError, torch.OutOfMemoryError):  # The worker will hit it again, and report it.
         if runner.device != "cuda" or why_unfused(runner.server_args):
@@ -99,18 +99,18 @@ def run_control_job(runner: Any, text: Any) -> protocol.JobReport:
     try:
         return worker_of(runner).control(protocol.CONTROL.validate_json(text))
     except Exception as error:
-        return protocol.JobReport(error=explain(error))
+        return protocol.JobReport(error=log_error(error))
 
 
 # The job that a request carries, and the reply to it.
 
 
-def reply(req: Any, report: protocol.JobReport) -> None:
+def attach_report(req: Any, report: protocol.JobReport) -> None:
     """Attach a report to the request. SGLang sends it to the HTTP server with the next output."""
     req.customized_info = {**(req.customized_info or {}), protocol.KEY: [report.model_dump_json()]}
 
 
-def job_of(req: Any) -> protocol.Work | None:
+def job_of(req: Any) -> protocol.QueuedJob | None:
     """Parse the request's job once. Return None if it has none, or an invalid one, which is reported."""
     if not hasattr(req, "qcfuse_job"):
         req.qcfuse_job = None
@@ -118,7 +118,7 @@ def job_of(req: Any) -> protocol.Work | None:
             if text := job_text(req.sampling_params.custom_params):
                 req.qcfuse_job = protocol.WORK.validate_json(text)
         except Exception as error:
-            reply(req, protocol.JobReport(error=explain(error)))
+            attach_report(req, protocol.JobReport(error=log_error(error)))
     return req.qcfuse_job
 
 
@@ -138,7 +138,7 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
                 job.request, Trace(), start, job.request.prompt.extent.stop, resumed=resumed
             )
         if radix_cache.needs_prefill(req):
-            req.qcfuse.fall_back(LOOK_ALIKES)
+            req.qcfuse.fall_back(LOOK_ALIKES_REASON)
         if begins:
             req.qcfuse_passes = []
     return req.qcfuse
@@ -163,14 +163,14 @@ def _kind(runner: Any, req: Any) -> Hashable:
         return _ORDINARY
     if (task := task_of(req, (positions := _positions_left(req)).start)) is None:
         return req.rid
-    if task.wants(positions) and task.loaded is None and (worker := started(runner)):
+    if task.needs_fusion(positions) and task.loaded is None and (worker := running_worker(runner)):
         try:
             worker.prepare(task, req.lora_id)
         except Exception as error:
-            task.fall_back(explain(error))
+            task.fall_back(log_error(error))
     elif isinstance(reason := getattr(runner, "qcfuse", None), str):
         task.fall_back(reason)
-    if not task.wants(positions):
+    if not task.needs_fusion(positions):
         return _ORDINARY
     return ("fused", req.lora_id) if task.loaded else req.rid
 
@@ -203,7 +203,7 @@ def adder_for(scheduler: Any, base: Any) -> Any:
             if self.kind == _ORDINARY:
                 return add(req, *args, **kwargs)
             positions, task = _positions_left(req), getattr(req, "qcfuse", None)
-            spared = task.rows_spared(positions) if task else 0
+            spared = task.min_skipped_rows(positions) if task else 0
             if self.ceil_paged_tokens(len(positions)) - spared > (self.rem_chunk_tokens or positions.stop):
                 spared = 0
             self._add_to_budget(spared)
@@ -211,7 +211,7 @@ def adder_for(scheduler: Any, base: Any) -> Any:
             if req not in self.can_run_list or req.extend_end < positions.stop:
                 self._add_to_budget(-spared)
             elif task:
-                task.spared = spared
+                task.skipped_rows = spared
             if req in self.can_run_list:
                 scheduler.is_mixed_chunk = False
             return result
@@ -232,16 +232,18 @@ def _run_precompute_job(runner: Any, req: Any) -> None:
     if isinstance(job := job_of(req), protocol.Precompute):
         req.qcfuse_job = None
         try:
-            reply(req, worker_of(runner).precompute(job, req.lora_id))
+            attach_report(req, worker_of(runner).precompute(job, req.lora_id))
         except Exception as error:
-            reply(req, protocol.JobReport(error=explain(error)))
+            attach_report(req, protocol.JobReport(error=log_error(error)))
 
 
 def _fuse(
     runner: Any, batch: Any, reqs: Sequence[Any], tasks: Sequence[FusionTask | None], windows: Sequence[range]
 ) -> Any:
     """Run the batch as a fused pass and return its output, or return None to leave it to SGLang."""
-    to_fuse = [task for task, window in zip(tasks, windows, strict=True) if task and task.wants(window)]
+    to_fuse = [
+        task for task, window in zip(tasks, windows, strict=True) if task and task.needs_fusion(window)
+    ]
     output, reason = None, "a request in its batch could not be fused"
     try:
         if to_fuse and all(task and not task.fallback_reason for task in tasks):
@@ -253,7 +255,7 @@ def _fuse(
                 )
             output = worker.fuse(batch, reqs, list(filter(None, tasks)), windows)
     except Exception as error:
-        reason = explain(error)
+        reason = log_error(error)
     for task in to_fuse if output is None else ():
         task.fall_back(reason)
     return output
@@ -261,17 +263,17 @@ def _fuse(
 
 def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
     """Report a finished prefill to the caller, register its refresher, and queue its timing."""
-    worker, outcome = started(runner), task.outcome()
+    worker, outcome = running_worker(runner), task.outcome()
     to_encode = task.pinned_entries.to_encode_later() if task.pinned_entries else ()
     missing = list(map(task.request.prompt.chunks.index, to_encode))
     phases_ms = task.trace.phases_ms
     off = isinstance(getattr(runner, protocol.KEY, None), str)
-    reply(req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
+    attach_report(req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
     req.cached_tokens += outcome.loaded(task.prompt)
     if refresher := task.refresher():
         REFRESHERS[req] = refresher
     if worker and req.qcfuse_passes:
-        worker.lessons.add(req.qcfuse_passes, partial(worker.base.learn, task))
+        worker.timings.add(req.qcfuse_passes, partial(worker.base_pipeline.learn, task))
 
 
 def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[], Any]) -> Any:
@@ -279,7 +281,7 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
 
     `ordinary` runs SGLang's own pass. `reqs` is empty unless a request in the batch has a job.
     """
-    if not reqs and not started(runner):
+    if not reqs and not running_worker(runner):
         return ordinary()
     lengths = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
     windows = [range(start, start + length) for start, length in lengths]
@@ -289,12 +291,12 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
     stopwatch = Stopwatch(batch.positions.device)
     output = _fuse(runner, batch, reqs, tasks, windows) if reqs else None
     if output is None:
-        worker = started(runner)
+        worker = running_worker(runner)
         output = worker.prefill(batch, reqs, windows, ordinary) if worker else ordinary()
     stopwatch.stop()
     for req, task, window in zip(reqs, tasks, windows, strict=False):
         if task:
-            task.spared = 0
+            task.skipped_rows = 0
         if task and not req.output_ids:
             req.qcfuse_passes.append((stopwatch, len(window) / sum(batch.extend_seq_lens_cpu)))
             if window.start < len(task.prompt.tokens) <= window.stop:
@@ -312,6 +314,6 @@ def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
             try:
                 worker.refresh(req, refresher, int(batch.input_ids[end - 1]), position)
             except Exception as error:
-                explain(error)
+                log_error(error)
                 del REFRESHERS[req]
-    worker.model.adapt(batch)
+    worker.model.prepare_lora(batch)

@@ -15,11 +15,11 @@ log = logging.getLogger(__name__)
 
 KEY = "qcfuse"
 """The name of QCFuse's field in SGLang's requests, and of its attribute on SGLang's objects."""
-GRAMMAR_MARK = "// qcfuse "
+GRAMMAR_PREFIX = "// qcfuse "
 """The prefix that marks a grammar as that of a QCFuse request."""
 CPU_POOL_TOKENS = 32768
 REFRESHERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-"""The `Refresher` of each SGLang request whose method recomputes while decoding."""
+"""The `DecodeRecomputer` of each SGLang request whose method recomputes while decoding."""
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the
 # plugin does not follow, each with the values that it may have.
@@ -66,14 +66,14 @@ def disk_deadline_s() -> float:
     return float(os.environ.get("QCFUSE_DISK_DEADLINE", 2))
 
 
-def finds() -> bool:
+def find_mode_enabled() -> bool:
     """Whether find mode is on, in which cached passages are found in requests to SGLang's own routes."""
     return _is_on("QCFUSE_FIND")
 
 
-def is_wanted() -> bool:
+def starts_early() -> bool:
     """Whether to start fusion before SGLang serves. Otherwise it starts when the first job comes."""
-    return finds() or "QCFUSE_STORE" in os.environ
+    return find_mode_enabled() or "QCFUSE_STORE" in os.environ
 
 
 def job_text(custom_params: Any) -> Any:
@@ -94,7 +94,7 @@ _ROUTER_FIELDS = (
 _salt_dropped = ContextVar("salt_was_dropped", default=False)
 
 
-def note_request(raw_request: Any) -> None:
+def note_dropped_salt(raw_request: Any) -> None:
     """Note, for the current asyncio task, whether the request came through a router that drops its salt.
 
     sglang-router 0.3 parses a request into its own fields and writes them all out again. `cache_salt` is lost

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.files import Warn, tidy, warner
+from qcfuse.rag.files import Warn, normalise_text, warning_logger
 from qcfuse.rag.readers.docx import read_docx
 from qcfuse.rag.readers.html import read_html
 from qcfuse.rag.readers.jsonl import read_json, read_jsonl
@@ -61,10 +61,10 @@ def reader_for(path: Path, warn: Warn | None = None) -> Callable[[bytes], list[P
     if reader is None:
         raise DocumentError(f"its type is not supported; convert it to one of {', '.join(_DOCUMENT_READERS)}")
     name = None if extension in _DOCUMENT_READERS else path.name.encode(errors="replace").decode()
-    return lambda data: [_tidied(section, name) for section in reader(data, warn or warner(path))]
+    return lambda data: [_tidied(section, name) for section in reader(data, warn or warning_logger(path))]
 
 
 def _tidied(section: Passage, code_file: str | None) -> Passage:
     """Normalise a section's text and title. Source code gets its file's name as a title."""
-    text, title = tidy(section.text), " ".join(tidy(section.title or "").split())
+    text, title = normalise_text(section.text), " ".join(normalise_text(section.title or "").split())
     return replace(section, text=text or title, title=(title or code_file) if text else None)

@@ -146,7 +146,7 @@ def _text_of(element: Any) -> str:
     if states := element.xpath(
         "*/*[local-name()='checkBox']/*[local-name()='default' or local-name()='checked']"
     ):
-        return formatting.box(office.value(states[-1]) not in _OFF)
+        return formatting.checkbox(office.value(states[-1]) not in _OFF)
     return (
         "-"
         if element.tag.endswith("Hyphen")

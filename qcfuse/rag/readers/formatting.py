@@ -24,18 +24,18 @@ _FONTS = {
 }
 
 
-def raised(text: str) -> str:
+def superscript(text: str) -> str:
     """Write a superscript: 10^3, but 1st and Acme® stay plain."""
-    return text if _NO_EXPONENT.fullmatch(text.strip()) else _around(text, "^{}", grouped(text.strip()))
+    return text if _NO_EXPONENT.fullmatch(text.strip()) else _around(text, "^{}", parenthesised(text.strip()))
 
 
-def lowered(text: str, before: str) -> str:
+def subscript(text: str, before: str) -> str:
     """Write a subscript: V_max and 101_2, but H2O stays plain, since people search for that."""
     plain = not text.strip() or (text.strip().isdigit() and not before[-1:].isdigit())
-    return text if plain else _around(text, "_{}", grouped(text.strip()))
+    return text if plain else _around(text, "_{}", parenthesised(text.strip()))
 
 
-def struck(text: str) -> str:
+def strikethrough(text: str) -> str:
     return _around(text, "~~{}~~", text.strip()) if text.strip() else text
 
 
@@ -46,11 +46,11 @@ def in_font(text: str, font: str | None) -> str:
     return "".join(table.get(ord(char) % 0xF000, char) for char in text)  # Word may add 0xF000 to a code.
 
 
-def box(ticked: bool) -> str:
+def checkbox(ticked: bool) -> str:
     return "☒" if ticked else "☐"
 
 
-def grouped(text: str) -> str:
+def parenthesised(text: str) -> str:
     return (
         text
         if re.fullmatch(r"[+\u2212-]?(\d+(\.\d+)?|[^\W\d_]+)|[+\u2212-]|\([^()]*\)|", text)
@@ -58,9 +58,9 @@ def grouped(text: str) -> str:
     )
 
 
-def filled(form: str, parts: Sequence[str]) -> str:
+def fill_formula(form: str, parts: Sequence[str]) -> str:
     """Fill in a piece of a formula. For example, "{0}/{1}" with "a+b" and "2" gives (a+b)/2."""
-    return form.format(*(grouped(part.strip()) for part in [*parts, "", "", ""]))
+    return form.format(*(parenthesised(part.strip()) for part in [*parts, "", "", ""]))
 
 
 def numeral(number: int, style: str) -> str:

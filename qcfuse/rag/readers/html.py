@@ -14,7 +14,7 @@ from qcfuse.rag.files import (
     Warn,
     check_cells,
     decode,
-    tidy,
+    normalise_text,
 )
 from qcfuse.rag.readers import formatting
 from qcfuse.rag.readers.formatting import Cell, table_lines
@@ -165,7 +165,7 @@ def _text(node: Any) -> str:
 
 
 def _line(node: Any) -> str:
-    return " ".join(tidy(_text(node)).split()) if node else ""
+    return " ".join(normalise_text(_text(node)).split()) if node else ""
 
 
 def _replacement(node: Any) -> str | None:
@@ -179,20 +179,20 @@ def _replacement(node: Any) -> str | None:
             text.replace_with(formatting.in_font(text.text(), font))
     if tag == "sup" or "vertical-align:super" in style:
         note = node.css_first("a[href]") and node.text().strip().isdigit()
-        return f"[{node.text().strip()}]" if note else formatting.raised(node.text())
+        return f"[{node.text().strip()}]" if note else formatting.superscript(node.text())
     if tag == "sub" or "vertical-align:sub" in style:
-        return formatting.lowered(node.text(), (node.prev and node.prev.text()) or "")
+        return formatting.subscript(node.text(), (node.prev and node.prev.text()) or "")
     if tag in ("del", "s", "strike") or "line-through" in style:
-        return "".join(map(formatting.struck, re.split("([\u2028\u2029]+)", node.text())))
+        return "".join(map(formatting.strikethrough, re.split("([\u2028\u2029]+)", node.text())))
     if tag in _PREFORMATTED:
         return node.text().replace(_LINE * 2, "\n").translate(_KEEP)
     if tag == "input":
         kind = (attributes.get("type") or "").lower()
         if kind in ("checkbox", "radio"):
-            return f" {formatting.box('checked' in attributes)} "
+            return f" {formatting.checkbox('checked' in attributes)} "
         return "" if kind in ("hidden", "password", "submit") else f" {attributes.get('value') or ''} "
     if tag == "option":
-        return f"{_LINE}{formatting.box(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
+        return f"{_LINE}{formatting.checkbox(True) if 'selected' in attributes else ''} {node.text()}{_LINE}"
     if tag == "img":
         return f" {alt} " if (alt := attributes.get("alt")) else ""
     if tag == "rt":
@@ -206,9 +206,9 @@ def _formula(math: Any) -> str:
         form = {"msqrt": "√{0}", "mtd": "{0},", "mtr": "{0};"}.get(node.tag)
         _set_text(
             node,
-            formatting.filled(form, ["".join(parts)])
+            formatting.fill_formula(form, ["".join(parts)])
             if form
-            else formatting.filled(_FORMULAS[node.tag], parts),
+            else formatting.fill_formula(_FORMULAS[node.tag], parts),
         )
     return math.text()
 

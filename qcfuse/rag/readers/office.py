@@ -132,7 +132,7 @@ def inline(parts: Iterable[Any]) -> str:
         text = escape(part.text or "") + inline(part.content or ())
         if part.style and part.style.strike:
             return f"<s>{text}</s>"
-        others = {"math": f"${text}$", "line_break": "<br>", "checkbox": formatting.box(part.checked)}
+        others = {"math": f"${text}$", "line_break": "<br>", "checkbox": formatting.checkbox(part.checked)}
         return f"[{escape(part.note_id)}]" if part.note_id else others.get(part.kind, text)
 
     text = "".join(map(shown, parts))

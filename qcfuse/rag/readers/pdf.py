@@ -214,8 +214,14 @@ def _line(glyphs: list[_Glyph], rules: list[list[float]]) -> Line:
         text = ""
         for (rise, crossed), same in groupby(run, key=style_of):
             part = "".join(glyph.text for glyph in same)
-            part = formatting.raised(part) if rise > 0 else formatting.lowered(part, text) if rise else part
-            text += formatting.struck(part) if crossed else part
+            part = (
+                formatting.superscript(part)
+                if rise > 0
+                else formatting.subscript(part, text)
+                if rise
+                else part
+            )
+            text += formatting.strikethrough(part) if crossed else part
         text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         pieces.append(

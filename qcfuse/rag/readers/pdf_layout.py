@@ -186,7 +186,7 @@ def _fields(page: Any) -> Iterator[tuple[str, list[float], str]]:
         if (
             kind == "/Btn" and not int(note.get_inherited("/Ff", 0)) & 1 << 16
         ):  # That flag marks a push button.
-            value = formatting.box((note.get("/AS") or value) not in ("", "/Off"))
+            value = formatting.checkbox((note.get("/AS") or value) not in ("", "/Off"))
         elif kind not in ("/Tx", "/Ch"):
             if note.get("/Subtype") in ("/Link", "/Popup", "/Widget") or not note.get("/Contents"):
                 continue

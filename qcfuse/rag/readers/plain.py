@@ -2,7 +2,7 @@
 
 import re
 
-from qcfuse.rag.files import Warn, decode, tidy
+from qcfuse.rag.files import Warn, decode, normalise_text
 from qcfuse.types import Passage
 
 _HEADING = re.compile(r"#[ \t]+(.+)\n|(.+)\n=+[ \t]*\n")
@@ -24,7 +24,7 @@ def read_log(data: bytes, warn: Warn) -> list[Passage]:
 
 
 def read_rst(data: bytes, warn: Warn) -> list[Passage]:
-    text = tidy(decode(data, warn))
+    text = normalise_text(decode(data, warn))
     found = _RST_TITLE.match(text)
     return [Passage(found[1] + text[found.end() :], found[2]) if found else Passage(text)]
 

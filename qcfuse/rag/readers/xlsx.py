@@ -171,7 +171,7 @@ def _cell_text(cell: Any, numbers: dict[tuple[Any, str], str]) -> str:
     elif isinstance(value, int | float):
         value = numbers.get((value, cell.number_format), f"{value:.15g}")
     text = formatting.in_font(str(value).replace("_x000D_", "").replace("\r\n", "\n").strip(), cell.font.name)
-    return formatting.struck(text) if cell.font.strike else text
+    return formatting.strikethrough(text) if cell.font.strike else text
 
 
 def _mark_run(run: re.Match[bytes]) -> bytes:
@@ -179,5 +179,8 @@ def _mark_run(run: re.Match[bytes]) -> bytes:
     font, name = run[1], re.search(rb'<rFont val="([^"]*)', run[1])
     text = escape(formatting.in_font(unescape(run[2].decode()), name[1].decode() if name else None))
     if b"superscript" in font or b"subscript" in font:
-        text = formatting.raised(text) if b"superscript" in font else formatting.lowered(text, "")
-    return font + (formatting.struck(text) if re.search(rb'<strike(?! val="[0f])', font) else text).encode()
+        text = formatting.superscript(text) if b"superscript" in font else formatting.subscript(text, "")
+    return (
+        font
+        + (formatting.strikethrough(text) if re.search(rb'<strike(?! val="[0f])', font) else text).encode()
+    )

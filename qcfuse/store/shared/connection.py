@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PREFIX = "qcfuse:1:"
-KV = f"{PREFIX}kv:"
+KV_PREFIX = f"{PREFIX}kv:"
 
 _READ_S, _WRITE_S = 1.0, 10.0
 _SLOW_S, _MAX_SLOW_CALLS = 0.1, 3
@@ -31,28 +31,28 @@ class Unavailable(OSError):
     """The shared store cannot serve this call. The cause has been logged already."""
 
 
-def seal(key: str, value: bytes) -> bytes:
+def add_checksum(key: str, value: bytes) -> bytes:
     """Append a checksum, seeded with the key, to a value."""
     return value + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key.encode()))
 
 
-def unseal(key: str, saved: bytes | None) -> bytes | None:
-    """Check and strip the checksum that `seal` added. Returns None if the value is absent or corrupt."""
-    if saved is not None and seal(key, value := saved[:-_CHECKSUM_BYTES]) == saved:
+def strip_checksum(key: str, saved: bytes | None) -> bytes | None:
+    """Check and strip a value's checksum. Returns None if the value is absent or corrupt."""
+    if saved is not None and add_checksum(key, value := saved[:-_CHECKSUM_BYTES]) == saved:
         return value
     if saved is not None:
         log.warning("%s is damaged in the shared store, and is passed over.", key)
     return None
 
 
-def keys_after(client: Any, start: str) -> list[str]:
+def keys_with_prefix(client: Any, start: str) -> list[str]:
     """List the keys that begin with `start`, without that prefix."""
     return [key.decode(errors="replace")[len(start) :] for key in client.scan_iter(f"{start}*", 5000)]
 
 
 def entries_of(client: Any, passage_ids: Collection[str]) -> list[str]:
     """List these passages' KV entries. It scans every key, since Redis might evict a list of them."""
-    names = keys_after(client, KV) if passage_ids else []
+    names = keys_with_prefix(client, KV_PREFIX) if passage_ids else []
     return [name for name in names if name.partition("-")[0] in passage_ids]
 
 
@@ -84,14 +84,14 @@ class Connection:
         self._reader, self._writer = _client(url, _READ_S), _client(url, _WRITE_S)
         self._lock, self._is_up, self._slow_calls = threading.Lock(), True, 0
 
-    def run(self, work: Callable[[Any], T], *, bulky: bool = False) -> T:
-        """Call `work` with a client, or raise `Unavailable`. A `bulky` write gets a longer timeout."""
+    def run(self, work: Callable[[Any], T], *, long_timeout: bool = False) -> T:
+        """Call `work` with a client, or raise `Unavailable`. A `long_timeout` write gets a longer timeout."""
         if not self._is_up:
             raise Unavailable("the shared store is unavailable")
         try:
-            return work(self._writer if bulky else self._reader)
+            return work(self._writer if long_timeout else self._reader)
         except (redis.RedisError, OSError, ValueError) as error:  # The last is for a garbled reply.
-            self.give_up(error)
+            self.mark_down(error)
             raise Unavailable(f"the shared store failed: {error}") from error
 
     def ask(self, work: Callable[[Any], T]) -> T:
@@ -99,16 +99,18 @@ class Connection:
         started, result = monotonic(), self.run(work)
         self._slow_calls = self._slow_calls + 1 if monotonic() - started > _SLOW_S else 0
         if self._slow_calls >= _MAX_SLOW_CALLS:
-            self.give_up(f"it takes over {1000 * _SLOW_S:.0f} ms to answer")
+            self.mark_down(f"it takes over {1000 * _SLOW_S:.0f} ms to answer")
         return result
 
-    def give_up(self, cause: object) -> None:
+    def mark_down(self, cause: object) -> None:
         with self._lock:
             was_up, self._is_up = self._is_up, False
         if was_up:
             log.warning("Nothing is shared, removals included, until the shared store is well: %s", cause)
             arguments = weakref.WeakMethod(self._is_back), _RETRY_S
-            threading.Thread(target=repeat, args=arguments, name="qcfuse-shared", daemon=True).start()
+            threading.Thread(
+                target=repeat_until_done, args=arguments, name="qcfuse-shared", daemon=True
+            ).start()
 
     def _is_back(self) -> bool:
         with suppress(redis.RedisError, OSError, ValueError):
@@ -121,7 +123,7 @@ class Connection:
         return False
 
 
-def repeat(method: Callable[[], Callable[[], bool] | None], pause_s: float) -> None:
+def repeat_until_done(method: Callable[[], Callable[[], bool] | None], pause_s: float) -> None:
     """Call a weakly held method now and then, until it returns true or its object has gone."""
     while True:
         sleep(pause_s)

@@ -18,11 +18,25 @@ import redis
 
 from qcfuse.errors import StoreError
 from qcfuse.store.passage_index import PassageIndex
-from qcfuse.store.passage_tables import PassageRecord, Vector, beyond, checksum_of, concerns, tenants_of
+from qcfuse.store.passage_tables import (
+    PassageRecord,
+    VersionVector,
+    checksum_of,
+    covers_tenant,
+    newer_entries,
+    tenants_of,
+)
 from qcfuse.store.shared import local_state, redis_state
-from qcfuse.store.shared.connection import KV, Connection, Unavailable, entries_of, keys_after, repeat
-from qcfuse.store.shared.local_state import Changes, Place
-from qcfuse.store.shared.redis_state import News
+from qcfuse.store.shared.connection import (
+    KV_PREFIX,
+    Connection,
+    Unavailable,
+    entries_of,
+    keys_with_prefix,
+    repeat_until_done,
+)
+from qcfuse.store.shared.local_state import Changes, SharedLogPosition
+from qcfuse.store.shared.redis_state import LogChanges
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +46,7 @@ _ENTRIES_FREED = 8
 
 
 def _merge(
-    ours: Changes, learned: dict[str, PassageRecord], theirs: Changes, shared: set[str], vector: Vector
+    ours: Changes, learned: dict[str, PassageRecord], theirs: Changes, shared: set[str], vector: VersionVector
 ) -> None:
     """Amend the changes to send (`ours`) and to take in (`theirs`) by comparing both sides in full.
 
@@ -40,16 +54,16 @@ def _merge(
     """
 
     def clear_of(
-        known: dict[str, PassageRecord], tenants: dict[bytes, bytes], unknown: Vector
+        known: dict[str, PassageRecord], tenants: dict[bytes, bytes], unknown: VersionVector
     ) -> dict[str, PassageRecord]:
         affected = tenants_of(unknown)
         return {
             id_: record
             for id_, record in known.items()
-            if (id_ in learned and id_ in shared) or not concerns(affected, tenants[record.scope])
+            if (id_ in learned and id_ in shared) or not covers_tenant(affected, tenants[record.scope])
         }
 
-    theirs.vector, only_local = beyond(vector, ours.vector), beyond(ours.vector, vector)
+    theirs.vector, only_local = newer_entries(vector, ours.vector), newer_entries(ours.vector, vector)
     kept = clear_of(learned, ours.tenants, theirs.vector)
     theirs.known = clear_of(theirs.known, theirs.tenants, only_local)
     theirs.dropped = learned.keys() - kept.keys()
@@ -75,7 +89,9 @@ class Exchange:
         self._round_lock = threading.Lock()
         index.write(local_state.join)
         arguments = weakref.WeakMethod(self._round), _ROUND_S
-        threading.Thread(target=repeat, args=arguments, name="qcfuse-exchange", daemon=True).start()
+        threading.Thread(
+            target=repeat_until_done, args=arguments, name="qcfuse-exchange", daemon=True
+        ).start()
 
     def note_used(self, passage_ids: Collection[str]) -> None:
         self._used.update(passage_ids)
@@ -83,7 +99,9 @@ class Exchange:
     def catch_up(self) -> None:
         """Exchange if the shared log has new entries. Finding that out takes one short call."""
         with suppress(Unavailable):
-            if self._connection.ask(redis_state.end_of_log) != self._index.read(local_state.place_of):
+            if self._connection.ask(redis_state.end_of_log) != self._index.read(
+                local_state.shared_log_position
+            ):
                 self.run()
 
     def run(self) -> None:
@@ -107,38 +125,40 @@ class Exchange:
         return self._closed
 
     def _exchange_with_retries(self, client: Any) -> None:
-        redis_state.clear_damage(client)
+        redis_state.clear_corrupt_keys(client)
         for _ in range(_TRIES):
             try:
                 with suppress(redis.WatchError), client.pipeline() as transaction:
                     if self._exchange(client, transaction):
                         return
             except redis.OutOfMemoryError:  # Evict KV, so that a full server cannot block a removal.
-                if not (names := keys_after(client, KV)[:_ENTRIES_FREED]):
+                if not (names := keys_with_prefix(client, KV_PREFIX)[:_ENTRIES_FREED]):
                     raise
-                client.delete(*(KV + name for name in names))
+                client.delete(*(KV_PREFIX + name for name in names))
 
     def _exchange(self, client: Any, transaction: Any) -> bool:
         """Try one exchange. Returns False if a removal came in between, here or on the server."""
         used = self._used.copy()
-        news = News.read(client, self._index.read(local_state.place_of) or Place())
+        news = LogChanges.read(
+            client, self._index.read(local_state.shared_log_position) or SharedLogPosition()
+        )
         ours, sent, learned = self._index.write(
             partial(local_state.snapshot, used=used, their_checksum=news.checksum, is_lost=news.is_lost)
         )
         shared, vector = (
             (set[str](), {})
             if learned is None
-            else (redis_state.passage_ids(client), redis_state.vector(client))
+            else (redis_state.passage_ids(client), redis_state.version_vector(client))
         )
         wanted = shared if news.is_lost else (shared - (learned or {}).keys()) | news.known
         tombstones = redis_state.tombstones(client) if news.is_lost else news.tombstones
         # Watch only after the long reads, or on a busy log the transaction would never succeed.
         transaction.watch(redis_state.LOG)
-        late = News.read(client, news.end)
+        late = LogChanges.read(client, news.end)
         if late.end != news.end and (late.is_lost or late.checksum != news.checksum):
             return False
         theirs = redis_state.passages(client, wanted | late.known if self._ttl or ours.vector else ())
-        theirs.tombstones = redis_state.latest(tombstones, late.tombstones)
+        theirs.tombstones = redis_state.merge_tombstones(tombstones, late.tombstones)
         removed = {id_ for id_, when in ours.tombstones.items() if when > tombstones.get(id_, 0)}
         ours.tombstones = {passage_id: ours.tombstones[passage_id] for passage_id in removed}
         if learned is not None:
@@ -148,10 +168,10 @@ class Exchange:
             end = redis_state.publish(client, transaction, ours, checksum, end, self._ttl)
         gone = {id_ for id_ in removed - theirs.known.keys() if not self._index.texts([id_])} | ours.dropped
         if names := entries_of(client, gone):
-            client.delete(*(KV + name for name in names))
+            client.delete(*(KV_PREFIX + name for name in names))
         theirs.known = theirs.known if self._ttl else {}
-        self._before_removal(self._index.read(partial(local_state.doomed, theirs=theirs)) or ())
-        if not self._index.write(partial(local_state.take_in, theirs=theirs, sent=sent, place=end)):
+        self._before_removal(self._index.read(partial(local_state.removed_by_changes, theirs=theirs)) or ())
+        if not self._index.write(partial(local_state.apply_changes, theirs=theirs, sent=sent, place=end)):
             return False
         self._used.difference_update(used)
         if theirs.known or theirs.tombstones or theirs.vector:  # New passages may have evicted others.

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qcfuse.store import passage_tables
-from qcfuse.store.passage_index import trim
+from qcfuse.store.passage_index import trim_learned
 from qcfuse.store.passage_tables import (
     ANY_TENANT,
     PassageRecord,
     PassageTables,
     Tombstones,
-    Vector,
-    concerns,
+    VersionVector,
+    covers_tenant,
     tenants_of,
 )
 
@@ -21,7 +21,7 @@ _NUMBER, _TOMBSTONES, _CHECKSUM = b"shared passages", b"shared tombstones", b"sh
 _POSITION, _SEAL, _REMOVALS = b"shared position", b"shared seal", b"shared removals"
 
 
-class Place(NamedTuple):
+class SharedLogPosition(NamedTuple):
     """The last entry of the shared log that an index has taken in."""
 
     position: int = 0
@@ -48,7 +48,7 @@ class Changes:
     dropped: set[str] = field(default_factory=set)
     """The learned passages that may hold the text of a removal in `vector`."""
     tombstones: Tombstones = field(default_factory=dict)
-    vector: Vector = field(default_factory=dict)
+    vector: VersionVector = field(default_factory=dict)
 
 
 class Snapshot(NamedTuple):
@@ -69,13 +69,13 @@ def join(rows: PassageTables) -> None:
     if is_shared(rows):  # It was shared by a release without vectors, so it may have removed anything.
         passage_tables.record_shared_removal(rows, ANY_TENANT, secrets.token_bytes(8), ())
         passage_tables.add_tombstones(
-            rows, dict.fromkeys(passage_tables.since(rows, rows.counter(_REMOVALS)).passage_ids, 1)
+            rows, dict.fromkeys(passage_tables.read_removal_log(rows, rows.counter(_REMOVALS)).passage_ids, 1)
         )
     _set_shared(rows, Progress(0, 0, 0))
 
 
-def place_of(rows: PassageTables) -> Place:
-    return Place(rows.counter(_POSITION), rows.counter(_SEAL))
+def shared_log_position(rows: PassageTables) -> SharedLogPosition:
+    return SharedLogPosition(rows.counter(_POSITION), rows.counter(_SEAL))
 
 
 def is_all_shared(rows: PassageTables) -> bool:
@@ -100,14 +100,14 @@ def snapshot(
     learned = None
     if is_lost or progress.checksum != their_checksum:
         learned = {record.passage_id: record for record in map(rows.get, rows.learned_after(0))}
-        unshared.vector = passage_tables.vector(rows)
+        unshared.vector = passage_tables.version_vector(rows)
     scopes = {record.scope for record in (learned or unshared.known).values()}
     unshared.tenants = {scope: rows.tenant_of(scope) for scope in scopes}
     return Snapshot(unshared, progress, learned)
 
 
-def doomed(rows: PassageTables, theirs: Changes) -> set[str]:
-    """The ids of the passages that `take_in` would remove entirely, so that their KV can go first."""
+def removed_by_changes(rows: PassageTables, theirs: Changes) -> set[str]:
+    """The ids of the passages that `apply_changes` would remove entirely, so that their KV can go first."""
     removed = {
         passage_id
         for passage_id, when in _new_tombstones(rows, theirs).items()
@@ -116,7 +116,7 @@ def doomed(rows: PassageTables, theirs: Changes) -> set[str]:
     return theirs.dropped | (removed - theirs.known.keys())
 
 
-def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) -> bool:
+def apply_changes(rows: PassageTables, theirs: Changes, sent: Progress, place: SharedLogPosition) -> bool:
     """Apply the server's changes. Local changes since `sent` are left for the next exchange.
 
     If one of those is a removal, it has not searched `theirs`, so this applies nothing and returns False.
@@ -126,7 +126,7 @@ def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) 
     tenants, tombstones = tenants_of(theirs.vector), _new_tombstones(rows, theirs)
     late = map(rows.get, rows.learned_after(sent.number))
     dropped = theirs.dropped | {
-        record.passage_id for record in late if concerns(tenants, rows.tenant_of(record.scope))
+        record.passage_id for record in late if covers_tenant(tenants, rows.tenant_of(record.scope))
     }
     rows.remove_passages(dropped)
     for passage_id, when in tombstones.items():
@@ -135,7 +135,7 @@ def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) 
                 rows.remove(number)
     passage_tables.log_removed(rows, {*dropped, *tombstones})
     passage_tables.add_tombstones(rows, tombstones)
-    passage_tables.advance(rows, theirs.vector)
+    passage_tables.advance_vector(rows, theirs.vector)
     for tenant in tenants:
         passage_tables.begin_epoch(rows, tenant)
     for scope, tenant in theirs.tenants.items():
@@ -146,7 +146,7 @@ def take_in(rows: PassageTables, theirs: Changes, sent: Progress, place: Place) 
             [n for n in rows.numbers_of(incoming.passage_id) if rows.get(n).used < incoming.used],
             incoming.used,
         )
-    trim(rows)
+    trim_learned(rows)
     after = _progress(rows)
     _set_shared(rows, Progress(*(a if b == s else s for a, b, s in zip(after, before, sent, strict=True))))
     rows.set_counter(_POSITION, place.position)
@@ -171,7 +171,9 @@ def _tombstone_applies(rows: PassageTables, number: bytes, when: int) -> bool:
 
 
 def _progress(rows: PassageTables) -> Progress:
-    return Progress(rows.last_number(), passage_tables.tombstones_end(rows), passage_tables.checksum(rows))
+    return Progress(
+        rows.last_number(), passage_tables.tombstones_end(rows), passage_tables.vector_checksum(rows)
+    )
 
 
 def _shared(rows: PassageTables) -> Progress:

@@ -8,9 +8,9 @@ from torch import nn
 
 from helpers import QUESTION, A, B, assert_same_distribution, output_of, python, stock_model
 from qcfuse.engines import packed_linear
-from qcfuse.engines.packed_linear import PackedLinear, blocked, halved
+from qcfuse.engines.packed_linear import PackedLinear, pack_float16, pack_onednn
 from qcfuse.fusion.interface import ForwardStopped
-from qcfuse.utils.processor import multiplies_bfloat16
+from qcfuse.utils.processor import cpu_has_bfloat16
 
 pytestmark = pytest.mark.skipif(
     torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="FBGEMM needs an x86 processor"
@@ -24,7 +24,7 @@ def layer(size=1.0, dtype=torch.bfloat16):
     return linear
 
 
-def packed(linear, way=halved):
+def packed(linear, way=pack_float16):
     return way(linear.weight, linear.bias) or linear
 
 
@@ -39,9 +39,9 @@ def test_no_bit_of_a_weight_changes(size, dtype):
     torch.testing.assert_close(ours(rows), linear(rows))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * multiplies_bfloat16()])
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * cpu_has_bfloat16()])
 def test_no_bit_changes_in_blocks_either(dtype):
-    ours = packed(linear := layer(1, torch.float32).to(dtype), blocked)
+    ours = packed(linear := layer(1, torch.float32).to(dtype), pack_onednn)
     assert isinstance(ours, PackedLinear)
     assert torch.equal(ours.weight, linear.weight)
     for rows in torch.randn(1, 400, 7).mT.to(dtype), torch.zeros(0, 400, dtype=dtype):
@@ -55,7 +55,7 @@ def test_one_weight_that_float16_cannot_hold_keeps_its_layer_as_it_is(weight):
     assert packed(linear) is linear
 
 
-@pytest.mark.parametrize("way", [halved, blocked])
+@pytest.mark.parametrize("way", [pack_float16, pack_onednn])
 def test_gradients_pass_through_as_calibration_needs(way):
     ours, rows = packed(linear := layer(), way), torch.randn(7, 400, requires_grad=True)
     with torch.inference_mode():
@@ -63,7 +63,7 @@ def test_gradients_pass_through_as_calibration_needs(way):
     torch.testing.assert_close(*(torch.autograd.grad(f(rows).square().sum(), rows) for f in (ours, linear)))
 
 
-@pytest.mark.parametrize("way", [halved, blocked])
+@pytest.mark.parametrize("way", [pack_float16, pack_onednn])
 @pytest.mark.parametrize("family", ["qwen2", "mixtral", "gemma3"])
 def test_a_16_bit_checkpoint_answers_alike_packed_or_not(open_rag, tiny, tmp_path, monkeypatch, family, way):
     folder = shutil.copytree(tiny(family), tmp_path / "rounded")

@@ -9,7 +9,7 @@ from torch import nn
 
 from helpers import ROOT
 from qcfuse import EngineError
-from qcfuse.engines.forward_hooks import only_rows
+from qcfuse.engines.forward_hooks import mlp_on_rows
 from qcfuse.engines.sglang import internals
 from qcfuse.engines.sglang.staged_pool import StagedPool
 from qcfuse.fusion.interface import KV, KVSpec
@@ -64,7 +64,7 @@ def test_the_last_mlp_may_be_given_quantised_rows_with_their_scales():
             return rows[0] * rows[1] if isinstance(rows, tuple) else rows
 
     mlp, rows = Scaling(), torch.arange(1.0, 4)[:, None]
-    with only_rows(mlp, torch.tensor([2])):
+    with mlp_on_rows(mlp, torch.tensor([2])):
         assert mlp((rows, torch.tensor(2))).flatten().tolist() == [2, 4, 6]
         assert mlp(rows).flatten().tolist() == [0, 0, 3]
 
@@ -89,7 +89,7 @@ def test_the_device_tier_takes_its_share_of_what_sglangs_pool_would_have(tiny, t
     """With the figures of a card of 80 GB, of which the weights have taken 16."""
     from sglang.srt.server_args import prepare_server_args
 
-    from qcfuse.engines.sglang.scheduler import set_memory_aside
+    from qcfuse.engines.sglang.scheduler import reserve_device_memory
 
     runner = SimpleNamespace(device="cuda", server_args=prepare_server_args(["--model-path", str(tiny())]))
     monkeypatch.setenv("QCFUSE_STORE", str(tmp_path / "store"))
@@ -97,5 +97,5 @@ def test_the_device_tier_takes_its_share_of_what_sglangs_pool_would_have(tiny, t
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * 10**9, 80 * 10**9))
     monkeypatch.setattr(torch, "empty", lambda size, **_: size)
-    set_memory_aside(runner)
+    reserve_device_memory(runner)
     assert (runner.qcfuse_budgets.device, runner.qcfuse_aside) == (13 * 10**9, 14 * 10**9)
