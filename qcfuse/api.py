@@ -64,7 +64,7 @@ class QCFuse:
         """Undo `add`, KV included. The files need not exist. Returns the number of documents removed."""
         corpus, tenant = self._runtime.corpus, check_tenant(tenant)
         removed = corpus.remove(tenant, corpus.under(absolute_paths(paths, must_exist=False), tenant))
-        self._runtime.catch_up()
+        self._runtime.drop_removed_text()
         return removed
 
     def precompute(

@@ -51,7 +51,7 @@ class PrefillInfo:
             cached_prefix_tokens=self.cached_prefix,
             resumed=self.resumed,
             look_alike_tokens=len({*request.forced_positions}.intersection(self.recomputed)),
-            found_tokens=len(prompt.context) if prompt.found else 0,
+            found_tokens=len(prompt.context) if prompt.find_mode else 0,
             chunk_hits=tiers.total(),
             chunk_misses=len(self.found) - tiers.total(),
             tier_hits=dict(tiers),

@@ -24,27 +24,27 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 _SHORT_CONTEXT_TOKENS = 1200
 """A shorter context recomputes as many tokens as one of this length, since its answer needs about as many."""
-_MAX_DECLINED = 0.6
-"""Once the prefix cache holds more than this share of a prompt, continuing from it beats any fusion."""
+_MAX_UNUSABLE_SHARE = 0.6
 
 
-def should_leave_exact_kv(declined: int, prompt_tokens: int) -> bool:
-    """Whether to run a full prefill, so that later requests can reuse this one's KV from the prefix cache.
+def should_prefill_in_full(unusable_tokens: int, prompt_tokens: int) -> bool:
+    """Whether a request that may not reuse a long fused prefix should get a full prefill instead of fusion.
 
-    The request found `declined` tokens of fused KV there, but may not use them (see `resumes_before`). If it
-    were fused too, each later question about the same passages would pay for them again.
+    For example, an earlier request fused the same price lists to ask about another item, so its KV could give
+    this request the wrong price. A full prefill is slower once, but leaves exact KV in the prefix cache, and
+    every later question about those lists can reuse that.
     """
-    return declined > _MAX_DECLINED * prompt_tokens
+    return unusable_tokens > _MAX_UNUSABLE_SHARE * prompt_tokens
 
 
 class Ratio(NamedTuple):
-    """The share of cached tokens to recompute, with its floors. No other code decides or raises a ratio."""
+    """The share of cached tokens to recompute, with the floors that may raise it."""
 
     share: Share
-    uncorrected: Share = 0.0
+    uncorrected_floor: Share = 0.0
     """The floor for KV that is not corrected. A ratio that the caller gave has no floor."""
-    tokens: float = 0.0
-    """The floor for corrected KV, in tokens. It never raises the share above `uncorrected`."""
+    min_tokens: float = 0.0
+    """The floor for corrected KV, in tokens. It never raises the share above `uncorrected_floor`."""
 
     @classmethod
     def of(
@@ -56,8 +56,8 @@ class Ratio(NamedTuple):
     ) -> "Ratio":
         """The ratio for a request, from the `given` one or else the profile's.
 
-        If `audit_ceiling` is set, `given` is the audit controller's choice and not the caller's. The floors
-        then still apply, but none is higher than `audit_ceiling`.
+        With `--audit-tolerance`, the server tunes the ratio itself (monitoring/controller.py), and passes its
+        upper limit as `audit_ceiling`. `given` is then the tuned ratio, and the floors apply up to there.
         """
         if isinstance(selector, Reuse):
             return cls(0.0)
@@ -71,12 +71,12 @@ class Ratio(NamedTuple):
         )
 
     def at_most(self, share: float) -> "Ratio":
-        return Ratio(min(self.share, share), min(self.uncorrected, share), self.tokens)
+        return Ratio(min(self.share, share), min(self.uncorrected_floor, share), self.min_tokens)
 
-    def served(self, cached_tokens: float, *, corrected: bool) -> float:
-        """The share after the floors, once the engine knows how many tokens its prefix cache leaves."""
-        enough = self.tokens / max(cached_tokens, 1) if corrected else 1
-        return max(self.share, min(enough, self.uncorrected))
+    def effective(self, span_tokens: float, *, corrected: bool) -> float:
+        """The share after the floors, for a prompt with so many passage tokens beyond its cached prefix."""
+        enough = self.min_tokens / max(span_tokens, 1) if corrected else 1
+        return max(self.share, min(enough, self.uncorrected_floor))
 
 
 RECOMPUTE_ALL = Ratio(1.0)
@@ -107,8 +107,8 @@ class EncodeParams:
         anchoring = selector if selector.anchor_rule in STORED_ANCHOR_RULES else Selector
         code = method_hash(selector)
         method = selector if code else None
-        anchors, is_kin = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
-        return cls(primer, *anchors, digest(tenant, salt), code, method, with_template_primer=is_kin)
+        anchors, use_templates = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
+        return cls(primer, *anchors, digest(tenant, salt), code, method, with_template_primer=use_templates)
 
     def chunk_primer(self, chunk: Chunk) -> tuple[int, ...]:
         """The tokens between the primer and this chunk: the method's choice, or its template primer."""
@@ -155,7 +155,7 @@ class Request:
     kv_budget: int | None = None
     """The most tokens whose KV is kept while decoding."""
     is_shadow: bool = False
-    """Whether it is a shadow prefill. That needs a separate prefix cache, or it would hit the exact KV."""
+    """Whether it fuses a prompt that was already answered exactly, to compare the two (docs/rollout.md)."""
 
     # `plan_fusion` sets the rest. The defaults ask for a full prefill.
     selector: Method | None = None
@@ -166,7 +166,7 @@ class Request:
     """Positions in the spans, ascending, that are recomputed whatever the ratio."""
     fused_namespace: str = ""
     """The prefix-cache namespace in which it leaves its fused KV, and finds that of earlier requests."""
-    resumes_before: int | None = None
+    look_alikes_start: int | None = None
     """Where the look-alikes that decide the answer start.
 
     If fused KV in the prefix cache reaches past here, only that of the chat's earlier turns is reused.
@@ -179,6 +179,7 @@ class Request:
 
     @property
     def prefix_namespace(self) -> str:
+        """Its namespace in the prefix cache. A shadow's is separate, or it would hit the exact KV."""
         return digest(self.encode_params.namespace, self.epoch, *["shadow"] * self.is_shadow)
 
 
@@ -197,13 +198,13 @@ def plan_fusion(
     In find mode, even a prompt with no passages may start from the fused KV that an earlier one left.
     """
     prompt = request.prompt
-    if selector is None or not (prompt.spans or prompt.found):
+    if selector is None or not (prompt.spans or prompt.find_mode):
         return request
     fitted = profile.correction_for(selector)
     explicit_ratio = ratio if audit_ceiling is None or ratio == 1 else None
-    is_cautious = prompt.spans and selector.cautious and explicit_ratio is None
+    forces_look_alikes = prompt.spans and selector.cautious and explicit_ratio is None
     forced = ForcedTokens()
-    if is_cautious:
+    if forces_look_alikes:
         has_templates = request.encode_params.with_template_primer and not overrides(selector, "primer_for")
         forced = find_forced_tokens(
             prompt,
@@ -226,6 +227,6 @@ def plan_fusion(
         critical_layers=profile.critical_layers,
         correction=fitted.name if fitted else None,
         forced_positions=forced.positions,
-        resumes_before=forced.choice_from,
-        fused_namespace=digest(*method, request.epoch) if prompt.found and explicit_ratio != 1 else "",
+        look_alikes_start=forced.look_alikes_start,
+        fused_namespace=digest(*method, request.epoch) if prompt.find_mode and explicit_ratio != 1 else "",
     )

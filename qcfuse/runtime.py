@@ -78,7 +78,8 @@ class Runtime:
 
     def generate(self, query: Query, trace: Trace | None = None) -> Generation:
         """Start an answer. It runs up to the first token, so that a slow reader does not add to the TTFT."""
-        trace, log_end = trace or Trace(), self.remover.index.removed(None).end
+        trace = trace or Trace()
+        log_end = self.remover.index.removed(None).end  # Where the log of removals stands now.
         request, sources = self.request(query, trace)
         prompt, steps = request.prompt, self._run_engine(request, trace)
         detokenizer = self._detokenizer(query, prompt)
@@ -211,7 +212,7 @@ class Runtime:
         """The recompute ratio that a long context would be served with."""
         correction = self.profile.correction_for(selector := resolve_method(method))
         corrected = bool(correction and self.engine.can_correct(correction.name, self.prompts.primer(None)))
-        return Ratio.of(self.profile, selector, ratio, audit_ceiling).served(math.inf, corrected=corrected)
+        return Ratio.of(self.profile, selector, ratio, audit_ceiling).effective(math.inf, corrected=corrected)
 
     def search(self, query: Query) -> list[Source]:
         self.engine.window.check_characters(count_characters(query.messages), "The query")
@@ -223,7 +224,7 @@ class Runtime:
         self, roots: Sequence[Path], tenant: str, *, precompute: bool = True, progress: bool = False
     ) -> IndexReport:
         report, numbers = self.corpus.add(roots, tenant, progress)
-        self.catch_up()
+        self.drop_removed_text()
         try:
             if precompute:
                 load = partial(self.corpus.catalogue.source, tenant)
@@ -250,6 +251,7 @@ class Runtime:
         sizes = [
             self._file_bytes(load(item), encode_params, n) for n, item in enumerate(items, numbered_from)
         ]
+        # If not all fit on the disk, skip the earliest, which the later ones would only evict.
         first = first_within_budget(sizes, self.folder.settings.disk_budget, progress)
         items, encoded, primer_hashes = items[first:], 0, list[int]()
         passage_ids, stale = set[str](), list[Chunk]()
@@ -272,6 +274,7 @@ class Runtime:
         # Passages that were cached earlier, and have now gained a template primer, are encoded again.
         for old_chunks in _batched(stale if encode_params.with_template_primer else [], _ENCODE_BATCH_SIZE):
             self.engine.precompute(old_chunks, encode_params)
+            # Another process may have removed some of them meanwhile, so drop those again.
             self.remover.remove(self.remover.index.absent([chunk.passage_id for chunk in old_chunks]))
         return encoded
 
@@ -300,9 +303,9 @@ class Runtime:
         try:
             return self.finder.forget(passages, tenant)
         finally:
-            self.catch_up()
+            self.drop_removed_text()
 
-    def catch_up(self) -> None:
+    def drop_removed_text(self) -> None:
         """Drop whatever this process and its engine still hold of text that any process has removed."""
         epochs = {tenant: self.remover.epoch(tenant) for tenant in list(self._epochs)}
         self.remover.follow()
@@ -311,18 +314,18 @@ class Runtime:
         self._epochs.update(epochs)
 
     def sweep(self) -> None:
-        """Remove expired text, finish any interrupted removal, and then `catch_up`."""
+        """Remove expired text, finish any interrupted removal, and then `drop_removed_text`."""
         try:
             self.remover.expire()
-            self.corpus.remove(DEFAULT_TENANT, [])
+            self.corpus.remove(DEFAULT_TENANT, [])  # Even an empty removal finishes any interrupted one.
         finally:
-            self.catch_up()
+            self.drop_removed_text()
 
     def _current_epoch(self, tenant: str) -> str:
         """The tenant's cache epoch. If it has changed, this process first drops the removed text."""
-        self.remover.catch_up()
+        self.remover.catch_up()  # Fetch the other replicas' removals.
         if self._epochs.setdefault(tenant, epoch := self.remover.epoch(tenant)) != epoch:
-            self.catch_up()
+            self.drop_removed_text()
         return epoch
 
     # Opening and closing.

@@ -82,7 +82,7 @@ def learned(service: ServiceDep, tenant: TenantDep) -> Json:
 async def unlearn(body: Unlearn, service: ServiceDep, tenant: TenantDep, pasted: Recent) -> Json:
     async with pasted.keeping_unrelated():
         await service.workers.index(tenant, service.runtime.finder.unlearn, body.ids, tenant)
-        await service.workers.index(tenant, service.runtime.catch_up)
+        await service.workers.index(tenant, service.runtime.drop_removed_text)
     return {}
 
 

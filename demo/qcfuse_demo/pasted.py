@@ -40,7 +40,7 @@ class PasteHistory:
         """Remember a prompt that has run, and explain what was learned from it or why nothing was."""
         if not self._runtime.folder.settings.learned_ttl:
             return "Nothing is learned, since --learned-ttl is 0."
-        if not prompt.found:
+        if not prompt.find_mode:
             return f"Nothing is found or learned with the method {query.method}."
         text, earlier = query.messages[0]["content"], [paste.text for paste in self._current()]
         self._pastes.append(_Paste(query, text, epoch, self._runtime.remover.now()))

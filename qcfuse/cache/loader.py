@@ -1,4 +1,7 @@
-"""Loads a prompt's cached KV to the device in the background, in stages of one or more layers."""
+"""Loads a prompt's cached KV to the device in the background, in stages of one or more layers.
+
+Keys and values are the two *halves* of KV. A read takes one half, the keys, for scoring, or else both.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -25,7 +28,7 @@ _Read = Future[PendingUpload]
 STAGES_AHEAD = 4
 _STAGE_LAYERS, _STAGE_BYTES = 8, 128 << 20
 """The most that is copied to a GPU at once. Each stage costs the host two copy calls for each entry."""
-_MIN_SHARE_BYTES = 2 << 20
+_MIN_BATCH_BYTES = 2 << 20
 """A reader thread gets at least this much of a layer: for less, waking it costs more than it saves."""
 
 
@@ -36,8 +39,8 @@ class PlacedEntry(NamedTuple):
     rows: range
     start: int
 
-    def within(self, window: range) -> "PlacedEntry":
-        skipped, end = max(0, window.start - self.start), max(0, window.stop - self.start)
+    def within(self, positions: range) -> "PlacedEntry":
+        skipped, end = max(0, positions.start - self.start), max(0, positions.stop - self.start)
         return PlacedEntry(self.entry, self.rows[skipped:end], self.start + skipped)
 
 
@@ -74,6 +77,8 @@ class KVLoader:
         ]
         self._bounds = [0, *accumulate(entry.spec.tokens for entry in self._files)]
         """The row at which each file starts, in the buffer that a layer's keys or values are read into."""
+        # For each cached token: its position in the prompt, its offset within its chunk, and how far its key
+        # must be rotated from where it was encoded. NumPy does all spans at once, to spare the host.
         table = [(span.start, len(span.rows), span.rows.start) for span in self.spans]
         starts, lengths, firsts = np.array(table, np.int64).reshape(-1, 3).T
         positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
@@ -96,16 +101,16 @@ class KVLoader:
                 held[entry] = cache.cache_anchors(entry.spec.name, anchors)
         self._anchors = held  # A GPU may still be reading them when the cache evicts them.
         rows, pieces, tokens_before = [], [], 0
-        for entry, span, _ in self.spans:
+        for entry, entry_rows, _ in self.spans:
             if (anchors := held[entry]) is None:
                 return self.positions[:0], [entry.spec.kv_spec.empty(0, cache.device)]
             anchor_rows, kv = anchors.rows.numpy(), anchors.kv
-            within = slice(*anchor_rows.searchsorted([span.start, span.stop]).tolist())
+            within = slice(*anchor_rows.searchsorted([entry_rows.start, entry_rows.stop]).tolist())
             if within != slice(0, len(anchor_rows)):
                 anchor_rows, kv = anchor_rows[within], kv.rows(within)
-            rows.append(anchor_rows + (tokens_before - span.start))
+            rows.append(anchor_rows + (tokens_before - entry_rows.start))
             pieces.append(kv)
-            tokens_before += len(span)
+            tokens_before += len(entry_rows)
         return torch.from_numpy(np.concatenate(rows)), pieces
 
     def cached_spans(self) -> list[CachedSpan]:
@@ -139,8 +144,8 @@ class KVLoader:
     def read_ahead(self) -> None:
         self._prefetch_from(0)
 
-    def restricted_to(self, window: range) -> "KVLoader":
-        spans = [part for span in self.spans if (part := span.within(window)).rows]
+    def restricted_to(self, positions: range) -> "KVLoader":
+        spans = [part for span in self.spans if (part := span.within(positions)).rows]
         if spans == self.spans:
             return self
         self._prefetched = {}  # The loader of each window makes its own reads.
@@ -186,26 +191,26 @@ class KVLoader:
             data = self.cache.buffers.take(2 * size)[: halves * size]
             shape = halves, 1, -1, kv_spec.kv_heads, kv_spec.head_size
             parts.insert(0, torch.from_numpy(data).view(kv_spec.dtype).view(shape))
-            for place, share, tokens in self._thread_shares:
-                work = partial(self._fill, share, layers[0], data.reshape(halves, -1), row_bytes)
-                reads.append(self.cache.readers.read(place, halves * tokens * row_bytes, work))
+            for tier, batch, tokens in self._thread_batches:
+                work = partial(self._fill, batch, layers[0], data.reshape(halves, -1), row_bytes)
+                reads.append(self.cache.readers.read(tier, halves * tokens * row_bytes, work))
         uploader = self.cache.uploader
         return when_all(reads, partial(uploader.upload if uploader and parts else PendingUpload, parts))
 
     @cached_property
-    def _thread_shares(self) -> list[tuple[str, list[int], int]]:
-        """Split the files among reader threads. Each gets a place, file indices and a token count."""
-        shares = []
-        for place, threads in READER_THREADS.items():
-            files = [index for index, entry in enumerate(self._files) if entry.place == place]
+    def _thread_batches(self) -> list[tuple[str, list[int], int]]:
+        """Split the files among reader threads. Each gets a tier, file indices and a token count."""
+        batches = []
+        for tier, threads in READER_THREADS.items():
+            files = [index for index, entry in enumerate(self._files) if entry.place == tier]
             size = sum(self._files[index].spec.layer_bytes for index in files)
-            count = min(len(files), threads, max(1, size // _MIN_SHARE_BYTES))
-            shares += [(place, files[first::count]) for first in range(count)]
-        return [(place, files, sum(self._files[i].spec.tokens for i in files)) for place, files in shares]
+            count = min(len(files), threads, max(1, size // _MIN_BATCH_BYTES))
+            batches += [(tier, files[first::count]) for first in range(count)]
+        return [(tier, files, sum(self._files[i].spec.tokens for i in files)) for tier, files in batches]
 
-    def _fill(self, files: Sequence[int], layer: int, halves: Bytes, row_bytes: int) -> None:
+    def _fill(self, files: Sequence[int], layer: int, buffer: Bytes, row_bytes: int) -> None:
         """Read one layer of these files. It avoids torch calls, each of which would hand over the GIL."""
-        views = [half.data for half in halves]
+        views = [half.data for half in buffer]
         with self.trace.interval("read" if len(views) == 2 else "read keys", layer):
             for index in files:
                 start, end = (row * row_bytes for row in self._bounds[index : index + 2])
@@ -215,8 +220,8 @@ class KVLoader:
         """Wait for a read, and split it by span. The tensors have a layer axis only if `stacked`."""
         upload, kv_spec = self.io_deadline.wait(read), self.spans[0].entry.spec.kv_spec
         if self.io_deadline.failure or upload is None:
-            blank = replace(kv_spec, layers=len(layers)).empty(len(self.positions), self.cache.device)
-            return [[(half if stacked else half[0]).zero_() for half in blank]]
+            zeros = replace(kv_spec, layers=len(layers)).empty(len(self.positions), self.cache.device)
+            return [[(half if stacked else half[0]).zero_() for half in zeros]]
         parts, arrived = iter(upload.claim()), dict[Entry, Sequence[Tensor]]()
         if self._files:
             buffer = next(parts).unbind()

@@ -96,7 +96,7 @@ def plan(
         compute = compute._replace(flops_per_s=tflops * 1e12) if tflops else compute
         disk, cpu = disk or DISK_BYTES_PER_S, cpu or round(card.copy_bytes_per_s)
         usual = Ratio.of(profile, resolve_method(DEFAULT_METHOD), None)
-        shares = shares if ratios else [usual.served(tokens, corrected=bool(profile.correction))]
+        shares = shares if ratios else [usual.effective(tokens, corrected=bool(profile.correction))]
     else:
         compute = (
             ComputeRates(tflops * 1e12) if tflops else planning.measure_random_layers(spec, sizes, where)

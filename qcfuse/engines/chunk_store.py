@@ -98,7 +98,7 @@ class ChunkStore:
         *,
         serving: bool = False,
     ) -> dict[Chunk, Entry]:
-        """Return the entries that every rank has. Memory tiers count only when `serving` a request."""
+        """Return the entries that every rank has. It searches the memory tiers only when `serving`."""
         cache, specs = self.cache, {chunk: self.spec(chunk, encode_params) for chunk in chunks}
         opened: dict[Chunk, Entry | None] = {c: cache.pin(s) if serving else None for c, s in specs.items()}
         # Each thread opens several files, since waking a thread costs more than opening a file.
@@ -128,7 +128,7 @@ class ChunkStore:
 
     @torch.inference_mode()
     def _encode_group(self, chunks: Sequence[Chunk], encode_params: EncodeParams) -> list[MemoryEntry]:
-        """Encode chunks with one template primer, and shift their keys back to the plain primer's end."""
+        """Encode chunks behind one template primer. Their keys are stored as if it had not preceded them."""
         primed, template_primer = self._primed(encode_params.primer), encode_params.chunk_primer(chunks[0])
         tokens = [chunk.tokens for chunk in chunks]
         queries: list[torch.Tensor] = []
@@ -149,19 +149,19 @@ class ChunkStore:
         )
         by_chunk = [layer.split([len(ids) for ids in tokens]) for layer in queries]
         entries = []
-        for index, (chunk, (exact, summary)) in enumerate(zip(chunks, encoded, strict=True)):
-            shaped, scores = apply_entry_hooks(method, self.model, exact)
+        for index, (chunk, (raw_kv, summary)) in enumerate(zip(chunks, encoded, strict=True)):
+            hooked_kv, scores = apply_entry_hooks(method, self.model, raw_kv)
             if scores is None:
                 scores = STORED_ANCHOR_RULES[encode_params.anchor_rule](
-                    self.model, shaped, [q[index] for q in by_chunk]
+                    self.model, hooked_kv, [q[index] for q in by_chunk]
                 )
             if template_primer:
-                shaped = Repositioner(
+                hooked_kv = Repositioner(
                     self.model, torch.full([len(chunk.tokens)], -len(template_primer))
-                ).moved(shaped)
+                ).moved(hooked_kv)
             packed = (
                 pack(tensor, self.kv_spec.dtype, quant_scales_of(self.model, slice(None), half))
-                for half, tensor in enumerate(shaped)
+                for half, tensor in enumerate(hooked_kv)
             )
             kv = KV(*(tensor.cpu().contiguous() for tensor in packed))
             anchors = choose_anchors(scores, kv, encode_params.anchor_share)

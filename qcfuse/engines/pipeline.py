@@ -68,10 +68,10 @@ class FusionTask:
     ratio: float = 0.0
     pinned_entries: PinnedEntries | None = None
     decision: Decision | None = None
-    loaded: list[PlacedEntry] | None = None
-    """The spans whose KV comes from the store."""
+    spans_to_load: list[PlacedEntry] | None = None
+    """The spans whose KV will come from the store, or None while that is undecided."""
     source: KVSource | None = None
-    features: PromptCorrection | None = None
+    prompt_correction: PromptCorrection | None = None
     selection: Selection | None = None
 
     # The outcome.
@@ -111,7 +111,7 @@ class FusionTask:
 
     def min_skipped_rows(self, positions: range) -> int:
         """A lower bound on how many of these positions will not run through the model."""
-        spans = self.loaded or ()
+        spans = self.spans_to_load or ()
         forced = len(self.request.forced_positions)
         recomputed = round(self.ratio * sum(len(span.rows) for span in spans)) + forced
         return max(0, sum(len(span.within(positions).rows) for span in spans) - recomputed)
@@ -125,7 +125,7 @@ class FusionTask:
         self.fused = True
         self.trace.end_phase("recompute")
 
-    def refresher(self) -> DecodeRecomputer | None:
+    def decode_recomputer(self) -> DecodeRecomputer | None:
         """After the prefill, return a `DecodeRecomputer` if the method also recomputes while decoding."""
         if not (self.fused and self.request.recomputes_while_decoding):
             return None
@@ -145,7 +145,7 @@ class FusionTask:
             fused=self.fused or self.resumed,
             ratio=self.selection.ratio if self.fused and self.selection else None,
             resumed=self.resumed,
-            selection_rows=self.selection.rows if self.selection else 0.0,
+            selection_rows=self.selection.cost_in_rows if self.selection else 0.0,
             cached_prefix=self.cached_prefix,
             found=self.pinned_entries.found if self.pinned_entries else (),
             fallback_reason=self.fallback_reason,
@@ -179,13 +179,13 @@ class Pipeline:
     planner: Planner
     io_deadline: IODeadline
 
-    def run(self, ordinary: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> FusedPass | None:
-        """Run one fused pass over the `ordinary` windows, which are those of a full prefill.
+    def run(self, full_windows: Sequence[PrefillWindow], tasks: Sequence[FusionTask]) -> FusedPass | None:
+        """Run one fused pass over `full_windows`, the windows that a full prefill would compute.
 
         Returns None if any task cannot be fused after all, and the engine must then run the pass itself. The
         device may still be working when this returns.
         """
-        fused = self._retry_on_corruption(lambda: self._fuse(ordinary, tasks), tasks)
+        fused = self._retry_on_corruption(lambda: self._fuse(full_windows, tasks), tasks)
         for task, window in zip(tasks, fused[0] if fused else (), strict=False):
             if window.source:
                 task.record(window, self.io_deadline.waited_s / len(tasks))
@@ -196,35 +196,35 @@ class Pipeline:
         to_fuse = {
             index: task for index, task in enumerate(tasks) if task.needs_fusion(windows[index].positions)
         }
-        for task in to_fuse.values():  # 1. Look up.
-            if task.loaded is None:
+        for task in to_fuse.values():  # Look up.
+            if task.spans_to_load is None:
                 self._look_up(task, may_encode=True)
-        if not to_fuse or not all(task.loaded for task in to_fuse.values()):
+        if not to_fuse or not all(task.spans_to_load for task in to_fuse.values()):
             return None
         prompts: dict[FusionTask, CachedPrompt] = {}
         for index, task in to_fuse.items():
             if task.selection is None:
                 windows[index], prompts[task] = self._prepare_probe(task, windows[index])
         probes = _share_probes({task: prompt for task, prompt in prompts.items() if task.selection is None})
-        for task, probe in probes.items():  # 2. Probe and select.
+        for task, probe in probes.items():  # Probe and select.
             task.selection = self._select(task, prompts[task], probe)
         for index, task in to_fuse.items():
             windows[index] = self._plan_window(task, windows[index])
         if self._any_rank_failed():
             return None
         for task in to_fuse.values():
-            task.trace.skip()
-        return windows, recompute(  # 3. Recompute.
+            task.trace.restart_clock()
+        return windows, recompute(  # Recompute.
             self.store.model, self.pool, windows, watch=tasks[min(to_fuse)].trace.mark_layer
         )
 
     def _look_up(self, task: FusionTask, *, may_encode: bool) -> None:
         """Pin the task's entries, and decide its ratio and which spans to load, or make it fall back."""
         request, prompt = task.request, task.prompt
-        task.trace.skip()
+        task.trace.restart_clock()
         if request.correction:
             task.correction = self.corrections(request.correction, request.encode_params.primer)
-        task.ratio = request.ratio.served(len(prompt.context), corrected=bool(task.correction))
+        task.ratio = request.ratio.effective(len(prompt.context), corrected=bool(task.correction))
         pinned = task.pinned_entries = task.pinned_entries or PinnedEntries.take(
             self.store, prompt, request.encode_params, self.io_deadline
         )
@@ -243,15 +243,15 @@ class Pipeline:
         elif not pinned.placed:
             task.fall_back("no whole passage was cached" if any(pinned.found) else "no passage was cached")
         elif request.on_miss == "inline" or not self.planner.enabled:
-            task.loaded = pinned.placed
+            task.spans_to_load = pinned.placed
         else:
             ranker = task.correction and task.correction.ranker
             depth = max(ranker.layers.tolist() if ranker else request.critical_layers, default=0)
             share = min(task.ratio + forced_share, 1)
             work = PrefillSize(task.cached_prefix, len(prompt.tokens), len(prompt.question), 0, share, depth)
             task.decision = self.planner.decide(pinned.placed, work)
-            task.loaded = task.decision.loaded
-            if not task.loaded:
+            task.spans_to_load = task.decision.loaded
+            if not task.spans_to_load:
                 task.fall_back(task.decision.plan.reason)
                 pinned.sample_reads()
         task.trace.end_phase("lookup")
@@ -263,22 +263,23 @@ class Pipeline:
         prefix, so any uncached part of that is computed first. A short one instead runs inside the probe and
         again with the other rows, which costs less than a separate pass.
         """
-        assert task.pinned_entries and task.loaded
-        task.trace.skip()
+        assert task.pinned_entries and task.spans_to_load
+        task.trace.restart_clock()
         model, prompt, tokens = self.store.model, task.prompt, as_ids(task.prompt.tokens)
-        source = task.source = task.pinned_entries.source(task.loaded, task.trace)
+        source = task.source = task.pinned_entries.source(task.spans_to_load, task.trace)
         needs_scores = any(overrides(task.request.selector, hook) for hook in _HOOKS_NEEDING_SCORES)
         if round(task.ratio * len(source.positions)) == 0 and not needs_scores:
             task.selection = Selection(source.positions[:0], task.ratio)
         uncached = range(window.positions.start, prompt.extent.start)
         can_share = can_batch_probe(model, prompt.extent.stop + len(prompt.question))
         is_short = len(uncached) <= (_SHORT_PREFIX_GPU if uses_triton(model.device) else _SHORT_PREFIX_CPU)
-        if uncached and (model.is_hybrid or not (task.selection or (can_share and is_short))):
+        will_probe, fits_in_probe = task.selection is None, can_share and is_short
+        if uncached and (model.is_hybrid or (will_probe and not fits_in_probe)):
             recompute(model, self.pool, [replace(window, positions=uncached)], kv_only=True)
             window = replace(window, positions=range(uncached.stop, window.positions.stop))
             task.trace.end_phase("prefix")
         if task.correction:
-            task.features = task.correction.for_prompt(tokens, source.positions, source.offsets)
+            task.prompt_correction = task.correction.for_prompt(tokens, source.positions, source.offsets)
         task.trace.end_phase("select")
         # The probe gets the whole prompt, since under chunked prefill the question is in a later window.
         return window, CachedPrompt(
@@ -300,21 +301,23 @@ class Pipeline:
         if trace.observe and not self.io_deadline.failure:
             trace.end_phase("select")
             trace.observe(scored)
-            trace.skip()
+            trace.restart_clock()
         selection = select(task.request.selector, scored, task.ratio)
         trace.end_phase("select")
         return selection
 
     def _score(self, task: FusionTask, prompt: CachedPrompt, probe: BatchedProbe) -> ScoredPrompt:
         assert task.request.selector
-        task.trace.skip()
-        return score(task.request.selector, prompt, task.request.critical_layers, task.features, probe)
+        task.trace.restart_clock()
+        return score(
+            task.request.selector, prompt, task.request.critical_layers, task.prompt_correction, probe
+        )
 
     def _plan_window(self, task: FusionTask, window: PrefillWindow) -> PrefillWindow:
         """Return the window with a plan that leaves out the rows whose KV the store supplies."""
         model, selection, selector = self.store.model, task.selection, task.request.selector
         assert task.source and selection and selector
-        task.trace.skip()
+        task.trace.restart_clock()
         # If SGLang has retracted the request, the window also covers the answer so far.
         length = max(window.positions.stop, len(task.prompt.tokens))
         forced = as_ids(task.request.forced_positions)
@@ -345,8 +348,8 @@ class Pipeline:
             plan=plan,
             source=task.source,
             outputs_from=task.outputs_from,
-            exact=selection.exact,
-            correction=task.features,
+            override_kv=selection.override_kv,
+            correction=task.prompt_correction,
         )
 
     def prepare(self, task: FusionTask) -> None:
@@ -358,7 +361,7 @@ class Pipeline:
 
         def work() -> ScoredPrompt:
             self._look_up(task, may_encode=True)
-            if not task.loaded:
+            if not task.spans_to_load:
                 raise RequestError(f"The request has no scores, since {task.fallback_reason}.")
             task.ratio = 1.0  # At ratio 0, `_prepare_probe` would not prepare for a probe.
             _, prompt = self._prepare_probe(task, window)
@@ -395,5 +398,5 @@ class Pipeline:
         for task in tasks:
             if task.pinned_entries:
                 task.pinned_entries.drop_corrupt(self.io_deadline.failure)
-            task.loaded, task.selection, task.repaired = None, None, True
+            task.spans_to_load, task.selection, task.repaired = None, None, True
             task.trace.end_phase("repair")

@@ -246,7 +246,7 @@ class Finder:
         elif self._documents and not wait:
             self._learner.later(lambda: self._index_new_documents(tenant))
         question = find_question(outline, spans) if spans else prompt.question
-        return replace(prompt, spans=spans, question=question, found=True, history=outline.history)
+        return replace(prompt, spans=spans, question=question, find_mode=True, history=outline.history)
 
     def opening(self, tokens: Sequence[int]) -> list[int]:
         """The tokens up to the end of the first user message, which a chat's later prompts start with."""

@@ -21,7 +21,7 @@ class Draft:
     token_ids: list[int]
     attention: Tensor
     """[drafted tokens, cached tokens]: the attention that chose each, averaged over heads and layers."""
-    rows: float
+    cost_in_rows: float
     """The cost, in rows run through the whole model."""
 
 
@@ -73,7 +73,7 @@ class Drift:
     """[tokens]: the squared distance between each token's exact and cached values."""
     exact: KV
     """The exact KV, stacked up to that layer, with a row for each position of the prompt."""
-    rows: float
+    cost_in_rows: float
     """The cost, in rows run through the whole model."""
 
 

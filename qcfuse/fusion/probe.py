@@ -29,7 +29,7 @@ class Probe:
     """The question's rotated queries [rows, heads, head size], at each layer up to the deepest asked for."""
     keys: Mapping[int, Pending[Sequence[Tensor]]]
     """Reads of the cached keys at the requested layers. They run in the background during the probe."""
-    rows: float
+    cost_in_rows: float
     """The cost, in rows run through the whole model."""
 
 
@@ -52,7 +52,8 @@ class BatchedProbe:
     def __call__(self, prompt: CachedPrompt, layers: Sequence[int]) -> Probe:
         """The prompt's probe. If it ran in another prompt's batch, it may not be as deep as `layers`."""
         if prompt not in self._done:
-            prompts, self._waiting = self._waiting if prompt in self._waiting else [prompt], []
+            prompts = self._waiting if prompt in self._waiting else [prompt]
+            self._waiting = []
             self._done.update(zip(prompts, probe(prompts, layers, self._anchor_rule), strict=True))
         return self._done.pop(prompt)
 
@@ -106,8 +107,13 @@ def probe(prompts: Sequence[CachedPrompt], layers: Sequence[int], anchor_rule: s
 def _probe_rows(
     prompts: Sequence[CachedPrompt], anchor_counts: Sequence[int]
 ) -> tuple[Tensor, Tensor, RowLayout]:
-    """The probe's tokens, their positions, and their layout over KV that has prefixes, anchors, then rows."""
-    tokens, positions, orders, slots = [], [], [], []
+    """The probe's tokens, their positions, and the layout that tells attention which keys each one sees.
+
+    For prompts A and B, the joined KV is [A's prefix, B's prefix, A's anchors, B's anchors, A's rows, B's
+    rows]. Each prompt gets a table of its slots in that KV, in reading order: prefix, anchors, question.
+    `mask_positions` are its rows' indices in that table, which is all that a causal mask needs.
+    """
+    tokens, positions, mask_positions, slots = [], [], [], []
     prefix_slot = 0
     anchor_slot = sum(len(prompt.prefix_slots) for prompt in prompts)
     row_slot = anchor_slot + sum(anchor_counts)
@@ -116,14 +122,14 @@ def _probe_rows(
         uncached, question = np.arange(cached, length), np.arange(len(prompt.question))
         tokens += [prompt.tokens[cached:length], prompt.question]
         positions += [uncached, prompt.question_start + question]
-        orders.append(torch.from_numpy(np.concatenate([uncached, length + count + question])))
+        mask_positions.append(torch.from_numpy(np.concatenate([uncached, length + count + question])))
         prefix = [prefix_slot + np.arange(cached), row_slot + uncached - cached]
         table = np.concatenate([*prefix, anchor_slot + np.arange(count), row_slot + len(uncached) + question])
         slots.append(to_device(prompt.model, torch.from_numpy(table)))
         prefix_slot += cached
         anchor_slot += count
-        row_slot += len(orders[-1])
-    return torch.cat(tokens), torch.from_numpy(np.concatenate(positions)), RowLayout(orders, slots)
+        row_slot += len(mask_positions[-1])
+    return torch.cat(tokens), torch.from_numpy(np.concatenate(positions)), RowLayout(mask_positions, slots)
 
 
 def _load_anchors(
@@ -257,5 +263,5 @@ STORED_ANCHOR_RULES: dict[str, AnchorRule] = {
     "attention": most_attended,
 }
 RULES_NEEDING_QUERIES = ("attention",)
-# With "none" the probe sees no passage token, and with "all" every one. Neither stores any anchors.
+# With "none" the probe sees no passage token, and with "all" every one. Neither reads stored anchors.
 ANCHOR_RULES = (*STORED_ANCHOR_RULES, "none", "all")

@@ -48,7 +48,7 @@ class PrefillWindow:
     """Supplies the cached KV of every position that the plan leaves out."""
     outputs_from: int = 0
     """Final hidden states are needed from this position on, and for the last row. Other rows need only KV."""
-    exact: KV | None = None
+    override_kv: KV | None = None
     """Stacked, with a row for each position: KV to use at the first layers in place of the source's."""
     correction: PromptCorrection | None = None
     depths: Tensor | None = None
@@ -93,7 +93,7 @@ def recompute(
     tokens = torch.cat([window.tokens[window.rows] for window in windows])
     slots = torch.cat([window.slots[to_device(model, window.rows)] for window in windows])
     # A recurrent layer needs every row's output, even after the last attention layer, so no row is dropped.
-    needed, kept = ({}, {}) if model.is_hybrid else _rows_by_layer(model, windows)
+    output_rows, kv_write_rows = ({}, {}) if model.is_hybrid else _rows_by_layer(model, windows)
 
     def load(layer: int) -> KV:
         for placer in placers:
@@ -104,20 +104,20 @@ def recompute(
         if watch:
             watch(layer, queries)
         stored = load(layer)
-        if layer in kept:  # Under a layer budget, the other rows keep their cached KV here.
-            stored.write(slots[kept[layer]], fresh.rows(kept[layer]))
+        if layer in kv_write_rows:  # Under a layer budget, the other rows keep their cached KV here.
+            stored.write(slots[kv_write_rows[layer]], fresh.rows(kv_write_rows[layer]))
         else:
             stored.write(slots, fresh)
         if kv_only and not model.is_hybrid and layer == model.kv_spec.layers - 1:
             return None
-        if subset := needed.get(layer):
+        if subset := output_rows.get(layer):
             attended = attention(model, layer, queries[subset.rows], stored, subset.layout)
             return queries.new_zeros(queries.shape).index_copy_(0, subset.rows, attended)
         return attention(model, layer, queries, stored, layout)
 
     if len(tokens):
         forward_options = ForwardOptions(
-            {layer: subset.rows for layer, subset in needed.items()},
+            {layer: subset.rows for layer, subset in output_rows.items()},
             _adapter_masks(model, windows),
             _batched_recurrence(windows) if model.is_hybrid else None,
         )
@@ -131,13 +131,15 @@ class _KVPlacer:
     """Copies a window's cached KV into the pool, while the source reads the layers after."""
 
     def __init__(self, model: Model, pool: KVPool, window: PrefillWindow, source: KVSource) -> None:
-        if window.exact is None:
+        if window.override_kv is None:
             source.read_ahead()
         self._source, self._model, self._pool = source, model, pool
         positions = to_device(model, source.positions)
-        self._exact = window.exact.rows(positions) if window.exact else None
+        self._override_kv = window.override_kv.rows(positions) if window.override_kv else None
         self._placements = Repositioner(model, source.shifts).to(window.slots[positions])
-        self._shift = window.correction.shift(model, source.positions) if window.correction else None
+        self._correction_shift = (
+            window.correction.shift(model, source.positions) if window.correction else None
+        )
         self._max_layers_at_once = 1 if window.layer_by_layer else model.kv_spec.layers
         self._layers_placed = 0
         self._stage: tuple[range, Sequence[KV]] = range(0), ()
@@ -146,8 +148,8 @@ class _KVPlacer:
         """Place this layer's KV, and that of any later layers which arrived with it."""
         if layer < self._layers_placed:
             return
-        if self._exact and layer < len(self._exact.keys):
-            self._pool(layer).write(self._placements[layer].slots, self._exact.layer(layer))
+        if self._override_kv and layer < len(self._override_kv.keys):
+            self._pool(layer).write(self._placements[layer].slots, self._override_kv.layer(layer))
             return
         arrived, pieces = self._stage if layer in self._stage[0] else self._source.load_stage(layer)
         self._layers_placed = end = min(arrived.stop, layer + self._max_layers_at_once)
@@ -155,7 +157,7 @@ class _KVPlacer:
         if range(layer, end) != arrived:
             pieces = [piece.layer(slice(layer - arrived.start, end - arrived.start)) for piece in pieces]
         layers, pools = slice(layer, end), list(map(self._pool, range(layer, end)))
-        shift = self._shift and self._shift.layers(layers)
+        shift = self._correction_shift and self._correction_shift.layers(layers)
         place(pieces, pools, self._placements[layers], shift, quant_scales_of(self._model, layers))
 
 
@@ -170,7 +172,8 @@ def _rows_by_layer(
     model: Model, windows: Sequence[PrefillWindow]
 ) -> tuple[dict[int, _RowSubset], dict[int, Tensor]]:
     """By layer: the rows whose output is needed, and those whose fresh KV is kept. No entry means all."""
-    last, kept = model.kv_spec.layers - 1, {}
+    last, kv_write_rows = model.kv_spec.layers - 1, {}
+    # The last layer outputs only the rows from `outputs_from` on, and the last row.
     output_masks = {last: [w.rows >= w.rows[-1:].clamp(max=w.outputs_from) for w in windows]}
     if any(window.depths is not None for window in windows):
         depths = [
@@ -178,13 +181,13 @@ def _rows_by_layer(
         ]
         joined = torch.cat(depths)
         for layer in range(last + 1):
-            kept[layer] = to_device(model, (joined > layer).nonzero().flatten())
+            kv_write_rows[layer] = to_device(model, (joined > layer).nonzero().flatten())
             deeper = [
                 (depth > layer + 1) | (w.rows == w.rows[-1:])
                 for w, depth in zip(windows, depths, strict=True)
             ]
             output_masks.setdefault(layer, deeper)
-    needed = {
+    output_rows = {
         layer: _RowSubset(
             to_device(model, flat.nonzero().flatten()),
             RowLayout([w.rows[m] for w, m in zip(windows, masks, strict=True)], [w.slots for w in windows]),
@@ -192,7 +195,7 @@ def _rows_by_layer(
         for layer, masks in output_masks.items()
         if not (flat := torch.cat(masks)).all()
     }
-    return needed, kept
+    return output_rows, kv_write_rows
 
 
 def _adapter_masks(model: Model, windows: Sequence[PrefillWindow]) -> list[tuple[LoRAAdapter, Tensor]]:

@@ -29,10 +29,10 @@ class Selection(NamedTuple):
     """The share that was selected: the request's ratio, unless the method chose another."""
     depths: Tensor | None = None
     """For each selected token, at how many layers it is recomputed. None means all layers."""
-    exact: KV | None = None
+    override_kv: KV | None = None
     """KV that replaces the cached KV: the first layers from a `Drift`, or all layers from `correct_kv`."""
-    rows: float = 0.0
-    """What choosing cost, in rows run through the whole model."""
+    cost_in_rows: float = 0.0
+    """What choosing cost, where one row is one token run through every layer."""
     scores: Tensor | None = None
     """The scores of all the cached tokens, if the method was asked for them."""
 
@@ -44,7 +44,7 @@ class ScoredPrompt(NamedTuple):
     context: Context
     scores: Tensor
     passes: Sequence[Probe | Drift | Draft]
-    """The forward passes that scoring ran."""
+    """The passes that scoring ran: probes, measurements of the cached KV's error, and draft answers."""
 
 
 def score(
@@ -55,6 +55,7 @@ def score(
     prober: BatchedProbe,
 ) -> ScoredPrompt:
     """Have the method score the cached tokens."""
+    # The context appends each pass that it runs to `passes`, and reads `planned_layers` when it probes.
     passes: list[Probe | Drift | Draft] = []
     planned_layers: list[int] = []
     context = Context(prompt, critical_layers, prober, passes, planned_layers, correction)
@@ -74,10 +75,12 @@ def select(selector: Selector, scored: ScoredPrompt, ratio: float) -> Selection:
     if budget is not None:
         counts = (_checked_budget(selector, budget, context.layers) * len(best)).round()
         depths = (torch.arange(len(best))[:, None] < counts).sum(1)
-    exact = [None, *(run.exact for run in passes if isinstance(run, Drift))][-1]
+    override_kv = [None, *(run.exact for run in passes if isinstance(run, Drift))][-1]
     if overrides(selector, "correct_kv") and len(best) < len(scores):
-        exact = _corrected_kv(selector, prompt, context)
-    return Selection(context.positions[best], ratio, depths, exact, sum(run.rows for run in passes), scores)
+        override_kv = _corrected_kv(selector, prompt, context)
+    return Selection(
+        context.positions[best], ratio, depths, override_kv, sum(run.cost_in_rows for run in passes), scores
+    )
 
 
 def make_plan(length: int, cached: Tensor, selected: Tensor) -> Tensor:

@@ -138,7 +138,7 @@ class Auditor:
         """Sample a request that a full prefill answered, to measure what fusing it as `request` would do."""
         if self._is_sampled():
             shadowed = replace(
-                request, sampling=SamplingParams(max_tokens=1), is_shadow=True, resumes_before=None
+                request, sampling=SamplingParams(max_tokens=1), is_shadow=True, look_alikes_start=None
             )
             self._queue(
                 partial(self._run_shadow, replace(shadowed, fused_namespace=""), answer, rehearse, compare)

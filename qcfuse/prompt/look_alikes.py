@@ -169,7 +169,7 @@ class _Statements:
         span_passages, history = list(map(numbers.get, prompt.chunks)), decoded.starts[prompt.history]
         self.statements: list[Statement] = []
         table = []
-        whole = range(len(text)) if prompt.found else decoded.chars(prompt.extent)
+        whole = range(len(text)) if prompt.find_mode else decoded.chars(prompt.extent)
         for number, sentence in enumerate(sentences(text, whole), 1):
             content = text[sentence.start : sentence.stop]
             span, inside = divmod(bisect(edges, sentence[len(sentence) // 2]), 2)
@@ -251,7 +251,7 @@ class ForcedTokens(NamedTuple):
     """The tokens of a prompt that are recomputed whatever the ratio."""
 
     positions: tuple[int, ...] = ()  # Within the spans. It has all of them if no cached KV can be trusted.
-    choice_from: int | None = None
+    look_alikes_start: int | None = None
     """If the answer may be a choice among look-alikes: the position of the first, after any earlier turns."""
     max_ratio: float = 1.0  # The highest ratio that the method may recompute on top of them.
 
@@ -297,11 +297,11 @@ def find_forced_tokens(
     # The question picks one fact from several of a kind: force it and its first rivals.
     similar = primed if fact_primed else short
     chosen = facts_with_rivals(asked, similar, prompt, decoded, int(_CHOICE_SHARE * cached))
-    choice_from = next((span.start for span in similar if span.start >= prompt.history), None)
+    look_alikes_start = next((span.start for span in similar if span.start >= prompt.history), None)
     if not fact_primed:
-        return ForcedTokens(_within_spans(chosen | marked, prompt), choice_from)
+        return ForcedTokens(_within_spans(chosen | marked, prompt), look_alikes_start)
     left = _CHOICE_SHARE - len(chosen) / cached
-    return ForcedTokens(tuple(sorted(chosen)), choice_from, left if left >= _MIN_RATIO else 0.0)
+    return ForcedTokens(tuple(sorted(chosen)), look_alikes_start, left if left >= _MIN_RATIO else 0.0)
 
 
 def _within_spans(positions: set[int], prompt: Prompt) -> tuple[int, ...]:

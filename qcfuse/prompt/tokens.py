@@ -43,7 +43,7 @@ class Prompt:
     """In order of position. The tokens before, between and after them are always computed."""
     question: tuple[int, ...] = ()  # The tokens that the probe runs, as if they followed the last span.
     roles: Roles = ()  # The position at which each role's text starts, for the eviction policy.
-    found: bool = False
+    find_mode: bool = False
     """Whether find mode handled it. The caller wrote such a prompt, so a later one may start with it."""
     history: int = 0
     """In find mode: how many tokens belong to a chat's earlier turns, up to the end of the last reply."""

@@ -121,7 +121,7 @@ class StoreChange:
             change()
         except QCFuseError as error:  # The commit may have succeeded, and only the KV's removal failed.
             failure = error
-        self.service.runtime.catch_up()
+        self.service.runtime.drop_removed_text()
         found = [self.service.runtime.corpus.catalogue.document(self.tenant, name) for name in wanted]
         if failure:
             if [document and document.fingerprint for document in found] != list(wanted.values()):

@@ -50,7 +50,7 @@ async def _learn_and_shadow(service: Service, query: Query, exact: Generation) -
         passages = exact.sources if query.context == "retrieve" else None
         request, _ = runtime.request(replace(query, passages=passages, on_miss="background"), Trace())
         runtime.finder.learn()
-        if request.selector and not request.prompt.found and request.epoch == exact.request.epoch:
+        if request.selector and not request.prompt.find_mode and request.epoch == exact.request.epoch:
             runtime.engine.encode_later(request.prompt.chunks, request.encode_params)
         return request
 

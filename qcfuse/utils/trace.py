@@ -47,7 +47,7 @@ class Trace:
             self.intervals.append(Interval("layer", *self._layer, self.now_ms()))
         self._layer = None if layer is None else (layer, self.now_ms())
 
-    def skip(self) -> None:
+    def restart_clock(self) -> None:
         """Charge the time since the last lap to nothing."""
         self._last_ms = self.now_ms()
 

@@ -26,7 +26,7 @@ def cache_of(rag):
 
 def test_threads_share_a_layers_files(rag, monkeypatch):
     expected = rag.ask(QUESTION, **ASK)
-    monkeypatch.setattr(loader, "_MIN_SHARE_BYTES", 1)
+    monkeypatch.setattr(loader, "_MIN_BATCH_BYTES", 1)
     monkeypatch.setattr(OpenFile, "place", "disk")
     together, read = threading.Barrier(3, timeout=20), StoredEntry.read
 

@@ -64,7 +64,7 @@ def test_its_counts_are_those_of_a_real_service(run, tiny, tmp_path, monkeypatch
 def test_a_second_process_gives_the_same_and_nothing_is_written_but_the_plot(run, tmp_path, monkeypatch):
     expected = run(bodies := traffic(40), "--json", "--disk-budget", "1MB")
     assert expected["disk_budgets"][0]["gain"] < expected["gain"] < expected["disk_budgets"][-1]["gain"]
-    monkeypatch.setattr(estimating, "_LONG_BYTES", 0)
+    monkeypatch.setattr(estimating, "_LONG_LOG_BYTES", 0)
     assert run(bodies, "--json", "--disk-budget", "1MB", "--plot", "gain.png") == expected
     assert sorted(file.name for file in tmp_path.iterdir()) == ["gain.png", "log.jsonl"]
 

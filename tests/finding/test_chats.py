@@ -154,7 +154,7 @@ def test_no_prompt_of_a_random_sequence_runs_more_tokens_than_with_finding_off(a
         generation = ask.generate(text, context=context, method=method, **options)
         ran[context].append(generation.finish().stats.prompt_tokens - generation.cached_tokens)
         if context == "find":
-            choosing.append(generation.request.resumes_before is not None)
+            choosing.append(generation.request.look_alikes_start is not None)
     pairs = zip(*ran.values(), choosing, strict=True)
     assert [(ours, theirs) for ours, theirs, chooses in pairs if ours > theirs and not chooses] == []
     assert method == "qcfuse" or not any(choosing)

@@ -121,7 +121,7 @@ class Replay:
 
     def serve(self, event: RequestEvent) -> None:
         prompt, selector = event.prompt, resolve_method(event.method)
-        plain = Prompt(prompt.tokens, roles=prompt.roles) if prompt.found else prompt
+        plain = Prompt(prompt.tokens, roles=prompt.roles) if prompt.find_mode else prompt
         request = Request(prompt=plain, encode_params=self._encode_params(selector, event.salt))
         self.counts["requests"] += 1
         self.counts["prompt_tokens"] += len(prompt.tokens)
@@ -145,19 +145,21 @@ class Replay:
 
     def _fuse(self, request: Request, now: float) -> PrefillSize:
         """Count a request's tokens on the fusing replica, for each disk. Returns the work on `self.disk`."""
-        _, cached, exact, needs_prefill = self._with_fusion.match_prefix(request)
+        _, cached, exact, needs_full_prefill = self._with_fusion.match_prefix(request)
         rest, counts = request.prompt.after_prefix(cached), self.counts
         spans = rest.spans if request.selector else ()
         forced = (
             {*request.forced_positions}.intersection(rest.context) if request.forced_positions else set[int]()
         )
-        is_safe = not needs_prefill and len(forced) <= MAX_FORCED_SHARE * sum(span.length for span in spans)
+        is_safe = not needs_full_prefill and len(forced) <= MAX_FORCED_SHARE * sum(
+            span.length for span in spans
+        )
         corrected = bool(request.correction)
-        ratio = request.ratio.served(sum(span.length for span in spans), corrected=corrected)
+        ratio = request.ratio.effective(sum(span.length for span in spans), corrected=corrected)
         usable = [self._usable(span) for span in spans]
         reusable = [len(rows) - len(forced.intersection(rows) if forced else ()) for rows in usable]
         depth = (probed := self._profile.probe_depth(self._kv_spec.layers)) / self._kv_spec.layers
-        is_looked_up = bool(spans) and not needs_prefill
+        is_looked_up = bool(spans) and not needs_full_prefill
         if is_looked_up:
             self._reuse.see(count_sightings((), request.encode_params, spans))
         for disk in (*self.disks, *self.busy_disks):

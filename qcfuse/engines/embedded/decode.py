@@ -231,7 +231,7 @@ class SequenceKV:
         self._model, self._states, self._prompt_tokens = model, states, prompt_tokens
         self._kv: KV | IO[bytes] = kv
         self._length = prompt_tokens
-        self.refresher: DecodeRecomputer | None = None
+        self.decode_recomputer: DecodeRecomputer | None = None
         self.refreshed_rows = 0.0
 
     @property
@@ -248,18 +248,18 @@ class SequenceKV:
         # Few answers come near `max_tokens`, so room is made as needed.
         if position == self.kv.keys.shape[1]:
             self._kv = self._with_room(self.kv)
-        if self.refresher:
+        if self.decode_recomputer:
             slots = torch.arange(position + 1, device=self._model.device)
-            self.refreshed_rows += self.refresher.before(token, self._model, self.kv.layer, slots)
+            self.refreshed_rows += self.decode_recomputer.before(token, self._model, self.kv.layer, slots)
         hidden, self._length = extend(self._model, self.kv, [token], position, self._states), position + 1
         if position > self._prompt_tokens:
             self._states.pop(position, None)
         return hidden
 
     def score_in_steps(self, hidden: Tensor, answer: Sequence[int]) -> Tensor:
-        """Like `score`, but token by token on a copy of the KV, so that the refresher can run."""
+        """Like `score`, but token by token on a copy of the KV, so that the decode_recomputer can run."""
         copy = SequenceKV(self._model, self._with_room(self.kv), self._length, self._states)
-        copy.refresher = self.refresher and replace(self.refresher)
+        copy.decode_recomputer = self.decode_recomputer and replace(self.decode_recomputer)
         later = (copy.advance(token, position) for position, token in enumerate(answer[:-1], self._length))
         return torch.stack(list(map(self._model.next_logits, (hidden, *later)))).log_softmax(-1).cpu()
 

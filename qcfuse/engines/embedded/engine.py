@@ -62,9 +62,9 @@ class _Prefilled(NamedTuple):
     hidden: Tensor
     """The final hidden state of the prompt's last token."""
     prefill: PrefillInfo
-    exact: int | None = None
+    exact_end: int | None = None
     """Where the exact KV ends, or None if all of it is exact."""
-    refresher: DecodeRecomputer | None = None
+    decode_recomputer: DecodeRecomputer | None = None
 
 
 class EmbeddedEngine:
@@ -184,9 +184,13 @@ class EmbeddedEngine:
         capacity = length + max(min(request.sampling.max_tokens, SPARE_TOKENS), len(scored))
         sequence = self._sequences[id(request)] = SequenceKV(model, self._allocate(capacity), length, states)
         try:
-            hidden, prefill, exact, sequence.refresher = self._prefill(request, sequence.kv, states, trace)
-            # A refresher changes the prompt's KV while decoding, so `scored` has to be scored first.
-            logprobs = sequence.score_in_steps(hidden, scored) if scored and sequence.refresher else None
+            hidden, prefill, exact_end, sequence.decode_recomputer = self._prefill(
+                request, sequence.kv, states, trace
+            )
+            # A decode_recomputer changes the prompt's KV while decoding, so `scored` has to be scored first.
+            logprobs = (
+                sequence.score_in_steps(hidden, scored) if scored and sequence.decode_recomputer else None
+            )
             steps = decode(model, sequence.advance, length, hidden, sampler)
             answer: list[int] = []
             try:
@@ -195,7 +199,7 @@ class EmbeddedEngine:
                     info = prefill if len(answer) == 1 else None
                     yield replace(step, prefill=info, refreshed_rows=sequence.refreshed_rows)
             finally:
-                self._publish(request, answer[:-1], sequence.kv, hidden, exact, states)
+                self._publish(request, answer[:-1], sequence.kv, hidden, exact_end, states)
             if logprobs is not None:
                 yield ScoredLogprobs(logprobs)
             elif scored:
@@ -216,16 +220,16 @@ class EmbeddedEngine:
             )
         prompt, sampling = request.prompt, request.sampling
         sampler, kv = self._sampler(request), self._allocate(len(prompt.tokens))
-        hidden, prefill, exact, _ = self._prefill(request, kv, {}, trace)
+        hidden, prefill, exact_end, _ = self._prefill(request, kv, {}, trace)
         steps = decode(
             self.model,
-            lambda token, position: kept.advance(token, position),
+            lambda token, position: kept.advance(token, position),  # `kept` is made after the first token.
             len(prompt.tokens),
             hidden,
             sampler,
         )
         yield replace(first := next(steps), prefill=prefill)
-        self._publish(request, (), kv, hidden, exact, {})
+        self._publish(request, (), kv, hidden, exact_end, {})
         if not first.ends and sampling.max_tokens > 1:
             budget = min(request.kv_budget, len(prompt.tokens) + sampling.max_tokens)
             kept = HeavyHitters(self.model, kv, prompt.tokens, budget)
@@ -238,7 +242,7 @@ class EmbeddedEngine:
             return {}
         prompt = request.prompt
         question_start = max((start for start, role in prompt.roles if role == "user"), default=0)
-        shared_ends = [question_start] if prompt.found or not prompt.spans else []
+        shared_ends = [question_start] if prompt.find_mode or not prompt.spans else []
         shared_ends += [prompt.extent.start] if prompt.spans else []
         return {end - end % BLOCK_TOKENS: dict[int, RecurrentState]() for end in shared_ends} | {
             0: dict(enumerate(self.model.initial_states))
@@ -259,9 +263,9 @@ class EmbeddedEngine:
     def _prefill(self, request: Request, kv: KV, states: StatesByPosition, trace: Trace) -> _Prefilled:
         """Fill `kv` with the prompt's KV: from the prefix cache, then by fusion or else by a full prefill."""
         prompt, length = request.prompt, len(request.prompt.tokens)
-        _, cached, exact, needs_prefill = self._restore_prefix(request, kv, states)
-        task = FusionTask(request, trace, cached, length, resumed=cached > exact)
-        if needs_prefill:
+        _, cached, exact_prefix, needs_full_prefill = self._restore_prefix(request, kv, states)
+        task = FusionTask(request, trace, cached, length, resumed=cached > exact_prefix)
+        if needs_full_prefill:  # See `should_prefill_in_full`.
             task.fall_back(LOOK_ALIKES_REASON)
         pipeline, fused = self._pipeline(kv), None
         if request.selector:
@@ -273,9 +277,8 @@ class EmbeddedEngine:
                 )
         if fused:
             hidden = last_row(fused[1])
-            synchronize_stream(
-                self.model.device
-            )  # Otherwise the phase would end when its kernels were only queued.
+            # Wait for the device, or the phase would end when its kernels were only queued.
+            synchronize_stream(self.model.device)
             trace.end_phase("recompute")
             pipeline.learn(task, sum(trace.phases_ms.get(phase, 0.0) for phase in _FUSED_PHASES) / 1000)
         else:
@@ -287,8 +290,14 @@ class EmbeddedEngine:
             trace.end_phase("prefill")
         if not request.selector:
             return _Prefilled(hidden, PrefillInfo(recomputed=prompt.context, cached_prefix=cached))
-        exact_end = exact if task.resumed else task.prompt.extent.start if task.fused else None
-        return _Prefilled(hidden, replace(task.outcome(), cached_prefix=cached), exact_end, task.refresher())
+        exact_end = None
+        if task.resumed:
+            exact_end = exact_prefix
+        elif task.fused:
+            exact_end = task.prompt.extent.start
+        return _Prefilled(
+            hidden, replace(task.outcome(), cached_prefix=cached), exact_end, task.decode_recomputer()
+        )
 
     def _restore_prefix(self, request: Request, kv: KV, states: StatesByPosition) -> PrefixMatch:
         """Copy what the prefix cache has of the prompt into `kv`."""
@@ -304,12 +313,12 @@ class EmbeddedEngine:
         answer: Sequence[int],
         kv: KV,
         hidden: Tensor,
-        exact: int | None,
+        exact_end: int | None,
         states: StatesByPosition,
     ) -> None:
         namespace, prompt = request.prefix_namespace, request.prompt
         self.prefixes.publish(
-            namespace, prompt, answer, kv, hidden, exact, request.fused_namespace, request.epoch, states
+            namespace, prompt, answer, kv, hidden, exact_end, request.fused_namespace, request.epoch, states
         )
 
     def _pipeline(self, kv: KV) -> Pipeline:

@@ -17,7 +17,7 @@ from qcfuse.cache.eviction.policy import BudgetedCache, EvictionPolicy, Visit
 from qcfuse.fusion.hybrid import StatesByPosition
 from qcfuse.fusion.interface import KV, RecurrentState
 from qcfuse.prompt.tokens import Prompt
-from qcfuse.request import Request, should_leave_exact_kv
+from qcfuse.request import Request, should_prefill_in_full
 from qcfuse.utils.hashing import BLOCK_TOKENS, block_kinds, block_names, digest
 
 MIN_PREFIX_HIT = 64
@@ -43,7 +43,7 @@ class PrefixMatch(NamedTuple):
     length: int
     exact: int
     """How many of the tokens have exact KV. The rest have fused KV."""
-    needs_prefill: bool = False
+    needs_full_prefill: bool = False
     """Whether the rest needs a full prefill, so that later requests can reuse its exact KV."""
 
 
@@ -66,13 +66,15 @@ class BlockIndex:
         """Return the prefix that the request should reuse. With `needs_state`, it ends at a saved state."""
         prompt = request.prompt
         # The last token must run, for its logits.
-        reusable = prompt.prefix if prompt.spans and not prompt.found else prompt.tokens[:-1]
+        reusable = prompt.prefix if prompt.spans and not prompt.find_mode else prompt.tokens[:-1]
         match = self.find(request.prefix_namespace, reusable, request.fused_namespace)
         # Where fused KV covers look-alikes that decide the answer, reuse only exact KV or earlier turns.
-        if request.resumes_before is not None and match.exact <= request.resumes_before < match.length:
+        if request.look_alikes_start is not None and match.exact <= request.look_alikes_start < match.length:
             exact = self.find(request.prefix_namespace, reusable)
             if exact.length >= prompt.history:
-                match = exact._replace(needs_prefill=should_leave_exact_kv(match.length, len(prompt.tokens)))
+                match = exact._replace(
+                    needs_full_prefill=should_prefill_in_full(match.length, len(prompt.tokens))
+                )
             else:
                 match = match._replace(length=prompt.history)
         if needs_state:
@@ -142,7 +144,7 @@ class BlockIndex:
         """
         tokens = (*prompt.tokens, *answer)
         # Passages that QCFuse inserted are not in the next turn's history, so only the prefix can recur.
-        if prompt.spans and not prompt.found:
+        if prompt.spans and not prompt.find_mode:
             tokens, exact = prompt.prefix, None
         elif exact is not None and not fused_namespace:
             tokens, exact = tokens[:exact], None

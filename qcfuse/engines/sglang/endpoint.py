@@ -199,7 +199,7 @@ class Endpoint:
             prompt, sampling = job.request.prompt, job.request.sampling
             chunks, encode_params = prompt.chunks, job.request.encode_params
             id_lists = [prompt.tokens, prompt.question, job.request.scored, tuple(sampling.end_tokens)]
-            if job.request.selector and not (chunks or prompt.found):
+            if job.request.selector and not (chunks or prompt.find_mode):
                 raise ValueError("The prompt has no passages to fuse.")
             if not 0 <= sampling.top_logprobs <= config.vocab_size or sampling.max_tokens < 1:
                 raise ValueError("top_logprobs or max_tokens is out of range.")

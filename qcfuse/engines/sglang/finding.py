@@ -164,7 +164,7 @@ class FindMode:
             raise RequestError("$QCFUSE_METHOD is 'full', which uses no cached passages.")
         warn_if_uncalibrated(folder, spec, profile := load_profile(folder, spec))
         default_ratio, min_ratio = (
-            Ratio.of(profile, selector, *given).served(
+            Ratio.of(profile, selector, *given).effective(
                 math.inf, corrected=bool(profile.correction_for(selector))
             )
             for given in ((ratio, None), (0.0, 1.0 if ratio is None else ratio))

@@ -12,9 +12,9 @@ from typing import Any
 
 from qcfuse.engines.sglang import internals, radix_cache, support
 from qcfuse.engines.sglang.support import (
+    DECODE_RECOMPUTERS,
     GRAMMAR_PREFIX,
     KEY,
-    REFRESHERS,
     find_mode_enabled,
     has_job,
     job_text,
@@ -172,7 +172,7 @@ def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: An
     forward_batch = original(cls, batch, *args, **kwargs)
     if forward_batch.forward_mode.is_extend() and any(map(has_job, batch.reqs)):
         forward_batch.qcfuse = list(batch.reqs)
-    if REFRESHERS and any(req in REFRESHERS for req in batch.reqs):
+    if DECODE_RECOMPUTERS and any(req in DECODE_RECOMPUTERS for req in batch.reqs):
         forward_batch.qcfuse_refreshed = list(batch.reqs)
     return forward_batch
 

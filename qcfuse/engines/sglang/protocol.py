@@ -98,7 +98,7 @@ JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="op")])
 def as_custom_params(job: QueuedJob) -> dict[str, Any]:
     """Pack a job into `custom_params`. `CHAT_KEY` is separate, since prefix matching precedes job parsing."""
     request = job.request if isinstance(job, Generate) and job.request.fused_namespace else None
-    chat = request and [request.fused_namespace, request.resumes_before, request.prompt.history]
+    chat = request and [request.fused_namespace, request.look_alikes_start, request.prompt.history]
     return {KEY: job.model_dump_json(), CHAT_KEY: chat}
 
 

@@ -13,11 +13,11 @@ from cachetools import LRUCache
 
 from qcfuse.cache.eviction import make_policy
 from qcfuse.cache.eviction.policy import Order, Visit
-from qcfuse.request import should_leave_exact_kv
+from qcfuse.request import should_prefill_in_full
 from qcfuse.utils.hashing import BLOCK_TOKENS, Roles, block_kinds, block_names, digest
 
 CHAT_KEY = "qcfuse_chat"
-"""The key in `custom_params` of a request's `fused_namespace`, `resumes_before` and `prompt.history`."""
+"""The key in `custom_params` of a request's `fused_namespace`, `look_alikes_start` and `prompt.history`."""
 POLICY_NAME = "saecache"
 _FIRST_FAKE_TOKEN = 1 << 30
 _MAX_FORKS = 1 << 16
@@ -29,7 +29,7 @@ def fork_of(req: Any) -> int | None:
     return getattr(req, "qcfuse_fork", None)
 
 
-def needs_prefill(req: Any) -> bool:
+def needs_full_prefill(req: Any) -> bool:
     """Whether the rest of the prompt needs a full prefill, so that later requests can reuse its exact KV."""
     return getattr(req, "qcfuse_needs_prefill", False)
 
@@ -56,7 +56,7 @@ def _forked(tokens: Sequence[int], fork: int, fused_namespace: str) -> "array[in
 def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] | None) -> Any:
     """Give `req` its longest cached prefix, exact or fused. `adopt` is SGLang's own prefix matching."""
     result, req.qcfuse_fork, req.qcfuse_needs_prefill = adopt(tokens), None, False
-    fused_namespace, resumes_before, history = req.sampling_params.custom_params.get(CHAT_KEY) or (
+    fused_namespace, look_alikes_start, history = req.sampling_params.custom_params.get(CHAT_KEY) or (
         "",
         None,
         0,
@@ -71,8 +71,8 @@ def match(adopt: Callable[..., Any], req: Any, tree: Any, tokens: Sequence[int] 
         adopt(_forked(reusable, fork, fused_namespace))
         lengths[fork] = req.prefix_len
     longest = max(lengths.values(), default=0)
-    if resumes_before is not None and exact <= resumes_before < longest:
-        req.qcfuse_needs_prefill = history <= exact and should_leave_exact_kv(longest, len(reusable) + 1)
+    if look_alikes_start is not None and exact <= look_alikes_start < longest:
+        req.qcfuse_needs_prefill = history <= exact and should_prefill_in_full(longest, len(reusable) + 1)
         longest, reusable = history, reusable[:history]
     if longest <= exact:
         return adopt(tokens) if lengths else result

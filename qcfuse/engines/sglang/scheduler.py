@@ -18,7 +18,7 @@ import torch
 from qcfuse.cache.kv_cache import choose_budgets, free_memory
 from qcfuse.engines.pipeline import LOOK_ALIKES_REASON, FusionTask
 from qcfuse.engines.sglang import internals, protocol, radix_cache
-from qcfuse.engines.sglang.support import KEY, REFRESHERS, has_job, job_text, open_store, why_unfused
+from qcfuse.engines.sglang.support import DECODE_RECOMPUTERS, KEY, has_job, job_text, open_store, why_unfused
 from qcfuse.engines.sglang.worker import Stopwatch, Worker, log_error, running_worker
 from qcfuse.errors import EngineError, QCFuseError
 from qcfuse.utils.trace import Trace
@@ -132,12 +132,12 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
         return None
     task, resumed = getattr(req, protocol.KEY, None), radix_cache.fork_of(req) is not None
     if not hasattr(req, "qcfuse_passes"):
-        undecided = task and task.loaded is None and not task.fallback_reason
+        undecided = task and task.spans_to_load is None and not task.fallback_reason
         if not task or undecided or (task.cached_prefix, task.resumed) != (start, resumed):
             req.qcfuse = FusionTask(
                 job.request, Trace(), start, job.request.prompt.extent.stop, resumed=resumed
             )
-        if radix_cache.needs_prefill(req):
+        if radix_cache.needs_full_prefill(req):
             req.qcfuse.fall_back(LOOK_ALIKES_REASON)
         if begins:
             req.qcfuse_passes = []
@@ -163,7 +163,7 @@ def _kind(runner: Any, req: Any) -> Hashable:
         return _ORDINARY
     if (task := task_of(req, (positions := _positions_left(req)).start)) is None:
         return req.rid
-    if task.needs_fusion(positions) and task.loaded is None and (worker := running_worker(runner)):
+    if task.needs_fusion(positions) and task.spans_to_load is None and (worker := running_worker(runner)):
         try:
             worker.prepare(task, req.lora_id)
         except Exception as error:
@@ -172,7 +172,7 @@ def _kind(runner: Any, req: Any) -> Hashable:
         task.fall_back(reason)
     if not task.needs_fusion(positions):
         return _ORDINARY
-    return ("fused", req.lora_id) if task.loaded else req.rid
+    return ("fused", req.lora_id) if task.spans_to_load else req.rid
 
 
 @cache
@@ -262,7 +262,7 @@ def _fuse(
 
 
 def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
-    """Report a finished prefill to the caller, register its refresher, and queue its timing."""
+    """Report a finished prefill to the caller, register its `DecodeRecomputer`, and queue its timing."""
     worker, outcome = running_worker(runner), task.outcome()
     to_encode = task.pinned_entries.to_encode_later() if task.pinned_entries else ()
     missing = list(map(task.request.prompt.chunks.index, to_encode))
@@ -270,8 +270,8 @@ def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
     off = isinstance(getattr(runner, protocol.KEY, None), str)
     attach_report(req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
     req.cached_tokens += outcome.loaded(task.prompt)
-    if refresher := task.refresher():
-        REFRESHERS[req] = refresher
+    if decode_recomputer := task.decode_recomputer():
+        DECODE_RECOMPUTERS[req] = decode_recomputer
     if worker and req.qcfuse_passes:
         worker.timings.add(req.qcfuse_passes, partial(worker.base_pipeline.learn, task))
 
@@ -305,15 +305,15 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
 
 
 def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
-    """Run each request's refresher before a decode step. One that fails is logged and then dropped."""
+    """Run each request's `DecodeRecomputer` before a decode step. One that fails is logged and dropped."""
     worker, lengths = worker_of(runner), batch.extend_seq_lens_cpu or [1] * len(reqs)
     for req, length, end in zip(reqs, lengths, accumulate(lengths), strict=True):
-        if (refresher := REFRESHERS.get(req)) is None or length > 1:
+        if (decode_recomputer := DECODE_RECOMPUTERS.get(req)) is None or length > 1:
             continue
-        if (position := int(batch.positions[end - 1])) >= len(refresher.prompt):
+        if (position := int(batch.positions[end - 1])) >= len(decode_recomputer.prompt):
             try:
-                worker.refresh(req, refresher, int(batch.input_ids[end - 1]), position)
+                worker.refresh(req, decode_recomputer, int(batch.input_ids[end - 1]), position)
             except Exception as error:
                 log_error(error)
-                del REFRESHERS[req]
+                del DECODE_RECOMPUTERS[req]
     worker.model.prepare_lora(batch)

@@ -18,7 +18,7 @@ KEY = "qcfuse"
 GRAMMAR_PREFIX = "// qcfuse "
 """The prefix that marks a grammar as that of a QCFuse request."""
 CPU_POOL_TOKENS = 32768
-REFRESHERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+DECODE_RECOMPUTERS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 """The `DecodeRecomputer` of each SGLang request whose method recomputes while decoding."""
 
 # Server arguments that change the weights, the model's code, the pool or the batch in ways that the

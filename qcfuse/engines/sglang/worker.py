@@ -240,13 +240,15 @@ class Worker:
         # A window with no rows is not its prompt's last, so SGLang discards the logits of its blank row.
         return self.model.output(batch, [part if len(part) else blank for part in parts])
 
-    def refresh(self, req: Any, refresher: DecodeRecomputer, token: int, position: int) -> None:
-        """Let the refresher recompute some of the prompt's KV before `token` is decoded at `position`."""
-        if len(refresher.positions):
-            changed = range(int(refresher.positions.min()), position + 1)
-            window = PrefillWindow(refresher.prompt, self.model.slots(req, changed.stop), changed)
+    def refresh(self, req: Any, decode_recomputer: DecodeRecomputer, token: int, position: int) -> None:
+        """Let the method recompute some of the prompt's KV before `token` is decoded at `position`."""
+        if len(decode_recomputer.positions):
+            changed = range(int(decode_recomputer.positions.min()), position + 1)
+            window = PrefillWindow(decode_recomputer.prompt, self.model.slots(req, changed.stop), changed)
             with self.model.sync_errors(), self.model.pool_for([window], [position]) as (pool, (staged,)):
-                refresher.before(token, self._pipeline_of(req.lora_id).store.model, pool, staged.slots)
+                decode_recomputer.before(
+                    token, self._pipeline_of(req.lora_id).store.model, pool, staged.slots
+                )
 
     def prefill(
         self, batch: Any, reqs: Sequence[Any], windows: Sequence[range], sglang_pass: Callable[[], Any]
