@@ -93,9 +93,9 @@ class QCFuse:
         tenant: str | None = None,
     ) -> list[Source]:
         """Return the chunks that `ask` would retrieve, best first."""
-        checked = Query.of(query, top_k=top_k, filter=filter, min_score=min_score, tenant=tenant)
-        sources = self._runtime.search(checked)
-        warn_of_outdated(self._runtime.corpus.catalogue, checked.tenant, sources)
+        checked_query = Query.of(query, top_k=top_k, filter=filter, min_score=min_score, tenant=tenant)
+        sources = self._runtime.search(checked_query)
+        warn_of_outdated(self._runtime.corpus.catalogue, checked_query.tenant, sources)
         return sources
 
     def ask(self, question: Question, **options: Any) -> Answer:
@@ -110,6 +110,7 @@ class QCFuse:
         """Return the log-probability of each token of `answer` as the reply. It takes `ask`'s options."""
         if not (tokens := self._runtime.prompts.text_tokens(check_text(answer, "The answer"))):
             raise RequestError("The answer is empty. Give the text to score.")
+        # The engine scores `tokens` apart from decoding, so the one generated token goes unused.
         generation = self._generate(question, options | {"max_tokens": 1}, tokens)
         result = generation.finish()
         assert generation.scored is not None

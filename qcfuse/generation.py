@@ -44,10 +44,10 @@ class Generation:
     _closed: bool = False
     generated: list[TokenOutput] = field(default_factory=list)  # The tokens generated so far.
     scored: Tensor | None = None
-    """`Scores.logprobs` for the request's `scored` tokens. It is set when the answer ends."""
+    """[scored, vocabulary]: log-probabilities at the request's `scored` tokens, set when the answer ends."""
     answer: Answer | None = None
     stop_on_loop: bool = False
-    """Whether to end an answer that only repeats itself, as a small model's may until the window fills."""
+    """Whether to end an answer that only repeats itself. A small model may do so until its window fills."""
 
     def close(self) -> None:
         """Stop generating."""
@@ -134,9 +134,9 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        while event := self._generation.advance():
-            if event[0].text:
-                return event[0].text
+        while output := self._generation.advance():
+            if output[0].text:
+                return output[0].text
         raise StopIteration
 
     def close(self) -> None:

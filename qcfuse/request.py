@@ -23,12 +23,12 @@ from qcfuse.utils.hashing import digest
 Share = Annotated[float, Field(ge=0, le=1)]
 
 _SHORT_CONTEXT_TOKENS = 1200
-"""A shorter context recomputes as many tokens as one of this length, since its answer needs about as many."""
+"""A shorter context gets as many recomputed tokens as one of this length, since its answer needs as many."""
 _MAX_UNUSABLE_SHARE = 0.6
 
 
 def should_prefill_in_full(unusable_tokens: int, prompt_tokens: int) -> bool:
-    """Whether a request that may not reuse a long fused prefix should get a full prefill instead of fusion.
+    """Whether to run a full prefill, when the prefix cache has `unusable_tokens` of unsafe fused KV.
 
     For example, an earlier request fused the same price lists to ask about another item, so its KV could give
     this request the wrong price. A full prefill is slower once, but leaves exact KV in the prefix cache, and
@@ -38,13 +38,17 @@ def should_prefill_in_full(unusable_tokens: int, prompt_tokens: int) -> bool:
 
 
 class Ratio(NamedTuple):
-    """The share of cached tokens to recompute, with the floors that may raise it."""
+    """The share of cached tokens to recompute, with two floors that may raise it.
+
+    `share` may assume the model's correction, and only the engine knows whether that can be used. So the
+    engine picks the floor, by calling `effective`.
+    """
 
     share: Share
     uncorrected_floor: Share = 0.0
-    """The floor for KV that is not corrected. A ratio that the caller gave has no floor."""
+    """The lowest share if the correction is not used. Both floors are 0 if the caller gave the ratio."""
     min_tokens: float = 0.0
-    """The floor for corrected KV, in tokens. It never raises the share above `uncorrected_floor`."""
+    """The fewest tokens if the correction is used. It never raises the share above `uncorrected_floor`."""
 
     @classmethod
     def of(
@@ -56,8 +60,8 @@ class Ratio(NamedTuple):
     ) -> "Ratio":
         """The ratio for a request, from the `given` one or else the profile's.
 
-        With `--audit-tolerance`, the server tunes the ratio itself (monitoring/controller.py), and passes its
-        upper limit as `audit_ceiling`. `given` is then the tuned ratio, and the floors apply up to there.
+        `audit_ceiling` is set only if the server tunes the ratio itself (monitoring/controller.py). `given`
+        is then the tuned ratio, not the caller's, so the floors still apply, but not above the ceiling.
         """
         if isinstance(selector, Reuse):
             return cls(0.0)
@@ -74,9 +78,9 @@ class Ratio(NamedTuple):
         return Ratio(min(self.share, share), min(self.uncorrected_floor, share), self.min_tokens)
 
     def effective(self, span_tokens: float, *, corrected: bool) -> float:
-        """The share after the floors, for a prompt with so many passage tokens beyond its cached prefix."""
-        enough = self.min_tokens / max(span_tokens, 1) if corrected else 1
-        return max(self.share, min(enough, self.uncorrected_floor))
+        """The share after the floors, for `span_tokens` passage tokens beyond the cached prefix."""
+        needed_share = self.min_tokens / max(span_tokens, 1) if corrected else 1
+        return max(self.share, min(needed_share, self.uncorrected_floor))
 
 
 RECOMPUTE_ALL = Ratio(1.0)
@@ -105,10 +109,11 @@ class EncodeParams:
         primer = prompts.primer(selector.primer_text) if selector.encoding != "bare" else ()
         # A method that needs no stored anchors shares its entries with methods that use the default ones.
         anchoring = selector if selector.anchor_rule in STORED_ANCHOR_RULES else Selector
-        code = method_hash(selector)
-        method = selector if code else None
+        hashed = method_hash(selector)
+        method = selector if hashed else None
+        # The "kin" encoding is the one that uses template primers.
         anchors, use_templates = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
-        return cls(primer, *anchors, digest(tenant, salt), code, method, with_template_primer=use_templates)
+        return cls(primer, *anchors, digest(tenant, salt), hashed, method, with_template_primer=use_templates)
 
     def chunk_primer(self, chunk: Chunk) -> tuple[int, ...]:
         """The tokens between the primer and this chunk: the method's choice, or its template primer."""
@@ -167,9 +172,10 @@ class Request:
     fused_namespace: str = ""
     """The prefix-cache namespace in which it leaves its fused KV, and finds that of earlier requests."""
     look_alikes_start: int | None = None
-    """Where the look-alikes that decide the answer start.
+    """The position of the first look-alike passage, if the question may choose among such passages.
 
-    If fused KV in the prefix cache reaches past here, only that of the chat's earlier turns is reused.
+    KV that was fused for another question is unsafe from here on. If the prefix cache's match has such KV,
+    the request reuses only exact KV, or the fused KV of its own chat's earlier turns.
     """
 
     @property
@@ -195,12 +201,13 @@ def plan_fusion(
 ) -> Request:
     """Return the request with its fusion fields set. `ratio` and `audit_ceiling` are as in `Ratio.of`.
 
-    In find mode, even a prompt with no passages may start from the fused KV that an earlier one left.
+    In find mode they are set even for a prompt with no passages, since it may resume from earlier fused KV.
     """
     prompt = request.prompt
     if selector is None or not (prompt.spans or prompt.find_mode):
         return request
     fitted = profile.correction_for(selector)
+    # A ratio that the server tuned does not count as the caller's choice, unless it is 1.
     explicit_ratio = ratio if audit_ceiling is None or ratio == 1 else None
     forces_look_alikes = prompt.spans and selector.cautious and explicit_ratio is None
     forced = ForcedTokens()
@@ -215,7 +222,7 @@ def plan_fusion(
         )
     planned = Ratio.of(profile, selector, ratio, audit_ceiling)
     # Only a request with the same method and ratio may reuse this one's fused KV. An exact one never does.
-    method = (
+    identity = (
         type(selector).__qualname__,
         repr((settings_of(selector), explicit_ratio)),
         *file_hashes(selector),
@@ -228,5 +235,5 @@ def plan_fusion(
         correction=fitted.name if fitted else None,
         forced_positions=forced.positions,
         look_alikes_start=forced.look_alikes_start,
-        fused_namespace=digest(*method, request.epoch) if prompt.find_mode and explicit_ratio != 1 else "",
+        fused_namespace=digest(*identity, request.epoch) if prompt.find_mode and explicit_ratio != 1 else "",
     )

@@ -36,7 +36,7 @@ _CGROUP_FILES = (
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
 )
 _REMEMBERED_MISSES = 300
-"""On the RAGPulse trace, remembering more misses only causes more encoding."""
+"""How many recent misses `AdmissionFilter` remembers. On the RAGPulse trace, more only add encoding work."""
 _MAX_UNWRITTEN_BYTES = 4 * 10**9
 
 
@@ -55,14 +55,14 @@ def free_memory(device: torch.device) -> tuple[int, int]:
     for names in _CGROUP_FILES:
         with suppress(OSError, ValueError):  # There is no such cgroup, or it has no limit.
             limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
-            host = min(host, max(limit - used, limit // 4))  # Much of what is used is page cache.
+            host = min(host, max(limit - used, limit // 4))  # `used` counts reclaimable page cache too.
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0), host
 
 
 def choose_budgets(settings: Settings, free_device: int, free_host: int, ranks: int = 1) -> MemoryBudgets:
     """Resolve the settings to budgets, and size those that are automatic from the free memory.
 
-    Without a GPU, automatic tiers stay off, since the page cache is about as fast as they would be.
+    `free_device` is 0 without a GPU. Automatic tiers then stay off, since the page cache is about as fast.
     """
     device = cpu = 0
     anchors = settings.memory_budget // ranks
@@ -108,7 +108,7 @@ def first_within_budget(sizes: Sequence[int], budget: int, progress: bool) -> in
 
 
 class AdmissionFilter:
-    """Thread-safe admission control. On a full disk, most passages would be evicted before any reuse."""
+    """Keeps one-off passages out of a full disk, which would evict them before any reuse. Thread-safe."""
 
     def __init__(self) -> None:
         self._missed: FIFOCache[Hashable, bool] = FIFOCache(_REMEMBERED_MISSES)
@@ -135,14 +135,17 @@ class KVCache:
 
     def __init__(self, backend: Backend, budgets: MemoryBudgets, eviction: str, device: torch.device) -> None:
         self._backend, self.budgets, self.device = backend, budgets, device
-        self.tiers = MemoryTiers(device, budgets.device, budgets.cpu, eviction) or None
+        self.tiers = (
+            MemoryTiers(device, budgets.device, budgets.cpu, eviction) or None
+        )  # None if both are off.
         self.readers, self.buffers = ReaderPool(device), HostBuffers(device)
         self._writer = device_thread_pool(1, "keep", device)
         self._anchors: LRUCache[str, Anchors] = LRUCache(self.budgets.anchors, getsizeof=_anchor_bytes)
         self._unwritten: dict[str, MemoryEntry] = {}
-        self._used: dict[str, None] = {}  # This and the next two are ordered sets.
-        self._served: dict[EntrySpec, None] = {}
-        self._to_promote: dict[EntrySpec, None] = {}
+        # These three dicts are ordered sets.
+        self._used: dict[str, None] = {}  # The backend's LRU order has yet to record these uses.
+        self._served: dict[EntrySpec, None] = {}  # These are the hits since the last `flush`.
+        self._to_promote: dict[EntrySpec, None] = {}  # `flush` moves them here for the background thread.
         self._open_entries: WeakSet[StoredEntry] = WeakSet()
         self._lock = threading.Lock()
         self._admission, self._room = AdmissionFilter(), backend.room()
@@ -212,7 +215,7 @@ class KVCache:
         return cached if len(kv.keys) == depth else Anchors(cached.rows, KV(*(half[:depth] for half in kv)))
 
     def cache_anchors(self, name: str, anchors: Anchors) -> Anchors:
-        """Cache anchors on the device. A view of a larger tensor is copied, so as not to keep that."""
+        """Cache anchors on the device. A view is copied, so that the larger tensor behind it can be freed."""
         whole = anchors.kv.keys.untyped_storage().nbytes() == 2 * anchors.kv.keys.nbytes
         held = Anchors(anchors.rows, KV(*(half.to(self.device, copy=not whole) for half in anchors.kv)))
         with self._lock:
@@ -235,6 +238,7 @@ class KVCache:
         return self.later(partial(self._write, entries))
 
     def discard(self, damage: CorruptEntry) -> None:
+        """Remove a corrupt entry. If `damage.place` is None, a shared store's read failed, so only warn."""
         if damage.place is None:
             log.warning("KV entry %s could not be read (%s); recomputing it.", damage.name, damage)
             return
@@ -252,7 +256,7 @@ class KVCache:
         with self._lock:
             served, self._served = self._served, {}
             self._to_promote |= served
-        if self.tiers:  # On this thread, since a policy may use torch.
+        if self.tiers:  # An eviction policy may use torch, so this stays off the background thread.
             self.tiers.see([spec.name for spec in served])
         return self.later(self._promote_hits)
 
@@ -292,7 +296,7 @@ class KVCache:
             specs, self._to_promote = self._to_promote, {}
         for spec in specs:
             try:
-                # An entry that has been evicted meanwhile is skipped, and is a miss next time.
+                # If no memory tier has the entry, load it from the backend, unless that has evicted it.
                 if (
                     self.tiers
                     and not self.tiers.promote(spec.name)

@@ -23,11 +23,11 @@ from qcfuse.utils.trace import Trace
 
 T = TypeVar("T")
 _Read = Future[PendingUpload]
-"""A read in flight. Its tensors are the files' buffer, if any, and then the KV of CPU-tier entries."""
+"""A read in flight. It gives one tensor for all files, if any, and then each CPU-tier entry's halves."""
 
 STAGES_AHEAD = 4
 _STAGE_LAYERS, _STAGE_BYTES = 8, 128 << 20
-"""The most that is copied to a GPU at once. Each stage costs the host two copy calls for each entry."""
+"""The limits of a stage. Large stages save CPU time, since each takes two copy calls per entry."""
 _MIN_BATCH_BYTES = 2 << 20
 """A reader thread gets at least this much of a layer: for less, waking it costs more than it saves."""
 
@@ -55,6 +55,8 @@ class _DeferredRead(Generic[T]):
 class KVLoader:
     """A `KVSource` over cache entries. If a read fails, it gives zeros and `io_deadline` has the error.
 
+    An entry is read from its file, uploaded from the CPU tier, or used as it is if it is on the device.
+
     The reader threads must run no parallel torch operation. One is enough to start a second OpenMP team,
     after which the first sleeps between operations and the whole process slows down.
     """
@@ -78,13 +80,13 @@ class KVLoader:
         self._bounds = [0, *accumulate(entry.spec.tokens for entry in self._files)]
         """The row at which each file starts, in the buffer that a layer's keys or values are read into."""
         # For each cached token: its position in the prompt, its offset within its chunk, and how far its key
-        # must be rotated from where it was encoded. NumPy does all spans at once, to spare the host.
+        # must be rotated from where it was encoded. NumPy does all spans at once, for speed.
         table = [(span.start, len(span.rows), span.rows.start) for span in self.spans]
-        starts, lengths, firsts = np.array(table, np.int64).reshape(-1, 3).T
+        starts, lengths, first_rows = np.array(table, np.int64).reshape(-1, 3).T
         positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
-        offsets = positions - (starts - firsts).repeat(lengths)
-        tables = positions, offsets, positions - offsets - self.origin
-        self.positions, self.offsets, self.shifts = map(torch.from_numpy, tables)
+        offsets = positions - (starts - first_rows).repeat(lengths)
+        per_token = positions, offsets, positions - offsets - self.origin
+        self.positions, self.offsets, self.shifts = map(torch.from_numpy, per_token)
 
     def anchors(self, depth: int) -> tuple[Tensor, list[KV]]:
         cache, entries = self.cache, dict.fromkeys(span.entry for span in self.spans)
@@ -99,10 +101,10 @@ class KVLoader:
         for entry, read in reads.items():
             if anchors := self.io_deadline.wait(read):
                 held[entry] = cache.cache_anchors(entry.spec.name, anchors)
-        self._anchors = held  # A GPU may still be reading them when the cache evicts them.
+        self._anchors = held  # Keep them alive, since the cache may evict them while a GPU reads them.
         rows, pieces, tokens_before = [], [], 0
         for entry, entry_rows, _ in self.spans:
-            if (anchors := held[entry]) is None:
+            if (anchors := held[entry]) is None:  # The read failed, so the pass will be discarded.
                 return self.positions[:0], [entry.spec.kv_spec.empty(0, cache.device)]
             anchor_rows, kv = anchors.rows.numpy(), anchors.kv
             within = slice(*anchor_rows.searchsorted([entry_rows.start, entry_rows.stop]).tolist())
@@ -127,6 +129,7 @@ class KVLoader:
         return cached_spans
 
     def keys(self, layer: int) -> _DeferredRead[list[Tensor]]:
+        # If the whole layer is already being read, share that read.
         halves = 2 if (layers := range(layer, layer + 1)) in self._prefetched else 1
         read = self._prefetched.get(layers) or self._read(layers, 1)
         return _DeferredRead(
@@ -155,8 +158,8 @@ class KVLoader:
     def _stages(self) -> list[range]:
         """Group the layers into stages, each of which is loaded at once.
 
-        Files are read a layer at a time. A CPU also takes one layer at a time, so that it attends to the
-        layer while that is in the processor's cache.
+        A stage is one layer if any file must be read. It is also one layer if the model runs on a CPU, so
+        that attention finds the KV still in the processor's cache.
         """
         layers = range(self.spans[0].entry.spec.kv_spec.layers)
         if self._files or not self.cache.uploader:
@@ -168,6 +171,7 @@ class KVLoader:
         return [layers[first : first + size] for first in layers[::size]]
 
     def _take(self, layers: range) -> _Read:
+        """Return the read of these layers, starting it if need be, and prefetch the stages after it."""
         read = self._prefetched.pop(layers, None) or self._read(layers, 2)
         if layers in self._stages:
             self._prefetch_from(self._stages.index(layers) + 1)
@@ -217,7 +221,7 @@ class KVLoader:
                 self._files[index].read(layer, [view[start:end] for view in views])
 
     def _finish(self, read: _Read, layers: range, halves: int, *, stacked: bool) -> list[Sequence[Tensor]]:
-        """Wait for a read, and split it by span. The tensors have a layer axis only if `stacked`."""
+        """Wait for a read, and return each span's halves. They have a layer axis only if `stacked`."""
         upload, kv_spec = self.io_deadline.wait(read), self.spans[0].entry.spec.kv_spec
         if self.io_deadline.failure or upload is None:
             zeros = replace(kv_spec, layers=len(layers)).empty(len(self.positions), self.cache.device)
@@ -225,6 +229,7 @@ class KVLoader:
         parts, arrived = iter(upload.claim()), dict[Entry, Sequence[Tensor]]()
         if self._files:
             buffer = next(parts).unbind()
+            # If each span is one whole file, the buffer is in the prompt's order and serves as one piece.
             if len(self._files) == len(self.spans) and self._bounds[-1] == len(self.positions):
                 return [buffer if stacked else [half[0] for half in buffer]]
             sizes = [entry.spec.tokens for entry in self._files]
@@ -233,9 +238,10 @@ class KVLoader:
         arrived.update((entry, list(islice(parts, halves))) for entry in self._to_upload)
         pieces: list[Sequence[Tensor]] = []
         for entry, rows, _ in self.spans:
-            whole, first = (
+            # What arrived has only these layers, while an entry that is already on the device has them all.
+            entry_kv, first_layer = (
                 (arrived[entry], 0) if entry in arrived else (cast(MemoryEntry, entry).kv, layers[0])
             )
-            layer_index = slice(first, first + len(layers)) if stacked else first
-            pieces.append([half[layer_index, rows.start : rows.stop] for half in whole[:halves]])
+            layer_index = slice(first_layer, first_layer + len(layers)) if stacked else first_layer
+            pieces.append([half[layer_index, rows.start : rows.stop] for half in entry_kv[:halves]])
         return pieces

@@ -20,7 +20,7 @@ from qcfuse.fusion.select import checked_kv, checked_scores
 from qcfuse.utils.hashing import digest
 
 _MIN_UNIT_SHARE = 0.05
-"""A channel's smallest unit, as a share of its head's mean. One idle in the sample may yet be used."""
+"""The smallest unit, as a share of the head's mean unit. A channel idle in the sample may vary elsewhere."""
 
 
 class PrimerKV(NamedTuple):
@@ -44,6 +44,7 @@ def prime(model: Model, tokens: Sequence[int] = (), behind: PrimerKV | None = No
     start, tokens = (len(behind.tokens), (*behind.tokens, *tokens)) if behind else (0, tokens)
     kv, end = model.kv_spec.empty(len(tokens), model.device), len(tokens)
     slots = torch.arange(end, device=model.device)
+    # A hybrid's recurrent states, by position. `recompute` adds the one at `end`.
     states = {start: dict(behind.state if behind else enumerate(model.initial_states))}
     if behind:
         kv.write(slots[:start], behind.kv)
@@ -61,9 +62,13 @@ def encode(
     watch: QueryCallback | None = None,
     adapter: LoRAAdapter | None = None,
 ) -> list[EncodedChunk]:
-    """Encode all the chunks in one forward pass. Each attends to the primer and to itself only."""
+    """Encode all the chunks in one forward pass. Each attends to the primer and to itself only.
+
+    `watch` is called with each layer's index and queries.
+    """
     primer, summaries = primed.tokens, [list[Tensor]() for _ in chunks]
     bounds = list(pairwise(accumulate(map(len, chunks), initial=len(primer))))
+    # This pool holds the primer once and then the chunks end to end, each within its `bounds`.
     scratch = model.kv_spec.empty(bounds[-1][1], model.device)
     scratch.write(primer_slots := torch.arange(len(primer), device=model.device), primed.kv)
     windows = [
@@ -102,6 +107,7 @@ def _with_floor(units: Tensor) -> Tensor:
 def find_quant_scales(model: Model, sample: Sequence[int]) -> QuantScales:
     """Measure each channel's mean and unit for 4-bit KV, in one pass over a sample. Every rank must call it.
 
+    4-bit KV stores (number - mean) / unit, where the unit is based on the channel's standard deviation.
     Entries do not store the scales. Each process measures them again, and gets the same up to rounding.
     """
     queries, skipped = list[Tensor](), len(sample) // 6  # Skip the attention sinks at the start.
@@ -109,13 +115,13 @@ def find_quant_scales(model: Model, sample: Sequence[int]) -> QuantScales:
         model,
         [sample],
         prime(model),
-        lambda _, seen: queries.append(seen[skipped:].to(torch.float32, copy=True)),
+        lambda _, layer_queries: queries.append(layer_queries[skipped:].to(torch.float32, copy=True)),
     )
     shifts = torch.full((len(sample) - skipped,), len(sample) - skipped)
     moved = Repositioner(model, shifts).stacked(kv.rows(slice(skipped, None)))
     spreads, means = torch.std_mean(torch.stack(moved, 1).float(), 2, keepdim=True)
     units = _with_floor(spreads)
-    # A key channel that meets large queries gets finer steps, since its errors count for more.
+    # A key channel that is multiplied by large queries gets a smaller unit, since its errors count for more.
     for layer, layer_queries in enumerate(queries):
         if not model.attention_options[layer].kv_layout:
             query_rms = layer_queries.unflatten(1, (model.kv_spec.kv_heads, -1)).square().mean((0, 2)).sqrt()

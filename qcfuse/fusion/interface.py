@@ -2,7 +2,8 @@
 
 Fusion has no model code. An engine runs its model, and calls back an `AttentionFn` at each layer.
 A *row* is a token that runs through the model, and a *slot* is a token's place in the KV pool. A *hybrid* is
-a model with recurrent layers as well as attention.
+a model with recurrent layers as well as attention. Its chunks also have a *summary*, which records how the
+chunk changes those layers' state. A variable named `half` holds either the keys or the values.
 """
 
 import math
@@ -41,7 +42,7 @@ class KV(NamedTuple):
         return KV(self.keys[..., index, :, :], self.values[..., index, :, :])
 
     def take(self, slots: Tensor) -> "KV":
-        """Like `rows`, with less overhead on the host."""
+        """Like `rows` with a tensor of indices, but the call costs the CPU less time."""
         return KV(self.keys.index_select(-3, slots), self.values.index_select(-3, slots))
 
     def write(self, slots: Tensor, source: "KV") -> None:
@@ -76,7 +77,7 @@ KVPool = Callable[[int], KV]
 
 @dataclass(frozen=True)
 class KVSpec:
-    """The shape of one rank's KV."""
+    """The shape of one tensor-parallel rank's KV."""
 
     layers: int
     kv_heads: int
@@ -145,22 +146,22 @@ class RopeParams(NamedTuple):
     """How RoPE rotates a model's keys with their position."""
 
     frequencies: Tensor
-    """[kinds, KV heads or 1, pairs], float32: the angle per position. A layer without RoPE has zeros."""
+    """[kinds of layer, KV heads or 1, channel pairs], float32: the angle per position, or 0 without RoPE."""
     kinds: Sequence[int]
     """For each layer, its index into `frequencies`."""
     pairing: Pairing
 
 
 class QuantScales(NamedTuple):
-    """Each channel's mean and unit, which 4-bit KV is stored relative to. See `find_quant_scales`."""
+    """Each channel's mean and unit, from `find_quant_scales`. 4-bit KV stores (number - mean) / unit."""
 
     table: Tensor
-    """[layers, keys and values, means and units, 1, KV heads, head size], in float32 on the device."""
-    name: str
+    """[layers, 2 (keys, values), 2 (mean, unit), 1, KV heads, head size], in float32 on the device."""
+    name: str  # A hash of the sample that they were measured on.
 
 
 class KVLayout(Protocol):
-    """How a layer stores its KV, if not in the shape that attention reads. `attention.py` has two."""
+    """How a layer stores its KV, if not in the shape that attention reads. `LatentLayout` is an example."""
 
     def expand(self, kept: KV) -> KV:
         """Convert stored KV to keys and values whose head size is the queries'."""
@@ -253,7 +254,7 @@ def gather_heads(model: Model, local: Tensor, axis: int) -> Tensor:
 
 
 def local_heads(model: Model, kv: KV) -> KV:
-    """This rank's heads of KV that has every head. Ranks share a head if there are too few."""
+    """Take this rank's heads out of KV that has every head. If ranks outnumber heads, some share one."""
     first = model.rank * kv.keys.shape[-2] // model.ranks
     return KV(*(half[..., first : first + model.kv_spec.kv_heads, :] for half in kv))
 
@@ -319,13 +320,13 @@ class CachedPrompt:
     model: Model
     pool: KVPool
     prefix_slots: Tensor
-    """The slots of the part of the prefix that is in the pool. Any pass over the prompt must run the rest."""
+    """The slots of the prefix tokens that already have KV. A pass must compute the rest of the prefix."""
     prefix_length: int
     """How many tokens stand before the first cached span."""
     tokens: Tensor
-    """[positions], on the CPU."""
+    """[positions], on the CPU: the whole prompt's token ids."""
     question: Tensor
-    """[rows], on the CPU: what the probe runs."""
+    """[rows], on the CPU: the question's token ids, which the probe runs."""
     question_start: int
     source: KVSource
     trace: Trace

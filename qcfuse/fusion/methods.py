@@ -1,4 +1,4 @@
-"""The built-in methods. `QueryAttention` is QCFuse's, and its settings also give the other probing ones."""
+"""The built-in methods. QCFuse's is `QueryAttention`, and the others that probe are variants of it."""
 
 import logging
 from collections.abc import Sequence
@@ -37,11 +37,11 @@ class QueryAttention(Selector):
     """Recompute what the question attends to at the critical layers (QCFuse, arXiv 2604.08585).
 
     If the model has a fitted ranker, the ranker turns that attention into scores. Changing `critical_layers`,
-    `sink_share` or `quote_boost` turns it off, and selects by the fixed rules that those settings control.
+    `sink_share` or `quote_boost` turns the ranker off, so that `apply_fixed_rules` scores the tokens instead.
     """
 
     name: str = "qcfuse"
-    encoding: str = "kin"
+    encoding: str = "kin"  # A chunk is encoded behind the primer, and behind its template primer if any.
     anchor_rule: str = "high-norm"
     anchor_share: float = 0.1
     critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None
@@ -58,8 +58,8 @@ class QueryAttention(Selector):
     The answer is often copied from there, but the question itself does not attend to it yet. Passages that
     share the phrase also need to attend to one another, or the model cannot tell their facts apart.
     """
-    corrected: bool = True
-    cautious: bool = True
+    corrected: bool = True  # The model's fitted correction is added to the cached KV.
+    cautious: bool = True  # Look-alikes are recomputed too, unless the caller gives a ratio.
 
     def score(self, context: Context) -> Tensor:
         layers, defaults = self.layers_to_probe(context), QueryAttention
@@ -80,7 +80,7 @@ class QueryAttention(Selector):
 
 
 def apply_fixed_rules(method: QueryAttention, attention: Tensor, context: Context) -> Tensor:
-    """Score by the fixed rules: weigh attention by expected drift, boost quotes, and put sinks first."""
+    """Weigh attention by how wrong each token's cached KV may be, then boost quotes and put sinks first."""
     scores = attention * context.expected_drift**_DRIFT_POWER
     if method.quote_boost > 1 and (quoted := quote_mask(context.tokens, context.question)).any():
         # A phrase that occurs everywhere says little, and boosting it would crowd out all other tokens.
@@ -123,7 +123,7 @@ class Random(_Baseline):
 
 @dataclass(frozen=True, kw_only=True)
 class Epic(_Baseline):
-    """EPIC: recompute the first tokens of each chunk but the first."""
+    """EPIC: recompute each chunk's first tokens, except in the chunk that opens the context."""
 
     name: str = "epic"
 
@@ -151,10 +151,11 @@ class DraftGuided(_Baseline):
     """
 
     name: str = "draft-guided"
-    tokens: Annotated[int, Field(ge=1, le=64)] = 4
-    run: Annotated[int, Field(ge=1, le=1024)] = 32
+    tokens: Annotated[int, Field(ge=1, le=64)] = 4  # This many tokens are drafted.
+    run: Annotated[int, Field(ge=1, le=1024)] = 32  # Each run has this many tokens.
 
     def score(self, context: Context) -> Tensor:
+        # Spread each token's attention over a run, of which a quarter lies before the token.
         peaks, before = context.draft(self.tokens).attention.amax(0), self.run // 4
         return pad(peaks, (self.run - before - 1, before)).unfold(0, self.run, 1).amax(1)
 

@@ -1,7 +1,8 @@
 """The embedded engine's prefix cache. `BlockIndex` tracks the blocks, and `PrefixCache` adds their KV.
 
 Each block is named by a hash of its tokens and the block before it, starting from a namespace that keeps
-callers apart. Fused KV is chained under a separate fused namespace, so exact requests never get it.
+callers apart. KV is *exact* if a full prefill would give it, and *fused* from the first reused passage on.
+Fused blocks are chained under a separate namespace, so a request for an exact answer never gets them.
 """
 
 import threading
@@ -21,7 +22,7 @@ from qcfuse.request import Request, should_prefill_in_full
 from qcfuse.utils.hashing import BLOCK_TOKENS, block_kinds, block_names, digest
 
 MIN_PREFIX_HIT = 64
-"""A full prefill ignores a shorter hit, since any cached prefix rules out the plain causal kernel."""
+"""A full prefill ignores a hit of fewer tokens, since using it would rule out the plain causal kernel."""
 
 
 @dataclass(slots=True)
@@ -65,22 +66,24 @@ class BlockIndex:
     def match_prefix(self, request: Request, *, needs_state: bool = False) -> PrefixMatch:
         """Return the prefix that the request should reuse. With `needs_state`, it ends at a saved state."""
         prompt = request.prompt
-        # The last token must run, for its logits.
+        # Passages that QCFuse inserted are never cached here. The last token must always run, for its logits.
         reusable = prompt.prefix if prompt.spans and not prompt.find_mode else prompt.tokens[:-1]
         match = self.find(request.prefix_namespace, reusable, request.fused_namespace)
-        # Where fused KV covers look-alikes that decide the answer, reuse only exact KV or earlier turns.
+        # Look-alikes that were fused for another question could give a wrong answer. If the match has any,
+        # keep only its exact KV or the chat's earlier turns (`prompt.history`), whichever is longer.
         if request.look_alikes_start is not None and match.exact <= request.look_alikes_start < match.length:
-            exact = self.find(request.prefix_namespace, reusable)
-            if exact.length >= prompt.history:
-                match = exact._replace(
+            exact_match = self.find(request.prefix_namespace, reusable)
+            if exact_match.length >= prompt.history:
+                match = exact_match._replace(
                     needs_full_prefill=should_prefill_in_full(match.length, len(prompt.tokens))
                 )
             else:
                 match = match._replace(length=prompt.history)
-        if needs_state:
+        if needs_state:  # A hybrid can resume only where its recurrent state was saved.
             while match.blocks and (_end(match.blocks) > match.length or not match.blocks[-1].state):
                 match.blocks.pop()
             return match._replace(length=_end(match.blocks), exact=min(match.exact, _end(match.blocks)))
+        # A short hit is cut to the exact KV before the first passage.
         return (
             match
             if match.length >= MIN_PREFIX_HIT
@@ -140,7 +143,7 @@ class BlockIndex:
         """Offer a request's blocks to the eviction policy, and return the new ones that it kept, by name.
 
         If only the first `exact` tokens are exact, the rest go under `fused_namespace`, or are dropped if
-        there is none.
+        there is none. `hidden` is for the eviction policy, and `states` are a hybrid's recurrent states.
         """
         tokens = (*prompt.tokens, *answer)
         # Passages that QCFuse inserted are not in the next turn's history, so only the prefix can recur.
@@ -176,7 +179,7 @@ class PrefixCache(BlockIndex):
     def __init__(
         self, budget: int, policy: EvictionPolicy, topic: Callable[[Prompt], Tensor] | None = None
     ) -> None:
-        """With `topic`, the eviction policy sees a prompt's topic in place of its last hidden state."""
+        """`topic` embeds a prompt's text. The eviction policy then sees that, not the last hidden state."""
         super().__init__(budget, policy)
         self._topic = topic
 
@@ -193,9 +196,9 @@ class PrefixCache(BlockIndex):
         epoch: str = "",
         states: StatesByPosition | None = None,
     ) -> None:
-        """Cache the blocks of the stacked `kv` that `admit` accepts. `hidden` is the prompt's last state."""
+        """Cache the blocks of stacked `kv` that `admit` keeps. `hidden` is the prompt's last hidden state."""
         hidden = self._topic(prompt) if self._topic else hidden
-        shown, token_bytes = None if hidden is None else hidden.flatten().cpu(), 2 * kv.keys[:, 0].nbytes
+        on_cpu, token_bytes = None if hidden is None else hidden.flatten().cpu(), 2 * kv.keys[:, 0].nbytes
         with self._lock:
             new = self.admit(
                 namespace,
@@ -203,7 +206,7 @@ class PrefixCache(BlockIndex):
                 answer,
                 token_bytes,
                 monotonic(),
-                shown,
+                on_cpu,
                 exact,
                 fused_namespace,
                 epoch,

@@ -3,6 +3,10 @@
 The hooks call these functions with SGLang's `ModelRunner` (`runner`), `Req` (`req`) and `ForwardBatch`
 (`batch`). An error in fusion must never stop the scheduler, so it is reported to the caller or the request
 falls back to a full prefill.
+
+A *job* is a message from the caller (`protocol.py`). One that runs the model travels in a `Req`, and any
+other is a *control job*. A *task* is the state of one request's fusion, and each rank's *worker* runs the
+tasks. State is kept on SGLang's own objects, in attributes whose names start with `qcfuse`.
 """
 
 import logging
@@ -33,7 +37,7 @@ _ORDINARY = "ordinary"
 
 
 def reserve_device_memory(runner: Any) -> None:
-    """Reserve the device tier's memory while SGLang sizes its KV pool, to leave room for activations."""
+    """Hold the memory of the device tier and anchors, so that SGLang's KV pool is sized without it."""
     with suppress(QCFuseError, torch.OutOfMemoryError):  # The worker will hit it again, and report it.
         if runner.device != "cuda" or why_unfused(runner.server_args):
             return
@@ -54,7 +58,7 @@ def _host_ranks(runner: Any) -> int:
 
 def start_early(runner: Any) -> None:
     """Start the worker during SGLang's start-up, so that the first job does not wait for it."""
-    runner.qcfuse_aside = None
+    runner.qcfuse_aside = None  # Release what `reserve_device_memory` held.
     with suppress(EngineError):
         worker_of(runner)
 
@@ -126,7 +130,7 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
     """Return the request's `FusionTask`, if it asks for fusion. Its KV is in the pool up to `start`.
 
     While a request waits, its cached prefix may change and its missing passages may be encoded. So a stale
-    task is replaced, until its first pass `begins`.
+    task is replaced. The call with `begins`, at the first forward pass, is the last that may replace it.
     """
     if not isinstance(job := job_of(req), protocol.Generate):
         return None
@@ -140,7 +144,7 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
         if radix_cache.needs_full_prefill(req):
             req.qcfuse.fall_back(LOOK_ALIKES_REASON)
         if begins:
-            req.qcfuse_passes = []
+            req.qcfuse_passes = []  # Each pass adds its stopwatch, and this request's share of its tokens.
     return req.qcfuse
 
 
@@ -148,7 +152,7 @@ def task_of(req: Any, start: int, *, begins: bool = False) -> FusionTask | None:
 
 
 def _positions_left(req: Any) -> range:
-    """The positions still to prefill. A prefix in host memory counts as cached until the first chunk."""
+    """The positions still to prefill, not counting a prefix that SGLang will load from host memory."""
     loading = 0 if req.kv.holds_kv else req.host_hit_length
     return range(req.prefix_len + loading, len(req.full_untruncated_fill_ids))
 
@@ -157,7 +161,7 @@ def _kind(runner: Any, req: Any) -> Hashable:
     """Decide whether a request will be fused, and return a key that all requests of a batch must share.
 
     A fused pass runs every row of its batch through our attention, so fused and ordinary requests never mix.
-    A request that has passages to encode first gets a batch of its own.
+    A request that must first encode passages returns its own id, and so gets a batch to itself.
     """
     if not has_job(req):
         return _ORDINARY
@@ -177,7 +181,7 @@ def _kind(runner: Any, req: Any) -> Hashable:
 
 @cache
 def adder_for(scheduler: Any, base: Any) -> Any:
-    """Subclass SGLang's `PrefillAdder` to batch by `_kind`, and charge fused requests less."""
+    """Subclass SGLang's `PrefillAdder` to batch by `_kind`, and to budget only the rows that will run."""
     runner = scheduler.tp_worker.model_runner
 
     class Adder(base):
@@ -199,21 +203,24 @@ def adder_for(scheduler: Any, base: Any) -> Any:
             return self._add(super().add_chunked_req, req, *args, **kwargs)
 
         def _add(self, add: Callable[..., Any], req: Any, *args: Any, **kwargs: Any) -> Any:
-            """Add a request. If that lets all the rest of it fit, charge only the rows that it computes."""
+            """Add a request with SGLang's `add`, first raising the token budget by the rows that it skips.
+
+            The raise stands only if the whole rest of the request then fits in this batch.
+            """
             if self.kind == _ORDINARY:
                 return add(req, *args, **kwargs)
             positions, task = _positions_left(req), getattr(req, "qcfuse", None)
-            spared = task.min_skipped_rows(positions) if task else 0
-            if self.ceil_paged_tokens(len(positions)) - spared > (self.rem_chunk_tokens or positions.stop):
-                spared = 0
-            self._add_to_budget(spared)
+            skipped = task.min_skipped_rows(positions) if task else 0
+            if self.ceil_paged_tokens(len(positions)) - skipped > (self.rem_chunk_tokens or positions.stop):
+                skipped = 0
+            self._add_to_budget(skipped)
             result = add(req, *args, **kwargs)
             if req not in self.can_run_list or req.extend_end < positions.stop:
-                self._add_to_budget(-spared)
+                self._add_to_budget(-skipped)
             elif task:
-                task.skipped_rows = spared
+                task.skipped_rows = skipped
             if req in self.can_run_list:
-                scheduler.is_mixed_chunk = False
+                scheduler.is_mixed_chunk = False  # Keep decode rows out. `hooks.schedule` restores it.
             return result
 
         def _add_to_budget(self, rows: int) -> None:
@@ -262,7 +269,7 @@ def _fuse(
 
 
 def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
-    """Report a finished prefill to the caller, register its `DecodeRecomputer`, and queue its timing."""
+    """Report a finished prefill, register any `DecodeRecomputer`, and queue its timing for the planner."""
     worker, outcome = running_worker(runner), task.outcome()
     to_encode = task.pinned_entries.to_encode_later() if task.pinned_entries else ()
     missing = list(map(task.request.prompt.chunks.index, to_encode))
@@ -279,7 +286,7 @@ def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
 def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[], Any]) -> Any:
     """Run a prefill batch, fused if possible, and return its output.
 
-    `ordinary` runs SGLang's own pass. `reqs` is empty unless a request in the batch has a job.
+    `ordinary` runs SGLang's own pass. `reqs` has all of the batch's requests if any has a job, or else none.
     """
     if not reqs and not running_worker(runner):
         return ordinary()
@@ -305,7 +312,10 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
 
 
 def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
-    """Run each request's `DecodeRecomputer` before a decode step. One that fails is logged and dropped."""
+    """Before a decode step, recompute more cached tokens for each request whose method asks for that.
+
+    A `DecodeRecomputer` that fails is logged and dropped.
+    """
     worker, lengths = worker_of(runner), batch.extend_seq_lens_cpu or [1] * len(reqs)
     for req, length, end in zip(reqs, lengths, accumulate(lengths), strict=True):
         if (decode_recomputer := DECODE_RECOMPUTERS.get(req)) is None or length > 1:
@@ -316,4 +326,4 @@ def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
             except Exception as error:
                 log_error(error)
                 del DECODE_RECOMPUTERS[req]
-    worker.model.prepare_lora(batch)
+    worker.model.prepare_lora(batch)  # Those passes may have changed the batch's LoRA set-up.
