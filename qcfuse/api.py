@@ -51,7 +51,7 @@ class QCFuse:
         settings = folder.settings.overridden(**Settings.from_arguments(locals()))
         choice = EngineChoice(engine, sglang_url, sglang_args)
         self._open_runtime: Runtime | None = Runtime.open(folder, settings, choice, device, embedder)
-        self._open_runtime.announce()
+        self._open_runtime.warn_at_start()
 
     def add(
         self, paths: Paths, *, tenant: str | None = None, precompute: bool = True, progress: bool = False

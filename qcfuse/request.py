@@ -111,8 +111,10 @@ class EncodeParams:
         anchoring = selector if selector.anchor_rule in STORED_ANCHOR_RULES else Selector
         hashed = method_hash(selector)
         method = selector if hashed else None
-        # The "kin" encoding is the one that uses template primers.
-        anchors, use_templates = (anchoring.anchor_rule, anchoring.anchor_share), selector.encoding == "kin"
+        anchors, use_templates = (
+            (anchoring.anchor_rule, anchoring.anchor_share),
+            selector.encoding == "template",
+        )
         return cls(primer, *anchors, digest(tenant, salt), hashed, method, with_template_primer=use_templates)
 
     def chunk_primer(self, chunk: Chunk) -> tuple[int, ...]:

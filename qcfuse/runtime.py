@@ -380,7 +380,7 @@ class Runtime:
     def _janitor(self) -> Janitor:
         return Janitor(self.folder.settings.learned_ttl, self.sweep, partial(scrub, self.folder))
 
-    def announce(self) -> None:
+    def warn_at_start(self) -> None:
         """Warn at start-up if the model is not calibrated, or if its correction cannot be used."""
         warn_if_uncalibrated(self.folder, self.spec, self.profile)
         self.long_context_ratio(DEFAULT_METHOD, None)  # Called for the engine's warning about the correction.

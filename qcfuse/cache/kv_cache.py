@@ -198,7 +198,7 @@ class KVCache:
         """Record a miss, and say whether the entry is worth encoding now."""
         return self._admission.admits(spec.name, fits=spec.max_file_bytes <= self._room)
 
-    def served(self, specs: Iterable[EntrySpec]) -> None:
+    def record_hits(self, specs: Iterable[EntrySpec]) -> None:
         """Record a request's cache hits, which `flush` later promotes to a faster tier."""
         with self._lock:
             for spec in specs:
@@ -267,7 +267,7 @@ class KVCache:
 
     def _write(self, entries: Sequence[MemoryEntry]) -> None:
         try:
-            self._record_hits()
+            self._touch_used()
             contents = {entry.spec.name: entry.serialise() for entry in entries}
             with self._lock:
                 in_use = {entry.spec.name for entry in self._open_entries}
@@ -291,7 +291,7 @@ class KVCache:
         return len({*stored, *(self.tiers.forget(passage_ids) if self.tiers else ())})
 
     def _promote_hits(self) -> None:
-        self._record_hits()
+        self._touch_used()
         with self._lock:
             specs, self._to_promote = self._to_promote, {}
         for spec in specs:
@@ -312,7 +312,7 @@ class KVCache:
         self._used.pop(name, None)
         self._used[name] = None
 
-    def _record_hits(self) -> None:
+    def _touch_used(self) -> None:
         with self._lock:
             used, self._used = self._used, {}
         self._backend.touch(used)

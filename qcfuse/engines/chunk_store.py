@@ -109,7 +109,7 @@ class ChunkStore:
         ]:
             opened |= io_deadline.wait(future) or {}
         if serving:
-            cache.served(entry.spec for entry in opened.values() if entry)
+            cache.record_hits(entry.spec for entry in opened.values() if entry)
         missing = self.on_any_rank([entry is None for entry in opened.values()])
         return {c: e for (c, e), gone in zip(opened.items(), missing, strict=True) if e and not gone}
 

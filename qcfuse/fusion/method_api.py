@@ -208,7 +208,7 @@ class Selector(ABC):
     encoding: str = "primed"
     """What goes before a chunk when it is encoded: nothing ("bare"), or a fixed chat opening ("primed").
 
-    "kin" is "primed", plus made-up passages of the same template if the chunk shares one with others.
+    "template" is "primed", plus made-up passages of the same template if the chunk shares one with others.
     """
     primer_text: str | None = None
     """Text to prime with, in place of the built-in passages."""

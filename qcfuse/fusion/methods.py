@@ -41,7 +41,7 @@ class QueryAttention(Selector):
     """
 
     name: str = "qcfuse"
-    encoding: str = "kin"  # A chunk is encoded behind the primer, and behind its template primer if any.
+    encoding: str = "template"  # A chunk is encoded behind the primer, and behind its template primer if any.
     anchor_rule: str = "high-norm"
     anchor_share: float = 0.1
     critical_layers: tuple[int, ...] | Literal["last", "all"] | None = None

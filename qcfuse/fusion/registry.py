@@ -29,7 +29,7 @@ from qcfuse.fusion.probe import ANCHOR_RULES
 from qcfuse.utils.hashing import content_digest, digest
 
 ENTRY_POINT_GROUP = "qcfuse.methods"
-ENCODINGS = ("kin", "primed", "bare")
+ENCODINGS = ("template", "primed", "bare")
 MAX_METHOD_CHARACTERS = 1024
 _BASE_SETTINGS = ("name", "encoding", "corrected", "cautious", "anchor_rule", "anchor_share")
 """The settings that every selector inherits."""

@@ -245,7 +245,7 @@ def _warm_up(runtime: Runtime, defaults: Defaults) -> float:
     """Check the default method, warm up the engine, and return the initial default ratio."""
     check_depth(resolve_method(defaults.method), runtime.spec.layers)
     runtime.engine.warm_up()
-    runtime.announce()
+    runtime.warn_at_start()
     return runtime.long_context_ratio(defaults.method, defaults.ratio)
 
 

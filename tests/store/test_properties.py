@@ -136,7 +136,7 @@ class StoreMachine(RuleBasedStateMachine):
         files = kv_files(self.store)
         assert {path.name[:32] for path in files} == set(
             passage_ids
-        )  # One that was cached before its kin has two.
+        )  # One that was cached before its look-alikes has two.
         assert Ledger(self.store / "kv").usage() == (len(files), sum(path.stat().st_size for path in files))
         assert corpus.catalogue.database.read(audit) == Audit()
 

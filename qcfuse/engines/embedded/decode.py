@@ -257,7 +257,7 @@ class SequenceKV:
         return hidden
 
     def score_in_steps(self, hidden: Tensor, answer: Sequence[int]) -> Tensor:
-        """Like `score`, but token by token on a copy of the KV, so that the decode_recomputer can run."""
+        """Like `score`, but token by token on a copy of the KV, so that the method can run."""
         copy = SequenceKV(self._model, self._with_room(self.kv), self._length, self._states)
         copy.decode_recomputer = self.decode_recomputer and replace(self.decode_recomputer)
         later = (copy.advance(token, position) for position, token in enumerate(answer[:-1], self._length))

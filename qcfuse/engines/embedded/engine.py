@@ -187,7 +187,7 @@ class EmbeddedEngine:
             hidden, prefill, exact_end, sequence.decode_recomputer = self._prefill(
                 request, sequence.kv, states, trace
             )
-            # A decode_recomputer changes the prompt's KV while decoding, so `scored` has to be scored first.
+            # This method changes the prompt's KV while decoding, so `scored` has to be scored first.
             logprobs = (
                 sequence.score_in_steps(hidden, scored) if scored and sequence.decode_recomputer else None
             )

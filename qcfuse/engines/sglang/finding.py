@@ -221,7 +221,7 @@ class FindMode:
         keys = {name: getattr(tokenized, name) for name in ("cache_salt", "extra_key", "routed_dp_rank")}
 
         def on_report(report: protocol.JobReport) -> None:
-            self.is_on &= not report.off
+            self.is_on &= not report.fusion_disabled
             endpoint.queue_misses(request, report)
 
         def on_answer(prefill: PrefillInfo, answer: Sequence[int]) -> None:

@@ -180,9 +180,9 @@ def new_batch(original: Original, cls: Any, batch: Any, *args: Any, **kwargs: An
 def forward(original: Original, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Run any refreshers, and pass a prefill batch to `scheduler.prefill` once fusion is in use."""
     if reqs := getattr(batch, "qcfuse_refreshed", None):
-        from qcfuse.engines.sglang.scheduler import refresh
+        from qcfuse.engines.sglang.scheduler import recompute_while_decoding
 
-        refresh(runner, batch, reqs)
+        recompute_while_decoding(runner, batch, reqs)
     if not batch.forward_mode.is_extend() or not (hasattr(batch, KEY) or hasattr(runner, KEY)):
         return original(runner, batch, *args, **kwargs)
     from qcfuse.engines.sglang.scheduler import prefill

@@ -135,7 +135,7 @@ class JobReport(BaseModel):
     """The indices of the prompt's spans whose chunks should be encoded in the background."""
     made_at: float = Field(default_factory=perf_counter)
     """When the report was made, on the host's clock, which rank 0 shares with the HTTP server."""
-    off: bool = False
+    fusion_disabled: bool = False
     """Whether the worker can fuse nothing until it is restarted."""
 
 

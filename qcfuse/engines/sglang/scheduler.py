@@ -275,7 +275,9 @@ def _finish_prefill(runner: Any, req: Any, task: FusionTask) -> None:
     missing = list(map(task.request.prompt.chunks.index, to_encode))
     phases_ms = task.trace.phases_ms
     off = isinstance(getattr(runner, protocol.KEY, None), str)
-    attach_report(req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, off=off))
+    attach_report(
+        req, protocol.JobReport(prefill=outcome, phases_ms=phases_ms, missing=missing, fusion_disabled=off)
+    )
     req.cached_tokens += outcome.loaded(task.prompt)
     if decode_recomputer := task.decode_recomputer():
         DECODE_RECOMPUTERS[req] = decode_recomputer
@@ -311,7 +313,7 @@ def prefill(runner: Any, batch: Any, reqs: Sequence[Any], ordinary: Callable[[],
     return output
 
 
-def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
+def recompute_while_decoding(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
     """Before a decode step, recompute more cached tokens for each request whose method asks for that.
 
     A `DecodeRecomputer` that fails is logged and dropped.
@@ -322,7 +324,9 @@ def refresh(runner: Any, batch: Any, reqs: Sequence[Any]) -> None:
             continue
         if (position := int(batch.positions[end - 1])) >= len(decode_recomputer.prompt):
             try:
-                worker.refresh(req, decode_recomputer, int(batch.input_ids[end - 1]), position)
+                worker.recompute_while_decoding(
+                    req, decode_recomputer, int(batch.input_ids[end - 1]), position
+                )
             except Exception as error:
                 log_error(error)
                 del DECODE_RECOMPUTERS[req]

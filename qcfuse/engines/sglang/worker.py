@@ -240,7 +240,9 @@ class Worker:
         # A window with no rows is not its prompt's last, so SGLang discards the logits of its blank row.
         return self.model.output(batch, [part if len(part) else blank for part in parts])
 
-    def refresh(self, req: Any, decode_recomputer: DecodeRecomputer, token: int, position: int) -> None:
+    def recompute_while_decoding(
+        self, req: Any, decode_recomputer: DecodeRecomputer, token: int, position: int
+    ) -> None:
         """Let the method recompute some of the prompt's KV before `token` is decoded at `position`."""
         if len(decode_recomputer.positions):
             changed = range(int(decode_recomputer.positions.min()), position + 1)
