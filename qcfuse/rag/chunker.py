@@ -13,10 +13,9 @@ from typing import NamedTuple
 from semantic_text_splitter import TextSplitter
 
 from qcfuse.prompt.messages import render_passage
-from qcfuse.rag.files import Section
+from qcfuse.rag.files import Section, has_quantity
 from qcfuse.types import Passage
 
-_QUANTITY = re.compile(r"(?!(?:19|20)\d\d$)[^\w\s]*\s?\d[\d\W]*")
 _RULE = re.compile(r"(?=.*[-=]{2})[-=+|: ]+")
 _MAX_HEAD_ROWS = 5
 _SAMPLE_ROWS = 12
@@ -45,11 +44,6 @@ class Part(NamedTuple):
 def cells(row: str) -> list[str]:
     parts = re.split(r"(?<!\\)\|", row.strip().removeprefix("|").removesuffix("|"))
     return ["" if part.strip() == "-" else part.strip() for part in parts]
-
-
-def has_quantity(row: Sequence[str]) -> bool:
-    """Whether any cell is a number. A year does not count, since years often name columns."""
-    return any(map(_QUANTITY.fullmatch, row))
 
 
 def header_length(lines: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ _ENCODINGS = (
 )
 _HIDDEN_PREFIXES = (".", "~$")  # Word's lock files start with "~$".
 _PACKAGE_FOLDERS = {"node_modules", "site-packages", "__pycache__"}
+_QUANTITY = re.compile(r"(?!(?:19|20)\d\d$)[^\w\s]*\s?\d[\d\W]*")
 
 
 def check_file_size(size: int) -> None:
@@ -72,6 +73,11 @@ class Section(Passage):
     """The lines that are table headers. Each table runs from its header to the next blank line."""
     rows: tuple[int, ...] = ()
     """For a spreadsheet, the row number of each line of the text."""
+
+
+def has_quantity(row: Sequence[str]) -> bool:
+    """Whether any cell is a number. A year does not count, since years often name columns."""
+    return any(map(_QUANTITY.fullmatch, row))
 
 
 def decode(data: bytes, warn: Warn, *, any_encoding: bool = False) -> str:

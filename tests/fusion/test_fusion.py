@@ -146,7 +146,7 @@ def test_prompts_that_share_a_probe_get_the_queries_of_a_full_prefill(tiny):
     for prompt, (cached, prefix, start) in zip(prompts, cuts, strict=True):
         probed = prober(prompt, [2])
         close(probed.queries, [own[start:] for own in expected[:3]])
-        assert probed.rows == (prefix - cached + len(tokens) - start) * 2 / model.kv_spec.layers
+        assert probed.cost_in_rows == (prefix - cached + len(tokens) - start) * 2 / model.kv_spec.layers
     assert len(passes) == 1
     assert (len(prober(prompts[1], [3]).queries), len(passes)) == (4, 2)
 

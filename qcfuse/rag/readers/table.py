@@ -9,8 +9,7 @@ from contextlib import suppress
 from itertools import dropwhile, islice, pairwise
 
 from qcfuse.errors import DocumentError
-from qcfuse.rag.chunker import has_quantity
-from qcfuse.rag.files import MAX_FILE_BYTES, Section, Warn, decode
+from qcfuse.rag.files import MAX_FILE_BYTES, Section, Warn, decode, has_quantity
 from qcfuse.rag.readers.formatting import Cell, table_lines
 from qcfuse.types import Passage
 
