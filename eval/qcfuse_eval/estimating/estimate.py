@@ -47,6 +47,8 @@ def _send_events(traffic: Traffic, pipe: Connection) -> None:
             pipe.send(batch)
     except QCFuseError as error:
         pipe.send([error])
+    finally:
+        gc.unfreeze()  # Triton reports frozen objects as leaks when the process exits.
 
 
 def _from_another_process(traffic: Traffic) -> Iterator[Event]:
