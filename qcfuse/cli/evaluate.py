@@ -34,10 +34,10 @@ def checked_tolerance(metric: str, tolerance: float | None) -> float:
 
 
 def _method_ratio_pairs(methods: str, ratios: str | None) -> list[tuple[str, float | None]]:
-    """Pair each method with each ratio, or only with the one after its @, as in qcfuse@0.2."""
+    """Pair each method with each ratio, or only with the one after its @, as in qcfuse@0.2 or qcfuse@default."""
     pairs: list[tuple[str, float | None]] = []
     for name, _, suffix in (method.strip().partition("@") for method in methods.split(",")):
-        given = suffix or ratios
+        given = None if suffix == "default" else suffix or ratios
         pairs += (
             [(name, None)] if given is None else [(name, r) for r in options.parse_ratios(given, "ratio")]
         )
@@ -88,6 +88,12 @@ def evaluate(
     context_tokens: Annotated[
         int | None, Option(min=1, help="Add other questions' passages, or drop distractors, to reach this.")
     ] = None,
+    min_context_tokens: Annotated[
+        int, Option(min=0, help="Ask only the questions whose own passages have this many tokens.")
+    ] = 0,
+    later_turns: Annotated[
+        bool, Option("--later-turns", help="Ask only the questions that follow an answer in a chat.")
+    ] = False,
     distractors: Annotated[
         int, Option(min=0, max=1000, help="Passages to add to a question in SQuAD's layout.")
     ] = 2,
@@ -136,7 +142,7 @@ def evaluate(
     lines = run_evaluation(
         Setup(model, store, engine, device, dtype, kv_dtype),
         data,
-        TaskOptions(limit, context_tokens, chunk_tokens, seed, distractors),
+        TaskOptions(limit, context_tokens, chunk_tokens, seed, distractors, min_context_tokens, later_turns),
         pairs,
         Conditions(
             max_tokens,

@@ -54,6 +54,21 @@ def test_a_chat_is_read_alike_in_each_layout(saved):
 
 
 @pytest.mark.parametrize(
+    ("options", "refusal"),
+    [(["--later-turns"], "follows an answer"), (["--min-context-tokens", 60], "the 60 tokens")],
+)
+def test_questions_are_filtered_before_they_are_counted(
+    cli, evaluate, saved, tiny, tmp_path, options, refusal
+):
+    opening = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Who?"}]
+    first = {"messages": opening, "answer": GOLD, "passages": ["Ysolde."]}
+    rows = evaluate(saved(first, MTRAG, first), "--methods", "epic", "--limit", 1, *options)
+    assert [row["question"] for row in rows] == [QUESTION] * 2
+    status, _, errors = cli("eval", saved(first), "--model", tiny(), "--out", tmp_path / "none", *options)
+    assert (status, refusal in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"messages": EARLIER, "passages": [A]}, "must end with a user's"),

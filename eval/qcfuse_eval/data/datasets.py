@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -162,13 +162,31 @@ BUILT_IN_TASKS: dict[str, Callable[[], list[Example]]] = {
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """How many questions to load, and what sizes to bring their contexts and chunks to."""
+    """Which questions to load, and what sizes to bring their contexts and chunks to."""
 
     limit: int | None = None
     context_tokens: int | None = None
     chunk_tokens: int | None = None
     seed: int = 0
     distractors: int = DISTRACTORS
+    min_context_tokens: int = 0
+    later_turns: bool = False
+
+
+def _wanted(name: str, examples: list[Example], shape: TaskOptions, count: TokenCounter) -> list[Example]:
+    """The examples that are long enough and, if only later turns are wanted, that follow an answer."""
+    if shape.later_turns:
+        examples = [e for e in examples if any(turn["role"] == "assistant" for turn in e.history)]
+        if not examples:
+            raise DocumentError(f"No question of {name} follows an answer, as --later-turns asks.")
+    if least := shape.min_context_tokens:
+        count = cache(count)  # Many questions may share one long document.
+        examples = [e for e in examples if sum(count(render_passage(p)) for p in e.passages) >= least]
+        if not examples:
+            raise DocumentError(
+                f"No question of {name} has the {least} tokens that --min-context-tokens asks."
+            )
+    return examples
 
 
 def _fit(example: Example, pool: Sequence[Source], shape: TaskOptions, count: TokenCounter) -> list[Source]:
@@ -218,14 +236,17 @@ def load_task(name: str, shape: TaskOptions, count: TokenCounter) -> list[Exampl
     if name in generated.TASKS and not is_file:
         tokens = shape.context_tokens or generated.DEFAULT_CONTEXT_TOKENS
         examples = generated.generate(name, shape.limit or _GENERATED_EXAMPLES, tokens, count, shape.seed)
+        examples = _wanted(name, examples, shape, count)
     elif name in FIXED_LENGTH_TASKS and not is_file:
         numbers = range(shape.limit or _GENERATED_EXAMPLES)
         examples = [FIXED_LENGTH_TASKS[name](n, random.Random(f"{name} {shape.seed} {n}")) for n in numbers]
+        examples = _wanted(name, examples, shape, count)
     else:
         if name in BUILT_IN_TASKS and not is_file:
             examples = BUILT_IN_TASKS[name]()
         elif (name in HUB or name.startswith(HUB_PREFIX)) and not is_file:
-            limit = shape.limit and max(shape.limit, _POOL_EXAMPLES)
+            is_filtered = shape.min_context_tokens or shape.later_turns
+            limit = None if is_filtered else shape.limit and max(shape.limit, _POOL_EXAMPLES)
             examples = hub_examples(name, limit, shape.distractors, shape.seed)
         elif Path(name).exists():
             examples = load_examples(
@@ -236,6 +257,7 @@ def load_task(name: str, shape: TaskOptions, count: TokenCounter) -> list[Exampl
                 f"There is no file or data set {name!r}. Give a file, {HUB_PREFIX}PATH[:CONFIG[:SPLIT]], "
                 f"or one of {', '.join([*HUB, *generated.TASKS, *FIXED_LENGTH_TASKS, *BUILT_IN_TASKS])}."
             )
+        examples = _wanted(name, examples, shape, count)
         examples = _resized(name, examples, shape, count) if shape.context_tokens else examples[: shape.limit]
     if (shape.context_tokens or shape.chunk_tokens) and any(e.tools or e.known for e in examples):
         raise DocumentError(f"{name} has tools or edits, which cannot be resized. Give no length with it.")

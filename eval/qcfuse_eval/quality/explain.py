@@ -86,7 +86,9 @@ def explain(
             **{name: settings[name] for name in ("model", "dtype", "kv_dtype")}
         )
         runtime = stack.enter_context(closing(Runtime.open(folder, chosen, device=device, tiers=False)))
-        shape = TaskOptions(**{field.name: settings[field.name] for field in fields(TaskOptions)})
+        shape = TaskOptions(
+            **{field.name: settings.get(field.name, field.default) for field in fields(TaskOptions)}
+        )
         tasks = {
             name: load_task(name, shape, lambda text: len(runtime.prompts.text_tokens(text)))
             for name in settings["data"]
