@@ -9,6 +9,7 @@ question names one of them. Start reading at `find_forced_tokens`.
 
 import re
 from bisect import bisect
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from math import log
@@ -36,7 +37,7 @@ _FACT_TOKENS, SHORT_PASSAGE_TOKENS = 56, 96
 _FACTS_PER_CHOICE = 3  # How many facts to compute: those that the question names, and then rivals.
 _MAX_NAMED_FACTS, _MATCHED_TOKENS = 2, 16
 
-_WORD = re.compile(WORD)
+_WORD, _BULLET = re.compile(WORD), re.compile(r"^[*#\u2022-]+ (?!\d)")
 
 # The similarity of two statements is the share of words and punctuation that they have in common.
 _FORM_SIMILARITY, _ALIKE_SIMILARITY, _TWIN_SIMILARITY = 0.6, 0.7, 0.8
@@ -153,6 +154,7 @@ class _Family(NamedTuple):
     passages: int  # How many other passages have a look-alike.
     twins: int  # How many of those passages have one with almost the same wording.
     forms: int  # How many have the same form: word for word, apart from a few blanks.
+    recurs: bool  # Whether any one passage has many of the members.
 
 
 def _is_same_form(first: Statement, second: Statement) -> bool:
@@ -185,6 +187,7 @@ class _Statements:
         self.passages: list[int] = passages.repeat(counts).tolist()  # Negative for text that is not cached.
         self.is_whole = [wording.is_whole for wording in self.statements]
         self._features = HashSets([wording.features for wording in self.statements])
+        self._known_editions: dict[int, set[int]] = {}
 
     def chars(self, number: int) -> range:
         in_sentence, start = self.statements[number].chars, self._starts[number]
@@ -220,6 +223,29 @@ class _Statements:
             if family := self._family(numbers[row], dict(alike)):
                 yield numbers[row], family
 
+    def _wording(self, number: int) -> str:
+        chars = self.chars(number)
+        return _BULLET.sub("", self._text[chars.start : chars.stop].strip())
+
+    def _is_copy(self, first: int, second: int) -> bool:
+        """Whether two statements have the same text, or are parts of sentences that do."""
+        own, other = self._firsts[self._sentences[[first, second]]].tolist()
+        return self._wording(first) == self._wording(second) or (
+            self.is_whole[own] and self.is_whole[other] and self._wording(own) == self._wording(other)
+        )
+
+    def _editions(self, passage: int) -> set[int]:
+        """The passages that have a sentence of this one with a small change, in place of the sentence itself."""
+        if passage not in self._known_editions:
+            own = [i for i, other in enumerate(self.passages) if other == passage and self.is_whole[i]]
+            likeness = self._features.similarity([self.statements[i].features for i in own[:_MAX_COMPARED]])
+            editions = self._known_editions[passage] = set[int]()
+            for number, row in zip(own, likeness, strict=False):
+                near = np.flatnonzero((row >= _ALIKE_SIMILARITY) & self.is_whole).tolist()
+                unchanged = {self.passages[i] for i in near if self._is_copy(number, i)}
+                editions |= {self.passages[i] for i in near} - unchanged
+        return self._known_editions[passage]
+
     def _family(self, number: int, likeness: dict[int, float]) -> _Family | None:
         passage = self.passages
         is_form = {
@@ -228,14 +254,19 @@ class _Statements:
             if passage[i] != passage[number]
         }
         others = [i for i in is_form if is_form[i] or likeness[i] >= _ALIKE_SIMILARITY]
+        # Chunks that overlap share whole sentences, and have nothing to confuse. But a shared sentence is a
+        # warning if many passages have it, or if its passages are editions of one text.
+        copies = {i for i in others if self._is_copy(number, i)}
+        if 0 < len({passage[i] for i in copies}) < _MANY:
+            editions = self._editions(passage[number])
+            others = [i for i in others if i not in copies or passage[i] in editions]
         members, passages = [number, *others], {passage[i] for i in others}
-        # Two chunks that overlap have the very same sentence, and nothing to confuse.
-        texts = {self._text[chars.start : chars.stop].strip() for chars in map(self.chars, members)}
-        if (len(texts) == 1 and len(passages) < 2) or not others or all(passage[i] < 0 for i in members):
+        if not others or all(passage[i] < 0 for i in members):
             return None
         forms = {passage[i] for i in others if is_form[i]}
         twins = forms | {passage[i] for i in others if likeness[i] >= _TWIN_SIMILARITY}
-        return _Family(members, len(passages), len(twins), len(forms))
+        held = Counter(passage[i] for i in members if self.is_whole[i])
+        return _Family(members, len(passages), len(twins), len(forms), max(held.values(), default=0) >= _MANY)
 
 
 def _is_decisive(is_whole: bool, relevance: float, family: _Family) -> bool:
@@ -339,7 +370,8 @@ def _find_look_alikes(prompt: Prompt, decoded: DecodedText, question: str, names
     sample, alike = whole[:: 1 + len(whole) // _MAX_COMPARED], 0
     for i, family in statements.families(sample):
         alike += len(statements.chars(i)) * bool(family.twins)
-        marked += family.members * (family.twins >= _MANY)
+        # A kind of line that recurs within a passage, as short replies do, was encoded among its like.
+        marked += family.members * (family.twins >= _MANY and not family.recurs)
     return _LookAlikes(
         set[int]().union(*map(decoded.tokens, map(statements.chars, set(marked)))),
         [decoded.tokens(statements.chars(member)) for member in sorted(rivals)],

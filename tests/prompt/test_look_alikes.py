@@ -106,6 +106,37 @@ def test_ordinary_passages_are_trusted(shares, passages):
     assert set(shares(QUESTION, passages)) == {0}
 
 
+@pytest.mark.parametrize("bullets", [("", ""), ("", "* "), ("", "", "- ")])
+def test_a_sentence_that_a_few_passages_repeat_is_no_rival_to_itself(shares, bullets):
+    line = "If the door code of the rope store is lost, ask the night warden for a new code."
+    passages = [f"{text}\n{bullet}{line}" for text, bullet in zip(PROSE, bullets, strict=False)]
+    assert max(shares(ASKED, passages)) < 1
+
+
+@pytest.mark.parametrize("editions", [2, 3])
+def test_editions_of_a_page_are_computed_even_if_the_question_matches_what_they_share(shares, editions):
+    page = (
+        "This is the handbook of {}. To reset a lost password, write to the night warden. It takes {} days."
+    )
+    passages = [*(page.format(2021 + n, 5 + n) for n in range(editions)), *PROSE]
+    assert shares("How slow was the reset of a lost password in 2022?", passages)[:editions] == [1] * editions
+
+
+@pytest.mark.parametrize("rival", ["- 5", "-5", "6"])
+def test_a_sign_before_a_number_is_not_taken_for_a_bullet(shares, rival):
+    passages = [
+        f"{t}\n{n} degrees is the limit for the rope store."
+        for t, n in zip(PROSE, ("5", rival), strict=False)
+    ]
+    assert shares("What is the limit for the rope store?", passages) == [1, 1]
+
+
+def test_the_short_replies_of_a_transcript_are_left_to_the_method(shares):
+    replies = "Ann: Okay .\nBob: Yes .\nAnn: Right .\nBob: Sure ."
+    passages = [f"{text}\n{replies}" for text in PROSE[:5]]
+    assert set(shares("What was agreed on the ferry?", passages)) == {0}
+
+
 def test_a_line_that_every_passage_has_is_recomputed_and_the_rest_is_fused(rag):
     passages = [
         f"{text} This page was checked on {day} May."
