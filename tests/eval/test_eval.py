@@ -258,7 +258,11 @@ def test_two_runs_cannot_share_a_folder(evaluate, out):
 def test_the_papers_script_runs_and_goes_on_past_a_missing_model(tiny, data, out, tmp_path):
     model, command = tiny("qwen3"), Path(sys.executable).with_name("qcfuse")
     environment = {**os.environ, "MODELS": f"{tmp_path} {model}", "DATA": str(data), "QCFUSE": str(command)}
-    environment |= {"MTRAG": str(data), "THINKERS": str(model), "RATIOS": "0.1,0.5"}
+    turns = [{"role": role, "content": "Who?"} for role in ("user", "assistant", "user")]
+    (chats := tmp_path / "chats.json").write_text(
+        json.dumps({"messages": turns, "answer": "Ann", "passages": [C]})
+    )
+    environment |= {"MTRAG": str(chats), "THINKERS": str(model), "RATIOS": "0.1,0.5"}
     script = [ROOT / "scripts" / "paper", out, "--limit", "1", "--max-tokens", "2"]
     done = subprocess.run(script, env=environment, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, "'meetings' is left out" in done.stderr) == (2, True)
@@ -266,4 +270,5 @@ def test_the_papers_script_runs_and_goes_on_past_a_missing_model(tiny, data, out
         assert setting in json.loads((out / f"{model.name}-{name}" / "settings.json").read_text()).items()
     rows = rows_of(out / model.name)
     assert {row["method"] for row in rows} == methods().keys()
-    assert [row["ratio"] for row in rows if row["method"] == "qcfuse"] == [0.1, 0.5]
+    ours = [(row["ratio"], row["by_default"]) for row in rows if row["method"] == "qcfuse"]
+    assert ours == [(0.3, True), (0.1, False), (0.5, False)]
