@@ -34,7 +34,7 @@ def checked_tolerance(metric: str, tolerance: float | None) -> float:
 
 
 def _method_ratio_pairs(methods: str, ratios: str | None) -> list[tuple[str, float | None]]:
-    """Pair each method with each ratio, or only with the one after its @, as in qcfuse@0.2 or qcfuse@default."""
+    """Pair each method with each ratio, or only with the one after its @, as in epic@0.2 or epic@default."""
     pairs: list[tuple[str, float | None]] = []
     for name, _, suffix in (method.strip().partition("@") for method in methods.split(",")):
         given = None if suffix == "default" else suffix or ratios

@@ -235,7 +235,7 @@ class _Statements:
         )
 
     def _editions(self, passage: int) -> set[int]:
-        """The passages that have a sentence of this one with a small change, in place of the sentence itself."""
+        """The passages that have one of this passage's sentences only in a slightly changed form."""
         if passage not in self._known_editions:
             own = [i for i, other in enumerate(self.passages) if other == passage and self.is_whole[i]]
             likeness = self._features.similarity([self.statements[i].features for i in own[:_MAX_COMPARED]])
